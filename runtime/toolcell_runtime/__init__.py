@@ -1,0 +1,1 @@
+"""The runtime: contracts, policy, sandboxes, egress and the ledger, behind gRPC."""
