@@ -1,0 +1,50 @@
+"""Who is asking, and which tools are theirs."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from toolcell.v1 import access_pb2
+
+
+def runs_any_code(tool: str) -> bool:
+    return tool == "run_shell" or tool.startswith("run_python")
+
+
+class ToolSet:
+    """Tool names, and patterns in which `*` stands for any text."""
+
+    def __init__(self, patterns: Iterable[str], *, code_by_name_only: bool = False) -> None:
+        self._names = frozenset(patterns)
+        wildcards = [fnmatch.translate(name) for name in self._names if "*" in name]
+        self._wildcard = re.compile("|".join(wildcards)) if wildcards else None
+        self._code_by_name_only = code_by_name_only
+
+    def __contains__(self, tool: str) -> bool:
+        if tool in self._names:
+            return True
+        if self._wildcard is None or (self._code_by_name_only and runs_any_code(tool)):
+            return False
+        return self._wildcard.match(tool) is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str
+    end_user: str = ""
+    service: str = ""
+    """The caller whose connection this is, when it acts for `name`."""
+    rights: frozenset[access_pb2.Right.ValueType] = frozenset()
+    role: str = ""
+    toolsets: tuple[ToolSet, ...] = ()
+    """One for each role in play (the caller's, the service's, the end user's). All must agree."""
+
+    def may_call(self, tool: str) -> bool:
+        return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)
+
+    def may_approve(self, tool: str) -> bool:
+        return access_pb2.RIGHT_APPROVE in self.rights and self._covers(tool)
+
+    def _covers(self, tool: str) -> bool:
+        return all(tool in toolset for toolset in self.toolsets)
