@@ -1,0 +1,23 @@
+"""Call tools on a Toolcell runtime."""
+
+from toolcell.async_client import AsyncClient
+from toolcell.client import Client
+from toolcell.errors import ConfigError, RpcError
+from toolcell.locations import home
+from toolcell.results import Call, Dialect, Event, FileChunk, Outcome, Output, Started, Tool
+
+__all__ = [
+    "AsyncClient",
+    "Call",
+    "Client",
+    "ConfigError",
+    "Dialect",
+    "Event",
+    "FileChunk",
+    "Outcome",
+    "Output",
+    "RpcError",
+    "Started",
+    "Tool",
+    "home",
+]

@@ -32,9 +32,10 @@ class ToolRuntimeStub:
     request or the runtime; `Right` lists the errors that every RPC shares.
 
     Request metadata, all optional:
-    authorization      "Bearer TOKEN"
-    toolcell-end-user  the end user that the caller acts for, percent-encoded
-    traceparent        the W3C trace context to continue
+    authorization        "Bearer TOKEN"
+    toolcell-end-user    the end user that the caller acts for, percent-encoded
+    toolcell-acting-for  for an orchestrator: the token of the caller that it serves
+    traceparent          the W3C trace context to continue
     """
 
     def __init__(self, channel):
@@ -102,9 +103,10 @@ class ToolRuntimeServicer:
     request or the runtime; `Right` lists the errors that every RPC shares.
 
     Request metadata, all optional:
-    authorization      "Bearer TOKEN"
-    toolcell-end-user  the end user that the caller acts for, percent-encoded
-    traceparent        the W3C trace context to continue
+    authorization        "Bearer TOKEN"
+    toolcell-end-user    the end user that the caller acts for, percent-encoded
+    toolcell-acting-for  for an orchestrator: the token of the caller that it serves
+    traceparent          the W3C trace context to continue
     """
 
     def ListTools(self, request, context):
@@ -129,8 +131,7 @@ class ToolRuntimeServicer:
 
     def ExecuteStream(self, request_iterator, context):
         """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-        then any file chunks, then close the sending side. The last reply is the call. The errors are
-        those of Execute.
+        then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -265,9 +266,10 @@ class ToolRuntime:
     request or the runtime; `Right` lists the errors that every RPC shares.
 
     Request metadata, all optional:
-    authorization      "Bearer TOKEN"
-    toolcell-end-user  the end user that the caller acts for, percent-encoded
-    traceparent        the W3C trace context to continue
+    authorization        "Bearer TOKEN"
+    toolcell-end-user    the end user that the caller acts for, percent-encoded
+    toolcell-acting-for  for an orchestrator: the token of the caller that it serves
+    traceparent          the W3C trace context to continue
     """
 
     @staticmethod

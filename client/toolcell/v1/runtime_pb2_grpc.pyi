@@ -33,9 +33,10 @@ class ToolRuntimeStub:
     request or the runtime; `Right` lists the errors that every RPC shares.
 
     Request metadata, all optional:
-      authorization      "Bearer TOKEN"
-      toolcell-end-user  the end user that the caller acts for, percent-encoded
-      traceparent        the W3C trace context to continue
+      authorization        "Bearer TOKEN"
+      toolcell-end-user    the end user that the caller acts for, percent-encoded
+      toolcell-acting-for  for an orchestrator: the token of the caller that it serves
+      traceparent          the W3C trace context to continue
     """
 
     @_typing.overload
@@ -55,8 +56,7 @@ class ToolRuntimeStub:
     """
     ExecuteStream: _grpc.StreamStreamMultiCallable[_runtime_pb2.ExecuteStreamRequest, _runtime_pb2.ExecuteStreamResponse]
     """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-    then any file chunks, then close the sending side. The last reply is the call. The errors are
-    those of Execute.
+    then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
     """
     GetCall: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.GetCallRequest, _runtime_pb2.GetCallResponse]
     """Returns one of the caller's calls as it stands.
@@ -98,9 +98,10 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     request or the runtime; `Right` lists the errors that every RPC shares.
 
     Request metadata, all optional:
-      authorization      "Bearer TOKEN"
-      toolcell-end-user  the end user that the caller acts for, percent-encoded
-      traceparent        the W3C trace context to continue
+      authorization        "Bearer TOKEN"
+      toolcell-end-user    the end user that the caller acts for, percent-encoded
+      toolcell-acting-for  for an orchestrator: the token of the caller that it serves
+      traceparent          the W3C trace context to continue
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -117,8 +118,7 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     """
     ExecuteStream: _aio.StreamStreamMultiCallable[_runtime_pb2.ExecuteStreamRequest, _runtime_pb2.ExecuteStreamResponse]  # type: ignore[assignment]
     """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-    then any file chunks, then close the sending side. The last reply is the call. The errors are
-    those of Execute.
+    then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
     """
     GetCall: _aio.UnaryUnaryMultiCallable[_runtime_pb2.GetCallRequest, _runtime_pb2.GetCallResponse]  # type: ignore[assignment]
     """Returns one of the caller's calls as it stands.
@@ -159,9 +159,10 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
     request or the runtime; `Right` lists the errors that every RPC shares.
 
     Request metadata, all optional:
-      authorization      "Bearer TOKEN"
-      toolcell-end-user  the end user that the caller acts for, percent-encoded
-      traceparent        the W3C trace context to continue
+      authorization        "Bearer TOKEN"
+      toolcell-end-user    the end user that the caller acts for, percent-encoded
+      toolcell-acting-for  for an orchestrator: the token of the caller that it serves
+      traceparent          the W3C trace context to continue
     """
 
     @_abc_1.abstractmethod
@@ -194,8 +195,7 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_runtime_pb2.ExecuteStreamResponse], _abc.AsyncIterator[_runtime_pb2.ExecuteStreamResponse]]:
         """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-        then any file chunks, then close the sending side. The last reply is the call. The errors are
-        those of Execute.
+        then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
         """
 
     @_abc_1.abstractmethod

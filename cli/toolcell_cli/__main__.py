@@ -1,0 +1,3 @@
+from toolcell_cli.main import main
+
+main()

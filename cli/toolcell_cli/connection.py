@@ -1,0 +1,75 @@
+"""Gives a command a runtime: the one that is serving, else one of its own."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from toolcell import Client, home
+from toolcell.locations import default_socket, socket_folder
+
+_MODEL_KEYS = {"OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}
+
+
+@contextmanager
+def connect(operator: bool = False, sandboxes: bool = True) -> Iterator[Client]:
+    with runtime_address(sandboxes) as address:
+        token = operator_token() if operator else None
+        with Client(address, token=token) as client:
+            yield client
+
+
+def operator_token() -> str | None:
+    """TOOLCELL_TOKEN, else the local operator's, which is never sent over a network."""
+    if token := os.environ.get("TOOLCELL_TOKEN"):
+        return token
+    path = home() / "operator.token"
+    local = (os.environ.get("TOOLCELL_ADDRESS") or "unix:").startswith("unix:")
+    return path.read_text().strip() if local and path.exists() else None
+
+
+@contextmanager
+def runtime_address(sandboxes: bool = True) -> Iterator[str]:
+    if named := os.environ.get("TOOLCELL_ADDRESS"):
+        yield named
+    elif _answers(path := default_socket(home())):
+        yield f"unix:{path}"
+    else:
+        with _own_runtime(sandboxes) as address:
+            yield address
+
+
+def _answers(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+@contextmanager
+def _own_runtime(sandboxes: bool) -> Iterator[str]:
+    """A runtime that stops when its stdin closes, so it ends with this process however that ends."""
+    import subprocess
+
+    path = socket_folder(home()) / f"{secrets.token_hex(4)}.sock"
+    # -P: a file in the current folder, which may be a tool's, must not be imported on the host.
+    command = [sys.executable, "-P", "-m", "toolcell_cli", "serve", "--private", str(path)]
+    with subprocess.Popen(
+        command if sandboxes else [*command, "--no-sandboxes"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={name: value for name, value in os.environ.items() if name not in _MODEL_KEYS},
+        # Ctrl-C reaches this process alone, which then lets the runtime clean up in order.
+        start_new_session=True,
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            if not process.stdout.readline():
+                raise click.exceptions.Exit(1)  # It has said why on stderr.
+            yield f"unix:{path}"
+        finally:
+            process.stdin.close()
+            process.wait()

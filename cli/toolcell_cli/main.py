@@ -1,0 +1,55 @@
+"""The entry point. A command's module is imported only when it is used, to start fast."""
+
+import importlib
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+import click
+
+from toolcell_cli import commands
+from toolcell_cli.output import plain
+
+# gRPC's C core would otherwise write its own chatter to the user's terminal.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        modules = pkgutil.iter_modules(commands.__path__)
+        return sorted(module.name.replace("_", "-") for module in modules)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        module = importlib.import_module(f"{commands.__name__}.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
+        command.name = cmd_name
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="toolcell")
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The toolcell.toml to use. Default: TOOLCELL_CONFIG, this folder's, the state folder's.",
+)
+def toolcell(config: Path | None) -> None:
+    """Run each LLM tool call in a fresh container, with proof of what ran."""
+    if config:
+        os.environ["TOOLCELL_CONFIG"] = str(config.absolute())
+
+
+def main() -> None:
+    try:
+        toolcell(prog_name="toolcell")
+    except Exception as error:
+        from toolcell import ConfigError, RpcError
+        from toolcell_runtime.errors import Refusal, SetupError
+
+        if not isinstance(error, ConfigError | Refusal | RpcError | SetupError):
+            raise
+        click.echo(f"Error: {plain(str(error))}", err=True)
+        sys.exit(1)

@@ -1,0 +1,90 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, Self, Unpack
+
+from toolcell.channels import AsyncChannel
+from toolcell.endpoint import Credentials, Endpoint
+from toolcell.requests import Arguments, CallOptions, FileSources, execute_request, stream_requests
+from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
+from toolcell.v1 import runtime_pb2 as api
+from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+
+
+class AsyncClient:
+    """Client, for asyncio: the same arguments and methods. Make it on the loop that uses it."""
+
+    def __init__(self, address: str | None = None, **credentials: Unpack[Credentials]) -> None:
+        endpoint = Endpoint(address, credentials)
+        self.address = endpoint.address
+        self._channel = AsyncChannel(endpoint)
+        self._runtime = self.service(ToolRuntimeStub)
+
+    async def call(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        files: FileSources | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Call:
+        reply = await self._runtime.Execute(execute_request(name, arguments, options, files))
+        return Call.from_proto(reply.call)
+
+    async def stream(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        files: FileSources | None = None,
+        **options: Unpack[CallOptions],
+    ) -> AsyncGenerator[Event]:
+        requests = stream_requests(execute_request(name, arguments, options), files)
+        async with aclosing(self._runtime.ExecuteStream(requests)) as replies:
+            async for reply in replies:
+                yield event_from_proto(reply)
+
+    async def list_tools(self, dialect: Dialect | str = Dialect.PLAIN) -> list[Tool]:
+        request = api.ListToolsRequest(dialect=Dialect(dialect).to_proto())
+        tools: list[Tool] = []
+        while True:
+            page = await self._runtime.ListTools(request)
+            tools += map(Tool.from_proto, page.tools)
+            if not page.next_page_token:
+                return tools
+            request.page_token = page.next_page_token
+
+    async def get_call(self, call_id: str) -> Call:
+        reply = await self._runtime.GetCall(api.GetCallRequest(call_id=call_id))
+        return Call.from_proto(reply.call)
+
+    async def wait_call(self, call_id: str, *, timeout: float | None = None) -> Call:
+        request = api.WaitCallRequest(call_id=call_id, timeout_seconds=timeout)
+        return Call.from_proto((await self._runtime.WaitCall(request)).call)
+
+    async def cancel_call(self, call_id: str) -> Call:
+        reply = await self._runtime.CancelCall(api.CancelCallRequest(call_id=call_id))
+        return Call.from_proto(reply.call)
+
+    async def warm(self, name: str) -> None:
+        await self._runtime.WarmTool(api.WarmToolRequest(tool=name))
+
+    async def open_workspace(self, tool: str = "run_python") -> str:
+        reply = await self._runtime.OpenWorkspace(api.OpenWorkspaceRequest(tool=tool))
+        return str(reply.workspace_id)
+
+    async def close_workspace(self, workspace: str) -> None:
+        await self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))
+
+    def service(self, stub: Callable[[Any], object]) -> Any:
+        return stub(self._channel)
+
+    async def close(self) -> None:
+        await self._channel.raw.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,98 @@
+"""The blocking client."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, Unpack
+
+from toolcell.channels import SyncChannel
+from toolcell.endpoint import Credentials, Endpoint
+from toolcell.requests import Arguments, CallOptions, FileSources, execute_request, stream_requests
+from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
+from toolcell.v1 import runtime_pb2 as api
+from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+
+_Stub = TypeVar("_Stub")
+
+
+class Client:
+    """A connection to a runtime, which threads can share.
+
+    `address` is "unix:PATH" or "HOST:PORT". It defaults to TOOLCELL_ADDRESS, else to the socket
+    of a local `toolcell serve`. Any method can raise RpcError.
+    """
+
+    def __init__(self, address: str | None = None, **credentials: Unpack[Credentials]) -> None:
+        endpoint = Endpoint(address, credentials)
+        self.address = endpoint.address
+        self._channel = SyncChannel(endpoint)
+        self._runtime: Any = self.service(ToolRuntimeStub)
+
+    def call(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        files: FileSources | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Call:
+        """Run a tool. A tool's failure is the Call's outcome, not an exception."""
+        request = execute_request(name, arguments, options, files)
+        return Call.from_proto(self._runtime.Execute(request).call)
+
+    def stream(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        files: FileSources | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Iterator[Event]:
+        """Run a tool, with its output as it is written and files of up to 256 MiB each way."""
+        requests = stream_requests(execute_request(name, arguments, options), files)
+        for reply in self._runtime.ExecuteStream(requests):
+            yield event_from_proto(reply)
+
+    def list_tools(self, dialect: Dialect | str = Dialect.PLAIN) -> list[Tool]:
+        request = api.ListToolsRequest(dialect=Dialect(dialect).to_proto())
+        tools: list[Tool] = []
+        while True:
+            page = self._runtime.ListTools(request)
+            tools += map(Tool.from_proto, page.tools)
+            if not page.next_page_token:
+                return tools
+            request.page_token = page.next_page_token
+
+    def get_call(self, call_id: str) -> Call:
+        return Call.from_proto(self._runtime.GetCall(api.GetCallRequest(call_id=call_id)).call)
+
+    def wait_call(self, call_id: str, *, timeout: float | None = None) -> Call:
+        """Wait until the call ends, approval included; after `timeout` return it as it stands."""
+        request = api.WaitCallRequest(call_id=call_id, timeout_seconds=timeout)
+        return Call.from_proto(self._runtime.WaitCall(request).call)
+
+    def cancel_call(self, call_id: str) -> Call:
+        request = api.CancelCallRequest(call_id=call_id)
+        return Call.from_proto(self._runtime.CancelCall(request).call)
+
+    def warm(self, name: str) -> None:
+        """Hint that this tool is about to be called."""
+        self._runtime.WarmTool(api.WarmToolRequest(tool=name))
+
+    def open_workspace(self, tool: str = "run_python") -> str:
+        """Reserve a container that keeps files and variables. Pass the id as `workspace`."""
+        return str(self._runtime.OpenWorkspace(api.OpenWorkspaceRequest(tool=tool)).workspace_id)
+
+    def close_workspace(self, workspace: str) -> None:
+        self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))
+
+    def service(self, stub: Callable[[Any], _Stub]) -> _Stub:
+        """Any generated stub (Audit, Approvals, a tool's own) on this connection."""
+        return stub(self._channel)
+
+    def close(self) -> None:
+        self._channel.raw.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,115 @@
+"""Which runtime a client talks to, and as whom."""
+
+import ipaddress
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar
+from urllib.parse import quote, urlsplit
+
+import grpc
+
+from toolcell.errors import ConfigError
+from toolcell.locations import default_socket, home
+
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+END_USER = "toolcell-end-user"
+ACTING_FOR = "toolcell-acting-for"
+
+Metadata = tuple[tuple[str, str], ...]
+_Channel = TypeVar("_Channel")
+
+_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # The default backs off for two minutes, long after a restarted runtime is back.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+]
+_NETWORK_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.lb_policy_name", "round_robin"),
+    # A call can be silent for long, so only pings notice a replica that has vanished.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class Credentials(TypedDict, total=False):
+    token: str | None
+    """Default: TOOLCELL_TOKEN."""
+    end_user: str | None
+    """The end user that this service acts for."""
+    acting_for: str | None
+    """For an orchestrator: the token of the caller that it serves."""
+    ca: str | Path | None
+    """A PEM file that signs the runtime's certificate. Default: TOOLCELL_CA."""
+    certificate: str | Path | None
+    """A PEM file, for mutual TLS. Default: TOOLCELL_CERTIFICATE."""
+    key: str | Path | None
+    """The certificate's private key. Default: TOOLCELL_KEY."""
+
+
+class Endpoint:
+    def __init__(self, address: str | None, credentials: Credentials) -> None:
+        if unknown := credentials.keys() - Credentials.__annotations__.keys():
+            raise TypeError(f"Unexpected argument {min(unknown)!r}.")
+        named = address or os.environ.get("TOOLCELL_ADDRESS")
+        self.address = named or f"unix:{default_socket(home())}"
+        self._ca = _pem(credentials.get("ca") or os.environ.get("TOOLCELL_CA"))
+        self._key = _pem(credentials.get("key") or os.environ.get("TOOLCELL_KEY"))
+        self._certificate = _pem(
+            credentials.get("certificate") or os.environ.get("TOOLCELL_CERTIFICATE")
+        )
+        if bool(self._key) != bool(self._certificate):
+            raise ConfigError("Mutual TLS needs both a certificate and its key.")
+        token = _token(credentials.get("token") or os.environ.get("TOOLCELL_TOKEN"))
+        values = {
+            "authorization": token and f"Bearer {token}",
+            END_USER: quote(credentials.get("end_user") or ""),
+            ACTING_FOR: _token(credentials.get("acting_for")),
+        }
+        self._metadata = tuple((key, value) for key, value in values.items() if value)
+
+    def open(self, insecure: Callable[..., _Channel], secure: Callable[..., _Channel]) -> _Channel:
+        """Plain text is used only where the bytes cannot leave this machine."""
+        if self.address.startswith("unix:"):
+            return insecure(self.address, _OPTIONS)
+        options = _OPTIONS + _NETWORK_OPTIONS
+        if is_loopback(self.address):
+            options.append(("grpc.enable_http_proxy", 0))
+            if not (self._ca or self._certificate):
+                return insecure(self.address, options)
+        tls = grpc.ssl_channel_credentials(self._ca, self._key, self._certificate)
+        return secure(self.address, tls, options)
+
+    def metadata(self) -> Metadata:
+        # A program that has not imported OpenTelemetry has no span to continue.
+        if "opentelemetry.trace" not in sys.modules:
+            return self._metadata
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        carrier: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(carrier)
+        return (*self._metadata, *carrier.items())
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        host = urlsplit("//" + address.removeprefix("dns:///")).hostname
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _token(text: str | None) -> str:
+    token = (text or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ConfigError("The token holds characters that no token has. Copy it again.")
+    return token
+
+
+def _pem(path: str | Path | None) -> bytes | None:
+    try:
+        return Path(path).expanduser().read_bytes() if path else None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None

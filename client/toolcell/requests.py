@@ -1,0 +1,100 @@
+"""Turns a call's Python arguments into requests, for both clients."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from toolcell.results import Dialect
+from toolcell.v1 import call_pb2, runtime_pb2
+
+CHUNK_BYTES = 1024 * 1024
+
+Arguments = Mapping[str, Any] | str | None
+"""Values by field name (bytes for a bytes field), or JSON text as a model wrote it."""
+FileSources = Mapping[str, bytes | Path]
+"""By path in the work folder: the content, or a local file to read it from."""
+
+
+class CallOptions(TypedDict, total=False):
+    timeout: float | None
+    """The tool's running time in seconds, apart from queueing. It can only lower the limit."""
+    output_bytes: int | None
+    """The most bytes of stdout and stderr together. It can only lower the limit."""
+    request_id: str | None
+    """Makes the call safe to repeat: a repeat gets the first call's outcome."""
+    dialect: Dialect | str
+    """The dialect of the schema that the arguments were written to."""
+    workspace: str | None
+    """From open_workspace."""
+    conversation_id: str | None
+    model_call_id: str | None
+
+
+def execute_request(
+    name: str, arguments: Arguments, options: CallOptions, files: FileSources | None = None
+) -> runtime_pb2.ExecuteRequest:
+    if unknown := options.keys() - CallOptions.__annotations__.keys():
+        raise TypeError(f"Unexpected argument {min(unknown)!r}.")
+    timeout, output_bytes = options.get("timeout"), options.get("output_bytes")
+    # On the wire zero means "the default", which is the opposite of what it would ask for.
+    if timeout == 0 or output_bytes == 0:
+        raise ValueError("timeout and output_bytes must be above zero.")
+    if not isinstance(arguments, str):
+        arguments = json.dumps({} if arguments is None else arguments, default=_jsonable)
+    request = runtime_pb2.ExecuteRequest(
+        tool=name,
+        arguments_json=arguments,
+        timeout_seconds=timeout or 0,
+        output_bytes=output_bytes or 0,
+        request_id=options.get("request_id") or "",
+        workspace_id=options.get("workspace") or "",
+        conversation_id=options.get("conversation_id") or "",
+        model_call_id=options.get("model_call_id") or "",
+    )
+    if dialect := options.get("dialect"):
+        request.dialect = Dialect(dialect).to_proto()
+    for path, source in (files or {}).items():
+        content = source.read_bytes() if isinstance(source, Path) else source
+        request.files.add(path=path, content=content)
+    return request
+
+
+def stream_requests(
+    request: runtime_pb2.ExecuteRequest, files: FileSources | None
+) -> Iterator[runtime_pb2.ExecuteStreamRequest]:
+    # gRPC hides an error in a request iterator behind a bare cancellation, so check up front.
+    for source in (files or {}).values():
+        _open(source).close()
+    return _parts(request, files or {})
+
+
+def _parts(
+    request: runtime_pb2.ExecuteRequest, files: FileSources
+) -> Iterator[runtime_pb2.ExecuteStreamRequest]:
+    yield runtime_pb2.ExecuteStreamRequest(request=request)
+    for path, source in files.items():
+        with _open(source) as file:
+            while True:
+                data = file.read(CHUNK_BYTES)
+                yield runtime_pb2.ExecuteStreamRequest(
+                    file=call_pb2.FileChunk(path=path, data=data)
+                )
+                if len(data) < CHUNK_BYTES:
+                    break
+    # gRPC shows a server a dropped connection as a clean end, so the end is said aloud.
+    yield runtime_pb2.ExecuteStreamRequest(start=True)
+
+
+def _open(source: bytes | Path) -> io.BufferedIOBase:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"An argument of type {type(value).__name__} cannot be sent as JSON.")

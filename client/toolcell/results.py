@@ -1,0 +1,170 @@
+"""What the runtime answers, as plain Python values."""
+
+import enum
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from toolcell.v1 import call_pb2, runtime_pb2, tool_pb2
+
+
+class Outcome(enum.StrEnum):
+    """How a call ended. proto/toolcell/v1/call.proto describes each."""
+
+    OK = "OK"
+    TOOL_ERROR = "TOOL_ERROR"
+    INVALID_ARGUMENTS = "INVALID_ARGUMENTS"
+    INVALID_RESULT = "INVALID_RESULT"
+    UNKNOWN_TOOL = "UNKNOWN_TOOL"
+    DENIED = "DENIED"
+    PENDING_APPROVAL = "PENDING_APPROVAL"
+    TIMEOUT = "TIMEOUT"
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    OUTPUT_LIMIT = "OUTPUT_LIMIT"
+    CANCELLED = "CANCELLED"
+    UNKNOWN = "UNKNOWN"
+    RUNNING = "RUNNING"
+    """Not ended yet. Only get_call, wait_call and cancel_call can return it."""
+
+    @classmethod
+    def from_proto(cls, value: int) -> "Outcome":
+        # A newer runtime may know outcomes that this client does not.
+        return _OUTCOMES.get(value, cls.UNKNOWN)
+
+
+_OUTCOMES: dict[int, Outcome] = {
+    number: Outcome(name.removeprefix("OUTCOME_")) if number else Outcome.RUNNING
+    for name, number in call_pb2.Outcome.items()
+}
+
+
+class Dialect(enum.StrEnum):
+    """The flavour of JSON Schema that tools are described in and arguments are written to."""
+
+    PLAIN = "plain"
+    OPENAI = "openai"
+    OPENAI_STRICT = "openai-strict"
+    ANTHROPIC = "anthropic"
+    ANTHROPIC_STRICT = "anthropic-strict"
+    MCP = "mcp"
+
+    def to_proto(self) -> "runtime_pb2.Dialect.ValueType":
+        name = "UNSPECIFIED" if self is Dialect.PLAIN else self.name
+        return runtime_pb2.Dialect.Value(f"DIALECT_{name}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any]
+    version: str
+    method: str
+    category: str
+    read_only: bool
+    open_world: bool
+    limits: tool_pb2.Limits
+
+    @classmethod
+    def from_proto(cls, tool: runtime_pb2.Tool) -> Self:
+        return cls(
+            tool.name,
+            tool.description,
+            json.loads(tool.input_schema_json),
+            json.loads(tool.output_schema_json),
+            tool.version,
+            tool.method,
+            tool.category,
+            tool.read_only,
+            tool.open_world,
+            tool.limits,
+        )
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call and how it ended. proto/toolcell/v1/call.proto describes each field."""
+
+    call_id: str
+    tool: str
+    outcome: Outcome
+    result_json: str
+    error: str | None
+    violations: Sequence[call_pb2.Violation]
+    limit: str | None
+    stdout: bytes
+    stderr: bytes
+    exit_code: int | None
+    files: dict[str, bytes]
+    usage: call_pb2.Usage
+    trace_id: str
+    sandbox_id: str
+    connections: Sequence[call_pb2.Connection]
+    attempts: int
+    fallback_for: str | None
+
+    @cached_property
+    def result(self) -> Any:
+        """The result as a dict, or None unless the outcome is OK."""
+        return json.loads(self.result_json) if self.result_json else None
+
+    @classmethod
+    def from_proto(cls, call: call_pb2.Call) -> Self:
+        return cls(
+            call.call_id,
+            call.tool,
+            Outcome.from_proto(call.outcome),
+            call.result_json,
+            call.error or None,
+            call.violations,
+            call.limit or None,
+            call.stdout,
+            call.stderr,
+            call.exit_code if call.HasField("exit_code") else None,
+            # A file whose bytes were streamed must not pass for an empty one.
+            {file.path: file.content for file in call.files if file.content or not file.size},
+            call.usage,
+            call.trace_id,
+            call.sandbox_id,
+            call.connections,
+            call.attempts,
+            call.fallback_for or None,
+        )
+
+
+@dataclass(frozen=True)
+class Started:
+    call_id: str
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class FileChunk:
+    path: str
+    data: bytes
+
+
+Event = Started | Output | FileChunk | Call
+"""What a streamed call yields, in this order. The Call is last, and repeats no streamed bytes."""
+
+
+def event_from_proto(reply: runtime_pb2.ExecuteStreamResponse) -> Event:
+    match reply.WhichOneof("part"):
+        case "call_id":
+            return Started(reply.call_id)
+        case "stdout":
+            return Output("stdout", reply.stdout)
+        case "stderr":
+            return Output("stderr", reply.stderr)
+        case "file":
+            return FileChunk(reply.file.path, reply.file.data)
+        case _:
+            return Call.from_proto(reply.call)
