@@ -1,0 +1,144 @@
+"""Hosts and addresses, with no I/O. A host is parsed once, and that value is checked and used."""
+
+import re
+import socket
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+_AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[^\[\]:]+)(?::([0-9]{1,5}))?")
+_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+
+# Listed here because ipaddress.is_global differs between Python's patch releases.
+_NOT_PUBLIC = tuple(
+    ip_network(network)
+    for network in (
+        "0.0.0.0/8",
+        "10.0.0.0/8",
+        "100.64.0.0/10",
+        "127.0.0.0/8",
+        "168.63.129.16/32",  # Azure's host agent, in public address space
+        "169.254.0.0/16",
+        "172.16.0.0/12",
+        "192.0.0.0/24",
+        "192.0.2.0/24",
+        "192.88.99.0/24",
+        "192.168.0.0/16",
+        "198.18.0.0/15",
+        "198.51.100.0/24",
+        "203.0.113.0/24",
+        "224.0.0.0/3",
+        "2001::/23",
+        "2001:db8::/32",
+        "2002::/16",
+        "3fff::/20",
+    )
+)
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """A canonical host and a port. In a grant, the host may start with "*."."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def wildcard(self) -> bool:
+        return self.host.startswith("*.")
+
+    @property
+    def address(self) -> Address | None:
+        """The host, if it is an address and not a name."""
+        if ":" in self.host or self.host.rpartition(".")[2].isdigit():
+            return ip_address(self.host)
+        return None
+
+    def covers(self, other: "Endpoint") -> bool:
+        if self.port != other.port:
+            return False
+        return other.host.endswith(self.host[1:]) if self.wildcard else self.host == other.host
+
+
+def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
+    """Reads "host:port" in any spelling. Raises ValueError."""
+    match = _AUTHORITY.fullmatch(text) if len(text) <= 300 else None
+    if match is None:
+        raise ValueError(f'{text[:80]!r} is not "host:port"')
+    port = int(match[2]) if match[2] else default_port
+    if port is None or not 0 < port < 65536:
+        raise ValueError(f'{text[:80]!r} needs a port from 1 to 65535, as in "example.com:443"')
+    try:
+        return Endpoint(_canonical(match[1]), port)
+    except (ValueError, OSError):
+        raise ValueError(f"{match[1][:80]!r} is not a host name or an address") from None
+
+
+def parse_grant(text: str) -> Endpoint:
+    """As parse_endpoint, and also "*.example.com:443" for every name under a domain."""
+    if "://" in text:
+        raise ValueError(f'{text[:80]!r} is a URL; write "host:port", as in "example.com:443"')
+    endpoint = parse_endpoint(text.removeprefix("*."))
+    if not text.startswith("*."):
+        return endpoint
+    if endpoint.address is not None:
+        raise ValueError(f'{text!r}: "*." goes before a domain, not an address')
+    return Endpoint(f"*.{endpoint.host}", endpoint.port)
+
+
+def _canonical(host: str) -> str:
+    if host.startswith("["):
+        return str(unmapped(IPv6Address(host[1:-1])))
+    if not host.isascii():
+        import idna
+
+        host = idna.encode(host, uts46=True).decode()
+    host = host.lower().removesuffix(".")
+    if len(host) > 253 or not _NAME.fullmatch(host):
+        raise ValueError(host)
+    # Resolvers read 2130706433, 0x7f.1 and 0177.0.0.1 as addresses, so they must not pass as names.
+    if _NUMBER.fullmatch(host.rpartition(".")[2]):
+        return str(IPv4Address(socket.inet_aton(host)))
+    return host
+
+
+def unmapped(address: Address) -> Address:
+    """::ffff:a.b.c.d is a.b.c.d to the kernel."""
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def is_public(address: Address) -> bool:
+    address = unmapped(address)
+    if address in _NAT64:
+        address = IPv4Address(address.packed[-4:])
+    if address.version == 6 and address not in _GLOBAL_UNICAST:
+        return False
+    return not any(address in network for network in _NOT_PUBLIC)
+
+
+@dataclass(frozen=True, slots=True)
+class Territory:
+    """The endpoints that may be named, and the private networks that their names may lead into."""
+
+    endpoints: tuple[Endpoint, ...]
+    networks: tuple[Network, ...]
+
+    def names(self, endpoint: Endpoint) -> bool:
+        return any(granted.covers(endpoint) for granted in self.endpoints)
+
+    def admits(self, address: Address, port: int) -> bool:
+        """Whether a granted name may lead to this address."""
+        address = unmapped(address)
+        return (
+            Endpoint(str(address), port) in self.endpoints
+            or any(address in network for network in self.networks)
+            or is_public(address)
+        )

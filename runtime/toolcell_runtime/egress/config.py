@@ -1,0 +1,123 @@
+"""The parts of toolcell.toml that say what a tool may reach."""
+
+import re
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    IPvAnyNetwork,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint, parse_grant
+from toolcell_runtime.egress.paths import check_path
+from toolcell_runtime.sections import ConfigPath, Section
+
+PLACEHOLDER = re.compile(r"\{([A-Za-z0-9_-]+)\}")
+
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Host = Annotated[str, AfterValidator(lambda text: str(parse_grant(text)))]
+Method = Annotated[
+    Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"],
+    BeforeValidator(lambda method: str(method).upper()),
+]
+
+
+class SecretSource(Section):
+    """Where a secret's value is. The value itself is never in toolcell.toml."""
+
+    env: str | None = None
+    file: ConfigPath | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError('give either env = "VARIABLE" or file = "path"')
+        return self
+
+
+class BasicAuth(Section):
+    user: str
+    password: str = ""
+
+
+class UpstreamConfig(Section):
+    """An HTTP API that the broker calls for a tool. "{name}" in a value stands for that secret."""
+
+    url: str
+    headers: dict[str, str] = Field(default_factory=dict)
+    query: dict[str, str] = Field(default_factory=dict)
+    basic_auth: BasicAuth | None = None
+    methods: tuple[Method, ...] = Field(("GET", "HEAD"), min_length=1)
+    paths: tuple[Annotated[str, AfterValidator(check_path)], ...] = Field(("/**",), min_length=1)
+    networks: tuple[IPvAnyNetwork, ...] = ()
+    ca: ConfigPath | None = None
+    certificate: ConfigPath | None = None
+    key: ConfigPath | None = None
+    allow_plain_http: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _is_base_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https"):
+            raise ValueError('must start with "https://"')
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError("must hold no user, password or query: use basic_auth or query")
+        check_path(parts.path or "/")
+        return parts.geturl().rstrip("/")
+
+    @model_validator(mode="after")
+    def _is_protected(self) -> Self:
+        host, address = self.endpoint.host, self.endpoint.address
+        local = address.is_loopback if address else host == "localhost"
+        if self.key and not self.certificate:
+            raise ValueError("key needs certificate")
+        if not self.tls and (self.ca or self.certificate):
+            raise ValueError('ca and certificate need an "https://" url')
+        if not self.tls and self.secrets and not (local or self.allow_plain_http):
+            raise ValueError(
+                'the secret would cross the network in the clear: use "https://", '
+                "or set allow_plain_http = true"
+            )
+        return self
+
+    @property
+    def tls(self) -> bool:
+        return self.url.startswith("https:")
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return parse_endpoint(urlsplit(self.url).netloc, 443 if self.tls else 80)
+
+    @property
+    def secrets(self) -> set[str]:
+        login = (self.basic_auth.user, self.basic_auth.password) if self.basic_auth else ()
+        templates = (*self.headers.values(), *self.query.values(), *login)
+        return {name for template in templates for name in PLACEHOLDER.findall(template)}
+
+
+class EgressConfig(Section):
+    secrets: dict[Name, SecretSource] = Field(default_factory=dict)
+    upstreams: dict[Name, UpstreamConfig] = Field(default_factory=dict)
+
+
+class Reach(Section):
+    """The part of a grant that egress reads. The caps are for one call."""
+
+    hosts: tuple[Host, ...] = Field((), max_length=256)
+    networks: tuple[IPvAnyNetwork, ...] = ()
+    upstreams: tuple[Name, ...] = Field((), max_length=64)
+    secrets: tuple[Name, ...] = ()
+    max_connections: int = Field(1000, ge=1, le=10_000)
+    max_traffic_mib: int = Field(256, ge=1)
+
+    def covers_host(self, need: str) -> bool:
+        """Whether a contract's "host:port" is granted. Raises ValueError if it is malformed."""
+        wanted = parse_grant(need)
+        return any(parse_grant(host).covers(wanted) for host in self.hosts)

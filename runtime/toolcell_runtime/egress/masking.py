@@ -1,0 +1,126 @@
+"""Replaces secrets, in their common encodings, in whole values and in streams.
+
+How much of a stream is held back never depends on how much of a secret it resembles. If it did, a
+tool could have an upstream echo its guesses and learn the secret one byte at a time.
+"""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator
+from html.entities import codepoint2name
+
+MASK = b"[secret]"
+
+_JSON_ESCAPES = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_BASE64_SIGNS = {"+": "-", "/": "_"}
+_LINE_BREAK = r"(?:\r?\n|(?:\\r)?\\n)?"
+# Base64 is wrapped at 60 columns or more, and a secret may go on in the next line.
+_WRAPPED_LINE = re.compile(rb"[A-Za-z0-9+/_-]{60}\r?\n")
+# No form spends more than this on one byte of a secret.
+_WIDEST_BYTE = 16
+
+
+def _literal(data: bytes) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _spellings(character: str) -> str:
+    """The character itself, or as a URL, JSON, HTML or a string literal escapes it."""
+    data, code = character.encode(), ord(character)
+    units = character.encode("utf-16-be").hex(" ", 2).split()
+    forms = [
+        _literal(data),
+        "".join(f"%(?:25)?{byte:02x}" for byte in data),
+        "".join(rf"\\u{unit}" for unit in units),
+        f"&#(?:0?0?{code}|x0?0?{code:x});",
+    ]
+    if not (character.isascii() and character.isalnum()):
+        forms.append(r"\\{1,3}" + _literal(_JSON_ESCAPES.get(character, character).encode()))
+        forms.append("".join(rf"\\{{1,2}}x{byte:02x}" for byte in data))
+    if name := "apos" if character == "'" else codepoint2name.get(code):
+        forms.append(f"&{name};")
+    if character == " ":
+        forms.append(r"\+")
+    return f"(?:{'|'.join(forms)})"
+
+
+def _forms(secret: str) -> Iterator[str]:
+    data = secret.encode()
+    yield "".join(map(_spellings, secret))
+    yield _literal(secret.encode("utf-16-le").rstrip(b"\0"))
+    yield _literal(secret.encode("utf-16-be").lstrip(b"\0"))
+    yield f"{_LINE_BREAK}[ :]?".join(data.hex(" ").split())
+    for offset in range(3):
+        # Inside a longer value, these are the digits that depend on the secret alone.
+        digits = base64.b64encode(bytes(offset) + data).decode()
+        digits = digits[(offset * 8 + 5) // 6 : (offset + len(data)) * 8 // 6]
+        yield _LINE_BREAK.join(
+            f"(?:{_spellings(digit)}|{_BASE64_SIGNS[digit]})" if digit in _BASE64_SIGNS else digit
+            for digit in digits
+        )
+
+
+class Masks:
+    """A set of secrets, compiled into one automaton whose cost is linear in the data."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        values = sorted(set(secrets))
+        self.empty = not values
+        self.multiline = any("\n" in value for value in values)
+        longest = max((len(value.encode()) for value in values), default=0)
+        # Rounded up, so that it does not tell a secret's length.
+        self.window = _WIDEST_BYTE << max(6, longest.bit_length())
+        if values:
+            import re2  # type: ignore[import-untyped]
+
+            options = re2.Options()
+            options.encoding = re2.Options.Encoding.LATIN1
+            options.case_sensitive = False
+            options.longest_match = True
+            options.log_errors = False
+            options.max_mem = 256 << 20
+            pattern = "|".join(form for value in values for form in _forms(value))
+            self._pattern = re2.compile(pattern.encode(), options)
+
+    def mask(self, data: bytes) -> bytes:
+        return data if self.empty else self.split(data, len(data))[0]
+
+    def split(self, data: bytes, cut: int) -> tuple[bytes, bytes]:
+        """Masks each secret that starts before `cut`. Returns that part, and the rest untouched."""
+        parts, position = [], 0
+        for match in self._pattern.finditer(data):
+            start, end = match.span()
+            if start >= cut:
+                break
+            parts += [data[position:start], MASK]
+            position = end
+        cut = max(cut, position)
+        parts.append(data[position:cut])
+        return b"".join(parts), data[cut:]
+
+
+class Masker:
+    """Masks one stream. Whole lines pass at once; the rest waits for more, or for flush()."""
+
+    def __init__(self, masks: Masks) -> None:
+        self._masks = masks
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        if self._masks.empty:
+            return data
+        data = self._held + data
+        cut = max(0, len(data) - self._masks.window)
+        if not self._masks.multiline:
+            end = data.rfind(b"\n", cut) + 1
+            if end and not _WRAPPED_LINE.search(data, max(0, end - 62), end):
+                cut = end
+        if not cut:
+            self._held = data
+            return b""
+        ready, self._held = self._masks.split(data, cut)
+        return ready
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self._masks.mask(held)

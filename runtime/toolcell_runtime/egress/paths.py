@@ -1,0 +1,48 @@
+"""Which request paths may go to an upstream.
+
+Servers disagree on what an odd path means, so one that could mean two things is refused, not
+repaired. What passes is forwarded byte for byte.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+_PATH = re.compile(r"/(?:[A-Za-z0-9._~!$&'()*+,=:@/\[\]|^{}-]|%[0-9A-Fa-f]{2})*")
+_STRUCTURE = re.compile(r"[/\\;?#\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}|%[uU][0-9A-Fa-f]{4}")
+
+
+def check_path(path: str) -> str:
+    """Returns the path, or raises ValueError."""
+    if not _PATH.fullmatch(path):
+        raise ValueError('a path starts with "/" and holds only URL characters, without ";"')
+    if "//" in path:
+        raise ValueError("a path may not hold an empty segment")
+    for segment in filter(None, path.split("/")):
+        try:
+            # Some servers fold full-width dots and slashes, and Windows drops trailing spaces.
+            meaning = unicodedata.normalize("NFKC", unquote(segment, errors="strict"))
+        except UnicodeDecodeError:
+            raise ValueError("a path's escapes must be UTF-8") from None
+        if not meaning.strip(". "):
+            raise ValueError("a path may not hold a dot segment")
+        if _STRUCTURE.search(meaning):
+            raise ValueError("a path may not hold an encoded separator, escape or control code")
+    return path
+
+
+def path_allowed(path: str, patterns: Iterable[str]) -> bool:
+    """In a pattern, a segment "*" is any one segment, and a final "**" is any number of them."""
+    given = [unquote(segment) for segment in path.split("/")]
+    for pattern in patterns:
+        wanted, compared = pattern.split("/"), given
+        if wanted[-1] == "**":
+            wanted.pop()
+            compared = given[: len(wanted)]
+        if len(wanted) == len(compared) and all(
+            bool(segment) if rule == "*" else segment == unquote(rule)
+            for rule, segment in zip(wanted, compared, strict=True)
+        ):
+            return True
+    return False
