@@ -51,7 +51,7 @@ def _answers(path: Path) -> bool:
 
 @contextmanager
 def _own_runtime(sandboxes: bool) -> Iterator[str]:
-    """A runtime that stops when its stdin closes, so it ends with this process however that ends."""
+    """A runtime that stops when its stdin closes, so that it cannot outlive this process."""
     import subprocess
 
     path = socket_folder(home()) / f"{secrets.token_hex(4)}.sock"

@@ -106,6 +106,7 @@ class Call(_message.Message):
     CONNECTIONS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     FALLBACK_FOR_FIELD_NUMBER: _builtins.int
+    FALLBACK_CALL_ID_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by the runtime; unique."""
     tool: _builtins.str
@@ -132,6 +133,8 @@ class Call(_message.Message):
     """How often the tool ran. More than 1 only where the operator granted retries."""
     fallback_for: _builtins.str
     """Set when this is a fallback tool's answer: the id of the call that failed."""
+    fallback_call_id: _builtins.str
+    """Set, in the record of a call that failed, to the fallback call that answered in its place."""
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """Each bad field, for INVALID_ARGUMENTS and INVALID_RESULT."""
@@ -168,10 +171,11 @@ class Call(_message.Message):
         connections: _abc.Iterable[Global___Connection] | None = ...,
         attempts: _builtins.int = ...,
         fallback_for: _builtins.str = ...,
+        fallback_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "outcome", b"outcome", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "outcome", b"outcome", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

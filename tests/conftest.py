@@ -1,0 +1,16 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.harness import serving
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def runtime(tmp_path_factory):
+    """A real runtime with the default settings, shared by the tests that do not disturb it."""
+    with serving(tmp_path_factory.mktemp("runtime")) as rt:
+        yield rt
