@@ -1,0 +1,83 @@
+"""Finds the engine as the docker command does: DOCKER_HOST, then the context, then the default."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from toolcell_runtime.errors import SetupError
+
+if TYPE_CHECKING:
+    import docker
+
+_DEFAULT_HOST = "unix:///var/run/docker.sock"
+_FIRST_ANSWER_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    tls: bool = False
+    verify: bool = True
+    ca: str | None = None
+    identity: tuple[str, str] | None = None
+    """The client's certificate and key files."""
+
+
+def find() -> Endpoint:
+    folder = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    if host := os.environ.get("DOCKER_HOST"):
+        verify = bool(os.environ.get("DOCKER_TLS_VERIFY"))
+        if host.startswith("tcp://") and (verify or os.environ.get("DOCKER_TLS")):
+            return _secured(host, Path(os.environ.get("DOCKER_CERT_PATH") or folder), verify)
+        return Endpoint(host)
+    name = os.environ.get("DOCKER_CONTEXT")
+    try:
+        if not name and (settings := folder / "config.json").exists():
+            name = json.loads(settings.read_bytes().strip() or "{}").get("currentContext")
+        if not name or name == "default":
+            return Endpoint(_DEFAULT_HOST)
+        key = hashlib.sha256(name.encode()).hexdigest()
+        context = json.loads((folder / "contexts/meta" / key / "meta.json").read_bytes())
+        endpoint = context["Endpoints"]["docker"]
+        if (keys := folder / "contexts/tls" / key / "docker").is_dir():
+            return _secured(endpoint["Host"], keys, not endpoint.get("SkipTLSVerify"))
+        return Endpoint(endpoint["Host"])
+    except (OSError, ValueError, KeyError) as error:
+        raise SetupError(
+            f"Docker's context {name or 'setting'!r} in {folder} cannot be read ({error}). "
+            "Choose one with `docker context use`, or set DOCKER_HOST."
+        ) from error
+
+
+def connect(endpoint: Endpoint | None = None, *, timeout: int = 60) -> "docker.APIClient":
+    """A client of an engine that has just answered. Blocks."""
+    import docker
+
+    endpoint = endpoint or find()
+    if not endpoint.host.startswith(("unix://", "tcp://")):
+        raise SetupError(
+            f"Toolcell reaches Docker by unix:// or tcp://, not at {endpoint.host}. Run it beside "
+            "the engine, or forward the socket (`ssh -L`) and set DOCKER_HOST."
+        )
+    try:
+        tls = endpoint.tls and docker.TLSConfig(endpoint.identity, endpoint.ca, endpoint.verify)
+        client = docker.APIClient(endpoint.host, "auto", _FIRST_ANSWER_SECONDS, tls)
+    except docker.errors.DockerException as error:
+        remedy = (
+            "Add this user to the docker group, or use rootless Docker."
+            if "Permission denied" in str(error)
+            else "Start it, install it (https://docs.docker.com/engine/install/) or set DOCKER_HOST."
+        )
+        raise SetupError(f"No Docker engine answers at {endpoint.host}. {remedy}") from error
+    client.timeout = timeout
+    client.trust_env = False  # Else each request searches the environment for a proxy.
+    return client
+
+
+def _secured(host: str, folder: Path, verify: bool) -> Endpoint:
+    ca, certificate, key = (folder / name for name in ("ca.pem", "cert.pem", "key.pem"))
+    identity = (str(certificate), str(key)) if certificate.exists() else None
+    return Endpoint(host, True, verify, str(ca) if ca.exists() else None, identity)

@@ -1,0 +1,86 @@
+"""What a sandbox is made from, what it is asked to do, and how that ended."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from toolcell.v1 import call_pb2
+from toolcell_runtime.files import Files
+from toolcell_runtime.limits import Limits
+
+if TYPE_CHECKING:
+    from toolcell_runtime.images import Program
+
+Stream = Literal["stdout", "stderr"]
+
+
+class BrokenTool(Exception):
+    """The tool cannot be made ready, through its own fault or its grant's. No call ran."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The pool's key: sandboxes of equal specs are interchangeable."""
+
+    tool: str
+    version: str
+    program: "Program"
+    limits: Limits
+    folders: tuple[tuple[str, str], ...] = ()
+    """(name, source) pairs, each mounted read-only at /data/NAME."""
+    ports: tuple[int, ...] = ()
+    """Loopback listeners, whose connections reach `Job.on_connection`."""
+    environment: tuple[tuple[str, str], ...] = ()
+    """Never secret: a waiting sandbox holds it."""
+    min_warm: int = 0
+
+    def __hash__(self) -> int:
+        # Hashed on every call, and these two all but decide the rest.
+        return hash((self.tool, self.version))
+
+
+class Tunnel(Protocol):
+    """A TCP connection that the tool made to one of `Spec.ports`."""
+
+    async def read(self) -> bytes:
+        """The next bytes from the tool, or b"" at the end."""
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the tool is behind. Raises ConnectionResetError once it has hung up."""
+
+    def write_eof(self) -> None: ...
+
+    def close(self) -> None:
+        """What was written is still delivered."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Job:
+    arguments: bytes
+    """A JSON object."""
+    binary: Sequence[tuple[str | int, ...]] = ()
+    """The paths in `arguments` of base64 text that the handler gets as bytes."""
+    context: Mapping[str, str] = field(default_factory=dict)
+    """call_id, caller, end_user and traceparent."""
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    time_seconds: float
+    output_bytes: int
+    files_in: Files | None = None
+    files_out: Files
+    on_output: Callable[[Stream, bytes], None]
+    on_connection: Callable[[int, Tunnel], Awaitable[None]]
+    cancelled: asyncio.Future[str]
+    """Set its result, the reason, to end the call as CANCELLED."""
+
+
+@dataclass(slots=True)
+class Ending:
+    outcome: call_pb2.Outcome.ValueType
+    result: bytes = b""
+    """JSON from the tool, not yet validated."""
+    error: str = ""
+    limit: str = ""
+    exit_code: int | None = None
+    transient: bool = False
+    usage: call_pb2.Usage = field(default_factory=call_pb2.Usage)
