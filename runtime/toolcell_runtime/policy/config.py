@@ -1,0 +1,199 @@
+"""The parts of toolcell.toml that say who may call what, and what each tool is given."""
+
+import ipaddress
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from toolcell_runtime.egress.config import Name, Reach
+from toolcell_runtime.limits import Limits
+from toolcell_runtime.sections import ConfigPath, Section
+
+LOCAL_AGENT = "local"
+LOCAL_OPERATOR = "operator"
+
+ToolPattern = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_*-]{1,64}$")]
+CallerName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,127}$")]
+VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+def split_address(address: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{address}")
+    # gRPC would read "unix:1" as a socket path, whose peers pass for local ones.
+    if parts.hostname in (None, "unix", "unix-abstract", "vsock") or parts.port is None:
+        raise ValueError('give a host and a port, such as "127.0.0.1:7443" or "[::]:7443"')
+    return str(parts.hostname), parts.port
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Server(Section):
+    listen: str | None = None
+    advertise: str | None = None
+    certificate: ConfigPath | None = None
+    key: ConfigPath | None = None
+    client_ca: ConfigPath | None = None
+
+    @model_validator(mode="after")
+    def _is_safe(self) -> Self:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("`certificate` and `key` go together")
+        if self.client_ca and not self.certificate:
+            raise ValueError("`client_ca` needs the server's own `certificate` and `key`")
+        if self.listen is not None:
+            host, _ = split_address(self.listen)
+            if not self.certificate and not _is_loopback(host):
+                raise ValueError(
+                    f"{host} is not loopback, so tokens would cross the network in the clear. "
+                    "Add `certificate` and `key`"
+                )
+        return self
+
+
+class Role(Section):
+    rights: frozenset[Literal["call", "approve", "audit", "operate"]] = frozenset({"call"})
+    tools: tuple[ToolPattern, ...] | None = None
+    calls_per_second: float = Field(1000, gt=0, le=1_000_000)
+    burst: int | None = Field(None, ge=1, le=10_000_000)
+
+    @model_validator(mode="after")
+    def _keeps_agents_from_approving(self) -> Self:
+        if "call" not in self.rights:
+            return self
+        if self.rights & {"approve", "operate"}:
+            raise ValueError(
+                'a role with "call" cannot also have "approve", nor "operate", which makes '
+                "approvers' tokens: an agent could then approve. Split it into two roles"
+            )
+        if self.tools is None:
+            raise ValueError('say which tools it may call, such as tools = ["calculate"]')
+        return self
+
+
+class CallerEntry(Section):
+    role: Name
+    certificate_name: str | None = Field(None, min_length=1)
+
+
+class Rule(Section):
+    name: Name
+    tools: tuple[ToolPattern, ...] = Field(("*",), min_length=1)
+    when: str = Field("true", max_length=10_000)
+    effect: Literal["allow", "deny", "require_approval"]
+    reason: str = Field("", max_length=1000)
+
+
+class ApprovalsConfig(Section):
+    expire_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
+    webhook: str | None = None
+    webhook_env: VariableName | None = None
+
+    @model_validator(mode="after")
+    def _has_one_webhook(self) -> Self:
+        if self.webhook and self.webhook_env:
+            raise ValueError("give `webhook` or `webhook_env`, not both")
+        return self
+
+
+class Pin(Section):
+    image: str
+    contract: str
+    code: str
+
+
+def _folder_source(source: str, info: ValidationInfo) -> str:
+    if source.startswith("claim:"):
+        return source
+    return str(TypeAdapter(ConfigPath).validate_python(source, context=info.context))
+
+
+FolderSource = Annotated[str, StringConstraints(min_length=1), AfterValidator(_folder_source)]
+"""An absolute path on the host, or "claim:NAME" for a Kubernetes volume claim."""
+
+
+class Grant(Reach):
+    folders: dict[Name, FolderSource] = Field(default_factory=dict)
+    limits: Limits = Limits()
+    """Only the keys that were written count. `granted` lays them over the defaults."""
+    environment: dict[VariableName, str] = Field(default_factory=dict)
+    retries: int = Field(0, ge=0, le=10)
+    fallback: Name | Literal[""] = ""
+    min_warm: int = Field(0, ge=0, le=1000)
+    max_concurrency: int | None = Field(None, ge=1)
+    build_network: bool = False
+    requires_approval: bool | None = None
+    """None leaves it to the contract."""
+    pin: Pin | Literal[False] | None = None
+
+    @field_validator("environment")
+    @classmethod
+    def _leaves_the_broker_alone(cls, environment: dict[str, str]) -> dict[str, str]:
+        for name, value in environment.items():
+            if name.upper().startswith("TOOLCELL_") or name.upper().endswith("_PROXY"):
+                raise ValueError(f"{name} is for Toolcell to set")
+            if "\0" in value:
+                raise ValueError(f"{name} holds a NUL character")
+        return environment
+
+    @field_validator("pin", mode="before")
+    @classmethod
+    def _pin_is_written_by_accept(cls, pin: object) -> object:
+        if not (pin is None or pin is False or isinstance(pin, dict | Pin)):
+            raise ValueError("let `toolcell accept` write it, or put false for a tool of your own")
+        return pin
+
+
+class PolicyConfig(Section):
+    server: Server = Server()
+    roles: dict[Name, Role] = Field(default_factory=dict)
+    callers: dict[CallerName, CallerEntry] = Field(default_factory=dict)
+    end_users: dict[str, Name] = Field(default_factory=dict)
+    rules: tuple[Rule, ...] = Field((), max_length=1000)
+    approvals: ApprovalsConfig = ApprovalsConfig()
+    grants: dict[Name, Grant] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_are_sound(self) -> Self:
+        holders = {f"callers.{name}": entry.role for name, entry in self.callers.items()}
+        holders |= {f"end_users.{name}": role for name, role in self.end_users.items()}
+        for holder, role in holders.items():
+            if role not in self.roles:
+                raise ValueError(f"{holder} has the role {role!r}, but there is no [roles.{role}]")
+        if LOCAL_OPERATOR in self.callers:
+            raise ValueError(f"callers.{LOCAL_OPERATOR} is the local operator; choose another name")
+        local = self.callers.get(LOCAL_AGENT)
+        if local and (local.certificate_name or self.roles[local.role].rights != {"call"}):
+            raise ValueError(
+                f"callers.{LOCAL_AGENT} is whoever uses the private socket with no token. Its "
+                'role can have only the right "call", and it has no certificate'
+            )
+        certified = [e.certificate_name for e in self.callers.values() if e.certificate_name]
+        if certified and not self.server.client_ca:
+            raise ValueError("a caller's `certificate_name` needs `client_ca` under [server]")
+        _refuse_repeats("callers have the certificate_name", certified)
+        _refuse_repeats("callers are named", [name.casefold() for name in self.callers])
+        _refuse_repeats("end users are named", [name.casefold() for name in self.end_users])
+        _refuse_repeats("rules are named", [rule.name for rule in self.rules])
+        return self
+
+
+def _refuse_repeats(what: str, names: list[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(f"two {what} {name!r}")
+        seen.add(name)

@@ -1,0 +1,129 @@
+"""Contracts ask, operators grant: whether a tool may be served, and with what."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from toolcell.v1 import tool_pb2
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.limits import Limits
+from toolcell_runtime.policy.caller import runs_any_code
+from toolcell_runtime.policy.config import Grant, Pin, PolicyConfig
+
+if TYPE_CHECKING:
+    from toolcell_runtime.contracts import Contract
+    from toolcell_runtime.images import Program
+
+_NOTHING = Grant()
+
+
+class NotGranted(SetupError):
+    """A built-in tool has nothing to work on yet, which is no fault."""
+
+
+def pin_of(contract: "Contract", program: "Program") -> Pin:
+    return Pin(image=program.image, contract=contract.digest, code=program.code_digest)
+
+
+def granted(
+    contract: "Contract",
+    program: "Program",
+    config: PolicyConfig,
+    defaults: Limits,
+    *,
+    built_in: bool,
+) -> tuple[Grant, Limits]:
+    name = contract.name
+    written = config.grants.get(name)
+    if written is None and built_in and not (runs_any_code(name) or name == "calculate"):
+        raise NotGranted(f"{name} is served once toolcell.toml has [grants.{name}].")
+    grant = written or _NOTHING
+    limits = defaults.model_copy(update=grant.limits.model_dump(exclude_unset=True))
+    if lines := missing_lines(name, contract.options.needs, grant, limits):
+        if not built_in and grant.pin is None:
+            lines.append(f"# Then run `toolcell accept {name}`, or add, if the tool is your own:")
+            lines.append("# pin = false")
+        raise SetupError(
+            f"{name} needs more than it was granted. To grant it, put this in toolcell.toml:\n\n"
+            + "\n".join([f"[grants.{name}]", *lines])
+        )
+    if grant.fallback == name:
+        raise SetupError(f"[grants.{name}]: a tool cannot be its own fallback.")
+    if written and grant.pin is None and not built_in:
+        raise SetupError(
+            f"{name} has a grant that is not tied to a version of it. Run `toolcell accept {name}` "
+            f"to review and pin it, or add `pin = false` under [grants.{name}] if it is your own."
+        )
+    if grant.pin and (changed := changed_parts(grant.pin, pin_of(contract, program))):
+        raise SetupError(
+            f"{name} has changed since it was accepted ({', '.join(changed)}). "
+            f"Run `toolcell accept {name}` to see the difference."
+        )
+    return grant, limits
+
+
+def changed_parts(old: Pin, new: Pin) -> list[str]:
+    return [part for part in Pin.model_fields if getattr(old, part) != getattr(new, part)]
+
+
+def missing_lines(tool: str, needs: tool_pb2.Needs, grant: Grant, limits: Limits) -> list[str]:
+    """The lines of TOML that would cover `needs`. Each keeps what its key already grants."""
+    asked = _as_grant(tool, needs)
+    wanted: dict[str, Any] = {}
+    if hosts := [host for host in asked.hosts if not grant.covers_host(host)]:
+        wanted["hosts"] = [*grant.hosts, *hosts]
+    for key in ("upstreams", "secrets"):
+        held = getattr(grant, key)
+        if names := [name for name in getattr(asked, key) if name not in held]:
+            wanted[key] = [*held, *names]
+    for folder in asked.folders:
+        if folder not in grant.folders:
+            wanted[f"folders.{folder}"] = "path/to/folder"
+    for key, least in asked.limits.model_dump(exclude_unset=True).items():
+        if least > getattr(limits, key):
+            wanted[f"limits.{key}"] = least
+    return [f"{key} = {json.dumps(value)}" for key, value in wanted.items()]
+
+
+def _as_grant(tool: str, needs: tool_pb2.Needs) -> Grant:
+    """An author's text is held to a grant's rules before it is offered for an operator to paste."""
+    if not needs.ByteSize():
+        return _NOTHING
+    # A need below the lowest limit that can be set is always met.
+    limits = {
+        field.name: least
+        for field, least in needs.limits.ListFields()
+        if not least <= _lowest(field.name)
+    }
+    try:
+        return Grant.model_validate(
+            {
+                "hosts": list(needs.hosts),
+                "upstreams": list(needs.upstreams),
+                "secrets": list(needs.secrets),
+                "folders": dict.fromkeys(needs.folders, "/"),
+                "limits": limits,
+            }
+        )
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise SetupError(
+            f"{tool} asks for something that no grant can give, in needs.{error['loc'][0]}: "
+            f"{error['msg']!r}. Its author must fix its .proto."
+        ) from None
+
+
+def _lowest(limit: str) -> float:
+    return max(getattr(bound, "ge", 0) for bound in Limits.model_fields[limit].metadata)
+
+
+def unmatched(config: PolicyConfig, tools: set[str]) -> list[str]:
+    """Warnings about grants and rules for tools that do not exist: a typo leaves a guard off."""
+    places = [(f"[grants.{name}]", name) for name in config.grants]
+    places += [(f"The rule {rule.name}", name) for rule in config.rules for name in rule.tools]
+    return [
+        f"{place} names the tool {name}, and there is none."
+        for place, name in places
+        if "*" not in name and name not in tools
+    ]

@@ -1,0 +1,142 @@
+"""From a request's credentials to its caller.
+
+- No credential, and the local operator's token, are good on the private socket alone.
+- A credential that is given and is bad never falls back to another identity.
+- A request that acts for someone never falls back to the service's own rights.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import unquote
+
+import grpc
+
+from toolcell_runtime.errors import Refusal, malformed
+from toolcell_runtime.policy.caller import Caller
+from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
+from toolcell_runtime.policy.roster import Roster
+from toolcell_runtime.policy.tokens import token_hash
+
+MAX_END_USER_BYTES = 256
+
+# The kinds of record that policy keeps in the store's shared state.
+TOKEN = "token"
+DISABLED_TOOL = "disabled_tool"
+DISABLED_CALLER = "disabled_caller"
+
+Records = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What operators have done by command, as every replica sees it."""
+
+    tokens: Records = field(default_factory=dict)
+    """By hash."""
+    disabled_tools: Records = field(default_factory=dict)
+    disabled_callers: Records = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, state: Mapping[str, Records]) -> Self:
+        tokens = {
+            record["sha256"]: {**record, "token_id": token_id}
+            for token_id, record in state.get(TOKEN, {}).items()
+        }
+        return cls(tokens, dict(state.get(DISABLED_TOOL, {})), dict(state.get(DISABLED_CALLER, {})))
+
+    def bars(self, name: str, service: str) -> bool:
+        return name in self.disabled_callers or service in self.disabled_callers
+
+
+@dataclass(frozen=True)
+class Gate:
+    roster: Roster
+    standing: Standing
+    operator_hash: str
+
+    def admit(
+        self,
+        metadata: Mapping[str, str],
+        *,
+        private: bool,
+        certificate_names: Callable[[], Iterable[bytes] | None],
+    ) -> Caller:
+        if (authorization := metadata.get("authorization")) is not None:
+            name = self._bearer(authorization, private)
+        elif private:
+            name = LOCAL_AGENT
+        else:
+            name = self._certified(certificate_names() or ())
+        service = ""
+        if (served := metadata.get("toolcell-acting-for")) is not None:
+            if not served:
+                raise _unauthenticated("NO_CREDENTIAL", "The service's own caller gave no token.")
+            name, service = self._holder(token_hash(served)), name
+        caller = self.roster.caller(name, service=service, end_user=_end_user(metadata))
+        if caller is None:
+            raise _denied("NOT_AN_AGENT", f"{service} cannot call tools, so it acts for nobody.")
+        if self.standing.bars(name, service):
+            raise _denied("CALLER_DISABLED", "An operator has disabled this caller.")
+        return caller
+
+    def _bearer(self, authorization: str, private: bool) -> str:
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            raise _unauthenticated("BAD_CREDENTIAL", 'Send authorization as "Bearer TOKEN".')
+        digest = token_hash(token.strip())
+        return LOCAL_OPERATOR if private and digest == self.operator_hash else self._holder(digest)
+
+    def _holder(self, digest: str) -> str:
+        record = self.standing.tokens.get(digest)
+        if record is None or record["caller"] not in self.roster.roles:
+            raise _unauthenticated(
+                "BAD_CREDENTIAL",
+                "The token is unknown or revoked, or its caller is gone from toolcell.toml. "
+                "An operator makes one with `toolcell tokens create CALLER`.",
+            )
+        if 0 < record["expire_unix_nano"] <= time.time_ns():
+            raise _unauthenticated("EXPIRED_CREDENTIAL", "The token has expired.")
+        return str(record["caller"])
+
+    def _certified(self, names: Iterable[bytes]) -> str:
+        certified = self.roster.certified
+        callers = {certified[name] for name in names if name in certified}
+        if len(callers) > 1:
+            raise _unauthenticated(
+                "BAD_CREDENTIAL", "The client certificate bears the names of several callers."
+            )
+        if not callers:
+            raise _unauthenticated(
+                "NO_CREDENTIAL",
+                "Over TCP, give a token (TOOLCELL_TOKEN), or a client certificate that "
+                "toolcell.toml names.",
+            )
+        return callers.pop()
+
+
+def check_end_user(end_user: str) -> str:
+    if (
+        not end_user.isprintable()
+        or end_user != end_user.strip()
+        or len(end_user.encode()) > MAX_END_USER_BYTES
+    ):
+        raise malformed(
+            f"An end user is printable UTF-8 of at most {MAX_END_USER_BYTES} bytes, with no "
+            "space at either end."
+        )
+    return end_user
+
+
+def _end_user(metadata: Mapping[str, str]) -> str:
+    encoded = metadata.get("toolcell-end-user")
+    return check_end_user(unquote(encoded, errors="surrogateescape")) if encoded else ""
+
+
+def _unauthenticated(reason: str, message: str) -> Refusal:
+    return Refusal(grpc.StatusCode.UNAUTHENTICATED, reason, message)
+
+
+def _denied(reason: str, message: str) -> Refusal:
+    return Refusal(grpc.StatusCode.PERMISSION_DENIED, reason, message)

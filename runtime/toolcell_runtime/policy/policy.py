@@ -1,0 +1,140 @@
+"""The policy in force: one configuration, and what operators have done by command since."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from toolcell.v1 import record_pb2
+from toolcell.v1.record_pb2 import Decision
+from toolcell_runtime.policy.caller import Caller
+from toolcell_runtime.policy.config import PolicyConfig
+from toolcell_runtime.policy.identity import Gate, Records, Standing
+from toolcell_runtime.policy.listener import Listener
+from toolcell_runtime.policy.rates import Rates
+from toolcell_runtime.policy.roster import Roster
+from toolcell_runtime.policy.rules import Rulebook, Verdict
+from toolcell_runtime.policy.tokens import operator_token, token_hash
+from toolcell_runtime.policy.webhook import Webhook, webhook_url
+
+if TYPE_CHECKING:
+    from toolcell_runtime.calls import Pipeline
+    from toolcell_runtime.catalog import Catalog, Tool
+    from toolcell_runtime.contracts import Values
+    from toolcell_runtime.store import Store
+
+
+class Policy:
+    config: PolicyConfig
+    gate: Gate
+    _rulebook: Rulebook
+    _webhook_url: str | None
+
+    def __init__(self, config: PolicyConfig, home: Path, store: "Store") -> None:
+        self._store = store
+        self._listener = Listener(config.server)
+        self._rates = Rates()
+        self._webhook = Webhook()
+        self._pipeline: Pipeline | None = None
+        self.gate = Gate(Roster(config), Standing(), token_hash(operator_token(home)))
+        self.prepare(config)()
+        store.state.watch(self._on_state)
+
+    def prepare(self, config: PolicyConfig) -> Callable[[], None]:
+        """Check `config`, and return the function that puts it in force, which cannot fail."""
+        roster, rulebook = Roster(config), Rulebook(config.rules)
+        url = webhook_url(config.approvals)
+        apply_certificates = self._listener.prepare(config.server)
+
+        def apply() -> None:
+            self.config, self._rulebook, self._webhook_url = config, rulebook, url
+            self.gate = replace(self.gate, roster=roster)
+            apply_certificates()
+
+        return apply
+
+    @property
+    def approval_seconds(self) -> float:
+        return self.config.approvals.expire_seconds
+
+    def watched_files(self) -> list[Path]:
+        return self._listener.files()
+
+    def listen(self, server: grpc.aio.Server) -> str | None:
+        return self._listener.open(server)
+
+    def authenticate(
+        self, context: "grpc.aio.ServicerContext[Any, Any]", metadata: Mapping[str, str]
+    ) -> Caller:
+        private = context.peer().startswith("unix:")
+        return self.gate.admit(metadata, private=private, certificate_names=context.peer_identities)
+
+    def throttle(self, caller: Caller) -> None:
+        roles = self.gate.roster.roles
+        limited = {name: roles[name] for name in (caller.name, caller.service) if name in roles}
+        if limited:
+            self._rates.spend(limited, time.monotonic())
+
+    def caller_of(self, intent: record_pb2.Intent) -> Caller | None:
+        """The caller of a recorded call as things stand now. None if it is gone or disabled."""
+        if self.gate.standing.bars(intent.caller, intent.acting_service):
+            return None
+        return self.gate.roster.caller(
+            intent.caller, service=intent.acting_service, end_user=intent.end_user
+        )
+
+    def decide(self, caller: Caller, tool: "Tool", arguments: "Values") -> Decision:
+        return self.explain(caller, tool, arguments).decision
+
+    def explain(self, caller: Caller, tool: "Tool", arguments: "Values") -> Verdict:
+        """The names of the rules that Toolcell brings are in brackets, as no operator's can be."""
+        standing = self.gate.standing
+        if not caller.may_call(tool.name):
+            return _denial("(role)", f"{tool.name} is not among this caller's tools.")
+        if standing.bars(caller.name, caller.service):
+            return _denial("(disabled)", "An operator has disabled this caller.")
+        if tool.name in standing.disabled_tools:
+            return _denial("(disabled)", f"An operator has disabled {tool.name}.")
+        verdict = self._rulebook.first_match(caller, tool.name, arguments)
+        if verdict and verdict.decision.effect != record_pb2.EFFECT_ALLOW:
+            return verdict
+        # Only the grant waives approval, so that a broad allow rule cannot do it by accident.
+        waits, source = tool.grant.requires_approval, "(grant)"
+        if waits is None:
+            waits, source = tool.contract.options.requires_approval, "(contract)"
+        if waits:
+            reason = f"Every call of {tool.name} needs a person's approval."
+            effect = record_pb2.EFFECT_REQUIRE_APPROVAL
+            return Verdict(Decision(effect=effect, rule=source, reason=reason))
+        return verdict or Verdict(Decision(effect=record_pb2.EFFECT_ALLOW, rule="(role)"))
+
+    def announce(self, intent: record_pb2.Intent) -> None:
+        if self._webhook_url:
+            self._webhook.announce(self._webhook_url, intent)
+
+    @contextlib.asynccontextmanager
+    async def running(self, catalog: "Catalog", pipeline: "Pipeline") -> AsyncIterator[list[Any]]:
+        """Do policy's background work, and give its gRPC services."""
+        self._pipeline = pipeline
+        async with self._webhook.running():
+            yield []
+
+    def _on_state(self, state: Mapping[str, Records]) -> None:
+        standing = Standing.of(state)
+        self.gate = replace(self.gate, standing=standing)
+        if self._pipeline and (standing.disabled_tools or standing.disabled_callers):
+            self._pipeline.cancel_matching(
+                lambda intent: (
+                    intent.tool in standing.disabled_tools
+                    or standing.bars(intent.caller, intent.acting_service)
+                ),
+                "An operator disabled the tool or its caller.",
+            )
+
+
+def _denial(rule: str, reason: str) -> Verdict:
+    return Verdict(Decision(effect=record_pb2.EFFECT_DENY, rule=rule, reason=reason))

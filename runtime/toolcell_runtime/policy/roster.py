@@ -1,0 +1,72 @@
+"""The callers that one configuration names, and what each may do for whom."""
+
+from dataclasses import replace
+
+from toolcell.v1 import access_pb2
+from toolcell_runtime.policy.caller import Caller, ToolSet
+from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR, PolicyConfig, Role
+
+_RIGHTS = {
+    "call": access_pb2.RIGHT_CALL,
+    "approve": access_pb2.RIGHT_APPROVE,
+    "audit": access_pb2.RIGHT_AUDIT,
+    "operate": access_pb2.RIGHT_OPERATE,
+}
+_NO_TOOLS = ToolSet(())
+
+
+def _toolset(role: Role) -> ToolSet:
+    patterns = ("*",) if role.tools is None else role.tools
+    return ToolSet(patterns, code_by_name_only="call" in role.rights)
+
+
+class Roster:
+    def __init__(self, config: PolicyConfig) -> None:
+        toolsets = {name: _toolset(role) for name, role in config.roles.items()}
+        self._callers = {
+            LOCAL_AGENT: Caller(LOCAL_AGENT, rights=frozenset({access_pb2.RIGHT_CALL})),
+            LOCAL_OPERATOR: Caller(
+                LOCAL_OPERATOR, rights=frozenset(_RIGHTS.values()) - {access_pb2.RIGHT_CALL}
+            ),
+        }
+        for name, entry in config.callers.items():
+            self._callers[name] = Caller(
+                name,
+                rights=frozenset(_RIGHTS[right] for right in config.roles[entry.role].rights),
+                role=entry.role,
+                toolsets=(toolsets[entry.role],),
+            )
+        self._end_users = {
+            name.casefold(): toolsets[role] if "call" in config.roles[role].rights else _NO_TOOLS
+            for name, role in config.end_users.items()
+        }
+        self.roles = {name: config.roles[entry.role] for name, entry in config.callers.items()}
+        self.certified = {
+            entry.certificate_name.encode(): name
+            for name, entry in config.callers.items()
+            if entry.certificate_name
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._callers
+
+    def caller(self, name: str, *, service: str = "", end_user: str = "") -> Caller | None:
+        """Each of `service` and `end_user` can only take away from what `name` may do."""
+        caller = self._callers.get(name)
+        if caller and service:
+            acting = self._callers.get(service)
+            if acting is None or access_pb2.RIGHT_CALL not in acting.rights:
+                return None
+            caller = replace(
+                caller,
+                service=service,
+                rights=caller.rights & acting.rights,
+                toolsets=caller.toolsets + acting.toolsets,
+            )
+        if caller and end_user:
+            toolsets = caller.toolsets
+            if self._end_users:
+                anyone = self._end_users.get("*", _NO_TOOLS)
+                toolsets += (self._end_users.get(end_user.casefold(), anyone),)
+            caller = replace(caller, end_user=end_user, toolsets=toolsets)
+        return caller
