@@ -2,7 +2,7 @@
 
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import Grant, PolicyConfig
-from toolcell_runtime.policy.grants import NotGranted, granted, unmatched
+from toolcell_runtime.policy.grants import granted, unmatched, wanted
 from toolcell_runtime.policy.policy import Policy
 
-__all__ = ["Caller", "Grant", "NotGranted", "Policy", "PolicyConfig", "granted", "unmatched"]
+__all__ = ["Caller", "Grant", "Policy", "PolicyConfig", "granted", "unmatched", "wanted"]

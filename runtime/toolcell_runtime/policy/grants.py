@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 _NOTHING = Grant()
 
 
-class NotGranted(SetupError):
-    """A built-in tool has nothing to work on yet, which is no fault."""
+def wanted(contract: "Contract", config: PolicyConfig, *, built_in: bool) -> bool:
+    """False for a built-in tool that has been given nothing to work on, which is no fault."""
+    name = contract.name
+    return not built_in or name in config.grants or runs_any_code(name) or name == "calculate"
 
 
 def pin_of(contract: "Contract", program: "Program") -> Pin:
@@ -36,8 +38,6 @@ def granted(
 ) -> tuple[Grant, Limits]:
     name = contract.name
     written = config.grants.get(name)
-    if written is None and built_in and not (runs_any_code(name) or name == "calculate"):
-        raise NotGranted(f"{name} is served once toolcell.toml has [grants.{name}].")
     grant = written or _NOTHING
     limits = defaults.model_copy(update=grant.limits.model_dump(exclude_unset=True))
     if lines := missing_lines(name, contract.options.needs, grant, limits):
@@ -70,20 +70,20 @@ def changed_parts(old: Pin, new: Pin) -> list[str]:
 def missing_lines(tool: str, needs: tool_pb2.Needs, grant: Grant, limits: Limits) -> list[str]:
     """The lines of TOML that would cover `needs`. Each keeps what its key already grants."""
     asked = _as_grant(tool, needs)
-    wanted: dict[str, Any] = {}
+    lines: dict[str, Any] = {}
     if hosts := [host for host in asked.hosts if not grant.covers_host(host)]:
-        wanted["hosts"] = [*grant.hosts, *hosts]
+        lines["hosts"] = [*grant.hosts, *hosts]
     for key in ("upstreams", "secrets"):
         held = getattr(grant, key)
         if names := [name for name in getattr(asked, key) if name not in held]:
-            wanted[key] = [*held, *names]
+            lines[key] = [*held, *names]
     for folder in asked.folders:
         if folder not in grant.folders:
-            wanted[f"folders.{folder}"] = "path/to/folder"
+            lines[f"folders.{folder}"] = "path/to/folder"
     for key, least in asked.limits.model_dump(exclude_unset=True).items():
         if least > getattr(limits, key):
-            wanted[f"limits.{key}"] = least
-    return [f"{key} = {json.dumps(value)}" for key, value in wanted.items()]
+            lines[f"limits.{key}"] = least
+    return [f"{key} = {json.dumps(value)}" for key, value in lines.items()]
 
 
 def _as_grant(tool: str, needs: tool_pb2.Needs) -> Grant:
