@@ -1,0 +1,159 @@
+"""Sends this process's spans to the runtime, from a thread that sleeps until there are some."""
+
+import logging
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
+
+import toolcell
+from toolcell.telemetry import environment, wire
+from toolcell.v1 import traces_pb2, traces_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING = 8192
+GATHER_SECONDS = 0.5
+
+_served: ContextVar[str | None] = ContextVar("served_caller_token", default=None)
+
+
+@contextmanager
+def on_behalf_of(token: str | None) -> Iterator[None]:
+    """Spans started inside belong to the caller with this token, whom this process serves."""
+    previous = _served.get()
+    _served.set(token)
+    try:
+        yield
+    finally:
+        # Not `reset`, which raises if an async generator is closed from another task.
+        _served.set(previous)
+
+
+@contextmanager
+def reporting(
+    address: str | None = None,
+    service_name: str = "toolcell",
+    token: str | None = None,
+    **connection: Any,
+) -> Iterator[None]:
+    """Reports spans to the runtime until the block ends. `connection` is as for `Client`.
+
+    An application's own provider is kept. Otherwise one is installed that exports by OTEL_*.
+    """
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        trace.set_tracer_provider(_own_provider(service_name))
+    provider = trace.get_tracer_provider()
+    if not isinstance(provider, TracerProvider):
+        log.warning("Spans are not reported: the tracer provider is not the OpenTelemetry SDK's.")
+        yield
+        return
+    reporter = _Reporter({"address": address, "token": token, **connection})
+    provider.add_span_processor(reporter)
+    try:
+        yield
+    finally:
+        environment.flush_briefly(reporter.shutdown, provider.force_flush)
+
+
+def _own_provider(service_name: str) -> TracerProvider:
+    provider = TracerProvider(resource=environment.resource(service_name), shutdown_on_exit=False)
+    provider.sampler = _RecordAll(provider.sampler)
+    for exporter in environment.span_exporters():
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
+class _RecordAll(Sampler):
+    """Sampling thins the export alone: token metrics are counted from the reported spans."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def should_sample(  # type: ignore[override]
+        self,
+        parent_context: Context | None,
+        trace_id: int,
+        name: str,
+        kind: trace.SpanKind | None = None,
+        attributes: Any = None,
+        *rest: Any,
+        **named: Any,
+    ) -> SamplingResult:
+        result = self._sampler.should_sample(
+            parent_context, trace_id, name, kind, attributes, *rest, **named
+        )
+        if result.decision is Decision.DROP:
+            return SamplingResult(Decision.RECORD_ONLY, attributes, result.trace_state)
+        return result
+
+    def get_description(self) -> str:
+        return f"RecordAll{{{self._sampler.get_description()}}}"
+
+
+class _Reporter(SpanProcessor):
+    def __init__(self, connection: dict[str, Any]) -> None:
+        self._connection = connection
+        self._owners: dict[int, str] = {}
+        self._waiting: deque[tuple[str | None, ReadableSpan]] = deque(maxlen=MAX_WAITING)
+        self._any_waiting = threading.Event()
+        self._send_now = threading.Event()
+        self._closed = False
+        self._failing = False
+        self._thread = threading.Thread(target=self._run, name="toolcell-spans", daemon=True)
+        self._thread.start()
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        if not self._closed and (token := _served.get()):
+            self._owners[span.context.span_id] = token
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if self._closed or span.context is None:
+            return
+        self._waiting.append((self._owners.pop(span.context.span_id, None), span))
+        # When a run ends, somebody may be about to look at its trace.
+        if span.parent is None or span.parent.is_remote:
+            self._send_now.set()
+        self._any_waiting.set()
+
+    def shutdown(self) -> None:
+        self._closed = True
+        self._send_now.set()
+        self._any_waiting.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closed or self._waiting:
+            if not self._closed:
+                self._any_waiting.wait()
+                self._send_now.wait(GATHER_SECONDS)
+            self._any_waiting.clear()
+            self._send_now.clear()
+            by_owner = defaultdict(list)
+            while self._waiting:
+                owner, span = self._waiting.popleft()
+                by_owner[owner].append(span)
+            for owner, spans in by_owner.items():
+                self._send(owner, spans)
+
+    def _send(self, owner: str | None, spans: list[ReadableSpan]) -> None:
+        try:
+            with closing(toolcell.Client(**self._connection, acting_for=owner)) as client:
+                stub = client.service(traces_pb2_grpc.TracesStub)
+                for start in range(0, len(spans), wire.MAX_SPANS):
+                    batch = map(wire.to_message, spans[start : start + wire.MAX_SPANS])
+                    stub.ReportSpans(traces_pb2.ReportSpansRequest(spans=batch), timeout=10)
+        except Exception as error:  # Tracing must never end the work that it describes.
+            if not self._failing:
+                log.warning("Spans could not be reported to the runtime: %s", error)
+            self._failing = True
+        else:
+            self._failing = False

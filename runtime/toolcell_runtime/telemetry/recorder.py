@@ -1,0 +1,176 @@
+"""Turns finished calls into stored spans, exported spans, metrics and log lines.
+
+The work is done on the event loop, a moment after the reply and in slices that calls can come
+between. A thread would be worse: it would hold the GIL for 5 ms at a time. While no call has
+finished, nothing runs.
+"""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
+
+from toolcell.telemetry import environment
+from toolcell.v1 import traces_pb2
+from toolcell_runtime.policy import Caller
+from toolcell_runtime.store import Store
+from toolcell_runtime.telemetry import rows
+from toolcell_runtime.telemetry.call_trace import CallTrace
+from toolcell_runtime.telemetry.config import TelemetryConfig
+from toolcell_runtime.telemetry.export import MAX_CONTENT_BYTES, SpanExport
+from toolcell_runtime.telemetry.logs import log_call
+from toolcell_runtime.telemetry.service import Traces
+from toolcell_runtime.telemetry.timeline import Content, Timeline
+
+if TYPE_CHECKING:
+    from toolcell_runtime.telemetry.metrics import Metrics, Read, Readings
+
+log = logging.getLogger(__name__)
+
+GATHER_SECONDS = 0.25
+SLICE_SECONDS = 0.0005
+MAX_WAITING = 20_000
+
+
+class Telemetry:
+    def __init__(
+        self,
+        config: TelemetryConfig,
+        store: Store,
+        export: SpanExport | None = None,
+        metrics: "Metrics | None" = None,
+    ) -> None:
+        self._config = config
+        self._store = store
+        self._export = export
+        self._metrics = metrics
+        self._capture = export is not None and environment.capture_content()
+        self._waiting: deque[tuple[CallTrace, Sequence[bytes]]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+        self._flushes: set[asyncio.Task[None]] = set()
+        self._flushing = asyncio.Lock()
+        self._store_failing = False
+        self._service = Traces(self, store, config.reported_spans_per_minute)
+
+    def services(self) -> list[Traces]:
+        return [self._service]
+
+    def timeline(self, rpc_method: str, metadata: Mapping[str, str]) -> Timeline:
+        return Timeline(rpc_method, metadata, self._accept)
+
+    def gauge(self, name: str, description: str, unit: str, read: "Read") -> None:
+        """`read` runs on the event loop whenever metrics are collected, and may be async."""
+        if self._metrics:
+            self._metrics.gauge(name, description, unit, read)
+
+    async def report(self, spans: Sequence[traces_pb2.Span], caller: Caller) -> None:
+        """Not exported: the reporter does that itself, and they would be counted twice."""
+        if self._config.keep_spans and spans:
+            await self._store.spans.add([rows.of_report(span, caller) for span in spans])
+        if self._metrics:
+            for span in spans:
+                self._metrics.count_reported(span, caller.name)
+
+    async def flush(self) -> None:
+        """Returns once every call that has finished is in the store."""
+        await asyncio.shield(self._start_flush())
+
+    def _accept(self, trace: CallTrace, content: Content | None) -> None:
+        if len(self._waiting) >= MAX_WAITING:
+            self._count_dropped(1)
+            return
+        # Taken now, since a batch of whole arguments and results could fill the memory.
+        parts = [part[:MAX_CONTENT_BYTES] for part in content()] if self._capture and content else ()
+        self._waiting.append((trace, parts))
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self._start_flush)
+
+    def _start_flush(self) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._flush(), context=contextvars.Context())
+        self._flushes.add(task)
+        task.add_done_callback(self._flushes.discard)
+        return task
+
+    async def _flush(self) -> None:
+        async with self._flushing:
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            batch = []
+            pause_at = time.monotonic() + SLICE_SECONDS
+            for _ in range(len(self._waiting)):
+                trace, content = self._waiting.popleft()
+                try:
+                    if self._config.keep_spans:
+                        batch.append(rows.of_call(trace))
+                    self._publish(trace, content)
+                except Exception:
+                    log.exception("The telemetry of call %s was lost.", trace.call_id)
+                    self._count_dropped(1)
+                if time.monotonic() > pause_at:
+                    await asyncio.sleep(0)
+                    pause_at = time.monotonic() + SLICE_SECONDS
+            if not batch:
+                return
+            try:
+                await self._store.spans.add(batch)
+            except Exception as error:
+                if not self._store_failing:
+                    log.warning("Spans are being dropped, since they cannot be stored: %s", error)
+                self._store_failing = True
+                self._count_dropped(len(batch))
+            else:
+                self._store_failing = False
+
+    def _publish(self, trace: CallTrace, content: Sequence[bytes]) -> None:
+        if self._config.log_calls:
+            log_call(trace)
+        if self._metrics:
+            self._metrics.count_call(trace)
+        if self._export:
+            self._export.send(trace, content)
+
+    def _count_dropped(self, count: int) -> None:
+        if self._metrics:
+            self._metrics.count_dropped(count)
+
+
+@asynccontextmanager
+async def open_telemetry(config: TelemetryConfig, store: Store) -> AsyncIterator[Telemetry]:
+    resource = environment.resource(
+        "toolcell-runtime", **{"service.instance.id": store.instance_id}
+    )
+    with ExitStack() as stack:
+        metrics = None
+        names = environment.exporter_names("metrics")
+        if names or config.prometheus_port:
+            from toolcell_runtime.telemetry.metrics import Metrics
+            from toolcell_runtime.telemetry.readers import open_readers
+
+            metrics = Metrics(resource, open_readers(config, names, stack))
+        exporters = environment.span_exporters()
+        export = SpanExport(resource, exporters) if exporters else None
+        telemetry = Telemetry(config, store, export, metrics)
+        _watch_store(telemetry, store)
+        try:
+            yield telemetry
+        finally:
+            await telemetry.flush()
+            if shutdowns := [part.shutdown for part in (export, metrics) if part]:
+                await asyncio.to_thread(environment.flush_briefly, *shutdowns)
+
+
+def _watch_store(telemetry: Telemetry, store: Store) -> None:
+    async def pending() -> "Readings":
+        return [(await store.ledger.count_pending(), {})]
+
+    def headroom() -> "Readings":
+        free = store.headroom_bytes()
+        return [] if free is None else [(free, {})]
+
+    telemetry.gauge("toolcell.approvals.pending", "Calls that wait for approval.", "", pending)
+    telemetry.gauge("toolcell.store.headroom", "Free space on the ledger's disk.", "By", headroom)
