@@ -159,7 +159,9 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
         end = max(self.start, self.end)
         if not self.rpc_method:
             start = min([self.start, *(start for _, start, _ in self.phases)])
-            return Span(self.span_id, self.parent_id, "continue", "INTERNAL", start, end, attributes)
+            return Span(
+                self.span_id, self.parent_id, "continue", "INTERNAL", start, end, attributes
+            )
         attributes["rpc.system.name"] = "grpc"
         attributes["rpc.method"] = self.rpc_method
         attributes["rpc.status_code"] = self.status

@@ -43,7 +43,9 @@ class SpanExport:
             remote = bool(trace.rpc_method)
             parent = SpanContext(trace_id, int(trace.parent_id, 16), remote, flags, state)
         context = set_span_in_context(NonRecordingSpan(parent)) if parent else None
-        if not self._sampler.should_sample(context, trace_id, trace.rpc_method).decision.is_sampled():
+        if not self._sampler.should_sample(
+            context, trace_id, trace.rpc_method
+        ).decision.is_sampled():
             return
 
         spans = trace.spans()

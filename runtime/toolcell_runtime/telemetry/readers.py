@@ -43,7 +43,9 @@ class _Server(ThreadingMixIn, WSGIServer):
     timeout = 0
 
     def __init__(self, host: str, port: str) -> None:
-        self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[
+            0
+        ]
         super().__init__(address, _Scrape)  # type: ignore[arg-type]
 
 

@@ -84,7 +84,9 @@ class Telemetry:
             self._count_dropped(1)
             return
         # Taken now, since a batch of whole arguments and results could fill the memory.
-        parts = [part[:MAX_CONTENT_BYTES] for part in content()] if self._capture and content else ()
+        parts = (
+            [part[:MAX_CONTENT_BYTES] for part in content()] if self._capture and content else ()
+        )
         self._waiting.append((trace, parts))
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self._start_flush)
