@@ -78,7 +78,7 @@ class _RecordAll(Sampler):
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
 
-    def should_sample(  # type: ignore[override]
+    def should_sample(
         self,
         parent_context: Context | None,
         trace_id: int,

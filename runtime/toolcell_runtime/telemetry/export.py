@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import (
     NonRecordingSpan,
@@ -43,9 +44,8 @@ class SpanExport:
             remote = bool(trace.rpc_method)
             parent = SpanContext(trace_id, int(trace.parent_id, 16), remote, flags, state)
         context = set_span_in_context(NonRecordingSpan(parent)) if parent else None
-        if not self._sampler.should_sample(
-            context, trace_id, trace.rpc_method
-        ).decision.is_sampled():
+        sampled = self._sampler.should_sample(context, trace_id, trace.rpc_method)
+        if sampled.decision is not Decision.RECORD_AND_SAMPLE:
             return
 
         spans = trace.spans()
