@@ -19,12 +19,11 @@ from toolcell_runtime.telemetry.config import TelemetryConfig
 
 def open_readers(config: TelemetryConfig, names: set[str], stack: ExitStack) -> list[MetricReader]:
     readers: list[MetricReader] = []
-    if config.prometheus_port:
-        endpoint = _prometheus(config.prometheus_host, str(config.prometheus_port))
-        readers.append(stack.enter_context(endpoint))
-    elif "prometheus" in names:
+    if "prometheus" in names:
         host = os.environ.get("OTEL_EXPORTER_PROMETHEUS_HOST") or config.prometheus_host
-        port = os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT") or "9464"
+        port = os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT") or str(
+            config.prometheus_port or 9464
+        )
         readers.append(stack.enter_context(_prometheus(host, port)))
     if "otlp" in names:
         readers.append(PeriodicExportingMetricReader(environment.otlp_exporter("metrics")))

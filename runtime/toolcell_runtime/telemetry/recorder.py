@@ -142,14 +142,21 @@ class Telemetry:
 
 
 @asynccontextmanager
-async def open_telemetry(config: TelemetryConfig, store: Store) -> AsyncIterator[Telemetry]:
+async def open_telemetry(
+    config: TelemetryConfig, store: Store, *, listen: bool = True
+) -> AsyncIterator[Telemetry]:
+    """A runtime that serves one command does not `listen`: several may run at once."""
     resource = environment.resource(
         "toolcell-runtime", **{"service.instance.id": store.instance_id}
     )
     with ExitStack() as stack:
         metrics = None
         names = environment.exporter_names("metrics")
-        if names or config.prometheus_port:
+        if config.prometheus_port:
+            names.add("prometheus")
+        if not listen:
+            names.discard("prometheus")
+        if names:
             from toolcell_runtime.telemetry.metrics import Metrics
             from toolcell_runtime.telemetry.readers import open_readers
 
