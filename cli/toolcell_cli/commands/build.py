@@ -1,0 +1,51 @@
+import click
+
+from toolcell_cli import output
+
+
+@click.command()
+@click.argument("tools", nargs=-1)
+@click.option("--refresh", is_flag=True, help="Build everything anew, from the newest packages.")
+@output.json_option
+def command(tools: tuple[str, ...], refresh: bool, as_json: bool) -> None:
+    """Build the images of the tools that would be served, or of TOOLS.
+
+    What has not changed is skipped. A runtime that is serving picks up the result.
+    """
+    import toolcell
+    from toolcell import configuration
+    from toolcell_runtime import catalog, images
+    from toolcell_runtime import config as runtime_config
+    from toolcell_runtime.errors import SetupError
+
+    config = runtime_config.load(configuration.find())
+    home = toolcell.home()
+    loaded = catalog.load_contracts(config, home)
+    problems = dict(loaded.problems)
+    contracts = loaded.contracts
+    if tools:
+        contracts = [contract for contract in contracts if contract.name in tools]
+        if unknown := set(tools) - {contract.name for contract in contracts}:
+            problems |= dict.fromkeys(unknown, "No tool of this name would be served.")
+        else:
+            problems = {}
+    networked = {name for name, grant in config.grants.items() if grant.build_network}
+    with output.progress("Building") as update:
+        programs = images.build(
+            contracts, config.images, home, update, networked=networked, refresh=refresh
+        )
+
+    built = {}
+    for name, program in programs.items():
+        if isinstance(program, SetupError):
+            problems[name] = str(program)
+        else:
+            built[name] = program.image
+    if as_json:
+        output.print_json({"images": built, "problems": problems})
+    else:
+        output.print_table(["TOOL", "IMAGE"], built.items())
+        for name, problem in problems.items():
+            click.echo(output.plain(f"{name}: {problem}"), err=True)
+    if problems:
+        raise SystemExit(1)

@@ -1,0 +1,6 @@
+"""From a tool's folder to the image that it runs in and the code that is sent to it."""
+
+from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.programs import Program, build, resolve, watched_files
+
+__all__ = ["ImagesConfig", "Program", "build", "resolve", "watched_files"]

@@ -1,0 +1,48 @@
+"""The Python that an image has."""
+
+import json
+
+from pydantic import BaseModel, Field, ValidationError
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.workshop import Image, Workshop
+
+OLDEST = (3, 11)
+
+_QUESTIONS = """
+import json, os, platform, sys
+print(json.dumps(dict(
+    path=sys.executable, version=sys.version_info[:3], machine=os.uname().machine,
+    glibc=platform.libc_ver()[1],
+)))
+"""
+
+
+class Interpreter(BaseModel):
+    """An author's image gives these answers, so each is held to its form."""
+
+    path: str = Field(pattern=r"^/[\w./+-]+$")
+    version: tuple[int, int, int]
+    machine: str = Field(pattern=r"^\w+$")
+    glibc: str = Field(pattern=r"^(2\.\d{1,3})?$")
+
+    def compile_step(self, folder: str) -> str:
+        """The arguments of a RUN that compiles a folder."""
+        options = ["-q", "--invalidation-mode=unchecked-hash"]
+        return json.dumps([self.path, "-I", "-S", "-m", "compileall", *options, folder])
+
+
+def find_interpreter(workshop: Workshop, image: Image) -> Interpreter | None:
+    answer = workshop.ask(image, ["python3", "-I", "-S", "-c", _QUESTIONS])
+    if answer is None:
+        return None
+    try:
+        found = Interpreter.model_validate_json(answer)
+    except ValidationError as error:
+        raise SetupError("The image's python3 does not answer as Python does.") from error
+    if found.version < OLDEST:
+        raise SetupError(
+            "The image has Python {}.{}, and handlers need {}.{} or later. Use a newer image, or "
+            "give the tool a `command`.".format(*found.version[:2], *OLDEST)
+        )
+    return found

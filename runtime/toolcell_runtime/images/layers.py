@@ -1,0 +1,166 @@
+"""How each image is put together, and the tag that says what went into it.
+
+root ── base (the supervisor) ── interpreter (a Python to lend)
+root + wheels | an author's Dockerfile | a prebuilt image ── tool (the supervisor again)
+"""
+
+import functools
+import secrets
+
+from pydantic import BaseModel
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images import dockerfiles, wheels
+from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.folder import File, fingerprint, pack, read_folder
+from toolcell_runtime.images.interpreter import Interpreter, find_interpreter
+from toolcell_runtime.images.recipe import BASE, MAX_BUNDLE_BYTES, Recipe
+from toolcell_runtime.images.root import root_image, root_key
+from toolcell_runtime.images.workshop import SOURCES, Image, Workshop, dockerfile
+
+BOOT = ("-I", "-S", "/opt/toolcell/guest/boot.py")
+_LENT = "/opt/toolcell/python"
+LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT}/bin/python3")
+BASE_ALIAS = "toolcell-base"
+"""The name that an author's FROM gives to the root image."""
+
+_START = "toolcell.start"
+_SOURCE = "toolcell.source"
+
+
+class Built(BaseModel, frozen=True):
+    """A finished image, and how a sandbox starts in it."""
+
+    image: str = ""
+    entrypoint: tuple[str, ...]
+    launcher: str
+    environment: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(cls, image: Image) -> "Built":
+        return cls.model_validate_json(image.labels[_START]).model_copy(update={"image": image.id})
+
+
+@functools.cache
+def _ours(*folders: str) -> dict[str, File]:
+    return read_folder(
+        SOURCES,
+        max_bytes=MAX_BUNDLE_BYTES,
+        remedy="Reinstall Toolcell.",
+        skip=lambda path: path.partition("/")[0] not in folders or "__pycache__" in path,
+    )
+
+
+def _guest() -> dict[str, File]:
+    return _ours("guest", "pod")
+
+
+@functools.cache
+def _base_key(config: ImagesConfig) -> str:
+    return fingerprint(root_key(config), pack(_guest()), pack(_ours("dockerfiles")))
+
+
+def tag_of(recipe: Recipe, config: ImagesConfig) -> str:
+    if recipe == BASE:
+        return f"toolcell/base:{_base_key(config)[:24]}"
+    key = fingerprint(_base_key(config), recipe.source_key, str(recipe.private_python))
+    return f"toolcell/tool:{key[:24]}"
+
+
+def build_image(workshop: Workshop, recipe: Recipe, *, network: bool = False) -> Built:
+    tag = tag_of(recipe, workshop.config)
+    if recipe == BASE:
+        return Built.of(workshop.once(tag, lambda: _base(workshop, tag)))
+    source = _source(workshop, recipe, network)
+    return Built.of(
+        workshop.once(
+            tag,
+            lambda: _tool(workshop, tag, source, recipe.private_python),
+            fresh=lambda image: image.labels.get(_SOURCE) == source.id,
+        )
+    )
+
+
+def _root_python(workshop: Workshop) -> tuple[Image, Interpreter]:
+    root = root_image(workshop)
+    if python := find_interpreter(workshop, root):
+        return root, python
+    raise SetupError("The image in [images] base has no python3 on its PATH.")
+
+
+def _base(workshop: Workshop, tag: str) -> None:
+    root, python = _root_python(workshop)
+    start = Built(
+        entrypoint=(python.path, *BOOT), launcher="/bin/busybox", environment=root.environment
+    )
+    instructions = dockerfile("guest").format(
+        parent=root.id, compile=python.compile_step("/opt/toolcell")
+    )
+    context = {f"toolcell/{name}": file for name, file in _guest().items()}
+    workshop.build(tag, instructions, context, labels={_START: start.model_dump_json()})
+
+
+def _source(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
+    """The author's part, under a tag of its own so that a new Toolcell need not make it again."""
+    if recipe.image:
+        return workshop.obtain(recipe.image)
+    if recipe.requirements:
+        key = fingerprint(root_key(workshop.config), recipe.source_key, dockerfile("wheels"))
+        tag = f"toolcell/source:{key[:24]}"
+        return workshop.once(tag, lambda: _wheels(workshop, tag, recipe))
+    instructions = dockerfiles.render(
+        recipe.instructions,
+        lambda name: root_image(workshop) if name == BASE_ALIAS else workshop.obtain(name),
+        network=network,
+    )
+    tag = f"toolcell/source:{fingerprint(instructions, recipe.context_digest)[:24]}"
+
+    def make() -> None:
+        try:
+            workshop.build(tag, instructions, recipe.context, network=network)
+        except SetupError as error:
+            if network or "returned a non-zero code" not in str(error):
+                raise
+            hint = "The build had no network. If it needs one, grant `build_network = true`."
+            raise SetupError(f"{error}\n{hint}") from error
+
+    return workshop.once(tag, make)
+
+
+def _wheels(workshop: Workshop, tag: str, recipe: Recipe) -> None:
+    root, python = _root_python(workshop)
+    workshop.progress("Fetching wheels")
+    context = wheels.fetch(recipe.requirements, python, workshop.config.build_seconds)
+    # Markers can leave nothing to install on Linux.
+    instructions = dockerfile("wheels") if context else "FROM {parent}"
+    workshop.build(tag, instructions.format(parent=root.id), context)
+
+
+def _tool(workshop: Workshop, tag: str, source: Image, private_python: bool) -> None:
+    base = build_image(workshop, BASE).image
+    python = None if private_python else find_interpreter(workshop, source)
+    if python:
+        interpreter: tuple[str, ...] = (python.path,)
+        supervisor = (
+            f"COPY --from={base} /opt/toolcell/ /opt/toolcell/\n"
+            f"RUN {python.compile_step('/opt/toolcell')}"
+        )
+    else:
+        interpreter = LENT_PYTHON
+        supervisor = f"COPY --from={_lender(workshop, base).id} /opt/toolcell/ /opt/toolcell/"
+    start = Built(
+        entrypoint=(*interpreter, *BOOT),
+        launcher=f"/busybox-{secrets.token_hex(8)}",
+        environment=source.environment,
+    )
+    instructions = dockerfile("tool").format(
+        source=source.id, supervisor=supervisor, base=base, launcher=start.launcher
+    )
+    workshop.build(tag, instructions, labels={_START: start.model_dump_json(), _SOURCE: source.id})
+
+
+def _lender(workshop: Workshop, base: str) -> Image:
+    tag = f"toolcell/interpreter:{_base_key(workshop.config)[:24]}"
+    context = {"gather.py": _ours("dockerfiles")["dockerfiles/gather.py"]}
+    instructions = dockerfile("interpreter").format(parent=base)
+    return workshop.once(tag, lambda: workshop.build(tag, instructions, context))

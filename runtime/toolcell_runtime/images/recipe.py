@@ -1,0 +1,96 @@
+"""What a tool's folder asks to have built. Reading it needs no engine and no network."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from toolcell.v1 import tool_pb2
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images import dockerfiles, requirements
+from toolcell_runtime.images.folder import File, fingerprint, is_litter, pack, read_folder
+from toolcell_runtime.limits import MIB
+
+MAX_BUNDLE_BYTES = 16 * MIB
+MAX_CONTEXT_BYTES = 512 * MIB
+MAX_RECIPE_BYTES = MIB
+
+_NOT_CODE = ("Dockerfile", "requirements.txt")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """At most one of `requirements`, `instructions` and `image` is set. With none: the base."""
+
+    requirements: tuple[str, ...] = ()
+    instructions: tuple[dockerfiles.Instruction, ...] = ()
+    context: Mapping[str, File] = field(default_factory=dict, compare=False)
+    context_digest: str = ""
+    image: str = ""
+    private_python: bool = False
+
+    @functools.cached_property
+    def source_key(self) -> str:
+        """A hash of the author's part."""
+        lines = [f"{word} {rest}" for word, rest in self.instructions]
+        return fingerprint(
+            "\n".join(self.requirements), "\n".join(lines), self.context_digest, self.image
+        )
+
+
+BASE = Recipe()
+
+
+def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
+    private_python = bool(options.command)
+    if options.image:
+        dockerfiles.check_image_name(options.image)
+        return Recipe(image=options.image, private_python=private_python)
+    wanted = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
+    found = read_folder(
+        folder,
+        max_bytes=MAX_RECIPE_BYTES,
+        remedy="Shorten it.",
+        skip=lambda path: path.lower() not in wanted,
+    )
+    texts = {}
+    for name, file in found.items():
+        if wanted[name.lower()] in texts:
+            raise SetupError(f"{folder} has {name} twice, in different letter case. Remove one.")
+        try:
+            texts[wanted[name.lower()]] = file.data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SetupError(f"{folder / name} is not UTF-8 text. Save it as UTF-8.") from error
+    if "Dockerfile" not in texts:
+        text = texts.get("requirements.txt", "")
+        return Recipe(requirements=requirements.parse(text, folder / "requirements.txt"))
+    instructions = dockerfiles.parse(texts["Dockerfile"], folder / "Dockerfile")
+    context = {}
+    # A Dockerfile that copies nothing needs no new build when the handler changes.
+    if dockerfiles.reads_context(instructions):
+        ignored = dockerfiles.ignoring(texts.get(".dockerignore", ""))
+        context = read_folder(
+            folder,
+            max_bytes=MAX_CONTEXT_BYTES,
+            remedy="List what the build does not need in .dockerignore.",
+            skip=lambda path: is_litter(path) or ignored(path),
+        )
+    digest = fingerprint(
+        *(part for name, f in context.items() for part in (name, str(f.executable), f.data))
+    )
+    return Recipe((), instructions, context, digest, private_python=private_python)
+
+
+def read_code(folder: Path) -> dict[str, File]:
+    return read_folder(
+        folder,
+        max_bytes=MAX_BUNDLE_BYTES,
+        remedy="Put packages in requirements.txt, and data in a granted folder or an image.",
+        skip=lambda path: (
+            is_litter(path) or path in _NOT_CODE or path.endswith(".proto") or "/." in f"/{path}"
+        ),
+    )
+
+
+def read_bundle(folder: Path) -> bytes:
+    return pack(read_code(folder))

@@ -1,0 +1,93 @@
+"""The root image: Debian, Python and curl. It is slow to make, so it holds nothing of ours."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections import deque
+from pathlib import Path
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.folder import fingerprint
+from toolcell_runtime.images.workshop import Image, Workshop, dockerfile
+
+# Both routes give the same Debian and the same Python, so a tool behaves alike on either.
+OFFICIAL = "python:3.11-slim-bookworm"
+SUITE = "bookworm"
+# A static shell is what starts a tool in a pod.
+PACKAGES = ("busybox-static", "ca-certificates", "curl")
+BOOTSTRAPPED = ("python3", "python-is-python3", "netbase", "tzdata", *PACKAGES)
+
+
+def root_key(config: ImagesConfig) -> str:
+    return fingerprint(config.base or OFFICIAL, dockerfile("root"), *BOOTSTRAPPED)
+
+
+def root_image(workshop: Workshop) -> Image:
+    config = workshop.config
+    tag = f"toolcell/root:{root_key(config)[:24]}"
+
+    def make() -> None:
+        pulled = bool(config.base) or (
+            not config.debian_mirror
+            and (workshop.find(OFFICIAL) is not None or workshop.registry_has(OFFICIAL))
+        )
+        parent = workshop.obtain(config.base or OFFICIAL) if pulled else _debian(workshop)
+        instructions = dockerfile("root").format(parent=parent.id, packages=" ".join(PACKAGES))
+        workshop.build(tag, instructions, network=pulled)
+
+    return workshop.once(tag, make)
+
+
+def _debian(workshop: Workshop) -> Image:
+    tag = f"toolcell/debian:{fingerprint(SUITE, *BOOTSTRAPPED)[:24]}"
+
+    def make() -> None:
+        with tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
+            archive = Path(folder, "root.tar")
+            _bootstrap(workshop, archive)
+            workshop.progress("Importing Debian")
+            workshop.import_root(archive, tag)
+
+    return workshop.once(tag, make)
+
+
+def _bootstrap(workshop: Workshop, archive: Path) -> None:
+    if not shutil.which("mmdebstrap"):
+        raise SetupError(
+            f"No registry gave {OFFICIAL}, and building the image without one needs mmdebstrap: "
+            "run `sudo apt-get install mmdebstrap` (or `docker load` that image)."
+        )
+    mirror = workshop.config.debian_mirror
+    workshop.progress("Bootstrapping Debian, once")
+    command = [
+        "mmdebstrap",
+        "--variant=apt",
+        f"--include={','.join(BOOTSTRAPPED)}",
+        *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("man", "info", "locale")),
+        # These are copies of the host's, and a mirror's address can hold a password.
+        '--customize-hook=cd "$1/etc" && rm -f hostname resolv.conf'
+        + (" apt/sources.list" if mirror else ""),
+        SUITE,
+        str(archive),
+        *([mirror] if mirror else []),
+    ]
+    recent: deque[str] = deque(maxlen=10)
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        env={name: value for name, value in os.environ.items() if not name.startswith("PYTHON")},
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                recent.append(line.rstrip())
+                workshop.progress(f"Bootstrapping Debian: {line.removeprefix('I: ').rstrip()}")
+        except BaseException:
+            process.terminate()
+            raise
+    if process.returncode:
+        raise SetupError("\n  ".join(["mmdebstrap could not build the base image:", *recent]))

@@ -1,0 +1,237 @@
+"""The steps of a build, on a Docker engine. Each ends in a result or a SetupError."""
+
+import fcntl
+import io
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+import docker
+import platformdirs
+import requests
+from docker.errors import APIError, DockerException, NotFound
+from docker.types import LogConfig
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.folder import File, pack
+from toolcell_runtime.limits import MIB
+
+SOURCES = Path(str(package_files("toolcell_images")))
+REGISTRY_SECONDS = 5
+PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    labels: Mapping[str, str]
+    environment: tuple[tuple[str, str], ...]
+    triggers: tuple[str, ...]
+    digests: tuple[str, ...]
+
+
+def dockerfile(name: str) -> str:
+    """One of Toolcell's own, with `{fields}` to fill in."""
+    return (SOURCES / "dockerfiles" / f"{name}.Dockerfile").read_text()
+
+
+@contextmanager
+def _reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except APIError as error:
+        raise SetupError(f"Cannot {what}: {error.explanation}") from error
+    except (DockerException, requests.RequestException) as error:
+        raise SetupError(f"Cannot {what}: the Docker engine failed ({error}).") from error
+
+
+class Workshop:
+    def __init__(
+        self,
+        engine: docker.APIClient,
+        config: ImagesConfig,
+        progress: Callable[[str], None],
+        *,
+        refresh: bool = False,
+    ) -> None:
+        self.engine = engine
+        self.config = config
+        self.progress = progress
+        self.refresh = refresh
+        self.made: set[str] = set()
+
+    def find(self, name: str) -> Image | None:
+        with _reported(f"look up the image {name}"):
+            try:
+                details = self.engine.inspect_image(name)  # type: ignore[no-untyped-call]
+            except NotFound:
+                return None
+        config = details.get("Config") or {}
+        variables = (line.partition("=") for line in config.get("Env") or ())
+        return Image(
+            id=details["Id"],
+            labels=config.get("Labels") or {},
+            environment=tuple((name, value) for name, _, value in variables),
+            triggers=tuple(config.get("OnBuild") or ()),
+            digests=tuple(details.get("RepoDigests") or ()),
+        )
+
+    def get(self, name: str) -> Image:
+        if image := self.find(name):
+            return image
+        raise SetupError(f"The image {name} was removed during the build. Run it again.")
+
+    def once(
+        self, tag: str, make: Callable[[], object], fresh: Callable[[Image], bool] = lambda _: True
+    ) -> Image:
+        """The image with this tag, made first if need be, by one of the processes that want it."""
+
+        def ready() -> Image | None:
+            image = None if self.refresh and tag not in self.made else self.find(tag)
+            return image if image and fresh(image) else None
+
+        if image := ready():
+            return image
+        with self._lock(tag):
+            if image := ready():
+                return image
+            make()
+            self.made.add(tag)
+            return self.get(tag)
+
+    @contextmanager
+    def _lock(self, tag: str) -> Iterator[None]:
+        # Not in the state folder: runtimes with different ones share an engine.
+        folder = platformdirs.user_cache_path("toolcell") / "builds"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = (folder / tag.replace("/", "-")).open("w")
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write to {folder}: {error.strerror}. Set XDG_CACHE_HOME."
+            ) from error
+        with lock:
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    self.progress("Waiting for another build of the same image")
+                    time.sleep(0.25)
+            yield
+
+    def registry_has(self, name: str) -> bool:
+        """Where a firewall drops packets the engine keeps trying for long, so it is left to it."""
+        answer: Future[bool] = Future()
+
+        def ask() -> None:
+            try:
+                self.engine.inspect_distribution(name)  # type: ignore[no-untyped-call]
+                answer.set_result(True)
+            except (DockerException, requests.RequestException):
+                answer.set_result(False)
+
+        threading.Thread(target=ask, daemon=True).start()
+        try:
+            return answer.result(REGISTRY_SECONDS)
+        except TimeoutError:
+            return False
+
+    def obtain(self, name: str) -> Image:
+        """An image that someone else built: the engine's copy, else its registry's."""
+        image = self.find(name)
+        if image and not (self.refresh and image.digests):
+            return image
+        self.progress(f"Pulling {name}")
+        with _reported(f"pull {name}"):
+            self._follow(f"pull {name}", self.engine.pull(name, stream=True, decode=True))
+        return self.get(name)
+
+    def import_root(self, archive: Path, tag: str) -> None:
+        repository, _, version = tag.partition(":")
+        with _reported(f"import {tag}"):
+            self.engine.import_image(str(archive), repository=repository, tag=version)
+
+    def build(
+        self,
+        tag: str,
+        instructions: str,
+        context: Mapping[str, File] = {},
+        *,
+        labels: Mapping[str, str] = {},
+        network: bool = False,
+    ) -> None:
+        memory = self.config.build_memory_mib * MIB
+        archive = pack({**context, "Dockerfile": File(instructions.encode())})
+        with _reported("build the image"):
+            events = self.engine.build(
+                fileobj=io.BytesIO(archive),
+                custom_context=True,
+                tag=tag,
+                labels=dict(labels),
+                network_mode=None if network else "none",
+                container_limits={"memory": memory, "memswap": memory},
+                nocache=self.refresh,
+                forcerm=True,
+                rm=True,
+                decode=True,
+                timeout=int(self.config.build_seconds) + 1,
+                # The operator's proxy settings can hold a password.
+                use_config_proxy=network,
+            )
+            self._follow("build the image", events)
+
+    def _follow(self, what: str, events: Iterator[dict[str, Any]]) -> None:
+        deadline = time.monotonic() + self.config.build_seconds
+        recent: deque[str] = deque(maxlen=15)
+        for event in events:
+            if "error" in event:
+                raise SetupError("\n  ".join([f"Cannot {what}: {event['error']}", *recent]))
+            if time.monotonic() > deadline:
+                raise SetupError(f"Cannot {what} within [images] build_seconds.")
+            for line in (event.get("stream") or event.get("status") or "").splitlines():
+                if line.strip() and not line.startswith((" --->", "Removing intermediate")):
+                    recent.append(line[:300])
+                    self.progress(line[:100])
+
+    def ask(self, image: Image, command: Sequence[str]) -> bytes | None:
+        """What a command prints in an image, or None if it is not there or fails."""
+        memory = self.config.build_memory_mib * MIB
+        with _reported("look inside the image"):
+            container = self.engine.create_container(
+                image.id,
+                entrypoint=list(command),
+                user="65534:65534",
+                working_dir="/",
+                network_disabled=True,
+                use_config_proxy=False,
+                healthcheck={"Test": ["NONE"]},
+                host_config=self.engine.create_host_config(
+                    network_mode="none",
+                    read_only=True,
+                    cap_drop=["ALL"],
+                    security_opt=["no-new-privileges"],
+                    mem_limit=memory,
+                    pids_limit=32,
+                    log_config=LogConfig(type="json-file", config={"max-size": "64k"}),
+                ),
+            )["Id"]
+            try:
+                try:
+                    self.engine.start(container)
+                except APIError as error:
+                    if error.is_client_error():
+                        return None
+                    raise
+                failed = self.engine.wait(container, timeout=PROBE_SECONDS)["StatusCode"]
+                return None if failed else self.engine.logs(container, stderr=False)
+            finally:
+                self.engine.remove_container(container, force=True, v=True)
