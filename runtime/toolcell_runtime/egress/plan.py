@@ -14,9 +14,17 @@ class Plan:
         self.ports: tuple[int, ...] = ()
         self.environment: tuple[tuple[str, str], ...] = ()
         self.description: dict[str, Any] = {}
+        self._masks = Masks(())
 
     def open(self) -> Broker:
         return Broker()
+
+    def mask(self, data: bytes) -> bytes:
+        """Masks the secrets that this tool may hold."""
+        return self._masks.mask(data)
+
+    def masker(self) -> Masker:
+        return Masker(self._masks)
 
 
 class Egress:
