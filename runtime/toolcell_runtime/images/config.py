@@ -1,8 +1,14 @@
 """The `[images]` section."""
 
+from importlib.resources import files
+from pathlib import Path
+
 from pydantic import Field
 
-from toolcell_runtime.sections import Section
+from toolcell_runtime.sections import ConfigPath, Section
+
+SOURCES = Path(str(files("toolcell_images")))
+DATA_TOOL = SOURCES / "optional/run_python_data"
 
 
 class ImagesConfig(Section):
@@ -10,5 +16,13 @@ class ImagesConfig(Section):
     """A Debian-based image with Python. Default: the official slim image, else a bootstrap."""
     debian_mirror: str | None = Field(None, pattern=r"^(https?|file|copy)://\S+$")
     """Where the bootstrap gets its packages. Setting it chooses the bootstrap."""
+    data: bool = False
+    """Serve run_python_data, which has numpy, pandas and matplotlib."""
+    lock: ConfigPath | None = None
+    """Where `toolcell build --push` lists the images. If set, the runtime reads only this."""
     build_seconds: float = Field(1800, gt=0, le=86_400)
     build_memory_mib: int = Field(4096, ge=64)
+
+    def optional_tools(self) -> list[Path]:
+        """The folders of the built-in tools that this section turns on."""
+        return [DATA_TOOL] if self.data else []

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import dockerfiles, wheels
-from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.folder import File, fingerprint, pack, read_folder
 from toolcell_runtime.images.interpreter import Interpreter, find_interpreter
 from toolcell_runtime.images.recipe import BASE, MAX_BUNDLE_BYTES, Recipe
 from toolcell_runtime.images.root import root_image, root_key
-from toolcell_runtime.images.workshop import SOURCES, Image, Workshop, dockerfile
+from toolcell_runtime.images.workshop import Image, Workshop, dockerfile
 
 BOOT = ("-I", "-S", "/opt/toolcell/guest/boot.py")
 _LENT = "/opt/toolcell/python"

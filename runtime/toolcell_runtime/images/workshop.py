@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,10 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import LogConfig
 
 from toolcell_runtime.errors import SetupError
-from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.folder import File, pack
 from toolcell_runtime.limits import MIB
 
-SOURCES = Path(str(package_files("toolcell_images")))
 REGISTRY_SECONDS = 5
 PROBE_SECONDS = 120
 
