@@ -1,0 +1,21 @@
+"""What outlives a process: the ledger, shared state, spans and conversations."""
+
+from toolcell_runtime.store.config import StoreConfig
+from toolcell_runtime.store.ledger import Ledger, RequestExists
+from toolcell_runtime.store.lifecycle import Store, open_store
+from toolcell_runtime.store.records import Stored
+from toolcell_runtime.store.spans import SpanRow, Spans, TraceSummary
+from toolcell_runtime.store.state import State
+
+__all__ = [
+    "Ledger",
+    "RequestExists",
+    "SpanRow",
+    "Spans",
+    "State",
+    "Store",
+    "StoreConfig",
+    "Stored",
+    "TraceSummary",
+    "open_store",
+]

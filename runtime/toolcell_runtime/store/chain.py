@@ -1,0 +1,126 @@
+"""This instance's hash chain, and the lease that lets it write.
+
+The rules:
+- Only the writer's thread calls in here, inside a transaction.
+- Every transaction ends by moving the instance's row from the old head to the new, if the row is
+  still live. That one statement renews the lease and fences off an instance that has lost it.
+- A fenced instance joins again, on the record, before it writes anything else. What others did to
+  its calls in the meantime stands.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.store.drivers import Connection, Driver
+
+SEQUENCE_BITS = 40
+SALT_BYTES = 32
+REJOINED = "lease.rejoined"
+DIVERGED = "chain.diverged"
+
+
+class Head(NamedTuple):
+    sequence: int
+    hash: bytes
+
+
+START = Head(0, bytes(32))
+
+
+def link(previous: bytes, digest: bytes) -> bytes:
+    """An entry's hash. It takes the entry's digest, so an export can withhold the entry itself."""
+    return sha256(previous + digest).digest()
+
+
+def commitment(salted_body: bytes) -> bytes:
+    return sha256(salted_body).digest()
+
+
+def entry_id(number: int, sequence: int) -> int:
+    return (number << SEQUENCE_BITS) + sequence
+
+
+class Fenced(Exception):
+    """The lease was revoked, or the stored head is not the one that this instance wrote."""
+
+
+class Chain:
+    def __init__(self, driver: Driver, lease_seconds: float) -> None:
+        self.id = secrets.token_hex(16)
+        self.address = ""
+        self.number = 0
+        self.head = START
+        """The last entry known to be committed."""
+        self._base = self._tip = self._attempted = START
+        self._joined = False
+        self._live = 1
+        self._expiry = f"{driver.now} + {lease_seconds}"
+        self._advance = (
+            f"UPDATE instances SET sequence = ?, head = ?, live = ?, expires = {self._expiry}"
+            " WHERE number = ? AND head = ? AND live = 1"
+        )
+
+    @property
+    def next_id(self) -> int:
+        return entry_id(self.number, self._tip.sequence + 1)
+
+    def append(self, db: Connection, entry: Entry) -> int:
+        """Returns the entry's id."""
+        position = self.next_id
+        entry.chain = self.id
+        entry.sequence = sequence = self._tip.sequence + 1
+        entry.time_unix_nano = now = time.time_ns()
+        data = entry.SerializeToString()
+        self._tip = Head(sequence, link(self._tip.hash, sha256(data).digest()))
+        db.run(
+            "INSERT INTO entries (id, event_time, hash, data) VALUES (?, ?, ?, ?)",
+            *(position, now if entry.HasField("event") else None, self._tip.hash, data),
+        )
+        return position
+
+    def append_event(
+        self, db: Connection, kind: str, details: Mapping[str, Any], actor: str = ""
+    ) -> None:
+        text = json.dumps(dict(details), sort_keys=True, default=str)
+        self.append(db, Entry(event={"kind": kind, "actor": actor, "details_json": text}))
+
+    def resign(self) -> None:
+        self._live = 0
+
+    def enter(self, db: Connection) -> None:
+        self._base = self._tip = self.head
+        if not self._joined:
+            self._join(db)
+
+    def leave(self, db: Connection) -> None:
+        if not db.run(self._advance, *self._tip, self._live, self.number, self._base.hash):
+            self._joined = False
+            raise Fenced("this instance's lease has ended")
+        # Until the commit is confirmed it may or may not have happened, and only the row can tell.
+        self._attempted, self._joined = self._tip, False
+
+    def committed(self) -> None:
+        self.head, self._joined = self._tip, True
+
+    def _join(self, db: Connection) -> None:
+        was_live = db.value("SELECT live FROM instances WHERE id = ?", self.id)
+        [(self.number, sequence, stored)] = db.all(
+            "INSERT INTO instances"
+            " (id, address, live, expires, sequence, head, checkpointed, checkpoint)"
+            f" VALUES (?, ?, 1, {self._expiry}, 0, ?, 0, '')"
+            " ON CONFLICT (id) DO UPDATE SET live = 1 RETURNING number, sequence, head",
+            *(self.id, self.address, START.hash),
+        )
+        self._base = self._tip = found = Head(sequence, stored)
+        if found in (self.head, self._attempted):
+            self.head = found
+        else:
+            details = {"wrote": self.head.sequence, "found": found.sequence}
+            self.append_event(db, DIVERGED, details)
+        if was_live == 0:
+            self.append_event(db, REJOINED, {})

@@ -1,0 +1,67 @@
+"""The `[store]` section."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.sections import ConfigPath, Section, beside_config
+from toolcell_runtime.store.drivers import (
+    POSTGRES_SCHEMES,
+    SQLITE_SCHEME,
+    Driver,
+    Sqlite,
+    driver_for,
+)
+
+DATABASE_FILE = "toolcell.db"
+KEYS_FOLDER = "keys"
+
+
+class StoreConfig(Section):
+    url: str = Field("", repr=False)
+    url_file: ConfigPath | None = None
+    keys: ConfigPath | None = None
+    retired_body_keys: tuple[str, ...] = ()
+    lease_seconds: float = Field(15, ge=1, le=3600)
+    checkpoint_seconds: float = Field(60, ge=0.1, le=86_400)
+    checkpoint_file: ConfigPath | None = None
+    body_days: float | None = Field(None, gt=0, le=36_500)
+    conversation_days: float | None = Field(None, gt=0, le=36_500)
+    span_days: float = Field(30, gt=0, le=36_500)
+    max_spans: int = Field(200_000, ge=0, le=2**40)
+
+    @field_validator("url")
+    @classmethod
+    def _known_kind(cls, url: str, info: ValidationInfo) -> str:
+        if url.startswith(SQLITE_SCHEME):
+            return f"{SQLITE_SCHEME}{beside_config(Path(url.removeprefix(SQLITE_SCHEME)), info)}"
+        if url and not url.startswith(POSTGRES_SCHEMES):
+            raise ValueError("must be sqlite:///PATH or postgresql://USER@HOST/DATABASE")
+        return url
+
+    @model_validator(mode="after")
+    def _one_url(self) -> Self:
+        if self.url and self.url_file:
+            raise ValueError("set url or url_file, not both")
+        return self
+
+    def driver(self, home: Path) -> Driver:
+        if not self.url_file:
+            return driver_for(self.url) if self.url else Sqlite(home / DATABASE_FILE)
+        try:
+            return driver_for(self.url_file.read_text(encoding="utf-8-sig").strip())
+        except (OSError, UnicodeDecodeError) as error:
+            raise SetupError(f"Cannot read store.url_file {self.url_file}: {error}.") from None
+
+    def keys_folder(self, home: Path) -> Path:
+        if self.keys:
+            return self.keys
+        if isinstance(driver := self.driver(home), Sqlite):
+            return driver.path.parent / KEYS_FOLDER
+        # Keys made in a replica's own state folder would go with it, and the bodies with them.
+        raise SetupError(
+            "A PostgreSQL store needs keys that outlive each runtime. Make them with `toolcell "
+            'audit keygen FOLDER`, give every replica a copy, and add to [store]: keys = "FOLDER"'
+        )

@@ -1,0 +1,203 @@
+"""The Conversations service."""
+
+import json
+import time
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+import grpc
+
+from toolcell.v1 import conversations_pb2 as pb
+from toolcell_runtime.errors import Refusal, malformed, not_found
+from toolcell_runtime.limits import MIB
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, escaped, unescaped
+from toolcell_runtime.store.keys import damaged
+from toolcell_runtime.store.paging import (
+    LATEST,
+    MAX_PAGE,
+    Position,
+    from_token,
+    page_size,
+    to_token,
+)
+
+if TYPE_CHECKING:
+    from toolcell_runtime.policy import Caller
+
+MAX_ID_BYTES = 256
+MAX_APPEND_ENTRIES = 10_000
+MAX_APPEND_BYTES = 48 * MIB
+MAX_ENTRIES = 1_000_000
+MAX_BYTES = 1024 * MIB
+PAGE_BYTES = 3 * MIB
+
+
+def _digest(*parts: str) -> bytes:
+    return sha256(json.dumps(parts).encode()).digest()
+
+
+def _key(caller: "Caller", conversation_id: str) -> bytes:
+    if not 1 <= len(conversation_id.encode()) <= MAX_ID_BYTES:
+        raise malformed(f"conversation_id must have 1 to {MAX_ID_BYTES} bytes.")
+    return _digest(caller.name, caller.end_user, conversation_id)
+
+
+def _context(key: bytes, position: int) -> bytes:
+    """Binds an entry to its place, so that it cannot be moved to another conversation."""
+    return key + position.to_bytes(8)
+
+
+def erase(db: Connection, key: bytes, unchanged_since: int = LATEST) -> bool:
+    if not db.run("DELETE FROM conversations WHERE id = ? AND updated < ?", key, unchanged_since):
+        return False
+    db.run("DELETE FROM conversation_entries WHERE conversation = ?", key)
+    return True
+
+
+class Conversations:
+    descriptor = pb.DESCRIPTOR.services_by_name["Conversations"]
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def AppendConversation(
+        self, request: pb.AppendConversationRequest, caller: "Caller"
+    ) -> pb.AppendConversationResponse:
+        key = _key(caller, request.conversation_id)
+        entries, start = list(request.entries), min(request.expected_length, MAX_ENTRIES + 1)
+        size, end = sum(map(len, entries)), start + len(entries)
+        if not 1 <= len(entries) <= MAX_APPEND_ENTRIES or size > MAX_APPEND_BYTES:
+            raise malformed(
+                f"An append takes 1 to {MAX_APPEND_ENTRIES:,} entries, of at most "
+                f"{MAX_APPEND_BYTES // MIB} MiB together."
+            )
+
+        def work(db: Connection) -> Refusal | None:
+            now, keys = time.time_ns(), self._database.keys
+            if start == 0:
+                won = db.run(
+                    "INSERT INTO conversations"
+                    " (id, owner, name, length, size, created, updated, last_start)"
+                    " VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING",
+                    *(key, _digest(caller.name, caller.end_user), escaped(request.conversation_id)),
+                    *(end, size, now, now),
+                )
+            else:
+                won = end <= MAX_ENTRIES and db.run(
+                    "UPDATE conversations SET length = ?, size = size + ?, updated = ?,"
+                    " last_start = length WHERE id = ? AND length = ? AND size <= ?",
+                    *(end, size, now, key, start, MAX_BYTES - size),
+                )
+            if not won:
+                return self._why_not(db, key, start, entries)
+            db.run_many(
+                "INSERT INTO conversation_entries (conversation, position, data) VALUES (?, ?, ?)",
+                (
+                    (key, position, keys.seal(entry, _context(key, position)))
+                    for position, entry in enumerate(entries, start)
+                ),
+            )
+            return None
+
+        if refusal := await self._database.write(work):
+            raise refusal
+        return pb.AppendConversationResponse(length=end)
+
+    async def ReadConversation(
+        self, request: pb.ReadConversationRequest, caller: "Caller"
+    ) -> pb.ReadConversationResponse:
+        key = _key(caller, request.conversation_id)
+        count, start = page_size(request.page_size, MAX_PAGE), min(request.skip, MAX_ENTRIES)
+        if request.page_token:
+            start = min(from_token(request.page_token, tuple[Position])[0], MAX_ENTRIES)
+
+        def read(db: Connection) -> pb.ReadConversationResponse:
+            length = db.value("SELECT length FROM conversations WHERE id = ?", key)
+            if length is None:
+                raise not_found("conversation", request.conversation_id)
+            end, total = start, 0
+            for (size,) in db.all(
+                "SELECT length(data) FROM conversation_entries"
+                " WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position",
+                *(key, start, min(start + count, length)),
+            ):
+                total += size
+                if total > PAGE_BYTES and end > start:
+                    break
+                end += 1
+            return pb.ReadConversationResponse(
+                entries=self._entries(db, key, start, end),
+                next_page_token=to_token(end) if start < end < length else "",
+                length=length,
+            )
+
+        return await self._database.read(read)
+
+    async def ListConversations(
+        self, request: pb.ListConversationsRequest, caller: "Caller"
+    ) -> pb.ListConversationsResponse:
+        count, before = page_size(request.page_size), (LATEST, b"")
+        if request.page_token:
+            before = from_token(request.page_token, tuple[Position, bytes])
+        rows = await self._database.read(
+            lambda db: db.all(
+                "SELECT updated, id, name, length, created FROM conversations"
+                " WHERE owner = ? AND (updated, id) < (?, ?)"
+                " ORDER BY updated DESC, id DESC LIMIT ?",
+                *(_digest(caller.name, caller.end_user), *before, count + 1),
+            )
+        )
+        return pb.ListConversationsResponse(
+            conversations=[
+                pb.Conversation(
+                    conversation_id=unescaped(name),
+                    length=length,
+                    create_unix_nano=created,
+                    update_unix_nano=updated,
+                )
+                for updated, _, name, length, created in rows[:count]
+            ],
+            next_page_token=to_token(*rows[count - 1][:2]) if len(rows) > count else "",
+        )
+
+    async def DeleteConversation(
+        self, request: pb.DeleteConversationRequest, caller: "Caller"
+    ) -> pb.DeleteConversationResponse:
+        key = _key(caller, request.conversation_id)
+        if not await self._database.write(lambda db: erase(db, key)):
+            raise not_found("conversation", request.conversation_id)
+        return pb.DeleteConversationResponse()
+
+    def _why_not(
+        self, db: Connection, key: bytes, start: int, entries: list[bytes]
+    ) -> Refusal | None:
+        """None if this repeats the latest append."""
+        found = db.one("SELECT last_start, length FROM conversations WHERE id = ?", key)
+        end, length = start + len(entries), found[1] if found else 0
+        if found == (start, end) and self._entries(db, key, start, end) == entries:
+            return None
+        if length == start:
+            return Refusal(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                "CONVERSATION_FULL",
+                f"A conversation holds at most {MAX_ENTRIES:,} entries and {MAX_BYTES // MIB} MiB.",
+            )
+        return Refusal(
+            grpc.StatusCode.ABORTED,
+            "CONVERSATION_CHANGED",
+            f"The conversation has {length} entries, not the number that was expected.",
+            length=str(length),
+        )
+
+    def _entries(self, db: Connection, key: bytes, start: int, end: int) -> list[bytes]:
+        entries = []
+        for position, data in db.all(
+            "SELECT position, data FROM conversation_entries"
+            " WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position",
+            *(key, start, end),
+        ):
+            if (entry := self._database.keys.open(data, _context(key, position))) is None:
+                raise damaged("of this conversation is encrypted with a body key that was retired")
+            entries.append(entry)
+        return entries

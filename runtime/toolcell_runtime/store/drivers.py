@@ -1,0 +1,219 @@
+"""All that differs between SQLite and PostgreSQL. The rest of the store writes one SQL for both."""
+
+import hashlib
+import os
+import shutil
+import sqlite3
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from toolcell_runtime.errors import SetupError
+
+SQLITE_SCHEME = "sqlite:///"
+POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+LOCK_SECONDS = 5
+
+Row = tuple[Any, ...]
+
+
+def escaped(text: str) -> str:
+    """Any text as ASCII without NUL, which PostgreSQL refuses. Different texts stay different."""
+    return text.encode("unicode_escape").decode()
+
+
+def unescaped(text: str) -> str:
+    return text.encode().decode("unicode_escape")
+
+
+def indexed(text: str) -> str:
+    """Any text as a value that fits an index. It can be compared, but not always read back."""
+    text = escaped(text)
+    return text if len(text) <= 200 else text[:200] + hashlib.sha256(text.encode()).hexdigest()
+
+
+def marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
+class Connection:
+    """Runs SQL with `?` for parameters. Both libraries keep statements prepared, by their text."""
+
+    def __init__(self, raw: Any, placeholder: str) -> None:
+        self.raw = raw
+        self._cursor = raw.cursor()
+        self._spell = lru_cache(256)(lambda sql: sql.replace("?", placeholder))
+
+    def run(self, sql: str, *values: object) -> int:
+        """Returns how many rows changed."""
+        changed: int = self._cursor.execute(self._spell(sql), values).rowcount
+        return changed
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._cursor.executemany(self._spell(sql), rows)
+
+    def all(self, sql: str, *values: object) -> list[Row]:
+        rows: list[Row] = self._cursor.execute(self._spell(sql), values).fetchall()
+        return rows
+
+    def one(self, sql: str, *values: object) -> Row | None:
+        return next(iter(self.all(sql, *values)), None)
+
+    def value(self, sql: str, *values: object) -> Any:
+        row = self.one(sql, *values)
+        return row and row[0]
+
+    def close(self) -> None:
+        self.raw.close()
+
+
+class Driver(ABC):
+    url: str
+    name: str
+    """For messages: it holds no password."""
+    error: type[Exception]
+    begin: str
+    now: str
+    """Unix seconds by the database's clock, so that replicas' clocks need not agree."""
+    skip_locked: str
+    has_table: str
+
+    @abstractmethod
+    def connect(self) -> Connection:
+        """A connection in autocommit mode whose commits are durable."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Make the database ready to be written, creating it where that is ours to do."""
+
+    @abstractmethod
+    def tidy(self, db: Connection) -> None:
+        """Do now the work that would otherwise fall on some call's commit."""
+
+    @abstractmethod
+    def headroom_bytes(self) -> int | None: ...
+
+
+class Sqlite(Driver):
+    error = sqlite3.Error
+    begin = "BEGIN IMMEDIATE"
+    now = "((julianday('now') - 2440587.5) * 86400)"
+    skip_locked = ""
+    has_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.name = str(self.path)
+        self.url = SQLITE_SCHEME + self.name
+
+    def connect(self) -> Connection:
+        raw = sqlite3.connect(
+            f"{self.path.as_uri()}?mode=rw",
+            uri=True,
+            timeout=LOCK_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        try:
+            # tidy() empties the log long before the automatic checkpoint, a backstop, would.
+            raw.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
+                "PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 33554432;"
+            )
+        except sqlite3.Error:
+            raw.close()
+            raise
+        return Connection(raw, "?")
+
+    def prepare(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # SQLite gives its side files this file's mode. O_EXCL, since closing a file that SQLite has
+        # open would drop this process's locks on it.
+        with suppress(FileExistsError):
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        deadline = time.monotonic() + LOCK_SECONDS
+        db = self.connect()
+        try:
+            while True:
+                try:
+                    db.all("PRAGMA journal_mode = WAL")
+                    return
+                except sqlite3.OperationalError as error:
+                    # This pragma does not wait for a lock as other statements do.
+                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.01)
+        finally:
+            db.close()
+
+    def tidy(self, db: Connection) -> None:
+        db.all("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def headroom_bytes(self) -> int:
+        return shutil.disk_usage(self.path.parent).free
+
+
+class Postgres(Driver):
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    now = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+    skip_locked = "FOR UPDATE SKIP LOCKED"
+    has_table = "SELECT 1 WHERE to_regclass(?) IS NOT NULL"
+
+    def __init__(self, url: str) -> None:
+        try:
+            import psycopg
+        except ImportError:
+            raise SetupError("A PostgreSQL store needs: pip install 'toolcell[postgres]'") from None
+        try:
+            given = psycopg.conninfo.conninfo_to_dict(url)
+        except psycopg.Error:
+            # Its message may quote the password.
+            raise SetupError(
+                "The store's URL is malformed. Percent-encode special characters in its password."
+            ) from None
+        self.url = url
+        self.name = f"PostgreSQL database {given.get('dbname', '')}"
+        self.error = psycopg.Error
+        # A server that vanishes must fail a write, not hang it.
+        self._options: dict[str, Any] = {
+            "application_name": "toolcell",
+            "connect_timeout": LOCK_SECONDS,
+            "keepalives_idle": 5,
+            "keepalives_interval": 2,
+            "tcp_user_timeout": 15_000,
+            **given,
+        }
+
+    def connect(self) -> Connection:
+        import psycopg
+
+        raw = psycopg.connect(autocommit=True, client_encoding="utf8", **self._options)
+        # A replica that freezes in a transaction must not hold its locks against the others.
+        raw.execute(
+            f"SET lock_timeout = '{LOCK_SECONDS}s';"
+            "SET idle_in_transaction_session_timeout = '10s';"
+            "SELECT set_config('synchronous_commit', 'on', false)"
+            " WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        return Connection(raw, "%s")
+
+    def prepare(self) -> None:
+        """The operator creates the database."""
+
+    def tidy(self, db: Connection) -> None:
+        """The server checkpoints by itself."""
+
+    def headroom_bytes(self) -> None:
+        """The server's disk cannot be seen from here."""
+
+
+def driver_for(url: str) -> Driver:
+    if url.startswith(POSTGRES_SCHEMES):
+        return Postgres(url)
+    if url.startswith(SQLITE_SCHEME):
+        return Sqlite(Path(url.removeprefix(SQLITE_SCHEME)))
+    raise SetupError("The store's URL must be sqlite:///PATH or postgresql://USER@HOST/DATABASE.")

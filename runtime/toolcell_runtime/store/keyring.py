@@ -1,0 +1,67 @@
+"""Keeps the keys folder and the store in step, so that nothing is written that cannot be read."""
+
+import asyncio
+from collections.abc import Collection
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.store import keys
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection
+
+
+def used_body_keys(db: Connection) -> set[str]:
+    return {key_id for (key_id,) in db.all("SELECT id FROM used_keys WHERE purpose = 'body'")}
+
+
+def missing_keys(path: Path, missing: Collection[str]) -> SetupError:
+    ids = ", ".join(f'"{key_id}"' for key_id in sorted(missing))
+    return SetupError(
+        f"The store holds data encrypted with a body key that is not in {path}. Point store.keys "
+        "at the folder that the other replicas use, or restore it from a backup. If that data is "
+        f"meant to be gone, add to [store]: retired_body_keys = [{ids}]"
+    )
+
+
+class Keyring:
+    signing: Ed25519PrivateKey
+
+    def __init__(self, database: Database, folder: Path) -> None:
+        self._database = database
+        self._folder = folder
+        self._in_use: tuple[object, ...] = ()
+
+    async def refresh(self) -> None:
+        """Takes up rotated keys. A key is on the record before anything depends on it."""
+        ring = self._database.keys
+        body, signing = await asyncio.to_thread(
+            lambda: (ring.read(), keys.read_signing_key(self._folder))
+        )
+        signing_id = keys.key_id(signing.public_key())
+        if self._in_use == (found := (signing_id, *body)):
+            return
+        firsts = [
+            ("body", next(iter(body)), {}),
+            ("signing", signing_id, {"public_key": keys.public_pem(signing.public_key())}),
+        ]
+
+        def work(db: Connection) -> set[str]:
+            # The row lock stops two replicas with different keys from both being first.
+            db.run("UPDATE store SET state_version = state_version")
+            if missing := used_body_keys(db) - {*body, *ring.retired}:
+                return missing
+            for purpose, key_id, details in firsts:
+                if db.run(
+                    "INSERT INTO used_keys VALUES (?, ?) ON CONFLICT DO NOTHING", key_id, purpose
+                ):
+                    self._database.chain.append_event(
+                        db, f"key.{purpose}", {"key": key_id, **details}
+                    )
+            return set()
+
+        if missing := await self._database.write(work):
+            raise missing_keys(ring.path, missing)
+        ring.use(body)
+        self.signing, self._in_use = signing, found

@@ -1,0 +1,194 @@
+"""The keys folder: body keys that encrypt, and a signing key for checkpoints."""
+
+import fcntl
+import hmac
+import os
+import re
+import secrets
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+
+import grpc
+from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from toolcell_runtime.errors import Refusal, SetupError
+
+BODY_KEYS = "body.keys"
+SIGNING_KEY = "signing.pem"
+PUBLIC_KEYS = "public.pem"
+
+_FORMAT = b"\x01"
+_ID_BYTES = 8
+_SEED_BYTES = 24
+_HEADER_BYTES = len(_FORMAT) + _ID_BYTES + _SEED_BYTES
+_NONCE = bytes(12)
+_PUBLIC_PEM = re.compile("-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
+
+
+def damaged(what: str) -> Refusal:
+    return Refusal(grpc.StatusCode.DATA_LOSS, "RECORD_DAMAGED", f"Stored data {what}.")
+
+
+class BodyKeys:
+    """The first key encrypts, and all of them decrypt."""
+
+    def __init__(self, folder: Path, retired: Collection[str] = ()) -> None:
+        self.path = folder / BODY_KEYS
+        self.retired = retired
+        self.use(self.read())
+
+    def read(self) -> dict[str, bytes]:
+        lines = _read_text(self.path).split()
+        if not lines or not all(re.fullmatch("[0-9a-fA-F]{64}", line) for line in lines):
+            raise SetupError(f"{self.path} must hold keys of 64 hex digits, one on each line.")
+        keys = map(bytes.fromhex, lines)
+        return {hmac.digest(key, b"id", "sha256")[:_ID_BYTES].hex(): key for key in keys}
+
+    def use(self, keys: dict[str, bytes]) -> None:
+        first = next(iter(keys))
+        self.keys = keys
+        self._sealing = _FORMAT + bytes.fromhex(first), keys[first]
+
+    def seal(self, plain: bytes, context: bytes) -> bytes:
+        """Each message has a key of its own, since GCM's random nonces run out at 2^32 for one."""
+        prefix, key = self._sealing
+        header = prefix + secrets.token_bytes(_SEED_BYTES)
+        return header + AESGCM(hmac.digest(key, header, "sha256")).encrypt(_NONCE, plain, context)
+
+    def open(self, sealed: bytes, context: bytes) -> bytes | None:
+        """None if its key has been retired."""
+        header = sealed[:_HEADER_BYTES]
+        key_id = header[len(_FORMAT) :][:_ID_BYTES].hex()
+        # Another replica may have met a rotated key first.
+        if not (key := self.keys.get(key_id) or self.read().get(key_id)):
+            if key_id in self.retired:
+                return None
+            raise damaged(f"is encrypted with the body key {key_id}, which is not at hand")
+        cipher = AESGCM(hmac.digest(key, header, "sha256"))
+        try:
+            return cipher.decrypt(_NONCE, memoryview(sealed)[_HEADER_BYTES:], context)
+        except InvalidTag:
+            raise damaged("has been changed since it was written") from None
+
+
+def key_id(key: Ed25519PublicKey) -> str:
+    return sha256(key.public_bytes_raw()).digest()[:_ID_BYTES].hex()
+
+
+def public_pem(key: Ed25519PublicKey) -> str:
+    form = serialization.PublicFormat.SubjectPublicKeyInfo
+    return key.public_bytes(serialization.Encoding.PEM, form).decode()
+
+
+def read_signing_key(folder: Path) -> Ed25519PrivateKey:
+    path = folder / SIGNING_KEY
+    try:
+        key = serialization.load_pem_private_key(_read_text(path).encode(), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise SetupError(f"{path} must be an Ed25519 private key in PEM, with no passphrase.")
+    return key
+
+
+def read_public_keys(path: Path) -> dict[str, Ed25519PublicKey]:
+    try:
+        blocks = _PUBLIC_PEM.findall(_read_text(path))
+        found = [serialization.load_pem_public_key(block.encode()) for block in blocks]
+    except (ValueError, UnsupportedAlgorithm):
+        found = []
+    keys = [key for key in found if isinstance(key, Ed25519PublicKey)]
+    if not keys or len(keys) < len(found):
+        raise SetupError(f"{path} must hold Ed25519 public keys in PEM.")
+    return {key_id(key): key for key in keys}
+
+
+def make_missing(folder: Path) -> None:
+    """Leaves a complete folder untouched, since it may be a read-only mount."""
+    if (folder / BODY_KEYS).exists() and (folder / SIGNING_KEY).exists():
+        return
+    with _changing(folder):
+        if not (folder / BODY_KEYS).exists():
+            _add_body_key(folder)
+        if not (folder / SIGNING_KEY).exists():
+            _replace_signing_key(folder)
+
+
+def rotate_body_key(folder: Path) -> str:
+    """Returns the new key's id."""
+    BodyKeys(folder)
+    with _changing(folder):
+        _add_body_key(folder)
+    return next(iter(BodyKeys(folder).keys))
+
+
+def rotate_signing_key(folder: Path) -> str:
+    """Returns the new key's id. The old private key is destroyed, and its public key kept."""
+    old = read_signing_key(folder).public_key()
+    with _changing(folder):
+        _publish(folder, old)
+        return _replace_signing_key(folder)
+
+
+def _add_body_key(folder: Path) -> None:
+    path = folder / BODY_KEYS
+    _write(path, f"{secrets.token_hex(32)}\n{_read_text(path) if path.exists() else ''}")
+
+
+def _replace_signing_key(folder: Path) -> str:
+    key = Ed25519PrivateKey.generate()
+    _publish(folder, key.public_key())
+    pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    _write(folder / SIGNING_KEY, pem.decode())
+    return key_id(key.public_key())
+
+
+def _publish(folder: Path, key: Ed25519PublicKey) -> None:
+    path = folder / PUBLIC_KEYS
+    keys = (read_public_keys(path) if path.exists() else {}) | {key_id(key): key}
+    _write(path, "".join(map(public_pem, keys.values())))
+
+
+@contextmanager
+def _changing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise SetupError(f"Cannot write keys to {folder}: {error.strerror}.") from None
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for files that only this user may read."""
+    return os.open(path, flags, 0o600)
+
+
+def _write(path: Path, text: str) -> None:
+    draft = path.with_suffix(".new")
+    with open(draft, "w", opener=private) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text.") from None

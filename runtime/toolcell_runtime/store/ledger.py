@@ -1,0 +1,271 @@
+"""No record, no run: a call's intent is durable before it runs, and its outcome before the reply.
+
+Each write is durable when it returns, completes even if its awaiter is cancelled, and raises
+Refusal(UNAVAILABLE) if it cannot be made. Messages are copied before the first await.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from toolcell.v1 import call_pb2
+from toolcell.v1.call_pb2 import Call
+from toolcell.v1.record_pb2 import Approval, Entry, Intent, OutcomeBody, RequestBody, ToolVersion
+from toolcell_runtime.store import records
+from toolcell_runtime.store.chain import SALT_BYTES, commitment
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, indexed
+from toolcell_runtime.store.records import PENDING, RUNNING, Stored
+
+_INSERT_CALL = (
+    "INSERT INTO calls (entry, instance, outcome, outcome_entry, request_key, filed,"
+    " call_id, time, caller, end_user, tool, trace_id, conversation_id)"
+    " VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?)"
+    " ON CONFLICT (request_key) WHERE request_key IS NOT NULL DO NOTHING"
+)
+_END = (
+    "UPDATE calls SET outcome = ?, outcome_entry = ?{}"
+    f" WHERE call_id = ? AND outcome = {RUNNING} AND instance = ?"
+)
+_END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_key = NULL")
+_ABANDONED = "The runtime lost this call before its outcome was recorded. The tool may have run."
+
+
+class RequestExists(Exception):
+    def __init__(self, call_id: str) -> None:
+        super().__init__(f"The request_id belongs to the call {call_id}.")
+        self.call_id = call_id
+
+
+def request_key(caller: str, end_user: str, request_id: str) -> bytes:
+    return sha256(json.dumps((caller, end_user, request_id)).encode()).digest()
+
+
+def call_columns(intent: Intent) -> tuple[object, ...]:
+    """call_id, time, caller, end_user, tool, trace_id and conversation_id, as `calls` has them."""
+    texts = (intent.caller, intent.end_user, intent.tool, intent.trace_id, intent.conversation_id)
+    return indexed(intent.call_id), intent.time_unix_nano, *map(indexed, texts)
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._chain = database.chain
+        self._running: dict[str, RequestBody | None] = {}
+        """The calls that this process answers for, with the body of those that hold a secret."""
+        self._deciding: list[str] = []
+        self._on_lost: list[Callable[[str], object]] = []
+
+    async def begin(self, intent: Intent, body: RequestBody) -> None:
+        """Records the call as running here. Raises RequestExists if its request_id is taken."""
+        work = self._recording(intent, body, None, claim=True)
+        self._running[intent.call_id] = body if body.sensitive else None
+        try:
+            if holder := await self._database.write(work):
+                raise RequestExists(holder)
+        except Exception:
+            del self._running[intent.call_id]
+            raise
+
+    async def settle(
+        self, intent: Intent, body: RequestBody, call: Call, *, claim: bool = True
+    ) -> None:
+        """Records a call that does not run now: one that is refused, or waits for approval."""
+        if holder := await self._database.write(self._recording(intent, body, call, claim)):
+            raise RequestExists(holder)
+
+    async def finish(
+        self, call: Call, *, sensitive: Sequence[str] = (), release: bool = False
+    ) -> bool:
+        """Records the outcome. Safe to repeat. `release` frees the request_id, as nothing ran.
+
+        False if the call was marked UNKNOWN while this instance had lost its lease. That outcome
+        stands, since a caller may have seen it, and this one is kept beside it as evidence.
+        """
+        call_id = indexed(call.call_id)
+        entry, data = self._outcome(call, self._running.get(call.call_id), sensitive)
+        outcome, end = call.outcome, _END_AND_RELEASE if release else _END_CALL
+
+        def work(db: Connection) -> bool:
+            in_time = db.run(end, outcome, self._chain.next_id, call_id, self._chain.number) > 0
+            if not in_time and outcome == db.value(
+                "SELECT outcome FROM calls WHERE call_id = ?", call_id
+            ):
+                return True
+            entry.outcome.late = not in_time
+            self._append(db, entry, data)
+            return in_time
+
+        stands = await self._database.write(work)
+        self._running.pop(call.call_id, None)
+        return stands
+
+    async def decide(self, call_id: str, approval: Approval, call: Call | None) -> bool:
+        """Ends a pending call as `call`, or with None makes it run here. False if not pending."""
+        decided = Entry(approval=approval)
+        decided.approval.call_id = call_id
+        ending = None if call is None else self._outcome(call, None, ())
+        outcome = RUNNING if call is None else call.outcome
+
+        def work(db: Connection) -> list[Stored]:
+            position = self._chain.next_id
+            if not db.run(
+                "UPDATE calls SET outcome = ?, instance = ?, approval_entry = ?, outcome_entry = ?"
+                f" WHERE call_id = ? AND outcome = {PENDING}",
+                *(outcome, self._chain.number, position, ending and position + 1, indexed(call_id)),
+            ):
+                return []
+            self._chain.append(db, decided)
+            if ending:
+                self._append(db, *ending)
+            return records.select(db, self._database.keys, "c.call_id = ?", indexed(call_id))
+
+        self._deciding.append(call_id)
+        try:
+            won = await self._database.write(work)
+        finally:
+            self._deciding.remove(call_id)
+        if won and call is None:
+            self._running[call_id] = won[0].body if won[0].body and won[0].body.sensitive else None
+        return bool(won)
+
+    async def get(self, call_id: str) -> Stored | None:
+        return next(iter(await self._select("c.call_id = ?", indexed(call_id))), None)
+
+    async def find_request(self, caller: str, end_user: str, request_id: str) -> Stored | None:
+        key = request_key(caller, end_user, request_id)
+        return next(iter(await self._select("c.request_key = ?", key)), None)
+
+    async def list_open(
+        self, pending: bool, after: str = "", limit: int = 100, bodies: bool = True
+    ) -> list[Stored]:
+        """Pending or running calls, oldest first, that follow the call whose id is `after`."""
+        # The inner query chooses the page, so that only its bodies are read.
+        outcome = PENDING if pending else RUNNING
+        page = f"SELECT entry FROM calls WHERE filed = 0 AND outcome = {outcome}"
+        if after:
+            page += " AND (time, entry) > (SELECT time, entry FROM calls WHERE call_id = ?)"
+        where = f"c.entry IN ({page} ORDER BY time, entry LIMIT ?) ORDER BY c.time, c.entry"
+        return await self._select(where, *([indexed(after)] if after else []), limit, bodies=bodies)
+
+    async def count_pending(self) -> int:
+        sql = f"SELECT count(*) FROM calls WHERE filed = 0 AND outcome = {PENDING}"
+        return await self._database.read(lambda db: int(db.value(sql)))
+
+    async def record_versions(self, versions: Sequence[ToolVersion]) -> None:
+        def work(db: Connection) -> None:
+            # In one order, or two replicas that start together would deadlock.
+            for version in sorted(versions, key=lambda version: version.version):
+                if db.run(
+                    "INSERT INTO tool_versions (version, tool, contract_digest, entry)"
+                    " VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                    *map(indexed, (version.version, version.tool, version.contract_digest)),
+                    self._chain.next_id,
+                ):
+                    self._chain.append(db, Entry(tool_version=version))
+
+        await self._database.write(work)
+
+    async def find_version(self, tool: str, contract_digest: str) -> ToolVersion | None:
+        values = indexed(tool), indexed(contract_digest)
+        return await self._database.read(
+            lambda db: records.tool_version(db, "tool = ? AND contract_digest = ?", *values)
+        )
+
+    async def record_event(self, kind: str, actor: str, details: Mapping[str, Any]) -> None:
+        await self._database.write(lambda db: self._chain.append_event(db, kind, details, actor))
+
+    def on_lost(self, callback: Callable[[str], object]) -> None:
+        """Called with the id of each call here that another instance has marked UNKNOWN."""
+        self._on_lost.append(callback)
+
+    async def recover(self) -> None:
+        """Marks UNKNOWN each running call that nobody answers for.
+
+        Those are the calls of revoked instances, and our own whose intent was committed although
+        its write was reported as failed.
+        """
+        # Writes run in order, so what begins after this snapshot is not yet in the database.
+        running = set(self._running)
+        ours = {indexed(call_id) for call_id in (*running, *self._deciding)}
+
+        def work(db: Connection) -> set[str]:
+            rows = db.all(
+                "SELECT call_id, instance, live FROM calls JOIN instances ON number = instance"
+                f" WHERE filed = 0 AND outcome = {RUNNING} AND (live = 0 OR instance = ?)"
+                " ORDER BY entry",
+                self._chain.number,
+            )
+            self._abandon(
+                db, ((id_, owner) for id_, owner, live in rows if not live or id_ not in ours)
+            )
+            return {call_id for call_id, _, live in rows if live}
+
+        still_running = await self._database.write(work)
+        for call_id in running & self._running.keys():
+            if indexed(call_id) not in still_running:
+                for callback in self._on_lost:
+                    callback(call_id)
+
+    def forget_running(self) -> None:
+        """On the way out: whatever still runs will never be finished."""
+        self._running.clear()
+
+    def _abandon(self, db: Connection, calls: Iterable[tuple[str, int]]) -> None:
+        for call_id, owner in calls:
+            if db.run(_END_CALL, call_pb2.OUTCOME_UNKNOWN, self._chain.next_id, call_id, owner):
+                data = db.value(
+                    "SELECT data FROM calls JOIN entries ON id = entry WHERE call_id = ?", call_id
+                )
+                call = records.bare_call(Entry.FromString(data).intent)
+                call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _ABANDONED
+                self._append(db, *self._outcome(call, None, ()))
+
+    def _recording(
+        self, intent: Intent, body: RequestBody, call: Call | None, claim: bool
+    ) -> Callable[[Connection], str | None]:
+        """The work gives the id of the call that holds the request_id, if another does."""
+        entry, data = Entry(intent=intent), body.SerializeToString()
+        entry.intent.time_unix_nano = intent.time_unix_nano or time.time_ns()
+        columns = call_columns(entry.intent)
+        ending = None if call is None else self._outcome(call, body, ())
+        outcome = RUNNING if call is None else call.outcome
+        key = None
+        if claim and intent.request_id:
+            key = request_key(intent.caller, intent.end_user, intent.request_id)
+
+        def work(db: Connection) -> str | None:
+            position = self._chain.next_id
+            row = (position, self._chain.number, outcome, ending and position + 1, key, *columns)
+            while not db.run(_INSERT_CALL, *row):
+                # Another replica may release the request_id between these two statements.
+                if holder := db.value("SELECT call_id FROM calls WHERE request_key = ?", key):
+                    return str(holder)
+            self._append(db, entry, data)
+            if ending:
+                self._append(db, *ending)
+            return None
+
+        return work
+
+    def _outcome(
+        self, call: Call, request: RequestBody | None, sensitive: Sequence[str]
+    ) -> tuple[Entry, bytes]:
+        entry = Entry(outcome=records.outcome_of(call))
+        return entry, OutcomeBody(call=call, sensitive=sensitive).SerializeToString()
+
+    def _append(self, db: Connection, entry: Entry, body: bytes) -> None:
+        salted = secrets.token_bytes(SALT_BYTES) + body
+        entry.commitment = committed = commitment(salted)
+        position = self._chain.append(db, entry)
+        db.run(
+            "INSERT INTO bodies (entry, time, data) VALUES (?, ?, ?)",
+            *(position, entry.time_unix_nano, self._database.keys.seal(salted, committed)),
+        )
+
+    async def _select(self, where: str, *values: object, bodies: bool = True) -> list[Stored]:
+        keys = self._database.keys if bodies else None
+        return await self._database.read(lambda db: records.select(db, keys, where, *values))

@@ -1,0 +1,136 @@
+"""Opens a store, keeps it in order while it is open, and closes it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+
+from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.store import keys, schema
+from toolcell_runtime.store.config import StoreConfig
+from toolcell_runtime.store.conversations import Conversations
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Driver, Sqlite
+from toolcell_runtime.store.instances import Instances
+from toolcell_runtime.store.keyring import Keyring, missing_keys, used_body_keys
+from toolcell_runtime.store.ledger import Ledger
+from toolcell_runtime.store.spans import Spans
+from toolcell_runtime.store.state import State
+
+_STATE_SECONDS = 1
+_KEYS_SECONDS = 10
+
+_log = logging.getLogger(__name__)
+
+
+class Store:
+    def __init__(self, database: Database, config: StoreConfig, keys_folder: Path) -> None:
+        self.id = database.store_id
+        self.instance_id = database.chain.id
+        self.ledger = Ledger(database)
+        self.state = State(database)
+        self.spans = Spans(database, keep=config.max_spans > 0)
+        self.conversations = Conversations(database)
+        self.private_paths = [keys_folder]
+        """What no sandbox may be given."""
+        if isinstance(database.driver, Sqlite):
+            self.private_paths.append(database.driver.path)
+        self.database = database
+        self._config = config
+        self._instances = Instances(database, config.lease_seconds)
+        self._keyring = Keyring(database, keys_folder)
+
+    @property
+    def problem(self) -> str:
+        """Why the latest write failed, or "" if it did not."""
+        return self.database.writer.problem
+
+    async def advertise(self, address: str) -> None:
+        await self._instances.advertise(address)
+
+    async def live_instances(self) -> dict[str, str]:
+        """The address of each, by id."""
+        return await self._instances.live()
+
+    def headroom_bytes(self) -> int | None:
+        """Free space on the store's disk, or None if that is on another machine."""
+        return self.database.driver.headroom_bytes()
+
+    def services(self) -> list[object]:
+        return [self.conversations]
+
+    async def _keep_lease(self) -> None:
+        # In this order, so that the renewal and not a call pays for restarting SQLite's log.
+        with suppress(Refusal):
+            await self.database.read(self.database.driver.tidy)
+        await self._instances.renew()
+        await self.ledger.recover()
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        try:
+            await self._keyring.refresh()
+            await self._instances.renew()
+            await self.ledger.recover()
+            await self.state.refresh()
+        except Refusal as refusal:
+            name = self.database.driver.name
+            raise SetupError(f"Cannot use the store ({name}): {self.problem or refusal}") from None
+        chores = [
+            (self._config.lease_seconds / 3, self._keep_lease),
+            (_STATE_SECONDS, self.state.refresh),
+            (_KEYS_SECONDS, self._keyring.refresh),
+        ]
+        tasks = [asyncio.create_task(_every(*chore)) for chore in chores]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            # If the store cannot be written, the lease expires and another instance does this.
+            with suppress(Refusal):
+                self.ledger.forget_running()
+                await self.ledger.recover()
+                await self._instances.leave()
+
+
+@asynccontextmanager
+async def open_store(config: StoreConfig, home: Path) -> AsyncIterator[Store]:
+    driver, keys_folder = config.driver(home), config.keys_folder(home)
+    store_id, body_keys = await asyncio.to_thread(_prepare, driver, config, keys_folder)
+    database = Database(driver, store_id, body_keys, config.lease_seconds)
+    try:
+        store = Store(database, config, keys_folder)
+        async with store._running():
+            yield store
+    finally:
+        await database.close()
+
+
+def _prepare(driver: Driver, config: StoreConfig, keys_folder: Path) -> tuple[str, keys.BodyKeys]:
+    try:
+        schema.make_current(driver)
+        with closing(driver.connect()) as db:
+            store_id = db.value("SELECT id FROM store")
+            needed = used_body_keys(db) - set(config.retired_body_keys)
+    except (driver.error, OSError) as error:
+        raise SetupError(f"Cannot open the store ({driver.name}): {error}") from None
+    if needed and not (keys_folder / keys.BODY_KEYS).exists():
+        raise missing_keys(keys_folder / keys.BODY_KEYS, needed)
+    keys.make_missing(keys_folder)
+    return store_id, keys.BodyKeys(keys_folder, config.retired_body_keys)
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except Refusal:
+            pass  # The cause is in the log already, and the next round tries again.
+        except SetupError as error:
+            _log.error("%s", error)
+        except Exception:
+            _log.exception("The store's upkeep failed.")

@@ -1,0 +1,62 @@
+"""Reads, on a few threads of their own, so that they wait for neither the writer nor the loop."""
+
+import asyncio
+import logging
+import queue
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from toolcell_runtime.errors import unavailable
+from toolcell_runtime.store.drivers import Connection, Driver
+
+_THREADS = 4
+_WAIT_SECONDS = 30
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+class Readers:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._threads = ThreadPoolExecutor(_THREADS, "store-reader")
+        self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
+        self._problem = ""
+
+    async def read(self, work: Callable[[Connection], _T]) -> _T:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                return await loop.run_in_executor(self._threads, self._run, work)
+        except (self._driver.error, TimeoutError) as error:
+            if self._problem != (problem := str(error) or "it does not answer"):
+                self._problem = problem
+                _log.error("The store (%s) cannot be read: %s", self._driver.name, problem)
+            raise unavailable(
+                "STORE_UNAVAILABLE", "The store cannot be read. The runtime's log has the cause."
+            ) from None
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().close()
+
+    def _run(self, work: Callable[[Connection], _T]) -> _T:
+        try:
+            return self._run_on(self._idle.get_nowait(), work)
+        except (queue.Empty, self._driver.error):
+            # An idle connection may have died with a server that has since come back.
+            return self._run_on(self._driver.connect(), work)
+
+    def _run_on(self, db: Connection, work: Callable[[Connection], _T]) -> _T:
+        usable = True
+        try:
+            return work(db)
+        except self._driver.error:
+            usable = False
+            db.close()
+            raise
+        finally:
+            if usable:
+                self._idle.put(db)

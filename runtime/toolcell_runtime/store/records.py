@@ -1,0 +1,114 @@
+"""Reads a call back from its entries and bodies."""
+
+from dataclasses import dataclass
+
+from toolcell.v1 import call_pb2
+from toolcell.v1.call_pb2 import Call
+from toolcell.v1.record_pb2 import (
+    Approval,
+    CallOutcome,
+    Entry,
+    Intent,
+    OutcomeBody,
+    RequestBody,
+    ToolVersion,
+)
+from toolcell_runtime.store.chain import SALT_BYTES
+from toolcell_runtime.store.drivers import Connection, Row
+from toolcell_runtime.store.keys import BodyKeys
+
+RUNNING = call_pb2.OUTCOME_UNSPECIFIED
+PENDING = call_pb2.OUTCOME_PENDING_APPROVAL
+
+ENTRY_COLUMNS = "i.data, a.data, o.data"
+ENTRY_JOINS = (
+    "JOIN entries i ON i.id = c.entry LEFT JOIN entries a ON a.id = c.approval_entry"
+    " LEFT JOIN entries o ON o.id = c.outcome_entry"
+)
+_INSTANCE = "(SELECT id FROM instances WHERE number = c.instance)"
+_WITHOUT_BODIES = f"SELECT {ENTRY_COLUMNS}, {_INSTANCE} FROM calls c {ENTRY_JOINS} WHERE "
+_WITH_BODIES = (
+    f"SELECT {ENTRY_COLUMNS}, {_INSTANCE}, ib.data, ob.data FROM calls c {ENTRY_JOINS}"
+    " LEFT JOIN bodies ib ON ib.entry = c.entry"
+    " LEFT JOIN bodies ob ON ob.entry = c.outcome_entry WHERE "
+)
+_ERASED = "The result and output of this call have been erased by the store's retention."
+_OUTLIVE_BODY = {field.name for field in CallOutcome.DESCRIPTOR.fields} - {"late"}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    intent: Intent
+    body: RequestBody | None
+    """None once retention has erased it."""
+    call: Call
+    """Its outcome is unspecified while it runs."""
+    approval: Approval | None
+    instance_id: str
+    """The instance that runs it, or ran it."""
+    sensitive: tuple[str, ...] = ()
+    """JSON pointers into call.result_json."""
+    erased: bool = False
+
+
+def outcome_of(call: Call) -> CallOutcome:
+    outcome = CallOutcome()
+    for field, value in call.ListFields():
+        if field.name in ("usage", "connections"):
+            getattr(outcome, field.name).MergeFrom(value)
+        elif field.name in _OUTLIVE_BODY:
+            setattr(outcome, field.name, value)
+    return outcome
+
+
+def bare_call(intent: Intent) -> Call:
+    return Call(
+        call_id=intent.call_id,
+        tool=intent.tool,
+        trace_id=intent.trace_id,
+        fallback_for=intent.fallback_for,
+    )
+
+
+def open_body(keys: BodyKeys, entry: Entry, sealed: bytes | None) -> bytes | None:
+    """Without its salt. None if it has been erased."""
+    salted = None if sealed is None else keys.open(sealed, entry.commitment)
+    return None if salted is None else salted[SALT_BYTES:]
+
+
+def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -> list[Stored]:
+    """`where` is SQL about the row `c` of calls. Without keys, bodies are left unread."""
+    sql = _WITH_BODIES if keys else _WITHOUT_BODIES
+    return [_stored(keys, row) for row in db.all(sql + where, *values)]
+
+
+def tool_version(db: Connection, where: str, *values: object) -> ToolVersion | None:
+    data = db.value(
+        f"SELECT data FROM tool_versions JOIN entries ON id = entry WHERE {where} LIMIT 1", *values
+    )
+    return None if data is None else Entry.FromString(data).tool_version
+
+
+def _stored(keys: BodyKeys | None, row: Row) -> Stored:
+    asked, decided, ended, instance_id, *sealed = row
+    first = Entry.FromString(asked)
+    request = open_body(keys, first, sealed[0]) if keys else None
+    erased = keys is not None and request is None
+    outcome = OutcomeBody(call=bare_call(first.intent))
+    if ended:
+        last = Entry.FromString(ended)
+        if keys and (data := open_body(keys, last, sealed[1])) is not None:
+            outcome.ParseFromString(data)
+        else:
+            erased = keys is not None
+            kept = {field.name: value for field, value in last.outcome.ListFields()}
+            outcome.call.MergeFrom(Call(error=_ERASED if erased else "", **kept))
+    return Stored(
+        intent=first.intent,
+        body=None if request is None else RequestBody.FromString(request),
+        call=outcome.call,
+        approval=Entry.FromString(decided).approval if decided else None,
+        instance_id=instance_id,
+        sensitive=tuple(outcome.sensitive),
+        erased=erased,
+    )

@@ -1,0 +1,43 @@
+"""Brings a store to this release's schema."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.store.drivers import Connection, Driver
+
+REVISION = "0001"
+"""The newest migration. Revisions are numbered, so that a newer store can be told by its text."""
+
+VERSION_TABLE = "toolcell_version"
+
+
+def revision(driver: Driver, db: Connection) -> str | None:
+    """The store's revision, or None if it has no schema yet. A newer one is refused."""
+    if not db.one(driver.has_table, VERSION_TABLE):
+        return None
+    found: str | None = db.value(f"SELECT version_num FROM {VERSION_TABLE}")
+    if found and found > REVISION:
+        raise SetupError(
+            f"The store ({driver.name}) was written by a newer Toolcell: its schema is {found}, "
+            f"and this release knows up to {REVISION}. Upgrade Toolcell. Nothing was changed."
+        )
+    return found
+
+
+def make_current(driver: Driver) -> None:
+    driver.prepare()
+    with closing(driver.connect()) as db:
+        if revision(driver, db) == REVISION:
+            return
+    # Another process, or the runtime would carry Alembic and SQLAlchemy in memory for good. The URL
+    # may hold a password, so it stays off the command line.
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", f"{__package__}.migrations"],
+        input=driver.url,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise SetupError(f"Cannot migrate the store ({driver.name}): {done.stderr.strip()[-500:]}")

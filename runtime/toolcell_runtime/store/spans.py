@@ -1,0 +1,123 @@
+"""Spans, for reading traces with no collector. They may hold content, so they are encrypted."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, indexed
+
+MAX_TRACE_ROWS = 5000
+
+_CONTEXT = b"span"
+# Calls' writes take their turn between these.
+_ROWS_PER_WRITE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class SpanRow:
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    start_ns: int
+    end_ns: int
+    error: bool
+    caller: str
+    """Whose it is."""
+    reporter: str
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class TraceSummary:
+    trace_id: str
+    caller: str
+    name: str
+    """That of the span that starts first."""
+    start_ns: int
+    end_ns: int
+    error: bool
+    cursor: int
+    """Pass the last one as `before` for the next page."""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(SpanRow).decode
+
+
+class Spans:
+    def __init__(self, database: Database, keep: bool) -> None:
+        self._database = database
+        self._keep = keep
+
+    async def add(self, rows: Sequence[SpanRow]) -> None:
+        """Plain inserts: a reporter can neither overwrite nor block another's span."""
+        for start in range(0, len(rows) if self._keep else 0, _ROWS_PER_WRITE):
+            await self._insert(rows[start : start + _ROWS_PER_WRITE])
+
+    async def trace(self, trace_id: str, caller: str | None = None) -> list[SpanRow]:
+        """In the order in which they were added."""
+        whose = None if caller is None else indexed(caller)
+        return await self._database.read(lambda db: self._rows(db, indexed(trace_id), whose))
+
+    async def recent(
+        self,
+        caller: str | None = None,
+        before: int | None = None,
+        limit: int = 50,
+        errors_only: bool = False,
+    ) -> list[TraceSummary]:
+        """One for each trace and caller. The latest added comes first: reporters choose times."""
+        error = " AND error = 1" if errors_only else ""
+        sql = (
+            "SELECT id, trace_id, caller FROM spans s WHERE id < ?"
+            f"{error}{'' if caller is None else ' AND caller = ?'} AND id = (SELECT max(id)"
+            f" FROM spans WHERE trace_id = s.trace_id AND caller = s.caller{error})"
+            " ORDER BY id DESC LIMIT ?"
+        )
+        values = [
+            min(before or 2**62, 2**62),
+            *([] if caller is None else [indexed(caller)]),
+            limit,
+        ]
+
+        def read(db: Connection) -> list[TraceSummary]:
+            traces = ((self._rows(db, *key), cursor) for cursor, *key in db.all(sql, *values))
+            return [_summary(rows, cursor) for rows, cursor in traces if rows]
+
+        return await self._database.read(read)
+
+    async def _insert(self, rows: Sequence[SpanRow]) -> None:
+        now, seal = time.time_ns(), self._database.keys.seal
+        values = [
+            (now, indexed(s.trace_id), indexed(s.caller), int(s.error), seal(_encode(s), _CONTEXT))
+            for s in rows
+        ]
+        await self._database.write(
+            lambda db: db.run_many(
+                "INSERT INTO spans (time, trace_id, caller, error, data) VALUES (?, ?, ?, ?, ?)",
+                values,
+            )
+        )
+
+    def _rows(self, db: Connection, trace_id: str, caller: str | None) -> list[SpanRow]:
+        # "+ 0" keeps the planner from walking all of a caller's spans because they are in order.
+        whose = "" if caller is None else " AND caller = ?"
+        found = db.all(
+            f"SELECT data FROM spans WHERE trace_id = ?{whose}"
+            f" ORDER BY id + 0 LIMIT {MAX_TRACE_ROWS}",
+            *([trace_id] if caller is None else [trace_id, caller]),
+        )
+        opened = (self._database.keys.open(data, _CONTEXT) for (data,) in found)
+        return [_decode(data) for data in opened if data]
+
+
+def _summary(rows: list[SpanRow], cursor: int) -> TraceSummary:
+    first = min(rows, key=lambda row: row.start_ns)
+    end_ns, error = max(row.end_ns for row in rows), any(row.error for row in rows)
+    return TraceSummary(
+        first.trace_id, first.caller, first.name, first.start_ns, end_ns, error, cursor
+    )

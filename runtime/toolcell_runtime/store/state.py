@@ -1,0 +1,91 @@
+"""Small records that replicas share, such as tokens. Every change is an event in the ledger."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, escaped, unescaped
+
+Records = dict[str, dict[str, dict[str, Any]]]
+"""By kind, then by key."""
+
+_log = logging.getLogger(__name__)
+
+
+class State:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._version = -1
+        self._records: Records = {}
+        self._watchers: list[Callable[[Records], object]] = []
+
+    async def put(self, kind: str, key: str, value: Mapping[str, Any], *, actor: str) -> None:
+        text = json.dumps(dict(value))
+        await self._change(
+            "INSERT INTO state (kind, name, value) VALUES (?, ?, ?)"
+            " ON CONFLICT (kind, name) DO UPDATE SET value = excluded.value",
+            (escaped(kind), escaped(key), text),
+            (f"{kind}.put", {"key": key, "value": json.loads(text)}, actor),
+        )
+
+    async def delete(self, kind: str, key: str, *, actor: str) -> bool:
+        """Returns whether there was such a record."""
+        return await self._change(
+            "DELETE FROM state WHERE kind = ? AND name = ?",
+            (escaped(kind), escaped(key)),
+            (f"{kind}.delete", {"key": key}, actor),
+        )
+
+    async def all(self) -> Records:
+        await self.refresh()
+        return self._records
+
+    def watch(self, callback: Callable[[Records], object]) -> None:
+        """Calls back now, after each change here, and within a second or so of one elsewhere."""
+        self._watchers.append(callback)
+        callback(self._records)
+
+    async def refresh(self) -> None:
+        def read(db: Connection) -> tuple[int, Records] | None:
+            version = db.value("SELECT state_version FROM store")
+            return None if version == self._version else (version, _load(db))
+
+        seen = self._version
+        if found := await self._database.read(read):
+            # A lower version is a restored database, unless this read was merely overtaken.
+            self._apply(*found, even_older=seen == self._version)
+
+    async def _change(
+        self, sql: str, values: tuple[str, ...], event: tuple[str, dict[str, Any], str]
+    ) -> bool:
+        def work(db: Connection) -> tuple[bool, int, Records]:
+            # First, so that its row lock puts all replicas' changes in one order.
+            version = db.value(
+                "UPDATE store SET state_version = state_version + 1 RETURNING state_version"
+            )
+            if changed := db.run(sql, *values) > 0:
+                self._database.chain.append_event(db, *event)
+            return changed, version, _load(db)
+
+        changed, version, records = await self._database.write(work)
+        self._apply(version, records)
+        return changed
+
+    def _apply(self, version: int, records: Records, even_older: bool = False) -> None:
+        if version <= self._version and not even_older:
+            return
+        self._version, self._records = version, records
+        for callback in self._watchers:
+            try:
+                callback(records)
+            except Exception:
+                _log.exception("A watcher of the store's state failed.")
+
+
+def _load(db: Connection) -> Records:
+    records: Records = {}
+    for kind, name, value in db.all("SELECT kind, name, value FROM state"):
+        records.setdefault(unescaped(kind), {})[unescaped(name)] = json.loads(value)
+    return records
