@@ -172,7 +172,12 @@ Global___Limits: _TypeAlias = Limits  # noqa: Y015
 
 TOOL_FIELD_NUMBER: _builtins.int
 SENSITIVE_FIELD_NUMBER: _builtins.int
+DEFAULT_VALUE_FIELD_NUMBER: _builtins.int
 tool: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.MethodOptions, Global___ToolOptions]
 """Makes this RPC a tool. The RPC's comment is the description that a model reads."""
 sensitive: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _builtins.bool]
 """Keeps this field's value out of logs, spans, errors and audit output."""
+default_value: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _builtins.str]
+"""The value that an `optional` field takes when it is left out. Strings, enum names, times and
+base64 are written as they are, and anything else as JSON. Default: the field stays unset.
+"""

@@ -1,0 +1,8 @@
+"""A .proto is a tool: loading it, describing it to models, and holding JSON to it."""
+
+from toolcell_runtime.contracts.contract import Contract
+from toolcell_runtime.contracts.loading import Loaded, load
+from toolcell_runtime.contracts.values import Values, redact
+from toolcell_runtime.contracts.violations import Invalid, nearest
+
+__all__ = ["Contract", "Invalid", "Loaded", "Values", "load", "nearest", "redact"]

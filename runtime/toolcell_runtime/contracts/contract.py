@@ -1,0 +1,179 @@
+"""One tool's contract: what it is called, how it is described, and what it accepts and returns."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+from google.protobuf.message import Message
+
+from toolcell.v1 import runtime_pb2, tool_pb2
+from toolcell_runtime.contracts.decoding import parse
+from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
+from toolcell_runtime.contracts.messages import to_plain
+from toolcell_runtime.contracts.rules import Validator
+from toolcell_runtime.contracts.scalars import Unfit
+from toolcell_runtime.contracts.schema import PLAIN, schema_of
+from toolcell_runtime.contracts.shapes import Record
+from toolcell_runtime.contracts.shaping import Shaper
+from toolcell_runtime.contracts.standard import with_imports
+from toolcell_runtime.contracts.symbols import Symbol
+from toolcell_runtime.contracts.values import Checker, Values
+from toolcell_runtime.contracts.violations import invalid
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB
+
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_HANDLER = re.compile(r"\w+(\.\w+)*:\w+")
+
+
+@dataclass(eq=False)
+class Definitions:
+    """What the tools of one folder share."""
+
+    folder: Path
+    files: Mapping[str, FileDescriptorProto]
+    sources: Mapping[str, str]
+    symbols: Mapping[str, Symbol]
+    validator: Validator
+
+    @cached_property
+    def extensions(self) -> list[str]:
+        return [name for name, symbol in self.symbols.items() if symbol.kind == "extension"]
+
+
+def tool_name(method: str, options: tool_pb2.ToolOptions) -> str:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", method)
+    return options.name or words.lower()
+
+
+class Contract:
+    def __init__(
+        self, method: MethodDescriptor, options: tool_pb2.ToolOptions, definitions: Definitions
+    ) -> None:
+        symbol = definitions.symbols[method.full_name]
+        self.name = tool_name(method.name, options)
+        self.description = symbol.comment
+        self.category = options.category or method.containing_service.file.package
+        self.folder = definitions.folder
+        self.place = symbol.place
+        self.options = options
+        self.method = method
+        self.definitions = definitions
+        if problem := self._problem(symbol.proto):
+            raise SetupError(f"{self.place}: {problem}")
+
+        shaper = Shaper(definitions.symbols, definitions.validator, self.place)
+        self.request = shaper.root(method.input_type)
+        self.response = shaper.root(method.output_type)
+        self.request_class = message_factory.GetMessageClass(method.input_type)
+        self.response_class = message_factory.GetMessageClass(method.output_type)
+        self.digest = self._digest([method.full_name, *shaper.names, *definitions.extensions])
+        self._arguments = Checker(self.request, self.request_class, definitions.validator)
+        self._result = Checker(self.response, self.response_class, definitions.validator)
+        self._shapes: dict[int, Record] = {}
+        self._schemas: dict[int, str] = {}
+
+    @property
+    def files(self) -> list[FileDescriptorProto]:
+        """The tool's file and all that it imports, imports first."""
+        return with_imports([self.method.containing_service.file.name], self.definitions.files)
+
+    @property
+    def descriptor_set(self) -> bytes:
+        # Not kept: with its imports it is some 70 KB for each of hundreds of tools.
+        return FileDescriptorSet(file=self.files).SerializeToString(deterministic=True)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        sources = self.definitions.sources
+        return {file.name: sources[file.name] for file in self.files if file.name in sources}
+
+    def request_in(self, dialect: int) -> Record:
+        if dialect not in self._shapes:
+            self._shapes[dialect] = adapt(self.request, dialect)
+        return self._shapes[dialect]
+
+    def input_schema(self, dialect: int = PLAIN) -> str:
+        if dialect not in self._schemas:
+            self._schemas[dialect] = _compact(schema_of(self.request_in(dialect), dialect))
+        return self._schemas[dialect]
+
+    def output_schema(self) -> str:
+        return self._output_schema
+
+    @cached_property
+    def _output_schema(self) -> str:
+        return _compact(schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True))
+
+    def decode_arguments(self, text: str, dialect: int = PLAIN) -> Values:
+        data = text.encode(errors="surrogatepass").removeprefix(b"\xef\xbb\xbf")
+        value = _parse("The input", data, MAX_ARGUMENT_BYTES, self._arguments)
+        return self._arguments.check(
+            value,
+            self.request_in(dialect),
+            # Models write null for "not given" whatever the schema says.
+            null_is_absent=dialect != PLAIN,
+            # Anthropic's strict mode does not promise an enum's capitalisation.
+            any_case=dialect == ANTHROPIC_STRICT,
+        )
+
+    def arguments_from(self, message: Message) -> Values:
+        known = type(message)()
+        known.CopyFrom(message)
+        known.DiscardUnknownFields()
+        if len(known.SerializePartialToString()) != len(message.SerializePartialToString()):
+            raise invalid(
+                f"The request has fields that {self.name} does not know, which would be lost. "
+                "Generate the stub again from `toolcell export`."
+            )
+        return self._arguments.check(to_plain(self.request, message), self.request)
+
+    def check_result(self, data: bytes) -> Values:
+        value = _parse("The result", data, MAX_RESULT_BYTES, self._result)
+        if value is None and not self.response.fields:
+            value = {}
+        # A compiled tool may well print with its language's ProtoJSON library.
+        return self._result.check(value, self.response, null_is_absent=True, proto_json=True)
+
+    def _problem(self, method: Any) -> str:
+        options = self.options
+        if not TOOL_NAME.fullmatch(self.name):
+            return f"the name {self.name!r} is not 1 to 64 of A-Z a-z 0-9 _ -. Set another `name`."
+        if method.client_streaming or method.server_streaming:
+            return "a tool takes one request and gives one response. Remove `stream`."
+        if bool(options.handler) == bool(options.command):
+            return 'set either `handler: "module:function"` or `command`, and not both.'
+        if options.handler and not _HANDLER.fullmatch(options.handler):
+            return f'the handler {options.handler!r} is not "module:function". Write it so.'
+        return ""
+
+    def _digest(self, names: list[str]) -> str:
+        """Covers what this tool uses, so that layout and its neighbours can change freely."""
+        digest = hashlib.sha256()
+        for name in sorted(set(names)):
+            if symbol := self.definitions.symbols.get(name):
+                definition = symbol.proto.SerializeToString(deterministic=True)
+                for part in (name.encode(), definition, symbol.comment.encode()):
+                    digest.update(len(part).to_bytes(4) + part)
+        return digest.hexdigest()
+
+
+def _parse(subject: str, data: bytes, limit: int, checker: Checker) -> Any:
+    if len(data) > limit:
+        raise invalid(f"{subject} is {len(data):,} bytes, over the limit of {limit // MIB} MiB.")
+    try:
+        return parse(data, has_secrets=checker.has_secrets) if data and not data.isspace() else {}
+    except Unfit as unfit:
+        raise invalid(f"{subject} {unfit}.") from None
+
+
+def _compact(schema: dict[str, Any]) -> str:
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))

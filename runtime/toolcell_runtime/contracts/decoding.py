@@ -1,0 +1,283 @@
+"""Reads JSON against a shape, in one pass, into plain values.
+
+Nothing is coerced and nothing is ignored. A value that does not fit is noted and replaced by
+ABSENT, so that one error can list every fault.
+"""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+import jiter
+
+from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, Unfit, read_double
+from toolcell_runtime.contracts.shapes import (
+    ABSENT,
+    MAX_DEPTH,
+    Choice,
+    Field,
+    Free,
+    JsonText,
+    ListOf,
+    MapOf,
+    Record,
+    Scalar,
+    Shape,
+)
+from toolcell_runtime.contracts.violations import MAX_VIOLATIONS, Path, describe, nearest, quote
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
+
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+_MAX_LISTED = 30
+
+
+class Abandoned(Exception):
+    """There is no use in reading on. The message says why."""
+
+
+def parse(data: bytes, *, has_secrets: bool) -> Any:
+    try:
+        return jiter.from_json(
+            data, allow_inf_nan=False, catch_duplicate_keys=True, float_mode="decimal"
+        )
+    except (ValueError, ArithmeticError) as error:
+        problem = str(error)
+    if problem.startswith("recursion limit"):
+        raise Unfit(TOO_DEEP)
+    if "duplicate key" in problem and (has_secrets or len(problem) > 150):
+        problem = "duplicate key at line" + problem.rpartition(" at line")[2]
+    raise Unfit(f"is not valid JSON: {problem}")
+
+
+class Decoder:
+    """One reading of one value."""
+
+    def __init__(
+        self,
+        *,
+        null_is_absent: bool = False,
+        any_case: bool = False,
+        proto_json: bool = False,
+        has_secrets: bool = False,
+    ) -> None:
+        self._null_is_absent = null_is_absent
+        self._any_case = any_case
+        self._proto_json = proto_json
+        self._has_secrets = has_secrets
+        self._path: list[str | int] = []
+        self._in_secret = False
+        # Filling in zeros must not turn a small input into a vast one.
+        self._room_for_zeros = MAX_ARGUMENT_BYTES
+        self.faults: list[tuple[Path, str]] = []
+        self.binary: list[Path] = []
+        self.sensitive: list[Path] = []
+
+    def read(self, shape: Shape, value: Any) -> Any:
+        try:
+            return _READERS[type(shape)](self, shape, value)
+        except Unfit as unfit:
+            # Text given in place of a message may well hold that message's secrets.
+            hidden = self._in_secret or (
+                self._has_secrets and not isinstance(shape, Scalar | Choice)
+            )
+            given = describe(value, hidden=hidden)
+            return self._fault(f"got {given}, expected {str(unfit) or wanted(shape)}")
+
+    def _at(self, step: str | int, shape: Shape, value: Any) -> Any:
+        self._path.append(step)
+        result = self.read(shape, value)
+        self._path.pop()
+        return result
+
+    def _fault(self, message: str, *steps: str | int) -> Any:
+        if len(self.faults) >= MAX_VIOLATIONS:
+            raise Abandoned(f"Only the first {MAX_VIOLATIONS} faults are listed.")
+        self.faults.append(((*self._path, *steps), message))
+        return ABSENT
+
+    def _enter(self, value: Any, python_type: type) -> None:
+        if type(value) is not python_type:
+            raise Unfit
+        if len(self._path) >= MAX_DEPTH:
+            raise Abandoned(f"The JSON {TOO_DEEP}.")
+
+    def _scalar(self, shape: Scalar, value: Any) -> Any:
+        kind = shape.kind
+        if kind == "bytes":
+            self.binary.append(tuple(self._path))
+        elif type(value) is str and self._proto_json and kind.endswith("64"):
+            value = int(value) if _INTEGER.fullmatch(value) else value
+        return KINDS[kind].read(value)
+
+    def _choice(self, shape: Choice, value: Any) -> str:
+        if type(value) is not str:
+            raise Unfit
+        if value in shape.numbers:
+            return value
+        alike = [name for name in shape.numbers if self._any_case and name.lower() == value.lower()]
+        if len(alike) != 1:
+            raise Unfit
+        return alike[0]
+
+    def _free(self, shape: Free, value: Any) -> Any:
+        kind = type(value)
+        if shape.json_type and kind is not (dict if shape.json_type == "object" else list):
+            raise Unfit
+        if kind is dict:
+            self._enter(value, dict)
+            return {key: self._at(key, _ANY, item) for key, item in value.items()}
+        if kind is list:
+            self._enter(value, list)
+            return [self._at(position, _ANY, item) for position, item in enumerate(value)]
+        if kind is Decimal or kind is float:
+            return read_double(value)
+        if kind is int and abs(value) > SAFE_INTEGER:
+            try:
+                read_double(value)
+            except Unfit:
+                raise Unfit("a string, as a Struct would round an integer this large") from None
+        return value
+
+    def _list(self, shape: ListOf, value: Any) -> list[Any]:
+        self._enter(value, list)
+        item = shape.item
+        if isinstance(item, Scalar) and item.kind != "bytes":
+            try:
+                return list(map(KINDS[item.kind].read, value))
+            except Unfit:
+                pass  # The slower way below says where.
+        return [self._at(position, item, each) for position, each in enumerate(value)]
+
+    def _map(self, shape: MapOf, value: Any) -> dict[str, Any]:
+        self._enter(value, list if shape.as_pairs else dict)
+        entries = {}
+        for key, item in map(_pair, value) if shape.as_pairs else value.items():
+            if key in entries:
+                self._fault("this key is given twice", key)
+            elif not _is_key(shape.key.kind, key):
+                self._fault(f"expected a key that spells a valid {shape.key.kind}", key)
+            else:
+                entries[key] = self._at(key, shape.item, item)
+        return dict(sorted(entries.items()))
+
+    def _json_text(self, shape: JsonText, value: Any) -> Any:
+        if type(value) is not str:
+            raise Unfit
+        try:
+            inner = parse(value.encode(), has_secrets=self._has_secrets)
+        except Unfit as unfit:
+            return self._fault(f"the text in this string {unfit}")
+        return self.read(shape.item, inner)
+
+    def _record(self, shape: Record, value: Any) -> dict[str, Any]:
+        self._enter(value, dict)
+        if not value.keys() <= shape.fields.keys():
+            value = self._without_strangers(shape, value)
+        plain = {}
+        for name, field in shape.fields.items():
+            given = value.get(name, ABSENT)
+            if given is ABSENT or (self._null_is_absent and self._means_absent(field, given)):
+                if field.required:
+                    self._fault(f"is required, expected {wanted(field.shape)}", name)
+                elif field.fallback is not ABSENT:
+                    plain[name] = self._fallback(field)
+            elif field.sensitive and not self._in_secret:
+                self.sensitive.append((*self._path, name))
+                self._in_secret = True
+                plain[name] = self._at(name, field.shape, given)
+                self._in_secret = False
+            else:
+                plain[name] = self._at(name, field.shape, given)
+        for oneof in shape.oneofs:
+            count = sum(name in plain for name in oneof.names)
+            if oneof.is_declared and (count > 1 or (oneof.required and not count)):
+                amount = "exactly" if oneof.required else "at most"
+                self._fault(f"got {count} of {', '.join(oneof.names)}, expected {amount} one")
+        return plain
+
+    def _means_absent(self, field: Field, given: Any) -> bool:
+        shape = field.shape
+        if given is None:
+            return not (isinstance(shape, Free) and not shape.json_type)
+        return isinstance(shape, Choice) and bool(given) and given == shape.unspecified
+
+    def _fallback(self, field: Field) -> Any:
+        fallback = field.fallback
+        self._room_for_zeros -= len(field.name) + 4 + len(str(fallback))
+        if self._room_for_zeros < 0:
+            raise Abandoned("The JSON is over 8 MiB once the fields left out are filled in.")
+        if field.sensitive and not self._in_secret:
+            self.sensitive.append((*self._path, field.name))
+        if isinstance(field.shape, Scalar) and field.shape.kind == "bytes":
+            self.binary.append((*self._path, field.name))
+        return fallback.copy() if isinstance(fallback, list | dict) else fallback
+
+    def _without_strangers(self, shape: Record, value: dict[str, Any]) -> dict[str, Any]:
+        aliases = {each.json_name: each.name for each in shape.fields.values() if self._proto_json}
+        known = {}
+        for key, item in value.items():
+            name = key if key in shape.fields else aliases.get(key)
+            if name is None:
+                self._fault(f"no such field. {_suggestion(key, list(shape.fields))}", key)
+            elif name in known:
+                self._fault("is given twice", name)
+            else:
+                known[name] = item
+        return known
+
+
+_ANY = Free("", {})
+_READERS: dict[type, Any] = {
+    Scalar: Decoder._scalar,
+    Choice: Decoder._choice,
+    Free: Decoder._free,
+    ListOf: Decoder._list,
+    MapOf: Decoder._map,
+    JsonText: Decoder._json_text,
+    Record: Decoder._record,
+}
+
+
+def wanted(shape: Shape) -> str:
+    match shape:
+        case Scalar():
+            return KINDS[shape.kind].wanted
+        case Choice():
+            return f"one of {_some([quote(name) for name in shape.numbers])}"
+        case JsonText():
+            return f"a string that holds {wanted(shape.item)} as JSON"
+        case MapOf(as_pairs=True):
+            return 'a list of {"key": string, "value": ...} objects'
+        case ListOf() | Free(json_type="array"):
+            return "a list"
+        case Free(json_type=""):
+            return "any value"
+    return "an object"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _suggestion(key: str, names: list[str]) -> str:
+    if close := nearest(key, names):
+        return f"Did you mean {' or '.join(close)}?"
+    return f"The fields are {_some(names)}." if names else "There are no fields."
+
+
+def _pair(entry: Any) -> tuple[str, Any]:
+    if type(entry) is dict and entry.keys() == {"key", "value"} and type(entry["key"]) is str:
+        return entry["key"], entry["value"]
+    raise Unfit
+
+
+def _is_key(kind: str, key: str) -> bool:
+    if kind in ("string", "bool"):
+        return kind == "string" or key in ("true", "false")
+    try:
+        KINDS[kind].read(int(key) if _INTEGER.fullmatch(key) else key)
+    except Unfit:
+        return False
+    return True

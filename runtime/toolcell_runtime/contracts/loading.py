@@ -1,0 +1,159 @@
+"""Loads tool folders. A fault stops its own tool or folder alone, and earlier folders win."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.message import DecodeError
+
+from toolcell.v1 import tool_pb2
+from toolcell_runtime.contracts.compiling import Files, compile_folders, read_descriptor_sets
+from toolcell_runtime.contracts.contract import Contract, Definitions, tool_name
+from toolcell_runtime.contracts.folders import Folder, read_folder, tool_folders
+from toolcell_runtime.contracts.rules import Validator, read_options
+from toolcell_runtime.contracts.shaping import expression_problem
+from toolcell_runtime.contracts.standard import with_imports
+from toolcell_runtime.contracts.symbols import Symbol, index
+from toolcell_runtime.errors import SetupError
+
+BUILT_IN = Path(str(resources.files("toolcell_images"))) / "tools"
+_RESERVED = re.compile(r"(toolcell|grpc|buf\.validate|google\.(protobuf|type|api|rpc))(\.|$)")
+_TOOL: Any = tool_pb2.tool
+
+
+@dataclass
+class Loaded:
+    contracts: list[Contract] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def noting(self, subject: object) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            self.problems[str(subject)] = str(error)
+        except (OSError, ValueError, DecodeError) as error:
+            self.problems[str(subject)] = f"{subject} cannot be read: {error}"
+        except RecursionError:
+            self.problems[str(subject)] = f"{subject} is nested too deeply. Flatten it."
+
+
+def load(folders: Sequence[Path], cache: Path) -> Loaded:
+    """Each path is a tool folder or a folder of tool folders."""
+    loaded = Loaded()
+    found: dict[Path, Folder] = {}
+    for named in sorted(folders, key=lambda path: not path.is_relative_to(BUILT_IN)):
+        with loaded.noting(named):
+            for path in tool_folders(named):
+                with loaded.noting(path):
+                    folder = read_folder(path, within=named)
+                    if folder.sources or folder.descriptor_sets:
+                        found.setdefault(path.resolve(), folder)
+                    elif path == named:
+                        raise SetupError(f"{path} has no .proto file. `toolcell new` makes one.")
+
+    compiled = compile_folders(list(found.values()), cache)
+    registry = _Registry()
+    served: dict[str, Contract] = {}
+    for folder in found.values():
+        with loaded.noting(folder.path):
+            files = compiled[folder]
+            if isinstance(files, SetupError):
+                raise files
+            definitions = registry.add(folder, files or read_descriptor_sets(folder))
+            for full_name, options in _tools(definitions):
+                name = tool_name(full_name.rpartition(".")[2], options)
+                place = definitions.symbols[full_name].place
+                if name in served:
+                    loaded.problems[f"{name} at {place}"] = (
+                        f"{place}: there is already a tool named {name}, at {served[name].place}. "
+                        "Give this one another `name`."
+                    )
+                    continue
+                with loaded.noting(name):
+                    method = registry.pool.FindMethodByName(full_name)
+                    served[name] = Contract(method, options, definitions)
+    for name in served.keys() & loaded.problems.keys():
+        loaded.problems[f"another {name}"] = loaded.problems.pop(name)
+    loaded.contracts = list(served.values())
+    return loaded
+
+
+def _tools(definitions: Definitions) -> list[tuple[str, tool_pb2.ToolOptions]]:
+    tools = [
+        (name, symbol.proto.options.Extensions[_TOOL])
+        for name, symbol in definitions.symbols.items()
+        if symbol.kind == "method" and symbol.proto.options.HasExtension(_TOOL)
+    ]
+    if not tools:
+        raise SetupError(
+            f"{definitions.folder}: no RPC is a tool. Give one "
+            '`option (toolcell.v1.tool) = {handler: "module:function"};`.'
+        )
+    return tools
+
+
+class _Registry:
+    """One namespace for every folder, as gRPC and its reflection have."""
+
+    def __init__(self) -> None:
+        self.pool = descriptor_pool.DescriptorPool()
+        self._validator = Validator()
+        self._files: dict[str, tuple[FileDescriptorProto, Path | None]] = {}
+        self._symbols: dict[str, Symbol] = {}
+
+    def add(self, folder: Folder, own: Files) -> Definitions:
+        try:
+            files = with_imports(own, own)
+        except KeyError as missing:
+            raise SetupError(
+                f"{folder.path}: the import {missing} is not in this folder. Add a copy of it."
+            ) from None
+        symbols = index(own.values(), folder.origins)
+        new = [file for file in files if file.name not in self._files]
+        shared = [file for file in own.values() if file.name in self._files]
+        repeats = index(shared, folder.origins)
+        for name, symbol in symbols.items():
+            if name not in repeats and (problem := self._problem(folder, name, symbol)):
+                raise SetupError(f"{symbol.place}: {problem}")
+        for file in shared:
+            earlier, origin = self._files[file.name]
+            if _bare(earlier) != _bare(file):
+                raise SetupError(
+                    f"{folder.origins[file.name]}:1: {origin} has the same name and package, and "
+                    "other contents. Change the `package`, or rename the file."
+                )
+        for file in new:
+            try:
+                self.pool.AddSerializedFile(_bare(file))
+            except TypeError as error:
+                origin = folder.origins.get(file.name, folder.path)
+                raise SetupError(f"{origin}: {error}. Change the `package`.") from None
+            self._files[file.name] = file, folder.origins.get(file.name)
+        self._symbols |= {name: each for name, each in symbols.items() if name not in repeats}
+        return Definitions(folder.path, own, folder.sources, symbols, self._validator)
+
+    def _problem(self, folder: Folder, name: str, symbol: Symbol) -> str:
+        if (match := _RESERVED.match(name)) and not folder.path.is_relative_to(BUILT_IN):
+            return f"names in {match[1]} are reserved. Change the `package`."
+        if name in self._symbols:
+            return f"{name} is also defined at {self._symbols[name].place}. Change the `package`."
+        if symbol.kind == "extension":
+            rules = read_options(symbol.proto.options).get("buf.validate.predefined", {})
+            return expression_problem(rules)
+        return ""
+
+
+def _bare(file: FileDescriptorProto) -> bytes:
+    if not file.HasField("source_code_info"):
+        return file.SerializeToString()
+    copy = FileDescriptorProto()
+    copy.CopyFrom(file)
+    copy.ClearField("source_code_info")
+    return copy.SerializeToString(deterministic=True)

@@ -1,0 +1,110 @@
+"""The JSON form of a message type. A schema and its decoder follow the same shape, so they agree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from toolcell_runtime.contracts.rules import Rules
+
+MAX_DEPTH = 32
+"""Levels of JSON. A level of Struct is three messages deep, and protobuf parsers stop at 100."""
+
+ABSENT: Any = object()
+
+
+@dataclass(eq=False)
+class Scalar:
+    kind: str
+    rules: Rules
+    wrapped: bool = False
+
+
+@dataclass(eq=False)
+class Choice:
+    """An enum. A zero named *_UNSPECIFIED is no choice: it stands for leaving the field out."""
+
+    numbers: dict[str, int]
+    names: dict[int, str]
+    unspecified: str
+    comments: dict[str, str]
+    rules: Rules
+
+
+@dataclass(eq=False)
+class Free:
+    """Struct, ListValue or Value."""
+
+    json_type: Literal["object", "array", ""]
+    rules: Rules
+
+
+@dataclass(eq=False)
+class ListOf:
+    item: "Shape"
+    rules: Rules
+
+
+@dataclass(eq=False)
+class MapOf:
+    key: Scalar
+    item: "Shape"
+    rules: Rules
+    as_pairs: bool = False
+
+
+@dataclass(eq=False)
+class JsonText:
+    """A string that holds the plain JSON of what a dialect cannot express."""
+
+    item: "Shape"
+
+
+@dataclass(eq=False)
+class Field:
+    name: str
+    json_name: str
+    shape: "Shape"
+    description: str
+    rules: Rules
+    has_presence: bool
+    sensitive: bool
+    required: bool = False
+    # What the field holds when it is left out: its default, or its zero if it has no presence.
+    fallback: Any = ABSENT
+
+
+@dataclass(eq=False)
+class OneOf:
+    names: list[str]
+    required: bool
+    # protovalidate's message-level kind counts a zero as unset, and is checked there.
+    is_declared: bool = True
+
+
+@dataclass(eq=False)
+class Record:
+    name: str
+    description: str
+    rules: Rules
+    fields: dict[str, Field] = field(default_factory=dict)
+    oneofs: list[OneOf] = field(default_factory=list)
+
+
+Shape: TypeAlias = Scalar | Choice | Free | ListOf | MapOf | JsonText | Record
+
+
+def element(shape: Shape) -> Shape:
+    """What a list or map holds; any other shape itself."""
+    return shape.item if isinstance(shape, ListOf | MapOf) else shape
+
+
+def records_in(shape: Shape) -> Iterator[Record]:
+    """Each record that the shape is or holds, once."""
+    seen: set[Record] = set()
+    pending = [shape]
+    while pending:
+        record = element(pending.pop())
+        if isinstance(record, Record) and record not in seen:
+            seen.add(record)
+            yield record
+            pending += (each.shape for each in record.fields.values())

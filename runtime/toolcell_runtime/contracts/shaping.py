@@ -1,0 +1,244 @@
+"""Builds shapes from descriptors, and refuses a contract whose rules could not be kept."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf import json_format, message_factory
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto
+
+from toolcell_runtime.contracts import rules as protovalidate
+from toolcell_runtime.contracts.decoding import Decoder
+from toolcell_runtime.contracts.rules import BrokenRule, Rules, Validator, read_options
+from toolcell_runtime.contracts.scalars import KINDS
+from toolcell_runtime.contracts.shapes import (
+    ABSENT,
+    Choice,
+    Field,
+    Free,
+    JsonText,
+    ListOf,
+    MapOf,
+    OneOf,
+    Record,
+    Scalar,
+    Shape,
+    element,
+)
+from toolcell_runtime.contracts.symbols import Symbol
+from toolcell_runtime.contracts.values import Checker
+from toolcell_runtime.contracts.violations import Invalid
+from toolcell_runtime.errors import SetupError
+
+MAX_TYPE_DEPTH = 64
+
+_KIND_OF = {n: name.removeprefix("TYPE_").lower() for name, n in FieldDescriptorProto.Type.items()}
+_TEXT = {
+    "google.protobuf.Timestamp": "timestamp",
+    "google.protobuf.Duration": "duration",
+    "google.protobuf.FieldMask": "field_mask",
+}
+_FREE: dict[str, Any] = {
+    "google.protobuf.Struct": "object",
+    "google.protobuf.ListValue": "array",
+    "google.protobuf.Value": "",
+}
+_WRAPPERS = "google/protobuf/wrappers.proto"
+
+
+class Shaper:
+    """Shapes the messages that one tool uses."""
+
+    def __init__(self, symbols: Mapping[str, Symbol], validator: Validator, place: str) -> None:
+        self._symbols = symbols
+        self._validator = validator
+        self._place = place
+        self._depth = 0
+        self._defaults: list[tuple[Any, Field, str]] = []
+        self.records: dict[str, Record] = {}
+        self.names: list[str] = []
+
+    def root(self, message: Any) -> Record:
+        if message.full_name in _TEXT | _FREE or message.file.name == _WRAPPERS:
+            raise self._error(
+                None, f"{message.name} has no named fields. Make it a field of a message of yours."
+            )
+        record = self._record(message)
+        while self._defaults:
+            self._set_default(*self._defaults.pop())
+        return record
+
+    def _record(self, message: Any) -> Record:
+        if message.full_name in self.records:
+            return self.records[message.full_name]
+        self._depth += 1
+        if self._depth > MAX_TYPE_DEPTH:
+            raise self._error(message, f"messages nest over {MAX_TYPE_DEPTH} deep. Flatten them.")
+        if message.extension_ranges:
+            raise self._error(message, "a tool's messages cannot have extensions. Use fields.")
+        rules = read_options(message.GetOptions()).get("buf.validate.message", {})
+        self._check_expressions(message, rules)
+        record = Record(message.full_name, self._comment(message.full_name), rules)
+        self.records[record.name] = record
+        for rule in rules.get("oneof", ()):
+            record.oneofs.append(OneOf(rule.get("fields", []), rule.get("required", False), False))
+        zero_is_unset = {name for oneof in record.oneofs for name in oneof.names}
+        for oneof in message.oneofs:
+            options = read_options(oneof.GetOptions()).get("buf.validate.oneof", {})
+            if len(oneof.fields) > 1 or options.get("required"):
+                names = [each.name for each in oneof.fields]
+                record.oneofs.append(OneOf(names, options.get("required", False)))
+        for each in message.fields:
+            record.fields[each.name] = self._field(each, each.name in zero_is_unset)
+        if rules or any(each.rules for each in record.fields.values()):
+            self._require_where_zero_fails(message, record)
+        self._depth -= 1
+        return record
+
+    def _field(self, field: Any, zero_is_unset: bool) -> Field:
+        options = read_options(field.GetOptions())
+        rules = options.get("buf.validate.field", {})
+        if zero_is_unset:
+            rules.setdefault("ignore", protovalidate.IGNORE_IF_ZERO)
+        if field.has_presence and rules.get("ignore") == protovalidate.IGNORE_IF_ZERO:
+            del rules["ignore"]
+        shape = self._shape(field, rules)
+        shaped = Field(
+            name=field.name,
+            json_name=field.json_name,
+            shape=shape,
+            description=self._comment(field.full_name),
+            rules=rules,
+            has_presence=field.has_presence,
+            sensitive=bool(options.get("toolcell.v1.sensitive") or options.get("debug_redact")),
+            required=field.is_required or bool(rules.get("required") and "ignore" not in rules),
+            fallback=ABSENT if field.has_presence else _zero(shape),
+        )
+        default = options.get("toolcell.v1.default_value")
+        if default is None and field.has_default_value:
+            default = self._declared_default(field)
+        if default is not None:
+            self._defaults.append((field, shaped, default))
+        return shaped
+
+    def _shape(self, field: Any, rules: Rules) -> Shape:
+        if not field.is_repeated:
+            return self._single(field, field, rules)
+        rules = self._in_force(field, rules)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            key, value = field.message_type.fields
+            inner = rules.get("map", {})
+            key_rules = self._in_force(field, inner.get("keys", {}))
+            item = self._single(field, value, inner.get("values", {}))
+            return MapOf(Scalar(_KIND_OF[key.type], key_rules), item, rules)
+        return ListOf(self._single(field, field, rules.get("repeated", {}).get("items", {})), rules)
+
+    def _single(self, owner: Any, field: Any, rules: Rules) -> Shape:
+        rules = self._in_force(owner, rules)
+        if field.enum_type:
+            return self._choice(field.enum_type, rules)
+        message = field.message_type
+        if not message:
+            return Scalar(_KIND_OF[field.type], rules)
+        if message.full_name in _TEXT:
+            return Scalar(_TEXT[message.full_name], rules)
+        if message.full_name in _FREE:
+            return Free(_FREE[message.full_name], rules)
+        if message.file.name == _WRAPPERS:
+            return Scalar(_KIND_OF[message.fields[0].type], rules, wrapped=True)
+        return self._record(message)
+
+    def _choice(self, enum: Any, rules: Rules) -> Choice:
+        self._comment(enum.full_name)
+        numbers = {value.name: value.number for value in enum.values}
+        names = {number: name for name, number in reversed(numbers.items())}
+        unspecified = names[0] if names.get(0, "").upper().endswith("UNSPECIFIED") else ""
+        numbers.pop(unspecified, None)
+        if not numbers:
+            raise self._error(enum, "this enum has nothing to choose from. Add a value.")
+        comments = {name: self._comment(f"{enum.full_name}.{name}") for name in numbers}
+        return Choice(numbers, names, unspecified, comments, rules)
+
+    def _in_force(self, field: Any, rules: Rules) -> Rules:
+        if rules.get("ignore") == protovalidate.IGNORE_ALWAYS:
+            if field.message_type:
+                raise self._error(field, "a message's rules always apply. Remove IGNORE_ALWAYS.")
+            return {}
+        self._check_expressions(field, rules)
+        return rules
+
+    def _check_expressions(self, descriptor: Any, rules: Rules) -> None:
+        if problem := expression_problem(rules):
+            raise self._error(descriptor, problem)
+
+    def _require_where_zero_fails(self, message: Any, record: Record) -> None:
+        """`min_len = 1` makes a plain string required. Asking also compiles the rules."""
+        try:
+            violations = self._validator.violations(message_factory.GetMessageClass(message)())
+        except BrokenRule as error:
+            if isinstance(error.__cause__, self._validator.compilation_error):
+                raise self._error(message, f"a rule does not compile: {error}. Fix it.") from None
+            return
+        for path, _ in violations:
+            if len(path) == 1 and path[0] in record.fields:
+                record.fields[str(path[0])].required = True
+
+    def _declared_default(self, field: Any) -> str:
+        """A proto2 or editions default, as default_value would spell it."""
+        message = message_factory.GetMessageClass(field.containing_type)()
+        setattr(message, field.name, field.default_value)
+        (value,) = json_format.MessageToDict(message).values()
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    def _set_default(self, field: Any, shaped: Field, text: str) -> None:
+        shape = shaped.shape
+        record = self.records[field.containing_type.full_name]
+        in_oneof = any(shaped.name in oneof.names for oneof in record.oneofs)
+        if not field.has_presence or shaped.required or in_oneof or isinstance(shape, Record):
+            raise self._error(
+                field,
+                "only an `optional` scalar that is not required or in a oneof can have a default. "
+                "Mark it `optional`, or remove the default.",
+            )
+        is_text = isinstance(shape, Choice) or (
+            isinstance(shape, Scalar) and KINDS[shape.kind].json_type == "string"
+        )
+        decoder = Decoder()
+        value = decoder.read(shape if is_text else JsonText(element(shape)), text)
+        faults = [fault for _, fault in decoder.faults]
+        if not faults:
+            message_class = message_factory.GetMessageClass(field.containing_type)
+            try:
+                Checker(record, message_class, self._validator).check({field.name: value}, record)
+            except Invalid as error:
+                faults = [each.message for each in error.violations if each.path == field.name]
+        if faults:
+            raise self._error(field, f"the default does not fit: {faults[0]}. Change it.")
+        shaped.fallback = value
+
+    def _comment(self, name: str) -> str:
+        self.names.append(name)
+        return self._symbols[name].comment if name in self._symbols else ""
+
+    def _error(self, descriptor: Any, problem: str) -> SetupError:
+        symbol = self._symbols.get(descriptor.full_name) if descriptor else None
+        return SetupError(f"{symbol.place if symbol else self._place}: {problem}")
+
+
+def expression_problem(rules: Rules) -> str:
+    for rule in protovalidate.custom_rules(rules):
+        if excess := protovalidate.excess_in(rule.get("expression", "")):
+            return f"a CEL rule {excess}. Rules run outside the sandbox: check this in the handler."
+    return ""
+
+
+def _zero(shape: Shape) -> Any:
+    match shape:
+        case ListOf():
+            return []
+        case MapOf():
+            return {}
+        case Scalar():
+            return KINDS[shape.kind].zero
+        case Choice() if not shape.unspecified:
+            return shape.names[0]
+    return ABSENT

@@ -1,0 +1,172 @@
+"""Arguments or a result that keep their contract, and the check that makes them."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from google.protobuf.message import Message
+
+from toolcell.v1 import call_pb2
+from toolcell_runtime.contracts.decoding import Abandoned, Decoder
+from toolcell_runtime.contracts.messages import fill
+from toolcell_runtime.contracts.rules import BrokenRule, Validator, custom_rules
+from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
+from toolcell_runtime.contracts.violations import (
+    MAX_VIOLATIONS,
+    Invalid,
+    Path,
+    describe,
+    invalid,
+    spell_path,
+)
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
+
+REDACTED = "[redacted]"
+# Past this size only the first broken rule is sought, since there could be millions.
+_THOROUGH_BYTES = 64 * 1024
+
+
+@dataclass(eq=False, repr=False)
+class Values:
+    json: bytes
+    plain: dict[str, Any]
+    binary: list[Path]
+    sensitive: list[str]
+    _checker: "Checker"
+
+    @cached_property
+    def message(self) -> Message:
+        return self._checker.message(self.plain)
+
+
+class Checker:
+    """Holds JSON values to one message type: first to its shape, then to its rules."""
+
+    def __init__(self, record: Record, message_class: type[Message], validator: Validator) -> None:
+        self._record = record
+        self._message_class = message_class
+        self._validator = validator
+        records = list(records_in(record))
+        fields = [field for each in records for field in each.fields.values()]
+        rules = [each.rules for each in records] + [field.rules for field in fields]
+        self.has_secrets = any(field.sensitive for field in fields)
+        self._has_rules = any(rules)
+        self._fixed_messages = {
+            rule.get("message") for each in rules for rule in custom_rules(each)
+        }
+
+    def check(self, value: Any, shape: Record, **leniency: bool) -> Values:
+        """`shape` is this type's record, in the dialect that the value was written to."""
+        decoder = Decoder(has_secrets=self.has_secrets, **leniency)
+        try:
+            plain = decoder.read(shape, value)
+        except Abandoned as reason:
+            raise self._invalid([*decoder.faults, ((), str(reason))]) from None
+        if decoder.faults:
+            raise self._invalid(decoder.faults + self._other_faults(plain, decoder.faults))
+        pointers = [_pointer(path) for path in decoder.sensitive]
+        values = Values(msgspec.json.encode(plain), plain, decoder.binary, pointers, self)
+        if len(values.json) > MAX_ARGUMENT_BYTES:
+            raise invalid("The JSON is over 8 MiB once it is written out in full.")
+        if self._has_rules and (faults := self._broken(values.message, plain, len(values.json))):
+            raise self._invalid(faults)
+        return values
+
+    def message(self, plain: Any) -> Message:
+        message = self._message_class()
+        fill(message, self._record, plain)
+        return message
+
+    def _other_faults(self, plain: Any, faults: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
+        """The broken rules that are not merely an echo of a value that could not be read."""
+        if not self._has_rules or plain is ABSENT:
+            return []
+        message = self.message(plain)
+        if not message.IsInitialized():
+            return []
+        return [
+            (path, text)
+            for path, text in self._broken(message, plain, message.ByteSize())
+            if not any(
+                path[: len(bad)] == bad[: len(path)] and (bad or not path) for bad, _ in faults
+            )
+        ]
+
+    def _broken(self, message: Message, plain: Any, size: int) -> list[tuple[Path, str]]:
+        try:
+            found = self._validator.violations(message, first_only=size > _THOROUGH_BYTES)
+        except BrokenRule as error:
+            cause = "" if self.has_secrets else f": {str(error)[:200]}"
+            return [((), f"A rule of the contract could not be evaluated{cause}.")]
+        return [(path, self._wording(path, each, plain)) for path, each in found[:MAX_VIOLATIONS]]
+
+    def _wording(self, path: Path, violation: Any, plain: Any) -> str:
+        rule = [each.field_name for each in violation.rule.elements] if violation.rule else []
+        is_custom = not rule or rule[-1] in ("cel", "cel_expression") or rule[-1].startswith("[")
+        text: str = violation.message
+        # CEL can build its message out of any value that it sees.
+        may_leak = self.has_secrets and is_custom and violation.rule_id != "message.oneof"
+        if not text or len(text) > 1000 or (may_leak and text not in self._fixed_messages):
+            text = f"breaks the rule {violation.rule_id}"
+        if violation.rule_id == "required":
+            text = "must not be empty, zero or false"
+        if violation.for_key:
+            return f"this key {text}"
+        try:
+            for step in path:
+                plain = plain[step]
+        except (LookupError, TypeError):
+            return text
+        if isinstance(plain, dict) or plain is ABSENT:
+            return text
+        return f"got {describe(plain, hidden=self._secret_at(path) is not None)}, but {text}"
+
+    def _secret_at(self, path: Path) -> Path | None:
+        """The path of the sensitive field that this one is at or in."""
+        shape: Any = self._record
+        for depth, step in enumerate(path, 1):
+            if not isinstance(shape, Record):
+                shape = element(shape)
+            elif (field := shape.fields.get(str(step))) is None:
+                break
+            elif field.sensitive:
+                return path[:depth]
+            else:
+                shape = field.shape
+        return None
+
+    def _invalid(self, faults: list[tuple[Path, str]]) -> Invalid:
+        # Keys inside a sensitive field are part of its value, so a path stops at the field.
+        return Invalid(
+            [
+                call_pb2.Violation(path=spell_path(self._secret_at(path) or path), message=text)
+                for path, text in faults
+            ]
+        )
+
+
+def _pointer(path: Path) -> str:
+    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+
+
+def redact(data: bytes, pointers: Iterable[str]) -> bytes:
+    """The JSON with the value at each JSON pointer replaced. All of it, if one leads nowhere."""
+    pointers = list(pointers)
+    if not pointers or not data:
+        return data
+    try:
+        holder = {"": json.loads(data)}
+        for pointer in sorted(set(pointers), key=len, reverse=True):
+            parent: Any = None
+            node: Any = holder
+            for part in pointer.split("/"):
+                name = part.replace("~1", "/").replace("~0", "~")
+                step = int(name) if isinstance(node, list) else name
+                parent, node = node, node[step]
+            parent[step] = REDACTED
+    except (ValueError, LookupError, TypeError):
+        return msgspec.json.encode(REDACTED)
+    return msgspec.json.encode(holder[""])
