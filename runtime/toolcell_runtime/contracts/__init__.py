@@ -2,7 +2,8 @@
 
 from toolcell_runtime.contracts.contract import Contract
 from toolcell_runtime.contracts.loading import Loaded, load
-from toolcell_runtime.contracts.values import Values, redact
+from toolcell_runtime.contracts.redaction import redact, scrub
+from toolcell_runtime.contracts.values import Values
 from toolcell_runtime.contracts.violations import Invalid, nearest
 
-__all__ = ["Contract", "Invalid", "Loaded", "Values", "load", "nearest", "redact"]
+__all__ = ["Contract", "Invalid", "Loaded", "Values", "load", "nearest", "redact", "scrub"]

@@ -28,9 +28,9 @@ _PROTOC_SECONDS = 30
 _CACHE_SECONDS = 30 * 86_400
 _COMPLAINT = re.compile(r"^(?:src/)?(.+?):(\d+):(\d+): (?!warning)(.*)$", re.MULTILINE)
 _REMEDIES = {
-    '(toolcell.v1.': 'Add `import "toolcell/v1/tool.proto";`, and check the spelling.',
-    '(buf.validate.': 'Add `import "buf/validate/validate.proto";`, and check the spelling.',
-    "was not found": "A contract can import its own folder, buf/validate, google/* and toolcell/v1.",
+    "(toolcell.v1.": 'Add `import "toolcell/v1/tool.proto";`, and check the spelling.',
+    "(buf.validate.": 'Add `import "buf/validate/validate.proto";`, and check the spelling.',
+    "was not found": "Put a copy of the file in the tool's folder.",
     "is not defined": "Define it, or import the file that does.",
     'Expected "required"': 'Begin the file with `syntax = "proto3";`.',
 }

@@ -1,7 +1,6 @@
 """One tool's contract: what it is called, how it is described, and what it accepts and returns."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
 from toolcell_runtime.contracts.messages import to_plain
 from toolcell_runtime.contracts.rules import Validator
 from toolcell_runtime.contracts.scalars import Unfit
-from toolcell_runtime.contracts.schema import PLAIN, schema_of
+from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of
 from toolcell_runtime.contracts.shapes import Record
 from toolcell_runtime.contracts.shaping import Shaper
 from toolcell_runtime.contracts.standard import with_imports
@@ -78,6 +77,7 @@ class Contract:
         self.digest = self._digest([method.full_name, *shaper.names, *definitions.extensions])
         self._arguments = Checker(self.request, self.request_class, definitions.validator)
         self._result = Checker(self.response, self.response_class, definitions.validator)
+        self.has_sensitive = self._arguments.has_secrets
         self._shapes: dict[int, Record] = {}
         self._schemas: dict[int, str] = {}
 
@@ -103,7 +103,7 @@ class Contract:
 
     def input_schema(self, dialect: int = PLAIN) -> str:
         if dialect not in self._schemas:
-            self._schemas[dialect] = _compact(schema_of(self.request_in(dialect), dialect))
+            self._schemas[dialect] = compact(schema_of(self.request_in(dialect), dialect))
         return self._schemas[dialect]
 
     def output_schema(self) -> str:
@@ -111,7 +111,7 @@ class Contract:
 
     @cached_property
     def _output_schema(self) -> str:
-        return _compact(schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True))
+        return compact(schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True))
 
     def decode_arguments(self, text: str, dialect: int = PLAIN) -> Values:
         data = text.encode(errors="surrogatepass").removeprefix(b"\xef\xbb\xbf")
@@ -173,7 +173,3 @@ def _parse(subject: str, data: bytes, limit: int, checker: Checker) -> Any:
         return parse(data, has_secrets=checker.has_secrets) if data and not data.isspace() else {}
     except Unfit as unfit:
         raise invalid(f"{subject} {unfit}.") from None
-
-
-def _compact(schema: dict[str, Any]) -> str:
-    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))

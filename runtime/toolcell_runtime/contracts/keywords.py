@@ -82,7 +82,9 @@ class Annotations:
             own["min_len"] = own["max_len"] = own.pop("len")
         low, high = own.get("gt", own.get("gte")), own.get("lt", own.get("lte"))
         if isinstance(low, int | float) and high is not None and high < low:
-            either = [_RULES[r][1].format(own.pop(r))[:-1].lower() for r in sorted(_BOUNDS & {*own})]
+            either = [
+                _RULES[r][1].format(own.pop(r))[:-1].lower() for r in sorted(_BOUNDS & {*own})
+            ]
             self.notes.append(f"Either {' or '.join(either)}.")
         for rule, value in own.items():
             if rule in _NOT_SHOWN or (value is False and rule != "const"):

@@ -1,5 +1,6 @@
 """Writes a shape as JSON Schema."""
 
+import json
 from collections import Counter
 from typing import Any
 
@@ -34,11 +35,16 @@ def schema_of(root: Shape, dialect: int, *, is_result: bool = False) -> Schema:
     return _Writer(root, dialect, is_result).document()
 
 
+def compact(schema: Schema) -> str:
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+
+
 class _Writer:
     def __init__(self, root: Shape, dialect: int, is_result: bool) -> None:
         self._root = root
         self._dialect = dialect
         self._is_result = is_result
+        self._explained: set[Record] = set()
         # Models follow inline schemas best, so only shared and recursive records are referred to.
         uses = Counter(element(f.shape) for each in records_in(root) for f in each.fields.values())
         uses[root] += 1
@@ -133,8 +139,15 @@ class _Writer:
                 schema = {"type": "string"}
                 said.notes.append(f"{wanted(shape)[0].upper()}{wanted(shape)[1:]}.")
                 if isinstance(shape.item, Record):
-                    said.notes.append(f"Its schema: {quote(schema_of(shape.item, PLAIN))}")
+                    said.notes.append(self._explain(shape.item))
         return _annotated(schema, "", said)
+
+    def _explain(self, record: Record) -> str:
+        name = record.name.rpartition(".")[2]
+        if record in self._explained:
+            return f"It follows the schema of {name}, given earlier."
+        self._explained.add(record)
+        return f"It follows the schema of {name}: {compact(schema_of(record, PLAIN))}"
 
     def _scalar(self, shape: Scalar, said: Annotations) -> Schema:
         kind = shape.kind

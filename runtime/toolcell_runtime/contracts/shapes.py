@@ -1,4 +1,4 @@
-"""The JSON form of a message type. A schema and its decoder follow the same shape, so they agree."""
+"""The JSON form of a message type. A schema and its decoder follow one shape, so they agree."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

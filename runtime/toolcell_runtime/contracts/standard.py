@@ -32,7 +32,7 @@ def _read(name: str) -> FileDescriptorProto | None:
 def with_imports(
     names: Iterable[str], own: Mapping[str, FileDescriptorProto]
 ) -> list[FileDescriptorProto]:
-    """The named files and all that they import, imports first. KeyError names one that is lacking."""
+    """The named files and all that they import, imports first. KeyError names a missing one."""
     ordered: list[FileDescriptorProto] = []
     seen: set[str] = set()
 

@@ -1,7 +1,5 @@
 """Arguments or a result that keep their contract, and the check that makes them."""
 
-import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +10,7 @@ from google.protobuf.message import Message
 from toolcell.v1 import call_pb2
 from toolcell_runtime.contracts.decoding import Abandoned, Decoder
 from toolcell_runtime.contracts.messages import fill
+from toolcell_runtime.contracts.redaction import pointer_to
 from toolcell_runtime.contracts.rules import BrokenRule, Validator, custom_rules
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
 from toolcell_runtime.contracts.violations import (
@@ -24,7 +23,6 @@ from toolcell_runtime.contracts.violations import (
 )
 from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
 
-REDACTED = "[redacted]"
 # Past this size only the first broken rule is sought, since there could be millions.
 _THOROUGH_BYTES = 64 * 1024
 
@@ -67,7 +65,7 @@ class Checker:
             raise self._invalid([*decoder.faults, ((), str(reason))]) from None
         if decoder.faults:
             raise self._invalid(decoder.faults + self._other_faults(plain, decoder.faults))
-        pointers = [_pointer(path) for path in decoder.sensitive]
+        pointers = [pointer_to(path) for path in decoder.sensitive]
         values = Values(msgspec.json.encode(plain), plain, decoder.binary, pointers, self)
         if len(values.json) > MAX_ARGUMENT_BYTES:
             raise invalid("The JSON is over 8 MiB once it is written out in full.")
@@ -146,27 +144,3 @@ class Checker:
                 for path, text in faults
             ]
         )
-
-
-def _pointer(path: Path) -> str:
-    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
-
-
-def redact(data: bytes, pointers: Iterable[str]) -> bytes:
-    """The JSON with the value at each JSON pointer replaced. All of it, if one leads nowhere."""
-    pointers = list(pointers)
-    if not pointers or not data:
-        return data
-    try:
-        holder = {"": json.loads(data)}
-        for pointer in sorted(set(pointers), key=len, reverse=True):
-            parent: Any = None
-            node: Any = holder
-            for part in pointer.split("/"):
-                name = part.replace("~1", "/").replace("~0", "~")
-                step = int(name) if isinstance(node, list) else name
-                parent, node = node, node[step]
-            parent[step] = REDACTED
-    except (ValueError, LookupError, TypeError):
-        return msgspec.json.encode(REDACTED)
-    return msgspec.json.encode(holder[""])
