@@ -22,7 +22,7 @@ CONTENT = frozenset(
         "gen_ai.tool.call.result",
     }
 )
-"""Never kept by the runtime: unlike the ledger's bodies, spans are not encrypted."""
+"""Never kept by the runtime, where they would escape the ledger's redaction and erasure."""
 
 
 def as_text(attributes: Mapping[str, object]) -> dict[str, str]:

@@ -16,7 +16,7 @@ Attributes = dict[str, str | int | float | bool]
 _SERVER_FAULTS = frozenset(
     {"UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS"}
 )
-_NOT_FAILURES = frozenset({"", "OK", "PENDING_APPROVAL"})
+_NOT_FAILURES = frozenset({"", "OK", "PENDING_APPROVAL", "REPEATED"})
 _MAX_TEXT = 256
 
 

@@ -6,9 +6,6 @@ from toolcell_runtime.sections import Section
 
 
 class TelemetryConfig(Section):
-    keep_spans: bool = True
-    """Whether to store spans for `toolcell trace` and the console."""
-
     log_calls: bool = True
     """Whether each call gets a line in the log."""
 

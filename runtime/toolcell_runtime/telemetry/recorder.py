@@ -69,8 +69,7 @@ class Telemetry:
 
     async def report(self, spans: Sequence[traces_pb2.Span], caller: Caller) -> None:
         """Not exported: the reporter does that itself, and they would be counted twice."""
-        if self._config.keep_spans and spans:
-            await self._store.spans.add([rows.of_report(span, caller) for span in spans])
+        await self._store.spans.add([rows.of_report(span, caller) for span in spans])
         if self._metrics:
             for span in spans:
                 self._metrics.count_reported(span, caller.name)
@@ -107,8 +106,7 @@ class Telemetry:
             for _ in range(len(self._waiting)):
                 trace, content = self._waiting.popleft()
                 try:
-                    if self._config.keep_spans:
-                        batch.append(rows.of_call(trace))
+                    batch.append(rows.of_call(trace))
                     self._publish(trace, content)
                 except Exception:
                     log.exception("The telemetry of call %s was lost.", trace.call_id)

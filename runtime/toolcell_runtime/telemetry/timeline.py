@@ -108,7 +108,10 @@ class Timeline:
             trace.caller = intent.caller
             trace.workspace_id = intent.workspace_id[:_MAX_NAME]
             trace.rule = intent.decision.rule
-        if call is not None:
+        if call is None:
+            # Answered without a call of its own: it repeated a request_id.
+            trace.outcome = "REPEATED" if status == "OK" else ""
+        else:
             trace.outcome = _OUTCOMES[call.outcome] if call.outcome else ""
             trace.limit = call.limit
             trace.sandbox_id = call.sandbox_id
