@@ -1,0 +1,65 @@
+"""Makes a model's calls fit to answer and to send back, whatever the model or its server wrote."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Container
+
+import msgspec
+
+from toolcell_orchestrator.messages import Finish, Reply
+
+MAX_CALLS_PER_TURN = 64
+_MAX_ID_LENGTH = 64
+_CUT_OFF = (
+    "Your reply was cut off, so this call did not run. Send it again with shorter arguments, or "
+    "in smaller steps."
+)
+_OBJECT = msgspec.json.Decoder(dict)
+
+
+def is_object(text: str) -> bool:
+    return not _why_not_an_object(text)
+
+
+def _why_not_an_object(text: str) -> str:
+    try:
+        _OBJECT.decode(text)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        return str(error)
+    return ""
+
+
+def portable_id(seed: str) -> str:
+    """Nine letters and digits, the one form of id that every provider takes."""
+    return hashlib.sha256(seed.encode()).hexdigest()[:9]
+
+
+def repair(reply: Reply, used_ids: Container[str]) -> None:
+    """Gives each call a unique id, a legal name and a JSON object, and marks those not to run."""
+    ids: set[str] = set()
+    for position, call in enumerate(reply.calls):
+        # A provider's ids repeat, so they can never stand for a request.
+        call.request_id = uuid.uuid4().hex
+        call.provider_id = call.id[:_MAX_ID_LENGTH]
+        while not 0 < len(call.id) <= _MAX_ID_LENGTH or call.id in used_ids or call.id in ids:
+            call.id = portable_id(uuid.uuid4().hex)
+        ids.add(call.id)
+
+        written, call.name = call.name, re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "_"
+        call.arguments = call.arguments.strip() or "{}"
+        if malformed := _why_not_an_object(call.arguments):
+            # Servers parse the history's arguments, and would refuse every later request.
+            call.arguments = "{}"
+
+        if reply.finish is not Finish.DONE:
+            call.problem = _CUT_OFF
+        elif written != call.name:
+            call.problem = f"No tool is named {written[:100]!r}. Use a tool's exact name."
+        elif malformed:
+            call.problem = (
+                f"The arguments were not one whole JSON object ({malformed}), so the call did "
+                "not run. Send it again."
+            )
+        elif position >= MAX_CALLS_PER_TURN:
+            call.problem = f"At most {MAX_CALLS_PER_TURN} calls run in one turn. Send it again."

@@ -1,0 +1,179 @@
+"""The OpenAI Responses API, used statelessly: each request carries the whole history."""
+
+from collections.abc import Sequence
+
+from msgspec import Raw
+
+from toolcell_orchestrator.errors import reported
+from toolcell_orchestrator.messages import (
+    Finish,
+    Json,
+    Reply,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    Usage,
+)
+from toolcell_orchestrator.settings import ModelSettings
+from toolcell_orchestrator.wires.base import (
+    TOOL_CHOICES,
+    Assembler,
+    Listener,
+    Wire,
+    arguments_text,
+    count,
+)
+from toolcell_orchestrator.wires.openai_chat import function
+
+
+class OpenAIResponses(Wire):
+    path = "/responses"
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        self.dialect = "openai_strict" if settings.strict else "openai"
+
+    def head(self, instructions: str, tools: Sequence[ToolSpec]) -> Json:
+        head: Json = {"store": False}
+        if instructions:
+            head["instructions"] = instructions
+        if self.settings.max_output_tokens:
+            head["max_output_tokens"] = self.settings.max_output_tokens
+        if tools:
+            head["tools"] = [{"type": "function", **function(tool)} for tool in tools]
+            if not self.settings.parallel_calls:
+                head["parallel_tool_calls"] = False
+        return head
+
+    def request(self, head: Json, items: list[Raw], tool_choice: str) -> Json:
+        request = {**head, "input": items}
+        if tool_choice not in TOOL_CHOICES:
+            request["tool_choice"] = {"type": "function", "name": tool_choice}
+        elif tool_choice != "auto":
+            request["tool_choice"] = tool_choice
+        return request
+
+    def reply(self, reply: Reply, *, same_prefix: bool) -> list[Json]:
+        items = self._replayable(reply.native)
+        if not reply.native:
+            if reply.text:
+                items.append({"type": "message", "role": "assistant", "content": reply.text})
+            items += ({"type": "function_call"} for _ in reply.calls)
+        for item, call in zip(_of_type(items, "function_call"), reply.calls, strict=True):
+            item.update(call_id=call.id, name=call.name, arguments=call.arguments)
+        return items
+
+    def _replayable(self, native: list[Json]) -> list[Json]:
+        items: list[Json] = []
+        orphaned = False
+        for item in native:
+            item = {key: value for key, value in item.items() if value is not None}
+            if item["type"] == "reasoning":
+                # With nothing but an id, it names an item that the provider was told not to keep.
+                whole = item.get("encrypted_content") or item.get("content")
+                orphaned = not (whole or self.settings.options.get("store"))
+                if orphaned:
+                    continue
+            elif orphaned:
+                # Its id would make the provider look for the reasoning that went before it.
+                item.pop("id", None)
+                if item["type"] == "message":
+                    item["content"] = _text([item])
+            items.append(item)
+        # Reasoning that led to nothing, as when the reply was cut off, is refused.
+        while items and items[-1]["type"] == "reasoning":
+            items.pop()
+        return items
+
+    def results(self, results: Sequence[ToolResult]) -> list[Json]:
+        return [
+            {"type": "function_call_output", "call_id": result.id, "output": _output(result)}
+            for result in results
+        ]
+
+    def assembler(self, listener: Listener) -> Assembler:
+        return _Events(listener)
+
+    def parse(self, body: Json) -> Reply:
+        status, usage = body.get("status") or "completed", body.get("usage")
+        if status not in ("completed", "incomplete"):
+            raise reported(body.get("error") or {"message": f"the response is {status}"})
+        items = body["output"]
+        reason = (body.get("incomplete_details") or {}).get("reason") or status
+        refusal = "".join(part["refusal"] for part in _parts(items, "refusal"))
+        if refusal or reason == "content_filter":
+            finish = Finish.REFUSED
+        elif status == "incomplete" or any(item.get("status") == "incomplete" for item in items):
+            finish = Finish.LENGTH
+        else:
+            finish = Finish.DONE
+        return Reply(
+            text=refusal or _text(items),
+            calls=[
+                ToolCall(
+                    item.get("call_id") or "",
+                    item.get("name") or "",
+                    arguments_text(item.get("arguments")),
+                )
+                for item in _of_type(items, "function_call")
+            ],
+            finish=finish,
+            finish_reason=reason,
+            usage=Usage(
+                count(usage, "input_tokens"),
+                count(usage, "output_tokens"),
+                cache_read_tokens=count(usage, "input_tokens_details", "cached_tokens"),
+                cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
+                reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
+            ),
+            native=items,
+        )
+
+
+def _of_type(items: list[Json], kind: str) -> list[Json]:
+    return [item for item in items if item["type"] == kind]
+
+
+def _parts(items: list[Json], kind: str) -> list[Json]:
+    messages = _of_type(items, "message")
+    return [part for message in messages for part in _of_type(message["content"], kind)]
+
+
+def _text(items: list[Json]) -> str:
+    return "".join(part["text"] for part in _parts(items, "output_text"))
+
+
+def _output(result: ToolResult) -> str | list[Json]:
+    if not result.images:
+        return result.text
+    images = ({"type": "input_image", "image_url": image.url} for image in result.images)
+    return [{"type": "input_text", "text": result.text}, *images]
+
+
+class _Events(Assembler):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(listener)
+        self._done: list[tuple[int, Json]] = []
+        self._response: Json | None = None
+
+    def feed(self, event: Json) -> None:
+        match event.get("type"):
+            case "response.output_text.delta":
+                self.listener.text(event["delta"])
+            case "response.output_item.added" if event["item"]["type"] == "function_call":
+                self.listener.tool_named(event["item"].get("name") or "")
+            case "response.output_item.done":
+                self._done.append((event.get("output_index") or 0, event["item"]))
+            case "response.completed" | "response.incomplete" | "response.failed":
+                status = event["type"].removeprefix("response.")
+                self._response = {"status": status, **event["response"]}
+            case "error":
+                raise reported(event)
+
+    def body(self) -> Json | None:
+        if self._response is None:
+            return None
+        done = [item for _, item in sorted(self._done, key=lambda pair: pair[0])]
+        listed = self._response.get("output") or []
+        # An item that was cut off is never done, and shows in the closing event alone.
+        return {**self._response, "output": listed if len(listed) > len(done) else done}
