@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import Raw
 
+from toolcell import Dialect
 from toolcell_orchestrator.messages import (
     Finish,
     Json,
@@ -40,7 +41,7 @@ class AnthropicMessages(Wire):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self.dialect = "anthropic_strict" if settings.strict else "anthropic"
+        self.dialect = Dialect.ANTHROPIC_STRICT if settings.strict else Dialect.ANTHROPIC
 
     def head(self, instructions: str, tools: Sequence[ToolSpec]) -> Json:
         settings = self.settings

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import Raw
 
+from toolcell import Dialect
 from toolcell_orchestrator.messages import Json, Reply, ToolResult, ToolSpec, to_json
 from toolcell_orchestrator.settings import ModelSettings
 
@@ -39,7 +40,7 @@ class Assembler(ABC):
 
 class Wire(ABC):
     path: str
-    dialect: str
+    dialect: Dialect
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from toolcell import ConfigError
+from toolcell import ConfigError, Dialect
 from toolcell_orchestrator.errors import ModelError
 from toolcell_orchestrator.messages import (
     Finish,
@@ -44,7 +44,7 @@ class OpenAIChat(Wire):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self.dialect = "openai_strict" if settings.strict else "openai"
+        self.dialect = Dialect.OPENAI_STRICT if settings.strict else Dialect.OPENAI
 
     def head(self, instructions: str, tools: Sequence[ToolSpec]) -> Json:
         settings = self.settings

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
+from toolcell import Dialect
 from toolcell_orchestrator.errors import reported
 from toolcell_orchestrator.messages import (
     Finish,
@@ -31,7 +32,7 @@ class OpenAIResponses(Wire):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self.dialect = "openai_strict" if settings.strict else "openai"
+        self.dialect = Dialect.OPENAI_STRICT if settings.strict else Dialect.OPENAI
 
     def head(self, instructions: str, tools: Sequence[ToolSpec]) -> Json:
         head: Json = {"store": False}

@@ -1,0 +1,94 @@
+"""The OpenTelemetry GenAI spans. Token counts are on `chat` spans alone, so that sums are right."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from toolcell.telemetry import capture_content
+from toolcell_orchestrator.errors import ModelError
+from toolcell_orchestrator.messages import Json, Message, Reply, Results, UserMessage, to_json
+from toolcell_orchestrator.transcript import Transcript
+
+_tracer = trace.get_tracer("toolcell.orchestrator")
+
+
+@contextmanager
+def operation(
+    name: str,
+    subject: str,
+    attributes: Mapping[str, str | int | bool | None],
+    kind: SpanKind = SpanKind.INTERNAL,
+) -> Iterator[Span]:
+    known = {key: value for key, value in attributes.items() if value not in (None, "")}
+    with _tracer.start_as_current_span(
+        f"{name} {subject}",
+        kind=kind,
+        attributes={"gen_ai.operation.name": name, **known},  # type: ignore[dict-item]
+        # A provider's error can quote the prompt.
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        try:
+            yield span
+        except BaseException as error:
+            status = error.status if isinstance(error, ModelError) else None
+            mark_failed(span, str(status or type(error).__name__))
+            raise
+
+
+def mark_failed(span: Span, error_type: str) -> None:
+    span.set_attribute("error.type", error_type)
+    span.set_status(StatusCode.ERROR)
+
+
+def wants_content(span: Span) -> bool:
+    return span.is_recording() and capture_content()
+
+
+def describe_chat(span: Span, transcript: Transcript, reply: Reply) -> None:
+    usage = reply.usage
+    attributes: Json = {
+        "gen_ai.response.id": reply.response_id,
+        "gen_ai.response.model": reply.response_model,
+        "gen_ai.response.finish_reasons": [reply.finish_reason or reply.finish.value],
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+    }
+    if wants_content(span):
+        tools = [
+            {"type": "function", "name": t.name, "description": t.description}
+            for t in transcript.tools
+        ]
+        output = {**_message(reply), "finish_reason": reply.finish_reason}
+        attributes |= {
+            "gen_ai.system_instructions": to_json(_text(transcript.instructions)),
+            "gen_ai.tool.definitions": to_json(tools),
+            "gen_ai.input.messages": to_json([_message(m) for m in transcript.messages]),
+            "gen_ai.output.messages": to_json([output]),
+        }
+    span.set_attributes({key: value for key, value in attributes.items() if value})
+
+
+def _text(text: str) -> list[Json]:
+    return [{"type": "text", "content": text}] if text else []
+
+
+def _message(message: Message) -> Json:
+    parts: Iterable[Json]
+    match message:
+        case UserMessage():
+            return {"role": "user", "parts": _text(message.text)}
+        case Reply():
+            parts = (
+                {"type": "tool_call", "id": c.id, "name": c.name, "arguments": c.arguments}
+                for c in message.calls
+            )
+            return {"role": "assistant", "parts": [*_text(message.text), *parts]}
+        case Results(results):
+            parts = ({"type": "tool_call_response", "id": r.id, "response": r.text} for r in results)
+            return {"role": "tool", "parts": list(parts)}
