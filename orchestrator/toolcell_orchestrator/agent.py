@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 import httpx2
 
 from toolcell import AsyncClient
-from toolcell_orchestrator.conversation import Conversation, Workspace
+from toolcell_orchestrator.conversation import Conversation, Lasting, Workspace
 from toolcell_orchestrator.errors import ConversationError
 from toolcell_orchestrator.events import Event, RunResult
 from toolcell_orchestrator.loop import Run, Team
@@ -108,7 +108,7 @@ class AsyncAgent:
     ) -> RunResult[T]:
         if prompt is not None and not prompt.strip():
             raise ConversationError("The prompt is empty.")
-        lasting = conversation is not None
+        lasting = conversation is not None and prompt is not None
         if isinstance(conversation, str):
             conversation = await self.conversation(conversation)
         conversation = conversation or Conversation()
@@ -124,7 +124,9 @@ class AsyncAgent:
         except ValueError as error:
             raise ConversationError(str(error)) from None
 
-        run = Run(self._team, self.client, conversation, emit, lasting=lasting, output=output)
+        if lasting and not conversation.lasting:
+            conversation.add(Lasting())
+        run = Run(self._team, self.client, conversation, emit, output=output)
         conversation.running = True
         try:
             return await run.execute(well_formed(prompt), facts)

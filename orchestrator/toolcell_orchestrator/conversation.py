@@ -54,7 +54,11 @@ class Category(msgspec.Struct, tag="category"):
     name: str
 
 
-Entry = UserMessage | Reply | ToolResult | Fact | Segment | Workspace | Category
+class Lasting(msgspec.Struct, tag="lasting"):
+    """The conversation is meant to go on after the answer, unlike a single question's."""
+
+
+Entry = UserMessage | Reply | ToolResult | Fact | Segment | Workspace | Category | Lasting
 _ENTRY = msgspec.json.Decoder(Entry)
 
 
@@ -64,6 +68,7 @@ class Conversation:
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
         self.stored = False
+        self.lasting = False
         self.messages: list[Message] = []
         self.facts: dict[str, str] = {}
         self.segment = 0
@@ -156,6 +161,8 @@ class Conversation:
                 self.segment += 1
             case Workspace():
                 self.workspace_id = entry.id
+            case Lasting():
+                self.lasting = True
             case Category(name):
                 self.categories = [*(c for c in self.categories if c != name), name]
 

@@ -76,13 +76,11 @@ class Run(Generic[T]):
         conversation: Conversation,
         emit: Callable[[Event], None],
         *,
-        lasting: bool,
         output: type[T] | None = None,
         parent: Budget | None = None,
     ) -> None:
-        """`lasting` says that the conversation may go on after this run."""
         self._team, self._client, self._conversation = team, client, conversation
-        self._emit, self._lasting = emit, lasting
+        self._emit = emit
         self._settings = settings = team.settings
         self._answer_type = AnswerType(output) if output is not None else None
         self._answer_tool = ""
@@ -142,7 +140,7 @@ class Run(Generic[T]):
         await toolbox.open(self._asker.model.wire.dialect)
         for team in self._team.delegates:
             toolbox.add(own_tools.delegate(team.settings, partial(self._delegate, team)))
-        if self._lasting:
+        if self._conversation.lasting:
             toolbox.add(own_tools.remember(self._conversation, self._settings.context_tokens))
         if self._answer_type:
             self._answer_tool = toolbox.add(own_tools.final_answer(self._answer_type))
@@ -154,7 +152,7 @@ class Run(Generic[T]):
         self._toolbox.close()
         conversation.stored |= paused
         await conversation.save(self._client)
-        if conversation.workspace_id and not (paused or self._lasting):
+        if conversation.workspace_id and not (paused or conversation.lasting):
             # If this fails, its idle limit ends it.
             with suppress(RpcError):
                 await self._client.close_workspace(conversation.workspace_id)
@@ -262,7 +260,7 @@ class Run(Generic[T]):
             conversation = Conversation()
             conversation.id = call.request_id
         run: Run[None] = Run(
-            team, self._client, conversation, self._emit, lasting=False, parent=self._budget
+            team, self._client, conversation, self._emit, parent=self._budget
         )
         try:
             result = await run.execute(None if conversation.messages else task, {})

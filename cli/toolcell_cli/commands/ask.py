@@ -1,0 +1,42 @@
+import shlex
+import sys
+from typing import Any
+
+import click
+
+from toolcell_cli.output import json_option, print_json
+from toolcell_cli.talking import agent_options, explain_stop, open_session
+
+_PAUSED = 3
+
+
+@click.command()
+@click.argument("words", metavar="QUESTION", nargs=-1)
+@agent_options
+@json_option
+def command(words: tuple[str, ...], conversation: str | None, as_json: bool, **options: Any) -> None:
+    """Ask a model, which can call your tools.
+
+    QUESTION "-" is read from stdin. With --conversation and no QUESTION, a run that was paused or
+    killed goes on. Exits with 3 if a call waits for approval, and with 1 if there is no answer.
+    """
+    question = " ".join(words) if words else None
+    if question == "-":
+        try:
+            question = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").strip()
+        except UnicodeDecodeError:
+            raise click.ClickException("The question on stdin is not UTF-8 text.") from None
+    if question is None and conversation is None:
+        raise click.UsageError("Give a question, or --conversation to go on with one.")
+
+    with open_session(**options) as session:
+        result = session.answer(question, conversation, quiet=as_json)
+    if as_json:
+        import msgspec
+
+        usage = msgspec.structs.asdict(result.usage)
+        print_json(msgspec.to_builtins(result) | {"usage": usage})
+    if not result.completed:
+        stored = shlex.quote(result.conversation_id)
+        explain_stop(result, f"the same options and no question: toolcell ask --conversation {stored}")
+        sys.exit(_PAUSED if result.pending else 1)

@@ -1,0 +1,194 @@
+"""What `ask` and `chat` share: their options, a run shown live, and approval on the spot."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from toolcell_cli.output import plain
+
+if TYPE_CHECKING:
+    from toolcell_orchestrator import Agent, Conversation, Event, PendingApproval, RunResult
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LINE_CHARS = 200
+_OPTIONS = (
+    click.option(
+        "--model",
+        metavar="API:NAME",
+        help="openai:NAME, openai-chat:NAME or anthropic:NAME. Default: TOOLCELL_MODEL.",
+    ),
+    click.option("--base-url", metavar="URL", help="Default: TOOLCELL_BASE_URL, or the provider's."),
+    click.option("--agent", "name", metavar="NAME", help="Use [agents.NAME] from toolcell.toml."),
+    click.option("--tools", metavar="A,B", help="The tools to offer. Default: all of yours."),
+    click.option("--instructions", metavar="TEXT", help="Replace the system prompt."),
+    click.option("--conversation", metavar="ID", help="Store under this id, or go on with it."),
+    click.option("--workspace", is_flag=True, help="Keep run_python's state between calls."),
+    click.option("--react", is_flag=True, help="For a model that cannot call tools natively."),
+    click.option("--max-turns", type=int, metavar="N", help="Model turns a question. Default 25."),
+    click.option("--context-tokens", type=int, metavar="N", help="The model's window."),
+    click.option("--no-stream", is_flag=True, help="Ask for each reply whole."),
+)
+
+
+def agent_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def open_session(
+    name: str | None,
+    tools: str | None,
+    workspace: bool,
+    react: bool,
+    no_stream: bool,
+    **settings: Any,
+) -> Iterator["Session"]:
+    import os
+
+    from toolcell.telemetry import reporting
+    from toolcell_cli.connection import runtime_address
+    from toolcell_orchestrator import Agent, ConversationError, ModelError
+    from toolcell_orchestrator.settings import agent_settings, named_settings
+
+    if tools is not None:
+        settings["tools"] = [tool.strip() for tool in tools.split(",") if tool.strip()]
+    settings["workspace"] = "run_python" if workspace else None
+    settings["react"] = react or None
+    settings["stream"] = False if no_stream else None
+    if name:
+        checked = named_settings(name, None, **settings)
+    else:
+        settings["base_url"] = settings["base_url"] or os.environ.get("TOOLCELL_BASE_URL") or None
+        checked = agent_settings(settings, "toolcell")
+    try:
+        with (
+            runtime_address() as address,
+            reporting(address, "toolcell-orchestrator"),
+            Agent(checked, address=address) as agent,
+        ):
+            yield Session(agent, address)
+    except (ConversationError, ModelError) as error:
+        raise click.ClickException(plain(str(error))) from None
+
+
+class Session:
+    def __init__(self, agent: "Agent", address: str) -> None:
+        self.agent, self._address = agent, address
+        self._mid_line = False
+
+    def answer(
+        self, prompt: str | None, conversation: "Conversation | str | None", *, quiet: bool = False
+    ) -> "RunResult[Any]":
+        """Runs until the model answers, or until a call waits that the user does not decide on."""
+        # A pipe cannot take back the text of a turn that is retried, so it gets the answer alone.
+        live = sys.stdout.isatty() and not quiet
+        while True:
+            result = self._show(prompt, conversation, live)
+            if not (result.pending and sys.stdin.isatty() and self._review(result.pending)):
+                break
+            prompt, conversation = None, conversation or result.conversation_id
+        said = live and result.turns and result.stop_reason != "REFUSED"
+        if result.text and not (said or quiet):
+            click.echo(plain(result.text))
+        return result
+
+    def _show(
+        self, prompt: str | None, conversation: "Conversation | str | None", live: bool
+    ) -> "RunResult[Any]":
+        from toolcell_orchestrator import RunResult, TextDelta
+
+        try:
+            with closing(self.agent.stream(prompt, conversation=conversation)) as events:
+                for event in events:
+                    if isinstance(event, RunResult):
+                        return event
+                    if not isinstance(event, TextDelta):
+                        self._note(event)
+                    elif live and event.text and event.agent == self.agent.settings.name:
+                        click.echo(plain(event.text), nl=False)
+                        self._mid_line = not event.text.endswith("\n")
+        finally:
+            self._end_line()
+        raise AssertionError("A stream ends with its result.")
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            click.echo()
+        self._mid_line = False
+
+    def _note(self, event: "Event") -> None:
+        from toolcell_orchestrator import Compacted, Retrying, ToolFinished, ToolStarted
+        from toolcell_orchestrator.shortening import clip
+
+        match event:
+            case ToolStarted():
+                line, colour = f"→ {event.tool} {event.arguments}", "cyan"
+            case ToolFinished():
+                line = f"← {event.tool} {event.text}"
+                colour = "green" if event.outcome == "OK" else "red"
+            case Retrying():
+                line, colour = f"! {event.reason}; asking {event.model} again", "yellow"
+            case Compacted():
+                line, colour = "· Earlier turns were summarised.", "yellow"
+            case _:
+                return
+        speaker = "" if event.agent == self.agent.settings.name else f"  [{event.agent}] "
+        self._end_line()
+        line = plain(clip(line, _LINE_CHARS)).replace("\n", " ")
+        click.secho(speaker + line, fg=colour, err=True)
+
+    def _review(self, waiting: list["PendingApproval"]) -> bool:
+        """Asks the user about each call. Returns whether none waits any more.
+
+        The approver's credential stays in this client: the agent's never has it.
+        """
+        import grpc
+
+        from toolcell import Client, RpcError
+        from toolcell.v1 import approvals_pb2 as api
+        from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
+        from toolcell_cli.connection import operator_token
+        from toolcell_cli.review import print_pending
+
+        with Client(self._address, token=operator_token()) as operator:
+            approvals = operator.service(ApprovalsStub)
+            for call_id in (pending.call_id for pending in waiting):
+                try:
+                    print_pending(approvals.GetApproval(api.GetApprovalRequest(call_id=call_id)).call)
+                    _discard_typed_ahead()
+                    choices = click.Choice(["yes", "no", "later", "y", "n"], case_sensitive=False)
+                    question = "Run this call? (yes, no, later)"
+                    choice = click.prompt(question, "later", type=choices, show_choices=False, err=True)
+                    if choice == "later":
+                        return False
+                    if choice in ("yes", "y"):
+                        approvals.ApproveCall(api.ApproveCallRequest(call_id=call_id))
+                    else:
+                        approvals.DenyCall(api.DenyCallRequest(call_id=call_id))
+                except RpcError as error:
+                    # Someone else has decided in the meantime.
+                    if error.code is not grpc.StatusCode.FAILED_PRECONDITION:
+                        click.echo(f"You cannot decide on this call: {plain(str(error))}", err=True)
+                        return False
+        return True
+
+
+def _discard_typed_ahead() -> None:
+    """What was typed before the call was shown is no answer to it."""
+    import termios
+
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
+def explain_stop(result: "RunResult[Any]", resume_with: str) -> None:
+    lines = [f"Stopped: {result.detail}"]
+    lines += (f"  toolcell approvals approve {pending.call_id}" for pending in result.pending)
+    if result.pending:
+        lines.append(f"Then go on with {resume_with}")
+    click.echo(plain("\n".join(lines)), err=True)
