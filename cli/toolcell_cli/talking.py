@@ -21,7 +21,9 @@ _OPTIONS = (
         metavar="API:NAME",
         help="openai:NAME, openai-chat:NAME or anthropic:NAME. Default: TOOLCELL_MODEL.",
     ),
-    click.option("--base-url", metavar="URL", help="Default: TOOLCELL_BASE_URL, or the provider's."),
+    click.option(
+        "--base-url", metavar="URL", help="Default: TOOLCELL_BASE_URL, or the provider's."
+    ),
     click.option("--agent", "name", metavar="NAME", help="Use [agents.NAME] from toolcell.toml."),
     click.option("--tools", metavar="A,B", help="The tools to offer. Default: all of yours."),
     click.option("--instructions", metavar="TEXT", help="Replace the system prompt."),
@@ -160,11 +162,15 @@ class Session:
             approvals = operator.service(ApprovalsStub)
             for call_id in (pending.call_id for pending in waiting):
                 try:
-                    print_pending(approvals.GetApproval(api.GetApprovalRequest(call_id=call_id)).call)
+                    print_pending(
+                        approvals.GetApproval(api.GetApprovalRequest(call_id=call_id)).call
+                    )
                     _discard_typed_ahead()
                     choices = click.Choice(["yes", "no", "later", "y", "n"], case_sensitive=False)
                     question = "Run this call? (yes, no, later)"
-                    choice = click.prompt(question, "later", type=choices, show_choices=False, err=True)
+                    choice = click.prompt(
+                        question, "later", type=choices, show_choices=False, err=True
+                    )
                     if choice == "later":
                         return False
                     if choice in ("yes", "y"):

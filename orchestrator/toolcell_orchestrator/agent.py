@@ -120,7 +120,9 @@ class AsyncAgent:
             raise ConversationError("A conversation takes one run at a time.")
         facts = well_formed({str(key): str(value) for key, value in (facts or {}).items()})
         try:
-            check_facts({**conversation.facts, **facts} if facts else {}, self.settings.context_tokens)
+            check_facts(
+                {**conversation.facts, **facts} if facts else {}, self.settings.context_tokens
+            )
         except ValueError as error:
             raise ConversationError(str(error)) from None
 

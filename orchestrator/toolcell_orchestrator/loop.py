@@ -236,6 +236,7 @@ class Run(Generic[T]):
     def _conclusion(self) -> _Ending | None:
         """Reads the end of the history, so that a finished run that is resumed ends the same."""
         last, answer_type = self._conversation.messages[-1], self._answer_type
+        output: T | None
         for call, result in self._last_step():
             if answer_type and call.name == self._answer_tool and not result.failed:
                 output = answer_type.from_arguments(call.arguments)
@@ -259,9 +260,7 @@ class Run(Generic[T]):
         else:
             conversation = Conversation()
             conversation.id = call.request_id
-        run: Run[None] = Run(
-            team, self._client, conversation, self._emit, parent=self._budget
-        )
+        run: Run[None] = Run(team, self._client, conversation, self._emit, parent=self._budget)
         try:
             result = await run.execute(None if conversation.messages else task, {})
         except (ModelError, ConfigError) as error:

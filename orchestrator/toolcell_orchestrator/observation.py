@@ -40,7 +40,7 @@ def report(call: Call, tool: Tool | None) -> str:
 
 def images(call: Call) -> list[Image]:
     """The first few files that are images by their content, whatever they are named."""
-    found = []
+    found: list[Image] = []
     for data in call.files.values():
         kind = next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
         if data[:4] == b"RIFF" and data[8:12] == b"WEBP":

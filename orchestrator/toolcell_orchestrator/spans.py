@@ -25,7 +25,7 @@ def operation(
     with _tracer.start_as_current_span(
         f"{name} {subject}",
         kind=kind,
-        attributes={"gen_ai.operation.name": name, **known},  # type: ignore[dict-item]
+        attributes={"gen_ai.operation.name": name, **known},
         # A provider's error can quote the prompt.
         record_exception=False,
         set_status_on_exception=False,
@@ -90,5 +90,7 @@ def _message(message: Message) -> Json:
             )
             return {"role": "assistant", "parts": [*_text(message.text), *parts]}
         case Results(results):
-            parts = ({"type": "tool_call_response", "id": r.id, "response": r.text} for r in results)
+            parts = (
+                {"type": "tool_call_response", "id": r.id, "response": r.text} for r in results
+            )
             return {"role": "tool", "parts": list(parts)}

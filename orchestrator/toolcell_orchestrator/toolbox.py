@@ -68,9 +68,8 @@ class Toolbox:
             names = served if self._settings.tools is None else self._settings.tools
             for name in [*names, *filter(None, [self._settings.workspace])]:
                 if name not in served:
-                    raise ConfigError(
-                        f"No tool named {name!r} is served to this caller.{_nearest(name, [*served])}"
-                    )
+                    hint = _nearest(name, [*served])
+                    raise ConfigError(f"No tool named {name!r} is served to this caller.{hint}")
             self._listings[dialect] = {name: served[name] for name in names}
         return self._listings[dialect]
 
@@ -167,9 +166,9 @@ class Toolbox:
         except ValueError as error:
             return failure(call, "INVALID_ARGUMENTS", clip(str(error), self._result_chars)), None
         except RpcError as error:
-            if call.workspace_id and error.code is grpc.StatusCode.NOT_FOUND:
-                self._conversation.add(Workspace(""))
             return failure(call, error.code.name, clip(str(error), self._result_chars)), None
+        if call.workspace_id and _workspace_is_gone(ran):
+            self._conversation.add(Workspace(""))
         if ran.outcome is Outcome.PENDING_APPROVAL:
             return [PendingApproval(ran.call_id, call.name, call.arguments, ran.error or "")], ran
         return self._observe(call, ran), ran
@@ -228,6 +227,11 @@ class Toolbox:
                     self._record(call, self._observe(call, ran), ran)
                 else:
                     self._record(call, failure(call, "CANCELLED", why), ran)
+
+
+def _workspace_is_gone(ran: Call) -> bool:
+    """It was gone already, or this call ended it. The model's next call opens another."""
+    return ran.limit == "workspace" or "The workspace is gone" in (ran.error or "")
 
 
 def _nearest(name: str, names: list[str]) -> str:

@@ -50,10 +50,14 @@ def _chat(body):
             continue
         if due:
             yield f"calls {due} have no result"
-        if message.get("tool_calls") == [] or not (message.get("tool_calls") or message["content"] is not None):
+        if message.get("tool_calls") == [] or not (
+            message.get("tool_calls") or message["content"] is not None
+        ):
             yield "an assistant message is empty"
         for call in message.get("tool_calls", ()):
-            yield from _call(call["id"], call["function"]["name"], call["function"]["arguments"], seen)
+            yield from _call(
+                call["id"], call["function"]["name"], call["function"]["arguments"], seen
+            )
             due.append(call["id"])
     if due:
         yield f"calls {due} have no result"
@@ -73,7 +77,9 @@ def _responses(body):
                 if not due or item["call_id"] != due.pop(0):
                     yield "an output answers no call"
             case "reasoning":
-                if not (item.get("encrypted_content") or item.get("content") or body.get("store", True)):
+                if not (
+                    item.get("encrypted_content") or item.get("content") or body.get("store", True)
+                ):
                     yield f"item {item.get('id')} not found"
                 if following.get("role") == "user":
                     yield "a reasoning item lacks its following item"
@@ -88,7 +94,10 @@ def _responses(body):
 def _messages(body):
     seen, due = set(), []
     for tool in body.get("tools", ()):
-        if tool["input_schema"].keys() & {"oneOf", "anyOf", "allOf"} or tool["input_schema"].get("type") != "object":
+        if (
+            tool["input_schema"].keys() & {"oneOf", "anyOf", "allOf"}
+            or tool["input_schema"].get("type") != "object"
+        ):
             yield f"the schema of {tool['name']} is not a plain object"
     if body["messages"][0]["role"] != "user":
         yield "the first message is not the user's"
@@ -108,11 +117,13 @@ def _messages(body):
                 if not re.fullmatch(r"[A-Za-z0-9_-]+", block["id"]):
                     yield f"id {block['id']!r} is illegal"
                 due.append(block["id"])
-            if block.get("is_error") and not (isinstance(block["content"], str) and block["content"]):
+            if block.get("is_error") and not (
+                isinstance(block["content"], str) and block["content"]
+            ):
                 yield "an error needs text and nothing else"
             # Signatures of another length were not made by the scripted model.
-            if block["type"] == "thinking" and len(block["signature"]) == 16:
-                if block["signature"] != signature(body, body["messages"][:position]):
-                    yield "a thinking block's prefix has changed"
+            ours = block["type"] == "thinking" and len(block["signature"]) == 16
+            if ours and block["signature"] != signature(body, body["messages"][:position]):
+                yield "a thinking block's prefix has changed"
     if due:
         yield f"calls {due} have no result"

@@ -194,7 +194,11 @@ class _Handler(BaseHTTPRequestHandler):
         kind = "application/json" if isinstance(body, dict) else "text/event-stream"
         data = (json.dumps(body) if isinstance(body, dict) else _sse(body)).encode()
         self.send_response(status)
-        for name, value in {"content-type": kind, "content-length": len(data), **(headers or {})}.items():
+        for name, value in {
+            "content-type": kind,
+            "content-length": len(data),
+            **(headers or {}),
+        }.items():
             self.send_header(name, str(value))
         self.end_headers()
         opening, wait = pause
@@ -233,7 +237,11 @@ def _chat(say, request):
     message = {"role": "assistant", "content": say.text or None, **thought}
     deltas = [{"role": "assistant", **thought}, *({"content": h} for h in _halves(say.text))]
     for index, c in enumerate(say.calls):
-        whole = {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        whole = {
+            "id": c.id,
+            "type": "function",
+            "function": {"name": c.name, "arguments": c.arguments},
+        }
         message.setdefault("tool_calls", []).append(whole)
         pieces = [{**whole, "function": {"name": c.name, "arguments": ""}}]
         pieces += ({"function": {"arguments": half}} for half in _halves(c.arguments))
@@ -255,7 +263,9 @@ def _responses(say, request):
         items.append({"type": "reasoning", "summary": [], "encrypted_content": "sealed"})
     if say.text:
         content = [{"type": "output_text", "text": say.text, "annotations": []}]
-        items.append({"type": "message", "role": "assistant", "status": "completed", "content": content})
+        items.append(
+            {"type": "message", "role": "assistant", "status": "completed", "content": content}
+        )
     items += (
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
         for c in say.calls
@@ -266,7 +276,10 @@ def _responses(say, request):
         place = {"output_index": index, "item_id": item["id"], "content_index": 0}
         events.append({"type": "response.output_item.added", **place, "item": item})
         if item["type"] == "message":
-            events += ({"type": "response.output_text.delta", **place, "delta": h} for h in _halves(say.text))
+            events += (
+                {"type": "response.output_text.delta", **place, "delta": h}
+                for h in _halves(say.text)
+            )
         events.append({"type": "response.output_item.done", **place, "item": item})
     status = "incomplete" if say.cut_off else "completed"
     body = {
@@ -288,7 +301,10 @@ def _responses(say, request):
             "output_tokens_details": {"reasoning_tokens": 0},
         },
     }
-    created = {"type": "response.created", "response": {**body, "status": "in_progress", "output": []}}
+    created = {
+        "type": "response.created",
+        "response": {**body, "status": "in_progress", "output": []},
+    }
     closing = [{"type": f"response.{status}", "response": body}]
     return body, *_split([created, *events], '"function_call"'), closing
 
@@ -322,7 +338,9 @@ def _messages(say, request):
     }
     events = [{"type": "message_start", "message": {**body, "content": [], "stop_reason": None}}]
     for index, (whole, blank, deltas) in enumerate(blocks):
-        events.append({"type": "content_block_start", "index": index, "content_block": whole | blank})
+        events.append(
+            {"type": "content_block_start", "index": index, "content_block": whole | blank}
+        )
         events += ({"type": "content_block_delta", "index": index, "delta": d} for d in deltas)
         events.append({"type": "content_block_stop", "index": index})
     closing = [

@@ -14,7 +14,9 @@ _PAUSED = 3
 @click.argument("words", metavar="QUESTION", nargs=-1)
 @agent_options
 @json_option
-def command(words: tuple[str, ...], conversation: str | None, as_json: bool, **options: Any) -> None:
+def command(
+    words: tuple[str, ...], conversation: str | None, as_json: bool, **options: Any
+) -> None:
     """Ask a model, which can call your tools.
 
     QUESTION "-" is read from stdin. With --conversation and no QUESTION, a run that was paused or
@@ -38,5 +40,7 @@ def command(words: tuple[str, ...], conversation: str | None, as_json: bool, **o
         print_json(msgspec.to_builtins(result) | {"usage": usage})
     if not result.completed:
         stored = shlex.quote(result.conversation_id)
-        explain_stop(result, f"the same options and no question: toolcell ask --conversation {stored}")
+        explain_stop(
+            result, f"the same options and no question: toolcell ask --conversation {stored}"
+        )
         sys.exit(_PAUSED if result.pending else 1)

@@ -89,7 +89,7 @@ class OpenAIChat(Wire):
         return {"stop": [text]}
 
     def reply(self, reply: Reply, *, same_prefix: bool) -> list[Json]:
-        message = _replayed(reply.native[0]) if reply.native else {"content": reply.text or None}
+        message = _replayed(reply.native[0] if reply.native else {"content": reply.text or None})
         natives = message.pop("tool_calls", None) or [{}] * len(reply.calls)
         if reply.calls:
             message["tool_calls"] = [
