@@ -1,6 +1,24 @@
 """Single-use containers, started before the call."""
 
 from toolcell_runtime.sandbox.config import SandboxConfig
+from toolcell_runtime.sandbox.folders import check_folder
+from toolcell_runtime.sandbox.lane import PoolStatus, ToolStatus
+from toolcell_runtime.sandbox.opening import open_pool
+from toolcell_runtime.sandbox.pool import Pool
+from toolcell_runtime.sandbox.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import BrokenTool, Ending, Job, Spec, Tunnel
 
-__all__ = ["BrokenTool", "Ending", "Job", "SandboxConfig", "Spec", "Tunnel"]
+__all__ = [
+    "BrokenTool",
+    "Ending",
+    "Job",
+    "Pool",
+    "PoolStatus",
+    "Sandbox",
+    "SandboxConfig",
+    "Spec",
+    "ToolStatus",
+    "Tunnel",
+    "check_folder",
+    "open_pool",
+]

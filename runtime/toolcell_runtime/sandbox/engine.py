@@ -41,7 +41,7 @@ class Container(Protocol):
 
     id: str
     settings: Mapping[str, object]
-    """Added to the supervisor's SETUP frame: see toolcell_images.guest.supervisor."""
+    """Added to the SETUP frame. `process_rlimit` makes the supervisor set RLIMIT_NPROC."""
 
     def write(self, data: bytes) -> None:
         """Queue whole frames for the supervisor's stdin. Does nothing once the stream has ended."""
@@ -74,7 +74,10 @@ class Engine(Protocol):
         """Raise EngineError, within a few seconds, unless the engine answers."""
 
     async def owners(self) -> Mapping[str, str]:
-        """The id of each container with this store's label, and the instance that started it."""
+        """The id of each container with this store's label, and the instance that started it.
+
+        The instance is "" for one of this instance's own whose start or removal failed.
+        """
 
     async def sweep(self, container_id: str) -> None:
         """Remove a container, if it still exists."""

@@ -69,7 +69,7 @@ def connect(endpoint: Endpoint | None = None, *, timeout: int = 60) -> "docker.A
         remedy = (
             "Add this user to the docker group, or use rootless Docker."
             if "Permission denied" in str(error)
-            else "Start it, install it (https://docs.docker.com/engine/install/) or set DOCKER_HOST."
+            else "Start it, install it (https://docs.docker.com/get-docker/) or set DOCKER_HOST."
         )
         raise SetupError(f"No Docker engine answers at {endpoint.host}. {remedy}") from error
     client.timeout = timeout

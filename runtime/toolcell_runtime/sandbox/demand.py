@@ -1,0 +1,52 @@
+"""Which tool the next warm container is worth most to. Pure: the time is passed in."""
+
+import math
+from collections import deque
+
+BURST = 8
+"""The first tool keeps this many warm unasked, if the cap allows: one model turn's calls."""
+
+_HALF_LIFE_SECONDS = 120
+# About how long a pool takes to refill, and so how much use its warm containers must cover.
+_REFILL_SECONDS = 2
+
+
+class Demand:
+    def __init__(self) -> None:
+        self._floor = 0
+        self._unasked = 0
+        self._prior = 0.0
+        self._uses = 0.0
+        self._peak = 0.0
+        self._at = 0.0
+        self._recent: deque[float] = deque(maxlen=4096)
+
+    def place(self, rank: int, min_warm: int) -> None:
+        """`rank` is the tool's place among those served, from 0."""
+        self._floor = min_warm
+        self._unasked = 1 if rank else BURST
+        # Any tool in recent use outranks one that was never called, but for the first.
+        self._prior = 1e-3 / rank if rank else 4.0
+
+    def record(self, now: float) -> None:
+        recent = self._recent
+        recent.append(now)
+        while recent[0] < now - _REFILL_SECONDS:
+            recent.popleft()
+        fade = self._fade(now)
+        self._uses = self._uses * fade + 1
+        self._peak = max(self._peak * fade, len(recent))
+        self._at = now
+
+    def worth(self, nth: int, now: float) -> float:
+        """The value of having an nth warm container. Zero if the tool has no use for it."""
+        if nth <= self._floor:
+            return math.inf
+        fade = self._fade(now)
+        if nth > max(self._unasked, round(self._peak * fade) + 1):
+            return 0.0
+        # A steep fall, so that a rare tool's first container beats a busy tool's tenth.
+        return (self._uses * fade + self._prior) / nth**2
+
+    def _fade(self, now: float) -> float:
+        return math.exp2(min(self._at - now, 0) / _HALF_LIFE_SECONDS)

@@ -1,0 +1,42 @@
+"""Which of the host's folders may be shown to a tool."""
+
+import os
+import stat
+from pathlib import Path
+
+from toolcell_runtime.errors import SetupError
+
+_KERNEL = (Path("/proc"), Path("/sys"), Path("/dev"))
+
+
+def check_folder(name: str, source: str, home: Path) -> Path:
+    """The folder's real path, or SetupError. Blocks for as long as listing all of it takes."""
+    folder, state = Path(source).resolve(), home.resolve()
+
+    def refuse(why: str) -> SetupError:
+        return SetupError(f"The folder {name!r} ({source}) cannot be granted: {why}")
+
+    if not folder.is_dir():
+        raise refuse("there is no such folder.")
+    if folder.is_relative_to(state) or state.is_relative_to(folder):
+        raise refuse(f"it overlaps Toolcell's own state in {state}. Grant a folder apart from it.")
+    if any(folder.is_relative_to(place) for place in _KERNEL):
+        raise refuse("it is the kernel's, not data.")
+    pending = [str(folder)]
+    while pending:
+        try:
+            with os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif not (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+                        # A read-only mount does not stop anyone writing to one of these.
+                        kind = "socket" if stat.S_ISSOCK(entry.stat().st_mode) else "pipe or device"
+                        raise refuse(f"it holds the {kind} {entry.path}, a way out of the sandbox.")
+        except FileNotFoundError:
+            continue
+        except PermissionError as error:
+            # What others can enter, the sandbox can, and it could hold anything.
+            if os.stat(error.filename).st_mode & stat.S_IXOTH:
+                raise refuse(f"{error.filename} cannot be listed, so cannot be checked.") from None
+    return folder

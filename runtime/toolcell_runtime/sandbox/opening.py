@@ -1,0 +1,68 @@
+"""A pool's whole life: check the engine, sweep up after the dead, and leave nothing behind."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from toolcell_runtime.sandbox.config import SandboxConfig
+from toolcell_runtime.sandbox.engine import Engine, EngineError
+from toolcell_runtime.sandbox.pool import Pool
+
+_log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 15
+
+LiveInstances = Callable[[], Awaitable[Container[str]]]
+
+
+@asynccontextmanager
+async def open_pool(
+    config: SandboxConfig,
+    home: Path,
+    *,
+    store_id: str,
+    instance_id: str,
+    live_instances: LiveInstances,
+) -> AsyncIterator[Pool]:
+    """Raises SetupError if the engine is missing, or cannot enforce a limit."""
+    engine = await _open_engine(config, home, store_id, instance_id)
+    pool = Pool(engine, config)
+    sweeper = asyncio.create_task(_keep_sweeping(engine, pool, instance_id, live_instances))
+    try:
+        yield pool
+    finally:
+        sweeper.cancel()
+        await pool.close()
+        try:
+            await engine.close()
+        except EngineError as error:
+            _log.warning("Sandboxes may be left for a later runtime to sweep: %s", error)
+
+
+async def _open_engine(
+    config: SandboxConfig, home: Path, store_id: str, instance_id: str
+) -> Engine:
+    from toolcell_runtime.sandbox.docker.engine import open_engine
+
+    return await open_engine(config, home, store_id, instance_id)
+
+
+async def _keep_sweeping(
+    engine: Engine, pool: Pool, instance_id: str, live_instances: LiveInstances
+) -> None:
+    while True:
+        try:
+            # Listed first: an instance holds its lease before it starts any container.
+            owners = await engine.owners()
+            if others := {name: owner for name, owner in owners.items() if owner != instance_id}:
+                live = await live_instances()
+                for name, owner in others.items():
+                    if owner not in live:
+                        await engine.sweep(name)
+        except EngineError:
+            await pool.health.check()
+        except Exception as error:
+            _log.warning("The sweep for dead runtimes' sandboxes will be tried again: %s", error)
+        await asyncio.sleep(_SWEEP_SECONDS)

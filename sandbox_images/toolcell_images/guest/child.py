@@ -1,0 +1,103 @@
+"""The worker as the supervisor sees it: a process, its pipes, and all that it starts."""
+
+from __future__ import annotations
+
+import _signal
+import os
+import sys
+
+from . import libc, worker
+from .meter import process_ids
+
+
+class Child:
+    def __init__(self, environment: dict[str, str], fresh_interpreter: bool) -> None:
+        requests, self.requests = os.pipe()
+        self.replies, replies = os.pipe()
+        self.stdout, stdout = os.pipe()
+        self.stderr, stderr = os.pipe()
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                _become_worker(requests, replies, stdout, stderr, environment, fresh_interpreter)
+            except BaseException:
+                sys.__excepthook__(*sys.exc_info())
+            finally:
+                os._exit(1)
+        for fd in (requests, replies, stdout, stderr):
+            os.close(fd)
+        for fd in (self.requests, self.replies, self.stdout, self.stderr):
+            os.set_blocking(fd, False)
+        self.exit_code: int | None = None
+        self.paused = False
+        self._residents: set[int] = set()
+
+    def reap(self) -> None:
+        """Collect every orphan, and note what became of the worker."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            if pid == self.pid:
+                self.paused = os.WIFSTOPPED(status)
+                if os.WIFEXITED(status):
+                    self.exit_code = os.WEXITSTATUS(status)
+                elif os.WIFSIGNALED(status):
+                    self.exit_code = 128 + os.WTERMSIG(status)
+
+    def kill(self) -> None:
+        """No process runs another instruction of its own after this, so nothing is waited for."""
+        _signal_process(-1, _signal.SIGKILL)
+
+    def pause(self) -> None:
+        """Stop the worker and what its imports started, and kill all that the call started."""
+        _signal_process(-1, _signal.SIGSTOP)
+        self._residents = self._residents or process_ids()
+        seen = set(self._residents)
+        while strays := process_ids() - seen:
+            for pid in strays:
+                _signal_process(pid, _signal.SIGKILL)
+            seen |= strays
+
+    def resume(self) -> None:
+        self.paused = False
+        _signal_process(-1, _signal.SIGCONT)
+
+
+def _signal_process(pid: int, number: int) -> None:
+    """From PID 1, -1 is every other process of the sandbox at once: no fork can outrun it."""
+    try:
+        os.kill(pid, number)
+    except ProcessLookupError:
+        return
+
+
+def _become_worker(
+    requests: int,
+    replies: int,
+    stdout: int,
+    stderr: int,
+    environment: dict[str, str],
+    fresh_interpreter: bool,
+) -> None:
+    # The channel is on 0 and 1, and must be gone before the process can be inspected.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+    os.dup2(requests, worker.REQUESTS)
+    os.dup2(replies, worker.REPLIES)
+    os.closerange(3, worker.REQUESTS)
+    os.setsid()
+    libc.set_dumpable(True)
+    if os.access("/proc/self/oom_score_adj", os.W_OK):
+        # So that the kernel takes the tool, and leaves the supervisor to report it.
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"1000")
+    if fresh_interpreter:
+        os.execve(sys.executable, [sys.executable, "-I", "-S", sys.argv[0], "worker"], environment)
+    os.environ.clear()
+    os.environ.update(environment)
+    worker.main()

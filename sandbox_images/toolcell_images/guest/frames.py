@@ -1,0 +1,112 @@
+"""The channel's wire format, shared by the runtime and the supervisor. No I/O.
+
+A frame is a kind (1 byte), a length (4 bytes, big-endian) and that many bytes. The runtime speaks
+first. What it sends may be marshalled, since the sandbox trusts it; what it receives never is.
+"""
+
+from __future__ import annotations
+
+from _struct import Struct
+
+# To the sandbox.
+SETUP = 1  # Marshalled settings. Once, first.
+CALL = 2  # A marshalled request. Answered by one END.
+STOP = 3  # Kill every process now.
+PING = 4
+CLOSE = 5  # Tunnel id. Deliver what is queued, then hang up. The id is free again.
+# From the sandbox.
+STDOUT = 16
+STDERR = 17
+END = 18  # REPORT, then the result or the error's text.
+PONG = 19
+OPEN = 20  # Tunnel id, port.
+RESET = 21  # Tunnel id. The tool takes no more bytes.
+# Both ways.
+FILE = 32  # A path, a zero byte, and the file's next bytes.
+DATA = 33  # Tunnel id, bytes. No more than the credit in hand.
+EOF = 34  # Tunnel id.
+CREDIT = 35  # Tunnel id, a count of bytes that were consumed.
+
+# Verdicts: how the call ended, as far as the sandbox can tell.
+RETURNED = 0
+FAILED = 1
+FAILED_FOR_NOW = 2
+EXITED = 3
+UNFIT_RESULT = 4
+LARGE_RESULT = 5
+STOPPED = 6  # The supervisor's word alone; the worker can give any of the others.
+
+# Bits for the limits that the call hit.
+HIT_TIME = 1
+HIT_CPU = 2
+HIT_MEMORY = 4
+HIT_PROCESSES = 8
+HIT_SCRATCH = 16
+HIT_FILES = 32
+
+HEADER = Struct("!BI")
+# Verdict, hits, whether another call can follow, exit code (or -1), CPU microseconds, peak bytes.
+REPORT = Struct("!BB?hQQ")
+ID = Struct("!I")
+ID_AND_NUMBER = Struct("!II")
+
+CHUNK_BYTES = 256 * 1024
+WINDOW_BYTES = 1024 * 1024
+MAX_OPEN_TUNNELS = 64
+
+
+class BadFrame(ValueError):
+    """The other side broke the protocol."""
+
+
+def encode(kind: int, payload: bytes = b"") -> bytes:
+    return HEADER.pack(kind, len(payload)) + payload
+
+
+class Decoder:
+    """Cuts a stream into frames, holding at most one unfinished frame."""
+
+    def __init__(self, max_payload: int = 2**32, header: Struct = HEADER) -> None:
+        self._max_payload = max_payload
+        self._header = header
+        self._held = bytearray()
+        self._needed = 0
+
+    def feed(self, data: bytes) -> list[tuple[int, bytes]]:
+        if self._held:
+            self._held += data
+            if len(self._held) < self._needed:
+                return []
+            data = bytes(self._held)
+            self._held.clear()
+        frames = []
+        header, start = self._header, 0
+        while True:
+            end = body = start + header.size
+            if body <= len(data):
+                kind, length = header.unpack_from(data, start)
+                if length > self._max_payload:
+                    raise BadFrame(f"a frame of {length:,} bytes")
+                end += length
+            if end > len(data):
+                break
+            frames.append((kind, data[body:end]))
+            start = end
+        self._held += data[start:]
+        self._needed = end - start
+        return frames
+
+
+class Window:
+    """The receiving half of a tunnel's flow control: when to give credit back."""
+
+    def __init__(self) -> None:
+        self._owed = 0
+
+    def consumed(self, count: int) -> int:
+        """The credit to send now, or 0 while it is not yet worth a frame."""
+        self._owed += count
+        if self._owed < CHUNK_BYTES:
+            return 0
+        credit, self._owed = self._owed, 0
+        return credit

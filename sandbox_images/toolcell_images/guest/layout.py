@@ -1,0 +1,7 @@
+"""Where things are in a sandbox. All that is writable shares one mount, and so one limit."""
+
+SCRATCH = "/tmp"
+WORK = "/tmp/work"
+PRIVATE = "/tmp/.toolcell"
+CODE = "/tmp/.toolcell/tool"
+DATA = "/data"

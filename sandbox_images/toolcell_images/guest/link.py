@@ -1,0 +1,62 @@
+"""The supervisor's end of the channel, and the descriptors that it waits on."""
+
+from __future__ import annotations
+
+import os
+import select
+
+from . import frames
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# A pipe's capacity. A larger buffer would be mapped and unmapped for each read.
+READ_BYTES = 65536
+
+
+class Link:
+    def __init__(self) -> None:
+        self.while_blocked: Callable[[], None] = lambda: None
+        self._decoder = frames.Decoder()
+        self._queued: list[bytes] = []
+        self._poll = select.poll()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        os.set_blocking(1, False)
+
+    def receive(self) -> list[tuple[int, bytes]]:
+        try:
+            data = os.read(0, READ_BYTES)
+        except BlockingIOError:
+            return []
+        if not data:
+            # The runtime is gone or done, and the kernel ends every process with PID 1.
+            os._exit(0)
+        return self._decoder.feed(data)
+
+    def send(self, kind: int, payload: bytes = b"") -> None:
+        self._queued.append(frames.encode(kind, payload))
+
+    def flush(self) -> None:
+        """One write for all that is queued, since each wakes three processes on its way."""
+        data = memoryview(b"".join(self._queued))
+        self._queued.clear()
+        while data:
+            try:
+                data = data[os.write(1, data) :]
+            except BlockingIOError:
+                select.select([], [1], [], 1)
+                self.while_blocked()
+
+    def watch(self, fd: int, callback: Callable[[], None], events: int = select.POLLIN) -> None:
+        self._callbacks[fd] = callback
+        self._poll.register(fd, events)
+
+    def unwatch(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def dispatch(self, seconds: float | None) -> None:
+        for fd, _ in self._poll.poll(None if seconds is None else max(seconds, 0) * 1000):
+            if callback := self._callbacks.get(fd):
+                callback()

@@ -1,0 +1,150 @@
+"""The process that runs the tool. It is the tool's own, so nothing trusts what it says.
+
+Its first calls are rehearsals, which load the handler and touch the pages that a call needs.
+"""
+
+from __future__ import annotations
+
+import _signal
+import gc
+import io
+import marshal
+import os
+import sys
+import time
+
+from . import folder, frames, handlers, layout, libc
+from .link import READ_BYTES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+# Clear of the numbers that programs pick for themselves.
+REQUESTS = 200
+REPLIES = 201
+
+_GUEST = __file__.rpartition("/")[0]
+_MAX_ERROR_CHARACTERS = 16_000
+
+
+def main() -> None:
+    pid = os.getpid()
+    for fd in (REQUESTS, REPLIES):
+        os.set_inheritable(fd, False)
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+    sys.dont_write_bytecode = True
+    sys.path.append(f"{_GUEST}/api")
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = _unbuffered(1)
+    sys.stderr = sys.__stderr__ = _unbuffered(2)
+    time.tzset()
+    requests = _requests()
+    worker = _Worker(next(requests))
+    for call in requests:
+        verdict, body = worker.answer(call)
+        _flush()
+        if os.getpid() != pid:  # The tool forked, and the copy came back here too.
+            os._exit(body[0] if verdict == frames.EXITED else verdict != frames.RETURNED)
+        folder.write_all(REPLIES, frames.encode(verdict, body))
+
+
+class _Worker:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        import toolcell_tool
+
+        self._api = toolcell_tool
+        self._settings = settings
+        self._tool: handlers.Function | handlers.Command | None = None
+        self._has_served = False
+
+    def answer(self, call: dict[str, Any]) -> tuple[int, bytes]:
+        try:
+            self._enter(call)
+            result = self._rehearse() if call["rehearsal"] else self._tool(call)
+        except self._api.ToolError as error:
+            return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, _text(str(error))
+        except handlers.UnfitResult as error:
+            return frames.UNFIT_RESULT, _text(str(error))
+        except SystemExit as error:
+            if isinstance(error.code, int) or error.code is None:
+                return frames.EXITED, bytes([(error.code or 0) & 0xFF or bool(error.code)])
+            print(error.code, file=sys.stderr)
+            return frames.EXITED, b"\1"
+        except BaseException as error:
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_code.co_filename.startswith(_GUEST):
+                trace = trace.tb_next
+            sys.__excepthook__(type(error), error.with_traceback(trace), trace)
+            return frames.FAILED, _text(f"{type(error).__name__}: {error}".rstrip(": "))
+        if len(result) > self._settings["result_bytes"]:
+            return frames.LARGE_RESULT, b""
+        return frames.RETURNED, result
+
+    def _enter(self, call: dict[str, Any]) -> None:
+        if self._has_served:
+            _reap()
+        self._has_served = not call["rehearsal"]
+        os.chdir(layout.WORK)
+        current = self._api._current = self._api.Call()
+        vars(current).update(call["context"])
+        current.deadline = call["deadline"] = time.time() + call["seconds"]
+        current.in_workspace = call["keep"]
+        current.secrets = call["secrets"]
+        for name, value in call["secrets"].items():
+            if "\0" not in value:
+                os.environ["TOOLCELL_SECRET_" + name.upper().replace("-", "_")] = value
+
+    def _rehearse(self) -> bytes:
+        settings = self._settings
+        if not self._tool:
+            for name in settings["folders"]:
+                if not os.access(f"{layout.DATA}/{name}", os.R_OK):
+                    raise self._api.ToolError(
+                        f"The folder {name!r} is not readable by the sandbox's user "
+                        f"({os.getuid()}). Let others read it: chmod -R o+rX."
+                    )
+            if settings["handler"]:
+                self._tool = handlers.Function(settings["handler"])
+            else:
+                self._tool = handlers.Command(settings["command"], settings["result_bytes"])
+        result = self._tool.rehearse()
+        # A collection during the call need not walk, and so copy, all that was imported.
+        gc.freeze()
+        return result
+
+
+def _requests() -> Iterator[dict[str, Any]]:
+    decoder = frames.Decoder()
+    while data := os.read(REQUESTS, READ_BYTES):
+        for _, payload in decoder.feed(data):
+            yield marshal.loads(payload)
+
+
+def _unbuffered(fd: int) -> io.TextIOWrapper:
+    """What was printed must survive a kill."""
+    raw = io.FileIO(fd, "w", closefd=False)
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except Exception:  # The tool may have closed it, or put anything in its place.
+            continue
+    libc.flush_streams()
+
+
+def _reap() -> None:
+    """The last call's children were killed, and count as processes until they are collected."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return
+
+
+def _text(message: str) -> bytes:
+    return message[:_MAX_ERROR_CHARACTERS].encode(errors="backslashreplace")

@@ -1,0 +1,118 @@
+"""Runs code as `python FILE` would, but in this process, which is already warm."""
+
+import atexit
+import gc
+import io
+import os
+import sys
+
+from toolcell_tool import current_call
+
+# Tracebacks, `inspect` and spawned processes read the program from a file.
+_SOURCES = "/tmp/.toolcell"
+
+# Touches the compiler's and the interpreter's usual paths, whose pages load on first use.
+_REHEARSAL = """
+def total(numbers, start=0):
+    return sum(n * 2 for n in numbers if n % 2) + start
+class Point:
+    x = 1.5
+try:
+    words = sorted({str(n): [n, n / 3] for n in range(3)})
+except ValueError as error:
+    raise
+print(6 * 7, f"{total([1, 2]):>3} {Point.x:.2f}", ", ".join(words).upper().split())
+"""
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.main = sys.modules["__main__"] = type(sys)("__main__")
+        self.calls = 0
+        self.descriptors = _count_descriptors()
+
+
+def run_python(code: str) -> dict[str, int]:
+    _session.calls += 1
+    name = "main.py" if _session.calls == 1 else f"main_{_session.calls}.py"
+    status = _execute(code, f"{_SOURCES}/{name}")
+    if current_call().in_workspace:
+        _flush_files()
+    else:
+        _shut_down()
+    if status:
+        raise SystemExit(status)
+    return {"exit_code": 0}
+
+
+def rehearse() -> None:
+    global _session
+    _session = _Session()
+    if sys.path[0] != os.getcwd():
+        sys.path.insert(0, os.getcwd())
+    _execute(_REHEARSAL, f"{_SOURCES}/rehearsal.py")
+    _flush_files()
+    _release()
+    _session = _Session()
+
+
+run_python.rehearse = rehearse
+
+
+def _execute(code: str, path: str) -> object:
+    """Returns what the program would exit with."""
+    try:
+        with open(path, "wb", buffering=0) as file:
+            file.write(code.encode())
+    except OSError:  # An earlier call filled or cleared the disk, and this one may put that right.
+        path = "<code>"
+    sys.argv = [path]
+    _session.main.__file__ = path
+    if _session.calls > 1:
+        sys.path_importer_cache.pop(sys.path[0], None)  # Modules may have been sent since.
+    try:
+        program = compile(code.removeprefix("\ufeff"), path, "exec", dont_inherit=True)
+        exec(program, vars(_session.main))
+    except SystemExit as exit:
+        return exit.code
+    except BaseException as error:
+        trace = error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 1
+    return 0
+
+
+def _shut_down() -> None:
+    """What the interpreter does as it exits, and programs rely on."""
+    if threading := sys.modules.get("threading"):
+        threading._shutdown()
+    atexit._run_exitfuncs()
+    _release()
+
+
+def _release() -> None:
+    """Finalise objects, so that a file or an archive that was left open is written whole."""
+    _flush_files()
+    names = vars(_session.main)
+    for name in reversed(list(names)):
+        if name != "__builtins__":
+            names[name] = None
+    gc.collect()
+
+
+def _flush_files() -> None:
+    if _count_descriptors() == _session.descriptors:
+        return
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            try:
+                item.flush()
+            except (OSError, ValueError):
+                continue
+
+
+def _count_descriptors() -> int:
+    try:
+        return len(os.listdir("/proc/self/fd"))
+    except OSError:  # The program has used them all.
+        return -1
