@@ -181,3 +181,9 @@ def _watch_store(telemetry: Telemetry, store: Store) -> None:
 
     telemetry.gauge("toolcell.approvals.pending", "Calls that wait for approval.", "", pending)
     telemetry.gauge("toolcell.store.headroom", "Free space on the ledger's disk.", "By", headroom)
+    telemetry.gauge(
+        "toolcell.store.writable",
+        "1 unless the latest write to the store failed.",
+        "",
+        lambda: [(int(not store.problem), {})],
+    )
