@@ -6,7 +6,7 @@ from toolcell_runtime.sandbox.lane import PoolStatus, ToolStatus
 from toolcell_runtime.sandbox.opening import open_pool
 from toolcell_runtime.sandbox.pool import Pool
 from toolcell_runtime.sandbox.sandbox import Sandbox
-from toolcell_runtime.sandbox.spec import BrokenTool, Ending, Job, Spec, Tunnel
+from toolcell_runtime.sandbox.spec import BrokenTool, Ending, Job, Spec, Stream, Tunnel
 
 __all__ = [
     "BrokenTool",
@@ -17,6 +17,7 @@ __all__ = [
     "Sandbox",
     "SandboxConfig",
     "Spec",
+    "Stream",
     "ToolStatus",
     "Tunnel",
     "check_folder",

@@ -9,10 +9,15 @@ BURST = 8
 _HALF_LIFE_SECONDS = 120
 # About how long a pool takes to refill, and so how much use its warm containers must cover.
 _REFILL_SECONDS = 2
+_HINT_SECONDS = 30
+_HINT_WORTH = 1e6
 
 
 class Demand:
-    def __init__(self) -> None:
+    def __init__(self, standing: bool = True) -> None:
+        """Unless `standing`, only a hint is a reason to keep anything warm."""
+        self._standing = standing
+        self._hints: deque[float] = deque(maxlen=BURST)
         self._floor = 0
         self._unasked = 0
         self._prior = 0.0
@@ -28,7 +33,13 @@ class Demand:
         # Any tool in recent use outranks one that was never called, but for the first.
         self._prior = 1e-3 / rank if rank else 4.0
 
+    def hint(self, now: float) -> None:
+        """One more call is on its way."""
+        self._hints.append(now)
+
     def record(self, now: float) -> None:
+        if self._hints:
+            self._hints.pop()
         recent = self._recent
         recent.append(now)
         while recent[0] < now - _REFILL_SECONDS:
@@ -40,8 +51,12 @@ class Demand:
 
     def worth(self, nth: int, now: float) -> float:
         """The value of having an nth warm container. Zero if the tool has no use for it."""
-        if nth <= self._floor:
+        if self._standing and nth <= self._floor:
             return math.inf
+        if 0 < nth <= len(self._hints) and now < self._hints[-nth] + _HINT_SECONDS:
+            return _HINT_WORTH
+        if not self._standing:
+            return 0.0
         fade = self._fade(now)
         if nth > max(self._unasked, round(self._peak * fade) + 1):
             return 0.0

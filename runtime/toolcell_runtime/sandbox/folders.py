@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from toolcell_runtime.errors import SetupError
@@ -9,17 +10,23 @@ from toolcell_runtime.errors import SetupError
 _KERNEL = (Path("/proc"), Path("/sys"), Path("/dev"))
 
 
-def check_folder(name: str, source: str, home: Path) -> Path:
-    """The folder's real path, or SetupError. Blocks for as long as listing all of it takes."""
-    folder, state = Path(source).resolve(), home.resolve()
+def check_folder(source: str | Path, protected: Iterable[Path]) -> Path:
+    """The folder's real path, or SetupError. Blocks for as long as listing all of it takes.
+
+    `protected` is the state folder, and the files that hold settings, keys and secrets.
+    """
+    folder = Path(source).resolve()
 
     def refuse(why: str) -> SetupError:
-        return SetupError(f"The folder {name!r} ({source}) cannot be granted: {why}")
+        return SetupError(f"The folder {source} cannot be granted: {why}")
 
     if not folder.is_dir():
         raise refuse("there is no such folder.")
-    if folder.is_relative_to(state) or state.is_relative_to(folder):
-        raise refuse(f"it overlaps Toolcell's own state in {state}. Grant a folder apart from it.")
+    for own in map(Path.resolve, protected):
+        if folder.is_relative_to(own) or own.is_relative_to(folder):
+            raise refuse(
+                f"it overlaps {own}, which is Toolcell's own. Grant a folder apart from it."
+            )
     if any(folder.is_relative_to(place) for place in _KERNEL):
         raise refuse("it is the kernel's, not data.")
     pending = [str(folder)]

@@ -31,8 +31,8 @@ class PoolStatus:
 @dataclass(eq=False)
 class Lane:
     spec: Spec
+    demand: Demand
     served: bool = False
-    demand: Demand = field(default_factory=Demand)
     ready: deque[Sandbox] = field(default_factory=deque)
     waiters: deque["asyncio.Future[Sandbox]"] = field(default_factory=deque)
     starting: int = 0

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engine import Engine, EngineError
@@ -25,10 +27,23 @@ async def open_pool(
     store_id: str,
     instance_id: str,
     live_instances: LiveInstances,
+    protected: Callable[[], Iterable[Path]] = tuple,
+    standing: bool = True,
+    connect: bool = True,
 ) -> AsyncIterator[Pool]:
-    """Raises SetupError if the engine is missing, or cannot enforce a limit."""
-    engine = await _open_engine(config, home, store_id, instance_id)
-    pool = Pool(engine, config)
+    """Raises SetupError if the engine is missing, or cannot enforce a limit.
+
+    No granted folder may overlap `home` or what `protected` gives. Unless `standing`, only
+    `Pool.warm` starts a sandbox early. Unless `connect`, there is no engine and no call can run.
+    """
+    if not connect:
+        # A pool does not touch an engine that has a problem, and nothing will clear this one.
+        pool = Pool(cast(Engine, SimpleNamespace(memory_bytes=0)), config)
+        pool.health.problem = "This runtime was started without a container engine."
+        yield pool
+        return
+    engine = await _open_engine(config, lambda: (home, *protected()), store_id, instance_id)
+    pool = Pool(engine, config, standing=standing)
     sweeper = asyncio.create_task(_keep_sweeping(engine, pool, instance_id, live_instances))
     try:
         yield pool
@@ -42,11 +57,11 @@ async def open_pool(
 
 
 async def _open_engine(
-    config: SandboxConfig, home: Path, store_id: str, instance_id: str
+    config: SandboxConfig, protected: Callable[[], Iterable[Path]], store_id: str, instance_id: str
 ) -> Engine:
     from toolcell_runtime.sandbox.docker.engine import open_engine
 
-    return await open_engine(config, home, store_id, instance_id)
+    return await open_engine(config, protected, store_id, instance_id)
 
 
 async def _keep_sweeping(

@@ -17,6 +17,7 @@ from typing import Any
 
 from toolcell_runtime.errors import unavailable
 from toolcell_runtime.sandbox.config import SandboxConfig
+from toolcell_runtime.sandbox.demand import Demand
 from toolcell_runtime.sandbox.engine import Engine, EngineError
 from toolcell_runtime.sandbox.health import Health
 from toolcell_runtime.sandbox.lane import Lane, PoolStatus
@@ -34,7 +35,8 @@ _CLEAR_GAIN = 2
 
 
 class Pool:
-    def __init__(self, engine: Engine, config: SandboxConfig) -> None:
+    def __init__(self, engine: Engine, config: SandboxConfig, *, standing: bool = True) -> None:
+        self._standing = standing
         self.memory_bytes = engine.memory_bytes
         self.health = Health(engine, self._tend)
         self._engine = engine
@@ -67,8 +69,8 @@ class Pool:
     def warm(self, spec: Spec) -> None:
         """A call is likely soon."""
         lane = self._lanes.get(spec)
-        if lane and lane.served and lane.supply < 1:
-            lane.demand.record(time.monotonic())
+        if lane and lane.served:
+            lane.demand.hint(time.monotonic())
             self._tend()
 
     def expect(self, spec: Spec) -> None:
@@ -126,7 +128,9 @@ class Pool:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _lane(self, spec: Spec) -> Lane:
-        return self._lanes.get(spec) or self._lanes.setdefault(spec, Lane(spec))
+        if not (lane := self._lanes.get(spec)):
+            lane = self._lanes[spec] = Lane(spec, Demand(self._standing))
+        return lane
 
     async def _answers(self, sandbox: Sandbox) -> bool:
         try:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from http import HTTPStatus
 from pathlib import Path
@@ -43,7 +43,7 @@ _FOLDER_CHECK_SECONDS = 10
 
 
 async def open_engine(
-    config: SandboxConfig, home: Path, store_id: str, instance_id: str
+    config: SandboxConfig, protected: Callable[[], Iterable[Path]], store_id: str, instance_id: str
 ) -> "DockerEngine":
     endpoint = find()
     client = await in_thread(lambda: connect(endpoint))
@@ -52,7 +52,7 @@ async def open_engine(
     except EngineError as error:
         raise SetupError(str(error)) from error
     labels = {STORE_LABEL: store_id, INSTANCE_LABEL: instance_id}
-    return DockerEngine(client, endpoint, host, config, home, labels)
+    return DockerEngine(client, endpoint, host, config, protected, labels)
 
 
 class DockerEngine:
@@ -62,7 +62,7 @@ class DockerEngine:
         endpoint: Endpoint,
         host: hardening.Host,
         config: SandboxConfig,
-        home: Path,
+        protected: Callable[[], Iterable[Path]],
         labels: Mapping[str, str],
     ) -> None:
         self.memory_bytes = host.memory_bytes
@@ -72,7 +72,7 @@ class DockerEngine:
         self._endpoint = endpoint
         self._host = host
         self._config = config
-        self._home = home
+        self._protected = protected
         self._labels = labels
         self._images: dict[str, Mapping[str, Any]] = {}
         self._checked: dict[str, tuple[float, str]] = {}
@@ -115,7 +115,7 @@ class DockerEngine:
         try:
             if image not in self._images:
                 self._images[image] = self.client.inspect_image(image).get("Config") or {}
-            folders = {name: self._folder(name, source) for name, source in spec.folders}
+            folders = {name: self._folder(source) for name, source in spec.folders}
             labels = {**self._labels, TOOL_LABEL: spec.tool}
             body = hardening.container(spec, self._host, self._images[image], folders, labels)
             created = self.client.create_container_from_config(body, name)
@@ -128,10 +128,10 @@ class DockerEngine:
             raise EngineError(f"Docker cannot enforce a limit: {' '.join(dropped)}")
         return str(created["Id"])
 
-    def _folder(self, name: str, source: str) -> str:
+    def _folder(self, source: str) -> str:
         until, path = self._checked.get(source, (0.0, ""))
         if time.monotonic() > until:
-            path = str(check_folder(name, source, self._home))
+            path = str(check_folder(source, self._protected()))
             self._checked[source] = (time.monotonic() + _FOLDER_CHECK_SECONDS, path)
         return path
 

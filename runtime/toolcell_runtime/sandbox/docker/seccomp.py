@@ -41,6 +41,8 @@ access alarm arch_prctl chmod chown creat dup2 epoll_create epoll_wait eventfd f
 inotify_init lchown link lstat mkdir mknod open pause pipe poll readlink rename rmdir select stat
 symlink time unlink utime utimes vfork
 """
+# What older releases of gVisor call pselect6 and newfstatat.
+_GVISOR_NAMES = ("pselect", "fstatat")
 
 ARCHITECTURES = {"x86_64": ("SCMP_ARCH_X86_64", _X86_64), "aarch64": ("SCMP_ARCH_AARCH64", "")}
 
@@ -51,7 +53,7 @@ def profile(architecture: str, *, unix_sockets: bool, gvisor: bool) -> str:
     name, extra = ARCHITECTURES[architecture]
     # clone3's flags are out of a filter's sight. ENOSYS makes libc fall back to clone, but gVisor
     # answers each refusal with EPERM, and has a kernel of its own to make namespaces in.
-    allowed = (_COMMON + extra).split() + ["clone3"] * gvisor
+    allowed = (_COMMON + extra).split() + (["clone3", *_GVISOR_NAMES] if gvisor else [])
     families = [_AF_INET, _AF_INET6] + [_AF_UNIX] * unix_sockets
     # A datagram pair can still send to any path, while a stream pair stays a pair.
     pairs = [] if unix_sockets else [_masked(1, _SOCK_TYPE_MASK, _SOCK_STREAM)]
