@@ -5,14 +5,16 @@ caller or a tool chose is only ever a label: the runtime never opens it.
 """
 
 import hashlib
+import itertools
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Protocol, Self
 
-from toolcell.v1 import call_pb2
-from toolcell_runtime.limits import CHUNK_BYTES, MAX_FILES, MAX_PATH_BYTES, MIB
+from toolcell.v1 import call_pb2, runtime_pb2
+from toolcell_runtime.limits import CHUNK_BYTES, MAX_FILES, MAX_INLINE_FILE_BYTES, MAX_PATH_BYTES, MIB
 
 if TYPE_CHECKING:
     from hashlib import _Hash
@@ -24,6 +26,12 @@ class BadPath(ValueError):
 
 class TooLarge(ValueError):
     """There are more files or bytes than the bundle takes."""
+
+
+class Filter(Protocol):
+    def feed(self, data: bytes) -> bytes: ...
+
+    def flush(self) -> bytes: ...
 
 
 @dataclass
@@ -57,10 +65,27 @@ class Files:
         entry.size += len(data)
         self.size += len(data)
 
-    def add_whole(self, files: Iterable[call_pb2.File]) -> None:
-        for file in files:
-            self._begin(file.path)
-            self.add(file.path, file.content)
+    @classmethod
+    def taken_from(cls, request: runtime_pb2.ExecuteRequest) -> Self | None:
+        """Move the request's own files, if it has any, into a bundle."""
+        if not request.files:
+            return None
+        files = cls(MAX_INLINE_FILE_BYTES)
+        for file in request.files:
+            files._begin(file.path)
+            files.add(file.path, file.content)
+        del request.files[:]
+        return files
+
+    def filtered(self, new_filter: Callable[[], Filter]) -> "Files":
+        """A copy in which each file has passed through a filter of its own."""
+        copy = Files(sys.maxsize)
+        for path, chunks in itertools.groupby(self.chunks(), key=lambda chunk: chunk[0]):
+            each = new_filter()
+            for _, data in chunks:
+                copy.add(path, each.feed(data))
+            copy.add(path, each.flush())
+        return copy
 
     def chunks(self) -> Iterator[tuple[str, bytes]]:
         """Yield (path, data) in order. An empty file is one empty chunk."""
@@ -81,6 +106,9 @@ class Files:
 
     def close(self) -> None:
         self._spool.close()
+
+    # A call, its RPC and a fallback can each be the last to need the files.
+    __del__ = close
 
     def _read(self, offset: int, size: int) -> bytes:
         self._spool.seek(offset)

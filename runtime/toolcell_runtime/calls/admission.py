@@ -1,0 +1,160 @@
+"""Decides whose call runs next, and refuses quickly when too many wait.
+
+The rules:
+- The memory limits of all running calls and open workspaces fit the budget, so that sandboxes
+  cannot push the host into swap. One call may always run, however large.
+- Of the calls that could run, the one whose caller has the fewest running goes first.
+- A call that waits for a lane (a tool's cap, a workspace) holds nobody up. One that waits for
+  memory holds everybody up, or small calls would starve it.
+- A full queue sheds the newest call of the caller with the most waiting.
+"""
+
+import asyncio
+import itertools
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import grpc
+from pydantic import Field
+
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.limits import MIB
+from toolcell_runtime.sections import Section
+
+MAX_QUEUED_BYTES = 1024 * MIB
+_HOST_MEMORY_SHARE = 0.75
+
+Lanes = tuple[tuple[str, int], ...]
+"""Named caps on how many calls run at once."""
+
+
+class QueueConfig(Section):
+    max_running: int = Field(256, ge=1)
+    max_queued: int = Field(1000, ge=0)
+    max_wait_seconds: float = Field(120, gt=0)
+    memory_mib: int | None = Field(None, ge=1)
+    drain_seconds: float = Field(35, ge=0)
+
+
+@dataclass(eq=False)
+class Ticket:
+    caller: str
+    memory_mib: int
+    lanes: Lanes = ()
+    size: int = 0
+    arrival: int = field(default_factory=itertools.count().__next__)
+
+
+def overloaded(reason: str, message: str) -> Refusal:
+    return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, reason, message, retry_after=1.0)
+
+
+class Admission:
+    def __init__(self, config: QueueConfig, host_memory_bytes: int) -> None:
+        self.config = config
+        self.running = 0
+        self._host_mib = host_memory_bytes / MIB or float("inf")
+        self._reserved_mib = 0
+        self._by_caller: Counter[str] = Counter()
+        self._by_lane: Counter[str] = Counter()
+        self._lines: dict[tuple[str, Lanes], deque[Ticket]] = {}
+        self._waiting: dict[Ticket, asyncio.Future[Refusal | None]] = {}
+        self._waiting_bytes = 0
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def budget_mib(self) -> float:
+        return self.config.memory_mib or self._host_mib * _HOST_MEMORY_SHARE
+
+    async def enter(self, ticket: Ticket) -> None:
+        """Wait for the ticket's turn. Unless this raises, `leave` must follow."""
+        if not self._waiting and self._has_lanes(ticket.lanes) and self._has_room(ticket):
+            self._count(ticket, 1)
+            return
+        turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        self._lines.setdefault((ticket.caller, ticket.lanes), deque()).append(ticket)
+        self._waiting_bytes += ticket.size
+        self._advance()
+        self._shed()
+        try:
+            if not turn.done():
+                await asyncio.wait([turn], timeout=self.config.max_wait_seconds)
+        except asyncio.CancelledError:
+            if not turn.done():
+                self._withdraw(ticket)
+            elif turn.result() is None:
+                self.leave(ticket)
+            raise
+        if not turn.done():
+            self._withdraw(ticket)
+            waited = self.config.max_wait_seconds
+            raise overloaded("QUEUE_TIMEOUT", f"The call waited {waited:g} s and got no turn.")
+        if refusal := turn.result():
+            raise refusal
+
+    def leave(self, ticket: Ticket) -> None:
+        self._count(ticket, -1)
+        self._advance()
+
+    def reserve(self, memory_mib: int) -> None:
+        """Count memory that is held between calls. A negative amount gives it back."""
+        self._reserved_mib += memory_mib
+        self._advance()
+
+    def _has_lanes(self, lanes: Lanes) -> bool:
+        return all(self._by_lane[name] < cap for name, cap in lanes)
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        fits = not ticket.memory_mib or self._reserved_mib + ticket.memory_mib <= self.budget_mib
+        return self.running < self.config.max_running and (fits or not self.running)
+
+    def _count(self, ticket: Ticket, change: int) -> None:
+        self.running += change
+        self._reserved_mib += change * ticket.memory_mib
+        _add(self._by_caller, ticket.caller, change)
+        for name, _ in ticket.lanes:
+            _add(self._by_lane, name, change)
+
+    def _advance(self) -> None:
+        while heads := [line[0] for line in self._lines.values() if self._has_lanes(line[0].lanes)]:
+            ticket = min(heads, key=lambda head: (self._by_caller[head.caller], head.arrival))
+            if not self._has_room(ticket):
+                # A workspace's memory is already counted, so its calls need not wait for more.
+                held = [head for head in heads if not head.memory_mib and self._has_room(head)]
+                if not held:
+                    return
+                ticket = held[0]
+            self._count(ticket, 1)
+            self._remove(ticket).set_result(None)
+
+    def _shed(self) -> None:
+        while self.queued > self.config.max_queued or self._waiting_bytes > MAX_QUEUED_BYTES:
+            by_count = self.queued > self.config.max_queued
+            load: Counter[str] = Counter()
+            for (caller, _), line in self._lines.items():
+                load[caller] += len(line) if by_count else sum(ticket.size for ticket in line)
+            tails = (line[-1] for line in self._lines.values())
+            victim = max(tails, key=lambda tail: (load[tail.caller], tail.arrival))
+            message = "The queue is full, so the call was not run. Retry shortly."
+            self._remove(victim).set_result(overloaded("QUEUE_FULL", message))
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        self._remove(ticket)
+        self._advance()
+
+    def _remove(self, ticket: Ticket) -> asyncio.Future[Refusal | None]:
+        key = ticket.caller, ticket.lanes
+        self._lines[key].remove(ticket)
+        if not self._lines[key]:
+            del self._lines[key]
+        self._waiting_bytes -= ticket.size
+        return self._waiting.pop(ticket)
+
+
+def _add(counter: Counter[str], name: str, change: int) -> None:
+    counter[name] += change
+    if not counter[name]:
+        del counter[name]

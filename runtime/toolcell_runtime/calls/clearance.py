@@ -1,0 +1,67 @@
+"""The checks that a call passes before it may run: authorise, validate, approve."""
+
+from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
+from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.catalog import Catalog, Tool
+from toolcell_runtime.contracts import Invalid, Values, nearest
+from toolcell_runtime.limits import MAX_INLINE_FILE_BYTES, MIB
+from toolcell_runtime.policy import Policy
+
+
+def authorise(flight: Flight, catalog: Catalog) -> Tool:
+    """A tool that is not the caller's is refused in the same words as one that does not exist."""
+    name, caller, intent = flight.request.tool, flight.caller, flight.intent
+    tool = catalog.tools.get(name)
+    if not tool or not caller.may_call(name):
+        theirs = [each for each in catalog.tools if caller.may_call(each)]
+        if name in catalog.problems and caller.may_call(name):
+            hint = "It is set up but not served: `toolcell status` shows an operator why."
+        elif close := nearest(name, theirs):
+            hint = f"The nearest are: {', '.join(close)}."
+        else:
+            hint = f"The tools are: {', '.join(theirs[:20]) or 'none'}."
+        raise NotRun(call_pb2.OUTCOME_UNKNOWN_TOOL, f"There is no tool named {name!r}. {hint}")
+    if flight.approval and intent.tool_version != tool.version:
+        message = f"{name} has changed since this call asked for approval. Make the call again."
+        raise NotRun(call_pb2.OUTCOME_DENIED, message)
+    intent.MergeFrom(tool.provenance)
+    limits, request = intent.limits, flight.request
+    if 0 < request.timeout_seconds < limits.time_seconds:
+        limits.time_seconds = request.timeout_seconds
+    if 0 < request.output_bytes < limits.output_bytes:
+        limits.output_bytes = request.output_bytes
+    return tool
+
+
+def validate(flight: Flight, tool: Tool) -> Values:
+    """From here on the request holds the arguments exactly as the tool will get them."""
+    request = flight.request
+    flight.sensitive_arguments = [""] if tool.contract.has_sensitive else []
+    try:
+        arguments = tool.contract.decode_arguments(request.arguments_json, request.dialect)
+    except Invalid as invalid:
+        outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
+        raise NotRun(outcome, str(invalid), violations=invalid.violations) from None
+    request.arguments_json = arguments.json.decode()
+    request.dialect = runtime_pb2.DIALECT_UNSPECIFIED
+    flight.sensitive_arguments = arguments.sensitive
+    return arguments
+
+
+def approve(flight: Flight, tool: Tool, arguments: Values, policy: Policy) -> None:
+    intent = flight.intent
+    decision = policy.decide(flight.caller, tool, arguments)
+    intent.decision.CopyFrom(decision)
+    if decision.effect == record_pb2.EFFECT_ALLOW:
+        return
+    if decision.effect != record_pb2.EFFECT_REQUIRE_APPROVAL:
+        raise NotRun(call_pb2.OUTCOME_DENIED, decision.reason or "Policy denies this call.")
+    if flight.approval:
+        return
+    if not flight.inline_files:
+        most = MAX_INLINE_FILE_BYTES // MIB
+        message = f"This call needs approval, and such a call can bring at most {most} MiB of files."
+        raise NotRun(call_pb2.OUTCOME_DENIED, message)
+    intent.expire_unix_nano = intent.time_unix_nano + int(policy.approval_seconds * 1e9)
+    reason = decision.reason or "This call needs a person's approval."
+    raise NotRun(call_pb2.OUTCOME_PENDING_APPROVAL, reason)

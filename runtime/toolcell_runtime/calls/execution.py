@@ -1,0 +1,154 @@
+"""Runs a cleared call in a sandbox, and turns what comes back into its outcome."""
+
+import asyncio
+import random
+
+from toolcell.v1 import call_pb2
+from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.calls.workspaces import Workspace
+from toolcell_runtime.catalog import Tool
+from toolcell_runtime.contracts import Invalid, Values, scrub
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.files import Files
+from toolcell_runtime.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
+from toolcell_runtime.sandbox import BrokenTool, Ending, Job, Pool, Sandbox, Stream
+
+_FIRST_BACKOFF_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 10.0
+
+
+class Execution:
+    def __init__(self, flight: Flight, tool: Tool, arguments: Values, pool: Pool) -> None:
+        self._flight = flight
+        self._tool = tool
+        self._arguments = arguments
+        self._pool = pool
+        self._broker = tool.plan.open()
+        self._call = call_pb2.Call()
+        self._maskers = {"stdout": tool.plan.masker(), "stderr": tool.plan.masker()}
+        self._output = {"stdout": bytearray(), "stderr": bytearray()}
+        self._output_left = flight.intent.limits.output_bytes
+        self.transient = False
+        """Whether the tool's last word was an error that another try might not meet."""
+
+    async def run(self, workspace: Workspace | None) -> call_pb2.Call:
+        """Raises NotRun or Refusal only if no tool code ran."""
+        ending = await self._attempt(workspace)
+        while self._may_retry(ending):
+            ceiling = _FIRST_BACKOFF_SECONDS * 2 ** (self._call.attempts - 1)
+            try:
+                with self._flight.interruptible():
+                    await asyncio.sleep(min(ceiling, _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1))
+                ending = await self._attempt(workspace)
+            except (NotRun, Refusal):
+                if self._flight.cancelled.done():
+                    ending = Ending(call_pb2.OUTCOME_CANCELLED, error=self._flight.cancelled.result())
+                break
+        self.transient = ending.transient
+        return self._conclude(ending, workspace)
+
+    def _may_retry(self, ending: Ending) -> bool:
+        tries_left = self._call.attempts <= self._tool.grant.retries
+        return ending.transient and tries_left and self._output_left > 0
+
+    async def _attempt(self, workspace: Workspace | None) -> Ending:
+        sandbox = workspace.sandbox() if workspace else await self._take()
+        try:
+            with self._flight.timeline.phase("run"):
+                ending = await sandbox.run(self._job())
+        finally:
+            if not workspace:
+                self._pool.retire(sandbox)
+        call, usage = self._call, self._call.usage
+        call.attempts += 1
+        call.sandbox_id = sandbox.id
+        usage.warm = sandbox.warm or workspace is not None
+        usage.wall_seconds += ending.usage.wall_seconds
+        usage.cpu_seconds += ending.usage.cpu_seconds
+        usage.peak_memory_bytes = max(usage.peak_memory_bytes, ending.usage.peak_memory_bytes)
+        return ending
+
+    async def _take(self) -> Sandbox:
+        try:
+            with self._flight.timeline.phase("take_sandbox"), self._flight.interruptible():
+                return await self._pool.take(self._tool.spec)
+        except BrokenTool as broken:
+            raise NotRun(call_pb2.OUTCOME_TOOL_ERROR, str(broken)) from None
+
+    def _job(self) -> Job:
+        flight, intent = self._flight, self._flight.intent
+        flight.files_out = Files(
+            MAX_STREAMED_FILE_BYTES if flight.listener else MAX_INLINE_FILE_BYTES
+        )
+        return Job(
+            arguments=self._arguments.json,
+            binary=self._arguments.binary,
+            context={
+                "call_id": intent.call_id,
+                "caller": intent.caller,
+                "end_user": intent.end_user,
+                "traceparent": flight.timeline.traceparent,
+            },
+            secrets=self._broker.secrets,
+            time_seconds=intent.limits.time_seconds,
+            output_bytes=self._output_left,
+            files_in=flight.files_in,
+            files_out=flight.files_out,
+            on_output=self._on_output,
+            on_connection=self._broker.serve,
+            cancelled=flight.cancelled,
+        )
+
+    def _on_output(self, stream: Stream, data: bytes) -> None:
+        self._output_left -= len(data)
+        self._keep(stream, self._maskers[stream].feed(data))
+
+    def _keep(self, stream: Stream, data: bytes) -> None:
+        if data:
+            self._output[stream] += data
+            if self._flight.listener:
+                self._flight.listener.output(stream, data)
+
+    def _conclude(self, ending: Ending, workspace: Workspace | None) -> call_pb2.Call:
+        call = self._call
+        self._keep("stdout", self._maskers["stdout"].flush())
+        self._keep("stderr", self._maskers["stderr"].flush())
+        call.stdout, call.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])
+        call.outcome, call.limit = ending.outcome, ending.limit
+        if ending.exit_code is not None:
+            call.exit_code = ending.exit_code
+        call.connections.extend(self._broker.connections)
+        if files := self._masked_files():
+            call.files.extend(files.describe(content=files.size <= MAX_INLINE_FILE_BYTES))
+        if call.outcome == call_pb2.OUTCOME_OK:
+            self._check_result(ending.result)
+        else:
+            lost = workspace.loss() if workspace else ""
+            error = "\n".join(filter(None, [ending.error, self._broker.refusals(), lost]))
+            error = self._mask(error)
+            call.error = scrub(error, self._arguments.json, self._arguments.sensitive)
+        return call
+
+    def _check_result(self, data: bytes) -> None:
+        call = self._call
+        with self._flight.timeline.phase("validate_result"):
+            try:
+                result = self._tool.contract.check_result(self._tool.plan.mask(data))
+            except Invalid as invalid:
+                call.outcome = call_pb2.OUTCOME_INVALID_RESULT
+                for violation in invalid.violations:
+                    message = scrub(violation.message, self._arguments.json, self._arguments.sensitive)
+                    call.violations.add(path=violation.path, message=message)
+                call.error = scrub(str(invalid), self._arguments.json, self._arguments.sensitive)
+            else:
+                call.result_json = result.json.decode()
+                self._flight.sensitive_results = result.sensitive
+
+    def _mask(self, text: str) -> str:
+        return self._tool.plan.mask(text.encode(errors="replace")).decode(errors="replace")
+
+    def _masked_files(self) -> Files | None:
+        files = self._flight.files_out
+        if files and self._broker.secrets:
+            files = self._flight.files_out = files.filtered(self._tool.plan.masker)
+        return files

@@ -1,0 +1,240 @@
+"""The path of every call, whichever RPC brought it. `_serve` reads top to bottom."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import grpc
+
+from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
+from toolcell_runtime.calls.admission import Admission, Lanes, Ticket
+from toolcell_runtime.calls.clearance import approve, authorise, validate
+from toolcell_runtime.calls.directory import CallTask, Directory
+from toolcell_runtime.calls.execution import Execution
+from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.calls.recording import Recorder, no_longer_pending
+from toolcell_runtime.calls.workspaces import Workspaces, holder
+from toolcell_runtime.catalog import Catalog, Tool
+from toolcell_runtime.contracts import Values, redact
+from toolcell_runtime.errors import Refusal, unavailable
+from toolcell_runtime.files import Files
+from toolcell_runtime.policy import Caller, Policy
+from toolcell_runtime.sandbox import Pool
+from toolcell_runtime.store import Ledger, RequestExists, Stored
+from toolcell_runtime.telemetry import Telemetry, Timeline
+
+if TYPE_CHECKING:
+    from toolcell_runtime.peers import Peers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Pipeline:
+    catalog: Catalog
+    policy: Policy
+    ledger: Ledger
+    pool: Pool
+    admission: Admission
+    workspaces: Workspaces
+    telemetry: Telemetry
+    peers: "Peers"
+    draining: bool = False
+    directory: Directory = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.directory = Directory(self.ledger)
+        self._record = Recorder(self.ledger)
+
+    async def execute(self, flight: Flight) -> call_pb2.Call:
+        try:
+            if flight.request.request_id and (first := await self._repeat(flight)):
+                return first
+            task = self._launch(flight)
+            try:
+                return await asyncio.shield(task)
+            except RequestExists:  # Another instance claimed the request id first.
+                return await self.execute(flight)
+            except asyncio.CancelledError:
+                if not flight.request.request_id:
+                    flight.cancel("The caller hung up.")
+                raise
+        finally:
+            if flight.intent.call_id not in self.directory.flights:
+                flight.timeline.finish(flight.intent, None)
+
+    async def resume(self, stored: Stored, approval: record_pb2.Approval) -> call_pb2.Call:
+        """Run an approved call. Returns once it has started, or has been refused after all."""
+        intent = stored.intent
+        if peer := await self.peers.find(holder(intent.workspace_id)):
+            return await peer.resume(intent.call_id, approval)
+        if intent.call_id in self.directory.flights or not stored.body:
+            raise no_longer_pending(intent.call_id)
+        request = stored.body.request
+        files = Files.taken_from(request)
+        caller = self.policy.caller_of(intent) or Caller(intent.caller, intent.end_user)
+        flight = Flight(request, caller, self._continue(intent), files)
+        flight.intent, flight.approval = intent, approval
+        flight.timeline.add("approval", intent.time_unix_nano, time.time_ns())
+        task = self._launch(flight)
+        started = asyncio.create_task(flight.recorded.wait())
+        try:
+            await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            started.cancel()
+        return task.result() if task.done() else flight.stamp(call_pb2.Call())
+
+    async def cancel(self, call_id: str, reason: str) -> None:
+        """End the call wherever it is. One that has ended is left as it is."""
+        if call_id in self.directory.flights:
+            flight, task = self.directory.flights[call_id]
+            flight.cancel(reason)
+            await asyncio.wait([task])
+        if not (stored := await self.ledger.get(call_id)):
+            return
+        if stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
+            stored.call.outcome, stored.call.error = call_pb2.OUTCOME_CANCELLED, reason
+            withdrawal = record_pb2.Approval(comment=reason, time_unix_nano=time.time_ns())
+            if not await self.ledger.decide(call_id, withdrawal, stored.call):
+                await self.cancel(call_id, reason)
+        elif not stored.call.outcome and (peer := await self.peers.find(stored.instance_id)):
+            await peer.cancel(call_id, reason)
+
+    def cancel_matching(self, matches: Callable[[record_pb2.Intent], bool], reason: str) -> None:
+        for flight, _ in self.directory.flights.values():
+            if matches(flight.intent):
+                flight.cancel(reason)
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Refuse new calls, and give the rest until the drain time has passed or `hurry` is set."""
+        self.draining = True
+        deadline = time.monotonic() + self.admission.config.drain_seconds
+        while self.directory.flights:
+            if hurry.is_set() or time.monotonic() >= deadline:
+                self.cancel_matching(lambda _: True, "The runtime was stopped.")
+            await asyncio.sleep(0.02)
+
+    def check_open(self) -> None:
+        if self.draining:
+            raise unavailable("DRAINING", "This runtime is stopping. Try again.")
+
+    async def _repeat(self, flight: Flight) -> call_pb2.Call | None:
+        try:
+            return await self.directory.repeat(flight)
+        except Refusal as refusal:
+            if refusal.code == grpc.StatusCode.ALREADY_EXISTS:
+                flight.sensitive_arguments = [""]
+                await self._record.refusal(flight, refusal)
+            raise
+
+    def _launch(self, flight: Flight) -> CallTask:
+        self.check_open()
+        if flight.listener:
+            flight.listener.started(flight.intent.call_id)
+        return self.directory.launch(flight, self._live(flight))
+
+    async def _live(self, flight: Flight) -> call_pb2.Call:
+        """However the call ends, the ledger and then the trace hear of it."""
+        # Until a contract says which arguments are sensitive, any of them may be.
+        flight.sensitive_arguments = [""] if self.catalog.any_sensitive else []
+        answer: call_pb2.Call | None = None
+        try:
+            try:
+                call, answer = await self._serve(flight)
+            except NotRun as not_run:
+                call = not_run.call
+            except Refusal as refusal:
+                await self._record.refusal(flight, refusal)
+                raise
+            except RequestExists:
+                raise
+            except Exception:
+                log.exception("Call %s met a fault in the runtime", flight.intent.call_id)
+                message = "The runtime met a fault of its own. The tool may have run."
+                call = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
+            await self._record.outcome(flight, flight.stamp(call))
+        except Refusal as refusal:
+            flight.timeline.finish(flight.intent, None, status=refusal.code.name)
+            raise
+        if call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
+            self.policy.announce(flight.intent)
+        flight.timeline.finish(flight.intent, call, content=lambda: _content(flight, call))
+        return answer or call
+
+    async def _serve(self, flight: Flight) -> tuple[call_pb2.Call, call_pb2.Call | None]:
+        """The call as it ended, and a fallback's answer if one stands in for it."""
+        if not flight.approval:
+            self.policy.throttle(flight.caller)
+        if flight.request.tool not in self.catalog.tools:
+            await self.catalog.refresh()  # It may have been written a moment ago.
+        tool, arguments = self._clear(flight)
+        with self.workspaces.using(flight) as workspace:
+            async with self._turn(flight, tool):
+                if self.catalog.tools.get(tool.name) is not tool:  # Reloaded during the wait.
+                    flight.caller = self.policy.caller_of(flight.intent) or Caller("")
+                    tool, arguments = self._clear(flight)
+                await self._record.intent(flight)
+                execution = Execution(flight, tool, arguments, self.pool)
+                call = await execution.run(workspace)
+        if execution.transient and tool.grant.fallback and not flight.intent.fallback_for:
+            return call, await self._fall_back(flight, tool.grant.fallback, call)
+        return call, None
+
+    def _clear(self, flight: Flight) -> tuple[Tool, Values]:
+        if flight.request.request_id:
+            _ = flight.fingerprint  # Of the request as it came, before validation rewrites it.
+        with flight.timeline.phase("authorise"):
+            tool = authorise(flight, self.catalog)
+        with flight.timeline.phase("validate"):
+            arguments = validate(flight, tool)
+        with flight.timeline.phase("policy"):
+            approve(flight, tool, arguments, self.policy)
+        return tool, arguments
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, flight: Flight, tool: Tool) -> AsyncIterator[None]:
+        lanes: Lanes = ((tool.name, cap),) if (cap := tool.grant.max_concurrency) else ()
+        memory = tool.spec.limits.memory_mib
+        if workspace_id := flight.request.workspace_id:
+            lanes, memory = (*lanes, (workspace_id, 1)), 0
+        size = len(flight.request.arguments_json) + (flight.files_in.size if flight.files_in else 0)
+        ticket = Ticket(flight.caller.name, memory, lanes, size)
+        with flight.timeline.phase("queue"), flight.interruptible():
+            await self.admission.enter(ticket)
+        try:
+            yield
+        finally:
+            self.admission.leave(ticket)
+
+    async def _fall_back(
+        self, failed: Flight, tool: str, call: call_pb2.Call
+    ) -> call_pb2.Call | None:
+        """The failed call stays open meanwhile, so that a repeat of it gets this answer too."""
+        request = runtime_pb2.ExecuteRequest()
+        request.CopyFrom(failed.request)
+        request.tool, request.request_id, request.workspace_id = tool, "", ""
+        timeline = self._continue(failed.intent)
+        flight = Flight(request, failed.caller, timeline, failed.files_in)
+        flight.intent.fallback_for = failed.intent.call_id
+        failed.cancelled.add_done_callback(lambda reason: flight.cancel(reason.result()))
+        try:
+            answer = await self._launch(flight)
+        except Refusal:
+            return None
+        call.fallback_call_id = answer.call_id
+        return answer
+
+    def _continue(self, intent: record_pb2.Intent) -> Timeline:
+        parent = f"00-{intent.trace_id}-{intent.span_id}-01"
+        return self.telemetry.timeline("", {"traceparent": parent})
+
+
+def _content(flight: Flight, call: call_pb2.Call) -> tuple[bytes, bytes]:
+    return (
+        redact(flight.request.arguments_json.encode(), flight.sensitive_arguments),
+        redact(call.result_json.encode(), flight.sensitive_results),
+    )

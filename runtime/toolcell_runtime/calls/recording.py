@@ -1,0 +1,103 @@
+"""Writes each step of a call to the ledger: no record, no run, and no reply."""
+
+import asyncio
+import logging
+
+import grpc
+
+from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.flight import Flight
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.store import Ledger
+
+log = logging.getLogger(__name__)
+
+_MAX_REFUSED_ARGUMENTS = 4096
+_OUTCOME_PATIENCE_SECONDS = 5
+
+
+def no_longer_pending(call_id: str) -> Refusal:
+    message = f"Call {call_id} no longer waits for approval."
+    return Refusal(grpc.StatusCode.FAILED_PRECONDITION, "NOT_PENDING", message)
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._late: set[asyncio.Task[None]] = set()
+
+    async def intent(self, flight: Flight) -> None:
+        with flight.timeline.phase("record_intent"):
+            if flight.approval:
+                await self._decide(flight, flight.approval, None)
+            else:
+                await self._ledger.begin(flight.intent, _body(flight))
+        flight.recorded.set()
+
+    async def outcome(self, flight: Flight, call: call_pb2.Call) -> None:
+        with flight.timeline.phase("record_outcome"):
+            if flight.recorded.is_set():
+                await self._finish(flight, call)
+            elif flight.approval:
+                await self._decide(flight, flight.approval, call)
+            else:
+                await self._ledger.settle(flight.intent, _body(flight), call)
+
+    async def refusal(self, flight: Flight, refusal: Refusal) -> None:
+        """Nothing ran and the caller gets an error, so the request id stays free."""
+        call = flight.stamp(call_pb2.Call(outcome=call_pb2.OUTCOME_DENIED, error=str(refusal)))
+        if flight.recorded.is_set():
+            await self._finish(flight, call, release=not flight.approval)
+        elif not flight.approval:
+            body = _body(flight, content=False)
+            # These are not rate-limited, so they must not be a way to fill the disk.
+            if len(body.request.arguments_json) > _MAX_REFUSED_ARGUMENTS:
+                body.request.arguments_json = ""
+                body.sensitive[:] = [""]
+            await self._ledger.settle(flight.intent, body, call, claim=False)
+
+    async def _decide(
+        self, flight: Flight, approval: record_pb2.Approval, call: call_pb2.Call | None
+    ) -> None:
+        if not await self._ledger.decide(flight.intent.call_id, approval, call):
+            raise no_longer_pending(flight.intent.call_id)
+
+    async def _finish(self, flight: Flight, call: call_pb2.Call, release: bool = False) -> None:
+        async def write() -> None:
+            await self._ledger.finish(call, sensitive=flight.sensitive_results, release=release)
+
+        async def keep_trying() -> None:
+            while True:
+                await asyncio.sleep(0.5)
+                try:
+                    return await write()
+                except Refusal:
+                    continue
+
+        try:
+            await write()
+        except Refusal as refusal:
+            log.error("The outcome of call %s is not recorded yet: %s", call.call_id, refusal)
+            late = asyncio.create_task(keep_trying())
+            self._late.add(late)
+            late.add_done_callback(self._late.discard)
+            await asyncio.wait([late], timeout=_OUTCOME_PATIENCE_SECONDS)
+            if not late.done():
+                # Not UNAVAILABLE, which would tell the caller that nothing ran.
+                raise Refusal(
+                    grpc.StatusCode.INTERNAL,
+                    "OUTCOME_NOT_RECORDED",
+                    f"Call {call.call_id} has ended, but its outcome cannot be recorded yet. "
+                    f"WaitCall returns it once it is. {refusal}",
+                    call_id=call.call_id,
+                ) from None
+            late.result()
+
+
+def _body(flight: Flight, content: bool = True) -> record_pb2.RequestBody:
+    body = record_pb2.RequestBody(request=flight.request, sensitive=flight.sensitive_arguments)
+    if flight.files_in:
+        body.request.files.extend(flight.files_in.describe(content=content and flight.inline_files))
+    if flight.request.request_id:
+        body.fingerprint = flight.fingerprint
+    return body

@@ -1,0 +1,173 @@
+"""Containers that one caller keeps for a bounded time: the one exception to single use."""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import grpc
+from pydantic import Field
+
+from toolcell.v1 import call_pb2
+from toolcell_runtime.calls.admission import Admission, overloaded
+from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.catalog import Tool
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.policy import Caller
+from toolcell_runtime.sandbox import BrokenTool, Pool, Sandbox
+from toolcell_runtime.sections import Section
+
+_REMEMBERED_ENDINGS = 10_000
+_SHARE_OF_MEMORY = 0.75
+_DIED = "its sandbox ended"
+
+
+class WorkspacesConfig(Section):
+    idle_seconds: float = Field(600, gt=0)
+    lifetime_seconds: float = Field(3600, gt=0)
+    max_per_caller: int = Field(16, ge=0)
+
+
+def holder(workspace_id: str) -> str:
+    """The instance that opened the workspace."""
+    return workspace_id.rpartition(".")[0]
+
+
+def _gone(why: str) -> str:
+    return f"The workspace is gone, with its variables and files: {why}. Open a new one."
+
+
+def gone(why: str) -> NotRun:
+    return NotRun(call_pb2.OUTCOME_TOOL_ERROR, _gone(why), limit="workspace")
+
+
+class Workspace:
+    def __init__(self, workspace_id: str, caller: Caller, tool: Tool) -> None:
+        self.id = workspace_id
+        self.owner = caller.name, caller.end_user
+        self.spec = tool.spec
+        self.held: Sandbox | None = None
+        self.ended = ""
+        self.flights: set[Flight] = set()
+        self.timers: dict[str, asyncio.TimerHandle] = {}
+
+    def sandbox(self) -> Sandbox:
+        if self.ended or not (self.held and self.held.alive):
+            raise gone(self.ended or _DIED)
+        return self.held
+
+    def loss(self) -> str:
+        """What to tell a caller whose call has cost it the workspace. Empty if it has not."""
+        alive = self.held and self.held.alive
+        return _gone(self.ended or _DIED) if self.ended or not alive else ""
+
+
+class Workspaces:
+    def __init__(
+        self, config: WorkspacesConfig, instance_id: str, pool: Pool, admission: Admission
+    ) -> None:
+        self.config = config
+        self._instance_id = instance_id
+        self._pool = pool
+        self._admission = admission
+        self._open: dict[str, Workspace] = {}
+        self._ended: OrderedDict[tuple[str, str, str], str] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    async def open(self, caller: Caller, tool: Tool) -> Workspace:
+        self._check_room(caller, tool)
+        workspace = Workspace(f"{self._instance_id}.{secrets.token_hex(16)}", caller, tool)
+        self._open[workspace.id] = workspace
+        self._admission.reserve(tool.spec.limits.memory_mib)
+        try:
+            workspace.held = await self._pool.take(tool.spec, keep=True)
+        except BrokenTool as broken:
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(broken)) from None
+        finally:
+            if not workspace.held:
+                self._end(workspace, "it never opened")
+        if workspace.ended:
+            self._pool.retire(workspace.held)
+        else:
+            seconds = self.config.lifetime_seconds
+            self._end_in(workspace, "life", seconds, f"it reached its lifetime of {seconds:g} s")
+            self._rest(workspace)
+        return workspace
+
+    def close(self, workspace_id: str, caller: Caller) -> None:
+        if workspace := self._owned(workspace_id, caller):
+            self._end(workspace, "it was closed")
+
+    def drop_stale(self, tools: Mapping[str, Tool]) -> None:
+        """A kept container must not outlast the code and the grant that it was made with."""
+        for workspace in list(self._open.values()):
+            tool = tools.get(workspace.spec.tool)
+            if not tool or tool.version != workspace.spec.version:
+                self._end(workspace, "its tool or that tool's grant changed")
+
+    @contextmanager
+    def using(self, flight: Flight) -> Iterator[Workspace | None]:
+        """The call's workspace, if it names one, kept from going idle meanwhile."""
+        if not (workspace_id := flight.request.workspace_id):
+            yield None
+            return
+        caller = flight.caller
+        if not (workspace := self._owned(workspace_id, caller)):
+            why = self._ended.get((workspace_id, caller.name, caller.end_user))
+            raise gone(why or "this caller has none with that id, or its runtime has stopped")
+        if workspace.spec.tool != flight.request.tool:
+            message = f"This workspace was opened for {workspace.spec.tool}, and runs no other tool."
+            raise NotRun(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
+        workspace.flights.add(flight)
+        workspace.timers["idle"].cancel()
+        try:
+            yield workspace
+        finally:
+            workspace.flights.discard(flight)
+            if workspace.loss():
+                self._end(workspace, _DIED)
+            elif not workspace.flights:
+                self._rest(workspace)
+
+    def _owned(self, workspace_id: str, caller: Caller) -> Workspace | None:
+        workspace = self._open.get(workspace_id)
+        return workspace if workspace and workspace.owner == (caller.name, caller.end_user) else None
+
+    def _check_room(self, caller: Caller, tool: Tool) -> None:
+        most = self.config.max_per_caller
+        if sum(each.owner[0] == caller.name for each in self._open.values()) >= most:
+            message = f"This caller has {most} workspaces open (workspaces.max_per_caller)."
+            raise overloaded("TOO_MANY_WORKSPACES", f"{message} Close one.")
+        held = sum(each.spec.limits.memory_mib for each in self._open.values())
+        if held and held + tool.spec.limits.memory_mib > (
+            self._admission.budget_mib * _SHARE_OF_MEMORY
+        ):
+            message = "Open workspaces hold all the memory that they may. Close one, or retry later."
+            raise overloaded("TOO_MANY_WORKSPACES", message)
+
+    def _rest(self, workspace: Workspace) -> None:
+        seconds = self.config.idle_seconds
+        self._end_in(workspace, "idle", seconds, f"it was idle for {seconds:g} s")
+
+    def _end_in(self, workspace: Workspace, timer: str, seconds: float, why: str) -> None:
+        loop = asyncio.get_running_loop()
+        workspace.timers[timer] = loop.call_later(seconds, self._end, workspace, why)
+
+    def _end(self, workspace: Workspace, why: str) -> None:
+        if not self._open.pop(workspace.id, None):
+            return
+        workspace.ended = why
+        self._ended[workspace.id, *workspace.owner] = why
+        if len(self._ended) > _REMEMBERED_ENDINGS:
+            self._ended.popitem(last=False)
+        for timer in workspace.timers.values():
+            timer.cancel()
+        for flight in workspace.flights:
+            flight.cancel("The call's workspace ended.")
+        if workspace.held:
+            # Later, so that a call in it ends as CANCELLED rather than as a broken sandbox.
+            asyncio.get_running_loop().call_later(0.1, self._pool.retire, workspace.held)
+        self._admission.reserve(-workspace.spec.limits.memory_mib)
