@@ -17,10 +17,12 @@ _MODEL_KEYS = {"OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}
 
 
 @contextmanager
-def connect(operator: bool = False, sandboxes: bool = True) -> Iterator[Client]:
+def connect(
+    operator: bool = False, sandboxes: bool = True, end_user: str | None = None
+) -> Iterator[Client]:
     with runtime_address(sandboxes) as address:
         token = operator_token() if operator else None
-        with Client(address, token=token) as client:
+        with Client(address, token=token, end_user=end_user) as client:
             yield client
 
 

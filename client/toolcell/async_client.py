@@ -63,9 +63,11 @@ class AsyncClient:
         request = api.WaitCallRequest(call_id=call_id, timeout_seconds=timeout)
         return Call.from_proto((await self._runtime.WaitCall(request)).call)
 
-    async def cancel_call(self, call_id: str) -> Call:
-        reply = await self._runtime.CancelCall(api.CancelCallRequest(call_id=call_id))
-        return Call.from_proto(reply.call)
+    async def cancel_call(
+        self, call_id: str | None = None, *, request_id: str | None = None
+    ) -> Call:
+        request = api.CancelCallRequest(call_id=call_id, request_id=request_id)
+        return Call.from_proto((await self._runtime.CancelCall(request)).call)
 
     async def warm(self, name: str) -> None:
         await self._runtime.WarmTool(api.WarmToolRequest(tool=name))

@@ -66,9 +66,11 @@ class Endpoint:
         values = {
             "authorization": token and f"Bearer {token}",
             END_USER: quote(credentials.get("end_user") or ""),
-            ACTING_FOR: _token(credentials.get("acting_for")),
         }
         self._metadata = tuple((key, value) for key, value in values.items() if value)
+        # Sent even when empty, so that a caller with no token never gets the service's own rights.
+        if (acting_for := credentials.get("acting_for")) is not None:
+            self._metadata += ((ACTING_FOR, _token(acting_for)),)
 
     def open(self, insecure: Callable[..., _Channel], secure: Callable[..., _Channel]) -> _Channel:
         """Plain text is used only where the bytes cannot leave this machine."""

@@ -68,6 +68,35 @@ class Tool:
     open_world: bool
     limits: tool_pb2.Limits
 
+    def definition(self, dialect: Dialect | str) -> dict[str, Any]:
+        """As that API takes a tool (for OpenAI, Chat Completions). List in the same dialect."""
+        named: dict[str, Any] = {"name": self.name, "description": self.description}
+        match Dialect(dialect):
+            case Dialect.OPENAI | Dialect.OPENAI_STRICT:
+                strict = dialect == Dialect.OPENAI_STRICT
+                function = named | {"parameters": self.input_schema, "strict": strict}
+                return {"type": "function", "function": function}
+            case Dialect.ANTHROPIC:
+                return named | {"input_schema": self.input_schema}
+            case Dialect.ANTHROPIC_STRICT:
+                return named | {"input_schema": self.input_schema, "strict": True}
+            case Dialect.MCP:
+                return named | {
+                    "inputSchema": self.input_schema,
+                    "outputSchema": self.output_schema,
+                    "annotations": {
+                        "readOnlyHint": self.read_only,
+                        "openWorldHint": self.open_world,
+                    },
+                }
+            case Dialect.PLAIN:
+                return named | {
+                    "input_schema": self.input_schema,
+                    "output_schema": self.output_schema,
+                    "method": self.method,
+                    "version": self.version,
+                }
+
     @classmethod
     def from_proto(cls, tool: runtime_pb2.Tool) -> Self:
         return cls(

@@ -14,7 +14,13 @@ from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Protocol, Self
 
 from toolcell.v1 import call_pb2, runtime_pb2
-from toolcell_runtime.limits import CHUNK_BYTES, MAX_FILES, MAX_INLINE_FILE_BYTES, MAX_PATH_BYTES, MIB
+from toolcell_runtime.limits import (
+    CHUNK_BYTES,
+    MAX_FILES,
+    MAX_INLINE_FILE_BYTES,
+    MAX_PATH_BYTES,
+    MIB,
+)
 
 if TYPE_CHECKING:
     from hashlib import _Hash

@@ -27,7 +27,7 @@ from toolcell.v1 import call_pb2 as toolcell_dot_v1_dot_call__pb2
 from toolcell.v1 import tool_pb2 as toolcell_dot_v1_dot_tool__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19toolcell/v1/runtime.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\x1a\x16toolcell/v1/tool.proto\"`\n\x10ListToolsRequest\x12%\n\x07\x64ialect\x18\x01 \x01(\x0e\x32\x14.toolcell.v1.Dialect\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"N\n\x11ListToolsResponse\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.toolcell.v1.Tool\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xdf\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x19\n\x11input_schema_json\x18\x03 \x01(\t\x12\x1a\n\x12output_schema_json\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x0e\n\x06method\x18\x06 \x01(\t\x12\x10\n\x08\x63\x61tegory\x18\x07 \x01(\t\x12\x11\n\tread_only\x18\x08 \x01(\x08\x12\x12\n\nopen_world\x18\t \x01(\x08\x12#\n\x06limits\x18\n \x01(\x0b\x32\x13.toolcell.v1.Limits\"\x88\x02\n\x0e\x45xecuteRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.toolcell.v1.Dialect\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\x14\n\x0coutput_bytes\x18\x05 \x01(\r\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x14\n\x0cworkspace_id\x18\x07 \x01(\t\x12 \n\x05\x66iles\x18\x08 \x03(\x0b\x32\x11.toolcell.v1.File\x12\x17\n\x0f\x63onversation_id\x18\t \x01(\t\x12\x15\n\rmodel_call_id\x18\n \x01(\t\"2\n\x0f\x45xecuteResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"\x87\x01\n\x14\x45xecuteStreamRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1b.toolcell.v1.ExecuteRequestH\x00\x12&\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x16.toolcell.v1.FileChunkH\x00\x12\x0f\n\x05start\x18\x03 \x01(\x08H\x00\x42\x06\n\x04part\"\xa1\x01\n\x15\x45xecuteStreamResponse\x12\x11\n\x07\x63\x61ll_id\x18\x01 \x01(\tH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\x0cH\x00\x12&\n\x04\x66ile\x18\x04 \x01(\x0b\x32\x16.toolcell.v1.FileChunkH\x00\x12!\n\x04\x63\x61ll\x18\x05 \x01(\x0b\x32\x11.toolcell.v1.CallH\x00\x42\x06\n\x04part\"!\n\x0eGetCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"2\n\x0fGetCallResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"T\n\x0fWaitCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"3\n\x10WaitCallResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"$\n\x11\x43\x61ncelCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"5\n\x12\x43\x61ncelCallResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"\x1f\n\x0fWarmToolRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\"\x12\n\x10WarmToolResponse\"$\n\x14OpenWorkspaceRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\"]\n\x15OpenWorkspaceResponse\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x02 \x01(\x01\x12\x18\n\x10lifetime_seconds\x18\x03 \x01(\x01\"-\n\x15\x43loseWorkspaceRequest\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\t\"\x18\n\x16\x43loseWorkspaceResponse\"%\n\x15\x45xportContractRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\"\xa3\x01\n\x16\x45xportContractResponse\x12\x16\n\x0e\x64\x65scriptor_set\x18\x01 \x01(\x0c\x12\x41\n\x07sources\x18\x02 \x03(\x0b\x32\x30.toolcell.v1.ExportContractResponse.SourcesEntry\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\x97\x01\n\x07\x44ialect\x12\x17\n\x13\x44IALECT_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44IALECT_OPENAI\x10\x01\x12\x19\n\x15\x44IALECT_OPENAI_STRICT\x10\x02\x12\x15\n\x11\x44IALECT_ANTHROPIC\x10\x03\x12\x1c\n\x18\x44IALECT_ANTHROPIC_STRICT\x10\x04\x12\x0f\n\x0b\x44IALECT_MCP\x10\x05\x32\xf7\x06\n\x0bToolRuntime\x12Q\n\tListTools\x12\x1d.toolcell.v1.ListToolsRequest\x1a\x1e.toolcell.v1.ListToolsResponse\"\x05\xfa\xa9\x19\x01\x01\x12K\n\x07\x45xecute\x12\x1b.toolcell.v1.ExecuteRequest\x1a\x1c.toolcell.v1.ExecuteResponse\"\x05\xfa\xa9\x19\x01\x01\x12\x61\n\rExecuteStream\x12!.toolcell.v1.ExecuteStreamRequest\x1a\".toolcell.v1.ExecuteStreamResponse\"\x05\xfa\xa9\x19\x01\x01(\x01\x30\x01\x12K\n\x07GetCall\x12\x1b.toolcell.v1.GetCallRequest\x1a\x1c.toolcell.v1.GetCallResponse\"\x05\xfa\xa9\x19\x01\x01\x12N\n\x08WaitCall\x12\x1c.toolcell.v1.WaitCallRequest\x1a\x1d.toolcell.v1.WaitCallResponse\"\x05\xfa\xa9\x19\x01\x01\x12U\n\nCancelCall\x12\x1e.toolcell.v1.CancelCallRequest\x1a\x1f.toolcell.v1.CancelCallResponse\"\x06\xfa\xa9\x19\x02\x01\x04\x12N\n\x08WarmTool\x12\x1c.toolcell.v1.WarmToolRequest\x1a\x1d.toolcell.v1.WarmToolResponse\"\x05\xfa\xa9\x19\x01\x01\x12]\n\rOpenWorkspace\x12!.toolcell.v1.OpenWorkspaceRequest\x1a\".toolcell.v1.OpenWorkspaceResponse\"\x05\xfa\xa9\x19\x01\x01\x12`\n\x0e\x43loseWorkspace\x12\".toolcell.v1.CloseWorkspaceRequest\x1a#.toolcell.v1.CloseWorkspaceResponse\"\x05\xfa\xa9\x19\x01\x01\x12`\n\x0e\x45xportContract\x12\".toolcell.v1.ExportContractRequest\x1a#.toolcell.v1.ExportContractResponse\"\x05\xfa\xa9\x19\x01\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19toolcell/v1/runtime.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\x1a\x16toolcell/v1/tool.proto\"`\n\x10ListToolsRequest\x12%\n\x07\x64ialect\x18\x01 \x01(\x0e\x32\x14.toolcell.v1.Dialect\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"N\n\x11ListToolsResponse\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.toolcell.v1.Tool\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xdf\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x19\n\x11input_schema_json\x18\x03 \x01(\t\x12\x1a\n\x12output_schema_json\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x0e\n\x06method\x18\x06 \x01(\t\x12\x10\n\x08\x63\x61tegory\x18\x07 \x01(\t\x12\x11\n\tread_only\x18\x08 \x01(\x08\x12\x12\n\nopen_world\x18\t \x01(\x08\x12#\n\x06limits\x18\n \x01(\x0b\x32\x13.toolcell.v1.Limits\"\x88\x02\n\x0e\x45xecuteRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.toolcell.v1.Dialect\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\x14\n\x0coutput_bytes\x18\x05 \x01(\r\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x14\n\x0cworkspace_id\x18\x07 \x01(\t\x12 \n\x05\x66iles\x18\x08 \x03(\x0b\x32\x11.toolcell.v1.File\x12\x17\n\x0f\x63onversation_id\x18\t \x01(\t\x12\x15\n\rmodel_call_id\x18\n \x01(\t\"2\n\x0f\x45xecuteResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"\x87\x01\n\x14\x45xecuteStreamRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1b.toolcell.v1.ExecuteRequestH\x00\x12&\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x16.toolcell.v1.FileChunkH\x00\x12\x0f\n\x05start\x18\x03 \x01(\x08H\x00\x42\x06\n\x04part\"\xa1\x01\n\x15\x45xecuteStreamResponse\x12\x11\n\x07\x63\x61ll_id\x18\x01 \x01(\tH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\x0cH\x00\x12&\n\x04\x66ile\x18\x04 \x01(\x0b\x32\x16.toolcell.v1.FileChunkH\x00\x12!\n\x04\x63\x61ll\x18\x05 \x01(\x0b\x32\x11.toolcell.v1.CallH\x00\x42\x06\n\x04part\"!\n\x0eGetCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"2\n\x0fGetCallResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"T\n\x0fWaitCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"3\n\x10WaitCallResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"D\n\x11\x43\x61ncelCallRequest\x12\x11\n\x07\x63\x61ll_id\x18\x01 \x01(\tH\x00\x12\x14\n\nrequest_id\x18\x02 \x01(\tH\x00\x42\x06\n\x04name\"5\n\x12\x43\x61ncelCallResponse\x12\x1f\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x11.toolcell.v1.Call\"\x1f\n\x0fWarmToolRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\"\x12\n\x10WarmToolResponse\"$\n\x14OpenWorkspaceRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\"]\n\x15OpenWorkspaceResponse\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x02 \x01(\x01\x12\x18\n\x10lifetime_seconds\x18\x03 \x01(\x01\"-\n\x15\x43loseWorkspaceRequest\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\t\"\x18\n\x16\x43loseWorkspaceResponse\"%\n\x15\x45xportContractRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\"\xa3\x01\n\x16\x45xportContractResponse\x12\x16\n\x0e\x64\x65scriptor_set\x18\x01 \x01(\x0c\x12\x41\n\x07sources\x18\x02 \x03(\x0b\x32\x30.toolcell.v1.ExportContractResponse.SourcesEntry\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\x97\x01\n\x07\x44ialect\x12\x17\n\x13\x44IALECT_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44IALECT_OPENAI\x10\x01\x12\x19\n\x15\x44IALECT_OPENAI_STRICT\x10\x02\x12\x15\n\x11\x44IALECT_ANTHROPIC\x10\x03\x12\x1c\n\x18\x44IALECT_ANTHROPIC_STRICT\x10\x04\x12\x0f\n\x0b\x44IALECT_MCP\x10\x05\x32\xf7\x06\n\x0bToolRuntime\x12Q\n\tListTools\x12\x1d.toolcell.v1.ListToolsRequest\x1a\x1e.toolcell.v1.ListToolsResponse\"\x05\xfa\xa9\x19\x01\x01\x12K\n\x07\x45xecute\x12\x1b.toolcell.v1.ExecuteRequest\x1a\x1c.toolcell.v1.ExecuteResponse\"\x05\xfa\xa9\x19\x01\x01\x12\x61\n\rExecuteStream\x12!.toolcell.v1.ExecuteStreamRequest\x1a\".toolcell.v1.ExecuteStreamResponse\"\x05\xfa\xa9\x19\x01\x01(\x01\x30\x01\x12K\n\x07GetCall\x12\x1b.toolcell.v1.GetCallRequest\x1a\x1c.toolcell.v1.GetCallResponse\"\x05\xfa\xa9\x19\x01\x01\x12N\n\x08WaitCall\x12\x1c.toolcell.v1.WaitCallRequest\x1a\x1d.toolcell.v1.WaitCallResponse\"\x05\xfa\xa9\x19\x01\x01\x12U\n\nCancelCall\x12\x1e.toolcell.v1.CancelCallRequest\x1a\x1f.toolcell.v1.CancelCallResponse\"\x06\xfa\xa9\x19\x02\x01\x04\x12N\n\x08WarmTool\x12\x1c.toolcell.v1.WarmToolRequest\x1a\x1d.toolcell.v1.WarmToolResponse\"\x05\xfa\xa9\x19\x01\x01\x12]\n\rOpenWorkspace\x12!.toolcell.v1.OpenWorkspaceRequest\x1a\".toolcell.v1.OpenWorkspaceResponse\"\x05\xfa\xa9\x19\x01\x01\x12`\n\x0e\x43loseWorkspace\x12\".toolcell.v1.CloseWorkspaceRequest\x1a#.toolcell.v1.CloseWorkspaceResponse\"\x05\xfa\xa9\x19\x01\x01\x12`\n\x0e\x45xportContract\x12\".toolcell.v1.ExportContractRequest\x1a#.toolcell.v1.ExportContractResponse\"\x05\xfa\xa9\x19\x01\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -57,8 +57,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLRUNTIME'].methods_by_name['CloseWorkspace']._serialized_options = b'\372\251\031\001\001'
   _globals['_TOOLRUNTIME'].methods_by_name['ExportContract']._loaded_options = None
   _globals['_TOOLRUNTIME'].methods_by_name['ExportContract']._serialized_options = b'\372\251\031\001\001'
-  _globals['_DIALECT']._serialized_start=1925
-  _globals['_DIALECT']._serialized_end=2076
+  _globals['_DIALECT']._serialized_start=1957
+  _globals['_DIALECT']._serialized_end=2108
   _globals['_LISTTOOLSREQUEST']._serialized_start=116
   _globals['_LISTTOOLSREQUEST']._serialized_end=212
   _globals['_LISTTOOLSRESPONSE']._serialized_start=214
@@ -82,27 +82,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WAITCALLRESPONSE']._serialized_start=1314
   _globals['_WAITCALLRESPONSE']._serialized_end=1365
   _globals['_CANCELCALLREQUEST']._serialized_start=1367
-  _globals['_CANCELCALLREQUEST']._serialized_end=1403
-  _globals['_CANCELCALLRESPONSE']._serialized_start=1405
-  _globals['_CANCELCALLRESPONSE']._serialized_end=1458
-  _globals['_WARMTOOLREQUEST']._serialized_start=1460
-  _globals['_WARMTOOLREQUEST']._serialized_end=1491
-  _globals['_WARMTOOLRESPONSE']._serialized_start=1493
-  _globals['_WARMTOOLRESPONSE']._serialized_end=1511
-  _globals['_OPENWORKSPACEREQUEST']._serialized_start=1513
-  _globals['_OPENWORKSPACEREQUEST']._serialized_end=1549
-  _globals['_OPENWORKSPACERESPONSE']._serialized_start=1551
-  _globals['_OPENWORKSPACERESPONSE']._serialized_end=1644
-  _globals['_CLOSEWORKSPACEREQUEST']._serialized_start=1646
-  _globals['_CLOSEWORKSPACEREQUEST']._serialized_end=1691
-  _globals['_CLOSEWORKSPACERESPONSE']._serialized_start=1693
-  _globals['_CLOSEWORKSPACERESPONSE']._serialized_end=1717
-  _globals['_EXPORTCONTRACTREQUEST']._serialized_start=1719
-  _globals['_EXPORTCONTRACTREQUEST']._serialized_end=1756
-  _globals['_EXPORTCONTRACTRESPONSE']._serialized_start=1759
-  _globals['_EXPORTCONTRACTRESPONSE']._serialized_end=1922
-  _globals['_EXPORTCONTRACTRESPONSE_SOURCESENTRY']._serialized_start=1876
-  _globals['_EXPORTCONTRACTRESPONSE_SOURCESENTRY']._serialized_end=1922
-  _globals['_TOOLRUNTIME']._serialized_start=2079
-  _globals['_TOOLRUNTIME']._serialized_end=2966
+  _globals['_CANCELCALLREQUEST']._serialized_end=1435
+  _globals['_CANCELCALLRESPONSE']._serialized_start=1437
+  _globals['_CANCELCALLRESPONSE']._serialized_end=1490
+  _globals['_WARMTOOLREQUEST']._serialized_start=1492
+  _globals['_WARMTOOLREQUEST']._serialized_end=1523
+  _globals['_WARMTOOLRESPONSE']._serialized_start=1525
+  _globals['_WARMTOOLRESPONSE']._serialized_end=1543
+  _globals['_OPENWORKSPACEREQUEST']._serialized_start=1545
+  _globals['_OPENWORKSPACEREQUEST']._serialized_end=1581
+  _globals['_OPENWORKSPACERESPONSE']._serialized_start=1583
+  _globals['_OPENWORKSPACERESPONSE']._serialized_end=1676
+  _globals['_CLOSEWORKSPACEREQUEST']._serialized_start=1678
+  _globals['_CLOSEWORKSPACEREQUEST']._serialized_end=1723
+  _globals['_CLOSEWORKSPACERESPONSE']._serialized_start=1725
+  _globals['_CLOSEWORKSPACERESPONSE']._serialized_end=1749
+  _globals['_EXPORTCONTRACTREQUEST']._serialized_start=1751
+  _globals['_EXPORTCONTRACTREQUEST']._serialized_end=1788
+  _globals['_EXPORTCONTRACTRESPONSE']._serialized_start=1791
+  _globals['_EXPORTCONTRACTRESPONSE']._serialized_end=1954
+  _globals['_EXPORTCONTRACTRESPONSE_SOURCESENTRY']._serialized_start=1908
+  _globals['_EXPORTCONTRACTRESPONSE_SOURCESENTRY']._serialized_end=1954
+  _globals['_TOOLRUNTIME']._serialized_start=2111
+  _globals['_TOOLRUNTIME']._serialized_end=2998
 # @@protoc_insertion_point(module_scope)

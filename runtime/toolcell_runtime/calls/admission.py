@@ -15,25 +15,16 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import grpc
-from pydantic import Field
 
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.limits import MIB
-from toolcell_runtime.sections import Section
+from toolcell_runtime.capacity import QueueConfig
 
 MAX_QUEUED_BYTES = 1024 * MIB
 _HOST_MEMORY_SHARE = 0.75
 
 Lanes = tuple[tuple[str, int], ...]
 """Named caps on how many calls run at once."""
-
-
-class QueueConfig(Section):
-    max_running: int = Field(256, ge=1)
-    max_queued: int = Field(1000, ge=0)
-    max_wait_seconds: float = Field(120, gt=0)
-    memory_mib: int | None = Field(None, ge=1)
-    drain_seconds: float = Field(35, ge=0)
 
 
 @dataclass(eq=False)

@@ -60,7 +60,9 @@ def approve(flight: Flight, tool: Tool, arguments: Values, policy: Policy) -> No
         return
     if not flight.inline_files:
         most = MAX_INLINE_FILE_BYTES // MIB
-        message = f"This call needs approval, and such a call can bring at most {most} MiB of files."
+        message = (
+            f"This call needs approval, and such a call can bring at most {most} MiB of files."
+        )
         raise NotRun(call_pb2.OUTCOME_DENIED, message)
     intent.expire_unix_nano = intent.time_unix_nano + int(policy.approval_seconds * 1e9)
     reason = decision.reason or "This call needs a person's approval."

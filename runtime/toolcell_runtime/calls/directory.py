@@ -65,7 +65,9 @@ class Directory:
         if fingerprint != flight.fingerprint:
             how = "with another tool, arguments or files" if fingerprint else "which is erased"
             message = f"request_id {request_id!r} belongs to call {call_id}, {how}. Choose another."
-            raise Refusal(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_USED", message, call_id=call_id)
+            raise Refusal(
+                grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_USED", message, call_id=call_id
+            )
         if flight.listener:
             flight.listener.started(call_id)
         return await self.wait(call_id, through_approval=False)

@@ -42,7 +42,9 @@ class Execution:
                 ending = await self._attempt(workspace)
             except (NotRun, Refusal):
                 if self._flight.cancelled.done():
-                    ending = Ending(call_pb2.OUTCOME_CANCELLED, error=self._flight.cancelled.result())
+                    ending = Ending(
+                        call_pb2.OUTCOME_CANCELLED, error=self._flight.cancelled.result()
+                    )
                 break
         self.transient = ending.transient
         return self._conclude(ending, workspace)
@@ -137,7 +139,9 @@ class Execution:
             except Invalid as invalid:
                 call.outcome = call_pb2.OUTCOME_INVALID_RESULT
                 for violation in invalid.violations:
-                    message = scrub(violation.message, self._arguments.json, self._arguments.sensitive)
+                    message = scrub(
+                        violation.message, self._arguments.json, self._arguments.sensitive
+                    )
                     call.violations.add(path=violation.path, message=message)
                 call.error = scrub(str(invalid), self._arguments.json, self._arguments.sensitive)
             else:

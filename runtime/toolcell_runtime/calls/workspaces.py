@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import grpc
-from pydantic import Field
 
 from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.admission import Admission, overloaded
@@ -16,17 +15,11 @@ from toolcell_runtime.catalog import Tool
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.sandbox import BrokenTool, Pool, Sandbox
-from toolcell_runtime.sections import Section
+from toolcell_runtime.capacity import WorkspacesConfig
 
 _REMEMBERED_ENDINGS = 10_000
 _SHARE_OF_MEMORY = 0.75
 _DIED = "its sandbox ended"
-
-
-class WorkspacesConfig(Section):
-    idle_seconds: float = Field(600, gt=0)
-    lifetime_seconds: float = Field(3600, gt=0)
-    max_per_caller: int = Field(16, ge=0)
 
 
 def holder(workspace_id: str) -> str:
@@ -119,7 +112,9 @@ class Workspaces:
             why = self._ended.get((workspace_id, caller.name, caller.end_user))
             raise gone(why or "this caller has none with that id, or its runtime has stopped")
         if workspace.spec.tool != flight.request.tool:
-            message = f"This workspace was opened for {workspace.spec.tool}, and runs no other tool."
+            message = (
+                f"This workspace was opened for {workspace.spec.tool}, and runs no other tool."
+            )
             raise NotRun(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
         workspace.flights.add(flight)
         workspace.timers["idle"].cancel()
@@ -134,7 +129,9 @@ class Workspaces:
 
     def _owned(self, workspace_id: str, caller: Caller) -> Workspace | None:
         workspace = self._open.get(workspace_id)
-        return workspace if workspace and workspace.owner == (caller.name, caller.end_user) else None
+        return (
+            workspace if workspace and workspace.owner == (caller.name, caller.end_user) else None
+        )
 
     def _check_room(self, caller: Caller, tool: Tool) -> None:
         most = self.config.max_per_caller
@@ -145,7 +142,9 @@ class Workspaces:
         if held and held + tool.spec.limits.memory_mib > (
             self._admission.budget_mib * _SHARE_OF_MEMORY
         ):
-            message = "Open workspaces hold all the memory that they may. Close one, or retry later."
+            message = (
+                "Open workspaces hold all the memory that they may. Close one, or retry later."
+            )
             raise overloaded("TOO_MANY_WORKSPACES", message)
 
     def _rest(self, workspace: Workspace) -> None:

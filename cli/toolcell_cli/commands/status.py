@@ -1,0 +1,45 @@
+import sys
+
+import click
+
+from toolcell_cli import output
+
+
+@click.command()
+@output.json_option
+def command(as_json: bool) -> None:
+    """Show the queue, the pools, and why any tool is not served. Exits 1 if anything is wrong."""
+    from google.protobuf.json_format import MessageToDict
+
+    from toolcell.v1 import status_pb2, status_pb2_grpc
+    from toolcell_cli.connection import connect
+
+    with connect(operator=True) as client:
+        status = client.service(status_pb2_grpc.StatusStub).GetStatus(status_pb2.GetStatusRequest())
+    problems = [
+        ("The engine", status.engine_problem),
+        ("The configuration", status.config_problem),
+        *sorted(status.problems.items()),
+        *((tool.name, tool.problem) for tool in status.tools),
+    ]
+    problems = [(name, problem) for name, problem in problems if problem]
+    if as_json:
+        output.print_json(
+            MessageToDict(
+                status, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+            )
+        )
+    else:
+        click.echo(
+            f"{status.running} running, {status.queued} queued, {status.workspaces} workspaces\n"
+        )
+        output.print_table(
+            ["TOOL", "VERSION", "WARM", "STARTING", "BUSY", "HITS", "MISSES"],
+            [
+                (t.name, t.version[:12], t.warm, t.starting, t.busy, t.hits, t.misses)
+                for t in status.tools
+            ],
+        )
+        for name, problem in problems:
+            click.echo(output.plain(f"\n{name}: {problem}"))
+    sys.exit(bool(problems))

@@ -1,0 +1,47 @@
+"""Saves the files that a tool made, inside one folder and over nothing."""
+
+import itertools
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import click
+
+
+class Saver:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._file: BinaryIO | None = None
+        self.places: dict[str, str | None] = {}
+        """Where each of the tool's files went. None if there is no folder to save in."""
+
+    def write(self, path: str, data: bytes) -> None:
+        try:
+            if path not in self.places:
+                self.__exit__()
+                self._file = self._create(self._folder, path) if self._folder else None
+                self.places[path] = self._file.name if self._file else None
+            if self._file:
+                self._file.write(data)
+        except OSError as error:
+            raise click.ClickException(f"Cannot save {path!r}: {error.strerror}.") from None
+
+    @staticmethod
+    def _create(folder: Path, path: str) -> BinaryIO:
+        wanted = folder / path
+        if not wanted.parent.resolve().is_relative_to(folder.resolve()):
+            raise click.ClickException(f"The tool's file {path!r} would land outside {folder}.")
+        wanted.parent.mkdir(parents=True, exist_ok=True)
+        place = wanted
+        for copy in itertools.count(1):
+            try:
+                return place.open("xb")
+            except FileExistsError:
+                place = wanted.with_name(f"{wanted.stem}-{copy}{wanted.suffix}")
+        raise AssertionError("count never ends")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            self._file.close()

@@ -1,0 +1,156 @@
+"""Keeps the runtime in step with its files. A bad change leaves what was in force in force."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from toolcell import ConfigError, configuration
+from toolcell_runtime import config as configs
+from toolcell_runtime import images
+from toolcell_runtime.catalog import Catalog, is_built_in, load_tools
+from toolcell_runtime.config import Config
+from toolcell_runtime.egress import Egress
+from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.policy import Policy, unmatched
+from toolcell_runtime.watching import Snapshot, snapshot
+
+if TYPE_CHECKING:
+    from toolcell_runtime.calls import Pipeline
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_PAUSE_SECONDS = 0.5
+_SHARE_OF_A_CORE = 0.003
+_RETRY_SECONDS = 10.0
+
+
+class Reloader:
+    pipeline: "Pipeline"
+
+    def __init__(
+        self, path: Path | None, config: Config, egress: Egress, policy: Policy, home: Path
+    ) -> None:
+        self.catalog = Catalog(self.refresh)
+        self.egress = egress
+        self.problem = ""
+        self._path = path
+        self._config = self._started_with = config
+        self._policy = policy
+        self._home = home
+        self._seen: Snapshot | None = None
+        self._recorded = ""
+        self._retry_at = float("inf")
+        self._look_seconds = 0.0
+        self._checking: asyncio.Task[None] | None = None
+
+    def private_files(self) -> list[Path]:
+        """What no sandbox may be shown."""
+        files = [*self.egress.watched_files(), *self._policy.watched_files()]
+        return [self._path, *files] if self._path else files
+
+    async def load(self, progress: Callable[[str], None] = log.info) -> None:
+        # Looking first means that a file changed during the load is loaded again.
+        seen = await asyncio.to_thread(self._look)
+        try:
+            self._path = self._path or configuration.find()
+            await self._apply(await asyncio.to_thread(configs.load, self._path), progress)
+        finally:
+            self._seen = seen
+
+    async def refresh(self) -> None:
+        """Reload if anything has changed. Callers at the same moment share one look."""
+        if self._seen is not None:
+            if not self._checking or self._checking.done():
+                self._checking = asyncio.create_task(self._check())
+            await asyncio.shield(self._checking)
+
+    def force(self) -> None:
+        self._retry_at = 0
+
+    async def watch(self) -> None:
+        try:
+            while True:
+                pause = self._look_seconds / _SHARE_OF_A_CORE
+                await asyncio.sleep(max(pause, _SHORTEST_PAUSE_SECONDS))
+                await self.refresh()
+        finally:
+            if self._checking:
+                self._checking.cancel()
+
+    async def _check(self) -> None:
+        try:
+            if time.monotonic() < self._retry_at:
+                if await asyncio.to_thread(self._look) == self._seen:
+                    return
+                await asyncio.sleep(0.05)  # An editor may be part-way through saving.
+            self._retry_at = float("inf")
+            await self.load()
+        except Exception as error:
+            expected = isinstance(error, ConfigError | Refusal | SetupError)
+            if str(error) != self.problem:
+                log.error("The change is not in force: %s", error, exc_info=not expected)
+            self.problem = str(error)
+            # The cause may lie outside the watched files: the engine, the store, a missing secret.
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _look(self) -> Snapshot:
+        began = time.thread_time()
+        paths = [*self.private_files(), *images.watched_files(self._home)]
+        if not self._path and (appeared := configuration.find()):
+            paths.append(appeared)
+        seen = snapshot([*paths, *self._config.tool_folders])
+        self._look_seconds = time.thread_time() - began
+        return seen
+
+    async def _apply(self, config: Config, progress: Callable[[str], None]) -> None:
+        pipeline = self.pipeline
+        egress = Egress(config)
+        enforce_policy = self._policy.prepare(config)
+        tools, problems = await load_tools(config, egress, self._home, progress)
+        known = {tool.version for tool in self.catalog.tools.values()}
+        await pipeline.ledger.record_versions([t.record() for t in tools if t.version not in known])
+        await self._record(config)
+
+        # No await from here on, so that no call sees half of the change.
+        for name, problem in problems.items() - self.catalog.problems.items():
+            log.warning("%s is not served: %s", name, problem)
+        for warning in unmatched(config, {tool.name for tool in tools} | problems.keys()):
+            log.warning("%s", warning)
+        self._config, self.egress = config, egress
+        enforce_policy()
+        self.catalog.replace(tools, problems)
+        pipeline.admission.config, pipeline.workspaces.config = config.queue, config.workspaces
+        pipeline.workspaces.drop_stale(self.catalog.tools)
+        tools.sort(key=lambda tool: (tool.name != "run_python", not is_built_in(tool.contract)))
+        pipeline.pool.serve([tool.spec for tool in tools])
+        self.problem = self._needs_restart(config)
+        if self.problem:
+            log.warning("%s", self.problem)
+
+    async def _record(self, config: Config) -> None:
+        """Secrets are named in the configuration, and their files stamped, but never read here."""
+        settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"store"})
+        if approvals := settings.get("approvals"):
+            # A webhook's URL is often its credential.
+            settings["approvals"] = {k: v for k, v in approvals.items() if "webhook" not in k}
+        files = snapshot(file for file in self.private_files() if file != self._path)
+        details = {
+            "settings": settings,
+            "files_changed_unix_nano": {name: stamp and stamp[2] for name, stamp in files.items()},
+        }
+        if (digest := hashlib.sha256(repr(details).encode()).hexdigest()) != self._recorded:
+            await self.pipeline.ledger.record_event("configuration.loaded", "", details)
+            self._recorded = digest
+
+    def _needs_restart(self, config: Config) -> str:
+        old = self._started_with
+        changed = [
+            f"[{name}]"
+            for name in configs.READ_AT_START
+            if getattr(config, name) != getattr(old, name)
+        ]
+        return f"Restart the runtime to apply {' and '.join(changed)}." if changed else ""
