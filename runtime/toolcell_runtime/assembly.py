@@ -19,7 +19,6 @@ from toolcell_runtime import config as configs
 from toolcell_runtime.calls import Pipeline
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.workspaces import Workspaces
-from toolcell_runtime.egress import Egress
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.peers import Peers
@@ -41,6 +40,8 @@ log = logging.getLogger(__name__)
 _GRPC_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", 32 * MIB),
     ("grpc.so_reuseport", 0),
+    # Clients then look for new replicas. Calls under way on the old connection finish there.
+    ("grpc.max_connection_age_ms", 300_000),
     # A caller that vanishes without a goodbye is noticed, and its call ended, within a minute.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -104,11 +105,8 @@ async def serve(settings: Settings) -> None:
 async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     home, shared = settings.home, not settings.private_socket
     config = configs.load(settings.config_path)
-    egress = Egress(config) if settings.sandboxes else Egress(configs.Config())
-    set_up_logging(
-        settings.json_logs, lambda data: (reloader.egress if reloader else egress).mask(data)
-    )
-    reloader = None
+    reloader = Reloader(settings.config_path, config, home)
+    set_up_logging(settings.json_logs, reloader.mask)
     if not shared:
         logging.getLogger("toolcell_runtime").setLevel(logging.WARNING)
     socket = settings.private_socket or stack.enter_context(_claim(default_socket(home)))
@@ -118,7 +116,6 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         open_telemetry(config.telemetry, store, listen=shared)
     )
     policy = Policy(config, home, store)
-    reloader = Reloader(settings.config_path, config, egress, policy, home)
     pool = await stack.enter_async_context(
         open_pool(
             config.sandbox,
@@ -128,7 +125,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
             live_instances=store.live_instances,
             standing=shared,
             connect=settings.sandboxes,
-            protected=reloader.private_files,
+            protected=lambda: [*reloader.private_files(), *store.private_paths],
         )
     )
     admission = Admission(config.queue, pool.memory_bytes)
@@ -136,7 +133,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     peers = Peers(store)
     stack.push_async_callback(peers.close)
     pipeline = reloader.pipeline = Pipeline(
-        reloader.catalog, policy, store.ledger, pool, admission, workspaces, telemetry, peers
+        reloader.catalog, policy, store, pool, admission, workspaces, telemetry, peers
     )
     add_gauges(pipeline)
     if settings.sandboxes:
@@ -149,7 +146,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
 
     services = [
         ToolRuntime(pipeline),
-        Status(pipeline, reloader, store.instance_id),
+        Status(pipeline, reloader),
         *store.services(),
         *telemetry.services(),
         *await stack.enter_async_context(policy.running(reloader.catalog, pipeline)),
@@ -160,7 +157,10 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     for_peers = peer_server(pipeline, _GRPC_OPTIONS)
     nearby = f"unix:{socket_folder(home)}/{store.instance_id[-12:]}.peer"
     await peers.listen(for_peers, (shared and os.environ.get("TOOLCELL_PEER_ADDRESS")) or nearby)
-    for each in (for_peers, server):
+    servers = [for_peers, server]
+    if shared and (probes := os.environ.get("TOOLCELL_HEALTH_ADDRESS")):
+        servers.append(_probe_server(pipeline, probes))
+    for each in servers:
         await each.start()
         stack.push_async_callback(each.stop, 2)
 
@@ -177,10 +177,21 @@ def _server(door: Door, pipeline: Pipeline, services: list[Any]) -> grpc.aio.Ser
     server = grpc.aio.server(options=_GRPC_OPTIONS)
     for service in services:
         door.mount(server, service)
-    health.Health(door, pipeline).mount(server)
+    health.Health(pipeline, door).mount(server)
     names = [health.SERVICE_NAME, *(service.descriptor.full_name for service in services)]
     mount_reflection(server, door, pipeline.catalog, names)
     server.add_generic_rpc_handlers([TypedMethods(door, pipeline)])
+    return server
+
+
+def _probe_server(pipeline: Pipeline, address: str) -> grpc.aio.Server:
+    """Health alone, in plain text, since a kubelet's gRPC probe cannot speak TLS."""
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    health.Health(pipeline, door=None).mount(server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise SetupError(f"Cannot listen on TOOLCELL_HEALTH_ADDRESS, {address}.") from None
     return server
 
 

@@ -53,11 +53,22 @@ class Peer:
         self._runtime: Any = runtime_pb2_grpc.ToolRuntimeStub(self.channel)
         self._peer: Any = peer_pb2_grpc.PeerStub(self.channel)
 
-    async def forward(self, method: str, request: Any, caller: Caller) -> Any:
+    async def execute(
+        self, request: runtime_pb2.ExecuteRequest, caller: Caller
+    ) -> runtime_pb2.ExecuteResponse:
         with self._translated():
-            return await getattr(self._runtime, method)(request, metadata=self._acting_as(caller))
+            reply: runtime_pb2.ExecuteResponse = await self._runtime.Execute(
+                request, metadata=self._acting_as(caller)
+            )
+        return reply
 
-    async def forward_stream(
+    async def close_workspace(
+        self, request: runtime_pb2.CloseWorkspaceRequest, caller: Caller
+    ) -> None:
+        with self._translated():
+            await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller))
+
+    async def execute_stream(
         self,
         request: runtime_pb2.ExecuteRequest,
         rest: AsyncIterator[runtime_pb2.ExecuteStreamRequest],
@@ -106,8 +117,8 @@ class Peer:
             message = str(error)
             if error.reason == "UNREACHABLE":
                 message = (
-                    f"The replica that holds this, at {self._address}, does not answer. Replicas on "
-                    "different hosts each need TOOLCELL_PEER_ADDRESS."
+                    f"The replica that holds this, at {self._address}, does not answer. "
+                    "Replicas on different hosts each need TOOLCELL_PEER_ADDRESS."
                 )
             reason = error.reason or "PEER_FAILED"
             raise Refusal(

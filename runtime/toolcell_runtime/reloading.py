@@ -15,7 +15,7 @@ from toolcell_runtime.catalog import Catalog, is_built_in, load_tools
 from toolcell_runtime.config import Config
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.errors import Refusal, SetupError
-from toolcell_runtime.policy import Policy, unmatched
+from toolcell_runtime.policy import unmatched
 from toolcell_runtime.watching import Snapshot, snapshot
 
 if TYPE_CHECKING:
@@ -31,15 +31,12 @@ _RETRY_SECONDS = 10.0
 class Reloader:
     pipeline: "Pipeline"
 
-    def __init__(
-        self, path: Path | None, config: Config, egress: Egress, policy: Policy, home: Path
-    ) -> None:
+    def __init__(self, path: Path | None, config: Config, home: Path) -> None:
         self.catalog = Catalog(self.refresh)
-        self.egress = egress
+        self._egress = Egress(Config())
         self.problem = ""
         self._path = path
         self._config = self._started_with = config
-        self._policy = policy
         self._home = home
         self._seen: Snapshot | None = None
         self._recorded = ""
@@ -47,9 +44,12 @@ class Reloader:
         self._look_seconds = 0.0
         self._checking: asyncio.Task[None] | None = None
 
+    def mask(self, data: bytes) -> bytes:
+        return self._egress.mask(data)
+
     def private_files(self) -> list[Path]:
-        """What no sandbox may be shown."""
-        files = [*self.egress.watched_files(), *self._policy.watched_files()]
+        """The configuration, secrets and certificates, which no sandbox may be shown."""
+        files = [*self._egress.watched_files(), *self.pipeline.policy.watched_files()]
         return [self._path, *files] if self._path else files
 
     async def load(self, progress: Callable[[str], None] = log.info) -> None:
@@ -109,10 +109,11 @@ class Reloader:
     async def _apply(self, config: Config, progress: Callable[[str], None]) -> None:
         pipeline = self.pipeline
         egress = Egress(config)
-        enforce_policy = self._policy.prepare(config)
+        enforce_policy = self.pipeline.policy.prepare(config)
         tools, problems = await load_tools(config, egress, self._home, progress)
         known = {tool.version for tool in self.catalog.tools.values()}
-        await pipeline.ledger.record_versions([t.record() for t in tools if t.version not in known])
+        fresh = [tool.record() for tool in tools if tool.version not in known]
+        await pipeline.store.ledger.record_versions(fresh)
         await self._record(config)
 
         # No await from here on, so that no call sees half of the change.
@@ -120,7 +121,7 @@ class Reloader:
             log.warning("%s is not served: %s", name, problem)
         for warning in unmatched(config, {tool.name for tool in tools} | problems.keys()):
             log.warning("%s", warning)
-        self._config, self.egress = config, egress
+        self._config, self._egress = config, egress
         enforce_policy()
         self.catalog.replace(tools, problems)
         pipeline.admission.config, pipeline.workspaces.config = config.queue, config.workspaces
@@ -143,7 +144,7 @@ class Reloader:
             "files_changed_unix_nano": {name: stamp and stamp[2] for name, stamp in files.items()},
         }
         if (digest := hashlib.sha256(repr(details).encode()).hexdigest()) != self._recorded:
-            await self.pipeline.ledger.record_event("configuration.loaded", "", details)
+            await self.pipeline.store.ledger.record_event("configuration.loaded", "", details)
             self._recorded = digest
 
     def _needs_restart(self, config: Config) -> str:

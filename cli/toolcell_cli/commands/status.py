@@ -18,6 +18,7 @@ def command(as_json: bool) -> None:
         status = client.service(status_pb2_grpc.StatusStub).GetStatus(status_pb2.GetStatusRequest())
     problems = [
         ("The engine", status.engine_problem),
+        ("The store", status.store_problem),
         ("The configuration", status.config_problem),
         *sorted(status.problems.items()),
         *((tool.name, tool.problem) for tool in status.tools),

@@ -69,6 +69,7 @@ class GetStatusResponse(_message.Message):
     WORKSPACES_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    STORE_PROBLEM_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
@@ -81,6 +82,8 @@ class GetStatusResponse(_message.Message):
     """Calls that wait for their turn."""
     workspaces: _builtins.int
     """Workspaces that are open."""
+    store_problem: _builtins.str
+    """Why the latest write to the store failed. Empty when it did not."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolStatus]:
         """The tools that are served, by name."""
@@ -100,10 +103,11 @@ class GetStatusResponse(_message.Message):
         workspaces: _builtins.int = ...,
         tools: _abc.Iterable[Global___ToolStatus] | None = ...,
         problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        store_problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "problems", b"problems", "queued", b"queued", "running", b"running", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "problems", b"problems", "queued", b"queued", "running", b"running", "store_problem", b"store_problem", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from toolcell_runtime.capacity import QueueConfig
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.limits import MIB
-from toolcell_runtime.capacity import QueueConfig
 
 MAX_QUEUED_BYTES = 1024 * MIB
 _HOST_MEMORY_SHARE = 0.75

@@ -1,11 +1,22 @@
 """The checks that a call passes before it may run: authorise, validate, approve."""
 
+import asyncio
+from collections.abc import Callable
+
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.flight import Flight, NotRun
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.contracts import Invalid, Values, nearest
 from toolcell_runtime.limits import MAX_INLINE_FILE_BYTES, MIB
 from toolcell_runtime.policy import Policy
+
+_MAX_SHOWN = 64 * 1024
+_MAX_INLINE_CHECK = 16 * 1024
+
+
+async def checked(size: int, check: Callable[..., Values], *given: object) -> Values:
+    """A large value is checked in a thread, so that other calls go on meanwhile."""
+    return check(*given) if size <= _MAX_INLINE_CHECK else await asyncio.to_thread(check, *given)
 
 
 def authorise(flight: Flight, catalog: Catalog) -> Tool:
@@ -33,16 +44,22 @@ def authorise(flight: Flight, catalog: Catalog) -> Tool:
     return tool
 
 
-def validate(flight: Flight, tool: Tool) -> Values:
+async def validate(flight: Flight, tool: Tool) -> Values:
     """From here on the request holds the arguments exactly as the tool will get them."""
-    request = flight.request
-    flight.sensitive_arguments = [""] if tool.contract.has_sensitive else []
+    request, contract = flight.request, tool.contract
+    flight.sensitive_arguments = [""] if contract.has_sensitive else []
     try:
-        arguments = tool.contract.decode_arguments(request.arguments_json, request.dialect)
+        if (message := flight.message) is not None:
+            arguments = await checked(message.ByteSize(), contract.arguments_from, message)
+        else:
+            text = request.arguments_json
+            arguments = await checked(len(text), contract.decode_arguments, text, request.dialect)
     except Invalid as invalid:
+        if flight.message is not None:
+            request.arguments_json = str(flight.message)[:_MAX_SHOWN]
         outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
         raise NotRun(outcome, str(invalid), violations=invalid.violations) from None
-    request.arguments_json = arguments.json.decode()
+    request.arguments_json, flight.message = arguments.json.decode(), None
     request.dialect = runtime_pb2.DIALECT_UNSPECIFIED
     flight.sensitive_arguments = arguments.sensitive
     return arguments

@@ -4,6 +4,7 @@ import asyncio
 import random
 
 from toolcell.v1 import call_pb2
+from toolcell_runtime.calls.clearance import checked
 from toolcell_runtime.calls.flight import Flight, NotRun
 from toolcell_runtime.calls.workspaces import Workspace
 from toolcell_runtime.catalog import Tool
@@ -47,7 +48,7 @@ class Execution:
                     )
                 break
         self.transient = ending.transient
-        return self._conclude(ending, workspace)
+        return await self._conclude(ending, workspace)
 
     def _may_retry(self, ending: Ending) -> bool:
         tries_left = self._call.attempts <= self._tool.grant.retries
@@ -111,7 +112,7 @@ class Execution:
             if self._flight.listener:
                 self._flight.listener.output(stream, data)
 
-    def _conclude(self, ending: Ending, workspace: Workspace | None) -> call_pb2.Call:
+    async def _conclude(self, ending: Ending, workspace: Workspace | None) -> call_pb2.Call:
         call = self._call
         self._keep("stdout", self._maskers["stdout"].flush())
         self._keep("stderr", self._maskers["stderr"].flush())
@@ -123,33 +124,32 @@ class Execution:
         if files := self._masked_files():
             call.files.extend(files.describe(content=files.size <= MAX_INLINE_FILE_BYTES))
         if call.outcome == call_pb2.OUTCOME_OK:
-            self._check_result(ending.result)
+            await self._check_result(ending.result)
         else:
             lost = workspace.loss() if workspace else ""
-            error = "\n".join(filter(None, [ending.error, self._broker.refusals(), lost]))
-            error = self._mask(error)
-            call.error = scrub(error, self._arguments.json, self._arguments.sensitive)
+            lines = filter(None, [ending.error, self._broker.refusals(), lost])
+            call.error = self._discreet("\n".join(lines))
         return call
 
-    def _check_result(self, data: bytes) -> None:
-        call = self._call
+    async def _check_result(self, data: bytes) -> None:
+        call, tool = self._call, self._tool
         with self._flight.timeline.phase("validate_result"):
             try:
-                result = self._tool.contract.check_result(self._tool.plan.mask(data))
+                result = await checked(len(data), tool.contract.check_result, tool.plan.mask(data))
             except Invalid as invalid:
                 call.outcome = call_pb2.OUTCOME_INVALID_RESULT
                 for violation in invalid.violations:
-                    message = scrub(
-                        violation.message, self._arguments.json, self._arguments.sensitive
-                    )
+                    message = self._discreet(violation.message)
                     call.violations.add(path=violation.path, message=message)
-                call.error = scrub(str(invalid), self._arguments.json, self._arguments.sensitive)
+                call.error = self._discreet(str(invalid))
             else:
                 call.result_json = result.json.decode()
-                self._flight.sensitive_results = result.sensitive
+                self._flight.result = result
 
-    def _mask(self, text: str) -> str:
-        return self._tool.plan.mask(text.encode(errors="replace")).decode(errors="replace")
+    def _discreet(self, error: str) -> str:
+        """Without the tool's secrets or the call's sensitive arguments."""
+        error = self._tool.plan.mask(error.encode(errors="replace")).decode(errors="replace")
+        return scrub(error, self._arguments.json, self._arguments.sensitive)
 
     def _masked_files(self) -> Files | None:
         files = self._flight.files_out

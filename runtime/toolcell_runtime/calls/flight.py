@@ -10,8 +10,10 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import msgspec
+from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
+from toolcell_runtime.contracts import Values
 from toolcell_runtime.errors import malformed
 from toolcell_runtime.files import Files
 from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_INLINE_FILE_BYTES, MIB
@@ -72,9 +74,11 @@ class Flight:
         self.files_in = files_in
         self.listener = listener
         self.files_out: Files | None = None
+        self.message: Message | None = None
+        """The arguments of a typed method, until they are validated into the request."""
+        self.result: Values | None = None
         self.approval: record_pb2.Approval | None = None
         self.sensitive_arguments: list[str] = []
-        self.sensitive_results: list[str] = []
         now = time.time_ns()
         self.intent = record_pb2.Intent(
             # Time first, so that the ledger's index grows at its end. An id grants nothing.
@@ -105,6 +109,8 @@ class Flight:
             arguments = msgspec.json.encode(msgspec.json.decode(text), order="sorted")
         except (msgspec.MsgspecError, RecursionError):
             arguments = text.encode()
+        if self.message is not None:
+            arguments = self.message.SerializePartialToString(deterministic=True)
         files = self.files_in.describe(content=False) if self.files_in else []
         parts = [self.request.tool, self.request.workspace_id, arguments]
         parts += sorted(f"{file.sha256} {file.path}" for file in files)

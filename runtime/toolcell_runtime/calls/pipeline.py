@@ -24,7 +24,7 @@ from toolcell_runtime.errors import Refusal, unavailable
 from toolcell_runtime.files import Files
 from toolcell_runtime.policy import Caller, Policy
 from toolcell_runtime.sandbox import Pool
-from toolcell_runtime.store import Ledger, RequestExists, Stored
+from toolcell_runtime.store import RequestExists, Store, Stored
 from toolcell_runtime.telemetry import Telemetry, Timeline
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Pipeline:
     catalog: Catalog
     policy: Policy
-    ledger: Ledger
+    store: Store
     pool: Pool
     admission: Admission
     workspaces: Workspaces
@@ -47,8 +47,11 @@ class Pipeline:
     directory: Directory = field(init=False)
 
     def __post_init__(self) -> None:
-        self.directory = Directory(self.ledger)
-        self._record = Recorder(self.ledger)
+        self.directory = Directory(self.store.ledger)
+        self._record = Recorder(self.store.ledger)
+        self.store.ledger.on_lost(
+            lambda lost: self.cancel_matching(lambda intent: intent.call_id == lost, "Lease lost.")
+        )
 
     async def execute(self, flight: Flight) -> call_pb2.Call:
         try:
@@ -94,12 +97,12 @@ class Pipeline:
             flight, task = self.directory.flights[call_id]
             flight.cancel(reason)
             await asyncio.wait([task])
-        if not (stored := await self.ledger.get(call_id)):
+        if not (stored := await self.store.ledger.get(call_id)):
             return
         if stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
             stored.call.outcome, stored.call.error = call_pb2.OUTCOME_CANCELLED, reason
             withdrawal = record_pb2.Approval(comment=reason, time_unix_nano=time.time_ns())
-            if not await self.ledger.decide(call_id, withdrawal, stored.call):
+            if not await self.store.ledger.decide(call_id, withdrawal, stored.call):
                 await self.cancel(call_id, reason)
         elif not stored.call.outcome and (peer := await self.peers.find(stored.instance_id)):
             await peer.cancel(call_id, reason)
@@ -171,12 +174,12 @@ class Pipeline:
             self.policy.throttle(flight.caller)
         if flight.request.tool not in self.catalog.tools:
             await self.catalog.refresh()  # It may have been written a moment ago.
-        tool, arguments = self._clear(flight)
+        tool, arguments = await self._clear(flight)
         with self.workspaces.using(flight) as workspace:
             async with self._turn(flight, tool):
                 if self.catalog.tools.get(tool.name) is not tool:  # Reloaded during the wait.
                     flight.caller = self.policy.caller_of(flight.intent) or Caller("")
-                    tool, arguments = self._clear(flight)
+                    tool, arguments = await self._clear(flight)
                 await self._record.intent(flight)
                 execution = Execution(flight, tool, arguments, self.pool)
                 call = await execution.run(workspace)
@@ -184,13 +187,13 @@ class Pipeline:
             return call, await self._fall_back(flight, tool.grant.fallback, call)
         return call, None
 
-    def _clear(self, flight: Flight) -> tuple[Tool, Values]:
+    async def _clear(self, flight: Flight) -> tuple[Tool, Values]:
         if flight.request.request_id:
             _ = flight.fingerprint  # Of the request as it came, before validation rewrites it.
         with flight.timeline.phase("authorise"):
             tool = authorise(flight, self.catalog)
         with flight.timeline.phase("validate"):
-            arguments = validate(flight, tool)
+            arguments = await validate(flight, tool)
         with flight.timeline.phase("policy"):
             approve(flight, tool, arguments, self.policy)
         return tool, arguments
@@ -236,5 +239,5 @@ class Pipeline:
 def _content(flight: Flight, call: call_pb2.Call) -> tuple[bytes, bytes]:
     return (
         redact(flight.request.arguments_json.encode(), flight.sensitive_arguments),
-        redact(call.result_json.encode(), flight.sensitive_results),
+        redact(call.result_json.encode(), flight.result.sensitive if flight.result else []),
     )

@@ -64,7 +64,14 @@ class Recorder:
 
     async def _finish(self, flight: Flight, call: call_pb2.Call, release: bool = False) -> None:
         async def write() -> None:
-            await self._ledger.finish(call, sensitive=flight.sensitive_results, release=release)
+            sensitive = flight.result.sensitive if flight.result else ()
+            if not await self._ledger.finish(call, sensitive=sensitive, release=release):
+                # The reply must say what the ledger says.
+                message = (
+                    "This runtime lost its lease on the store mid-call. The tool may have run."
+                )
+                unknown = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
+                call.CopyFrom(flight.stamp(unknown))
 
         async def keep_trying() -> None:
             while True:

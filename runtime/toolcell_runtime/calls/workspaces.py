@@ -11,11 +11,11 @@ import grpc
 from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.admission import Admission, overloaded
 from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.capacity import WorkspacesConfig
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.sandbox import BrokenTool, Pool, Sandbox
-from toolcell_runtime.capacity import WorkspacesConfig
 
 _REMEMBERED_ENDINGS = 10_000
 _SHARE_OF_MEMORY = 0.75

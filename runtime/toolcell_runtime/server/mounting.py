@@ -1,0 +1,133 @@
+"""Serves plain classes over gRPC. Every RPC passes one door: authenticate, authorise, parse."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.rpc import error_details_pb2, status_pb2
+
+from toolcell.errors import DOMAIN
+from toolcell.v1 import access_pb2
+from toolcell_runtime.errors import Refusal, malformed
+from toolcell_runtime.policy import Caller
+
+log = logging.getLogger(__name__)
+
+_MAX_STATUS_BYTES = 900  # It is sent twice, escaped, and clients drop metadata past 8 KiB.
+
+Context = Any  # grpc.aio.ServicerContext, whose stubs leave out much of it.
+
+
+class Rpc(NamedTuple):
+    method: str
+    metadata: Mapping[str, str]
+
+
+current_rpc: ContextVar[Rpc] = ContextVar("rpc")
+
+
+@dataclass(frozen=True)
+class Door:
+    authenticate: Callable[[Context, Mapping[str, str]], Caller]
+
+    def mount(self, server: grpc.aio.Server, service: Any) -> None:
+        """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs."""
+        handlers = {
+            method.name: self.handler(method, getattr(service, method.name), _rights(method))
+            for method in service.descriptor.methods
+        }
+        name = service.descriptor.full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+    def handler(
+        self, method: MethodDescriptor, answer: Callable[..., Any], rights: Collection[int]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        name = f"{method.containing_service.full_name}/{method.name}"
+        request_class = message_factory.GetMessageClass(method.input_type)
+        streams_in = method.client_streaming
+
+        def parse(data: Any) -> Any:
+            if streams_in:
+                return (parse_message(request_class, each) async for each in data)
+            return parse_message(request_class, data)
+
+        async def one(data: Any, context: Context) -> bytes:
+            try:
+                caller = self.admit(name, context, rights)
+                reply: Message = await answer(parse(data), caller)
+                return reply.SerializeToString()
+            except Exception as error:
+                await abort(context, error)
+
+        async def many(data: Any, context: Context) -> None:
+            try:
+                caller = self.admit(name, context, rights)
+                async with aclosing(answer(parse(data), caller)) as replies:
+                    async for reply in replies:
+                        await context.write(reply.SerializeToString())
+            except grpc.aio.BaseError:
+                pass  # The caller has gone.
+            except Exception as error:
+                await abort(context, error)
+
+        kinds = ["stream" if each else "unary" for each in (streams_in, method.server_streaming)]
+        make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
+        handler: grpc.RpcMethodHandler[Any, Any] = make(many if method.server_streaming else one)
+        return handler
+
+    def admit(self, method: str, context: Context, rights: Collection[int]) -> Caller:
+        metadata = dict(context.invocation_metadata())
+        caller = self.authenticate(context, metadata)
+        if caller.rights.isdisjoint(rights):
+            wanted = " or ".join(map(access_pb2.Right.Name, rights))  # type: ignore[arg-type]
+            message = f"{method} needs {wanted}, which the caller {caller.name!r} does not have."
+            raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+        current_rpc.set(Rpc(method, metadata))
+        return caller
+
+
+def parse_message(message_class: type[Message], data: bytes) -> Message:
+    try:
+        return message_class.FromString(data)
+    except DecodeError:
+        raise malformed(f"The request is not a {message_class.DESCRIPTOR.full_name}.") from None
+
+
+async def abort(context: Context, error: Exception, *details: Message) -> NoReturn:
+    """Fail the RPC. A fault of ours is logged, and the caller is told no more than that."""
+    if not isinstance(error, Refusal):
+        log.error("An RPC met a fault in the runtime", exc_info=error)
+        message = "The runtime met a fault of its own. Its log has the cause."
+        error = Refusal(grpc.StatusCode.INTERNAL, "RUNTIME_FAULT", message)
+    text = clip(str(error), _MAX_STATUS_BYTES)
+    parts = [
+        error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=error.metadata),
+        *details,
+    ]
+    if error.retry_after is not None:
+        parts.append(retry := error_details_pb2.RetryInfo())
+        retry.retry_delay.FromNanoseconds(int(error.retry_after * 1e9))
+    status = status_pb2.Status(code=error.code.value[0], message=text)
+    for part in parts:
+        status.details.add().Pack(part)
+    trailers = (("grpc-status-details-bin", status.SerializeToString()),)
+    await context.abort(error.code, text, trailers)
+    raise AssertionError("abort always raises")
+
+
+def clip(text: str, most_bytes: int) -> str:
+    data = text.encode(errors="replace")
+    return data[:most_bytes].decode(errors="ignore") + ("..." if len(data) > most_bytes else "")
+
+
+def _rights(method: MethodDescriptor) -> tuple[int, ...]:
+    rights = tuple(method.GetOptions().Extensions[access_pb2.rights])
+    assert rights and all(rights), f"{method.full_name} names no right"
+    return rights

@@ -1,0 +1,68 @@
+"""How this instance is doing: toolcell.v1.Status, and the same facts as gauges."""
+
+from collections.abc import Callable, Iterator
+
+from toolcell.v1 import status_pb2
+from toolcell_runtime.calls import Pipeline
+from toolcell_runtime.policy import Caller
+from toolcell_runtime.reloading import Reloader
+
+
+class Status:
+    descriptor = status_pb2.DESCRIPTOR.services_by_name["Status"]
+
+    def __init__(self, pipeline: Pipeline, reloader: Reloader) -> None:
+        self._pipeline = pipeline
+        self._reloader = reloader
+
+    async def GetStatus(
+        self, request: status_pb2.GetStatusRequest, caller: Caller
+    ) -> status_pb2.GetStatusResponse:
+        pipeline = self._pipeline
+        await pipeline.catalog.refresh()
+        pool = pipeline.pool.status()
+        reply = status_pb2.GetStatusResponse(
+            instance_id=pipeline.store.instance_id,
+            engine_problem=pool.engine_problem,
+            config_problem=self._reloader.problem,
+            store_problem=pipeline.store.problem,
+            running=pipeline.admission.running,
+            queued=pipeline.admission.queued,
+            workspaces=len(pipeline.workspaces),
+            problems=pipeline.catalog.problems,
+        )
+        for name, tool in pipeline.catalog.tools.items():
+            row = reply.tools.add(
+                name=name,
+                description=tool.contract.description,
+                version=tool.version,
+                image=tool.program.image,
+                grant_json=tool.grant_json,
+            )
+            if counts := pool.tools.get(name):
+                for field in ("warm", "starting", "busy", "hits", "misses", "problem"):
+                    setattr(row, field, getattr(counts, field))
+        return reply
+
+
+def add_gauges(pipeline: Pipeline) -> None:
+    pool, admission = pipeline.pool, pipeline.admission
+
+    def broken() -> int:
+        failing = sum(bool(counts.problem) for counts in pool.status().tools.values())
+        return len(pipeline.catalog.problems) + failing
+
+    def sandboxes() -> Iterator[tuple[float, dict[str, str]]]:
+        for name, counts in pool.status().tools.items():
+            for state in ("warm", "starting", "busy"):
+                yield getattr(counts, state), {"toolcell.tool.name": name, "state": state}
+
+    def single(name: str, description: str, read: Callable[[], float]) -> None:
+        pipeline.telemetry.gauge(f"toolcell.{name}", description, "", lambda: [(read(), {})])
+
+    single("queue.depth", "Calls that wait for their turn.", lambda: admission.queued)
+    single("calls.running", "Calls that are running.", lambda: admission.running)
+    single("workspaces.open", "Workspaces that are open.", lambda: len(pipeline.workspaces))
+    single("engine.up", "1 if sandboxes can start.", lambda: int(not pool.status().engine_problem))
+    single("tools.broken", "Tools that are set up but cannot run.", broken)
+    pipeline.telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
