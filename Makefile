@@ -1,7 +1,74 @@
+PYTHON ?= python3
+CORPORA ?= ../shared/corpora
+RIGS ?= ../shared/rigs
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest
+TOOLS := $(dir $(wildcard sandbox_images/toolcell_images/*/*/*.proto))
 
-.PHONY: stubs
+.PHONY: run install test test-interop test-model test-cluster conformance soak bench lint stubs \
+	lock wheel deploy-images docker
+
+run: install
+	@$(BIN)/python examples/first_run.py
+
+install: docker .venv/installed
+	@$(BIN)/toolcell build
+
+docker:
+	@command -v docker >/dev/null || [ -n "$$DOCKER_HOST" ] || [ -S /var/run/docker.sock ] || { \
+		echo "Docker is missing: install it from https://docs.docker.com/engine/install/"; exit 1; }
+
+.venv/installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Python 3.11 or later is missing: get it from https://www.python.org/downloads/ and set PYTHON to it"; exit 1; }
+	@echo "Installing Toolcell and its locked dependencies in .venv"
+	@[ -x $(BIN)/pip ] || $(PYTHON) -m venv .venv || { \
+		echo "Python's venv module is missing: on Debian or Ubuntu, apt install python3-venv"; exit 1; }
+	@$(BIN)/pip install --quiet --constraint requirements.lock uv
+	@$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --requirement requirements.lock --editable .
+	@$(BIN)/python -m compileall -q cli client orchestrator runtime sandbox_images/toolcell_images/guest
+	@touch $@
+
+test: install
+	$(PYTEST) --numprocesses 2 --dist loadfile
+
+test-interop: install
+	$(PYTEST) -m interop
+
+test-model: install
+	RIGS=$(abspath $(RIGS)) $(PYTEST) -m model
+
+test-cluster: install
+	RIGS=$(abspath $(RIGS)) $(PYTEST) -m cluster
+
+conformance: install
+	CORPORA=$(abspath $(CORPORA)) $(PYTEST) -m conformance
+
+soak: install
+	$(BIN)/python -m tests.soak
+
+bench: install
+	$(BIN)/python -m bench $(ROWS)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	@# A tool's modules import each other by bare name, so each folder is checked by itself.
+	for tool in $(TOOLS); do MYPYPATH=$$tool $(BIN)/mypy $$tool*.py || exit 1; done
+
 stubs:
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=client --grpc_python_out=client \
 		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:client \
 		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=quiet:client proto/toolcell/v1/*.proto
+
+lock: .venv/installed
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal \
+		--python-version 3.11 --no-header --no-annotate --output-file requirements.lock
+
+wheel: .venv/installed
+	$(BIN)/uv build --wheel
+
+deploy-images: install
+	$(BIN)/python deploy/build_images.py

@@ -63,9 +63,7 @@ class AsyncClient:
         request = api.WaitCallRequest(call_id=call_id, timeout_seconds=timeout)
         return Call.from_proto((await self._runtime.WaitCall(request)).call)
 
-    async def cancel_call(
-        self, call_id: str | None = None, *, request_id: str | None = None
-    ) -> Call:
+    async def cancel_call(self, call_id: str = "", *, request_id: str = "") -> Call:
         request = api.CancelCallRequest(call_id=call_id, request_id=request_id)
         return Call.from_proto((await self._runtime.CancelCall(request)).call)
 

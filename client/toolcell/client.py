@@ -69,7 +69,7 @@ class Client:
         request = api.WaitCallRequest(call_id=call_id, timeout_seconds=timeout)
         return Call.from_proto(self._runtime.WaitCall(request).call)
 
-    def cancel_call(self, call_id: str | None = None, *, request_id: str | None = None) -> Call:
+    def cancel_call(self, call_id: str = "", *, request_id: str = "") -> Call:
         request = api.CancelCallRequest(call_id=call_id, request_id=request_id)
         return Call.from_proto(self._runtime.CancelCall(request).call)
 

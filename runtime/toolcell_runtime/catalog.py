@@ -16,7 +16,7 @@ from toolcell_runtime.egress import Egress, Plan
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import Program
 from toolcell_runtime.policy import Grant, granted, wanted
-from toolcell_runtime.sandbox import Spec
+from toolcell_runtime.sandbox import Spec, check_folder
 
 BUILT_IN = Path(str(resources.files("toolcell_images")))
 
@@ -82,7 +82,7 @@ def load_contracts(config: Config, home: Path) -> Loaded:
 
 
 async def load_tools(
-    config: Config, egress: Egress, home: Path, progress: Callable[[str], None]
+    config: Config, egress: Egress, home: Path, private: list[Path], progress: Callable[[str], None]
 ) -> tuple[list[Tool], dict[str, str]]:
     """The tools that can be served, and why each of the others cannot."""
     loaded = await asyncio.to_thread(load_contracts, config, home)
@@ -94,7 +94,10 @@ async def load_tools(
             try:
                 if isinstance(program := programs[contract.name], SetupError):
                     raise program
-                tools.append(_bind(contract, program, config, egress))
+                tool = _bind(contract, program, config, egress)
+                for _, source in tool.spec.folders:
+                    check_folder(source, [home, *private])
+                tools.append(tool)
             except SetupError as error:
                 problems[contract.name] = str(error)
         return tools, problems

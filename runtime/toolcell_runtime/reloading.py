@@ -110,7 +110,8 @@ class Reloader:
         pipeline = self.pipeline
         egress = Egress(config)
         enforce_policy = self.pipeline.policy.prepare(config)
-        tools, problems = await load_tools(config, egress, self._home, progress)
+        private = [*self.private_files(), *egress.watched_files(), *pipeline.store.private_paths]
+        tools, problems = await load_tools(config, egress, self._home, private, progress)
         known = {tool.version for tool in self.catalog.tools.values()}
         fresh = [tool.record() for tool in tools if tool.version not in known]
         await pipeline.store.ledger.record_versions(fresh)

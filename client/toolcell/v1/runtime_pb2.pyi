@@ -456,20 +456,18 @@ class CancelCallRequest(_message.Message):
     call_id: _builtins.str
     """From Call.call_id."""
     request_id: _builtins.str
-    """The request_id that the caller gave it."""
+    """Instead of call_id: the request_id that the caller gave the call."""
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_name: _TypeAlias = _typing.Literal["call_id", "request_id"]  # noqa: Y015
-    _WhichOneofArgType_name: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_name) -> _WhichOneofReturnType_name | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelCallRequest: _TypeAlias = CancelCallRequest  # noqa: Y015
 

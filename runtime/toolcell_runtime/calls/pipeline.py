@@ -180,6 +180,8 @@ class Pipeline:
                 if self.catalog.tools.get(tool.name) is not tool:  # Reloaded during the wait.
                     flight.caller = self.policy.caller_of(flight.intent) or Caller("")
                     tool, arguments = await self._clear(flight)
+                if not workspace:
+                    self.pool.expect(tool.spec)  # Its check of a sandbox overlaps the commit.
                 await self._record.intent(flight)
                 execution = Execution(flight, tool, arguments, self.pool)
                 call = await execution.run(workspace)

@@ -67,9 +67,7 @@ class Recorder:
             sensitive = flight.result.sensitive if flight.result else ()
             if not await self._ledger.finish(call, sensitive=sensitive, release=release):
                 # The reply must say what the ledger says.
-                message = (
-                    "This runtime lost its lease on the store mid-call. The tool may have run."
-                )
+                message = "The runtime lost its lease mid-call. The tool may have run."
                 unknown = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
                 call.CopyFrom(flight.stamp(unknown))
 

@@ -17,6 +17,7 @@ from toolcell_runtime.errors import Refusal, not_found
 from toolcell_runtime.server.mounting import Context, Door, abort
 
 SERVICE_NAME = "grpc.health.v1.Health"
+_PUBLIC = ("", "liveness", "toolcell.v1.ToolRuntime")
 _Reply = health_pb2.HealthCheckResponse
 
 
@@ -27,13 +28,17 @@ class Health:
         self._door = door
 
     def mount(self, server: grpc.aio.Server) -> None:
-        health_pb2_grpc.add_HealthServicer_to_server(self, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self, server)  # type: ignore[arg-type]
 
     async def Check(self, request: Any, context: Context) -> Any:
         status = await self._status(request.service, context)
         if status == _Reply.SERVICE_UNKNOWN:
             await abort(context, not_found("service", request.service))
         return _Reply(status=status)
+
+    async def List(self, request: Any, context: Context) -> Any:
+        statuses = {name: _Reply(status=await self._status(name, context)) for name in _PUBLIC}
+        return health_pb2.HealthListResponse(statuses=statuses)  # type: ignore[attr-defined]
 
     async def Watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
         told = None
@@ -47,7 +52,7 @@ class Health:
             return _Reply.SERVING
         pool = self._pipeline.pool.status()
         well = not (self._pipeline.draining or pool.engine_problem or self._pipeline.store.problem)
-        if name not in ("", "toolcell.v1.ToolRuntime"):
+        if name not in _PUBLIC:
             if not self._door:
                 return _Reply.SERVICE_UNKNOWN
             try:

@@ -36,7 +36,7 @@ def mount_reflection(
                 reply.error_response.error_message = "not found"
             yield reply
 
-    method = _SERVICE.methods[0]
+    method: Any = _SERVICE.methods[0]
     handlers = {method.name: door.handler(method, answer, _ANY_RIGHT)}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(name, handlers) for name in _NAMES]
@@ -84,7 +84,7 @@ class _View:
             # A pool does not know a method as a symbol.
             for find in (pool.FindFileContainingSymbol, pool.FindMethodByName):
                 try:
-                    found = find(symbol)
+                    found: Any = find(symbol)
                 except KeyError:
                     continue
                 file = found.containing_service.file if hasattr(found, "input_type") else found
