@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import toolcell
@@ -93,6 +94,10 @@ class Site:
         with toolcell.Client(self.address, token=self.operator_token) as operator:
             stub = operator.service(status_pb2_grpc.StatusStub)
             return stub.GetStatus(status_pb2.GetStatusRequest())
+
+    def store(self):
+        """The SQLite store, read-only, for what no RPC shows."""
+        return closing(sqlite3.connect(f"file:{self.home}/toolcell.db?mode=ro", uri=True))
 
     def log(self):
         return (self.folder / "serve.log").read_text(errors="replace")
