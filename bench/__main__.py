@@ -1,0 +1,66 @@
+"""Runs the benchmarks, prints a table, and writes the same figures as JSON."""
+
+import dataclasses
+import json
+import os
+import platform
+from pathlib import Path
+
+import click
+
+from bench import versus
+from bench.stage import Stage
+from toolcell_runtime.sandbox.docker import connect
+
+DEFAULT = [
+    versus.idle,
+    versus.pandas,
+    versus.latency,
+    versus.burst,
+    versus.sustained,
+    versus.workspaces,
+    versus.loop,
+]
+ROWS = {row.__name__: row for row in [*DEFAULT, versus.fresh]}
+
+
+def figure(value):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def line(row):
+    rival = f"{row.rival}, {figure(row.theirs)}" if row.rival else ""
+    ratio = f"{figure(row.ratio)}×" if row.rival and row.ours > 0 else ""
+    target = "" if row.target is None else f"{row.target:g}×" if row.rival else f"< {row.target:g}"
+    verdict = {None: "", True: "met", False: "**missed**"}[row.met]
+    cells = [row.measure, f"{figure(row.ours)} {row.unit}", rival, ratio, target, verdict]
+    return f"| {' | '.join(cells)} |"
+
+
+@click.command(help=f"ROWS are any of: {', '.join(ROWS)}.")
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROWS]...")
+@click.option("--calls", default=200, help="Calls for each latency figure.")
+@click.option("--json", "path", default=".cache/bench.json", type=Path, help="Where the JSON goes.")
+def main(rows, calls, path):
+    with connect() as engine:
+        info = engine.info()
+    machine = {
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "docker": info["ServerVersion"],
+        "storage": info["Driver"],
+        "cgroup": info["CgroupVersion"],
+    }
+    print("| Measure | Toolcell | Against | Ratio | Target | |\n|---|--:|--:|--:|--:|---|")
+    results = []
+    with Stage(calls) as stage:
+        for measure in [ROWS[name] for name in rows] or DEFAULT:
+            for row in measure(stage):
+                print(line(row), flush=True)
+                results.append(dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met})
+    report = json.dumps({"machine": machine, "calls": calls, "rows": results})
+    path.write_text(report + "\n")
+    print(f"\n{report}")
+
+
+main()

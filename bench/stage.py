@@ -1,0 +1,72 @@
+"""What every row runs on: one runtime with the default settings, and the peers if it needs them."""
+
+import functools
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from bench import rivals
+from bench.measuring import ANSWER, CODE, check
+from tests.harness import Site, eventually, serving
+
+
+class Stage(ExitStack):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+        self._sandboxes = set()
+
+    def folder(self):
+        # Not /tmp, which may be in memory and so make the ledger's commits free.
+        cache = rivals.ROOT / ".cache"
+        cache.mkdir(exist_ok=True)
+        return Path(self.enter_context(tempfile.TemporaryDirectory(dir=cache)))
+
+    def serving(self, config="", folder=None):
+        """Another runtime, for a row that needs other tools."""
+        folder = folder or self.folder()
+        built = Site(folder, config).cli("build", timeout=1800)
+        assert built.returncode == 0, built.stderr
+        return serving(folder, config)
+
+    @functools.cached_property
+    def runtime(self):
+        return self.enter_context(self.serving())
+
+    @functools.cached_property
+    def client(self):
+        return self.runtime.client()
+
+    @functools.cached_property
+    def image(self):
+        return image_of(self.runtime, "run_python")
+
+    @functools.cached_property
+    def peer(self):
+        return self.enter_context(rivals.peers(self.image))
+
+    def verify(self, call, answer=ANSWER):
+        """The answer is right, and came from a container that no other call has had."""
+        check(call.stdout.decode() or str(call.error), answer)
+        assert call.sandbox_id not in self._sandboxes, "a container was reused"
+        self._sandboxes.add(call.sandbox_id)
+
+    def fresh_call(self, _caller=None):
+        self.verify(self.client.call("run_python", {"code": CODE}))
+
+    def settle(self, runtime=None):
+        """Wait until the pool is full and the engine has nothing left to remove."""
+        runtime = runtime or self.runtime
+
+        def quiet():
+            tools = runtime.status().tools
+            held = sum(tool.warm + tool.busy for tool in tools)
+            return not any(tool.starting for tool in tools) and len(runtime.containers()) == held
+
+        eventually(quiet, timeout=300)
+        time.sleep(0.3)
+
+
+def image_of(runtime, tool):
+    return next(each.image for each in runtime.status().tools if each.name == tool)
