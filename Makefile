@@ -39,7 +39,8 @@ test-model: install
 	RIGS=$(abspath $(RIGS)) $(PYTEST) -m model
 
 test-cluster: install
-	RIGS=$(abspath $(RIGS)) $(PYTEST) -m cluster
+	RIGS=$(abspath $(RIGS)) $(PYTEST) -m 'not conformance and not model and not interop' \
+		tests/sandbox tests/store tests/deploy
 
 conformance: install
 	CORPORA=$(abspath $(CORPORA)) $(PYTEST) -m conformance

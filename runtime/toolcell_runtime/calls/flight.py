@@ -59,6 +59,12 @@ def check_envelope(request: runtime_pb2.ExecuteRequest) -> None:
         raise malformed(f"{request.dialect} is not a dialect that this runtime knows.")
 
 
+def stamp(call: call_pb2.Call, intent: record_pb2.Intent) -> call_pb2.Call:
+    call.call_id, call.tool, call.trace_id = intent.call_id, intent.tool, intent.trace_id
+    call.fallback_for = intent.fallback_for
+    return call
+
+
 class Flight:
     def __init__(
         self,
@@ -121,10 +127,7 @@ class Flight:
         return not self.files_in or self.files_in.size <= MAX_INLINE_FILE_BYTES
 
     def stamp(self, call: call_pb2.Call) -> call_pb2.Call:
-        intent = self.intent
-        call.call_id, call.tool, call.trace_id = intent.call_id, intent.tool, intent.trace_id
-        call.fallback_for = intent.fallback_for
-        return call
+        return stamp(call, self.intent)
 
     def cancel(self, reason: str) -> None:
         if not self.cancelled.done():

@@ -15,7 +15,7 @@ from toolcell_runtime.calls.admission import Admission, Lanes, Ticket
 from toolcell_runtime.calls.clearance import approve, authorise, validate
 from toolcell_runtime.calls.directory import CallTask, Directory
 from toolcell_runtime.calls.execution import Execution
-from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.calls.flight import Flight, NotRun, stamp
 from toolcell_runtime.calls.recording import Recorder, no_longer_pending
 from toolcell_runtime.calls.workspaces import Workspaces, holder
 from toolcell_runtime.catalog import Catalog, Tool
@@ -80,9 +80,8 @@ class Pipeline:
         request = stored.body.request
         files = Files.taken_from(request)
         caller = self.policy.caller_of(intent) or Caller(intent.caller, intent.end_user)
-        flight = Flight(request, caller, self._continue(intent), files)
+        flight = Flight(request, caller, self._after_approval(intent), files)
         flight.intent, flight.approval = intent, approval
-        flight.timeline.add("approval", intent.time_unix_nano, time.time_ns())
         task = self._launch(flight)
         started = asyncio.create_task(flight.recorded.wait())
         try:
@@ -90,6 +89,19 @@ class Pipeline:
         finally:
             started.cancel()
         return task.result() if task.done() else flight.stamp(call_pb2.Call())
+
+    async def end_pending(
+        self,
+        intent: record_pb2.Intent,
+        decision: record_pb2.Approval,
+        outcome: call_pb2.Outcome.ValueType,
+        why: str,
+    ) -> bool:
+        """End a call that waits for approval, unrun. False if it no longer waits."""
+        call = stamp(call_pb2.Call(outcome=outcome, error=why), intent)
+        if ended := await self.store.ledger.decide(intent.call_id, decision, call):
+            self._after_approval(intent).finish(intent, call)
+        return ended
 
     async def cancel(self, call_id: str, reason: str) -> None:
         """End the call wherever it is. One that has ended is left as it is."""
@@ -100,9 +112,10 @@ class Pipeline:
         if not (stored := await self.store.ledger.get(call_id)):
             return
         if stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-            stored.call.outcome, stored.call.error = call_pb2.OUTCOME_CANCELLED, reason
             withdrawal = record_pb2.Approval(comment=reason, time_unix_nano=time.time_ns())
-            if not await self.store.ledger.decide(call_id, withdrawal, stored.call):
+            if not await self.end_pending(
+                stored.intent, withdrawal, call_pb2.OUTCOME_CANCELLED, reason
+            ):
                 await self.cancel(call_id, reason)
         elif not stored.call.outcome and (peer := await self.peers.find(stored.instance_id)):
             await peer.cancel(call_id, reason)
@@ -232,6 +245,11 @@ class Pipeline:
             return None
         call.fallback_call_id = answer.call_id
         return answer
+
+    def _after_approval(self, intent: record_pb2.Intent) -> Timeline:
+        timeline = self._continue(intent)
+        timeline.add("approval", intent.time_unix_nano, time.time_ns())
+        return timeline
 
     def _continue(self, intent: record_pb2.Intent) -> Timeline:
         parent = f"00-{intent.trace_id}-{intent.span_id}-01"
