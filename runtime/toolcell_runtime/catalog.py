@@ -95,8 +95,9 @@ async def load_tools(
                 if isinstance(program := programs[contract.name], SetupError):
                     raise program
                 tool = _bind(contract, program, config, egress)
-                for _, source in tool.spec.folders:
-                    check_folder(source, [home, *private])
+                if config.sandbox.engine == "docker":  # Elsewhere they are not this host's.
+                    for _, source in tool.spec.folders:
+                        check_folder(source, [home, *private])
                 tools.append(tool)
             except SetupError as error:
                 problems[contract.name] = str(error)

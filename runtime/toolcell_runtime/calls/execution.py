@@ -114,8 +114,10 @@ class Execution:
 
     async def _conclude(self, ending: Ending, workspace: Workspace | None) -> call_pb2.Call:
         call = self._call
-        self._keep("stdout", self._maskers["stdout"].flush())
-        self._keep("stderr", self._maskers["stderr"].flush())
+        # What a masker holds back at a cut may be the first part of a secret.
+        if ending.limit != "output_bytes":
+            self._keep("stdout", self._maskers["stdout"].flush())
+            self._keep("stderr", self._maskers["stderr"].flush())
         call.stdout, call.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])
         call.outcome, call.limit = ending.outcome, ending.limit
         if ending.exit_code is not None:
