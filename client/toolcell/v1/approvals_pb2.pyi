@@ -114,7 +114,7 @@ class ListApprovalsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """Calls in a page. Default 50; at most 200. A page is shorter when its arguments pass 2 MiB."""
+    """Calls in a page. Default 50; at most 1,000. A page ends once its arguments pass 2 MiB."""
     page_token: _builtins.str
     """From the previous page; empty for the first."""
     def __init__(
@@ -213,19 +213,23 @@ class ApproveCallRequest(_message.Message):
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     COMMENT_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """From Call.call_id."""
     comment: _builtins.str
     """For the record. At most 1,000 characters."""
+    wait: _builtins.bool
+    """Reply when the call has ended. Default: when it has started. Hanging up does not end it."""
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         comment: _builtins.str = ...,
+        wait: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "comment", b"comment"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "comment", b"comment", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,9 +244,9 @@ class ApproveCallResponse(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     outcome: _call_pb2.Outcome.ValueType
-    """Unspecified if the call has started. Otherwise how it ended without running."""
+    """How the call ended. Unspecified while it runs."""
     error: _builtins.str
-    """Why it did not start. Empty if it did."""
+    """Why policy refused it after all. Else empty."""
     def __init__(
         self,
         *,

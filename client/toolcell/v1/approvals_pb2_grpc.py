@@ -85,11 +85,12 @@ class ApprovalsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ApproveCall(self, request, context):
-        """Lets a waiting call run, once, and returns without waiting for it. The call is authorised
-        again first, and ends as DENIED if its caller, the rules or the tool's version no longer allow
-        it. The errors are those of GetApproval, and:
+        """Lets a waiting call run, once. The call is authorised again first, and ends as DENIED if its
+        caller, the rules or the tool's version no longer allow it. The errors are those of
+        GetApproval, and:
 
-        PERMISSION_DENIED  OWN_CALL: the approver is the call's caller or its end user.
+        PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
+        RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

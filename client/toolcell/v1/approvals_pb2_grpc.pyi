@@ -46,11 +46,12 @@ class ApprovalsStub:
       FAILED_PRECONDITION  NOT_PENDING: it was decided or cancelled, or has expired.
     """
     ApproveCall: _grpc.UnaryUnaryMultiCallable[_approvals_pb2.ApproveCallRequest, _approvals_pb2.ApproveCallResponse]
-    """Lets a waiting call run, once, and returns without waiting for it. The call is authorised
-    again first, and ends as DENIED if its caller, the rules or the tool's version no longer allow
-    it. The errors are those of GetApproval, and:
+    """Lets a waiting call run, once. The call is authorised again first, and ends as DENIED if its
+    caller, the rules or the tool's version no longer allow it. The errors are those of
+    GetApproval, and:
 
-      PERMISSION_DENIED  OWN_CALL: the approver is the call's caller or its end user.
+      PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
+      RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
     """
     DenyCall: _grpc.UnaryUnaryMultiCallable[_approvals_pb2.DenyCallRequest, _approvals_pb2.DenyCallResponse]
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
@@ -73,11 +74,12 @@ class ApprovalsAsyncStub(ApprovalsStub):
       FAILED_PRECONDITION  NOT_PENDING: it was decided or cancelled, or has expired.
     """
     ApproveCall: _aio.UnaryUnaryMultiCallable[_approvals_pb2.ApproveCallRequest, _approvals_pb2.ApproveCallResponse]  # type: ignore[assignment]
-    """Lets a waiting call run, once, and returns without waiting for it. The call is authorised
-    again first, and ends as DENIED if its caller, the rules or the tool's version no longer allow
-    it. The errors are those of GetApproval, and:
+    """Lets a waiting call run, once. The call is authorised again first, and ends as DENIED if its
+    caller, the rules or the tool's version no longer allow it. The errors are those of
+    GetApproval, and:
 
-      PERMISSION_DENIED  OWN_CALL: the approver is the call's caller or its end user.
+      PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
+      RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
     """
     DenyCall: _aio.UnaryUnaryMultiCallable[_approvals_pb2.DenyCallRequest, _approvals_pb2.DenyCallResponse]  # type: ignore[assignment]
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
@@ -115,11 +117,12 @@ class ApprovalsServicer(metaclass=_abc_1.ABCMeta):
         request: _approvals_pb2.ApproveCallRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_approvals_pb2.ApproveCallResponse, _abc.Awaitable[_approvals_pb2.ApproveCallResponse]]:
-        """Lets a waiting call run, once, and returns without waiting for it. The call is authorised
-        again first, and ends as DENIED if its caller, the rules or the tool's version no longer allow
-        it. The errors are those of GetApproval, and:
+        """Lets a waiting call run, once. The call is authorised again first, and ends as DENIED if its
+        caller, the rules or the tool's version no longer allow it. The errors are those of
+        GetApproval, and:
 
-          PERMISSION_DENIED  OWN_CALL: the approver is the call's caller or its end user.
+          PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
+          RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
         """
 
     @_abc_1.abstractmethod

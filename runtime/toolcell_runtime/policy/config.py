@@ -43,7 +43,6 @@ def _is_loopback(host: str) -> bool:
 
 class Server(Section):
     listen: str | None = None
-    advertise: str | None = None
     certificate: ConfigPath | None = None
     key: ConfigPath | None = None
     client_ca: ConfigPath | None = None

@@ -1,7 +1,5 @@
 """The TCP port, and its certificates, which can change while it serves."""
 
-import os
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -56,9 +54,7 @@ class Listener:
                 f"[server]: cannot listen on {config.listen}. The port is in use, or the "
                 "address is not one of this host's."
             ) from None
-        if config.advertise:
-            return os.path.expandvars(config.advertise)
-        return _join(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+        return _join(host, port)
 
     def _fetch(self) -> grpc.ServerCertificateConfiguration:
         """gRPC asks before each handshake, on a thread of its own."""
@@ -67,7 +63,7 @@ class Listener:
 
 
 def _fixed(config: Server) -> tuple[object, ...]:
-    return config.listen, config.advertise, config.certificate is None, config.client_ca is None
+    return config.listen, config.certificate is None, config.client_ca is None
 
 
 def _join(host: str, port: int) -> str:

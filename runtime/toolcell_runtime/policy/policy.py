@@ -1,5 +1,6 @@
 """The policy in force: one configuration, and what operators have done by command since."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -11,6 +12,8 @@ import grpc
 
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
+from toolcell_runtime.policy.admin import Admin
+from toolcell_runtime.policy.approvals import Approvals
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import PolicyConfig
 from toolcell_runtime.policy.identity import Gate, Records, Standing
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 class Policy:
     config: PolicyConfig
     gate: Gate
+    _approvals: Approvals
     _rulebook: Rulebook
     _webhook_url: str | None
 
@@ -113,6 +117,7 @@ class Policy:
         return verdict or Verdict(Decision(effect=record_pb2.EFFECT_ALLOW, rule="(role)"))
 
     def announce(self, intent: record_pb2.Intent) -> None:
+        self._approvals.expect(intent)
         if self._webhook_url:
             self._webhook.announce(self._webhook_url, intent)
 
@@ -120,8 +125,14 @@ class Policy:
     async def running(self, catalog: "Catalog", pipeline: "Pipeline") -> AsyncIterator[list[Any]]:
         """Do policy's background work, and give its gRPC services."""
         self._pipeline = pipeline
-        async with self._webhook.running():
-            yield []
+        self._approvals = Approvals(self._store.ledger, pipeline)
+        expiry = asyncio.create_task(self._approvals.expire_forever())
+        try:
+            async with self._webhook.running():
+                yield [self._approvals, Admin(self, catalog, self._store)]
+        finally:
+            expiry.cancel()
+            await asyncio.wait([expiry])
 
     def _on_state(self, state: Mapping[str, Records]) -> None:
         standing = Standing.of(state)

@@ -1,0 +1,175 @@
+"""The Admin service: tokens, disabling, open calls and the dry run."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from toolcell.v1 import admin_pb2 as api
+from toolcell.v1 import runtime_pb2
+from toolcell_runtime.contracts import Invalid
+from toolcell_runtime.errors import Refusal, malformed, not_found
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MIB
+from toolcell_runtime.policy.approvals import check_remark, page_start
+from toolcell_runtime.policy.caller import Caller
+from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
+from toolcell_runtime.policy.identity import DISABLED_CALLER, DISABLED_TOOL, TOKEN, check_end_user
+from toolcell_runtime.policy.tokens import new_token, token_hash
+from toolcell_runtime.store.paging import page_size, to_token
+
+if TYPE_CHECKING:
+    from toolcell_runtime.catalog import Catalog
+    from toolcell_runtime.policy.policy import Policy
+    from toolcell_runtime.store import Store
+
+MAX_TOKENS = 10_000
+MAX_LIFETIME_SECONDS = 100 * 365 * 86_400
+
+_KINDS = {"tool": DISABLED_TOOL, "caller": DISABLED_CALLER}
+
+
+class Admin:
+    descriptor = api.DESCRIPTOR.services_by_name["Admin"]
+
+    def __init__(self, policy: "Policy", catalog: "Catalog", store: "Store") -> None:
+        self._policy = policy
+        self._catalog = catalog
+        self._store = store
+
+    async def CreateToken(
+        self, request: api.CreateTokenRequest, caller: Caller
+    ) -> api.CreateTokenResponse:
+        if request.caller in (LOCAL_AGENT, LOCAL_OPERATOR):
+            raise malformed(f"{request.caller} exists on the private socket alone.")
+        if request.caller not in self._policy.config.callers:
+            raise _no_caller(request.caller)
+        if not 0 <= request.lifetime_seconds <= MAX_LIFETIME_SECONDS:
+            raise malformed("A token's lifetime is from 0 (until revoked) to 100 years.")
+        if len(self._policy.gate.standing.tokens) >= MAX_TOKENS:
+            message = f"There are {MAX_TOKENS:,} tokens. Revoke some."
+            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "TOO_MANY_TOKENS", message)
+        token_id, secret, now = secrets.token_hex(6), new_token(), time.time_ns()
+        lifetime = request.lifetime_seconds
+        record = {
+            "sha256": token_hash(secret),
+            "caller": request.caller,
+            "creator": caller.name,
+            "create_unix_nano": now,
+            "expire_unix_nano": now + int(lifetime * 1e9) if lifetime else 0,
+        }
+        await self._store.state.put(TOKEN, token_id, record, actor=caller.name)
+        return api.CreateTokenResponse(token=_token(token_id, record), secret=secret)
+
+    async def ListTokens(
+        self, request: api.ListTokensRequest, caller: Caller
+    ) -> api.ListTokensResponse:
+        size, after = page_size(request.page_size), page_start(request.page_token)
+        records = await self._records(TOKEN)
+        ids = sorted(token_id for token_id in records if token_id > after)
+        return api.ListTokensResponse(
+            tokens=[_token(token_id, records[token_id]) for token_id in ids[:size]],
+            next_page_token=to_token(ids[size - 1]) if len(ids) > size else "",
+        )
+
+    async def RevokeToken(
+        self, request: api.RevokeTokenRequest, caller: Caller
+    ) -> api.RevokeTokenResponse:
+        if not await self._store.state.delete(TOKEN, request.token_id, actor=caller.name):
+            # Not quoted, since it may be the secret itself.
+            message = "No token has that id. `toolcell tokens list` shows the ids."
+            raise Refusal(grpc.StatusCode.NOT_FOUND, "TOKEN_NOT_FOUND", message)
+        return api.RevokeTokenResponse()
+
+    async def Disable(self, request: api.DisableRequest, caller: Caller) -> api.DisableResponse:
+        kind, name = _subject(request.subject)
+        if kind == "tool":
+            if name not in self._catalog.tools and name not in self._catalog.problems:
+                raise not_found("tool", name)
+        elif name in (LOCAL_OPERATOR, caller.name):
+            message = f"Disabling {name} could leave nobody to undo it."
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "LOCKOUT", message)
+        elif name not in self._policy.gate.roster:
+            raise _no_caller(name)
+        record = {
+            "reason": check_remark("reason", request.reason),
+            "actor": caller.name,
+            "time_unix_nano": time.time_ns(),
+        }
+        await self._store.state.put(_KINDS[kind], name, record, actor=caller.name)
+        return api.DisableResponse()
+
+    async def Enable(self, request: api.EnableRequest, caller: Caller) -> api.EnableResponse:
+        kind, name = _subject(request.subject)
+        if not await self._store.state.delete(_KINDS[kind], name, actor=caller.name):
+            message = f"No {kind} {name[:100]!r} is disabled."
+            raise Refusal(grpc.StatusCode.NOT_FOUND, "NOT_DISABLED", message)
+        return api.EnableResponse()
+
+    async def ListDisabled(
+        self, request: api.ListDisabledRequest, caller: Caller
+    ) -> api.ListDisabledResponse:
+        reply = api.ListDisabledResponse()
+        for kind, records in _KINDS.items():
+            for name, record in sorted((await self._records(records)).items()):
+                reply.disabled.add(subject={kind: name}, **record)
+        return reply
+
+    async def ListOpenCalls(
+        self, request: api.ListOpenCallsRequest, caller: Caller
+    ) -> api.ListOpenCallsResponse:
+        size, after = page_size(request.page_size), page_start(request.page_token)
+        found = await self._store.ledger.list_open(request.pending, after, size, bodies=False)
+        return api.ListOpenCallsResponse(
+            calls=[stored.intent for stored in found],
+            next_page_token=to_token(found[-1].intent.call_id) if len(found) == size else "",
+        )
+
+    async def ExplainCall(
+        self, request: api.ExplainCallRequest, caller: Caller
+    ) -> api.ExplainCallResponse:
+        name, service = request.caller or LOCAL_AGENT, request.acting_service
+        roster = self._policy.gate.roster
+        subject = roster.caller(name, service=service, end_user=check_end_user(request.end_user))
+        if subject is None:
+            if service in roster and name in roster:
+                raise malformed(f"{service} cannot call tools, so it acts for nobody.")
+            raise _no_caller(service if name in roster else name)
+        tool = self._catalog.tools.get(request.tool)
+        if tool is None:
+            if problem := self._catalog.problems.get(request.tool):
+                raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "NOT_SERVED", problem)
+            raise not_found("tool", request.tool)
+        if len(request.arguments_json.encode()) > MAX_ARGUMENT_BYTES:
+            raise malformed(f"The arguments are larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
+        try:
+            arguments = tool.contract.decode_arguments(
+                request.arguments_json, runtime_pb2.DIALECT_UNSPECIFIED
+            )
+        except Invalid as invalid:
+            return api.ExplainCallResponse(violations=invalid.violations)
+        decision, fault = self._policy.explain(subject, tool, arguments)
+        return api.ExplainCallResponse(
+            decision=decision, rule_error="" if arguments.sensitive else fault
+        )
+
+    async def _records(self, kind: str) -> Mapping[str, Mapping[str, Any]]:
+        """From the store, since another replica may have just changed them."""
+        return (await self._store.state.all()).get(kind, {})
+
+
+def _token(token_id: str, record: Mapping[str, Any]) -> api.Token:
+    return api.Token(token_id=token_id, **{k: v for k, v in record.items() if k != "sha256"})
+
+
+def _subject(subject: api.Subject) -> tuple[str, str]:
+    kind = subject.WhichOneof("kind")
+    if kind is None:
+        raise malformed("Name a tool or a caller.")
+    return kind, getattr(subject, kind)
+
+
+def _no_caller(name: str) -> Refusal:
+    message = f"There is no caller {name[:100]!r}. Name it under [callers] in toolcell.toml."
+    return Refusal(grpc.StatusCode.NOT_FOUND, "CALLER_NOT_FOUND", message)

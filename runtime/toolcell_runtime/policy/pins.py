@@ -1,0 +1,143 @@
+"""What an operator reviews before pinning a tool, and the edit that pins it."""
+
+import difflib
+import hashlib
+import io
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from google.protobuf import text_format
+from tomlkit.items import InlineTable
+
+from toolcell.v1 import runtime_pb2
+from toolcell_runtime.contracts import Contract
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images import Program
+from toolcell_runtime.images.folder import read_folder
+from toolcell_runtime.limits import MIB
+from toolcell_runtime.policy.config import Pin
+
+MAX_SHOWN_BYTES = MIB // 4
+MAX_FOLDER_BYTES = 1024 * MIB
+
+Snapshot = Mapping[str, str]
+"""One version of a tool as named texts: its files, and what its contract amounts to."""
+
+
+def snapshot(contract: Contract, program: Program) -> Snapshot:
+    schemas = (contract.input_schema(runtime_pb2.DIALECT_UNSPECIFIED), contract.output_schema())
+    arguments, result = (json.dumps(json.loads(s), indent=2, ensure_ascii=False) for s in schemas)
+    texts = {
+        "(description)": contract.description,
+        "(options)": text_format.MessageToString(contract.options, as_utf8=True),
+        "(arguments)": arguments,
+        "(result)": result,
+    }
+    for path, data in _files(contract, program):
+        texts[f"./{path}"] = _shown(data)
+    return texts
+
+
+def _files(contract: Contract, program: Program) -> Iterator[tuple[str, bytes]]:
+    if program.bundle:
+        with tarfile.open(fileobj=io.BytesIO(program.bundle)) as bundle:
+            for member in bundle:
+                if stream := bundle.extractfile(member):
+                    yield member.name, stream.read()
+    else:
+        # The code is in the image, and the folder is what that was built from.
+        remedy = "Move out what the tool does not need."
+        files = read_folder(contract.folder, max_bytes=MAX_FOLDER_BYTES, remedy=remedy)
+        yield from ((path, file.data) for path, file in files.items())
+
+
+def _shown(data: bytes) -> str:
+    if len(data) <= MAX_SHOWN_BYTES and b"\0" not in data:
+        return data.decode(errors="backslashreplace")
+    digest = hashlib.sha256(data).hexdigest()
+    return f"NOT SHOWN, being binary or large: {len(data):,} bytes with SHA-256 {digest}"
+
+
+def differences(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, str]]:
+    """The name and unified diff of each text that differs."""
+    for name in sorted(old.keys() | new.keys()):
+        if old.get(name) != new.get(name):
+            before, after = (side[name].split("\n") if name in side else [] for side in (old, new))
+            yield name, "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])
+
+
+def recall(home: Path, pin: Pin) -> Snapshot | None:
+    try:
+        kept = json.loads(_kept_at(home, pin).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return dict(kept["texts"])
+
+
+def keep(home: Path, pin: Pin, texts: Snapshot) -> None:
+    """For the next review: by then the tool's folder holds the new version alone."""
+    path = _kept_at(home, pin)
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({"format": 1, "texts": texts}))
+
+
+def _kept_at(home: Path, pin: Pin) -> Path:
+    name = hashlib.sha256(json.dumps([pin.image, pin.contract, pin.code]).encode()).hexdigest()
+    return home / "accepted" / f"{name}.json"
+
+
+def write_pin(config: Path, tool: str, pin: Pin) -> None:
+    """Change that one key, in one step, and keep the file's comments and layout."""
+    path = config.resolve()
+    try:
+        with path.open(encoding="utf-8-sig") as stream:
+            text = _with_pin(stream.read(), tool, pin)
+            newline = "\r\n" if stream.newlines == "\r\n" else "\n"
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            with draft.open("w", encoding="utf-8", newline=newline) as out:
+                out.write(text)
+                out.flush()
+                os.fsync(out.fileno())
+            shutil.copymode(path, draft)
+            if os.geteuid() == 0:
+                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+            draft.replace(path)
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"Cannot edit {path}: {error}. Put this under [grants.{tool}] yourself:\n"
+            f"pin = {_inline(pin).as_string()}"
+        ) from None
+
+
+def _with_pin(text: str, tool: str, pin: Pin) -> str:
+    document, intended = tomlkit.parse(text), tomllib.loads(text)
+    grants: Any = document.get("grants", {})
+    if tool in grants:
+        grants[tool]["pin"] = _inline(pin)
+        text = document.as_string()
+    elif isinstance(grants, InlineTable):
+        grants[tool] = {"pin": _inline(pin)}
+        text = document.as_string()
+    else:
+        text += f"\n[grants.{tool}]\npin = {_inline(pin).as_string()}\n"
+    # With some layouts tomlkit moves other keys into another table.
+    intended.setdefault("grants", {}).setdefault(tool, {})["pin"] = pin.model_dump()
+    if tomllib.loads(text) != intended:
+        raise ValueError("its layout does not allow it")
+    return text
+
+
+def _inline(pin: Pin) -> InlineTable:
+    table = tomlkit.inline_table()
+    table.update(pin.model_dump())
+    return table
