@@ -1,0 +1,48 @@
+import click
+
+from toolcell.v1 import admin_pb2 as api
+from toolcell_cli.connection import connect
+from toolcell_cli.operating import admin, pages
+from toolcell_cli.output import json_option, print_json, print_table
+from toolcell_cli.review import moment
+
+
+@click.group()
+def command() -> None:
+    """List and cancel anyone's open calls."""
+
+
+@command.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the calls that are running or wait for approval, on every replica."""
+    with admin() as stub:
+        rows = [
+            {
+                "call_id": intent.call_id,
+                "state": state,
+                "tool": intent.tool,
+                "caller": intent.caller,
+                "end_user": intent.end_user,
+                "since": moment(intent.time_unix_nano),
+            }
+            for state in ("running", "pending")
+            for page in pages(
+                stub.ListOpenCalls, api.ListOpenCallsRequest(pending=state == "pending")
+            )
+            for intent in page.calls
+        ]
+    if as_json:
+        print_json(rows)
+    else:
+        headers = ("CALL", "STATE", "TOOL", "CALLER", "END USER", "SINCE")
+        print_table(headers, ([*row.values()] for row in rows))
+
+
+@command.command()
+@click.argument("call_id")
+def cancel(call_id: str) -> None:
+    """End a call that is running or waits for approval."""
+    with connect(operator=True, sandboxes=False) as client:
+        call = client.cancel_call(call_id)
+    click.echo(f"The call's outcome is {call.outcome}.")
