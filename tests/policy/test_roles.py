@@ -1,0 +1,89 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolcell.v1 import access_pb2
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.policy import PolicyConfig
+from toolcell_runtime.policy.config import Role
+from toolcell_runtime.policy.rates import Rates
+from toolcell_runtime.policy.roster import Roster
+
+TOOLS = ["calculate", "search_a", "search_b", "run_python", "run_python_data", "run_shell"]
+
+
+def roster(end_users=None, **roles):
+    """One caller for each role, of the same name."""
+    callers = {name: {"role": name} for name in roles}
+    return Roster(PolicyConfig(roles=roles, callers=callers, end_users=end_users or {}))
+
+
+def callable_by(caller):
+    return {tool for tool in TOOLS if caller.may_call(tool)}
+
+
+@pytest.mark.parametrize("pattern", ["*", "run_*", "run_python*", "*shell"])
+def test_no_wildcard_gives_a_tool_that_runs_any_code(pattern):
+    callers = roster(wild={"tools": [pattern]}, named={"tools": [pattern, "run_python"]})
+    assert not any(tool.startswith("run_") for tool in callable_by(callers.caller("wild")))
+    assert callable_by(callers.caller("named")) - callable_by(callers.caller("wild")) == {
+        "run_python"
+    }
+
+
+def test_the_local_agent_has_every_tool_unless_it_is_given_a_role():
+    assert callable_by(roster().caller("local")) == set(TOOLS)
+    narrowed = roster(local={"tools": ["search_*"]})
+    assert callable_by(narrowed.caller("local")) == {"search_a", "search_b"}
+
+
+def test_an_approver_calls_nothing_and_approves_the_roles_tools():
+    callers = roster(any={"rights": ["approve"]}, few={"rights": ["approve"], "tools": ["calc*"]})
+    assert callable_by(callers.caller("any")) == set()
+    assert [callers.caller(name).may_approve("run_shell") for name in ("any", "few")] == [
+        True,
+        False,
+    ]
+
+
+def test_an_end_user_has_their_own_role_in_any_case_else_the_default_else_nothing():
+    roles = {"all": {"tools": ["*"]}, "one": {"tools": ["calculate"]}}
+    listed = roster({"Ana": "one"}, **roles)
+    assert callable_by(listed.caller("all", end_user="aNA")) == {"calculate"}
+    assert callable_by(listed.caller("all", end_user="bo")) == set()
+    assert callable_by(roster({"*": "one"}, **roles).caller("all", end_user="bo")) == {"calculate"}
+    assert len(callable_by(roster(**roles).caller("all", end_user="bo"))) == 3
+
+
+roles = st.fixed_dictionaries(
+    {
+        "tools": st.lists(st.sampled_from([*TOOLS, "*", "search_*"]), max_size=4),
+        "rights": st.sampled_from([["call"], ["call", "audit"], ["approve", "audit", "operate"]]),
+    }
+)
+
+
+@given(roles, roles, roles)
+def test_acting_for_someone_gives_only_what_all_of_them_have(named, service, user):
+    callers = roster({"ana": "user"}, named=named, service=service, user=user)
+    acting = callers.caller("named", service="service", end_user="ana")
+    if "call" not in service["rights"]:
+        assert acting is None
+        return
+    alone = [callers.caller(name) for name in ("named", "service", "user")]
+    assert callable_by(acting) == set.intersection(*map(callable_by, alone))
+    assert acting.rights == alone[0].rights & alone[1].rights
+    assert access_pb2.RIGHT_APPROVE not in acting.rights
+
+
+def test_a_caller_past_its_rate_is_told_when_to_retry_and_costs_its_service_nothing():
+    rates = Rates()
+    slow, service = (Role(tools=[], calls_per_second=2, burst=burst) for burst in (1, 2))
+    rates.spend({"service": service, "a": slow}, now=0)
+    with pytest.raises(Refusal) as refused:
+        rates.spend({"service": service, "a": slow}, now=0.25)
+    assert refused.value.retry_after == 0.25
+    rates.spend({"service": service, "b": slow}, now=0.25)
+    with pytest.raises(Refusal, match="service may make"):
+        rates.spend({"service": service, "c": slow}, now=0.25)
+    rates.spend({"service": service, "a": slow}, now=0.5)
