@@ -42,10 +42,10 @@ class Postgres:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else []
 
-    def create_database(self, name: str = "", template: str = "template1") -> str:
+    def create_database(self, name: str = "") -> str:
         """Returns the new database's URL."""
         name = name or f"test_{secrets.token_hex(6)}"
-        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        self.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
     def start(self) -> None:

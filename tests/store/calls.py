@@ -8,9 +8,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.store import StoreConfig, open_store
+from toolcell.v1 import audit_pb2, call_pb2, record_pb2
+from toolcell_runtime.store import StoreConfig, keys, open_store
 from toolcell_runtime.store.drivers import driver_for
+from toolcell_runtime.store.sources import verify_store
 
 ODD = "a\x00b \\x00 %s ? ' \" é 😀 \u202e\r\n"
 
@@ -21,10 +22,30 @@ class Site:
     url: str
 
     def config(self, **settings):
-        return StoreConfig(**{"url": self.url, "keys": self.home / "keys", **settings})
+        return StoreConfig(
+            **{
+                "url": self.url,
+                "keys": self.home / "keys",
+                "checkpoint_file": self.outside,
+                **settings,
+            }
+        )
 
     def open(self, **settings):
         return open_store(self.config(**settings), self.home)
+
+    @property
+    def public_keys(self):
+        return keys.trusted_keys(self.home / "keys")
+
+    @property
+    def outside(self):
+        return self.home / "checkpoints.jsonl"
+
+    def verify(self, outside=True, **options):
+        body_keys = keys.BodyKeys(self.home / "keys")
+        files = [self.outside] if outside else []
+        return verify_store(driver_for(self.url), self.public_keys, files, body_keys, **options)
 
     def sql(self, statement, *values):
         with closing(driver_for(self.url).connect()) as db:
@@ -66,6 +87,19 @@ async def pending(store, **fields):
     intent, body = asking(**fields)
     await store.ledger.settle(intent, body, ended(intent, call_pb2.OUTCOME_PENDING_APPROVAL))
     return intent
+
+
+async def exported(store, path, bodies=False, **wanted):
+    request = audit_pb2.ExportLedgerRequest(filter=wanted, bodies=bodies)
+    path.write_bytes(
+        b"".join([part.data async for part in store.audit.ExportLedger(request, None)])
+    )
+    return path
+
+
+def first_problem(report):
+    assert report.problems, "it verified"
+    return report.problems[0].chain, report.problems[0].sequence
 
 
 async def until(check):

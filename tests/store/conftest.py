@@ -1,3 +1,4 @@
+import secrets
 import shutil
 
 import pytest
@@ -11,7 +12,6 @@ from toolcell_runtime.store.migrations import upgrade
 @pytest.fixture(scope="package")
 def server():
     with postgres() as server:
-        upgrade(driver_for(server.create_database("migrated")))
         yield server
 
 
@@ -31,7 +31,12 @@ def sqlite_site(tmp_path, migrated_file):
 
 @pytest.fixture
 def postgres_site(tmp_path, server):
-    return Site(tmp_path, server.create_database(template="migrated"))
+    """A schema of its own, since a database is some 300 files to make and remove."""
+    name = f"test_{secrets.token_hex(6)}"
+    server.execute(f"CREATE SCHEMA {name}")
+    url = f"{server.url()}?options=-csearch_path%3D{name}"
+    upgrade(driver_for(url))
+    return Site(tmp_path, url)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

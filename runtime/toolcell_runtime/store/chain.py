@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from toolcell.v1.record_pb2 import Entry
+from toolcell.v1.record_pb2 import Entry, Event
 from toolcell_runtime.store.drivers import Connection, Driver
 
 SEQUENCE_BITS = 40
@@ -87,7 +87,7 @@ class Chain:
         self, db: Connection, kind: str, details: Mapping[str, Any], actor: str = ""
     ) -> None:
         text = json.dumps(dict(details), sort_keys=True, default=str)
-        self.append(db, Entry(event={"kind": kind, "actor": actor, "details_json": text}))
+        self.append(db, Entry(event=Event(kind=kind, actor=actor, details_json=text)))
 
     def resign(self) -> None:
         self._live = 0
@@ -109,12 +109,15 @@ class Chain:
 
     def _join(self, db: Connection) -> None:
         was_live = db.value("SELECT live FROM instances WHERE id = ?", self.id)
-        [(self.number, sequence, stored)] = db.all(
+        db.run(
             "INSERT INTO instances"
             " (id, address, live, expires, sequence, head, checkpointed, checkpoint)"
             f" VALUES (?, ?, 1, {self._expiry}, 0, ?, 0, '')"
-            " ON CONFLICT (id) DO UPDATE SET live = 1 RETURNING number, sequence, head",
+            " ON CONFLICT (id) DO UPDATE SET live = 1",
             *(self.id, self.address, START.hash),
+        )
+        [(self.number, sequence, stored)] = db.all(
+            "SELECT number, sequence, head FROM instances WHERE id = ?", self.id
         )
         self._base = self._tip = found = Head(sequence, stored)
         if found in (self.head, self._attempted):

@@ -20,17 +20,17 @@ KEYS_FOLDER = "keys"
 
 
 class StoreConfig(Section):
-    url: str = Field("", repr=False)
+    url: str = Field(default="", repr=False)
     url_file: ConfigPath | None = None
     keys: ConfigPath | None = None
     retired_body_keys: tuple[str, ...] = ()
-    lease_seconds: float = Field(15, ge=1, le=3600)
-    checkpoint_seconds: float = Field(60, ge=0.1, le=86_400)
+    lease_seconds: float = Field(default=15, ge=1, le=3600)
+    checkpoint_seconds: float = Field(default=60, ge=0.1, le=86_400)
     checkpoint_file: ConfigPath | None = None
-    body_days: float | None = Field(None, gt=0, le=36_500)
-    conversation_days: float | None = Field(None, gt=0, le=36_500)
-    span_days: float = Field(30, gt=0, le=36_500)
-    max_spans: int = Field(200_000, ge=0, le=2**40)
+    body_days: float | None = Field(default=None, gt=0, le=36_500)
+    conversation_days: float | None = Field(default=None, gt=0, le=36_500)
+    span_days: float = Field(default=30, gt=0, le=36_500)
+    max_spans: int = Field(default=200_000, ge=0, le=2**40)
 
     @field_validator("url")
     @classmethod

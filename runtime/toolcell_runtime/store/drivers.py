@@ -118,6 +118,8 @@ class Sqlite(Driver):
             isolation_level=None,
             check_same_thread=False,
         )
+        # An edit by hand can turn an entry into text, and verify must still read it to name it.
+        raw.text_factory = lambda data: data.decode(errors="surrogateescape")
         try:
             # tidy() empties the log long before the automatic checkpoint, a backstop, would.
             raw.executescript(

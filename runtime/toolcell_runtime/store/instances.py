@@ -52,11 +52,11 @@ class Instances:
             return []
         driver = self._database.driver
         rows = db.all(
-            "UPDATE instances SET live = 0 WHERE number IN (SELECT number FROM instances"
-            f" WHERE live = 1 AND expires < {driver.now} AND number <> ? {driver.skip_locked})"
-            " RETURNING id",
+            f"SELECT id FROM instances WHERE live = 1 AND expires < {driver.now} AND number <> ?"
+            f" {driver.skip_locked}",
             self._chain.number,
         )
         for (instance_id,) in rows:
+            db.run("UPDATE instances SET live = 0 WHERE id = ?", instance_id)
             self._chain.append_event(db, "lease.revoked", {"instance": instance_id})
         return [instance_id for (instance_id,) in rows]

@@ -108,6 +108,10 @@ def read_public_keys(path: Path) -> dict[str, Ed25519PublicKey]:
     return {key_id(key): key for key in keys}
 
 
+def trusted_keys(folder: Path) -> dict[str, Ed25519PublicKey]:
+    return read_public_keys(folder / PUBLIC_KEYS)
+
+
 def make_missing(folder: Path) -> None:
     """Leaves a complete folder untouched, since it may be a read-only mount."""
     if (folder / BODY_KEYS).exists() and (folder / SIGNING_KEY).exists():

@@ -7,7 +7,7 @@ Refusal(UNAVAILABLE) if it cannot be made. Messages are copied before the first 
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -19,6 +19,7 @@ from toolcell_runtime.store.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.records import PENDING, RUNNING, Stored
+from toolcell_runtime.store.redaction import Redactor
 
 _INSERT_CALL = (
     "INSERT INTO calls (entry, instance, outcome, outcome_entry, request_key, filed,"
@@ -31,7 +32,11 @@ _END = (
     f" WHERE call_id = ? AND outcome = {RUNNING} AND instance = ?"
 )
 _END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_key = NULL")
-_ABANDONED = "The runtime lost this call before its outcome was recorded. The tool may have run."
+_LOST = (
+    call_pb2.OUTCOME_UNKNOWN,
+    "The runtime lost this call before its outcome was recorded. The tool may have run.",
+)
+_NEVER_RAN = call_pb2.OUTCOME_CANCELLED, "The ledger did not confirm the call in time. Nothing ran."
 
 
 class RequestExists(Exception):
@@ -91,10 +96,10 @@ class Ledger:
 
         def work(db: Connection) -> bool:
             in_time = db.run(end, outcome, self._chain.next_id, call_id, self._chain.number) > 0
-            if not in_time and outcome == db.value(
-                "SELECT outcome FROM calls WHERE call_id = ?", call_id
-            ):
-                return True
+            if not in_time:
+                found = db.value("SELECT outcome FROM calls WHERE call_id = ?", call_id)
+                if found in (None, outcome):
+                    return found is not None
             entry.outcome.late = not in_time
             self._append(db, entry, data)
             return in_time
@@ -121,7 +126,8 @@ class Ledger:
             self._chain.append(db, decided)
             if ending:
                 self._append(db, *ending)
-            return records.select(db, self._database.keys, "c.call_id = ?", indexed(call_id))
+            keys = None if ending else self._database.keys
+            return records.select(db, keys, "c.call_id = ?", indexed(call_id))
 
         self._deciding.append(call_id)
         try:
@@ -182,11 +188,11 @@ class Ledger:
         """Called with the id of each call here that another instance has marked UNKNOWN."""
         self._on_lost.append(callback)
 
-    async def recover(self) -> None:
-        """Marks UNKNOWN each running call that nobody answers for.
+    async def recover(self, *, closing: bool = False) -> None:
+        """Ends each running call that nobody answers for.
 
-        Those are the calls of revoked instances, and our own whose intent was committed although
-        its write was reported as failed.
+        A revoked instance's calls may have run, and so may ours when we are closing. Otherwise one
+        of ours is here because its start was committed after being reported as failed.
         """
         # Writes run in order, so what begins after this snapshot is not yet in the database.
         running = set(self._running)
@@ -199,9 +205,9 @@ class Ledger:
                 " ORDER BY entry",
                 self._chain.number,
             )
-            self._abandon(
-                db, ((id_, owner) for id_, owner, live in rows if not live or id_ not in ours)
-            )
+            for call_id, owner, live in rows:
+                if closing or not live or call_id not in ours:
+                    self._abandon(db, call_id, owner, may_have_run=closing or not live)
             return {call_id for call_id, _, live in rows if live}
 
         still_running = await self._database.write(work)
@@ -210,19 +216,13 @@ class Ledger:
                 for callback in self._on_lost:
                     callback(call_id)
 
-    def forget_running(self) -> None:
-        """On the way out: whatever still runs will never be finished."""
-        self._running.clear()
-
-    def _abandon(self, db: Connection, calls: Iterable[tuple[str, int]]) -> None:
-        for call_id, owner in calls:
-            if db.run(_END_CALL, call_pb2.OUTCOME_UNKNOWN, self._chain.next_id, call_id, owner):
-                data = db.value(
-                    "SELECT data FROM calls JOIN entries ON id = entry WHERE call_id = ?", call_id
-                )
-                call = records.bare_call(Entry.FromString(data).intent)
-                call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _ABANDONED
-                self._append(db, *self._outcome(call, None, ()))
+    def _abandon(self, db: Connection, call_id: str, owner: int, may_have_run: bool) -> None:
+        [stored] = records.select(db, None, "c.call_id = ?", call_id)
+        call = records.bare_call(stored.intent)
+        call.outcome, call.error = _LOST if may_have_run else _NEVER_RAN
+        end = _END_CALL if may_have_run or stored.approval else _END_AND_RELEASE
+        if db.run(end, call.outcome, self._chain.next_id, call_id, owner):
+            self._append(db, *self._outcome(call, None, ()))
 
     def _recording(
         self, intent: Intent, body: RequestBody, call: Call | None, claim: bool
@@ -255,6 +255,10 @@ class Ledger:
         self, call: Call, request: RequestBody | None, sensitive: Sequence[str]
     ) -> tuple[Entry, bytes]:
         entry = Entry(outcome=records.outcome_of(call))
+        if call.connections and (sensitive or (request and request.sensitive)):
+            # The chain is in the clear, and a tool chooses the hosts that it asks for.
+            redactor = Redactor(request or RequestBody(), call, sensitive)
+            redactor.scrub_connections(entry.outcome.connections)
         return entry, OutcomeBody(call=call, sensitive=sensitive).SerializeToString()
 
     def _append(self, db: Connection, entry: Entry, body: bytes) -> None:

@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from toolcell_runtime.errors import Refusal, SetupError
-from toolcell_runtime.store import keys, schema
+from toolcell_runtime.store import keys, retention, schema, search
+from toolcell_runtime.store.audit import Audit
+from toolcell_runtime.store.checkpoints import Checkpoints
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.conversations import Conversations
 from toolcell_runtime.store.database import Database
@@ -19,7 +21,10 @@ from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
 
 _STATE_SECONDS = 1
+_TIDY_SECONDS = 5
 _KEYS_SECONDS = 10
+_SPANS_SECONDS = 30
+_RETENTION_SECONDS = 3600
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +43,13 @@ class Store:
             self.private_paths.append(database.driver.path)
         self.database = database
         self._config = config
+        self._tidied = database.chain.head
         self._instances = Instances(database, config.lease_seconds)
         self._keyring = Keyring(database, keys_folder)
+        self.checkpoints = Checkpoints(database, self._keyring, config.checkpoint_file)
+        self.audit = Audit(database, self.checkpoints)
+        if config.checkpoint_file:
+            self.private_paths.append(config.checkpoint_file)
 
     @property
     def problem(self) -> str:
@@ -58,18 +68,32 @@ class Store:
         return self.database.driver.headroom_bytes()
 
     def services(self) -> list[object]:
-        return [self.conversations]
+        return [self.audit, self.conversations]
 
     async def _keep_lease(self) -> None:
-        # In this order, so that the renewal and not a call pays for restarting SQLite's log.
-        with suppress(Refusal):
-            await self.database.read(self.database.driver.tidy)
         await self._instances.renew()
         await self.ledger.recover()
+
+    async def tidy(self) -> None:
+        with suppress(Refusal):
+            await search.file_ended(self.database)
+        if self._tidied != self.database.chain.head:
+            self._tidied = self.database.chain.head
+            await self.database.read(self.database.driver.tidy)
+            # So that this write, and not a call's, pays for restarting SQLite's log.
+            await self._instances.renew()
+
+    async def apply_retention(self) -> None:
+        await self._trim_spans()
+        await retention.apply(self.database, self._config)
+
+    async def _trim_spans(self) -> None:
+        await retention.trim_spans(self.database, self._config)
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
         try:
+            await self.checkpoints.check_file()
             await self._keyring.refresh()
             await self._instances.renew()
             await self.ledger.recover()
@@ -81,8 +105,13 @@ class Store:
             (self._config.lease_seconds / 3, self._keep_lease),
             (_STATE_SECONDS, self.state.refresh),
             (_KEYS_SECONDS, self._keyring.refresh),
+            (_TIDY_SECONDS, self.tidy),
+            (self._config.checkpoint_seconds, self.checkpoints.publish),
+            (_SPANS_SECONDS, self._trim_spans),
         ]
         tasks = [asyncio.create_task(_every(*chore)) for chore in chores]
+        # At once too, as a runtime that serves one command never sees the hour out.
+        tasks.append(asyncio.create_task(_every(_RETENTION_SECONDS, self.apply_retention, first=0)))
         try:
             yield
         finally:
@@ -91,8 +120,10 @@ class Store:
             await asyncio.gather(*tasks, return_exceptions=True)
             # If the store cannot be written, the lease expires and another instance does this.
             with suppress(Refusal):
-                self.ledger.forget_running()
-                await self.ledger.recover()
+                await self.ledger.recover(closing=True)
+                with suppress(Refusal):
+                    await self.checkpoints.publish()
+                await search.file_ended(self.database)
                 await self._instances.leave()
 
 
@@ -123,9 +154,11 @@ def _prepare(driver: Driver, config: StoreConfig, keys_folder: Path) -> tuple[st
     return store_id, keys.BodyKeys(keys_folder, config.retired_body_keys)
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+async def _every(
+    seconds: float, chore: Callable[[], Awaitable[object]], first: float | None = None
+) -> None:
+    await asyncio.sleep(seconds if first is None else first)
     while True:
-        await asyncio.sleep(seconds)
         try:
             await chore()
         except Refusal:
@@ -134,3 +167,4 @@ async def _every(seconds: float, chore: Callable[[], Awaitable[object]]) -> None
             _log.error("%s", error)
         except Exception:
             _log.exception("The store's upkeep failed.")
+        await asyncio.sleep(seconds)

@@ -76,6 +76,12 @@ def open_body(keys: BodyKeys, entry: Entry, sealed: bytes | None) -> bytes | Non
     return None if salted is None else salted[SALT_BYTES:]
 
 
+def parse_body(entry: Entry, salted: bytes) -> RequestBody | OutcomeBody:
+    body = RequestBody() if entry.HasField("intent") else OutcomeBody()
+    body.ParseFromString(salted[SALT_BYTES:])
+    return body
+
+
 def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -> list[Stored]:
     """`where` is SQL about the row `c` of calls. Without keys, bodies are left unread."""
     sql = _WITH_BODIES if keys else _WITHOUT_BODIES

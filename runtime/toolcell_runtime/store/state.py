@@ -62,12 +62,10 @@ class State:
     ) -> bool:
         def work(db: Connection) -> tuple[bool, int, Records]:
             # First, so that its row lock puts all replicas' changes in one order.
-            version = db.value(
-                "UPDATE store SET state_version = state_version + 1 RETURNING state_version"
-            )
+            db.run("UPDATE store SET state_version = state_version + 1")
             if changed := db.run(sql, *values) > 0:
                 self._database.chain.append_event(db, *event)
-            return changed, version, _load(db)
+            return changed, db.value("SELECT state_version FROM store"), _load(db)
 
         changed, version, records = await self._database.write(work)
         self._apply(version, records)

@@ -108,12 +108,15 @@ def _ledger() -> None:
         _index("calls", *filters, "time", "entry", where="filed = 1")
     for narrow in ("trace_id", "conversation_id"):
         _index("calls", narrow, "time", "entry", where=f"filed = 1 AND {narrow} <> ''")
-    _index(
-        "calls",
-        *("end_user", "time", "entry", "caller", "tool", "outcome"),
-        where="filed = 1 AND end_user <> ''",
-        name="calls_by_end_user",
-    )
+    # An end user with one more filter. The others come last, to be tested without the table.
+    for second in ((), ("caller",), ("tool",), ("outcome",)):
+        rest = [name for name in ("caller", "tool", "outcome") if name not in second]
+        _index(
+            "calls",
+            *("end_user", *second, "time", "entry", *rest),
+            where="filed = 1 AND end_user <> ''",
+            name="_".join(["calls_by_end_user", *second]),
+        )
 
 
 def _spans() -> None:

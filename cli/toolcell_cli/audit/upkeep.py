@@ -1,0 +1,87 @@
+"""The commands that work on the store's own files, with no runtime."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from toolcell_runtime.store import StoreConfig
+
+
+def configured_store() -> "StoreConfig":
+    from toolcell import configuration
+    from toolcell_runtime import config
+
+    return config.load(configuration.find()).store
+
+
+def keys_folder(named: Path | None = None) -> Path:
+    from toolcell import home
+
+    return named or configured_store().keys_folder(home())
+
+
+_keys_option = click.option(
+    "--keys",
+    "folder",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The keys folder. Default: the configured store's.",
+)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def keygen(folder: Path) -> None:
+    """Make a keys folder for replicas to share. Keys that it has already are kept."""
+    from toolcell_runtime.store import keys
+
+    keys.make_missing(folder)
+    click.echo(f"{folder} holds the keys. Name it as `keys` in [store], and keep a safe copy.")
+
+
+@click.command("public-key")
+@_keys_option
+def public_key(folder: Path | None) -> None:
+    """Print the public keys, past ones too, that verify checkpoints."""
+    from toolcell_runtime.store import keys
+
+    found = keys.trusted_keys(keys_folder(folder))
+    click.echo("".join(map(keys.public_pem, found.values())), nl=False)
+
+
+@click.command("rotate-key")
+@click.argument("kind", type=click.Choice(["signing", "body"], case_sensitive=False))
+@_keys_option
+def rotate_key(kind: str, folder: Path | None) -> None:
+    """Replace the signing key, or add a new body key. Running instances take it up."""
+    from toolcell_runtime.store import keys
+
+    if kind == "body":
+        new = keys.rotate_body_key(keys_folder(folder))
+        click.echo(
+            f"The body key is now {new}. The earlier keys stay, to read what they encrypted."
+        )
+    else:
+        new = keys.rotate_signing_key(keys_folder(folder))
+        click.echo(
+            f"The signing key is now {new}. Give verifiers `toolcell audit public-key` again."
+        )
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--without-keys", is_flag=True, help="Leave out the secret keys, if kept elsewhere.")
+def backup(folder: Path, without_keys: bool) -> None:
+    """Copy a SQLite store, even while it is in use, to a new FOLDER."""
+    from toolcell import home
+    from toolcell_runtime.store.backup import back_up
+
+    config = configured_store()
+    back_up(
+        config.driver(home()), config.keys_folder(home()), folder, with_secrets=not without_keys
+    )
+    held = (
+        "Its bodies cannot be read without the body keys" if without_keys else "It holds the keys"
+    )
+    click.echo(f"Backed up to {folder}. {held}. Check it with: toolcell audit verify {folder}")

@@ -1,0 +1,174 @@
+"""`toolcell audit verify`. It reads files or the database itself, and trusts no runtime."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from toolcell_cli.audit.filters import filter_options, moment
+from toolcell_cli.audit.upkeep import configured_store, keys_folder
+from toolcell_cli.output import json_option, plain, print_json, progress
+
+if TYPE_CHECKING:
+    from toolcell.v1.audit_pb2 import RecordFilter
+    from toolcell_runtime.store.verification import Report
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SHOWN = 20
+
+
+@click.command()
+@click.argument("source", required=False, type=click.Path(exists=True, path_type=Path))
+@click.option("--public-key", type=_FILE, help="The keys to trust. Default: the store's own.")
+@click.option(
+    "--checkpoints",
+    type=_FILE,
+    multiple=True,
+    help="Checkpoints kept outside the store. Repeatable. Default: store.checkpoint_file.",
+)
+@click.option(
+    "--as-of",
+    callback=moment,
+    metavar="TIME",
+    help="When the export or backup was begun. Later checkpoints are left out.",
+)
+@click.option("--filtered", is_flag=True, help="Accept an export that withholds entries.")
+@click.option("--require-covered", is_flag=True, help="Fail if an entry has no outside checkpoint.")
+@filter_options
+@json_option
+def verify(
+    source: Path | None,
+    public_key: Path | None,
+    checkpoints: tuple[Path, ...],
+    as_of: int | None,
+    filtered: bool,
+    require_covered: bool,
+    wanted: "RecordFilter",
+    as_json: bool,
+) -> None:
+    """Check that nothing in the ledger was changed, dropped or reordered.
+
+    SOURCE is an export, a backup folder or a SQLite file; the default is the configured store.
+    Chains are always checked whole: a filter chooses the calls whose bodies and coverage count.
+    """
+    seconds = as_of and max(as_of // 10**9, 1)
+    with progress("Verifying"):
+        if source and not source.is_dir() and not _is_sqlite(source):
+            report = _verify_export(source, public_key, checkpoints, wanted, seconds)
+            if report.withheld and not filtered:
+                report.add(
+                    f"{report.withheld:,} entries are withheld. If you asked for a filtered "
+                    "export, add --filtered"
+                )
+        else:
+            report = _verify_store(source, public_key, checkpoints, wanted, seconds)
+    if require_covered:
+        for gap in report.uncovered:
+            report.add("no outside checkpoint covers it", gap.chain, gap.first)
+    if as_json:
+        print_json({"ok": not report.problems, **dataclasses.asdict(report)})
+    else:
+        _print(report)
+        if not public_key:
+            ids = ", ".join(report.keys)
+            click.echo(f"It trusted the store's own keys ({ids}). --public-key takes your copy.")
+    if report.problems:
+        raise click.exceptions.Exit(1)
+
+
+def _runtime_is_remote() -> bool:
+    return not (os.environ.get("TOOLCELL_ADDRESS") or "unix:").startswith("unix:")
+
+
+def _is_sqlite(path: Path) -> bool:
+    if not path.is_file():
+        return False  # Reading a pipe would use up its start.
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def _verify_export(
+    source: Path,
+    public_key: Path | None,
+    outside: tuple[Path, ...],
+    wanted: "RecordFilter",
+    as_of: int | None,
+) -> "Report":
+    from toolcell import home
+    from toolcell_runtime.store import keys, sources
+
+    if wanted.ListFields():
+        raise click.UsageError("An export is verified whole. Give the filter to `audit export`.")
+    if not public_key and not configured_store().keys_folder(home()).exists():
+        raise click.UsageError("Give --public-key: the output of `toolcell audit public-key`.")
+    trusted = keys.read_public_keys(public_key or keys_folder() / keys.PUBLIC_KEYS)
+    return sources.verify_export(source, trusted, outside, as_of)
+
+
+def _verify_store(
+    source: Path | None,
+    public_key: Path | None,
+    outside: tuple[Path, ...],
+    wanted: "RecordFilter",
+    as_of: int | None,
+) -> "Report":
+    from toolcell import home
+    from toolcell_runtime.store import StoreConfig, keys, sources
+    from toolcell_runtime.store.config import DATABASE_FILE
+    from toolcell_runtime.store.drivers import Sqlite
+
+    if source:
+        path = source / DATABASE_FILE if source.is_dir() else source
+        config = StoreConfig(url=f"sqlite:///{path}")
+    elif _runtime_is_remote() and not configured_store().model_fields_set:
+        raise click.UsageError(
+            "TOOLCELL_ADDRESS names a runtime whose store may not be this machine's. Run `toolcell "
+            "audit export -o FILE` and verify FILE, or name a state folder."
+        )
+    else:
+        config = configured_store()
+        outside = outside or ((config.checkpoint_file,) if config.checkpoint_file else ())
+    driver = config.driver(home())
+    if isinstance(driver, Sqlite) and not driver.path.exists():
+        raise click.ClickException(f"There is no store at {driver.path}.")
+    if public_key and not config.keys and not isinstance(driver, Sqlite):
+        trusted, body_keys = keys.read_public_keys(public_key), None
+    else:
+        folder = config.keys_folder(home())
+        trusted = keys.read_public_keys(public_key or folder / keys.PUBLIC_KEYS)
+        readable = os.access(folder / keys.BODY_KEYS, os.R_OK)
+        body_keys = keys.BodyKeys(folder, config.retired_body_keys) if readable else None
+    return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of)
+
+
+def _print(report: "Report") -> None:
+    for problem in report.problems[:_SHOWN]:
+        click.echo(f"FAILED  {plain(str(problem))}.")
+    if len(report.problems) > _SHOWN:
+        click.echo("There are more problems. --json lists them.")
+    verdict = "Checked" if report.problems else "Intact:"
+    chains = f"{report.chains:,} chain{'' if report.chains == 1 else 's'}"
+    click.echo(
+        f"{verdict} {report.entries:,} entries in {chains} of the store {plain(report.store)}."
+    )
+    counts = {
+        "under a signed checkpoint": report.signed,
+        "under an outside checkpoint": report.covered,
+        "left out by a filter": report.withheld or None,
+        "bodies checked": report.bodies,
+        "bodies not at hand": report.unchecked_bodies or None,
+        "bodies erased by retention": report.erased_bodies or None,
+    }
+    for label, count in counts.items():
+        if count is not None:
+            click.echo(f"{count:>12,} {label}")
+    if report.uncovered:
+        click.echo(
+            "No outside checkpoint (--checkpoints) covers these, so a rewrite would not show:"
+        )
+    for gap in report.uncovered[:_SHOWN]:
+        click.echo(f"  chain {plain(gap.chain)}, entries {gap.first} to {gap.last}")
+    if len(report.uncovered) > _SHOWN:
+        click.echo(f"  and {len(report.uncovered) - _SHOWN:,} more chains. --json lists them.")

@@ -1,0 +1,52 @@
+"""Copies a SQLite store while it is in use."""
+
+import os
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.store import keys, schema
+from toolcell_runtime.store.config import DATABASE_FILE, KEYS_FOLDER
+from toolcell_runtime.store.drivers import Driver, Sqlite
+
+
+def back_up(driver: Driver, keys_folder: Path, target: Path, *, with_secrets: bool) -> None:
+    """Makes `target`, laid out as a state folder. It appears only once it is whole."""
+    if not isinstance(driver, Sqlite):
+        raise SetupError(
+            f"Back up a PostgreSQL store with pg_dump, and keep a copy of {keys_folder} beside it."
+        )
+    if target.exists():
+        raise SetupError(f"{target} exists. Name a new folder for the backup.")
+    names = [keys.PUBLIC_KEYS, *([keys.BODY_KEYS, keys.SIGNING_KEY] if with_secrets else [])]
+    try:
+        with closing(driver.connect()) as db:
+            if schema.revision(driver, db) is None:
+                raise SetupError(f"There is no Toolcell store in {driver.name}.")
+            draft = Path(tempfile.mkdtemp(prefix=f"{target.name}.partial-", dir=target.parent))
+            try:
+                (draft / DATABASE_FILE).touch(0o600)
+                db.run("VACUUM INTO ?", str(draft.absolute() / DATABASE_FILE))
+                # After the data, so that a key that was rotated in meanwhile is among them.
+                (draft / KEYS_FOLDER).mkdir(0o700)
+                for name in names:
+                    with open(draft / KEYS_FOLDER / name, "wb", opener=keys.private) as copy:
+                        copy.write((keys_folder / name).read_bytes())
+                for path in (*draft.rglob("*"), draft):
+                    _sync(path)
+                draft.rename(target)
+                _sync(target.parent)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    except (driver.error, OSError) as error:
+        raise SetupError(f"Cannot back up {driver.name} to {target}: {error}") from None
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

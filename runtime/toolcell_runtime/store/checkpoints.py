@@ -1,0 +1,102 @@
+"""Signs the heads of chains, and sends them where whoever can change the store cannot reach."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from toolcell_runtime.errors import Refusal, unavailable
+from toolcell_runtime.store import keys, lines
+from toolcell_runtime.store.chain import Head
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.keyring import Keyring
+
+_UNSIGNED_DEAD = "SELECT id, sequence, head FROM instances WHERE live = 0 AND checkpointed < sequence AND id <> ?"
+
+_log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    def __init__(self, database: Database, keyring: Keyring, file: Path | None) -> None:
+        self._database = database
+        self._keyring = keyring
+        self._file = file
+        self._sinks: list[Callable[[str], object]] = []
+        self._signed = database.chain.head
+        self._publishing = asyncio.Lock()
+
+    def send_to(self, sink: Callable[[str], object]) -> None:
+        self._sinks.append(sink)
+
+    async def publish(self) -> None:
+        """Covers this chain if it has grown, and the last entries of instances that have died."""
+        async with self._publishing:
+            chain = self._database.chain
+            # Our own head comes from memory, so that we never sign what was changed under us.
+            own = chain.head
+            heads = {} if own == self._signed else {chain.id: own}
+            # Our own goes out even while the store cannot be read.
+            with suppress(Refusal):
+                dead = await self._database.read(lambda db: db.all(_UNSIGNED_DEAD, chain.id))
+                heads |= {chain_id: Head(*head) for chain_id, *head in dead}
+            if not heads:
+                return
+            signed = [(self._sign(id_, head), head.sequence, id_) for id_, head in heads.items()]
+            # Out first: one that is marked as sent is not sent again.
+            await self._send([line for line, *_ in signed])
+            await self._database.write(
+                lambda db: db.run_many(
+                    "UPDATE instances SET checkpoint = ?, checkpointed = ? WHERE id = ?", signed
+                )
+            )
+            self._signed = own
+
+    async def check_file(self) -> None:
+        await self._send([])
+
+    def _sign(self, chain_id: str, head: Head) -> str:
+        key = self._keyring.signing
+        checkpoint = lines.Checkpoint(
+            store=self._database.store_id,
+            chain=chain_id,
+            sequence=head.sequence,
+            hash=head.hash.hex(),
+            time=int(time.time()),
+            signer=self._database.chain.id,
+            key=keys.key_id(key.public_key()),
+            signature="",
+        )
+        checkpoint.signature = key.sign(checkpoint.message).hex()
+        return lines.encode(checkpoint).decode()
+
+    async def _send(self, checkpoints: list[str]) -> None:
+        for line in checkpoints:
+            _log.info("checkpoint", extra={"fields": {"checkpoint": line}})
+            for sink in self._sinks:
+                sink(line)
+        if not self._file:
+            return
+        try:
+            await asyncio.to_thread(_append, self._file, "".join(f"{c}\n" for c in checkpoints))
+        except OSError as error:
+            message = f"Cannot write store.checkpoint_file {self._file}: {error.strerror}."
+            if checkpoints:
+                _log.error("%s", message)
+            raise unavailable("CHECKPOINT_NOT_SENT", message) from None
+
+
+def _append(path: Path, text: str) -> None:
+    with open(path, "ab", buffering=0, opener=keys.private) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        size, data = os.fstat(file.fileno()).st_size, text.encode()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(size)  # Half a line would spoil the next one too.
+            raise
+        os.fsync(file.fileno())

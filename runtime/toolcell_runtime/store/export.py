@@ -1,0 +1,77 @@
+"""Writes the ledger out in the form of docs/ledger-format.md."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from hashlib import sha256
+
+from toolcell.v1.audit_pb2 import RecordFilter
+from toolcell.v1.record_pb2 import Entry, OutcomeBody, RequestBody
+from toolcell_runtime.limits import CHUNK_BYTES
+from toolcell_runtime.store import lines, records, redaction, walk
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, indexed
+from toolcell_runtime.store.keys import BodyKeys
+
+
+async def export(database: Database, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
+    """Whole lines. Each chain is given as far as it went when the export began."""
+    chains = await database.read(walk.chains)
+    keys = database.keys if bodies else None
+    yield lines.encode(lines.Header(lines.FORMAT, database.store_id, lines.view(wanted))) + b"\n"
+    yield "".join(f"{chain.checkpoint}\n" for chain in chains if chain.checkpoint).encode()
+    for chain in chains:
+        done = 0
+        while done < chain.length:
+            text, done = await database.read(partial(_next_lines, chain, done, wanted, keys))
+            yield text
+    yield lines.encode(lines.End()) + b"\n"
+
+
+def _next_lines(
+    chain: walk.StoredChain, done: int, wanted: RecordFilter, keys: BodyKeys | None, db: Connection
+) -> tuple[bytes, int]:
+    """Also returns the sequence of the last entry that they hold."""
+    text, last = bytearray(), chain.length
+    for stored in walk.page(db, chain.number, done, wanted, chain.length):
+        place = chain.id, stored.sequence, stored.hash.hex()
+        line: lines.Line
+        if stored.wanted:
+            line = lines.Given(*place, stored.data, lines.view(stored.entry or Entry()))
+            if keys and stored.entry and (sealed := stored.sealed_body(db)):
+                _add_body(db, keys, line, stored.entry, sealed)
+        else:
+            line = lines.Withheld(*place, sha256(stored.data).hexdigest())
+        text += lines.encode(line) + b"\n"
+        last = stored.sequence
+        if len(text) > CHUNK_BYTES:
+            break
+    return bytes(text), last
+
+
+def _add_body(
+    db: Connection, keys: BodyKeys, line: lines.Given, entry: Entry, sealed: bytes
+) -> None:
+    """A body that holds a sensitive value cannot be opened to its commitment, only described."""
+    if (salted := keys.open(sealed, entry.commitment)) is None:
+        return
+    body = records.parse_body(entry, salted)
+    request = body if isinstance(body, RequestBody) else _request_of(db, keys, entry)
+    if request is None:
+        return  # Without it there is no telling which values are sensitive.
+    if not body.sensitive and not request.sensitive:
+        line.body = lines.Body(salted, lines.view(body))
+    elif isinstance(body, RequestBody):
+        line.redacted_body = lines.view(redaction.Redactor(request).request())
+    else:
+        call = redaction.Redactor(request, body.call, body.sensitive).call()
+        line.redacted_body = lines.view(OutcomeBody(call=call, sensitive=body.sensitive))
+
+
+def _request_of(db: Connection, keys: BodyKeys, outcome: Entry) -> RequestBody | None:
+    row = db.one(
+        "SELECT e.data, b.data FROM calls c JOIN entries e ON e.id = c.entry"
+        " JOIN bodies b ON b.entry = c.entry WHERE c.call_id = ?",
+        indexed(outcome.outcome.call_id),
+    )
+    data = records.open_body(keys, Entry.FromString(row[0]), row[1]) if row else None
+    return None if data is None else RequestBody.FromString(data)

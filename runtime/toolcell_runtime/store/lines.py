@@ -1,0 +1,109 @@
+"""The lines of export and checkpoint files, as docs/ledger-format.md describes them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.limits import MIB
+
+FORMAT = 1
+MAX_LINE_BYTES = 512 * MIB
+
+Hex = Annotated[str, msgspec.Meta(pattern=r"\A(?:[0-9a-f]{2}){1,64}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+
+
+class _Line(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Header(_Line, tag="ledger"):
+    format: int
+    store: Hex
+    filter: dict[str, Any]
+
+
+class Checkpoint(_Line, tag="checkpoint"):
+    store: Hex
+    chain: Hex
+    sequence: Count
+    hash: Hex
+    time: Count
+    signer: Hex
+    key: Hex
+    signature: Hex
+
+    @property
+    def message(self) -> bytes:
+        fields = (self.store, self.chain, self.sequence, self.hash, self.time, self.signer)
+        return "".join(f"{field}\n" for field in ("toolcell-checkpoint-1", *fields)).encode()
+
+
+class Body(msgspec.Struct, forbid_unknown_fields=True):
+    data: bytes
+    """The salt, then the body."""
+    view: dict[str, Any]
+
+
+class Given(_Line, tag="entry"):
+    chain: Hex
+    sequence: Count
+    hash: Hex
+    data: bytes
+    view: dict[str, Any]
+    body: Body | None = None
+    redacted_body: dict[str, Any] | None = None
+
+
+class Withheld(_Line, tag="withheld"):
+    chain: Hex
+    sequence: Count
+    hash: Hex
+    digest: Hex
+
+
+class End(_Line, tag="end"):
+    pass
+
+
+Line = Header | Checkpoint | Given | Withheld | End
+
+_decoder = msgspec.json.Decoder(Line)
+
+
+def encode(line: Line) -> bytes:
+    """In ASCII, so that nobody's text can drive a terminal or pass for a line end."""
+    data = msgspec.json.encode(line)
+    if not data.isascii() or b"\x7f" in data:
+        return json.dumps(json.loads(data), separators=(",", ":")).encode()
+    return data
+
+
+def view(message: Message) -> dict[str, Any]:
+    return MessageToDict(message, preserving_proto_field_name=True)
+
+
+def parse(text: str) -> Line | str:
+    """The line, or what is wrong with it."""
+    try:
+        line: Line = _decoder.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return str(error)[:200]
+    return line
+
+
+def read(path: Path) -> Iterator[tuple[str, Line | str]]:
+    """Each line that is not blank, after where it is."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
+                if not text.isspace():
+                    yield f"{path}, line {number}", parse(text)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,99 @@
+"""Drops old bodies, spans and conversations, in small writes that calls can come between."""
+
+import json
+import time
+from functools import partial
+
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.store import conversations
+from toolcell_runtime.store.chain import SEQUENCE_BITS, entry_id
+from toolcell_runtime.store.config import StoreConfig
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, marks
+from toolcell_runtime.store.records import PENDING, RUNNING
+
+ERASED = "bodies.erased"
+
+_BATCH = 100
+
+
+def _days_ago(days: float) -> int:
+    return max(0, time.time_ns() - int(days * 86_400e9))
+
+
+async def apply(database: Database, config: StoreConfig) -> None:
+    if config.body_days:
+        await _erase_bodies(database, _days_ago(config.body_days))
+    if config.conversation_days:
+        await _erase_conversations(database, _days_ago(config.conversation_days))
+
+
+def erased_before(db: Connection) -> int:
+    """The time before which the chains say that a body may be missing."""
+    latest, cursor = 0, (0, 0)
+    while rows := db.all(
+        "SELECT event_time, id, data FROM entries WHERE event_time IS NOT NULL"
+        " AND (event_time, id) > (?, ?) ORDER BY event_time, id LIMIT 500",
+        *cursor,
+    ):
+        cursor = rows[-1][:2]
+        latest = max(latest, *(_erasure_time(data) for *_, data in rows))
+    return latest
+
+
+def _erasure_time(data: bytes) -> int:
+    try:
+        event = Entry.FromString(data).event
+        return int(json.loads(event.details_json)["before"]) if event.kind == ERASED else 0
+    except Exception:
+        return 0  # It has been tampered with, which verifying its chain reports.
+
+
+async def _erase_bodies(database: Database, before: int) -> None:
+    recorded, cursor = False, 0
+
+    def erase(db: Connection, entries: list[int]) -> None:
+        if not recorded:
+            database.chain.append_event(db, ERASED, {"before": str(before)})
+        db.run(f"DELETE FROM bodies WHERE entry IN ({marks(entries)})", *entries)
+
+    while rows := await database.read(partial(_bodies_after, cursor)):
+        if old := [entry for entry, at, is_open in rows if at < before and not is_open]:
+            await database.write(partial(erase, entries=old))
+            recorded = True
+        cursor, at, _ = rows[-1]
+        if at >= before:
+            # The rest of this chain is younger still.
+            cursor = entry_id((cursor >> SEQUENCE_BITS) + 1, 0)
+
+
+def _bodies_after(cursor: int, db: Connection) -> list[tuple[int, int, bool]]:
+    """Each with whether its call is still open. A pending outcome follows its intent directly."""
+    return db.all(
+        "SELECT b.entry, b.time, EXISTS (SELECT 1 FROM calls c"
+        " WHERE c.entry IN (b.entry, b.entry - 1) AND b.entry IN (c.entry, c.outcome_entry)"
+        f" AND c.outcome + 0 IN ({RUNNING}, {PENDING}))"
+        f" FROM bodies b WHERE b.entry > ? ORDER BY b.entry LIMIT {_BATCH}",
+        cursor,
+    )
+
+
+async def _erase_conversations(database: Database, before: int) -> None:
+    sql = f"SELECT id FROM conversations WHERE updated < ? LIMIT {_BATCH}"
+    while rows := await database.read(lambda db: db.all(sql, before)):
+        for (key,) in rows:
+            await database.write(partial(conversations.erase, key=key, unchanged_since=before))
+
+
+async def trim_spans(database: Database, config: StoreConfig) -> None:
+    def oldest_unwanted(db: Connection) -> list[int]:
+        surplus = (db.value("SELECT max(id) FROM spans") or 0) - config.max_spans
+        before = _days_ago(config.span_days)
+        rows = db.all(f"SELECT id, time FROM spans ORDER BY id LIMIT {_BATCH}")
+        return [span_id for span_id, at in rows if span_id <= surplus or at < before]
+
+    def drop(db: Connection, ids: list[int]) -> None:
+        db.run(f"DELETE FROM spans WHERE id IN ({marks(ids)})", *ids)
+
+    while unwanted := await database.read(oldest_unwanted):
+        await database.write(partial(drop, ids=unwanted))

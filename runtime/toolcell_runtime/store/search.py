@@ -1,0 +1,114 @@
+"""Finds calls by who, what, when and how they ended.
+
+The search indexes hold only calls that are filed. Filing is done in batches once a call has ended,
+off its path. A search reads the few unfiled calls as well, so it never lags.
+"""
+
+from collections.abc import Sequence
+
+from toolcell.v1.audit_pb2 import Record, RecordFilter
+from toolcell.v1.call_pb2 import OUTCOME_OK
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, Row, indexed, marks
+from toolcell_runtime.store.paging import LATEST
+from toolcell_runtime.store.records import ENTRY_COLUMNS, ENTRY_JOINS, PENDING, RUNNING
+
+# Small, since a call's write may have to wait behind one batch.
+_FILING_BATCH = 64
+_NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
+
+
+async def file_ended(database: Database) -> None:
+    ended = (
+        f"SELECT entry FROM calls WHERE filed = 0 AND outcome NOT IN ({RUNNING}, {PENDING})"
+        f" LIMIT {_FILING_BATCH}"
+    )
+    sql = f"UPDATE calls SET filed = 1 WHERE entry IN ({ended} {database.driver.skip_locked})"
+    if await database.read(lambda db: db.one(ended)):
+        while await database.write(lambda db: db.run(sql)) == _FILING_BATCH:
+            pass
+
+
+def _leading(wanted: RecordFilter, narrow: str | None) -> list[str]:
+    """The filters that lead the index to use."""
+    if narrow != "end_user":
+        return [narrow] if narrow else ["caller", "tool", "outcome"]
+    if wanted.HasField("outcome") and wanted.outcome != OUTCOME_OK:
+        return [narrow, "outcome"]
+    return [narrow, "tool" if wanted.tool else "caller" if wanted.caller else "outcome"]
+
+
+def _conditions(wanted: RecordFilter, searching: bool) -> tuple[str, list[object]]:
+    """Columns are wrapped in an expression where their index must not be used.
+
+    SQLite keeps no statistics here, and would prefer two broad filters to one narrow one.
+    """
+    narrow = next((name for name in _NARROWEST_FIRST if getattr(wanted, name)), None)
+    leading = _leading(wanted, narrow) if searching else []
+    terms = [f"{narrow} <> ''"] if narrow and searching else []
+    values: list[object] = []
+    for name in (*_NARROWEST_FIRST, "caller", "tool"):
+        if text := getattr(wanted, name):
+            terms.append(f"{name} = ?" if name in leading else f"{name} || '' = ?")
+            values.append(indexed(text.lower() if name == "trace_id" else text))
+    if wanted.HasField("outcome"):
+        terms.append("outcome = ?" if "outcome" in leading else "outcome + 0 = ?")
+        values.append(wanted.outcome)
+    terms += ["time >= ?", "time < ?"]
+    values += [min(wanted.since_unix_nano, LATEST), min(wanted.until_unix_nano or LATEST, LATEST)]
+    return " AND ".join(terms), values
+
+
+def page(
+    db: Connection, wanted: RecordFilter, before: tuple[int, int], count: int
+) -> list[tuple[tuple[int, int], Record]]:
+    """Newest first, each after its place in that order."""
+    bounded = RecordFilter()
+    bounded.CopyFrom(wanted)
+    # As the index's upper bound, so that a late page costs no more than the first.
+    bounded.until_unix_nano = min(wanted.until_unix_nano or LATEST, before[0] + 1)
+    halves: list[str] = []
+    values: list[object] = []
+    for filed in (0, 1):
+        where, arguments = _conditions(bounded, searching=bool(filed))
+        halves.append(
+            f"SELECT * FROM (SELECT time, entry FROM calls WHERE filed = {filed} AND {where}"
+            f" AND (time < ? OR entry < ?) ORDER BY time DESC, entry DESC LIMIT ?) AS half{filed}"
+        )
+        values += [*arguments, *before, count]
+    rows = db.all(
+        f"SELECT c.time, c.entry, {ENTRY_COLUMNS} FROM ({' UNION ALL '.join(halves)}"
+        " ORDER BY time DESC, entry DESC LIMIT ?) AS found"
+        f" JOIN calls c ON c.entry = found.entry {ENTRY_JOINS} ORDER BY c.time DESC, c.entry DESC",
+        *values,
+        count,
+    )
+    return [(row[:2], _record(row[2:])) for row in rows]
+
+
+def record(db: Connection, call_id: str) -> Record | None:
+    sql = f"SELECT {ENTRY_COLUMNS} FROM calls c {ENTRY_JOINS} WHERE c.call_id = ?"
+    row = db.one(sql, indexed(call_id))
+    return _record(row) if row else None
+
+
+def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> set[str]:
+    if not call_ids or not wanted.ListFields():
+        return set(call_ids)
+    where, values = _conditions(wanted, searching=False)
+    sql = f"SELECT call_id FROM calls WHERE call_id IN ({marks(call_ids)}) AND {where}"
+    found = {call_id for (call_id,) in db.all(sql, *map(indexed, call_ids), *values)}
+    return {call_id for call_id in call_ids if indexed(call_id) in found}
+
+
+def _record(row: Row) -> Record:
+    asked, decided, ended = (Entry.FromString(data or b"") for data in row)
+    return Record(
+        intent=asked.intent,
+        approval=decided.approval if decided.HasField("approval") else None,
+        outcome=ended.outcome if ended.HasField("outcome") else None,
+        end_unix_nano=ended.time_unix_nano,
+        chain=asked.chain,
+        sequence=asked.sequence,
+    )

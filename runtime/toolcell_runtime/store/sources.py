@@ -1,0 +1,225 @@
+"""Verifies a store or an export file, with no runtime."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from hashlib import sha256
+from itertools import chain as joined
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from google.protobuf.message import DecodeError
+
+from toolcell.v1.audit_pb2 import RecordFilter
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.store import lines, records, retention, schema, walk
+from toolcell_runtime.store.chain import SEQUENCE_BITS, commitment, entry_id
+from toolcell_runtime.store.drivers import Connection, Driver, Row, indexed, marks
+from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.ledger import call_columns
+from toolcell_runtime.store.verification import Link, Report, Verifier
+
+PublicKeys = Mapping[str, Ed25519PublicKey]
+
+
+@contextmanager
+def _verifier(
+    keys: PublicKeys, store_id: str, outside: Sequence[Path], as_of: int | None
+) -> Iterator[Verifier]:
+    with closing(Verifier(keys)) as verifier:
+        verifier.report.store = store_id
+        for path in outside:
+            for where, line in lines.read(path):
+                if not (as_of and isinstance(line, lines.Checkpoint) and line.time >= as_of):
+                    verifier.add_checkpoint(where, line, outside=True)
+        yield verifier
+
+
+def verify_export(
+    path: Path, keys: PublicKeys, outside: Sequence[Path] = (), as_of: int | None = None
+) -> Report:
+    """`as_of`, in Unix seconds, leaves out the outside checkpoints signed from then on."""
+    found = lines.read(path)
+    _, header = next(found, ("", "it is empty"))
+    if not isinstance(header, lines.Header):
+        why = header if isinstance(header, str) else "it has no header"
+        raise SetupError(f"{path} is not a ledger export in UTF-8: {why}.")
+    if header.format != lines.FORMAT:
+        raise SetupError(f"{path} is in format {header.format}. Upgrade Toolcell to verify it.")
+    with _verifier(keys, header.store, outside, as_of) as verifier:
+        rest: Iterator[tuple[str, lines.Line | str]] = found
+        for where, line in found:
+            if not isinstance(line, lines.Checkpoint):
+                rest = joined([(where, line)], found)
+                break
+            verifier.add_checkpoint(where, line, outside=False)
+        verifier.check(_exported_links(rest, verifier.report))
+        return verifier.report
+
+
+def _exported_links(
+    found: Iterator[tuple[str, lines.Line | str]], report: Report
+) -> Iterator[Link]:
+    ended = False
+    for where, line in found:
+        if ended or isinstance(line, str | lines.Header | lines.Checkpoint):
+            report.add(
+                f"{where} is {f'malformed: {line}' if isinstance(line, str) else 'misplaced'}"
+            )
+        elif isinstance(line, lines.End):
+            ended = True
+        elif isinstance(line, lines.Withheld):
+            digest = bytes.fromhex(line.digest)
+            yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, None)
+        else:
+            entry = walk.parse(line.data) or Entry()
+            digest, flaw = sha256(line.data).digest(), _exported_flaw(line, entry, report)
+            yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, entry, flaw)
+    if not ended:
+        report.add("the export is cut short: it has no end line")
+
+
+def _exported_flaw(line: lines.Given, entry: Entry, report: Report) -> str:
+    if line.view != lines.view(entry):
+        return "it has been changed: its view is not what its data says"
+    if line.body is None:
+        report.unchecked_bodies += bool(entry.commitment)
+        return ""
+    report.bodies += 1
+    if commitment(line.body.data) != entry.commitment:
+        return "its body is not the one that it commits to"
+    try:
+        if line.body.view == lines.view(records.parse_body(entry, line.body.data)):
+            return ""
+    except DecodeError:
+        pass
+    return "its body's view is not what the body says"
+
+
+def verify_store(
+    driver: Driver,
+    keys: PublicKeys,
+    outside: Sequence[Path] = (),
+    body_keys: BodyKeys | None = None,
+    wanted: RecordFilter | None = None,
+    as_of: int | None = None,
+) -> Report:
+    """Safe while the store is in use: checkpoints and heads are read before the entries."""
+    try:
+        with closing(driver.connect()) as db:
+            if schema.revision(driver, db) is None:
+                raise SetupError(f"There is no Toolcell store in {driver.name}.")
+            with _verifier(keys, db.value("SELECT id FROM store"), outside, as_of) as verifier:
+                chains = walk.chains(db)
+                for chain in chains:
+                    if chain.checkpoint:
+                        where, line = (
+                            f"chain {chain.id}'s checkpoint",
+                            lines.parse(chain.checkpoint),
+                        )
+                        verifier.add_checkpoint(where, line, outside=False)
+                source = _StoreSource(db, body_keys, wanted or RecordFilter(), verifier.report)
+                verifier.check(link for chain in chains for link in source.links(chain))
+                source.check_for_strays()
+                return verifier.report
+    except driver.error as error:
+        raise SetupError(f"Cannot read the store ({driver.name}): {error}") from None
+
+
+class _StoreSource:
+    """Besides the chains, checks what readers trust: the bodies, and the table that is searched."""
+
+    def __init__(
+        self, db: Connection, keys: BodyKeys | None, wanted: RecordFilter, report: Report
+    ) -> None:
+        self._db = db
+        self._keys = keys
+        self._wanted = wanted
+        self._report = report
+        self._erased_before = 0
+        self._erasure_suspect = False
+
+    def links(self, chain: walk.StoredChain) -> Iterator[Link]:
+        length = 0
+        while page := walk.page(self._db, chain.number, length, self._wanted):
+            calls = self._calls(page)
+            for stored in page:
+                entry = stored.entry or Entry()
+                # Checked for every entry, as this is what the filter itself relies on.
+                flaw = _listing_flaw(stored, entry, calls.get(indexed(walk.call_id(entry))))
+                if stored.wanted:
+                    flaw = self._body_flaw(stored, entry) or flaw
+                digest, given = sha256(stored.data).digest(), entry if stored.wanted else None
+                yield Link(chain.id, stored.sequence, stored.hash, digest, given, flaw)
+            length = page[-1].sequence
+        if length < chain.length:
+            reason = f"the chain is cut off: the store counts {chain.length} entries"
+            self._report.add(reason, chain.id, length + 1)
+
+    def check_for_strays(self) -> None:
+        number = -1
+        while first := self._db.value(
+            "SELECT min(id) FROM entries WHERE id >= ?", entry_id(number + 1, 0)
+        ):
+            number = first >> SEQUENCE_BITS
+            if not self._db.one("SELECT 1 FROM instances WHERE number = ?", number):
+                self._report.add(f"the entries from id {first} on belong to no known chain")
+
+    def _calls(self, page: list[walk.StoredEntry]) -> dict[str, Row]:
+        ids = [indexed(walk.call_id(stored.entry)) for stored in page]
+        rows = self._db.all(
+            "SELECT entry, approval_entry, outcome_entry, outcome,"
+            " call_id, time, caller, end_user, tool, trace_id, conversation_id"
+            f" FROM calls WHERE call_id IN ({marks(ids)})",
+            *ids,
+        )
+        return {row[4]: row for row in rows}
+
+    def _body_flaw(self, stored: walk.StoredEntry, entry: Entry) -> str:
+        if not entry.commitment:
+            return ""
+        sealed = stored.sealed_body(self._db) if self._keys else None
+        if not stored.has_body or (self._keys and sealed is None):
+            return self._missing_body(entry)
+        try:
+            salted = self._keys.open(sealed, entry.commitment) if self._keys and sealed else None
+        except (Refusal, TypeError):
+            return "its body has been changed, or is under a body key that is not at hand"
+        if self._keys and not sealed:
+            return "its body is empty"
+        if salted is None:
+            self._report.unchecked_bodies += 1
+            return ""
+        self._report.bodies += 1
+        matches = commitment(salted) == entry.commitment
+        return "" if matches else "its body is not the one that it commits to"
+
+    def _missing_body(self, entry: Entry) -> str:
+        # Looked up again when it does not suffice, since retention may be at work right now.
+        if entry.time_unix_nano >= self._erased_before and not self._erasure_suspect:
+            self._erased_before = retention.erased_before(self._db)
+        if entry.time_unix_nano >= self._erased_before:
+            self._erasure_suspect = True
+            return "its body is missing, and no erasure on the record accounts for that"
+        self._report.erased_bodies += 1
+        return ""
+
+
+def _listing_flaw(stored: walk.StoredEntry, entry: Entry, call: Row | None) -> str:
+    subject = entry.WhichOneof("subject")
+    if subject not in ("intent", "approval", "outcome"):
+        listed = stored.listed_as_event == (subject == "event")
+        return "" if listed else "the list of events does not agree with it"
+    if call is None:
+        return "its call is missing from the table of calls"
+    intent_entry, approval_entry, outcome_entry, outcome, *columns = call
+    if subject == "intent":
+        agrees = (intent_entry, *columns) == (stored.id, *call_columns(entry.intent))
+        agrees &= (outcome_entry is None) == (outcome == records.RUNNING)
+    elif subject == "approval":
+        agrees = approval_entry == stored.id
+    else:
+        waited = entry.outcome.outcome == records.PENDING and approval_entry is not None
+        current = (outcome_entry, outcome) == (stored.id, entry.outcome.outcome)
+        agrees = current or waited or entry.outcome.late
+    return "" if agrees else "the table of calls does not agree with it"

@@ -1,0 +1,189 @@
+"""Checks chains against their hashes and against signed checkpoints.
+
+It reads no store and no export: `sources` turns either into links. Memory does not grow with the
+number of entries or of checkpoints.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.store import chain, lines
+
+MAX_PROBLEMS = 1000
+
+
+class Link(NamedTuple):
+    chain: str
+    sequence: int
+    hash: bytes
+    digest: bytes
+    entry: Entry | None
+    """None if it is withheld."""
+    flaw: str = ""
+    """What is wrong with something that hangs on the entry, such as its body."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    chain: str = ""
+    sequence: int = 0
+    """The first bad entry."""
+
+    def __str__(self) -> str:
+        where = f"chain {self.chain}, entry {self.sequence}: " if self.chain else ""
+        return where + self.reason
+
+
+@dataclass(frozen=True)
+class Uncovered:
+    """Entries that could have been rewritten or dropped with no outside checkpoint to show it."""
+
+    chain: str
+    first: int
+    last: int
+
+
+@dataclass
+class Report:
+    store: str = ""
+    keys: list[str] = field(default_factory=list)
+    """The ids of the public keys that were trusted."""
+    chains: int = 0
+    entries: int = 0
+    withheld: int = 0
+    signed: int = 0
+    """Entries under any valid checkpoint, those that came with the ledger included."""
+    covered: int = 0
+    """Entries under an outside checkpoint."""
+    bodies: int = 0
+    """Bodies that were checked against their commitments."""
+    unchecked_bodies: int = 0
+    erased_bodies: int = 0
+    uncovered: list[Uncovered] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    def add(self, reason: str, chain_id: str = "", sequence: int = 0) -> None:
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(Problem(reason, chain_id, sequence))
+
+
+class Verifier:
+    """Give it the store's id, then every checkpoint, and then the links."""
+
+    def __init__(self, keys: Mapping[str, Ed25519PublicKey]) -> None:
+        self.report = Report(keys=list(keys))
+        self._keys = keys
+        self._complaints: set[str] = set()
+        self._seen: set[str] = set()
+        # An unnamed database spills to a temporary file: a year's checkpoints are many.
+        self._checkpoints = sqlite3.connect("")
+        self._checkpoints.execute(
+            "CREATE TABLE checkpoints (chain, sequence, hash, outside,"
+            " PRIMARY KEY (chain, sequence, hash, outside)) WITHOUT ROWID"
+        )
+
+    def close(self) -> None:
+        self._checkpoints.close()
+
+    def add_checkpoint(self, where: str, line: lines.Line | str, *, outside: bool) -> None:
+        if not isinstance(line, lines.Checkpoint):
+            complaint = f"is not a checkpoint{f': {line}' if isinstance(line, str) else ''}"
+        elif line.key not in self._keys:
+            complaint = f"is signed by the key {line.key}, which is not among the public keys given"
+        elif not self._signed(line):
+            complaint = "has a wrong signature"
+        elif line.store != self.report.store:
+            complaint = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
+        else:
+            row = line.chain, line.sequence, bytes.fromhex(line.hash), outside
+            self._checkpoints.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
+            return
+        if complaint not in self._complaints and len(self._complaints) < MAX_PROBLEMS:
+            self._complaints.add(complaint)
+            self.report.add(f"{where} {complaint}")
+
+    def check(self, links: Iterable[Link]) -> None:
+        for chain_id, its_links in groupby(links, lambda link: link.chain):
+            if chain_id in self._seen:
+                self.report.add("the chain starts again", chain_id, next(its_links).sequence)
+            else:
+                self._seen.add(chain_id)
+                self.report.chains += 1
+                self._check_chain(chain_id, its_links)
+        signed = "SELECT chain, max(sequence) FROM checkpoints GROUP BY chain"
+        for chain_id, length in self._checkpoints.execute(signed):
+            if chain_id not in self._seen:
+                reason = f"the whole chain is missing: a checkpoint shows {length} entries"
+                self.report.add(reason, chain_id, 1)
+
+    def _signed(self, checkpoint: lines.Checkpoint) -> bool:
+        try:
+            signature = bytes.fromhex(checkpoint.signature)
+            self._keys[checkpoint.key].verify(signature, checkpoint.message)
+        except InvalidSignature:
+            return False
+        return True
+
+    def _check_chain(self, chain_id: str, links: Iterable[Link]) -> None:
+        """Reports the first flaw, and the first break, after which nothing can be trusted."""
+        report = self.report
+        checkpoints = self._checkpoints.execute(
+            "SELECT sequence, hash, outside FROM checkpoints WHERE chain = ? ORDER BY sequence",
+            [chain_id],
+        )
+        due = checkpoints.fetchone()
+        length = signed = covered = last_given = 0
+        previous, flawed, broken = chain.START.hash, False, None
+        for link in links:
+            if reason := _break_at(link, length + 1, previous):
+                broken = length + 1, reason
+                break
+            length, previous = link.sequence, link.hash
+            report.entries += 1
+            report.withheld += link.entry is None
+            last_given = last_given if link.entry is None else length
+            if not flawed and (flaw := link.flaw or _divergence(link.entry)):
+                flawed = True
+                report.add(flaw, chain_id, length)
+            while due and due[0] == length and due[1] == link.hash:
+                signed, covered = length, length if due[2] else covered
+                due = checkpoints.fetchone()
+            if due and due[0] == length:
+                reason = f"it or a later one was rewritten: entry {length} contradicts a checkpoint"
+                broken = min(signed + 1, length), reason
+                break
+        if due and not broken:
+            broken = length + 1, f"the chain is cut off: a checkpoint shows {due[0]} entries"
+        if broken:
+            report.add(broken[1], chain_id, broken[0])
+        report.signed += signed
+        report.covered += covered
+        if last_given > covered:
+            report.uncovered.append(Uncovered(chain_id, covered + 1, length))
+
+
+def _break_at(link: Link, expected: int, previous: bytes) -> str:
+    if link.sequence != expected:
+        return f"it is missing or out of order: entry {link.sequence} comes in its place"
+    entry = link.entry
+    if entry and entry.chain == link.chain and entry.sequence != expected:
+        return f"it is out of order: it says that it is entry {entry.sequence}"
+    if chain.link(previous, link.digest) != link.hash:
+        return "it has been changed: its hash does not follow from it and the entry before"
+    if entry and entry.chain != link.chain:
+        return "it is not an entry of this chain"
+    return ""
+
+
+def _divergence(entry: Entry | None) -> str:
+    if entry and entry.event.kind == chain.DIVERGED:
+        return "its writer found that the store had lost or changed entries before this one"
+    return ""

@@ -1,0 +1,100 @@
+import asyncio
+
+import grpc
+import pytest
+
+from tests.store.calls import ODD
+from toolcell.v1 import conversations_pb2 as pb
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.policy import Caller
+from toolcell_runtime.store import conversations
+
+ADA = Caller("ada")
+
+
+async def append(store, expected, *entries, name=ODD, caller=ADA):
+    request = pb.AppendConversationRequest(
+        conversation_id=name, expected_length=expected, entries=entries
+    )
+    return (await store.conversations.AppendConversation(request, caller)).length
+
+
+async def read(store, caller=ADA, **fields):
+    request = pb.ReadConversationRequest(conversation_id=ODD, **fields)
+    return await store.conversations.ReadConversation(request, caller)
+
+
+async def code(attempt):
+    with pytest.raises(Refusal) as raised:
+        await attempt
+    return raised.value.code
+
+
+async def test_entries_read_back_in_order_and_are_encrypted(site, store):
+    assert await append(store, 0, b"swordfish", b"") == 2
+    assert await append(store, 2, b"\0\xff") == 3
+    first = await read(store, page_size=2)
+    last = await read(store, page_token=first.next_page_token)
+    assert [*first.entries, *last.entries] == [b"swordfish", b"", b"\0\xff"]
+    assert (last.length, last.next_page_token) == (3, "")
+    assert (await read(store, skip=2)).entries == last.entries
+    assert not (await read(store, skip=2**64 - 1)).entries
+    assert b"swordfish" not in b"".join(
+        d for (d,) in site.sql("SELECT data FROM conversation_entries")
+    )
+
+
+@pytest.mark.parametrize("length", [0, 1])
+async def test_one_of_two_racing_appends_wins(length, site):
+    async with site.open() as one, site.open() as two:
+        if length:
+            await append(one, 0, b"start")
+        results = await asyncio.gather(
+            append(one, length, b"one"), append(two, length, b"two"), return_exceptions=True
+        )
+        [loser] = [result for result in results if isinstance(result, Refusal)]
+        assert (loser.code, loser.metadata) == (
+            grpc.StatusCode.ABORTED,
+            {"length": f"{length + 1}"},
+        )
+        assert (await read(one)).entries[length:] == [b"one" if results[1] is loser else b"two"]
+
+
+async def test_repeating_the_latest_append_adds_nothing(store):
+    assert [await append(store, 0, b"a", b"b") for _ in range(2)] == [2, 2]
+    assert await code(append(store, 2**64 - 1, b"c")) == grpc.StatusCode.ABORTED
+    assert (await read(store)).length == 2
+
+
+async def test_others_cannot_read_list_or_delete_a_conversation(store):
+    await append(store, 0, b"mine")
+    delete = pb.DeleteConversationRequest(conversation_id=ODD)
+    for other in (Caller("bob"), Caller("ada", end_user="eve")):
+        assert await code(read(store, other)) == grpc.StatusCode.NOT_FOUND
+        deleting = store.conversations.DeleteConversation(delete, other)
+        assert await code(deleting) == grpc.StatusCode.NOT_FOUND
+        page = await store.conversations.ListConversations(pb.ListConversationsRequest(), other)
+        assert not page.conversations
+    await store.conversations.DeleteConversation(delete, ADA)
+    assert await code(read(store)) == grpc.StatusCode.NOT_FOUND
+    assert await append(store, 0, b"anew") == 1
+
+
+async def test_conversations_list_by_their_last_change(store):
+    for name in (ODD, "b", "c"):
+        await append(store, 0, b"x", name=name)
+    await append(store, 1, b"y")
+    listing = store.conversations.ListConversations
+    first = await listing(pb.ListConversationsRequest(page_size=2), ADA)
+    last = await listing(pb.ListConversationsRequest(page_token=first.next_page_token), ADA)
+    found = [(c.conversation_id, c.length) for c in (*first.conversations, *last.conversations)]
+    assert found == [(ODD, 2), ("c", 1), ("b", 1)]
+
+
+async def test_sizes_are_bounded(store, monkeypatch):
+    monkeypatch.setattr(conversations, "MAX_BYTES", 5 << 20)
+    await append(store, 0, bytes(4 << 20), b"small")
+    assert len((await read(store)).entries) == 1
+    assert await code(append(store, 2, bytes(1 << 20))) == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert await code(append(store, 2)) == grpc.StatusCode.INVALID_ARGUMENT
+    assert await code(append(store, 0, b"x", name="é" * 129)) == grpc.StatusCode.INVALID_ARGUMENT

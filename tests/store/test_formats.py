@@ -1,0 +1,47 @@
+import gzip
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.store import formats
+from tests.store.calls import ODD, Site, run
+from tests.store.test_audit import listed
+from tests.store.test_conversations import read
+from toolcell_runtime.store import schema
+from toolcell_runtime.store.sources import verify_export
+
+
+def schema_of(path):
+    with closing(sqlite3.connect(path)) as db:
+        return sorted(db.execute("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"))
+
+
+@pytest.mark.parametrize(
+    "revision", sorted({schema.REVISION, *(p.name for p in formats.FOLDER.iterdir())})
+)
+async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_path, migrated_file):
+    home = shutil.copytree(formats.FOLDER / revision, tmp_path / "home")
+    (home / "toolcell.db").write_bytes(gzip.decompress((home / "toolcell.db.gz").read_bytes()))
+    site = Site(home, f"sqlite:///{home}/toolcell.db")
+    async with site.open(span_days=36_500) as store:
+        paid = await store.ledger.find_request("ada", ODD, "first")
+        assert (paid.intent, paid.body) == (formats.PAID, formats.PAID_BODY)
+        assert (paid.call, paid.sensitive) == (formats.PAID_CALL, ("/receipt",))
+        assert paid.approval == formats.APPROVAL
+        [waiting] = await store.ledger.list_open(pending=True)
+        assert (waiting.intent, waiting.body) == (formats.WAITING, formats.WAITING_BODY)
+        assert await store.ledger.decide(waiting.intent.call_id, formats.APPROVAL, None)
+        assert await store.ledger.find_version("pay", "c1") == formats.VERSION
+        assert await store.state.all() == {"tokens": {ODD: {"role": "agent"}}}
+        assert await store.spans.trace(formats.SPAN.trace_id) == [formats.SPAN]
+        assert (await read(store)).entries == formats.TURNS
+        assert await listed(store, end_user=ODD) == [formats.PAID.call_id]
+        await run(store)
+    report = site.verify()
+    assert (report.problems, report.uncovered, report.chains) == ([], [], 3)
+    old = [formats.FOLDER / revision / "checkpoints.jsonl"]
+    report = verify_export(home / "export.jsonl", site.public_keys, old)
+    assert (report.problems, report.uncovered, report.bodies) == ([], [], 2)
+    assert schema_of(home / "toolcell.db") == schema_of(migrated_file), "a migration is missing"
