@@ -12,7 +12,7 @@ from tests.store.calls import Site, asking, ended, exported, pending, run, until
 from tests.store.test_conversations import append
 from tests.store.test_state_and_spans import span
 from toolcell.v1 import audit_pb2, call_pb2
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.errors import Refusal, SetupError
 from toolcell_runtime.store import RequestExists, StoreConfig, keys, open_store
 from toolcell_runtime.store.backup import back_up
 from toolcell_runtime.store.drivers import driver_for
@@ -161,3 +161,16 @@ async def test_a_backup_taken_under_load_restores_and_verifies(site, server, tmp
         later, body = asking()
         await again.ledger.settle(later, body, ended(later, call_pb2.OUTCOME_DENIED))
     assert not restored.verify().problems
+
+
+def test_sealed_data_opens_across_reseeding_and_only_whole_and_in_its_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys, "_MESSAGES_PER_SEED", 2)
+    keys.make_missing(tmp_path)
+    ring = keys.BodyKeys(tmp_path)
+    sealed = [ring.seal(b"body", b"here") for _ in range(7)]
+    assert len({data[:25] for data in sealed}) == 3
+    assert {keys.BodyKeys(tmp_path).open(data, b"here") for data in sealed} == {b"body"}
+    cuts = [(sealed[0][:size], b"here") for size in range(len(sealed[0]))]
+    for data, place in [(sealed[0], b"there"), *cuts]:
+        with pytest.raises(Refusal):
+            ring.open(data, place)

@@ -15,7 +15,10 @@ from toolcell_runtime.store.chain import Head
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.keyring import Keyring
 
-_UNSIGNED_DEAD = "SELECT id, sequence, head FROM instances WHERE live = 0 AND checkpointed < sequence AND id <> ?"
+_UNSIGNED_DEAD = (
+    "SELECT id, sequence, head FROM instances"
+    " WHERE live = 0 AND checkpointed < sequence AND id <> ?"
+)
 
 _log = logging.getLogger(__name__)
 

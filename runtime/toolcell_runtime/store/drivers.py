@@ -1,5 +1,6 @@
 """All that differs between SQLite and PostgreSQL. The rest of the store writes one SQL for both."""
 
+import codecs
 import hashlib
 import os
 import shutil
@@ -23,7 +24,7 @@ Row = tuple[Any, ...]
 
 def escaped(text: str) -> str:
     """Any text as ASCII without NUL, which PostgreSQL refuses. Different texts stay different."""
-    return text.encode("unicode_escape").decode()
+    return codecs.unicode_escape_encode(text)[0].decode()
 
 
 def unescaped(text: str) -> str:

@@ -2,11 +2,13 @@
 
 import fcntl
 import hmac
+import itertools
 import os
 import re
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -24,14 +26,25 @@ PUBLIC_KEYS = "public.pem"
 
 _FORMAT = b"\x01"
 _ID_BYTES = 8
-_SEED_BYTES = 24
+_SEED_BYTES = 16
 _HEADER_BYTES = len(_FORMAT) + _ID_BYTES + _SEED_BYTES
-_NONCE = bytes(12)
+_NONCE_BYTES = 12
+# GCM with random nonces is safe for 2^32 messages under one key, which a busy store would pass.
+_MESSAGES_PER_SEED = 2**24
 _PUBLIC_PEM = re.compile("-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
 
 
 def damaged(what: str) -> Refusal:
     return Refusal(grpc.StatusCode.DATA_LOSS, "RECORD_DAMAGED", f"Stored data {what}.")
+
+
+@lru_cache(256)
+def _cipher(key: bytes, header: bytes) -> AESGCM:
+    return AESGCM(hmac.digest(key, header, "sha256"))
+
+
+def _key_id_in(header: bytes) -> str:
+    return header[len(_FORMAT) :][:_ID_BYTES].hex()
 
 
 class BodyKeys:
@@ -51,28 +64,30 @@ class BodyKeys:
 
     def use(self, keys: dict[str, bytes]) -> None:
         first = next(iter(keys))
+        header = _FORMAT + bytes.fromhex(first) + secrets.token_bytes(_SEED_BYTES)
         self.keys = keys
-        self._sealing = _FORMAT + bytes.fromhex(first), keys[first]
+        self._sealing = header, _cipher(keys[first], header), itertools.count()
 
     def seal(self, plain: bytes, context: bytes) -> bytes:
-        """Each message has a key of its own, since GCM's random nonces run out at 2^32 for one."""
-        prefix, key = self._sealing
-        header = prefix + secrets.token_bytes(_SEED_BYTES)
-        return header + AESGCM(hmac.digest(key, header, "sha256")).encrypt(_NONCE, plain, context)
+        header, cipher, count = self._sealing
+        if next(count) == _MESSAGES_PER_SEED:
+            self.use(self.keys)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        return b"".join((header, nonce, cipher.encrypt(nonce, plain, context)))
 
     def open(self, sealed: bytes, context: bytes) -> bytes | None:
         """None if its key has been retired."""
         header = sealed[:_HEADER_BYTES]
-        key_id = header[len(_FORMAT) :][:_ID_BYTES].hex()
+        key_id = _key_id_in(header)
         # Another replica may have met a rotated key first.
         if not (key := self.keys.get(key_id) or self.read().get(key_id)):
             if key_id in self.retired:
                 return None
             raise damaged(f"is encrypted with the body key {key_id}, which is not at hand")
-        cipher = AESGCM(hmac.digest(key, header, "sha256"))
+        rest = memoryview(sealed)[_HEADER_BYTES:]
         try:
-            return cipher.decrypt(_NONCE, memoryview(sealed)[_HEADER_BYTES:], context)
-        except InvalidTag:
+            return _cipher(key, header).decrypt(rest[:_NONCE_BYTES], rest[_NONCE_BYTES:], context)
+        except (InvalidTag, ValueError):
             raise damaged("has been changed since it was written") from None
 
 

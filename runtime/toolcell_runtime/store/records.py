@@ -33,7 +33,6 @@ _WITH_BODIES = (
     " LEFT JOIN bodies ob ON ob.entry = c.outcome_entry WHERE "
 )
 _ERASED = "The result and output of this call have been erased by the store's retention."
-_OUTLIVE_BODY = {field.name for field in CallOutcome.DESCRIPTOR.fields} - {"late"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +51,19 @@ class Stored:
 
 
 def outcome_of(call: Call) -> CallOutcome:
-    outcome = CallOutcome()
-    for field, value in call.ListFields():
-        if field.name in ("usage", "connections"):
-            getattr(outcome, field.name).MergeFrom(value)
-        elif field.name in _OUTLIVE_BODY:
-            setattr(outcome, field.name, value)
+    outcome = CallOutcome(
+        call_id=call.call_id,
+        outcome=call.outcome,
+        limit=call.limit,
+        sandbox_id=call.sandbox_id,
+        attempts=call.attempts,
+    )
+    if call.HasField("exit_code"):
+        outcome.exit_code = call.exit_code
+    if call.HasField("usage"):
+        outcome.usage.CopyFrom(call.usage)
+    if call.connections:
+        outcome.connections.MergeFrom(call.connections)
     return outcome
 
 
