@@ -72,8 +72,10 @@ def page(
     rows = db.all(
         "SELECT id, hash, e.data, event_time IS NOT NULL, b.entry IS NOT NULL,"
         f" CASE WHEN length(b.data) <= {_SMALL_BODY_BYTES} THEN b.data END"
-        " FROM entries e LEFT JOIN bodies b ON b.entry = id"
+        # Without the bound, PostgreSQL merges from the first body again for every page.
+        " FROM entries e LEFT JOIN bodies b ON b.entry = id AND b.entry > ?"
         f" WHERE id > ? AND id <= ? ORDER BY id LIMIT {PAGE}",
+        base + after,
         base + after,
         entry_id(number + 1, -1) if last is None else base + last,
     )
