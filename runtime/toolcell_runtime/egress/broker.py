@@ -1,23 +1,39 @@
 """One call's way out."""
 
+import contextlib
 from collections.abc import Mapping
-from typing import Protocol
 
-from toolcell.v1 import call_pb2
+from toolcell_runtime.egress.account import Account, Stopped
+from toolcell_runtime.egress.config import Reach
+from toolcell_runtime.egress.link import Stream, relay
+from toolcell_runtime.egress.masking import Masks
+from toolcell_runtime.egress.proxy import Session
+from toolcell_runtime.egress.routes import Routes
 
-
-class Tunnel(Protocol):
-    def close(self) -> None: ...
+MAX_REASONS = 5
 
 
 class Broker:
-    def __init__(self) -> None:
-        self.secrets: Mapping[str, str] = {}
-        self.connections: list[call_pb2.Connection] = []
+    def __init__(
+        self, routes: Routes, reach: Reach, secrets: Mapping[str, str], masks: Masks
+    ) -> None:
+        self._routes = routes
+        self._account = Account(reach, masks.mask)
+        self.secrets = secrets
+        self.connections = self._account.connections
 
-    async def serve(self, port: int, tunnel: Tunnel) -> None:
-        self.connections.append(call_pb2.Connection(port=port, reason="No host is granted."))
-        tunnel.close()
+    async def serve(self, port: int, tunnel: Stream) -> None:
+        """Serves a connection that the tool made to `port` on its loopback, then closes it."""
+        routes, account = self._routes, self._account
+        with contextlib.closing(tunnel), contextlib.suppress(Stopped, OSError):
+            if port in routes.forwards:
+                await relay(tunnel, await routes.dial(account, routes.forwards[port]))
+            elif port == routes.proxy_port or port in routes.upstreams:
+                await Session(routes, account, tunnel, routes.upstreams.get(port)).run()
 
     def refusals(self) -> str:
-        return " ".join({connection.reason for connection in self.connections})
+        """Why connections were refused or cut, for a model. Empty if none was."""
+        if not self.connections:
+            return ""
+        reasons = dict.fromkeys(record.reason for record in self.connections if record.reason)
+        return " ".join(list(reasons)[:MAX_REASONS])

@@ -19,6 +19,7 @@ from toolcell_runtime.egress.paths import check_path
 from toolcell_runtime.sections import ConfigPath, Section
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z0-9_-]+)\}")
+_CREDENTIAL = re.compile(r"(authorization|cookie|api.?key|token|secret|password|^key)$", re.I)
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Host = Annotated[str, AfterValidator(lambda text: str(parse_grant(text)))]
@@ -85,6 +86,19 @@ class UpstreamConfig(Section):
                 'the secret would cross the network in the clear: use "https://", '
                 "or set allow_plain_http = true"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _holds_no_credential(self) -> Self:
+        """One written here could not be masked if the upstream echoed it."""
+        values = {**self.headers, **self.query}
+        if self.basic_auth:
+            values["basic_auth.password"] = self.basic_auth.password or self.basic_auth.user
+        for name, value in values.items():
+            if "${" in value or (_CREDENTIAL.search(name) and not PLACEHOLDER.search(value)):
+                raise ValueError(
+                    f'{name} must take its value from [secrets], written as "{{name}}"'
+                )
         return self
 
     @property

@@ -1,26 +1,48 @@
 """Turns the configuration and a grant into what a tool can reach."""
 
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.egress.config import EgressConfig, Reach
+from toolcell_runtime.egress.link import Resolver, resolve_by_system
 from toolcell_runtime.egress.masking import Masker, Masks
+from toolcell_runtime.egress.routes import Routes
 from toolcell_runtime.egress.secrets import read_secret
+from toolcell_runtime.egress.upstream import Upstream
+from toolcell_runtime.errors import SetupError
 
 
 class Plan:
-    def __init__(self) -> None:
-        self.ports: tuple[int, ...] = ()
-        self.environment: tuple[tuple[str, str], ...] = ()
-        self.description: dict[str, Any] = {}
-        self._masks = Masks(())
+    """One tool's reach. Its ports, environment and description hold no secret value."""
+
+    def __init__(self, reach: Reach, routes: Routes, held: Mapping[str, str], masks: Masks) -> None:
+        self._reach = reach
+        self._routes = routes
+        self._held = held
+        self._masks = masks
+        self.ports = (routes.proxy_port, *routes.upstreams, *routes.forwards)
+        self.environment = tuple(routes.environment().items())
+        self.description: dict[str, Any] = reach.model_dump(
+            mode="json", include=set(Reach.model_fields)
+        )
+        self.description["upstreams"] = {
+            upstream.name: {
+                **upstream.config.model_dump(
+                    mode="json", include={"url", "methods", "paths", "networks"}
+                ),
+                "secrets": sorted(upstream.config.secrets),
+            }
+            for upstream in routes.upstreams.values()
+        }
 
     def open(self) -> Broker:
-        return Broker()
+        return Broker(self._routes, self._reach, self._held, self._masks)
 
     def mask(self, data: bytes) -> bytes:
-        """Masks the secrets that this tool may hold."""
+        """Masks only what the tool may hold, or it could test guesses of other tools' secrets."""
         return self._masks.mask(data)
 
     def masker(self) -> Masker:
@@ -28,18 +50,46 @@ class Plan:
 
 
 class Egress:
-    def __init__(self, config: EgressConfig) -> None:
+    """The secrets and upstreams of one configuration. Raises SetupError."""
+
+    def __init__(self, config: EgressConfig, resolve: Resolver = resolve_by_system) -> None:
         self._config = config
-        self._masks = Masks(read_secret(name, source) for name, source in config.secrets.items())
+        self._resolve = resolve
+        self._secrets = {name: read_secret(name, source) for name, source in config.secrets.items()}
+        self._upstreams = {
+            name: Upstream(name, upstream, self._secrets)
+            for name, upstream in config.upstreams.items()
+        }
+        self._masks_for = functools.cache(Masks)
+        self._masks = self._masks_for(frozenset(self._secrets.values()))
 
     def watched_files(self) -> list[Path]:
-        return [source.file for source in self._config.secrets.values() if source.file]
+        files = [source.file for source in self._config.secrets.values()]
+        for upstream in self._config.upstreams.values():
+            files += [upstream.ca, upstream.certificate, upstream.key]
+        return [file for file in files if file]
 
     def plan(self, reach: Reach) -> Plan:
-        return Plan()
+        for section, names, defined in (
+            ("secrets", reach.secrets, self._secrets),
+            ("upstreams", reach.upstreams, self._upstreams),
+        ):
+            for name in names:
+                if name not in defined:
+                    raise SetupError(f"The grant names {name}, but there is no [{section}.{name}].")
+        upstreams = [self._upstreams[name] for name in dict.fromkeys(reach.upstreams)]
+        for upstream in upstreams:
+            for name in upstream.config.secrets.intersection(reach.secrets):
+                raise SetupError(
+                    f"The upstream {upstream.name} keeps the secret {name} out of the sandbox, but "
+                    "the grant also hands it to the tool. Remove it from the grant's secrets."
+                )
+        held = {name: self._secrets[name] for name in reach.secrets}
+        masks = self._masks_for(frozenset(held.values()))
+        brokered = frozenset(value for upstream in upstreams for value in upstream.credentials)
+        routes = Routes(reach, upstreams, self._masks_for(brokered), self._resolve)
+        return Plan(reach, routes, held, masks)
 
     def mask(self, data: bytes) -> bytes:
+        """Masks every secret. For logs, which no tool reads."""
         return self._masks.mask(data)
-
-    def masker(self) -> Masker:
-        return Masker(self._masks)

@@ -1,0 +1,90 @@
+"""HTTP/1.1 over a stream. Every message is parsed and written anew, never passed on as bytes."""
+
+from collections.abc import Awaitable, Callable
+
+import h11
+
+from toolcell_runtime.egress.link import Stream
+
+MAX_HEAD_BYTES = 64 * 1024
+
+Headers = list[tuple[bytes, bytes]]
+
+HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"content-length",
+        b"expect",
+        b"host",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+
+
+def header_key(name: bytes) -> bytes:
+    """CGI-style servers read X_Key and X.Key as X-Key."""
+    return name.lower().replace(b"_", b"-").replace(b".", b"-")
+
+
+def tokens(message: h11.Request | h11.Response, name: bytes) -> list[bytes]:
+    values = b",".join(value for key, value in message.headers if key == name)
+    return list(filter(None, map(bytes.strip, values.lower().split(b","))))
+
+
+def end_to_end(message: h11.Request | h11.Response, without: frozenset[bytes]) -> Headers:
+    dropped = without.union(tokens(message, b"connection"))
+    return [item for item in message.headers.raw_items() if header_key(item[0]) not in dropped]
+
+
+def framing(message: h11.Request | h11.Response) -> Headers:
+    """The one header, if any, that says where the body ends, as h11 read it."""
+    if tokens(message, b"transfer-encoding"):
+        return [(b"Transfer-Encoding", b"chunked")]
+    return [(b"Content-Length", b"%d" % int(size)) for size in tokens(message, b"content-length")]
+
+
+def has_body(request: h11.Request) -> bool:
+    return any(value != b"0" for _, value in framing(request))
+
+
+class Peer:
+    """One side of an exchange. Writes wait for flush(), so that a small message is one frame."""
+
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self.stream = stream
+        self._unsent: list[bytes] = []
+
+    async def receive(self, before_waiting: Callable[[], Awaitable[None]] | None = None) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            if before_waiting is not None:
+                await before_waiting()
+            self.http.receive_data(await self.stream.read())
+        return event
+
+    def send(self, event: h11.Event) -> None:
+        self._unsent += self.http.send_with_data_passthrough(event) or ()
+
+    def send_data(self, data: bytes) -> None:
+        if data:
+            self.send(h11.Data(data=data))
+
+    async def flush(self) -> None:
+        if self._unsent:
+            data, self._unsent = b"".join(self._unsent), []
+            await self.stream.write(data)
+
+    def start_next(self) -> bool:
+        """Prepares for another exchange, if the connection can carry one."""
+        if self.http.our_state is h11.DONE and self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+            return True
+        return False

@@ -1,0 +1,192 @@
+"""Serves the HTTP that a tool speaks on one connection, to the proxy or to an upstream's port.
+
+Nothing is resolved or dialled until a request has been checked. Redirects are handed to the tool
+and never followed. A failure before the response's head is answered with its reason; a later one
+closes the connection, which the tool's client reports as an incomplete response.
+"""
+
+import asyncio
+import contextlib
+import re
+
+import h11
+
+from toolcell_runtime.egress.account import Account, Stopped
+from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint
+from toolcell_runtime.egress.link import Link, Stream, relay
+from toolcell_runtime.egress.messages import HOP_BY_HOP, Peer, end_to_end, framing, tokens
+from toolcell_runtime.egress.routes import Routes
+from toolcell_runtime.egress.scrubbing import Scrubber
+from toolcell_runtime.egress.upstream import Upstream
+
+_ABSOLUTE = re.compile(r"http://([^/?#@]+)([/?].*)?", re.IGNORECASE)
+_NOWHERE = Endpoint("", 0)
+
+
+class _ToolFault(Exception):
+    """The tool broke HTTP or hung up, which is not the server's failure."""
+
+
+class Session:
+    def __init__(
+        self, routes: Routes, account: Account, tunnel: Stream, upstream: Upstream | None
+    ) -> None:
+        self._routes = routes
+        self._account = account
+        self._upstream = upstream
+        self._tool = Peer(h11.SERVER, tunnel)
+        self._kept: tuple[Endpoint, Link, Peer] | None = None
+
+    async def run(self) -> None:
+        try:
+            while (request := await self._next_request()) is not None:
+                await self._serve(request)
+                if not self._tool.start_next():
+                    break
+        except Stopped as stop:
+            self._hang_up(str(stop))
+            await self._explain(stop)
+        except _ToolFault:
+            pass
+        finally:
+            self._hang_up()
+
+    async def _next_request(self) -> h11.Request | None:
+        try:
+            request = await self._tool.receive()
+        except h11.RemoteProtocolError:
+            raise self._refusal("The request is not valid HTTP/1.1, or is too long.") from None
+        if not isinstance(request, h11.Request):
+            return None
+        if tokens(request, b"transfer-encoding") and tokens(request, b"content-length"):
+            raise self._refusal("The request has both Content-Length and Transfer-Encoding.")
+        return request
+
+    async def _serve(self, request: h11.Request) -> None:
+        target, upstream = request.target.decode(), self._upstream
+        if upstream is None:
+            endpoint, target = self._destination(request.method, target)
+            # Clients send an upstream's loopback URL to the proxy if no_proxy does not list it.
+            upstream = self._routes.upstream_at(endpoint)
+        if upstream is not None:
+            try:
+                outgoing = upstream.prepare(request, target)
+            except ValueError as error:
+                reason = f"The request to the upstream {upstream.name} was refused: {error}."
+                raise self._account.refuse(reason, upstream.endpoint, upstream.name) from None
+            await self._exchange(outgoing, upstream.endpoint, upstream)
+        elif request.method == b"CONNECT":
+            await self._tunnel(endpoint)
+        else:
+            host = [(b"Host", str(endpoint).removesuffix(":80").encode())]
+            headers = host + end_to_end(request, HOP_BY_HOP) + framing(request)
+            outgoing = h11.Request(method=request.method, target=target, headers=headers)
+            await self._exchange(outgoing, endpoint, None)
+
+    def _destination(self, method: bytes, target: str) -> tuple[Endpoint, str]:
+        with contextlib.suppress(ValueError):
+            if method == b"CONNECT":
+                return parse_endpoint(target), ""
+            if url := _ABSOLUTE.fullmatch(target):
+                return parse_endpoint(url[1], 80), "/" + (url[2] or "").removeprefix("/")
+        raise self._refusal("The proxy takes an http:// URL, or CONNECT with a host and a port.")
+
+    async def _tunnel(self, endpoint: Endpoint) -> None:
+        if not isinstance(await self._from_tool(), h11.EndOfMessage):
+            raise self._account.refuse("A CONNECT request may not have a body.", endpoint)
+        link, _ = await self._dial(endpoint, None)
+        self._tool.send(h11.Response(status_code=200, reason=b"Connected", headers=[]))
+        await self._flush_to_tool()
+        await relay(self._tool.stream, link, self._tool.http.trailing_data[0])
+
+    async def _exchange(
+        self, request: h11.Request, endpoint: Endpoint, upstream: Upstream | None
+    ) -> None:
+        if self._kept and self._kept[0] == endpoint and self._kept[1].alive:
+            server = self._kept[2]
+        else:
+            _, server = await self._dial(endpoint, upstream)
+        # A server may answer and close before it has the whole request.
+        with contextlib.suppress(OSError):
+            await self._pass_request(request, server)
+        try:
+            await self._pass_response(request.method, server, scrubbed=upstream is not None)
+        except (OSError, h11.ProtocolError):
+            reason = f"{endpoint} closed the connection early, or its response is not valid HTTP."
+            raise Stopped(reason, 502) from None
+        if not server.start_next() or server.http.trailing_data[0]:
+            self._hang_up()
+
+    async def _dial(self, endpoint: Endpoint, upstream: Upstream | None) -> tuple[Link, Peer]:
+        self._hang_up()
+        link = await self._routes.dial(self._account, endpoint, upstream)
+        self._kept = endpoint, link, Peer(h11.CLIENT, link)
+        return self._kept[1:]
+
+    async def _pass_request(self, request: h11.Request, server: Peer) -> None:
+        server.send(request)
+        if self._tool.http.they_are_waiting_for_100_continue:
+            self._tool.send(h11.InformationalResponse(status_code=100, headers=[]))
+            await self._flush_to_tool()
+        while isinstance(event := await self._from_tool(), h11.Data):
+            server.send_data(event.data)
+            await server.flush()
+        server.send(h11.EndOfMessage())  # without trailers, which were not checked
+        await server.flush()
+
+    async def _pass_response(self, method: bytes, server: Peer, *, scrubbed: bool) -> None:
+        while not isinstance(response := await server.receive(), h11.Response):
+            if not isinstance(response, h11.InformationalResponse):
+                raise ConnectionResetError
+        if scrubbed:
+            scrubber = Scrubber(
+                method, response, self._routes.brokered_secrets, self._account.spend
+            )
+            self._tool.send(scrubber.head)
+        else:
+            headers = end_to_end(response, HOP_BY_HOP) + framing(response)
+            status, reason = response.status_code, response.reason
+            self._tool.send(h11.Response(status_code=status, reason=reason, headers=headers))
+        while isinstance(event := await server.receive(self._flush_to_tool), h11.Data):
+            data = bytes(event.data)
+            for count, piece in enumerate(scrubber.feed(data) if scrubbed else (data,)):
+                if count:  # a small body can inflate for a long time, and other calls must run
+                    await self._flush_to_tool()
+                    await asyncio.sleep(0)
+                self._tool.send_data(piece)
+        if scrubbed:
+            self._tool.send_data(scrubber.finish())
+        self._tool.send(h11.EndOfMessage())
+        await self._flush_to_tool()
+
+    async def _from_tool(self) -> object:
+        try:
+            return await self._tool.receive()
+        except h11.RemoteProtocolError:
+            raise Stopped("The request's body is malformed or ended early.", 400) from None
+
+    async def _flush_to_tool(self) -> None:
+        try:
+            await self._tool.flush()
+        except OSError:
+            raise _ToolFault from None
+
+    async def _explain(self, stop: Stopped) -> None:
+        if self._tool.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            # In the status line, because that is all that clients show of a failed CONNECT.
+            reason = re.sub(r"[^ -~]", "?", str(stop)).encode()
+            headers = [(b"Connection", b"close"), (b"Toolcell-Refusal", reason)]
+            headers.append((b"Content-Length", b"0"))
+            self._tool.send(h11.Response(status_code=stop.status, reason=reason, headers=headers))
+        with contextlib.suppress(OSError):
+            await self._tool.flush()
+
+    def _refusal(self, reason: str) -> Stopped:
+        if self._upstream is None:
+            return self._account.refuse(reason, _NOWHERE)
+        return self._account.refuse(reason, self._upstream.endpoint, self._upstream.name)
+
+    def _hang_up(self, reason: str = "") -> None:
+        if self._kept is not None:
+            self._kept[1].close(reason)
+            self._kept = None

@@ -1,0 +1,82 @@
+"""The ports on a sandbox's loopback, and where each of them leads."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from toolcell_runtime.egress.account import Account
+from toolcell_runtime.egress.addresses import Endpoint, Territory, parse_grant
+from toolcell_runtime.egress.config import Reach
+from toolcell_runtime.egress.link import Link, Resolver, dial
+from toolcell_runtime.egress.masking import Masks
+from toolcell_runtime.egress.upstream import Upstream
+from toolcell_runtime.errors import SetupError
+
+LOOPBACK = "127.0.0.1"
+FIRST_PORT = 3128
+
+
+class Routes:
+    def __init__(
+        self,
+        reach: Reach,
+        upstreams: Sequence[Upstream],
+        brokered_secrets: Masks,
+        resolve: Resolver,
+    ) -> None:
+        granted = tuple(map(parse_grant, dict.fromkeys(reach.hosts)))
+        self.brokered_secrets = brokered_secrets
+        self._resolve = resolve
+        self._territory = Territory(granted, reach.networks)
+        self._brokered = {upstream.endpoint: upstream.name for upstream in upstreams}
+        for endpoint in self._brokered.keys() & granted:
+            raise SetupError(
+                f"{endpoint} is the upstream {self._brokered[endpoint]}, and a tunnel to it would "
+                "pass by that upstream's rules. Remove it from hosts."
+            )
+        taken = {endpoint.port for endpoint in granted}
+        free = (port for port in itertools.count(FIRST_PORT) if port not in taken)
+        self.proxy_port = next(free)
+        self.upstreams = {next(free): upstream for upstream in upstreams}
+        self.forwards = {next(free): endpoint for endpoint in granted if not endpoint.wildcard}
+
+    def upstream_at(self, endpoint: Endpoint) -> Upstream | None:
+        return self.upstreams.get(endpoint.port) if endpoint.host == LOOPBACK else None
+
+    async def dial(
+        self, account: Account, endpoint: Endpoint, upstream: Upstream | None = None
+    ) -> Link:
+        if upstream is not None:
+            return await dial(
+                account, endpoint, upstream.territory, self._resolve, upstream.name, upstream.tls
+            )
+        if name := self._brokered.get(endpoint):
+            variable = _variable("UPSTREAM", name)
+            raise account.refuse(f"{endpoint} is reached only at the URL in {variable}.", endpoint)
+        return await dial(account, endpoint, self._territory, self._resolve)
+
+    def environment(self) -> dict[str, str]:
+        """How a tool finds the ports."""
+        proxy = f"http://{LOOPBACK}:{self.proxy_port}"
+        # The sandbox's own loopback stays usable, unless the runtime's was granted by that name.
+        granted = {endpoint.host for endpoint in self._territory.endpoints}
+        direct = ",".join(host for host in ("localhost", LOOPBACK) if host not in granted)
+        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": direct}
+        variables |= {name.upper(): value for name, value in variables.items()}
+        for name, value in (
+            *(
+                (_variable("UPSTREAM", each.name), f"http://{LOOPBACK}:{port}{each.base_path}")
+                for port, each in self.upstreams.items()
+            ),
+            *(
+                (_variable("PORT", f"{endpoint.host}_{endpoint.port}"), str(port))
+                for port, endpoint in self.forwards.items()
+            ),
+        ):
+            if variables.setdefault(name, value) != value:
+                raise SetupError(f"Two hosts or upstreams of one grant would both be {name}.")
+        return variables
+
+
+def _variable(kind: str, name: str) -> str:
+    return f"TOOLCELL_{kind}_{re.sub('[^A-Z0-9]', '_', name.upper())}"

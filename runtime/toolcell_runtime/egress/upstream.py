@@ -1,0 +1,120 @@
+"""An upstream: which requests may go to it, and the credentials that are added to them."""
+
+import base64
+import functools
+import re
+import ssl
+from collections.abc import Mapping
+from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+
+import h11
+
+from toolcell_runtime.egress.addresses import Territory
+from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
+from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, has_body, header_key
+from toolcell_runtime.egress.paths import check_path, path_allowed
+from toolcell_runtime.errors import SetupError
+
+_WITHHELD = HOP_BY_HOP | {
+    # These could fetch a secret in pieces, or in a form that masking does not know.
+    *(b"range", b"if-range", b"request-range", b"x-range", b"x-amz-range", b"x-ms-range"),
+    *(b"accept-encoding", b"accept-charset", b"a-im"),
+    # These could change the method, path or host after it was checked.
+    *(b"x-http-method", b"x-http-method-override", b"x-method-override", b"x-original-method"),
+    *(b"x-original-url", b"x-original-uri", b"x-rewrite-url", b"x-host", b"x-real-ip"),
+    *(b"forwarded", b"proxy", b"max-forwards"),
+}
+_METHOD_PARAMETERS = frozenset({"_method", "_httpmethod", "x-http-method-override", "$httpmethod"})
+_PARAMETER_NAME = re.compile(r"(?:^|[&;])([^=&;]*)")
+
+
+class Upstream:
+    def __init__(self, name: str, config: UpstreamConfig, secrets: Mapping[str, str]) -> None:
+        if unknown := sorted(config.secrets - secrets.keys()):
+            raise SetupError(f"upstreams.{name} uses {{{unknown[0]}}}, which is not in [secrets].")
+
+        def filled(template: str) -> str:
+            return PLACEHOLDER.sub(lambda match: secrets[match[1]], template)
+
+        self.name = name
+        self.config = config
+        self.endpoint = config.endpoint
+        self.territory = Territory((self.endpoint,), config.networks)
+        self.credentials = {secrets[secret] for secret in config.secrets}
+        self.base_path = urlsplit(config.url).path
+        self.tls = _tls_context(name, config) if config.tls else None
+
+        host = str(self.endpoint).removesuffix(":443" if config.tls else ":80")
+        headers = {"Host": host, "Accept-Encoding": "identity"}
+        headers |= {header: filled(value) for header, value in config.headers.items()}
+        if config.basic_auth:
+            login = filled(f"{config.basic_auth.user}:{config.basic_auth.password}")
+            token = base64.b64encode(login.encode()).decode()
+            headers["Authorization"] = f"Basic {token}"
+            self.credentials.add(token)
+        self._headers = [(header.encode(), value.encode()) for header, value in headers.items()]
+        try:
+            h11.Request(method="GET", target="/", headers=self._headers)
+        except h11.LocalProtocolError:
+            raise SetupError(
+                f"upstreams.{name}.headers: a name or a value is not valid in HTTP. "
+                "Does a secret hold a line break?"
+            ) from None
+        self._withheld = _WITHHELD.union(header_key(header) for header, _ in self._headers)
+        if config.secrets:  # the tool may not act as another account
+            self._withheld |= {b"authorization", b"cookie"}
+        query = {parameter: filled(value) for parameter, value in config.query.items()}
+        self._query = urlencode(query, quote_via=quote)
+        self._reserved = _METHOD_PARAMETERS.union(map(str.lower, query))
+        self._paths = [self.base_path + pattern for pattern in config.paths]
+
+    def prepare(self, request: h11.Request, target: str) -> h11.Request:
+        """The request to send for the tool's. Raises ValueError with the reason to refuse it."""
+        method = request.method.decode()
+        path, _, query = target.partition("?")
+        if method not in self.config.methods:
+            raise ValueError(f"it allows only {', '.join(self.config.methods)}")
+        if not path_allowed(check_path(path), self._paths):
+            raise ValueError(f"it allows only the paths {', '.join(self.config.paths)}")
+        names = (unquote_plus(name).partition("[")[0] for name in _PARAMETER_NAME.findall(query))
+        if "#" in query or self._reserved.intersection(name.strip().lower() for name in names):
+            raise ValueError("the query holds a fragment or a reserved parameter")
+        headers = [
+            (name, value)
+            for name, value in end_to_end(request, self._withheld)
+            if not header_key(name).startswith(b"x-forwarded-")
+        ]
+        if has_body(request):
+            if method in ("GET", "HEAD", "OPTIONS"):
+                raise ValueError(f"a {method} request may not have a body")
+            # A server that leaves a body unread takes it for the start of the next request, and
+            # could then store that request's credentials where the tool can read them.
+            headers.append((b"Connection", b"close"))
+        query = "&".join(filter(None, (self._query, query)))
+        return h11.Request(
+            method=method,
+            target=f"{path}?{query}" if query else path,
+            headers=self._headers + headers + framing(request),
+        )
+
+
+def _tls_context(name: str, config: UpstreamConfig) -> ssl.SSLContext:
+    if not (config.ca or config.certificate):
+        return _system_context()
+    try:
+        context = ssl.create_default_context(cafile=config.ca)
+        if config.certificate:
+            # With no password given, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(config.certificate, config.key, password="")
+    except OSError as error:
+        files = ", ".join(str(path) for path in (config.ca, config.certificate, config.key) if path)
+        raise SetupError(
+            f"upstreams.{name}: cannot load {files}: {error.strerror}. "
+            "They must be PEM files, and the key unencrypted."
+        ) from None
+    return context
+
+
+@functools.cache
+def _system_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
