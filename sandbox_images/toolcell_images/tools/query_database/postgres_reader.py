@@ -1,0 +1,56 @@
+"""Reads a PostgreSQL database through the broker."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import SplitResult
+
+import psycopg
+from toolcell_tool import ToolError, current_call, local_port
+
+DIALECT = "postgres"
+
+_SYSTEM_CAS = "/etc/ssl/certs/ca-certificates.crt"
+
+
+@contextlib.contextmanager
+def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[psycopg.RawServerCursor]:
+    try:
+        # Closed without a commit, so whatever the transaction did is undone.
+        with contextlib.closing(_connect(url)) as connection:
+            if connection.info.parameter_status("is_superuser") == "on":
+                raise ToolError(
+                    "DATABASE_URL names a superuser, whom a read-only transaction does not "
+                    "confine. Use a role that may only SELECT."
+                )
+            connection.read_only = True
+            milliseconds = max(1, int((current_call().deadline - time.time()) * 900))
+            connection.execute(f"SET LOCAL statement_timeout = {milliseconds}")
+            # As the parser read the strings, whatever the server's setting.
+            connection.execute("SET LOCAL standard_conforming_strings = on")
+            # A cursor takes one statement, refuses a writing CTE, and sends only the rows asked for.
+            with psycopg.RawServerCursor(connection, "query") as cursor:
+                yield cursor.execute(sql, parameters)
+    except psycopg.Error as error:
+        message = error.diag.message_primary or str(error)
+        raise ToolError(f"PostgreSQL: {message}", transient=error.sqlstate == "40001") from None
+
+
+def _connect(url: SplitResult) -> psycopg.Connection:
+    secrets = list(current_call().secrets.values())
+    if url.password or len(secrets) > 1:
+        raise ToolError("Grant the password as this tool's one secret, and not in DATABASE_URL.")
+    host = url.hostname or ""
+    local = host in ("localhost", "127.0.0.1", "::1")
+    settings = {"sslmode": "prefer"} if local else {"sslmode": "verify-full"}
+    settings |= psycopg.conninfo.conninfo_to_dict(url.geturl())
+    if settings["sslmode"].startswith("verify"):
+        settings.setdefault("sslrootcert", _SYSTEM_CAS)
+    # `host` stays, as the name that the server's certificate must carry.
+    settings |= {"hostaddr": "127.0.0.1", "port": local_port(host, url.port or 5432)}
+    return psycopg.connect(
+        **settings | {"client_encoding": "utf8"},
+        password=secrets[0] if secrets else None,
+        fallback_application_name="toolcell",
+    )

@@ -1,0 +1,38 @@
+"""Reads a SQLite file in a granted folder."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult, unquote
+
+from toolcell_tool import ToolError
+
+DIALECT = "sqlite"
+
+_WAL_FORMAT = b"\x02\x02"
+
+
+@contextlib.contextmanager
+def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[sqlite3.Cursor]:
+    path = Path(unquote(url.path))
+    try:
+        changed = path.stat().st_mtime_ns
+        with path.open("rb") as file:
+            # On a read-only mount, SQLite cannot make the side files of a closed WAL database.
+            closed = file.read(20)[18:] == _WAL_FORMAT and not Path(f"{path}-wal").exists()
+        uri = f"{path.as_uri()}?mode=ro&immutable={int(closed)}"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+            connection.execute("PRAGMA query_only = ON")
+            named = {str(number): value for number, value in enumerate(parameters, 1)}
+            yield connection.execute(sql, named)
+        if closed and path.stat().st_mtime_ns != changed:
+            raise ToolError("The database changed during the query. Try again.", transient=True)
+    except OSError as error:
+        raise ToolError(f"DATABASE_URL names {path}: {error.strerror}.") from None
+    except sqlite3.ProgrammingError as error:
+        raise ToolError(f"SQLite: {error} Write parameters as $1, $2 and so on.") from None
+    except (sqlite3.Error, OverflowError) as error:
+        raise ToolError(f"SQLite: {error}") from None
