@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint, parse_grant
-from toolcell_runtime.egress.paths import check_path
+from toolcell_runtime.egress.paths import check_path, check_pattern
 from toolcell_runtime.sections import ConfigPath, Section
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z0-9_-]+)\}")
@@ -55,7 +55,7 @@ class UpstreamConfig(Section):
     query: dict[str, str] = Field(default_factory=dict)
     basic_auth: BasicAuth | None = None
     methods: tuple[Method, ...] = Field(("GET", "HEAD"), min_length=1)
-    paths: tuple[Annotated[str, AfterValidator(check_path)], ...] = Field(("/**",), min_length=1)
+    paths: tuple[Annotated[str, AfterValidator(check_pattern)], ...] = Field(("/**",), min_length=1)
     networks: tuple[IPvAnyNetwork, ...] = ()
     ca: ConfigPath | None = None
     certificate: ConfigPath | None = None

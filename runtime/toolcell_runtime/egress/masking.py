@@ -31,7 +31,7 @@ def _spellings(character: str) -> str:
     forms = [
         _literal(data),
         "".join(f"%(?:25)?{byte:02x}" for byte in data),
-        "".join(rf"\\u{unit}" for unit in units),
+        "".join(rf"\\{{1,2}}u{unit}" for unit in units),
         f"&#(?:0?0?{code}|x0?0?{code:x});",
     ]
     if not (character.isascii() and character.isalnum()):

@@ -32,6 +32,13 @@ def check_path(path: str) -> str:
     return path
 
 
+def check_pattern(pattern: str) -> str:
+    segments = check_path(pattern).removesuffix("/**").split("/")
+    if any("*" in segment and segment != "*" for segment in segments):
+        raise ValueError('"*" must be a whole segment, and "**" the whole last one')
+    return pattern
+
+
 def path_allowed(path: str, patterns: Iterable[str]) -> bool:
     """In a pattern, a segment "*" is any one segment, and a final "**" is any number of them."""
     given = [unquote(segment) for segment in path.split("/")]

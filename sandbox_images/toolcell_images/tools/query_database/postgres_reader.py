@@ -29,7 +29,7 @@ def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[psycopg.R
             connection.execute(f"SET LOCAL statement_timeout = {milliseconds}")
             # As the parser read the strings, whatever the server's setting.
             connection.execute("SET LOCAL standard_conforming_strings = on")
-            # A cursor takes one statement, refuses a writing CTE, and sends only the rows asked for.
+            # A cursor takes one statement, refuses a writing CTE, and sends rows on demand.
             with psycopg.RawServerCursor(connection, "query") as cursor:
                 yield cursor.execute(sql, parameters)
     except psycopg.Error as error:
