@@ -119,3 +119,9 @@ NUMBERS = st.sampled_from(["0", "1", "-1", "2", ".5", "pi", "1e400", "1e-400", "
 def test_any_text_gives_a_finite_number_or_a_refusal(text):
     with contextlib.suppress(arithmetic.Unanswerable):
         assert Decimal(answer(text)).is_finite()
+
+
+def test_a_long_integer_leaves_the_sandbox_exactly(toolkit):
+    call = toolkit.call("calculate", {"expression": "7^20000"})
+    assert Decimal(call.result["value"]) == 7**20000
+    assert "Division by zero" in toolkit.call("calculate", {"expression": "1/0"}).error

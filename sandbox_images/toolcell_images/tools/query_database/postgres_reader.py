@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import SplitResult
 
 import psycopg
+from psycopg.types.string import TextLoader
 from toolcell_tool import ToolError, current_call, local_port
 
 DIALECT = "postgres"
@@ -24,6 +25,9 @@ def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[psycopg.R
                     "DATABASE_URL names a superuser, whom a read-only transaction does not "
                     "confine. Use a role that may only SELECT."
                 )
+            # As text, since Python's types would round a number or turn a month into 30 days.
+            for name in ("json", "jsonb", "interval"):
+                connection.adapters.register_loader(name, TextLoader)
             connection.read_only = True
             milliseconds = max(1, int((current_call().deadline - time.time()) * 900))
             connection.execute(f"SET LOCAL statement_timeout = {milliseconds}")

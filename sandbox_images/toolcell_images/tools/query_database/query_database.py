@@ -74,8 +74,6 @@ def _plain(value: Any) -> Any:
             return value
         case list() | tuple():
             return [_plain(item) for item in value]
-        case dict():
-            return {key: _plain(item) for key, item in value.items()}
         case bytes():
             return value.hex()
         case Decimal():

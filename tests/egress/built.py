@@ -1,0 +1,9 @@
+"""A runtime whose tools need images of their own."""
+
+from tests.harness import Site, serving
+
+
+def built_and_serving(folder, config, env=None):
+    build = Site(folder, config, env).cli("build")
+    assert build.returncode == 0, build.stdout + build.stderr
+    return serving(folder, config, env)

@@ -1,0 +1,3 @@
+FROM scratch
+COPY root/ /
+COPY fetch.sh /fetch.sh

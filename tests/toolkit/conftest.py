@@ -1,0 +1,131 @@
+"""One runtime that serves the whole toolkit, with the servers that it is granted."""
+
+import os
+import socket
+import sqlite3
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+import trustme
+from aiosmtpd.controller import Controller
+from aiosmtpd.smtp import AuthResult
+
+from tests.egress.built import built_and_serving
+from tests.egress.servers import http_server, server_context
+
+CONFIG = """
+[secrets]
+api_key = {{ env = "API_KEY" }}
+smtp_password = {{ env = "SMTP_PASSWORD" }}
+
+[upstreams.shop]
+url = "{api.url}/v1"
+ca = "public/ca.pem"
+headers = {{ X-Api-Key = "{{api_key}}" }}
+methods = ["GET", "POST", "PUT", "DELETE"]
+
+[grants.call_api]
+upstreams = ["shop"]
+
+[grants.read_file]
+folders = {{ docs = "docs", public = "public" }}
+
+[grants.list_files]
+folders = {{ docs = "docs", public = "public" }}
+
+[grants.query_database]
+folders.shop = "shop"
+environment = {{ DATABASE_URL = "sqlite:///data/shop/shop.db", MAX_ROWS = "200" }}
+
+[grants.send_email]
+hosts = ["localhost:{mail.port}"]
+secrets = ["smtp_password"]
+folders.public = "public"
+
+[grants.send_email.environment]
+SMTP_URL = "smtp://agent@localhost:{mail.port}"
+SMTP_CA = "/data/public/ca.pem"
+SENDER = "Shop <agent@shop.test>"
+RECIPIENT_DOMAINS = "Shop.test, partner.test"
+"""
+
+
+class Mailbox:
+    def __init__(self):
+        self.envelopes = []
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address.startswith("nobody@"):
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
+
+    async def handle_DATA(self, server, session, envelope):
+        self.envelopes.append(envelope)
+        return "250 OK"
+
+
+@contextmanager
+def mail_server(tls):
+    mailbox = Mailbox()
+    controller = Controller(
+        mailbox,
+        hostname="127.0.0.1",
+        port=mailbox.port,
+        server_hostname="localhost",
+        ready_timeout=60,
+        tls_context=tls,
+        require_starttls=True,
+        auth_required=True,
+        authenticator=lambda *given: AuthResult(success=given[-1] == (b"agent", b"smtp-password")),
+    )
+    controller.start()
+    try:
+        yield mailbox
+    finally:
+        controller.stop()
+
+
+def fill(folder):
+    for name in ("docs/sub", "docs/many", "public", "shop"):
+        (folder / name).mkdir(parents=True)
+    docs = folder / "docs"
+    (folder / "private.txt").write_text("private")
+    (docs / "guide.md").write_text("é😀" * 10, encoding="utf-8-sig")
+    (docs / "sub/Notes.MD").write_text("notes")
+    (docs / "image.bin").write_bytes(b"\x89PNG\0")
+    for number in range(1001):
+        (docs / f"many/{number:04}").touch()
+    for name, target in {
+        "inside": "sub/Notes.MD",
+        "up": "../private.txt",
+        "passwd": "/etc/passwd",
+        "root": "/",
+        "loop": "loop",
+    }.items():
+        os.symlink(target, docs / name)
+    with closing(sqlite3.connect(folder / "shop/shop.db")) as database:
+        database.executescript("""
+            PRAGMA journal_mode = WAL;
+            CREATE TABLE items (id INTEGER, name TEXT, price REAL);
+            INSERT INTO items VALUES (1, 'tea', 2.5), (9007199254740993, 'o''clock', NULL);
+        """)
+
+
+@pytest.fixture(scope="session")
+def toolkit(tmp_path_factory):
+    folder, ca = tmp_path_factory.mktemp("toolkit"), trustme.CA()
+    fill(folder)
+    ca.cert_pem.write_to_path(folder / "public/ca.pem")
+    tls = server_context(ca, "127.0.0.1", "localhost")
+    env = {"API_KEY": "shop-api-key", "SMTP_PASSWORD": "smtp-password"}
+    with (
+        http_server(tls) as api,
+        mail_server(tls) as mail,
+        built_and_serving(folder, CONFIG.format(api=api, mail=mail), env) as rt,
+    ):
+        client = rt.client()
+        yield SimpleNamespace(rt=rt, client=client, call=client.call, api=api, mail=mail)

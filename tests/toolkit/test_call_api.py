@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from tests.egress.servers import reply
+
+
+def test_a_request_arrives_under_the_base_url_with_its_key(toolkit):
+    arguments = {"path": "/a b", "method": "POST", "query": {"q": "x&y"}, "body": '{"é": 1}'}
+    call = toolkit.call("call_api", arguments)
+    seen = toolkit.api.requests[-1]
+    assert (seen.method, seen.target) == ("POST", "/v1/a%20b?q=x%26y")
+    assert (seen.headers["X-Api-Key"], seen.body) == ("shop-api-key", '{"é": 1}'.encode())
+    assert json.loads(call.result["body"])["headers"]["X-Api-Key"] == "[secret]"
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "attempts"),
+    [("GET", 429, 2), ("PUT", 503, 2), ("DELETE", 500, 2), ("POST", 503, 1), ("GET", 404, 1)],
+)
+def test_only_a_safe_request_is_repeated(toolkit, method, status, attempts):
+    answers = [reply(b"done"), reply(b"not now", status)]
+    toolkit.api.routes["/v1/flaky"] = lambda request: answers.pop()
+    call = toolkit.call("call_api", {"path": "flaky", "method": method})
+    assert 2 - len(answers) == attempts
+    assert call.result["body"] == "done" if attempts == 2 else "not now" in call.error
+
+
+def test_a_wait_longer_than_the_call_is_not_begun(toolkit):
+    toolkit.api.routes["/v1/busy"] = reply(b"", 429, Retry_After=3600)
+    assert "429 after 1 attempt" in toolkit.call("call_api", {"path": "/busy"}).error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"path": "/../admin"}, "dot segment"),
+        ({"path": "/a", "method": "PATCH"}, "allows only"),
+        ({"path": "https://other.test/"}, "not a URL"),
+        ({"path": "/a", "api": "other"}, "not granted"),
+    ],
+)
+def test_nothing_outside_the_grant_is_requested(toolkit, arguments, cause):
+    before = len(toolkit.api.requests)
+    assert cause in toolkit.call("call_api", arguments).error
+    assert len(toolkit.api.requests) == before
+
+
+def test_a_long_body_is_cut_and_says_so(toolkit):
+    toolkit.api.routes["/v1/long"] = reply(b"x" * (3 << 20))
+    result = toolkit.call("call_api", {"path": "/long"}).result
+    assert (len(result["body"]), result["truncated"]) == (1 << 20, True)

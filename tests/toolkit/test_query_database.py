@@ -1,0 +1,99 @@
+import pytest
+
+from tests.egress.built import built_and_serving
+from tests.postgres import postgres
+
+CONFIG = """
+[secrets]
+password = {{ env = "DB_PASSWORD" }}
+
+[grants.query_database]
+hosts = ["127.0.0.1:{port}"]
+secrets = ["password"]
+environment = {{ DATABASE_URL = "postgresql://clerk@127.0.0.1:{port}/postgres", MAX_ROWS = "200" }}
+"""
+
+# The role may write, so that only the tool's own guards stand in the way.
+SCHEMA = """
+CREATE ROLE clerk LOGIN PASSWORD 'clerk-password';
+CREATE TABLE items (id bigint, name text, price float8);
+INSERT INTO items VALUES (1, 'tea', 2.5), (9007199254740993, 'o''clock', NULL);
+GRANT ALL ON items TO clerk;
+CREATE FUNCTION tidy() RETURNS void LANGUAGE sql AS 'DELETE FROM items';
+"""
+
+
+@pytest.fixture(scope="module")
+def database():
+    with postgres() as server:
+        server.execute(SCHEMA)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def on_postgres(database, tmp_path_factory):
+    config, env = CONFIG.format(port=database.port), {"DB_PASSWORD": "clerk-password"}
+    with built_and_serving(tmp_path_factory.mktemp("postgres"), config, env) as rt:
+        yield rt.client()
+
+
+@pytest.fixture(params=["toolkit", "on_postgres"], ids=["sqlite", "postgres"])
+def query(request):
+    call = request.getfixturevalue(request.param).call
+    return lambda sql, **rest: call("query_database", {"sql": sql, **rest})
+
+
+def test_a_query_with_a_cte_and_parameters_returns_exact_rows(query):
+    sql = "WITH t AS (SELECT * FROM items WHERE name = $2 OR id = $1) SELECT * FROM t ORDER BY id"
+    call = query(sql, parameters=[1, "o'clock"])
+    assert call.result == {
+        "columns": ["id", "name", "price"],
+        "rows": [[1, "tea", 2.5], ["9007199254740993", "o'clock", None]],
+        "truncated": False,
+    }, call.error
+
+
+def test_a_parameter_is_never_sql(query):
+    sql = "SELECT name FROM items WHERE name = $1 AND name LIKE '%'"
+    assert query(sql, parameters=["' OR ''='"]).result["rows"] == []
+
+
+def test_an_endless_query_stops_at_the_operators_row_cap(query):
+    sql = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n"
+    result = query(sql, max_rows=5000).result
+    assert (len(result["rows"]), result["truncated"]) == (200, True)
+
+
+def test_hidden_writes_change_nothing(query):
+    assert "read-only" in query("WITH d AS (DELETE FROM items RETURNING 1) SELECT * FROM d").error
+    assert "one statement" in query("SELECT 1; DELETE FROM items").error
+    assert query("SELECT count(*) FROM items").result["rows"] == [[2]]
+
+
+def test_a_mistake_is_explained_by_the_database(query):
+    assert "colour" in query("SELECT colour FROM items").error
+
+
+def test_a_write_that_parsing_cannot_see_is_stopped_by_the_connection(on_postgres, database):
+    call = on_postgres.call("query_database", {"sql": "SELECT tidy()"})
+    assert "read-only transaction" in call.error
+    assert database.execute("SELECT count(*) FROM items") == [(2,)]
+
+
+def test_postgres_types_arrive_unrounded(on_postgres):
+    sql = """SELECT 0.10000000000000000001, DATE '2020-01-02', 'a'::bytea, 'NaN'::float8,
+        ARRAY[1], '{"n": 0.10000000000000000001}'::jsonb, INTERVAL '1 month'"""
+    assert on_postgres.call("query_database", {"sql": sql}).result["rows"] == [
+        [
+            *("0.10000000000000000001", "2020-01-02", "61", "nan", [1]),
+            *('{"n": 0.10000000000000000001}', "1 mon"),
+        ]
+    ]
+
+
+def test_a_superuser_is_refused(on_postgres, database):
+    database.execute("ALTER ROLE clerk SUPERUSER")
+    try:
+        assert "superuser" in on_postgres.call("query_database", {"sql": "SELECT 1"}).error
+    finally:
+        database.execute("ALTER ROLE clerk NOSUPERUSER")

@@ -1,0 +1,47 @@
+import email
+import email.policy
+
+import pytest
+
+from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
+
+MESSAGE = {"to": ["ana@SHOP.test"], "subject": "Grüße", "body": "One\n.\nTwo 😀\n"}
+
+
+def send(toolkit, **changes):
+    before = len(toolkit.mail.envelopes)
+    pending = toolkit.call("send_email", MESSAGE | changes)
+    assert pending.outcome == "PENDING_APPROVAL", pending.error
+    assert len(toolkit.mail.envelopes) == before
+    approvals = toolkit.rt.operator().service(approvals_pb2_grpc.ApprovalsStub)
+    approvals.ApproveCall(approvals_pb2.ApproveCallRequest(call_id=pending.call_id))
+    return toolkit.client.wait_call(pending.call_id, timeout=120), toolkit.mail.envelopes[before:]
+
+
+def test_an_approved_message_is_sent_over_tls_with_the_password(toolkit):
+    call, [envelope] = send(toolkit, cc=["bo@partner.test", "nobody@shop.test"])
+    message = email.message_from_bytes(envelope.content, policy=email.policy.default)
+    assert envelope.mail_from == "agent@shop.test"
+    assert envelope.rcpt_tos == ["ana@SHOP.test", "bo@partner.test"]
+    assert message["Subject"] == "Grüße"
+    assert message.get_content().splitlines() == ["One", ".", "Two 😀"]
+    assert call.result == {"message_id": message["Message-ID"], "rejected": ["nobody@shop.test"]}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cc": ["eve@other.test"]},
+        {"to": ["eve@shop.test.other.test"]},
+        {"to": ["eve%other.test@shop.test"]},
+        {"subject": "=?utf-8?q?a=0D=0ABcc:_eve@other.test?="},
+    ],
+)
+def test_nothing_is_sent_beyond_the_allowed_domains(toolkit, changes):
+    call, envelopes = send(toolkit, **changes)
+    assert (call.outcome, envelopes, list(call.connections)) == ("TOOL_ERROR", [], [])
+
+
+def test_a_line_break_in_the_subject_is_refused_before_anyone_is_asked(toolkit):
+    call = toolkit.call("send_email", MESSAGE | {"subject": "a\r\nBcc: eve@other.test"})
+    assert call.outcome == "INVALID_ARGUMENTS"
