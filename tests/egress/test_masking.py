@@ -2,6 +2,7 @@ import base64
 import html
 import itertools
 import json
+import random
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell_runtime.egress.masking import MASK, Masker, Masks
+from toolcell_runtime.egress.secrets import MAX_SECRET_BYTES
 
 SECRET = "sk-Zq8/x+Y <é>&'\"\\ 😀~7Kd93mQ0pLr5Tn2Vb6Wc1Xe4Yg8Zh0Aj3Bk?>?>"
 MASKS = Masks([SECRET, "second-secret"])
@@ -59,6 +61,12 @@ def test_a_secret_of_many_lines_is_masked():
     key = "\n".join(base64.b64encode(bytes([line]) * 48).decode() for line in range(50))
     data = f"key:\n{key}\n{json.dumps(key)}".encode()
     assert streamed(Masks([key]), data, range(0, len(data), 7)) == b'key:\n[secret]\n"[secret]"'
+
+
+def test_the_longest_secrets_are_masked_together():
+    secrets = ["".join(random.Random(n).choices('"&<>?~', k=MAX_SECRET_BYTES)) for n in (1, 2)]
+    secrets.append(secrets[0][:50])
+    assert Masks(secrets).mask(" ".join(secrets).encode()) == b" ".join([MASK] * 3)
 
 
 PIECES = st.sampled_from([*ENCODED.values(), DATA[:20], b"\n", b"x" * 2040, b"second-secret"])

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from tests.egress.servers import reply
 from tests.egress.tunnels import Tunnel, parse, plan_for, request, talk
-from toolcell_runtime.egress.account import MAX_OPEN_CONNECTIONS
 
 
 def ways(server, host=None):
@@ -106,21 +105,21 @@ async def test_connections_are_capped_and_so_is_their_record(server):
     assert broker.refusals() == "max_connections (2) was reached; 4 more refused."
 
 
-async def test_open_connections_are_capped_and_end_with_the_call():
-    with socket.create_server(("127.0.0.1", 0), backlog=256) as silent:
-        plan = plan_for(hosts=[f"127.0.0.1:{silent.getsockname()[1]}"])
+async def test_an_open_connection_ends_with_the_call():
+    accepted = asyncio.Queue()
+    async with await asyncio.start_server(
+        lambda *ends: accepted.put_nowait(ends), "127.0.0.1"
+    ) as server:
+        plan = plan_for(hosts=[f"127.0.0.1:{server.sockets[0].getsockname()[1]}"])
         broker = plan.open()
-        tasks = [
-            asyncio.create_task(broker.serve(plan.ports[1], Tunnel(stay_open=True)))
-            for _ in range(MAX_OPEN_CONNECTIONS + 1)
-        ]
-        await tasks.pop()
-        assert "open at once" in broker.refusals()
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    assert sum(each.allowed for each in broker.connections) == MAX_OPEN_CONNECTIONS
-    assert all(each.end_unix_nano for each in broker.connections)
+        task = asyncio.create_task(broker.serve(plan.ports[1], Tunnel(b"x", stay_open=True)))
+        reader, writer = await accepted.get()
+        assert await reader.read(1) == b"x"
+        task.cancel()
+        await asyncio.wait([task])
+        assert await reader.read() == b""
+        writer.close()
+    assert broker.connections[0].end_unix_nano
 
 
 @pytest.mark.parametrize(("mib", "cut"), [(1, True), (3, False)])

@@ -8,8 +8,6 @@ from toolcell_runtime.egress.addresses import Endpoint
 from toolcell_runtime.egress.config import Reach
 from toolcell_runtime.limits import MIB
 
-MAX_OPEN_CONNECTIONS = 128
-
 
 class Stopped(Exception):
     """The broker goes no further with a connection. The message is for a model and the ledger.
@@ -27,10 +25,10 @@ class Account:
         self.connections: list[call_pb2.Connection] = []
         self._reach = reach
         self._mask = mask
-        self._attempts = self._open = self._bytes = 0
+        self._attempts = self._bytes = 0
 
     def begin(self, endpoint: Endpoint, upstream: str = "") -> call_pb2.Connection:
-        """Records an attempt, which end() must follow, or raises Stopped at a cap."""
+        """Records an attempt, which end() must follow, or raises Stopped at the cap."""
         cap = self._reach.max_connections
         self._attempts += 1
         if self._attempts <= cap + 1:
@@ -43,19 +41,14 @@ class Account:
                 )
             )
         record = self.connections[-1]
-        self._open += 1
-        if self._attempts > cap:
-            # One record stands for all of these, so that a tool cannot flood the ledger.
-            reason = f"max_connections ({cap}) was reached; {self._attempts - cap} more refused."
-        elif self._open > MAX_OPEN_CONNECTIONS:
-            reason = f"A call may have {MAX_OPEN_CONNECTIONS} connections open at once."
-        else:
+        if self._attempts <= cap:
             return record
+        # One record stands for all of these, so that a tool cannot flood the ledger.
+        reason = f"max_connections ({cap}) was reached; {self._attempts - cap} more refused."
         self.end(record, reason)
         raise Stopped(reason)
 
     def end(self, record: call_pb2.Connection, reason: str = "") -> None:
-        self._open -= 1
         record.reason = self._masked(reason)
         record.end_unix_nano = time.time_ns()
 

@@ -5,9 +5,13 @@ tool could have an upstream echo its guesses and learn the secret one byte at a 
 """
 
 import base64
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from html.entities import codepoint2name
+from typing import Any
+
+from toolcell_runtime.egress.secrets import MAX_SECRET_BYTES
 
 MASK = b"[secret]"
 
@@ -60,9 +64,26 @@ def _forms(secret: str) -> Iterator[str]:
         )
 
 
-class Masks:
-    """A set of secrets, compiled into one automaton whose cost is linear in the data."""
+def _automata(secrets: list[str]) -> Iterator[Any]:
+    """As few as RE2's size limit allows. Each takes time linear in the data."""
+    import re2  # type: ignore[import-untyped]
 
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.case_sensitive = False
+    options.longest_match = True
+    options.log_errors = False
+    options.max_mem = 256 << 20
+    while secrets:
+        sizes = itertools.accumulate(len(secret.encode()) for secret in secrets)
+        count = max(1, sum(size <= MAX_SECRET_BYTES for size in sizes))
+        batch, secrets = secrets[:count], secrets[count:]
+        yield re2.compile(
+            "|".join(form for each in batch for form in _forms(each)).encode(), options
+        )
+
+
+class Masks:
     def __init__(self, secrets: Iterable[str]) -> None:
         values = sorted(set(secrets))
         self.empty = not values
@@ -70,17 +91,7 @@ class Masks:
         longest = max((len(value.encode()) for value in values), default=0)
         # Rounded up, so that it does not tell a secret's length.
         self.window = _WIDEST_BYTE << max(6, longest.bit_length())
-        if values:
-            import re2  # type: ignore[import-untyped]
-
-            options = re2.Options()
-            options.encoding = re2.Options.Encoding.LATIN1
-            options.case_sensitive = False
-            options.longest_match = True
-            options.log_errors = False
-            options.max_mem = 256 << 20
-            pattern = "|".join(form for value in values for form in _forms(value))
-            self._pattern = re2.compile(pattern.encode(), options)
+        self._automata = list(_automata(values)) if values else []
 
     def mask(self, data: bytes) -> bytes:
         return data if self.empty else self.split(data, len(data))[0]
@@ -88,12 +99,13 @@ class Masks:
     def split(self, data: bytes, cut: int) -> tuple[bytes, bytes]:
         """Masks each secret that starts before `cut`. Returns that part, and the rest untouched."""
         parts, position = [], 0
-        for match in self._pattern.finditer(data):
-            start, end = match.span()
-            if start >= cut:
+        spans = sorted(match.span() for each in self._automata for match in each.finditer(data))
+        for start, end in spans:
+            if start >= max(cut, position):
                 break
-            parts += [data[position:start], MASK]
-            position = end
+            if start >= position:
+                parts += [data[position:start], MASK]
+            position = max(position, end)
         cut = max(cut, position)
         parts.append(data[position:cut])
         return b"".join(parts), data[cut:]

@@ -6,7 +6,7 @@ from toolcell_runtime.egress.config import SecretSource
 from toolcell_runtime.errors import SetupError
 
 MIN_SECRET_CHARACTERS = 8
-MAX_SECRET_BYTES = 16 * 1024
+MAX_SECRET_BYTES = 8 * 1024
 
 
 def read_secret(name: str, source: SecretSource) -> str:
