@@ -20,6 +20,9 @@ MAX_ADDED_MS = 2
 MIN_MIB_PER_SECOND = 50
 
 CONFIG = """
+[sandbox]
+warm = 1
+
 [secrets]
 key = {{ env = "BENCH_KEY" }}
 

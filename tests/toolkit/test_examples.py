@@ -17,7 +17,7 @@ def example(name, tmp_path, origin="", env=None):
     for script in folder.glob("make_*.py"):
         runpy.run_path(str(script))
     config = re.sub(r"https://[^/]+", origin, (folder / "toolcell.toml").read_text())
-    return serving(folder, config, env)
+    return serving(folder, f"{config}\n[sandbox]\nwarm = 1\n", env)
 
 
 def asked(request):

@@ -73,7 +73,7 @@ def _automata(secrets: list[str]) -> Iterator[Any]:
     options.case_sensitive = False
     options.longest_match = True
     options.log_errors = False
-    options.max_mem = 256 << 20
+    options.max_mem = 1 << 30  # a ceiling, under which a long secret gets a slower matcher
     while secrets:
         sizes = itertools.accumulate(len(secret.encode()) for secret in secrets)
         count = max(1, sum(size <= MAX_SECRET_BYTES for size in sizes))
