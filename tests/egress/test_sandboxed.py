@@ -29,7 +29,7 @@ held = {{ env = "HELD" }}
 
 [upstreams.api]
 url = "{api.url}/v1"
-ca = "public/ca.pem"
+ca = "ca.pem"
 headers = {{ Authorization = "Bearer {{brokered}}" }}
 
 [grants.fetch]
@@ -68,7 +68,8 @@ def copy_bash(root):
 def world(tmp_path_factory):
     folder, ca = tmp_path_factory.mktemp("egress"), trustme.CA()
     (folder / "public").mkdir()
-    ca.cert_pem.write_to_path(folder / "public/ca.pem")
+    for name in ("ca.pem", "public/ca.pem"):
+        ca.cert_pem.write_to_path(folder / name)
     shutil.copytree(Path(__file__).with_name("tools"), folder / "tools")
     copy_bash(folder / "tools/bare/root")
     context = server_context(ca, "127.0.0.1")

@@ -21,7 +21,7 @@ smtp_password = {{ env = "SMTP_PASSWORD" }}
 
 [upstreams.shop]
 url = "{api.url}/v1"
-ca = "public/ca.pem"
+ca = "ca.pem"
 headers = {{ X-Api-Key = "{{api_key}}" }}
 methods = ["GET", "POST", "PUT", "DELETE"]
 
@@ -119,7 +119,8 @@ def fill(folder):
 def toolkit(tmp_path_factory):
     folder, ca = tmp_path_factory.mktemp("toolkit"), trustme.CA()
     fill(folder)
-    ca.cert_pem.write_to_path(folder / "public/ca.pem")
+    for name in ("ca.pem", "public/ca.pem"):
+        ca.cert_pem.write_to_path(folder / name)
     tls = server_context(ca, "127.0.0.1", "localhost")
     env = {"API_KEY": "shop-api-key", "SMTP_PASSWORD": "smtp-password"}
     with (
