@@ -16,7 +16,7 @@ from tests.egress.servers import http_server, server_context
 
 CONFIG = """
 [secrets]
-api_key = {{ env = "API_KEY" }}
+api_key = {{ file = "api.key" }}
 smtp_password = {{ env = "SMTP_PASSWORD" }}
 
 [upstreams.shop]
@@ -93,6 +93,7 @@ def fill(folder):
     for name in ("docs/sub", "docs/many", "public", "shop"):
         (folder / name).mkdir(parents=True)
     docs = folder / "docs"
+    (folder / "api.key").write_text("shop-api-key\n")
     (folder / "private.txt").write_text("private")
     (docs / "guide.md").write_text("é😀" * 10, encoding="utf-8-sig")
     (docs / "sub/Notes.MD").write_text("notes")
@@ -122,11 +123,13 @@ def toolkit(tmp_path_factory):
     for name in ("ca.pem", "public/ca.pem"):
         ca.cert_pem.write_to_path(folder / name)
     tls = server_context(ca, "127.0.0.1", "localhost")
-    env = {"API_KEY": "shop-api-key", "SMTP_PASSWORD": "smtp-password"}
+    env = {"SMTP_PASSWORD": "smtp-password"}
     with (
         http_server(tls) as api,
         mail_server(tls) as mail,
         built_and_serving(folder, CONFIG.format(api=api, mail=mail), env) as rt,
     ):
         client = rt.client()
-        yield SimpleNamespace(rt=rt, client=client, call=client.call, api=api, mail=mail)
+        yield SimpleNamespace(
+            ca=ca, tls=tls, rt=rt, client=client, call=client.call, api=api, mail=mail
+        )

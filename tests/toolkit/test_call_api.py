@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.egress.servers import reply
+from tests.harness import eventually
 
 
 def test_a_request_arrives_under_the_base_url_with_its_key(toolkit):
@@ -44,6 +45,16 @@ def test_nothing_outside_the_grant_is_requested(toolkit, arguments, cause):
     before = len(toolkit.api.requests)
     assert cause in toolkit.call("call_api", arguments).error
     assert len(toolkit.api.requests) == before
+
+
+def test_a_rotated_key_is_used_without_a_restart(toolkit):
+    def key_in_use():
+        toolkit.call("call_api", {"path": "/a"})
+        return toolkit.api.requests[-1].headers["X-Api-Key"]
+
+    for key in ("rotated-api-key", "shop-api-key"):
+        (toolkit.rt.folder / "api.key").write_text(key)
+        eventually(lambda key=key: key_in_use() == key, interval=0.3)
 
 
 def test_a_long_body_is_cut_and_says_so(toolkit):

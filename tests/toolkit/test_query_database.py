@@ -1,4 +1,7 @@
+import shutil
+
 import pytest
+import trustme
 
 from tests.egress.built import built_and_serving
 from tests.postgres import postgres
@@ -8,10 +11,15 @@ CONFIG = """
 password = {{ env = "DB_PASSWORD" }}
 
 [grants.query_database]
-hosts = ["127.0.0.1:{port}"]
+hosts = ["localhost:{port}"]
+folders.public = "public"
 secrets = ["password"]
-environment = {{ DATABASE_URL = "postgresql://clerk@127.0.0.1:{port}/postgres", MAX_ROWS = "200" }}
+environment.MAX_ROWS = "200"
+environment.DATABASE_URL = "postgresql://clerk@localhost:{port}/postgres?{tls}"
 """
+
+TLS = "sslmode=verify-full&sslrootcert=/data/public/ca.pem"
+CA = trustme.CA()
 
 # The role may write, so that only the tool's own guards stand in the way.
 SCHEMA = """
@@ -27,13 +35,24 @@ CREATE FUNCTION tidy() RETURNS void LANGUAGE sql AS 'DELETE FROM items';
 def database():
     with postgres() as server:
         server.execute(SCHEMA)
+        pem = server.folder / "data/server.pem"
+        CA.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
+        pem.chmod(0o600)
+        shutil.chown(pem, pem.parent.stat().st_uid)
+        for setting in ("ssl = on", f"ssl_cert_file = '{pem}'", f"ssl_key_file = '{pem}'"):
+            server.execute(f"ALTER SYSTEM SET {setting}")
+        server.stop()
+        server.start()
         yield server
 
 
 @pytest.fixture(scope="module")
 def on_postgres(database, tmp_path_factory):
-    config, env = CONFIG.format(port=database.port), {"DB_PASSWORD": "clerk-password"}
-    with built_and_serving(tmp_path_factory.mktemp("postgres"), config, env) as rt:
+    folder = tmp_path_factory.mktemp("postgres")
+    (folder / "public").mkdir()
+    CA.cert_pem.write_to_path(folder / "public/ca.pem")
+    config, env = CONFIG.format(port=database.port, tls=TLS), {"DB_PASSWORD": "clerk-password"}
+    with built_and_serving(folder, config, env) as rt:
         yield rt.client()
 
 

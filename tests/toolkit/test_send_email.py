@@ -42,6 +42,16 @@ def test_nothing_is_sent_beyond_the_allowed_domains(toolkit, changes):
     assert (call.outcome, envelopes, list(call.connections)) == ("TOOL_ERROR", [], [])
 
 
+def test_nothing_is_sent_to_a_server_with_another_name(toolkit):
+    toolkit.ca.issue_cert("other.test").configure_cert(toolkit.tls)
+    try:
+        call, envelopes = send(toolkit)
+    finally:
+        toolkit.ca.issue_cert("127.0.0.1", "localhost").configure_cert(toolkit.tls)
+    assert "certificate verify failed" in call.error
+    assert envelopes == []
+
+
 def test_a_line_break_in_the_subject_is_refused_before_anyone_is_asked(toolkit):
     call = toolkit.call("send_email", MESSAGE | {"subject": "a\r\nBcc: eve@other.test"})
     assert call.outcome == "INVALID_ARGUMENTS"

@@ -71,7 +71,7 @@ def _real(function: Callable[..., float]) -> Callable[..., float]:
 
 def _periodic(function: Callable[[float], float]) -> Callable[[Number], float]:
     def apply(angle: Number) -> float:
-        if abs(angle) > 2**53:  # rounding would move it by whole turns
+        if not -(2**53) <= angle <= 2**53:  # rounding would move it by whole turns
             raise OverflowError
         return function(_inexact(angle))
 
@@ -130,7 +130,7 @@ def _sqrt(number: Number) -> Number:
 
 def _round(number: Number, places: Number = Fraction(0)) -> Number:
     """Halves go away from zero, as on a calculator."""
-    if abs(places) > MAX_DIGITS:
+    if not -MAX_DIGITS <= places <= MAX_DIGITS:
         raise too_large()
     scale = Fraction(10) ** _integer(places)
     value = math.floor(abs(Fraction(number)) * scale + Fraction(1, 2)) / scale

@@ -47,14 +47,15 @@ def _connect(url: SplitResult) -> psycopg.Connection:
         raise ToolError("Grant the password as this tool's one secret, and not in DATABASE_URL.")
     host = url.hostname or ""
     local = host in ("localhost", "127.0.0.1", "::1")
-    settings = {"sslmode": "prefer"} if local else {"sslmode": "verify-full"}
+    settings: dict[str, Any] = {"sslmode": "prefer" if local else "verify-full"}
     settings |= psycopg.conninfo.conninfo_to_dict(url.geturl())
     if settings["sslmode"].startswith("verify"):
         settings.setdefault("sslrootcert", _SYSTEM_CAS)
     # `host` stays, as the name that the server's certificate must carry.
     settings |= {"hostaddr": "127.0.0.1", "port": local_port(host, url.port or 5432)}
+    settings["client_encoding"] = "utf8"
     return psycopg.connect(
-        **settings | {"client_encoding": "utf8"},
+        **settings,
         password=secrets[0] if secrets else None,
         fallback_application_name="toolcell",
     )

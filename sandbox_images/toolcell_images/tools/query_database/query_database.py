@@ -20,7 +20,7 @@ MAX_ROWS = os.environ.get("MAX_ROWS", "1000")
 if URL.scheme == "sqlite" and URL.path.startswith("/") and not URL.netloc:
     import sqlite_reader as reader
 elif URL.scheme in ("postgres", "postgresql"):
-    import postgres_reader as reader
+    import postgres_reader as reader  # type: ignore[no-redef]
 else:
     raise ToolError(
         'The grant needs environment.DATABASE_URL: "sqlite:///data/FOLDER/FILE" or '
@@ -39,7 +39,8 @@ def query_database(
     except NotAQuery as error:
         raise ToolError(str(error)) from None
     limit = min(max_rows, int(MAX_ROWS))
-    rows, size, truncated = [], 0, False
+    rows: list[list[Any]] = []
+    size, truncated = 0, False
     with reader.run(URL, sql, [_parameter(value) for value in parameters or ()]) as cursor:
         columns = [column[0] for column in cursor.description or ()]
         for found in itertools.islice(cursor, limit + 1):

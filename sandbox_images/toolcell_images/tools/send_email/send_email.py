@@ -28,7 +28,8 @@ def _setting(name: str, example: str) -> str:
 URL = urlsplit(_setting("SMTP_URL", "smtp://user@mail.example.com:587"))
 SENDER = _setting("SENDER", "agent@example.com")
 DOMAINS = re.findall(r"[^\s,@]+", _setting("RECIPIENT_DOMAINS", "example.com").lower())
-if URL.scheme not in _PORTS or not URL.hostname or URL.password:
+HOST = URL.hostname or ""
+if URL.scheme not in _PORTS or not HOST or URL.password:
     raise ToolError('SMTP_URL must be "smtp://" or "smtps://", then [user@]host[:port].')
 
 
@@ -54,7 +55,7 @@ def send_email(
     message = _compose(to, cc or [], subject, body, domain)
     try:
         with contextlib.closing(
-            _BrokeredSMTP(URL.hostname, URL.port or _PORTS[URL.scheme], domain, timeout=60)
+            _BrokeredSMTP(HOST, URL.port or _PORTS[URL.scheme], domain, timeout=60)
         ) as server:
             _secure(server)
             rejected = server.send_message(message, sender, recipients)
@@ -84,7 +85,7 @@ def _compose(to: list[str], cc: list[str], subject: str, body: str, domain: str)
 
 
 def _secure(server: smtplib.SMTP) -> None:
-    local = URL.hostname in ("localhost", "127.0.0.1", "::1") and not URL.username
+    local = HOST in ("localhost", "127.0.0.1", "::1") and not URL.username
     if URL.scheme == "smtp" and os.environ.get("STARTTLS", str(not local)).lower() != "false":
         server.starttls(context=_tls())
     if URL.username:
