@@ -22,7 +22,7 @@ async def test_with_no_grant_nothing_is_reached_or_looked_up(server):
         response = parse(await talk(broker, plan.ports[0], *pieces))
         assert response.status == 403
         assert "not among the hosts granted" in response.reason
-        assert broker.refusals() == response.reason
+        assert broker.refusals() == response.reason == response.read().decode()
         assert [(each.allowed, each.port) for each in broker.connections] == [(False, server.port)]
     assert await talk(plan.open(), server.port, request("/")) == b""
     assert server.requests == lookups == []

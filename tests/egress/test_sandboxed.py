@@ -146,13 +146,14 @@ urllib.request.urlopen("{world.ungranted.url}")
         (world.plain.port, True),
         (world.ungranted.port, False),
     ]
-    trace = eventually(
-        lambda: (
-            "not among the hosts" in (out := world.rt.cli("trace", call.trace_id, "--json").stdout)
-            and out
-        )
-    )
-    assert str(world.plain.port) in trace
+
+    def traced():
+        shown = world.rt.cli("trace", call.trace_id, "--json").stdout or '{"spans": []}'
+        spans = [span["attributes"] for span in json.loads(shown)["spans"]]
+        key = "toolcell.connection.allowed"
+        return [(span["server.port"], span[key]) for span in spans if key in span]
+
+    assert eventually(traced) == [(world.plain.port, True), (world.ungranted.port, False)]
 
 
 # The tool is not told the secret, only its shape. It prints backwards, which no masking hides.

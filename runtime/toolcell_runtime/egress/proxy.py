@@ -35,6 +35,7 @@ class Session:
         self._account = account
         self._upstream = upstream
         self._tool = Peer(h11.SERVER, tunnel)
+        self._method = b""
         self._kept: tuple[Endpoint, Link, Peer] | None = None
 
     async def run(self) -> None:
@@ -58,6 +59,7 @@ class Session:
             raise self._refusal("The request is not valid HTTP/1.1, or is too long.") from None
         if not isinstance(request, h11.Request):
             return None
+        self._method = request.method
         if tokens(request, b"transfer-encoding") and tokens(request, b"content-length"):
             raise self._refusal("The request has both Content-Length and Transfer-Encoding.")
         return request
@@ -173,11 +175,13 @@ class Session:
 
     async def _explain(self, stop: Stopped) -> None:
         if self._tool.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            # In the status line, because that is all that clients show of a failed CONNECT.
+            # In the status line too, because that is all that clients show of a failed CONNECT.
             reason = re.sub(r"[^ -~]", "?", str(stop)).encode()
             headers = [(b"Connection", b"close"), (b"Toolcell-Refusal", reason)]
-            headers.append((b"Content-Length", b"0"))
+            headers.append((b"Content-Length", b"%d" % len(reason)))
             self._tool.send(h11.Response(status_code=stop.status, reason=reason, headers=headers))
+            if self._method != b"HEAD":
+                self._tool.send_data(reason)
         with contextlib.suppress(OSError):
             await self._tool.flush()
 
