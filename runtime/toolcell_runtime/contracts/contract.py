@@ -40,6 +40,7 @@ class Definitions:
     folder: Path
     files: Mapping[str, FileDescriptorProto]
     sources: Mapping[str, str]
+    origins: Mapping[str, Path]
     symbols: Mapping[str, Symbol]
     validator: Validator
 

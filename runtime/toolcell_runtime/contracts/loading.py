@@ -137,7 +137,9 @@ class _Registry:
                 raise SetupError(f"{origin}: {error}. Change the `package`.") from None
             self._files[file.name] = file, folder.origins.get(file.name)
         self._symbols |= {name: each for name, each in symbols.items() if name not in repeats}
-        return Definitions(folder.path, own, folder.sources, symbols, self._validator)
+        return Definitions(
+            folder.path, own, folder.sources, folder.origins, symbols, self._validator
+        )
 
     def _problem(self, folder: Folder, name: str, symbol: Symbol) -> str:
         if (match := _RESERVED.match(name)) and not folder.path.is_relative_to(BUILT_IN):

@@ -28,12 +28,13 @@ _LOOPS |= {"transformList", "transformMap", "transformMapEntry"}
 
 
 def read_options(options: Message) -> dict[str, Any]:
-    """A descriptor's options by full name, whichever extensions this process has registered."""
-    data = options.SerializeToString()
-    if not data:
-        return {}
-    parsed = _options_class(options.DESCRIPTOR.full_name).FromString(data)
-    return _as_data(parsed)
+    """A descriptor's options as plain data, with extensions by full name."""
+    return _as_data(parse_options(options))
+
+
+def parse_options(options: Message) -> Message:
+    """The options with protovalidate's and Toolcell's known, whatever this process imported."""
+    return _options_class(options.DESCRIPTOR.full_name).FromString(options.SerializeToString())
 
 
 @cache

@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import click
+
+from toolcell_cli import output
+
+_ADVICE = [
+    "missing-description",
+    "vague-description",
+    "look-alike",
+    "free-string",
+    "catch-all",
+    "too-many-tools",
+    "provider-limit",
+]
+
+
+@click.command()
+@click.argument("folders", nargs=-1, type=click.Path(path_type=Path))
+@click.option(
+    "--against",
+    type=click.Path(exists=True, path_type=Path),
+    help="The deployed contracts: a `toolcell export`, a descriptor set or a folder of tools.",
+)
+@click.option("--ignore", multiple=True, type=click.Choice(_ADVICE), help="A rule to leave out.")
+@click.option("--max-tools", type=click.IntRange(1), help="The most for one prompt. Default 40.")
+@output.json_option
+def command(
+    folders: tuple[Path, ...],
+    against: Path | None,
+    ignore: tuple[str, ...],
+    max_tools: int | None,
+    as_json: bool,
+) -> None:
+    """Check the contracts in FOLDERS, or in toolcell.toml's tool_folders.
+
+    Finds what would not load, what makes models choose badly and what would break deployed
+    clients. It runs no tool, needs no Docker, and exits with 1 if it finds anything.
+    """
+    import toolcell
+    from toolcell import configuration
+    from toolcell_runtime import config as runtime_config
+    from toolcell_runtime.contracts import load
+    from toolcell_runtime.contracts.breaking import breaking_changes, load_baseline
+    from toolcell_runtime.contracts.loading import BUILT_IN
+    from toolcell_runtime.contracts.review import MAX_TOOLS, Finding, review
+
+    named = folders or runtime_config.load(configuration.find()).tool_folders
+    cache = toolcell.home() / "cache"
+    loaded = load([BUILT_IN, *named], cache)
+    built_in = [each for each in loaded.contracts if each.folder.is_relative_to(BUILT_IN)]
+    own = [each for each in loaded.contracts if each not in built_in]
+    if not own and not loaded.problems:
+        raise click.ClickException(
+            "There are no tools to check. Name a folder, or make one with `toolcell new`."
+        )
+
+    findings = [Finding("broken", "", "", problem) for problem in loaded.problems.values()]
+    findings += review(own, built_in, max_tools or MAX_TOOLS)
+    # A tool that does not load would seem to have been removed.
+    if against and not loaded.problems:
+        findings += breaking_changes(own, load_baseline(against, cache))
+    findings = [finding for finding in findings if finding.rule not in ignore]
+
+    if as_json:
+        output.print_json({"tools": len(own), "findings": [each._asdict() for each in findings]})
+    else:
+        for rule, *parts in findings:
+            click.echo(output.plain(f"{': '.join(filter(None, parts))} [{rule}]"))
+        click.echo(f"Tools checked: {len(own)}. Findings: {len(findings)}.")
+    if findings:
+        raise SystemExit(1)

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import click
+
+from toolcell_cli import output
+
+
+@click.command()
+@click.argument("tools", nargs=-1)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="api",
+    show_default=True,
+    help="The folder to write to. Files of an earlier export are replaced.",
+)
+@output.json_option
+def command(tools: tuple[str, ...], out: Path, as_json: bool) -> None:
+    """Write what a stub generator needs, for TOOLS or for every tool that is served.
+
+    That is their .proto files with all imports, Toolcell's own API, and the whole of it again as
+    descriptors.binpb.
+    """
+    from toolcell.v1.runtime_pb2 import ExportContractRequest
+    from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+    from toolcell_cli.connection import connect
+    from toolcell_runtime.contracts.exporting import gather
+
+    with connect(sandboxes=False) as client:
+        runtime = client.service(ToolRuntimeStub)
+        names = tools or [tool.name for tool in client.list_tools()]
+        files = gather(runtime.ExportContract(ExportContractRequest(tool=name)) for name in names)
+
+    is_earlier_export = (out / "descriptors.binpb").exists()
+    if not is_earlier_export and (taken := next((n for n in files if (out / n).exists()), None)):
+        message = f"{out / taken} exists and is not from an export. Choose another --out."
+        raise click.ClickException(output.plain(message))
+    try:
+        for name, data in files.items():
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).write_bytes(data)
+    except OSError as error:
+        raise click.ClickException(output.plain(f"Cannot write the export: {error}")) from None
+    paths = sorted(str(out / name) for name in files)
+    if as_json:
+        output.print_json({"files": paths})
+    else:
+        click.echo(output.plain("\n".join(paths)))

@@ -1,0 +1,92 @@
+import re
+import shutil
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+import click
+
+from toolcell_cli import output
+
+
+@click.command()
+@click.argument("name")
+@click.option(
+    "--in",
+    "parent",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to make the tool's folder. Default: tools/ in this folder.",
+)
+def command(name: str, parent: Path | None) -> None:
+    """Write a working tool called NAME, and add it to toolcell.toml."""
+    import toolcell
+    from toolcell import configuration
+    from toolcell_runtime import config as runtime_config
+    from toolcell_runtime.contracts import load
+    from toolcell_runtime.contracts.folders import tool_folders
+    from toolcell_runtime.contracts.loading import BUILT_IN
+
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+        raise click.BadParameter(
+            "use a letter and then up to 63 letters, digits, _ or -, such as word_count.",
+            param_hint="NAME",
+        )
+    folder = (parent or Path("tools")) / name
+    if folder.exists():
+        raise click.ClickException(output.plain(f"{folder} exists. Choose another name."))
+    config = configuration.find() or Path(configuration.FILE_NAME).absolute()
+    listed = list(runtime_config.load(config).tool_folders) if config.exists() else []
+    cache = toolcell.home() / "cache"
+    for contract in load([BUILT_IN, *listed], cache).contracts:
+        if contract.name == name:
+            message = f"There is a tool named {name} at {contract.place}. Choose another name."
+            raise click.ClickException(output.plain(message))
+
+    try:
+        _write_tool(folder, name)
+        if problem := load([BUILT_IN, *listed, folder], cache).problems.get(str(folder)):
+            shutil.rmtree(folder)
+            raise click.ClickException(output.plain(f"Choose another name. {problem}"))
+        covered = (path for each in listed if each.is_dir() for path in tool_folders(each))
+        if not any(folder.samefile(path) for path in covered):
+            _register(folder.resolve(), config)
+    except OSError as error:
+        raise click.ClickException(output.plain(f"Cannot write the tool: {error}")) from None
+    click.echo(output.plain(f"Wrote {folder}, which {config} now serves. Try it:\n"))
+    click.echo(f"""  toolcell call {name} '{{"text": "to be or not to be"}}'""")
+
+
+def _write_tool(folder: Path, name: str) -> None:
+    words = re.findall(r"[A-Za-z0-9]+", name)
+    snake = "_".join(words).lower()
+    values = {
+        "name": name,
+        "Name": "".join(word[0].upper() + word[1:] for word in words),
+        "package": f"mytools.{snake}.v1",
+    }
+    files = {
+        "tool.proto": f"{snake}.proto",
+        "handler.py": "handler.py",
+        "test.py": f"test_{snake}.py",
+    }
+    folder.mkdir(parents=True)
+    for template, file in files.items():
+        text = (resources.files("toolcell_cli") / "templates" / f"{template}.template").read_text()
+        (folder / file).write_text(Template(text).substitute(values))
+
+
+def _register(folder: Path, config: Path) -> None:
+    """Keeps the file's comments and layout, and replaces it in one step under a serving runtime."""
+    import tomlkit
+
+    base = config.parent.resolve()
+    entry = folder.relative_to(base) if folder.is_relative_to(base) else folder
+    config = config.resolve()
+    config.touch()
+    document = tomlkit.parse(config.read_bytes().decode("utf-8-sig"))
+    document.setdefault("tool_folders", []).append(entry.as_posix())
+    draft = config.with_name(f".{config.name}.new")
+    draft.touch(0o600)
+    draft.write_bytes(tomlkit.dumps(document).encode())
+    shutil.copymode(config, draft)
+    draft.replace(config)
