@@ -10,7 +10,6 @@ from typing import Any
 
 from google.protobuf import descriptor_pool
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
-from google.protobuf.message import DecodeError
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.contracts.compiling import Files, compile_folders, read_descriptor_sets
@@ -24,6 +23,7 @@ from toolcell_runtime.errors import SetupError
 
 BUILT_IN = Path(str(resources.files("toolcell_images"))) / "tools"
 _RESERVED = re.compile(r"(toolcell|grpc|buf\.validate|google\.(protobuf|type|api|rpc))(\.|$)")
+_RESERVED_PATH = re.compile(r"(toolcell|grpc|grpc_health|grpc_reflection)/")
 _TOOL: Any = tool_pb2.tool
 
 
@@ -38,10 +38,13 @@ class Loaded:
             yield
         except SetupError as error:
             self.problems[str(subject)] = str(error)
-        except (OSError, ValueError, DecodeError) as error:
+        except OSError as error:
             self.problems[str(subject)] = f"{subject} cannot be read: {error}"
-        except RecursionError:
-            self.problems[str(subject)] = f"{subject} is nested too deeply. Flatten it."
+        # A descriptor set has not been through protoc, and can be wrong in any way at all.
+        except Exception as error:
+            self.problems[str(subject)] = (
+                f"{subject} has a malformed contract ({error!r:.200}). Compile it again."
+            )
 
 
 def load(folders: Sequence[Path], cache: Path) -> Loaded:
@@ -122,6 +125,9 @@ class _Registry:
         for name, symbol in symbols.items():
             if name not in repeats and (problem := self._problem(folder, name, symbol)):
                 raise SetupError(f"{symbol.place}: {problem}")
+        for name in own:
+            if _RESERVED_PATH.match(name) and not folder.path.is_relative_to(BUILT_IN):
+                raise SetupError(f"{folder.origins[name]}:1: {name} is a reserved path. Move it.")
         for file in shared:
             earlier, origin = self._files[file.name]
             if _bare(earlier) != _bare(file):

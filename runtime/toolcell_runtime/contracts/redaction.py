@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 import msgspec
 
@@ -64,6 +65,8 @@ def _spellings(value: Any) -> Iterator[str]:
         case str():
             yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
             yield json.dumps(value, ensure_ascii=False)[1:-1]
+            # As part of a host name or a URL.
+            yield from (value.lower(), quote(value), quote(value, safe=""), quote_plus(value))
         case dict() | list():
             for item in value.values() if isinstance(value, dict) else value:
                 yield from _spellings(item)

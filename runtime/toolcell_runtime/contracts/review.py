@@ -13,8 +13,10 @@ from toolcell_runtime.contracts.shapes import Choice, Field, Record, Scalar, ele
 MAX_TOOLS = 40
 # The longest description that Azure's OpenAI endpoints accept.
 _MAX_DESCRIPTION = 1024
-_FILLER = set(
-    ["a", "an", "and", "any", "by", "data", "do", "does", "for", "from", "function", "get", "given", "handle", "handles", "helper", "in", "input", "is", "it", "method", "of", "on", "or", "perform", "performs", "process", "processes", "return", "returns", "rpc", "some", "something", "stuff", "that", "the", "thing", "things", "this", "to", "tool", "use", "used", "utility", "various", "with"]
+_FILLER = re.compile(
+    "a|an|and|any|by|data|do|does|for|from|function|get|given|handles?|helper|in|input|is|it|method"
+    "|of|on|or|performs?|process(es)?|returns?|rpc|some|something|stuff|that|the|things?|this|to"
+    "|tool|used?|utility|various|with"
 )
 _PLACEHOLDER = re.compile(r"\b(TODO|FIXME|TBD|XXX)\b")
 _SWITCHES = {"action", "operation", "op", "verb", "subcommand"}
@@ -59,7 +61,7 @@ def review(
 
 def _words(text: str) -> set[str]:
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
-    return {word.removesuffix("s") for word in words if word not in _FILLER}
+    return {word.removesuffix("s") for word in words if not _FILLER.fullmatch(word)}
 
 
 def _description(contract: Contract) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache
 from typing import Any
 
@@ -70,8 +70,11 @@ def custom_rules(rules: Rules) -> Iterator[Rules]:
     yield from ({"expression": text} for text in rules.get("cel_expression", ()))
 
 
-def excess_in(expression: str) -> str:
-    """Why an author's CEL could hold up the runtime that evaluates it, or ""."""
+def excess_in(expression: str, numbers: Container[str] = ()) -> str:
+    """Why an author's CEL could hold up the runtime that evaluates it, or "".
+
+    `numbers` are the fields of `this` whose size is fixed, which a loop may read.
+    """
     if len(expression) > _MAX_EXPRESSION_CHARACTERS:
         return f"is over {_MAX_EXPRESSION_CHARACTERS} characters"
     if "'''" in expression or '"""' in expression:
@@ -79,18 +82,18 @@ def excess_in(expression: str) -> str:
     tokens = [token for token in _CEL_TOKEN.findall(expression) if not token.startswith("//")]
     brackets: list[bool] = []
     loops = 0
-    for before, token in zip(["", *tokens], tokens, strict=False):
+    for before, token, member in zip(["", *tokens], tokens, [*tokens[2:], "", ""], strict=False):
         if token == "(":
             if before in _LOOPS and any(brackets):
                 return "has a loop inside a loop"
-            if before in ("replace", "bind"):
+            if before in ("replace", "join", "bind"):
                 return f"uses {before}(), whose result can grow without bound"
             loops += before in _LOOPS
             brackets.append(before in _LOOPS)
         elif token == ")" and brackets:
             brackets.pop()
-        elif token == "this" and any(brackets):
-            return "reads `this` inside a loop"
+        elif token == "this" and any(brackets) and member not in numbers:
+            return "reads more of `this` than a number inside a loop"
     return f"has more than {_MAX_LOOPS} loops" if loops > _MAX_LOOPS else ""
 
 

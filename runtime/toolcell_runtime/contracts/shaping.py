@@ -1,6 +1,6 @@
 """Builds shapes from descriptors, and refuses a contract whose rules could not be kept."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from google.protobuf import json_format, message_factory
@@ -76,7 +76,7 @@ class Shaper:
         if message.extension_ranges:
             raise self._error(message, "a tool's messages cannot have extensions. Use fields.")
         rules = read_options(message.GetOptions()).get("buf.validate.message", {})
-        self._check_expressions(message, rules)
+        self._check_expressions(message, rules, _numbers(message) if rules else ())
         record = Record(message.full_name, self._comment(message.full_name), rules)
         self.records[record.name] = record
         for rule in rules.get("oneof", ()):
@@ -166,8 +166,10 @@ class Shaper:
         self._check_expressions(field, rules)
         return rules
 
-    def _check_expressions(self, descriptor: Any, rules: Rules) -> None:
-        if problem := expression_problem(rules):
+    def _check_expressions(
+        self, descriptor: Any, rules: Rules, numbers: Container[str] = ()
+    ) -> None:
+        if problem := expression_problem(rules, numbers):
             raise self._error(descriptor, problem)
 
     def _require_where_zero_fails(self, message: Any, record: Record) -> None:
@@ -224,11 +226,16 @@ class Shaper:
         return SetupError(f"{symbol.place if symbol else self._place}: {problem}")
 
 
-def expression_problem(rules: Rules) -> str:
+def expression_problem(rules: Rules, numbers: Container[str] = ()) -> str:
     for rule in protovalidate.custom_rules(rules):
-        if excess := protovalidate.excess_in(rule.get("expression", "")):
+        if excess := protovalidate.excess_in(rule.get("expression", ""), numbers):
             return f"a CEL rule {excess}. Rules run outside the sandbox: check this in the handler."
     return ""
+
+
+def _numbers(message: Any) -> set[str]:
+    sized = ("string", "bytes", "message", "group")
+    return {f.name for f in message.fields if not f.is_repeated and _KIND_OF[f.type] not in sized}
 
 
 def _zero(shape: Shape) -> Any:

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from tests.contracts.authoring import FIELDS, proto, write
+from tests.harness import Site
+from toolcell_runtime.contracts import load
+from toolcell_runtime.contracts.breaking import breaking_changes, load_baseline
+from toolcell_runtime.contracts.loading import BUILT_IN
+from toolcell_runtime.contracts.review import review
+
+
+def string(comment, name="unit", options=""):
+    return {"fields": f"// {comment}\n  string {name} = 1 {options};"}
+
+
+LISTED = '[(buf.validate.field).string = {in: ["celsius", "kelvin"]}]'
+MANY = "enum Many {" + "".join(f"V{n} = {n};" for n in range(1001)) + "}"
+CASES = [
+    ({}, []),
+    ({"comment": "預測某個城市明天的天氣和溫度"}, []),
+    ({"comment": ""}, ["missing-description"]),
+    ({"fields": "string city = 1;"}, ["missing-description"]),
+    ({"comment": "A helper tool that processes weather data."}, ["vague-description"]),
+    (string("TODO"), ["vague-description"]),
+    (string("Either celsius or kelvin."), ["free-string"]),
+    (string("The unit: celsius, fahrenheit or kelvin."), ["free-string"]),
+    (string('May be "celsius" or "kelvin".'), ["free-string"]),
+    (string("Either celsius or kelvin.", options=LISTED), []),
+    (string('A city, such as "Oslo" or "Lima".'), []),
+    (string("The name or address of a place."), []),
+    (string("What to do.", "action"), ["catch-all"]),
+    ({"fields": "// Which.\n  Many many = 1;", "more": MANY}, ["provider-limit"]),
+    ({"comment": "Predicts weather. " * 60}, ["provider-limit"]),
+]
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory, cache):
+    root = tmp_path_factory.mktemp("cases")
+    for number, (parts, _) in enumerate(CASES):
+        write(root / f"{number:02}", proto(f"Case{number}", **parts))
+    return load([root], cache).contracts
+
+
+@pytest.mark.parametrize("number", range(len(CASES)))
+def test_a_fault_is_found_and_its_sound_twin_passes(cases, number):
+    assert [finding.rule for finding in review([cases[number]])] == CASES[number][1]
+
+
+def test_look_alikes_and_crowds_are_found(cases):
+    plain, chinese, twin = cases[0], cases[1], cases[9]
+    assert review([plain, chinese], max_tools=2) == []
+    assert [each.rule for each in review([plain, chinese], max_tools=1)] == ["too-many-tools"]
+    assert [(each.rule, each.tool) for each in review([twin], [plain])] == [("look-alike", "case9")]
+
+
+def test_the_built_in_tools_pass(cache):
+    loaded = load([BUILT_IN], cache)
+    assert loaded.contracts
+    assert (loaded.problems, review(loaded.contracts)) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ({"fields": FIELDS + " optional int32 days = 2;", "comment": "Reworded."}, None),
+        ({"fields": "int32 city = 1;"}, "changed type"),
+        ({"fields": "string town = 1;"}, "changed name"),
+        ({"fields": 'reserved 1; reserved "city";'}, "was deleted"),
+        ({"fields": "string city = 1 [(buf.validate.field).required = true];"}, "newly required"),
+        ({"options": 'name: "predict" handler: "a:b"'}, "gone or renamed"),
+        ({"package": "forecast.v2"}, "typed callers"),
+    ],
+)
+def test_a_change_that_breaks_clients_is_found(tmp_path, cache, parts, words):
+    (before,) = load([write(tmp_path / "before", proto())], cache).contracts
+    write(tmp_path / "export", before.descriptor_set, "descriptors.binpb")
+    now = load([write(tmp_path / "now", proto(**parts))], cache).contracts
+    found = [
+        each.message for each in breaking_changes(now, load_baseline(tmp_path / "export", cache))
+    ]
+    assert any(words in message for message in found) if words else found == []
+
+
+def test_the_command_exits_non_zero_for_ci(tmp_path):
+    site = Site(tmp_path, 'tool_folders = ["tools"]')
+    write(tmp_path / "old", proto(fields="int32 city = 1;"))
+    write(tmp_path / "tools" / "good", proto())
+    assert site.cli("check").returncode == 0
+    changed = site.cli("check", "--against", "old")
+    assert changed.returncode == 1
+    assert "good/tool.proto:13: " in changed.stdout
+    write(tmp_path / "tools" / "broken", "message {")
+    broken = site.cli("check", "--json")
+    assert broken.returncode == 1
+    assert [each["rule"] for each in json.loads(broken.stdout)["findings"]] == ["broken"]
