@@ -15,7 +15,20 @@ from toolcell_runtime.contracts import Invalid, load
 pytestmark = pytest.mark.conformance
 
 # Cases with an accepted answer that breaks the case's own schema.
-BREAK_THEIR_OWN_SCHEMA = set()
+BREAK_THEIR_OWN_SCHEMA = {
+    "multiple_76": "outside the enum",
+    "parallel_152": "null for a number",
+    "parallel_multiple_12": "an undeclared parameter",
+    "parallel_multiple_21": "a string for a list",
+    "parallel_multiple_26": "an undeclared parameter",
+    "parallel_multiple_94": "strings for integers",
+    "parallel_multiple_143": "outside the enum",
+    "parallel_multiple_173": "outside the enum",
+    "parallel_multiple_194": "outside the enum",
+    "simple_python_149": "lists for strings",
+    "simple_python_307": "a boolean for a string",
+    "simple_python_358": "outside the enum",
+}
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +86,8 @@ def test_answers_that_break_their_own_schema_are_refused(calls):
     for case_id, contract, source, answer in calls:
         if not keeps_own_schema(source, answer):
             broken.add(case_id)
-            with pytest.raises(Invalid) as refusal:
+            with pytest.raises(Invalid):
                 contract.decode_arguments(
                     json.dumps(bfcl.in_contract(answer, source, filled=False))
                 )
-            print(case_id, refusal.value)
-    assert broken == BREAK_THEIR_OWN_SCHEMA
+    assert broken == BREAK_THEIR_OWN_SCHEMA.keys()

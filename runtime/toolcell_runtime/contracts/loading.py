@@ -21,9 +21,12 @@ from toolcell_runtime.contracts.standard import with_imports
 from toolcell_runtime.contracts.symbols import Symbol, index
 from toolcell_runtime.errors import SetupError
 
-BUILT_IN = Path(str(resources.files("toolcell_images"))) / "tools"
+_OURS = Path(str(resources.files("toolcell_images")))
+BUILT_IN = _OURS / "tools"
 _RESERVED = re.compile(r"(toolcell|grpc|buf\.validate|google\.(protobuf|type|api|rpc))(\.|$)")
 _RESERVED_PATH = re.compile(r"(toolcell|grpc|grpc_health|grpc_reflection)/")
+# A validator slows with each file that it meets, and a new one costs 5 ms and 1 MiB.
+_FILES_PER_VALIDATOR = 32
 _TOOL: Any = tool_pb2.tool
 
 
@@ -47,11 +50,16 @@ class Loaded:
             )
 
 
+def is_ours(folder: Path) -> bool:
+    """Whether the folder comes with Toolcell, as the built-in tools and the optional ones do."""
+    return folder.parts[: len(_OURS.parts)] == _OURS.parts
+
+
 def load(folders: Sequence[Path], cache: Path) -> Loaded:
     """Each path is a tool folder or a folder of tool folders."""
     loaded = Loaded()
     found: dict[Path, Folder] = {}
-    for named in sorted(folders, key=lambda path: not path.is_relative_to(BUILT_IN)):
+    for named in sorted(folders, key=lambda path: not is_ours(path)):
         with loaded.noting(named):
             for path in tool_folders(named):
                 with loaded.noting(path):
@@ -108,6 +116,7 @@ class _Registry:
     def __init__(self) -> None:
         self.pool = descriptor_pool.DescriptorPool()
         self._validator = Validator()
+        self._validator_files = 0
         self._files: dict[str, tuple[FileDescriptorProto, Path | None]] = {}
         self._symbols: dict[str, Symbol] = {}
 
@@ -122,11 +131,12 @@ class _Registry:
         new = [file for file in files if file.name not in self._files]
         shared = [file for file in own.values() if file.name in self._files]
         repeats = index(shared, folder.origins)
+        is_built_in = is_ours(folder.path)
         for name, symbol in symbols.items():
-            if name not in repeats and (problem := self._problem(folder, name, symbol)):
+            if name not in repeats and (problem := self._problem(name, symbol, is_built_in)):
                 raise SetupError(f"{symbol.place}: {problem}")
         for name in own:
-            if _RESERVED_PATH.match(name) and not folder.path.is_relative_to(BUILT_IN):
+            if _RESERVED_PATH.match(name) and not is_built_in:
                 raise SetupError(f"{folder.origins[name]}:1: {name} is a reserved path. Move it.")
         for file in shared:
             earlier, origin = self._files[file.name]
@@ -143,12 +153,15 @@ class _Registry:
                 raise SetupError(f"{origin}: {error}. Change the `package`.") from None
             self._files[file.name] = file, folder.origins.get(file.name)
         self._symbols |= {name: each for name, each in symbols.items() if name not in repeats}
+        if self._validator_files >= _FILES_PER_VALIDATOR:
+            self._validator, self._validator_files = Validator(), 0
+        self._validator_files += len(own)
         return Definitions(
             folder.path, own, folder.sources, folder.origins, symbols, self._validator
         )
 
-    def _problem(self, folder: Folder, name: str, symbol: Symbol) -> str:
-        if (match := _RESERVED.match(name)) and not folder.path.is_relative_to(BUILT_IN):
+    def _problem(self, name: str, symbol: Symbol, is_built_in: bool) -> str:
+        if (match := _RESERVED.match(name)) and not is_built_in:
             return f"names in {match[1]} are reserved. Change the `package`."
         if name in self._symbols:
             return f"{name} is also defined at {self._symbols[name].place}. Change the `package`."

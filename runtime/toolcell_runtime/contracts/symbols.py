@@ -47,6 +47,8 @@ class Symbol(NamedTuple):
         text = self.location and (self.location.leading_comments or self.location.trailing_comments)
         if not text or not isinstance(text, str):
             return ""
+        if text.startswith(" ") and text.count("\n") == 1 and "buf:lint:" not in text:
+            return text.strip()
         # `/** ... */` and `///` leave their extra marks behind.
         text = re.sub(r"\A\*(?=\s)|^/(?=\s)", "", _DIRECTIVE.sub("", text), flags=re.MULTILINE)
         lines = (line.rstrip() for line in textwrap.dedent(text).strip().split("\n"))
