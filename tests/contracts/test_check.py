@@ -56,7 +56,7 @@ def test_look_alikes_and_crowds_are_found(cases):
 
 
 def test_the_built_in_tools_pass(cache):
-    loaded = load([BUILT_IN, BUILT_IN.with_name("optional")], cache)
+    loaded = load([BUILT_IN, *BUILT_IN.parent.glob("optional")], cache)
     assert loaded.contracts
     assert (loaded.problems, review(loaded.contracts)) == ({}, [])
 
