@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 
+from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 VALIDATE = "buf/validate/validate.proto"
@@ -26,7 +27,18 @@ def _read(name: str) -> FileDescriptorProto | None:
         module = importlib.import_module(name.removesuffix(".proto").replace("/", ".") + "_pb2")
     except ModuleNotFoundError:
         return None
-    return FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+    return generated_file(module.DESCRIPTOR)
+
+
+def generated_file(descriptor: FileDescriptor) -> FileDescriptorProto:
+    """A generated module's file as protoc gave it, with the JSON names that Python leaves out."""
+    file = FileDescriptorProto.FromString(descriptor.serialized_pb)
+    pending = [(each, descriptor.message_types_by_name[each.name]) for each in file.message_type]
+    for proto, message in pending:
+        for field in proto.field:
+            field.json_name = message.fields_by_name[field.name].json_name
+        pending += [(each, message.nested_types_by_name[each.name]) for each in proto.nested_type]
+    return file
 
 
 def with_imports(
