@@ -51,6 +51,14 @@ BROKEN = {
         FIELD_LINE,
         "Mark it `optional`",
     ),
+    "vast": (
+        {
+            "fields": "".join(f"Wide f{n} = {n};" for n in range(1, 300)),
+            "more": "enum Wide {" + "".join(f"V{n} = {n};" for n in range(1000)) + "}",
+        },
+        7,
+        "over 1 MiB",
+    ),
     "name": ({"options": 'name: "a.b" handler: "a:b"'}, 7, "1 to 64"),
     "no_handler": ({"options": ""}, 7, "set either"),
     "bad_handler": ({"options": 'handler: "handler.py"'}, 7, "module:function"),

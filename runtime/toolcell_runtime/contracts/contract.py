@@ -30,6 +30,7 @@ from toolcell_runtime.errors import SetupError
 from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_MAX_FOLDER_SCHEMA_BYTES = 16 * MIB
 _HANDLER = re.compile(r"\w+(\.\w+)*:\w+")
 
 
@@ -43,6 +44,7 @@ class Definitions:
     origins: Mapping[str, Path]
     symbols: Mapping[str, Symbol]
     validator: Validator
+    room: int = _MAX_FOLDER_SCHEMA_BYTES
 
     @cached_property
     def extensions(self) -> list[str]:
@@ -71,8 +73,11 @@ class Contract:
             raise SetupError(f"{self.place}: {problem}")
 
         shaper = Shaper(definitions.symbols, definitions.validator, self.place)
-        self.request = shaper.root(method.input_type)
-        self.response = shaper.root(method.output_type)
+        try:
+            self.request = shaper.root(method.input_type)
+            self.response = shaper.root(method.output_type)
+        finally:
+            definitions.room -= shaper.size
         self.request_class = message_factory.GetMessageClass(method.input_type)
         self.response_class = message_factory.GetMessageClass(method.output_type)
         self.digest = self._digest([method.full_name, *shaper.names, *definitions.extensions])
@@ -146,6 +151,8 @@ class Contract:
 
     def _problem(self, method: Any) -> str:
         options = self.options
+        if self.definitions.room < 0:
+            return "the schemas of this folder's tools are over 16 MiB together. Split the folder."
         if not TOOL_NAME.fullmatch(self.name):
             return f"the name {self.name!r} is not 1 to 64 of A-Z a-z 0-9 _ -. Set another `name`."
         if method.client_streaming or method.server_streaming:

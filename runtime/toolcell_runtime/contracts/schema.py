@@ -28,6 +28,8 @@ from toolcell_runtime.contracts.violations import quote
 Schema = dict[str, Any]
 
 PLAIN = runtime_pb2.DIALECT_UNSPECIFIED
+# Types that all hold each other would otherwise each repeat the lot.
+_MAX_EXPLAINED_CHARACTERS = 100_000
 
 
 def schema_of(root: Shape, dialect: int, *, is_result: bool = False) -> Schema:
@@ -44,7 +46,7 @@ class _Writer:
         self._root = root
         self._dialect = dialect
         self._is_result = is_result
-        self._explained: set[Record] = set()
+        self._explained: dict[Record, int] = {}
         # Models follow inline schemas best, so only shared and recursive records are referred to.
         uses = Counter(element(f.shape) for each in records_in(root) for f in each.fields.values())
         uses[root] += 1
@@ -146,8 +148,11 @@ class _Writer:
         name = record.name.rpartition(".")[2]
         if record in self._explained:
             return f"It follows the schema of {name}, given earlier."
-        self._explained.add(record)
-        return f"It follows the schema of {name}: {compact(schema_of(record, PLAIN))}"
+        if sum(self._explained.values()) > _MAX_EXPLAINED_CHARACTERS:
+            return f"It is a {name}."
+        schema = compact(schema_of(record, PLAIN))
+        self._explained[record] = len(schema)
+        return f"It follows the schema of {name}: {schema}"
 
     def _scalar(self, shape: Scalar, said: Annotations) -> Schema:
         kind = shape.kind

@@ -28,8 +28,12 @@ from toolcell_runtime.contracts.symbols import Symbol
 from toolcell_runtime.contracts.values import Checker
 from toolcell_runtime.contracts.violations import Invalid
 from toolcell_runtime.errors import SetupError
+from toolcell_runtime.limits import MIB
 
 MAX_TYPE_DEPTH = 64
+MAX_TYPES = 500
+MAX_SCHEMA_BYTES = MIB
+_BYTES_PER_FIELD = 40
 
 _KIND_OF = {n: name.removeprefix("TYPE_").lower() for name, n in FieldDescriptorProto.Type.items()}
 _TEXT = {
@@ -56,6 +60,8 @@ class Shaper:
         self._defaults: list[tuple[Any, Field, str]] = []
         self.records: dict[str, Record] = {}
         self.names: list[str] = []
+        # Roughly that of the schemas, which repeat an enum for each field that has it.
+        self.size = 0
 
     def root(self, message: Any) -> Record:
         if message.full_name in _TEXT | _FREE or message.file.name == _WRAPPERS:
@@ -73,6 +79,8 @@ class Shaper:
         self._depth += 1
         if self._depth > MAX_TYPE_DEPTH:
             raise self._error(message, f"messages nest over {MAX_TYPE_DEPTH} deep. Flatten them.")
+        if len(self.records) >= MAX_TYPES:
+            raise self._error(None, f"the tool uses over {MAX_TYPES} message types. Split it.")
         if message.extension_ranges:
             raise self._error(message, "a tool's messages cannot have extensions. Use fields.")
         rules = read_options(message.GetOptions()).get("buf.validate.message", {})
@@ -95,6 +103,7 @@ class Shaper:
         return record
 
     def _field(self, field: Any, zero_is_unset: bool) -> Field:
+        self.size += _BYTES_PER_FIELD + field.GetOptions().ByteSize()
         options = read_options(field.GetOptions())
         rules = options.get("buf.validate.field", {})
         if zero_is_unset:
@@ -219,7 +228,11 @@ class Shaper:
 
     def _comment(self, name: str) -> str:
         self.names.append(name)
-        return self._symbols[name].comment if name in self._symbols else ""
+        comment = self._symbols[name].comment if name in self._symbols else ""
+        self.size += len(name.rpartition(".")[2]) + len(comment)
+        if self.size > MAX_SCHEMA_BYTES:
+            raise self._error(None, "the tool's schemas would be over 1 MiB. Split it.")
+        return comment
 
     def _error(self, descriptor: Any, problem: str) -> SetupError:
         symbol = self._symbols.get(descriptor.full_name) if descriptor else None
