@@ -14,9 +14,9 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from google.protobuf.message import Message
 
 from toolcell.v1 import runtime_pb2, tool_pb2
-from toolcell_runtime.contracts.decoding import parse
 from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
 from toolcell_runtime.contracts.messages import to_plain
+from toolcell_runtime.contracts.parsing import parse
 from toolcell_runtime.contracts.rules import Validator
 from toolcell_runtime.contracts.scalars import Unfit
 from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of

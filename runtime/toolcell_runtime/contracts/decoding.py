@@ -8,8 +8,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-import jiter
-
+from toolcell_runtime.contracts.parsing import TOO_DEEP, parse
 from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, Unfit, read_double
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
@@ -27,27 +26,12 @@ from toolcell_runtime.contracts.shapes import (
 from toolcell_runtime.contracts.violations import MAX_VIOLATIONS, Path, describe, nearest, quote
 from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
 
-TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _MAX_LISTED = 30
 
 
 class Abandoned(Exception):
     """There is no use in reading on. The message says why."""
-
-
-def parse(data: bytes, *, has_secrets: bool) -> Any:
-    try:
-        return jiter.from_json(
-            data, allow_inf_nan=False, catch_duplicate_keys=True, float_mode="decimal"
-        )
-    except (ValueError, ArithmeticError) as error:
-        problem = str(error)
-    if problem.startswith("recursion limit"):
-        raise Unfit(TOO_DEEP)
-    if "duplicate key" in problem and (has_secrets or len(problem) > 150):
-        problem = "duplicate key at line" + problem.rpartition(" at line")[2]
-    raise Unfit(f"is not valid JSON: {problem}")
 
 
 class Decoder:

@@ -1,0 +1,42 @@
+"""Parses JSON text with no duplicate key lost and no number rounded."""
+
+import io
+import re
+from itertools import islice
+from typing import Any
+
+import jiter
+
+from toolcell_runtime.contracts.scalars import Unfit
+from toolcell_runtime.contracts.shapes import MAX_DEPTH
+
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_HINTS = {
+    (b"NaN", b"Infinity"): "JSON has no NaN or Infinity",
+    (b"```",): "leave out the Markdown fence",
+    (b"//", b"/*", b"#"): "JSON has no comments",
+    (b"'",): "strings take double quotes",
+    (b"True", b"False", b"None"): "write true, false or null",
+}
+
+
+def parse(data: bytes, *, has_secrets: bool) -> Any:
+    try:
+        return jiter.from_json(
+            data, allow_inf_nan=False, catch_duplicate_keys=True, float_mode="decimal"
+        )
+    except (ValueError, ArithmeticError) as error:
+        problem = str(error)
+    if problem.startswith("recursion limit"):
+        raise Unfit(TOO_DEEP)
+    if "duplicate key" in problem and (has_secrets or len(problem) > 150):
+        problem = "duplicate key at line" + problem.rpartition(" at line")[2]
+    raise Unfit(f"is not valid JSON: {problem}{_hint(data, problem)}")
+
+
+def _hint(data: bytes, problem: str) -> str:
+    """Names the usual slips. The text itself is never quoted, since it may be a secret."""
+    if not (place := re.search(r"line ([1-9]\d*) column ([1-9]\d*)$", problem)):
+        return ""
+    rest = next(islice(io.BytesIO(data), int(place[1]) - 1, None), b"")[int(place[2]) - 1 :]
+    return next((f"; {hint}" for starts, hint in _HINTS.items() if rest.startswith(starts)), "")
