@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import click
 
 from toolcell_cli import output
@@ -6,8 +8,16 @@ from toolcell_cli import output
 @click.command()
 @click.argument("tools", nargs=-1)
 @click.option("--refresh", is_flag=True, help="Build everything anew, from the newest packages.")
+@click.option("--push", metavar="REPOSITORY", help="Push the images, and write [images] lock.")
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the images to an archive, and write [images] lock.",
+)
 @output.json_option
-def command(tools: tuple[str, ...], refresh: bool, as_json: bool) -> None:
+def command(
+    tools: tuple[str, ...], refresh: bool, push: str | None, save: Path | None, as_json: bool
+) -> None:
     """Build the images of the tools that would be served, or of TOOLS.
 
     What has not changed is skipped. A runtime that is serving picks up the result.
@@ -18,6 +28,8 @@ def command(tools: tuple[str, ...], refresh: bool, as_json: bool) -> None:
     from toolcell_runtime import config as runtime_config
     from toolcell_runtime.errors import SetupError
 
+    if sum(map(bool, (tools, push, save))) > 1:
+        raise click.UsageError("Give one of TOOLS, --push and --save: a lock lists every tool.")
     config = runtime_config.load(configuration.find())
     home = toolcell.home()
     loaded = catalog.load_contracts(config, home)
@@ -41,6 +53,9 @@ def command(tools: tuple[str, ...], refresh: bool, as_json: bool) -> None:
             problems[name] = str(program)
         else:
             built[name] = program.image
+    if (push or save) and not problems:
+        with output.progress("Publishing") as update:
+            images.publish(contracts, config.images, update, repository=push, archive=save)
     if as_json:
         output.print_json({"images": built, "problems": problems})
     else:

@@ -2,5 +2,6 @@
 
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.programs import Program, build, resolve, watched_files
+from toolcell_runtime.images.publishing import publish
 
-__all__ = ["ImagesConfig", "Program", "build", "resolve", "watched_files"]
+__all__ = ["ImagesConfig", "Program", "build", "publish", "resolve", "watched_files"]

@@ -78,7 +78,8 @@ def ignoring(text: str) -> Callable[[str], bool]:
     matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
     kept = [pattern.cleaned_pattern for pattern in matcher.patterns if pattern.exclusion]
     return lambda path: (
-        bool(matcher.matches(Path(path))) and not any(name.startswith(path + "/") for name in kept)
+        bool(matcher.matches(path))  # type: ignore[arg-type]
+        and not any(name.startswith(path + "/") for name in kept)
     )
 
 

@@ -71,7 +71,7 @@ def build_image(workshop: Workshop, recipe: Recipe, *, network: bool = False) ->
     tag = tag_of(recipe, workshop.config)
     if recipe == BASE:
         return Built.of(workshop.once(tag, lambda: _base(workshop, tag)))
-    source = _source(workshop, recipe, network)
+    source = source_image(workshop, recipe, network)
     return Built.of(
         workshop.once(
             tag,
@@ -91,7 +91,7 @@ def _root_python(workshop: Workshop) -> tuple[Image, Interpreter]:
 def _base(workshop: Workshop, tag: str) -> None:
     root, python = _root_python(workshop)
     start = Built(
-        entrypoint=(python.path, *BOOT), launcher="/bin/busybox", environment=root.environment
+        entrypoint=(python.path, *BOOT), launcher="/opt/launcher", environment=root.environment
     )
     instructions = dockerfile("guest").format(
         parent=root.id, compile=python.compile_step("/opt/toolcell")
@@ -100,7 +100,7 @@ def _base(workshop: Workshop, tag: str) -> None:
     workshop.build(tag, instructions, context, labels={_START: start.model_dump_json()})
 
 
-def _source(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
+def source_image(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
     """The author's part, under a tag of its own so that a new Toolcell need not make it again."""
     if recipe.image:
         return workshop.obtain(recipe.image)
@@ -150,7 +150,7 @@ def _tool(workshop: Workshop, tag: str, source: Image, private_python: bool) -> 
         supervisor = f"COPY --from={_lender(workshop, base).id} /opt/toolcell/ /opt/toolcell/"
     start = Built(
         entrypoint=(*interpreter, *BOOT),
-        launcher=f"/busybox-{secrets.token_hex(8)}",
+        launcher=f"/.launcher-{secrets.token_hex(8)}",
         environment=source.environment,
     )
     instructions = dockerfile("tool").format(

@@ -3,8 +3,7 @@
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -14,8 +13,9 @@ from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.folder import fingerprint
 from toolcell_runtime.images.layers import Built, build_image, tag_of
+from toolcell_runtime.images.lock import REMEDY, read_lock
 from toolcell_runtime.images.recipe import BASE, Recipe, read_bundle, read_recipe
-from toolcell_runtime.images.workshop import Workshop
+from toolcell_runtime.images.workshop import open_workshop
 
 _STAMP = "images.built"
 
@@ -32,7 +32,7 @@ class Program:
     command: tuple[str, ...]
     environment: tuple[tuple[str, str], ...]
     launcher: str = ""
-    """A static shell in the image that its author cannot have replaced."""
+    """The folder, with a static shell in it, the author cannot have touched."""
     base_image: str = ""
     """The image in which no author had a hand."""
 
@@ -63,13 +63,16 @@ async def resolve(
         progress(step)
 
     def look() -> Programs:
-        with _workshop(config, report) as workshop:
+        if config.lock:
+            return _from_lock(contracts, config, home, config.lock)
+        with open_workshop(config, report) as workshop:
             base = build_image(workshop, BASE)
 
             @functools.cache
-            def find(recipe: Recipe) -> Built | None:
-                image = workshop.find(tag_of(recipe, config))
-                return Built.of(image) if image else None
+            def find(recipe: Recipe) -> Built:
+                if image := workshop.find(tag_of(recipe, config)):
+                    return Built.of(image)
+                raise SetupError("Its image is missing or out of date. Run `toolcell build`.")
 
             return _programs(contracts, home, base, lambda _, recipe: find(recipe))
 
@@ -89,7 +92,7 @@ def build(
     refresh: bool = False,
 ) -> Programs:
     """Builds what is missing or stale. `networked` names the tools whose build has a network."""
-    with _workshop(config, progress, refresh) as workshop:
+    with open_workshop(config, progress, refresh=refresh) as workshop:
         base = build_image(workshop, BASE)
 
         def make(name: str, recipe: Recipe) -> Built:
@@ -103,27 +106,29 @@ def build(
     return programs
 
 
-def watched_files(home: Path) -> list[Path]:
+def watched_files(home: Path, config: ImagesConfig | None = None) -> list[Path]:
     """When one of these changes, `resolve` may have a new answer."""
-    return [home / _STAMP]
+    return [config.lock if config and config.lock else home / _STAMP]
 
 
-@contextmanager
-def _workshop(
-    config: ImagesConfig, progress: Callable[[str], None], refresh: bool = False
-) -> Iterator[Workshop]:
-    # The sandbox package imports this one.
-    from toolcell_runtime.sandbox.docker import connect
+def _from_lock(
+    contracts: Sequence[Authored], config: ImagesConfig, home: Path, path: Path
+) -> Programs:
+    listed = read_lock(path)
 
-    with connect() as engine:
-        yield Workshop(engine, config, progress, refresh=refresh)
+    def find(recipe: Recipe) -> Built:
+        if built := listed.get(tag_of(recipe, config)):
+            return built
+        raise SetupError(f"{path} has no image for this release and these files. {REMEDY}")
+
+    return _programs(contracts, home, find(BASE), lambda _, recipe: find(recipe))
 
 
 def _programs(
     contracts: Sequence[Authored],
     home: Path,
     base: Built,
-    image_for: Callable[[str, Recipe], Built | None],
+    image_for: Callable[[str, Recipe], Built],
 ) -> Programs:
     state = home.resolve()
     bundle_of = functools.cache(read_bundle)
@@ -138,8 +143,6 @@ def _programs(
         recipe = read_recipe(folder, options)
         bundle = b"" if recipe.private_python else bundle_of(folder)
         built = base if recipe == BASE else image_for(contract.name, recipe)
-        if built is None:
-            raise SetupError("Its image is missing or out of date. Run `toolcell build`.")
         return Program(
             image=built.image,
             entrypoint=built.entrypoint,

@@ -8,6 +8,7 @@ from pathlib import Path
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import dockerfiles, requirements
+from toolcell_runtime.images.config import DATA_TOOL, SOURCES
 from toolcell_runtime.images.folder import File, fingerprint, is_litter, pack, read_folder
 from toolcell_runtime.limits import MIB
 
@@ -81,7 +82,7 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
     return Recipe((), instructions, context, digest, private_python=private_python)
 
 
-def read_code(folder: Path) -> dict[str, File]:
+def _read_code(folder: Path) -> dict[str, File]:
     return read_folder(
         folder,
         max_bytes=MAX_BUNDLE_BYTES,
@@ -93,4 +94,7 @@ def read_code(folder: Path) -> dict[str, File]:
 
 
 def read_bundle(folder: Path) -> bytes:
-    return pack(read_code(folder))
+    files = _read_code(folder)
+    if folder.name == DATA_TOOL.name and folder.samefile(DATA_TOOL):
+        files |= _read_code(SOURCES / "tools/run_python")
+    return pack(files)

@@ -14,7 +14,9 @@ MAX_LINE = 1000
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _HASH = re.compile(r"\s--hash[= ](sha(?:256|384|512):[0-9a-fA-F]{64,128})(?!\S)")
 # pip takes a name that ends like this for a file, and builds it.
-_ARCHIVE = re.compile(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.(gz|bz2|xz|lz|lzma))$", re.IGNORECASE)
+_ARCHIVE = re.compile(
+    r"\.(whl|zip|tar|tgz|tbz|txz|tlz|tar\.(gz|bz2|xz|lz|lzma))(?![\w.-])", re.IGNORECASE
+)
 
 
 def parse(text: str, path: Path) -> tuple[str, ...]:

@@ -2,6 +2,8 @@
 
 import fcntl
 import io
+import math
+import re
 import threading
 import time
 from collections import deque
@@ -22,6 +24,7 @@ from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.folder import File, pack
 from toolcell_runtime.limits import MIB
+from toolcell_runtime.sandbox.docker import connect
 
 REGISTRY_SECONDS = 5
 PROBE_SECONDS = 120
@@ -49,6 +52,14 @@ def _reported(what: str) -> Iterator[None]:
         raise SetupError(f"Cannot {what}: {error.explanation}") from error
     except (DockerException, requests.RequestException) as error:
         raise SetupError(f"Cannot {what}: the Docker engine failed ({error}).") from error
+
+
+@contextmanager
+def open_workshop(
+    config: ImagesConfig, progress: Callable[[str], None], *, refresh: bool = False
+) -> Iterator["Workshop"]:
+    with connect(timeout=math.ceil(config.build_seconds)) as engine:
+        yield Workshop(engine, config, progress, refresh=refresh)
 
 
 class Workshop:
@@ -158,6 +169,33 @@ class Workshop:
         with _reported(f"import {tag}"):
             self.engine.import_image(str(archive), repository=repository, tag=version)
 
+    def push(self, tag: str, repository: str) -> str:
+        """Returns the image's name there, by digest."""
+        version = tag.removeprefix("toolcell/").replace(":", "-")
+        with _reported(f"push to {repository}"):
+            self.engine.tag(tag, repository, version)
+            try:
+                events = self.engine.push(repository, version, stream=True, decode=True)
+                said = "\n".join(self._follow(f"push to {repository}", events))
+            finally:
+                self.engine.remove_image(f"{repository}:{version}")
+        if found := re.search(r"digest: (sha256:\w+)", said):
+            return f"{repository}@{found[1]}"
+        raise SetupError(f"{repository} gave no digest for {version}.")
+
+    def save(self, tags: Sequence[str], archive: Path) -> None:
+        self.progress(f"Writing {archive}")
+        # The docker package saves one image at a time, which would repeat the shared layers.
+        url = f"{self.engine.base_url}/v{self.engine.api_version}/images/get"
+        with _reported("save the images"):
+            response = self.engine.get(url, params={"names": tags}, stream=True)
+            response.raise_for_status()
+            try:
+                with archive.open("wb") as file:
+                    file.writelines(response.iter_content(MIB))
+            except OSError as error:
+                raise SetupError(f"Cannot write {archive}: {error}") from error
+
     def build(
         self,
         tag: str,
@@ -166,6 +204,7 @@ class Workshop:
         *,
         labels: Mapping[str, str] = {},
         network: bool = False,
+        target: str | None = None,
     ) -> None:
         memory = self.config.build_memory_mib * MIB
         archive = pack({**context, "Dockerfile": File(instructions.encode())})
@@ -174,6 +213,7 @@ class Workshop:
                 fileobj=io.BytesIO(archive),
                 custom_context=True,
                 tag=tag,
+                target=target,
                 labels=dict(labels),
                 network_mode=None if network else "none",
                 container_limits={"memory": memory, "memswap": memory},
@@ -181,13 +221,14 @@ class Workshop:
                 forcerm=True,
                 rm=True,
                 decode=True,
-                timeout=int(self.config.build_seconds) + 1,
+                timeout=math.ceil(self.config.build_seconds),
                 # The operator's proxy settings can hold a password.
                 use_config_proxy=network,
             )
             self._follow("build the image", events)
 
-    def _follow(self, what: str, events: Iterator[dict[str, Any]]) -> None:
+    def _follow(self, what: str, events: Iterator[dict[str, Any]]) -> Sequence[str]:
+        """Reports each line as progress, and returns the last few."""
         deadline = time.monotonic() + self.config.build_seconds
         recent: deque[str] = deque(maxlen=15)
         for event in events:
@@ -197,8 +238,10 @@ class Workshop:
                 raise SetupError(f"Cannot {what} within [images] build_seconds.")
             for line in (event.get("stream") or event.get("status") or "").splitlines():
                 if line.strip() and not line.startswith((" --->", "Removing intermediate")):
+                    if line[:300] not in recent:
+                        self.progress(line[:100])
                     recent.append(line[:300])
-                    self.progress(line[:100])
+        return recent
 
     def ask(self, image: Image, command: Sequence[str]) -> bytes | None:
         """What a command prints in an image, or None if it is not there or fails."""

@@ -4,4 +4,4 @@ FROM scratch
 COPY --from={source} / /
 {supervisor}
 # A pod starts through this. Its name is random, so the author can have put no link in its way.
-COPY --from={base} /bin/busybox {launcher}
+COPY --from={base} /opt/launcher/ {launcher}/

@@ -1,0 +1,41 @@
+"""The list of published images, for a runtime that has no Docker engine to ask."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.layers import Built
+
+REMEDY = "Run `toolcell build --push REPOSITORY`, and deploy the lock file that it writes."
+
+
+class _Lock(BaseModel):
+    version: Literal[1]
+    images: dict[str, Built]
+    """By local tag, which is a hash of what went into the image."""
+
+
+def read_lock(path: Path) -> dict[str, Built]:
+    try:
+        return _Lock.model_validate_json(path.read_bytes()).images
+    except OSError as error:
+        raise SetupError(
+            f"Cannot read [images] lock, {path}: {error.strerror}. {REMEDY}"
+        ) from error
+    except ValidationError as error:
+        raise SetupError(
+            f"{path} is not an image lock that this release reads. {REMEDY}"
+        ) from error
+
+
+def write_lock(path: Path, images: Mapping[str, Built]) -> None:
+    text = _Lock(version=1, images=dict(sorted(images.items()))).model_dump_json(indent=2)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_text(text + "\n", encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
