@@ -1,6 +1,7 @@
 """A pool's whole life: check the engine, sweep up after the dead, and leave nothing behind."""
 
 import asyncio
+import importlib.util
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
 
+from toolcell_runtime.errors import SetupError
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engine import Engine, EngineError
 from toolcell_runtime.sandbox.pool import Pool
@@ -59,6 +61,12 @@ async def open_pool(
 async def _open_engine(
     config: SandboxConfig, protected: Callable[[], Iterable[Path]], store_id: str, instance_id: str
 ) -> Engine:
+    if config.engine == "kubernetes":
+        if not importlib.util.find_spec("kubernetes_asyncio"):
+            raise SetupError("The Kubernetes engine needs `pip install 'toolcell[kubernetes]'`.")
+        from toolcell_runtime.sandbox.kubernetes.engine import KubernetesEngine
+
+        return await KubernetesEngine.open(config, store_id=store_id, instance_id=instance_id)
     from toolcell_runtime.sandbox.docker.engine import open_engine
 
     return await open_engine(config, protected, store_id, instance_id)

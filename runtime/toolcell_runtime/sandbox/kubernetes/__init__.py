@@ -1,0 +1,1 @@
+"""The Kubernetes engine. Only `config` may be imported without the `kubernetes` extra."""
