@@ -1,0 +1,60 @@
+"""Builds toolcell-runtime and toolcell-orchestrator from this checkout, at the locked versions.
+
+They stand on the sandboxes' root image and get their wheels from the host, so like a sandbox image
+they build where no container registry answers.
+"""
+
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import click
+
+from toolcell import configuration
+from toolcell_cli import output
+from toolcell_runtime import config as runtime_config
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.folder import File, fingerprint
+from toolcell_runtime.images.layers import source_image
+from toolcell_runtime.images.recipe import Recipe
+from toolcell_runtime.images.workshop import open_workshop
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def own_wheel() -> dict[str, File]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", str(ROOT)]
+        subprocess.run([sys.executable, "-m", *command], check=True)
+        return {f"wheels/{path.name}": File(path.read_bytes()) for path in Path(folder).iterdir()}
+
+
+def dependencies() -> Recipe:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [name for names in project["optional-dependencies"].values() for name in names]
+    lock = ROOT / "requirements.lock"
+    # With the lock's hash in it, the recipe changes when the lock does.
+    constraints = f"--constraint {lock.as_uri()} # {fingerprint(lock.read_bytes())}"
+    return Recipe(requirements=(constraints, *project["dependencies"], *extras))
+
+
+@click.command(help=__doc__)
+@click.option("--tag", default="latest", show_default=True)
+def main(tag: str) -> None:
+    try:
+        config = runtime_config.load(configuration.find()).images
+        with output.progress("Building") as update, open_workshop(config, update) as workshop:
+            parent = source_image(workshop, dependencies(), network=False)
+            context = own_wheel()
+            text = (ROOT / "deploy/Dockerfile").read_text().format(parent=parent.id)
+            for target in ("runtime", "orchestrator"):
+                workshop.build(f"toolcell-{target}:{tag}", text, context, target=target)
+                click.echo(f"toolcell-{target}:{tag}")
+    except SetupError as error:
+        raise click.ClickException(output.plain(str(error))) from error
+
+
+if __name__ == "__main__":
+    main()
