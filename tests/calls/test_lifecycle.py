@@ -109,7 +109,7 @@ url = "sqlite:///{folder}/shared.db"
 [[rules]]
 name = "careful"
 tools = ["run_python"]
-when = 'arguments.code.contains("careful")'
+when = 'args.code.contains("careful")'
 effect = "require_approval"
 """
     with serving(folder / "a", config) as one, serving(folder / "b", config) as other:
