@@ -4,9 +4,13 @@ RIGS ?= ../shared/rigs
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 TOOLS := $(dir $(wildcard sandbox_images/toolcell_images/*/*/*.proto))
+# The real servers that the tests run against.
+TEST_PACKAGES := chromium curl docker-registry gcc libc6-dev mmdebstrap postgresql prometheus runsc
+GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev \
+	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
 .PHONY: run install test test-interop test-model test-cluster conformance soak bench lint stubs \
-	lock wheel deploy-images docker
+	lock wheel deploy-images docker prerequisites
 
 run: install
 	@$(BIN)/python examples/first_run.py
@@ -29,23 +33,31 @@ docker:
 	@$(BIN)/python -m compileall -q cli client orchestrator runtime sandbox_images/toolcell_images/guest
 	@touch $@
 
-test: install
+test: prerequisites install
 	$(PYTEST) --numprocesses 2 --dist loadfile
 
+prerequisites:
+	@tests/prerequisites.sh $(TEST_PACKAGES)
+
+# grpcurl is not in Debian.
 test-interop: install
-	$(PYTEST) -m interop
+	@tests/prerequisites.sh $(GO_PACKAGES)
+	@command -v grpcurl >/dev/null || [ -d .cache/grpcurl ] || \
+		micromamba create -qy -p $(abspath .cache/grpcurl) -c conda-forge grpcurl >/dev/null
+	PATH="$$PATH:$(abspath .cache/grpcurl/bin)" $(PYTEST) -m interop
 
 test-model: install
 	RIGS=$(abspath $(RIGS)) $(PYTEST) -m model
 
-test-cluster: install
+test-cluster: prerequisites install
+	@tests/prerequisites.sh docker-compose iproute2 socat
 	RIGS=$(abspath $(RIGS)) $(PYTEST) -m 'not conformance and not model and not interop' \
 		tests/sandbox tests/store tests/deploy
 
 conformance: install
 	CORPORA=$(abspath $(CORPORA)) $(PYTEST) -m conformance
 
-soak: install
+soak: prerequisites install
 	$(BIN)/python -m tests.soak
 
 bench: install

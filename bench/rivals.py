@@ -13,11 +13,7 @@ from toolcell_runtime.sandbox.docker import connect
 ROOT = Path(__file__).parents[1]
 
 # Toolcell's default limits, as a careful user would type them.
-HARDENED = (
-    "--rm --network none --read-only --cap-drop ALL --security-opt no-new-privileges "
-    "--user 65534:65534 --log-driver none --memory 512m --memory-swap 512m --cpus 1 "
-    "--pids-limit 128 --tmpfs /tmp:size=256m"
-).split()
+HARDENED = ["--rm", "--network", "none", "--read-only", "--cap-drop", "ALL", "--security-opt", "no-new-privileges", "--user", "65534:65534", "--log-driver", "none", "--memory", "512m", "--memory-swap", "512m", "--cpus", "1", "--pids-limit", "128", "--tmpfs", "/tmp:size=256m"]
 
 # The same image, with what each peer needs to be at its fastest.
 PEER_IMAGE = """

@@ -5,20 +5,18 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 
 from toolcell.v1 import record_pb2
 from toolcell_runtime import contracts, images
 from toolcell_runtime.config import Config
 from toolcell_runtime.contracts import Contract, Loaded
+from toolcell_runtime.contracts.loading import BUILT_IN, is_ours
 from toolcell_runtime.egress import Egress, Plan
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import Program
 from toolcell_runtime.policy import Grant, granted, wanted
 from toolcell_runtime.sandbox import Spec, check_folder
-
-BUILT_IN = Path(str(resources.files("toolcell_images")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +69,11 @@ class Catalog:
 
 
 def is_built_in(contract: Contract) -> bool:
-    return contract.folder.resolve().is_relative_to(BUILT_IN.resolve())
+    return is_ours(contract.folder)
 
 
 def load_contracts(config: Config, home: Path) -> Loaded:
-    folders = [BUILT_IN / "tools", *config.images.optional_tools(), *config.tool_folders]
+    folders = [BUILT_IN, *config.images.optional_tools(), *config.tool_folders]
     loaded = contracts.load(folders, home / "cache")
     kept = [each for each in loaded.contracts if wanted(each, config, built_in=is_built_in(each))]
     return Loaded(kept, loaded.problems)

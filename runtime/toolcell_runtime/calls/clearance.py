@@ -24,6 +24,8 @@ def authorise(flight: Flight, catalog: Catalog) -> Tool:
     name, caller, intent = flight.request.tool, flight.caller, flight.intent
     tool = catalog.tools.get(name)
     if not tool or not caller.may_call(name):
+        if flight.approval:
+            raise NotRun(call_pb2.OUTCOME_DENIED, f"{name} is no longer served to this caller.")
         theirs = [each for each in catalog.tools if caller.may_call(each)]
         if name in catalog.problems and caller.may_call(name):
             hint = "It is set up but not served: `toolcell status` shows an operator why."

@@ -6,12 +6,12 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
-from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_reflection.v1alpha import reflection_pb2
 
 from toolcell.v1 import access_pb2
 from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.contracts import Contract
+from toolcell_runtime.contracts.standard import generated_file
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.server.mounting import Door
 
@@ -75,7 +75,7 @@ class _View:
 
     def _add(self, file: FileDescriptor) -> None:
         if file.name not in self._files:
-            self._files[file.name] = FileDescriptorProto.FromString(file.serialized_pb)
+            self._files[file.name] = generated_file(file)
             for dependency in file.dependencies:
                 self._add(dependency)
 
