@@ -69,6 +69,9 @@ def test_an_export_verifies_on_another_machine_with_the_public_key_alone(rt, tmp
     assert "Intact" in succeed(auditor, "verify", "eve.jsonl", "--filtered", *options)
     withheld = auditor.cli("audit", "verify", "eve.jsonl", *options)
     assert withheld.returncode == 1 and "2 entries are withheld" in withheld.stdout
+    (tmp_path / "kept.jsonl").write_text("")
+    emptied = auditor.cli("audit", "verify", "all.jsonl", *options[:-1])
+    assert emptied.returncode == 1 and "hold none" in emptied.stdout
 
 
 def test_a_live_backup_verifies_and_serves_until_it_is_edited(rt, tmp_path):

@@ -1,8 +1,11 @@
 import asyncio
 import os
 import shutil
+import subprocess
+import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import grpc
 import pytest
@@ -168,3 +171,32 @@ async def test_the_store_carries_on_after_postgres_crashes(postgres_site, server
         server.start()
         await run(store)  # A restart while it was idle costs no call.
     assert not postgres_site.verify().problems
+
+
+_BUSY_WRITER = """if True:
+    import asyncio, pathlib, sys
+    from tests.store.calls import Site, run
+    async def caller(store):
+        while True:
+            print((await run(store)).call_id, flush=True)
+    async def main():
+        async with Site(pathlib.Path(sys.argv[1]), sys.argv[2]).open() as store:
+            await asyncio.gather(*(caller(store) for _ in range(8)))
+    asyncio.run(main())
+"""
+
+
+async def test_killing_a_busy_writer_loses_no_confirmed_call(site):
+    command = [sys.executable, "-c", _BUSY_WRITER, site.home, site.url]
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as process:
+        confirmed = [process.stdout.readline().strip() for _ in range(100)]
+        process.kill()
+        confirmed += process.stdout.read().split()
+    site.sql("UPDATE instances SET expires = 0")
+    async with site.open() as store:
+        assert await store.ledger.list_open(pending=False) == []
+        outcomes = {(await store.ledger.get(call_id)).call.outcome for call_id in confirmed}
+        assert outcomes == {call_pb2.OUTCOME_OK}
+    report = site.verify()
+    assert (report.problems, report.uncovered) == ([], [])

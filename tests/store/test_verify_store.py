@@ -1,14 +1,18 @@
 """Each test changes a store as someone with access to its database could."""
 
+import asyncio
 import json
+import tracemalloc
+from functools import partial
 from hashlib import sha256
 
 import pytest
 
-from tests.store.calls import first_problem, pending, run
+from tests.store.calls import exported, first_problem, pending, run
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
 from toolcell_runtime.store import keys
 from toolcell_runtime.store.chain import entry_id, link
+from toolcell_runtime.store.sources import verify_export
 from toolcell_runtime.store.verification import Uncovered
 
 # The first chain: two key events, then an intent and an outcome for each of six calls.
@@ -155,3 +159,23 @@ def test_checkpoints_from_after_a_copy_was_made_can_be_left_out(site, chain):
     first = json.loads(site.outside.read_text().splitlines()[0])["time"]
     assert not site.verify(as_of=first).problems
     assert site.verify(as_of=first + 3600).problems
+
+
+async def test_memory_does_not_grow_with_the_ledger(sqlite_site, tmp_path):
+    def peak(verify):
+        tracemalloc.start()
+        try:
+            assert not verify().problems
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peaks = []
+    for calls in (400, 1600):
+        async with sqlite_site.open() as store:
+            await asyncio.gather(*(run(store) for _ in range(calls)))
+            path = await exported(store, tmp_path / "export.jsonl")
+        from_file = partial(verify_export, path, sqlite_site.public_keys)
+        peaks.append((peak(sqlite_site.verify), peak(from_file)))
+    # Holding even one hash for each further entry would take more than this.
+    assert all(large - small < 150_000 for small, large in zip(*peaks, strict=True)), peaks

@@ -64,6 +64,8 @@ def verify(
                 )
         else:
             report = _verify_store(source, public_key, checkpoints, wanted, seconds)
+    if checkpoints and not report.covered and not report.problems:
+        report.add("the files of --checkpoints hold none, or none from before --as-of")
     if require_covered:
         for gap in report.uncovered:
             report.add("no outside checkpoint covers it", gap.chain, gap.first)
