@@ -103,7 +103,7 @@ def _messages(body):
         yield "the first message is not the user's"
     for position, message in enumerate(body["messages"]):
         content = blocks(message)
-        answered = [block.get("tool_use_id") for block in content]
+        answered = [b["type"] == "tool_result" and b["tool_use_id"] for b in content]
         if answered[: len(due)] != due or any(answered[len(due) :]):
             yield f"the results of {due} do not open the next message"
         due = []

@@ -262,7 +262,7 @@ def _responses(say, request):
     if say.thinking:
         items.append({"type": "reasoning", "summary": [], "encrypted_content": "sealed"})
     if say.text:
-        content = [{"type": "output_text", "text": say.text, "annotations": []}]
+        content = [{"type": "output_text", "text": say.text, "annotations": [], "logprobs": []}]
         items.append(
             {"type": "message", "role": "assistant", "status": "completed", "content": content}
         )

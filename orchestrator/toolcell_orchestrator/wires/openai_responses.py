@@ -69,6 +69,8 @@ class OpenAIResponses(Wire):
         orphaned = False
         for item in native:
             item = {key: value for key, value in item.items() if value is not None}
+            if item["type"] == "message":
+                item["content"] = [_as_input(part) for part in item["content"]]
             if item["type"] == "reasoning":
                 # With nothing but an id, it names an item that the provider was told not to keep.
                 whole = item.get("encrypted_content") or item.get("content")
@@ -129,6 +131,13 @@ class OpenAIResponses(Wire):
             ),
             native=items,
         )
+
+
+def _as_input(part: Json) -> Json:
+    """The schema requires two lists that older and compatible servers leave out."""
+    if part["type"] != "output_text":
+        return part
+    return part | {key: part.get(key) or [] for key in ("annotations", "logprobs")}
 
 
 def _of_type(items: list[Json], kind: str) -> list[Json]:
