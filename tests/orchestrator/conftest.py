@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import httpx2
 import pytest
 
+from tests.harness import serving
 from tests.orchestrator.scripted import APIS, ScriptedModel
+from toolcell_orchestrator import AsyncAgent
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +34,44 @@ async def http():
 @pytest.fixture(params=APIS)
 def api(request):
     return request.param
+
+
+@pytest.fixture(scope="package")
+def shop(tmp_path_factory):
+    """A runtime with one more tool, in which any sum with 777 needs approval and 666 is denied."""
+    config = f"""
+        tool_folders = ["{Path(__file__).with_name("tools")}"]
+
+        [[rules]]
+        name = "lucky"
+        tools = ["calculate"]
+        when = 'arguments.expression.contains("777")'
+        effect = "require_approval"
+
+        [[rules]]
+        name = "unlucky"
+        tools = ["calculate"]
+        when = 'arguments.expression.contains("666")'
+        effect = "deny"
+        reason = "Not that number."
+    """
+    with serving(tmp_path_factory.mktemp("shop"), config) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+async def client(shop):
+    async with shop.async_client() as opened:
+        yield opened
+
+
+@pytest.fixture
+def agent(server, client, http):
+    """Makes agents on the scripted model, which must end up having refused nothing."""
+
+    def make(api="openai", **settings):
+        settings.setdefault("base_url", server.url)
+        return AsyncAgent(f"{api}:scripted", client=client, http_client=http, **settings)
+
+    yield make
+    assert not server.refusals

@@ -84,7 +84,8 @@ def _chat(events):
 
 
 def _responses(events):
-    items = events[-1].get("response", events[-1])["output"]
+    done = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+    items = done or events[-1]["output"]
     return [
         [i["call_id"], i["name"], i["arguments"]] for i in items if i["type"] == "function_call"
     ]

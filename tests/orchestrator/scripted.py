@@ -181,7 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
             case Verbatim():
                 self._send(step.status, step.body)
             case Say():
-                body, opening, rest, closing = _FORMATS[api](step, request)
+                body, opening, rest, closing = FORMATS[api](step, request)
                 if not request.body.get("stream"):
                     return self._send(200, body)
                 if step.broken:
@@ -350,7 +350,7 @@ def _messages(say, request):
     return body, *_split(events, '"tool_use"'), closing
 
 
-_FORMATS = {"openai-chat": _chat, "openai": _responses, "anthropic": _messages}
+FORMATS = {"openai-chat": _chat, "openai": _responses, "anthropic": _messages}
 
 
 def counting(turns):

@@ -181,9 +181,9 @@ class _Events(Assembler):
             case "content_block_start":
                 block = self._blocks[event["index"]] = dict(event["content_block"])
                 if block["type"] == "tool_use":
-                    self.listener.tool_named(block.get("name") or "")
-                elif block["type"] == "text" and block.get("text"):
-                    self.listener.text(block["text"])
+                    self._name(block.get("name"))
+                elif block["type"] == "text":
+                    self._say(block.get("text"))
             case "content_block_delta":
                 self._add(event["index"], dict(event["delta"]))
             case "message_delta":
@@ -204,7 +204,7 @@ class _Events(Assembler):
             else:
                 block[key] = value
         if kind == "text_delta":
-            self.listener.text(delta["text"])
+            self._say(delta["text"])
 
     def body(self) -> Json | None:
         if not self._message["stop_reason"]:

@@ -28,7 +28,15 @@ class Assembler(ABC):
     """
 
     def __init__(self, listener: Listener) -> None:
-        self.listener = listener
+        self._listener = listener
+
+    def _say(self, text: object) -> None:
+        if text and isinstance(text, str):
+            self._listener.text(text)
+
+    def _name(self, tool: object) -> None:
+        if isinstance(tool, str):
+            self._listener.tool_named(tool)
 
     @abstractmethod
     def feed(self, event: Json) -> None: ...

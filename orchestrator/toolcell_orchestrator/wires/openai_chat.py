@@ -231,8 +231,7 @@ class _Chunks(Assembler):
             for fragment in delta.pop("tool_calls", None) or ():
                 self._add(dict(fragment))
             _merge(self._message, delta)
-            if text := _text(delta.get("content")):
-                self.listener.text(text)
+            self._say(_text(delta.get("content")))
 
     def _add(self, fragment: Json) -> None:
         index, piece = fragment.pop("index", None), fragment.pop("function", None) or {}
@@ -247,7 +246,7 @@ class _Chunks(Assembler):
             call["function"]["arguments"].append(arguments)
         if name and not call["function"]["name"]:
             call["function"]["name"] = name
-            self.listener.tool_named(name)
+            self._name(name)
 
     def body(self) -> Json | None:
         if not self._finish_reason:

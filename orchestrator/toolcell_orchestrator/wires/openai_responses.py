@@ -169,9 +169,9 @@ class _Events(Assembler):
     def feed(self, event: Json) -> None:
         match event.get("type"):
             case "response.output_text.delta":
-                self.listener.text(event["delta"])
+                self._say(event["delta"])
             case "response.output_item.added" if event["item"]["type"] == "function_call":
-                self.listener.tool_named(event["item"].get("name") or "")
+                self._name(event["item"].get("name"))
             case "response.output_item.done":
                 self._done.append((event.get("output_index") or 0, event["item"]))
             case "response.completed" | "response.incomplete" | "response.failed":

@@ -99,7 +99,8 @@ def read_step(written: str) -> tuple[str, list[ToolCall]]:
         return written[answer.end() :].strip(), []
     given = _INPUT.search(rest)
     arguments = re.sub(r"^`+(json)?\s*", "", rest[given.end() :].strip()) if given else ""
-    # What is not JSON stays as it is, and is reported to the model like any malformed call.
+    # What is not an object stays as it is, and is reported to the model like any malformed call.
     with suppress(ValueError, RecursionError):
-        arguments = arguments[: json.JSONDecoder().raw_decode(arguments)[1]]
+        value, end = json.JSONDecoder().raw_decode(arguments)
+        arguments = arguments[:end] if isinstance(value, dict) else arguments
     return thought, [ToolCall("", name, arguments)]

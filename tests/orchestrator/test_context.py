@@ -1,0 +1,229 @@
+"""Stored conversations, long ones, large results, images and workspaces."""
+
+import json
+import re
+import subprocess
+import uuid
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.harness import TOOLCELL, eventually
+from tests.orchestrator.scripted import Fail, Say, call
+from toolcell.v1 import audit_pb2, audit_pb2_grpc, conversations_pb2, conversations_pb2_grpc
+from toolcell_orchestrator import Compacted, Conversation, ConversationError, StopReason
+from toolcell_orchestrator.messages import to_json
+from toolcell_orchestrator.shortening import shorten
+
+PROSE = "The parcel left the depot on time and nothing was wrong with it. " * 6
+
+
+def is_summary(request):
+    return request.system.startswith("Summarise")
+
+
+def python(code):
+    return call("run_python", code=code)
+
+
+async def test_200_turns_stay_inside_8000_tokens_and_keep_a_fact_from_the_first(api, agent, server):
+    def model(request):
+        if is_summary(request):
+            return "Parcels were discussed."  # The facts must not depend on a good summary.
+        prompt = request.prompts[-1]
+        if request.items[-1].get("content") != prompt:
+            return Say(PROSE, thinking=True)
+        if order := re.search(r"My order is (\S+)", prompt):
+            return [call("remember", key="order", value=order[1])]
+        if prompt.startswith("Which"):
+            return " ".join(re.findall(r"A-\d+|U-\d+", " ".join(request.prompts)))
+        return Say(calls=[python(f"print({PROSE!r}, {prompt!r})")], thinking=True)
+
+    server.play(model)
+    server.window = 8000
+    assistant, name = agent(api, context_tokens=8000, workspace="run_python"), uuid.uuid4().hex
+    conversation = await assistant.conversation(name)
+    await assistant.run("My order is A-1042", conversation=conversation, facts={"user": "U-7"})
+    # A turn is a reply of the model's, and each question takes two.
+    for number in range(99):
+        assert (await assistant.run(f"Parcel {number}?", conversation=conversation)).turns == 2
+    await assistant.close_workspace(conversation)
+
+    # By its id, so that the answer comes from what the runtime stored.
+    assert (await assistant.run("Which order?", conversation=name)).text == "U-7 A-1042"
+    assert max(request.tokens for request in server.requests) < 8000
+    assert sum(map(is_summary, server.requests)) > 5
+    assert json.loads(server.requests[-1].results[-1])["stdout"] == f"{PROSE} Parcel 98?\n"
+
+
+async def test_one_long_run_keeps_its_task_and_learns_a_window_smaller_than_configured(
+    api, agent, server
+):
+    turns = iter(range(40))
+
+    def model(request):
+        if is_summary(request):
+            return ""
+        assert "Count the parcels." in " ".join(request.prompts)
+        number = next(turns, None)
+        return "Done." if number is None else Say(PROSE, [call(f"step_{number}")], thinking=True)
+
+    server.play(model)
+    server.window = 4000
+    events = [e async for e in agent(api, max_turns=50, tools=[]).stream("Count the parcels.")]
+    assert events[-1].text == "Done."
+    assert sum(isinstance(event, Compacted) for event in events) > 2
+    assert server.refusals.pop() == "too long"
+
+
+async def test_a_prompt_too_long_for_the_window_stops_one_run_and_not_the_next(agent, server):
+    server.play(lambda request: "Fine.")
+    server.window = 4000
+    assistant, conversation = agent(context_tokens=4000), Conversation()
+    result = await assistant.run(PROSE * 100, conversation=conversation)
+    assert (result.stop_reason, len(server.refusals)) == (StopReason.CONTEXT_FULL, 1)
+    server.refusals.clear()
+    assert (await assistant.run("Shorter.", conversation=conversation)).completed
+
+
+def test_a_run_killed_mid_call_resumes_without_running_the_call_twice(server, shop):
+    server.play([[python("import time; time.sleep(3); print('once')")], "Resumed."])
+    name = uuid.uuid4().hex
+    options = ["ask", "--model", "anthropic:m", "--base-url", server.url, "--conversation", name]
+    audit = shop.operator().service(audit_pb2_grpc.AuditStub)
+
+    def calls():
+        records = audit.ListRecords(audit_pb2.ListRecordsRequest()).records
+        return [record for record in records if record.intent.conversation_id == name]
+
+    with subprocess.Popen([TOOLCELL, *options, "Go."], env=shop.env, cwd=shop.folder) as process:
+        eventually(calls)
+        process.kill()
+    assert len(server.requests) == 1
+    resumed = shop.cli(*options)
+    assert resumed.stdout == "Resumed.\n", resumed.stderr
+    assert json.loads(server.requests[-1].results[0])["stdout"] == "once\n"
+    assert len(calls()) == 1
+    assert not server.refusals
+
+
+async def test_of_two_runs_on_one_conversation_the_stale_one_does_nothing(agent, server):
+    server.play(["First."])
+    assistant, name = agent(), uuid.uuid4().hex
+    one, two = await assistant.conversation(name), await assistant.conversation(name)
+    await assistant.run("A.", conversation=one)
+    with pytest.raises(ConversationError, match="Another run"):
+        await assistant.run("B.", conversation=two)
+    assert len(server.requests) == 1
+
+
+async def test_the_first_stored_format_still_opens_and_an_unknown_one_is_named(
+    agent, server, client
+):
+    entries = [
+        {"type": "lasting"},
+        {"type": "fact", "key": "user", "value": "U-7"},
+        {"type": "user", "text": "Old."},
+        {"type": "segment", "preface": "Earlier.", "kept": 0},
+        {"type": "category", "name": "math"},
+        {"type": "workspace", "id": ""},
+        {"type": "reply", "calls": [{"id": "c", "name": "f", "arguments": "{}"}]},
+        {"type": "result", "id": "c", "text": "9"},
+    ]
+    stored = {"first": [b"\x01" + json.dumps(e).encode() for e in entries], "later": [b"\x02{}"]}
+    for name, data in stored.items():
+        request = conversations_pb2.AppendConversationRequest(conversation_id=name, entries=data)
+        await client.service(conversations_pb2_grpc.ConversationsStub).AppendConversation(request)
+    server.play(["Nine."])
+    assert (await agent().resume("first")).text == "Nine."
+    assert (server.requests[0].prompts, server.requests[0].results) == (["Earlier."], ["9"])
+    with pytest.raises(ConversationError, match="newer Toolcell"):
+        await agent().resume("later")
+    with pytest.raises(ConversationError, match="no conversation 'missing'"):
+        await agent().resume("missing")
+
+
+async def test_facts_are_bounded(agent, server):
+    server.play(
+        [[call("remember", key="a", value="x" * 600), call("remember", key="b", value=7)], "Ok."]
+    )
+    assistant, conversation = agent(context_tokens=2000, tools=[]), Conversation()
+    with pytest.raises(ConversationError, match="at most 500"):
+        await assistant.run("Go.", conversation=conversation, facts={"a": "x" * 600})
+    await assistant.run("Go.", conversation=conversation)
+    assert conversation.facts == {"b": "7"}
+
+
+async def test_a_large_result_keeps_its_shape_and_can_be_read_to_the_end(api, agent, server):
+    listing = call("list_orders", count=1000)
+
+    def model(request):
+        if not request.results:
+            return Say(calls=[listing], thinking=True)
+        if "That is the end." in request.results[-1]:
+            return "Read."
+        offset = re.search(r"offset (\d+)", request.results[-1])[1]
+        return Say(calls=[call("read_result", id=listing.id, offset=int(offset))], thinking=True)
+
+    server.play(model)
+    assert (await agent(api, max_result_chars=4000).run("Go.")).completed
+    short, *pages = server.requests[-1].results
+    orders = json.loads(short)["shortened"]["orders"]
+    assert orders[:2] == ["order-0", "order-1"]
+    assert orders[-1].endswith("1000 in all")
+    assert max(map(len, [short, *pages])) <= 4000
+    whole = json.loads("".join(page.partition("\n")[2] for page in pages))
+    assert whole["orders"] == [f"order-{number}" for number in range(1000)]
+    assert ["read_result" in request.tools for request in server.requests[:2]] == [False, True]
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.text(max_size=20).map(lambda text: text * 40),
+    lambda inner: (
+        st.lists(inner, max_size=4).map(lambda items: items * 3)
+        | st.dictionaries(st.text(), inner, max_size=4)
+    ),
+    max_leaves=12,
+)
+
+
+@given(JSON, st.integers(100, 3000))
+def test_any_value_is_shortened_to_the_limit(value, limit):
+    assert len(to_json(shorten(value, limit))) <= limit
+
+
+def test_shortened_output_keeps_its_first_and_last_lines():
+    text = shorten({"stderr": "first\n" + "noise\n" * 9999 + "last"}, 400)["stderr"]
+    assert text.startswith("first\n")
+    assert text.endswith("\nlast")
+
+
+DRAW = r"open('plot.dat', 'wb').write(b'\x89PNG\r\n\x1a\nrest'); open('fake.png', 'w').write('no')"
+PNG = "iVBORw0KGgpyZXN0"
+
+
+async def test_an_image_reaches_a_model_unless_it_refuses_images(api, agent, server):
+    server.play([[python(DRAW)], Fail(500, "image input is not supported"), "Done."])
+    assert (await agent(api).run("Go.")).completed
+    assert [json.dumps(request.body).count(PNG) for request in server.requests] == [0, 1, 0]
+    files = json.loads(server.requests[-1].results[0])["files"]
+    assert {file["path"] for file in files} == {"plot.dat", "fake.png"}
+
+
+async def test_a_conversation_keeps_one_workspace_and_is_told_when_it_is_gone(
+    agent, server, client
+):
+    steps = [python("x = 20"), python("x += 1")], [python("print(x * 2)")]
+    server.play(
+        [steps[0], "Set.", steps[1], "42", [python("print(x)")], [python("print(1)")], "Ok."]
+    )
+    assistant, name = agent(workspace="run_python"), uuid.uuid4().hex
+    await assistant.run("Set it.", conversation=name)
+    await assistant.run("Use it.", conversation=name)
+    await client.close_workspace((await assistant.conversation(name)).workspace_id)
+    await assistant.run("Again.", conversation=name)
+    await assistant.close_workspace(await assistant.conversation(name))
+    *_, kept, gone, fresh = map(json.loads, server.requests[-1].results)
+    assert (kept["stdout"], fresh["stdout"]) == ("42\n", "1\n")
+    assert "workspace" in gone["message"]
