@@ -63,5 +63,6 @@ class Model:
         # vLLM and llama.cpp label a reply that ran into the limit as finished.
         if reply.finish is Finish.DONE and cap and reply.usage.output_tokens >= cap:
             reply.finish = Finish.LENGTH
-        # A field of the wrong type must fail now, not when the conversation is next loaded.
+        # A reply that could not be loaded or sent back must fail now, not spoil the conversation.
+        wire.reply(reply, same_prefix=True)
         return msgspec.convert(msgspec.to_builtins(reply), Reply)

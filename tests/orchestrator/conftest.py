@@ -42,16 +42,19 @@ def shop(tmp_path_factory):
     config = f"""
         tool_folders = ["{Path(__file__).with_name("tools")}"]
 
+        [sandbox]
+        warm = 4
+
         [[rules]]
         name = "lucky"
         tools = ["calculate"]
-        when = 'arguments.expression.contains("777")'
+        when = 'args.expression.contains("777")'
         effect = "require_approval"
 
         [[rules]]
         name = "unlucky"
         tools = ["calculate"]
-        when = 'arguments.expression.contains("666")'
+        when = 'args.expression.contains("666")'
         effect = "deny"
         reason = "Not that number."
     """
