@@ -44,35 +44,41 @@ class Asker:
         return self._conversation.windows.get(settings.model, settings.context_tokens)
 
     async def next_reply(self, tool_choice: str) -> Reply:
+        overflow: ModelError | None = None
         overflows = 0
         while True:
-            name = self.model.settings.model
+            settings = self.model.settings
             transcript = await self._transcript()
             try:
                 if transcript.tokens > self._room() and await self._compact():
-                    transcript = await self._transcript()
+                    transcript, overflow = await self._transcript(), None
+                if overflow:
+                    break
                 reply = await self._persist(transcript, tool_choice, self._listener)
             except ModelError as error:
                 if error.fault is Fault.MALFORMED_CALL:
                     return Reply(text=str(error), finish=Finish.MALFORMED)
-                if error.fault is Fault.CONTEXT and overflows < _MAX_OVERFLOWS:
+                overflow = None
+                if transcript.has_images and error.blames_images:
+                    self._conversation.without_images.add(settings.model)
+                elif error.fault is Fault.CONTEXT and overflows < _MAX_OVERFLOWS:
                     # The window is smaller than configured, or the text denser than estimated.
-                    overflows += 1
+                    overflow, overflows = error, overflows + 1
                     smaller = min(self.window, transcript.tokens) * 3 // 4
-                    self._conversation.windows[name] = max(_MIN_WINDOW_TOKENS, smaller)
-                elif transcript.has_images and error.blames_images:
-                    self._conversation.without_images.add(name)
+                    self._conversation.windows[settings.model] = max(_MIN_WINDOW_TOKENS, smaller)
+                    continue
                 elif error.fault is Fault.TRANSIENT and self._fallbacks:
                     self.model = self._fallbacks.pop(0)
                 else:
-                    error.args = (f"{name}: {error}",)
+                    error.args = (f"{settings.model}: {error}",)
                     raise
                 self._emit(Retrying(self._settings.name, self.model.settings.model, str(error), 0))
-                continue
-            settings = self.model.settings
-            if reply.text and (settings.react or not settings.stream):
-                self._say(reply.text)
-            return reply
+            else:
+                if reply.text and (settings.react or not settings.stream):
+                    self._say(reply.text)
+                return reply
+        # Nothing was old enough to summarise, so the same request would fail the same way.
+        raise overflow
 
     def _say(self, text: str) -> None:
         self._emit(TextDelta(self._settings.name, well_formed(text)))

@@ -30,6 +30,8 @@ class Agent:
         address: str | None = None,
         **settings: Any,
     ) -> None:
+        if "client" in settings:
+            raise TypeError("Agent makes its own client: give it address= and token= instead.")
         credentials = _take_credentials(settings)
         self._owner = AsyncAgent(model, **settings)
         self.settings = self._owner.settings

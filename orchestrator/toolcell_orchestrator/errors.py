@@ -40,7 +40,8 @@ class ModelError(Exception):
 
     @property
     def blames_images(self) -> bool:
-        return self.status != 429 and _NO_IMAGES.search(str(self)) is not None
+        named = self.status != 429 and _NO_IMAGES.search(str(self)) is not None
+        return named or self.status == 413
 
 
 class ConversationError(Exception):

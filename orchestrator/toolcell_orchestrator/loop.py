@@ -41,7 +41,7 @@ from toolcell_orchestrator.wires.base import TOOL_CHOICES
 
 _CLEANUP_SECONDS = 10
 _INTERRUPTED = "The run was stopped before this call finished. It may have done part of its work."
-_WITHDRAWN = "The user moved on before this call was approved, so it did not run."
+_WITHDRAWN = "The user moved on while this call waited for approval, so it was cancelled."
 
 
 class Team:

@@ -61,7 +61,7 @@ class Model:
         reply = wire.parse(body := well_formed(body))
         reply.response_id, reply.response_model = body.get("id") or "", body.get("model") or ""
         # vLLM and llama.cpp label a reply that ran into the limit as finished.
-        if reply.finish is Finish.DONE and cap and reply.usage.output_tokens >= cap:
+        if reply.finish is Finish.DONE and cap and reply.usage.output_tokens == cap:
             reply.finish = Finish.LENGTH
         # A reply that could not be loaded or sent back must fail now, not spoil the conversation.
         wire.reply(reply, same_prefix=True)

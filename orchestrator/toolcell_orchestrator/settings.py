@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -23,6 +22,7 @@ from toolcell import ConfigError, configuration
 
 APIS = ("openai", "openai-chat", "anthropic")
 MODEL_FORMS = "openai:NAME, openai-chat:NAME or anthropic:NAME"
+_MAX_DELEGATION_DEPTH = 5
 
 DEFAULT_INSTRUCTIONS = (
     "You are an assistant with tools. Use a tool whenever it helps, and do not guess what a tool "
@@ -123,6 +123,8 @@ def agent_settings(values: Mapping[str, Any], where: str = "agent settings") -> 
             )
         values["model"] = os.environ["TOOLCELL_MODEL"]
         values.setdefault("base_url", os.environ.get("TOOLCELL_BASE_URL") or None)
+    if isinstance(values.get("delegates"), list | tuple):
+        values["delegates"] = [_delegate(given, values) for given in values["delegates"]]
     try:
         return AgentSettings.model_validate(values)
     except ValidationError as error:
@@ -131,6 +133,15 @@ def agent_settings(values: Mapping[str, Any], where: str = "agent settings") -> 
             for problem in error.errors()
         )
         raise ConfigError(f"{where}: {'; '.join(problems)}".replace("Value error, ", "")) from None
+
+
+def _delegate(given: object, delegator: Mapping[str, Any]) -> object:
+    """A delegate that names no model has its delegator's."""
+    if not isinstance(given, Mapping):
+        return given
+    shared = {key: value for key, value in delegator.items() if key in ModelSettings.model_fields}
+    values = given if "model" in given else {**shared, **given}
+    return agent_settings(values, f"[agents.{given.get('name', '')}]")
 
 
 def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
@@ -145,31 +156,24 @@ def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
 def named_settings(name: str, path: Path | None = None, /, **overrides: Any) -> AgentSettings:
     """The settings under [agents.NAME], with its delegates resolved."""
     tables = agent_tables(path)
-    delegates_of: dict[str, list[str]] = {}
-    wanted = [name]
-    while wanted:
-        current = wanted.pop()
+
+    def nested(*chain: str) -> dict[str, Any]:
+        *above, current = chain
+        if current in above:
+            raise ConfigError(f"Agents delegate in a circle: {' > '.join(chain)}.")
+        if len(above) > _MAX_DELEGATION_DEPTH:
+            raise ConfigError(f"Agents can delegate at most {_MAX_DELEGATION_DEPTH} levels deep.")
         if current not in tables:
             known = ", ".join(tables) or "none"
             raise ConfigError(f"toolcell.toml has no [agents.{current}]. Its agents: {known}.")
         names = tables[current].get("delegates", [])
         if not isinstance(names, list) or not all(isinstance(item, str) for item in names):
             raise ConfigError(f"[agents.{current}]: delegates must be a list of agents' names")
-        delegates_of[current] = names
-        wanted += (item for item in names if item not in delegates_of)
-    try:
-        order = list(TopologicalSorter(delegates_of).static_order())
-    except CycleError as error:
-        raise ConfigError(f"Agents delegate in a circle: {' > '.join(error.args[1])}.") from None
+        delegates = [nested(*chain, item) for item in names]
+        return {**tables[current], "name": current, "delegates": delegates}
 
     overrides = {key: value for key, value in overrides.items() if value is not None}
     if "model" in overrides:
         # Another model's requests and key must not go to the address meant for this one.
         overrides = {"base_url": None, "api_key_env": None, **overrides}
-    tables[name] |= overrides
-    resolved: dict[str, AgentSettings] = {}
-    for current in order:
-        delegates = [resolved[item] for item in delegates_of[current]]
-        values = {**tables[current], "name": current, "delegates": delegates}
-        resolved[current] = agent_settings(values, f"[agents.{current}]")
-    return resolved[name]
+    return agent_settings(nested(name) | overrides, f"[agents.{name}]")

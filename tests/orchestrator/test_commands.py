@@ -70,7 +70,7 @@ def test_ask_leaves_one_trace_with_tokens_counted_once_and_content_only_if_asked
     )
     agents = shop.folder / "agents.toml"
     agents.write_text('[agents.boss]\ndelegates = ["maths"]\n[agents.maths]\ntools = []\n')
-    env = model_env(server) | {CAPTURE: str(capture)}
+    env = model_env(server) | {CAPTURE: str(capture), "OTEL_TRACES_EXPORTER": "console"}
     done = shop.cli(
         "--config", agents, "ask", "--agent", "boss", "--json", "Add to 31337.", env=env
     )
@@ -92,8 +92,10 @@ def test_ask_leaves_one_trace_with_tokens_counted_once_and_content_only_if_asked
     ]
     counted = sum(int(span.attributes.get("gen_ai.usage.input_tokens", 0)) for span in spans)
     assert counted == result["usage"]["input_tokens"] == sum(r.tokens for r in server.requests[1:])
-    values = [value for span in ours for value in span.attributes.values()]
-    assert any("31337" in value for value in values) == capture
+    exported = "\n".join(line for line in done.stderr.splitlines() if line.startswith(" "))
+    assert "gen_ai.provider.name" in exported
+    assert ("Add to 31337" in exported) == ("31337 + 1" in exported) == capture
+    assert "500: 31337" not in exported
 
 
 def test_a_pipe_gets_the_answer_alone_with_control_codes_spelt_out(server, shop):

@@ -286,7 +286,7 @@ async def test_a_new_message_withdraws_a_call_that_waits(agent, server, client):
     paused = await agent().run("Go.")
     assert (await agent().run("Don't.", conversation=paused.conversation_id)).completed
     assert (await client.get_call(paused.pending[0].call_id)).outcome is Outcome.CANCELLED
-    assert "did not run" in told(server)[0]["message"]
+    assert "waited for approval" in told(server)[0]["message"]
 
 
 async def test_react_runs_on_the_same_loop_and_policy(api, agent, server):

@@ -33,6 +33,12 @@ def test_a_named_agent_has_its_delegates_however_the_file_was_saved(load):
     assert load("\ufeff" + AGENTS.replace("\n", "\r\n")) == support
 
 
+def test_a_delegate_without_a_model_has_its_delegators(load):
+    [billing] = load(AGENTS.replace('model = "anthropic:big"', "")).delegates
+    assert (billing.model, billing.base_url.port) == ("openai-chat:llama3:8b", 9)
+    assert billing.max_turns == 25
+
+
 def test_one_models_address_is_never_used_for_another(load, monkeypatch):
     monkeypatch.setenv("TOOLCELL_BASE_URL", "http://127.0.0.1:8/v1")
     support = load(AGENTS)
