@@ -1,16 +1,25 @@
 """What `ask` and `chat` share: their options, a run shown live, and approval on the spot."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from toolcell_cli.connection import operator_token, runtime_address
 from toolcell_cli.output import plain
 
 if TYPE_CHECKING:
-    from toolcell_orchestrator import Agent, Conversation, Event, PendingApproval, RunResult
+    from toolcell_orchestrator import (
+        Agent,
+        AgentSettings,
+        Conversation,
+        Event,
+        PendingApproval,
+        RunResult,
+    )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,10 +60,7 @@ def open_session(
     no_stream: bool,
     **settings: Any,
 ) -> Iterator["Session"]:
-    import os
-
     from toolcell.telemetry import reporting
-    from toolcell_cli.connection import runtime_address
     from toolcell_orchestrator import Agent, ConversationError, ModelError
     from toolcell_orchestrator.settings import agent_settings, named_settings
 
@@ -70,13 +76,25 @@ def open_session(
         checked = agent_settings(settings, "toolcell")
     try:
         with (
-            runtime_address() as address,
+            _runtime_without_keys(checked) as address,
             reporting(address, "toolcell-orchestrator"),
             Agent(checked, address=address) as agent,
         ):
             yield Session(agent, address)
     except (ConversationError, ModelError) as error:
         raise click.ClickException(plain(str(error))) from None
+
+
+@contextmanager
+def _runtime_without_keys(settings: "AgentSettings") -> Iterator[str]:
+    """A runtime started for this command must not inherit a key that `api_key_env` names."""
+    keys = {name: os.environ.pop(name) for name in settings.key_variables & os.environ.keys()}
+    with ExitStack() as stack:
+        try:
+            address = stack.enter_context(runtime_address())
+        finally:
+            os.environ.update(keys)
+        yield address
 
 
 class Session:
@@ -155,7 +173,6 @@ class Session:
         from toolcell import Client, RpcError
         from toolcell.v1 import approvals_pb2 as api
         from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
-        from toolcell_cli.connection import operator_token
         from toolcell_cli.review import print_pending
 
         with Client(self._address, token=operator_token()) as operator:

@@ -50,7 +50,7 @@ class Asker:
             settings = self.model.settings
             transcript = await self._transcript()
             try:
-                if transcript.tokens > self._room() and await self._compact():
+                if (overflow or self._crowded(transcript)) and await self._compact():
                     transcript, overflow = await self._transcript(), None
                 if overflow:
                     break
@@ -87,6 +87,11 @@ class Asker:
         """The most tokens that a request may hold and still leave space for the reply."""
         reserved = max(self.model.settings.max_output_tokens or 0, self.window // 4)
         return self.window - min(reserved, self.window // 2)
+
+    def _crowded(self, transcript: Transcript) -> bool:
+        """Where tools and instructions fill the room, a summary every turn would not help."""
+        room = self._room()
+        return transcript.tokens > max(room, transcript.preamble_tokens + room // 5)
 
     async def _transcript(self) -> Transcript:
         model, conversation = self.model, self._conversation

@@ -28,7 +28,8 @@ async def compact(
     `write` asks the model, given instructions and a text.
     """
     messages = conversation.messages
-    cut = _first_kept(messages, room // 3)
+    # A share of the history too, in case it takes far more tokens than estimated.
+    cut = _first_kept(messages, min(room, sum(map(message_tokens, messages))) // 3)
     older, recent = messages[:cut], messages[cut:]
     # Summarising the last summary, or a prompt that is then repeated, would free nothing.
     if not any(isinstance(m, Reply) or _is_past_prompt(m, conversation) for m in older):

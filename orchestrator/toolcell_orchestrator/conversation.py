@@ -26,6 +26,7 @@ from toolcell_orchestrator.transcript import Transcript
 
 _FORMAT = b"\x01"
 _MAX_ID_BYTES = 256
+_RPC_SECONDS = 60
 _BATCH_ENTRIES = 1000
 _BATCH_BYTES = 16 << 20
 
@@ -76,8 +77,7 @@ class Conversation:
         self.workspace_id = ""
         self.categories: list[str] = []
         self.used_ids: set[str] = set()
-        # The runtime's ids for the results that the model saw only part of.
-        self.shortened: dict[str, str] = {}
+        self.shortened: dict[str, ToolResult] = {}
         self._calls: list[ToolCall] = []
         self._results: dict[str, ToolResult] = {}
         self._length = 0
@@ -103,7 +103,7 @@ class Conversation:
         request = api.ReadConversationRequest(conversation_id=conversation_id)
         while True:
             try:
-                page = await stub.ReadConversation(request)
+                page = await stub.ReadConversation(request, timeout=_RPC_SECONDS)
             except RpcError as error:
                 if error.code is grpc.StatusCode.NOT_FOUND and not request.page_token:
                     return conversation
@@ -148,7 +148,7 @@ class Conversation:
             case ToolResult():
                 self._results[entry.id] = entry
                 if entry.shortened:
-                    self.shortened[entry.id] = entry.call_id
+                    self.shortened[entry.id] = entry
                 if len(self._results) == len(self._calls):
                     self.messages.append(Results([self._results[c.id] for c in self._calls]))
             case Fact(key, ""):
@@ -174,7 +174,8 @@ class Conversation:
                 conversation_id=self.id, expected_length=self._length, entries=self._batch
             )
             try:
-                reply = await client.service(ConversationsStub).AppendConversation(request)
+                stub = client.service(ConversationsStub)
+                reply = await stub.AppendConversation(request, timeout=_RPC_SECONDS)
             except RpcError as error:
                 if error.code is not grpc.StatusCode.ABORTED:
                     raise

@@ -178,7 +178,7 @@ class Run(Generic[T]):
         conversation = self._conversation
         if conversation.messages and isinstance(conversation.messages[-1], Results):
             # Mistral refuses a user's message straight after a tool's.
-            conversation.add(Reply("(I stopped here.)"))
+            conversation.add(Reply("(My turn ended here.)"))
         if changed := {k: v for k, v in facts.items() if conversation.facts.get(k, "") != v}:
             for key, value in changed.items():
                 conversation.add(Fact(key, value))
@@ -222,9 +222,11 @@ class Run(Generic[T]):
             self._correct("Your last reply was empty. Call a tool, or give your answer.")
         else:
             repair(reply, self._conversation.used_ids)
-            if choice == "none":
-                for call in reply.calls:
+            for call in reply.calls:
+                if choice == "none":
                     call.problem = "Tools are turned off. Answer without them."
+                elif call.name == self._answer_tool and len(reply.calls) > 1:
+                    call.problem = "Give the answer alone, once you have seen the other results."
             await self._toolbox.prepare(reply.calls, self._asker.model.wire.dialect)
             self._conversation.add(reply)
         return None

@@ -110,6 +110,8 @@ class ToolResult(msgspec.Struct, tag="result", omit_defaults=True):
     # The runtime's id for the call, if it got that far.
     call_id: str = ""
     shortened: bool = False
+    # All of a shortened text that the runtime has no record of.
+    whole: str = ""
 
     @property
     def failed(self) -> bool:

@@ -53,13 +53,24 @@ def images(call: Call) -> list[Image]:
 def observe(result_id: str, call: Call, tool: Tool | None, limit: int, reader: str) -> ToolResult:
     """The report in at most `limit` characters. `reader` is the tool that gives the rest."""
     text = report(call, tool)
-    shortened = len(text) > limit
-    if shortened:
-        note = (
-            f"This is shortened from {len(text)} characters. To read it all, call {reader} with "
-            f"id {to_json(result_id)} and offset 0."
-        )
-        frame = len(to_json({"shortened": "", "note": note}))
-        text = to_json({"shortened": shorten(json.loads(text), limit - frame), "note": note})
+    if shortened := len(text) > limit:
+        text = _excerpt(result_id, json.loads(text), len(text), limit, reader)
     pictures = images(call) if call.outcome is Outcome.OK else []
     return ToolResult(result_id, text, call.outcome.value, pictures, call.call_id, shortened)
+
+
+def within(result: ToolResult, limit: int, reader: str) -> ToolResult:
+    """The same for plain text that did not come from the runtime, such as a delegate's answer."""
+    if len(result.text) <= limit:
+        return result
+    text = _excerpt(result.id, result.text, len(result.text), limit, reader)
+    return ToolResult(result.id, text, result.outcome, shortened=True, whole=result.text)
+
+
+def _excerpt(result_id: str, value: object, size: int, limit: int, reader: str) -> str:
+    note = (
+        f"This is shortened from {size} characters. To read it all, call {reader} with "
+        f"id {to_json(result_id)} and offset 0."
+    )
+    frame = len(to_json({"shortened": "", "note": note}))
+    return to_json({"shortened": shorten(value, limit - frame), "note": note})

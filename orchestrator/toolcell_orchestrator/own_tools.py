@@ -78,9 +78,11 @@ def read_result(
         given = msgspec.json.decode(call.arguments, type=_ReadResult, strict=False)
         if given.id not in conversation.shortened:
             raise ValueError("No shortened result has that id. Copy it from the result's note.")
-        # The ledger has the whole result, so the conversation need not hold a second copy.
-        earlier = await client.get_call(conversation.shortened[given.id])
-        text = report(earlier, tools.get(earlier.tool))
+        shortened = conversation.shortened[given.id]
+        if not (text := shortened.whole):
+            # The ledger has the whole result, so the conversation holds no second copy.
+            earlier = await client.get_call(shortened.call_id)
+            text = report(earlier, tools.get(earlier.tool))
         if given.offset >= len(text):
             raise ValueError(f"What is kept of that result has only {len(text)} characters.")
         end = min(len(text), given.offset + limit - 100)

@@ -94,6 +94,12 @@ class AgentSettings(ModelSettings):
     max_repeats: PositiveInt = 3
     max_result_chars: Annotated[int, Field(ge=400, le=1_000_000)] = 16_000
 
+    @property
+    def key_variables(self) -> set[str]:
+        """Every `api_key_env` of this agent, its fallback and its delegates."""
+        own = {model.api_key_env for model in (self, self.fallback) if model and model.api_key_env}
+        return own.union(*(delegate.key_variables for delegate in self.delegates))
+
     @field_validator("fallback", mode="before")
     @classmethod
     def _short_form(cls, fallback: object) -> object:

@@ -12,7 +12,7 @@ from toolcell_orchestrator import own_tools, router, spans
 from toolcell_orchestrator.conversation import Conversation, Workspace
 from toolcell_orchestrator.events import Event, PendingApproval, ToolFinished, ToolStarted
 from toolcell_orchestrator.messages import ToolCall, ToolResult, ToolSpec, failure
-from toolcell_orchestrator.observation import observe
+from toolcell_orchestrator.observation import observe, within
 from toolcell_orchestrator.own_tools import Answered, OwnTool
 from toolcell_orchestrator.settings import AgentSettings
 from toolcell_orchestrator.shortening import clip
@@ -161,7 +161,10 @@ class Toolbox:
             return failure(call, "NOT_RUN", call.problem), None
         try:
             if call.name in self._own:
-                return await self._own[call.name].run(call, self._result_chars), None
+                answered = await self._own[call.name].run(call, self._result_chars)
+                if isinstance(answered, ToolResult):
+                    answered = within(answered, self._result_chars, self._reader)
+                return answered, None
             ran = await self._execute(call)
         except ValueError as error:
             return failure(call, "INVALID_ARGUMENTS", clip(str(error), self._result_chars)), None

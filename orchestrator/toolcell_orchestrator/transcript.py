@@ -26,7 +26,8 @@ def message_tokens(message: Message) -> int:
             return text_tokens(message.text)
         case Reply():
             calls = sum(text_tokens(call.name + call.arguments) for call in message.calls)
-            return text_tokens(message.text) + calls
+            # The count includes reasoning, which goes back too.
+            return max(text_tokens(message.text) + calls, message.usage.output_tokens)
         case Results():
             return sum(text_tokens(r.text) + _IMAGE_TOKENS * len(r.images) for r in message.results)
 
@@ -53,7 +54,8 @@ class Transcript:
         self._foreign = False
         self.messages: list[Message] = []
         self.has_images = False
-        self.tokens = self._estimate = len(preamble) // BYTES_PER_TOKEN
+        self.preamble_tokens = len(preamble) // BYTES_PER_TOKEN
+        self.tokens = self._estimate = self.preamble_tokens
 
     def catch_up(self, messages: Sequence[Message]) -> None:
         for message in messages[len(self.messages) :]:

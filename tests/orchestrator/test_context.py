@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import TOOLCELL, eventually
-from tests.orchestrator.scripted import Fail, Say, call
+from tests.orchestrator.scripted import Fail, Request, Say, call
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, conversations_pb2, conversations_pb2_grpc
 from toolcell_orchestrator import Compacted, Conversation, ConversationError, StopReason
 from toolcell_orchestrator.messages import to_json
@@ -227,3 +227,26 @@ async def test_a_conversation_keeps_one_workspace_and_is_told_when_it_is_gone(
     *_, kept, gone, fresh = map(json.loads, server.requests[-1].results)
     assert (kept["stdout"], fresh["stdout"]) == ("42\n", "1\n")
     assert "workspace" in gone["message"]
+
+
+async def test_a_history_far_denser_than_estimated_is_still_summarised_in_time(
+    agent, server, monkeypatch
+):
+    monkeypatch.setattr(Request, "tokens", property(lambda request: request.size))
+    turns = iter(range(30))
+
+    def model(request):
+        number = None if is_summary(request) else next(turns, None)
+        return "Done." if number is None else Say(PROSE, [call(f"step_{number}")])
+
+    server.play(model)
+    server.window = 8000
+    assert (await agent(context_tokens=8000, max_turns=40, tools=[]).run("Go.")).completed
+
+
+async def test_long_instructions_do_not_cause_a_summary_every_turn(agent, server):
+    server.play([*([call(f"step_{number}")] for number in range(4)), "Done."])
+    assistant = agent(context_tokens=8000, instructions=PROSE * 48, tools=[])
+    assert (await assistant.run("Go.")).completed
+    assert server.requests[0].tokens > 6000
+    assert not any(map(is_summary, server.requests))

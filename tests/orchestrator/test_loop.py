@@ -363,3 +363,37 @@ async def test_the_blocking_agent_works_even_inside_a_running_loop(server, shop)
         assert blocking.run("More.", conversation=conversation).text == "Again."
     assert kinds == [ToolStarted, ToolFinished, TextDelta, TextDelta, RunResult]
     assert server.requests[-1].prompts == ["Go.", "More."]
+
+
+async def test_a_typed_answer_given_before_the_results_it_rests_on_is_refused(agent, server):
+    server.play([[add("6 * 7"), call("final_answer", value=0)], [call("final_answer", value=42)]])
+    assert (await agent().run("Go.", output=int)).output == 42
+
+
+async def test_bad_arguments_for_the_loops_own_tools_are_explained(agent, server):
+    bad = [
+        call("remember", key=[]),
+        call("read_result", id="x"),
+        call("choose_category", category="x"),
+    ]
+    server.play(
+        [[*bad, call("ask_twin", task=" "), call("final_answer")], [call("final_answer")], "7"]
+    )
+    assistant = agent(max_tools=1, delegates=[{"name": "twin"}])
+    assert (await assistant.run("Go.", conversation=Conversation(), output=int)).output == 7
+    assert [r["error"] for r in told(server)] == [
+        *["INVALID_ARGUMENTS"] * 4,
+        "NOT_RUN",
+        "INVALID_ARGUMENTS",
+    ]
+
+
+async def test_a_delegates_long_answer_is_shortened_and_can_be_paged(agent, server):
+    asked = call("ask_twin", task="Write.")
+    server.play(
+        [[asked], "word " * 400 + "end", [call("read_result", id=asked.id, offset=2000)], "Ok."]
+    )
+    await agent(max_result_chars=500, delegates=[{"name": "twin"}]).run("Go.")
+    short, page = server.requests[-1].results
+    assert len(short) <= 500
+    assert page.endswith("That is the end.\nend")

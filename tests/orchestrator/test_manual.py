@@ -16,7 +16,9 @@ def example(language):
 
 
 def test_the_python_example_runs(server, shop):
-    server.play([[call("final_answer", amount=391)], [call("calculate", expression="2*391")], "782"])
+    server.play(
+        [[call("final_answer", amount=391)], [call("calculate", expression="2*391")], "782"]
+    )
     env = shop.env | {"TOOLCELL_MODEL": "openai:m", "TOOLCELL_BASE_URL": server.url}
     printed = subprocess.check_output([sys.executable, "-c", example("python")], env=env, text=True)
     assert printed == '391\ncalling calculate {"expression": "2*391"}\n782'
