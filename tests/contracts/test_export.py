@@ -4,6 +4,8 @@ import sys
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
+from tests.contracts.authoring import proto, write
+from tests.harness import Site
 from toolcell.v1.runtime_pb2 import ExportContractResponse
 from toolcell_runtime.contracts.exporting import gather
 from toolcell_runtime.contracts.rules import parse_options
@@ -48,3 +50,13 @@ def test_a_file_name_that_could_do_harm_is_not_exported(name):
     assert "a/x.proto" in gather([ExportContractResponse(sources={"a/x.proto": ""})])
     with pytest.raises(SetupError, match="not safe"):
         gather([ExportContractResponse(sources={name: ""})])
+
+
+def test_an_export_needs_no_serving_runtime_and_is_a_baseline_for_check(tmp_path):
+    site = Site(tmp_path, 'tool_folders = ["tool"]\n[sandbox]\nwarm = 2')
+    folder = write(tmp_path / "tool", proto())
+    write(folder, "def run(city): pass", "handler.py")
+    assert "tool/api/forecast/v1/tool.proto" in site.cli("export", "--out", "tool/api").stdout
+    assert site.cli("check", "--against", "tool/api").returncode == 0
+    write(folder, proto(fields=""))
+    assert "was deleted" in site.cli("check", "--against", "tool/api").stdout

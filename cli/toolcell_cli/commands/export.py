@@ -26,7 +26,7 @@ def command(tools: tuple[str, ...], out: Path, as_json: bool) -> None:
     from toolcell_cli.connection import connect
     from toolcell_runtime.contracts.exporting import gather
 
-    with connect(sandboxes=False) as client:
+    with connect() as client:
         runtime = client.service(ToolRuntimeStub)
         names = tools or [tool.name for tool in client.list_tools()]
         files = gather(runtime.ExportContract(ExportContractRequest(tool=name)) for name in names)

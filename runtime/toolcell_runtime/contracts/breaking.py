@@ -33,7 +33,7 @@ def load_baseline(baseline: Path, cache: Path) -> list[Contract]:
         folder = Folder(baseline, descriptor_sets={baseline: baseline.read_bytes()})
         files = read_descriptor_sets(folder).values()
         own = [file for file in files if not file.package.startswith("toolcell.")]
-        if files and not own:
+        if not own and folder.descriptor_sets[baseline]:
             return []
         with tempfile.TemporaryDirectory() as temporary:
             data = FileDescriptorSet(file=own).SerializeToString()

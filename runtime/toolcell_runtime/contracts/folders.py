@@ -82,7 +82,7 @@ def read_folder(path: Path, within: Path) -> Folder:
 def _contract_files(directory: Path, root: Path) -> Iterator[Path]:
     with os.scandir(directory) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
-    if directory != root and any(entry.name == "pyvenv.cfg" for entry in entries):
+    if directory != root and _is_generated({entry.name for entry in entries}):
         return
     for entry in entries:
         if _is_ignored(entry.name):
@@ -102,6 +102,11 @@ def _refuse_link_out(link: Path, root: Path) -> None:
 
 def _is_ignored(name: str) -> bool:
     return name.startswith(".") or name in ("__pycache__", "node_modules")
+
+
+def _is_generated(names: set[str]) -> bool:
+    """Whether a folder with these entries is a virtual environment or a `toolcell export`."""
+    return "pyvenv.cfg" in names or {"descriptors.binpb", "toolcell"} <= names
 
 
 def _is_contract(name: str) -> bool:
