@@ -1,0 +1,170 @@
+"""What a tool cannot do, each beside what it can. Runs on every engine."""
+
+import asyncio
+import json
+import socket
+from textwrap import dedent
+
+import pytest
+
+from tests.sandbox.rig import run, until
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+ATTEMPT = """
+import errno, json, os, socket
+def attempt(action):
+    try:
+        action()
+        return "allowed"
+    except OSError as error:
+        return errno.errorcode[error.errno]
+"""
+# Lists the state of each process but the supervisor and the one that asks.
+OTHERS = """
+import os
+for pid in set(filter(str.isdigit, os.listdir("/proc"))) - {"1", str(os.getpid())}:
+    try:
+        print(open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[0])
+    except OSError:
+        pass
+"""
+
+
+async def attempts(rig, *expressions):
+    listed = ", ".join(f"attempt(lambda: {expression})" for expression in expressions)
+    call = await rig.python(f"{ATTEMPT}\nprint(json.dumps([{listed}]))")
+    assert call.outcome == "OK", call.error + call.stderr.decode()
+    return json.loads(call.stdout)
+
+
+async def test_a_tool_is_not_root_and_cannot_become_it(rig):
+    call = await rig.python(
+        "import ctypes, os\n"
+        "print(os.getuid(), os.getgid(), ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))\n"
+        "print(*(line.split()[1] for line in open('/proc/self/status') if line[:3] == 'Cap'))"
+    )
+    uid, gid, no_new_privileges, *capabilities = (int(word, 16) for word in call.stdout.split())
+    assert uid and gid and no_new_privileges
+    assert set(capabilities) == {0}
+    results = await attempts(rig, "os.setuid(os.getuid())", "os.setuid(0)")
+    assert results == ["allowed", "EPERM"]
+
+
+async def test_only_scratch_space_is_writable(rig):
+    allowed = ["/tmp/a", "a", "/dev/shm/a"]
+    denied = [
+        "/a",
+        "/var/tmp/a",
+        "/opt/toolcell/guest/boot.py",
+        "/dev/a",
+        "/proc/sys/vm/swappiness",
+    ]
+    results = await attempts(rig, *(f"open({path!r}, 'a')" for path in allowed + denied))
+    assert [result == "allowed" for result in results] == [True] * 3 + [False] * 5
+
+
+async def test_there_is_no_network_but_the_sandboxs_own_loopback(rig):
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        address = outside.getsockname()
+        results = await attempts(
+            rig,
+            f"socket.create_connection({address})",
+            f"(socket.create_server({address}), socket.create_connection({address}))",
+        )
+    assert results == ["ECONNREFUSED", "allowed"]
+    call = await rig.python("import socket; print([name for _, name in socket.if_nameindex()])")
+    assert call.stdout == b"['lo']\n"
+
+
+async def test_no_call_sees_anothers_files_or_container(rig):
+    code = "import os; print(os.listdir(), os.path.exists('/tmp/a')); open('/tmp/a', 'w')"
+    calls = [await rig.python(code, files={"own": b""} if n else None) for n in (1, 0)]
+    assert [call.stdout for call in calls] == [b"['own'] False\n", b"[] False\n"]
+    assert calls[0].sandbox_id != calls[1].sandbox_id
+
+
+async def test_the_supervisors_memory_and_channel_are_out_of_reach(rig):
+    results = await attempts(
+        rig,
+        *(
+            f"open('/proc/{pid}/{path}', 'rb').close()"
+            for pid in ("self", 1)
+            for path in ("mem", "fd/0")
+        ),
+    )
+    assert [result == "allowed" for result in results] == [True, True, False, False]
+
+
+async def test_a_tool_that_kills_or_stops_its_supervisor_harms_its_own_call_alone(rig):
+    code = "import os, signal, time; os.kill(1, signal.{}); time.sleep(60)"
+    async with rig.sandbox() as bystander:
+        for name in ("SIGKILL", "SIGSTOP"):
+            call = await rig.python(code.format(name), time_seconds=0.5)
+            assert call.outcome in ("TIMEOUT", "TOOL_ERROR")
+        assert (await run(bystander, "print(1)")).stdout == b"1\n"
+
+
+async def test_garbage_written_to_every_descriptor_ends_that_call(rig):
+    code = ATTEMPT + dedent("""
+        import time
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            attempt(lambda: os.write(fd, b"\\xff" * 100))
+        time.sleep(60)
+    """)
+    call = await rig.python(code)
+    assert (call.outcome, call.stdout) == ("TOOL_ERROR", b"\xff" * 100)
+    assert "garbage" in call.error
+
+
+async def test_no_process_of_a_call_outlives_it(rig):
+    detach = dedent("""
+        import subprocess, time
+        subprocess.run("trap '' TERM HUP; setsid sleep 60 & (sleep 60 &)", shell=True)
+    """)
+    async with rig.sandbox() as workspace:
+        during = await run(workspace, detach + OTHERS)
+        assert len(set(during.stdout.split()) - {b"Z"}) > 0
+        await asyncio.sleep(0.2)
+        after = await run(workspace, OTHERS)
+        assert set(after.stdout.split()) <= {b"Z"}
+
+
+async def test_a_workspaces_threads_stand_still_between_calls(rig):
+    tick = dedent("""
+        import threading, time
+        ticks = []
+        def tick():
+            while True:
+                ticks.append(time.monotonic())
+                time.sleep(0.005)
+        threading.Thread(target=tick, daemon=True).start()
+        time.sleep(0.1)
+    """)
+    gap = "time.sleep(0.1); print(max(b - a for a, b in zip(ticks, ticks[1:])))"
+    async with rig.sandbox() as workspace:
+        await run(workspace, tick)
+        await asyncio.sleep(0.8)
+        assert float((await run(workspace, gap)).stdout) > 0.6
+
+
+async def test_a_workspace_that_wakes_itself_between_calls_is_destroyed(rig):
+    code = dedent("""
+        import ctypes, signal
+        libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+        event = (ctypes.c_int * 16)(0, 0, signal.{})
+        assert libc.timer_create(1, event, ctypes.byref(timer)) == 0
+        assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 2 * 10**8, 0, 2 * 10**8), 0) == 0
+    """)
+    async with rig.sandbox() as workspace:
+        assert (await run(workspace, code.format("SIGWINCH"))).outcome == "OK"
+        await asyncio.sleep(0.5)
+        assert (await run(workspace, code.format("SIGCONT"))).outcome == "OK"
+        await until(lambda: not workspace.alive)
+
+
+async def test_a_fork_bomb_ends_with_its_call(rig):
+    bomb = "f() { f | f & }; f 2>/dev/null; read -t 60 <> <(:); while :; do :; done"
+    call = await rig.shell(bomb, limits={"processes": 16}, time_seconds=1)
+    assert call.outcome == "TIMEOUT"
+    assert (await rig.python("print(1)")).stdout == b"1\n"
