@@ -101,7 +101,16 @@ class Rig:
         return self.pool.status().tools[spec.tool]
 
 
-async def run(sandbox, arguments, *, files=None, max_file_bytes=256 * MIB, watch=None, **fields):
+async def run(
+    sandbox,
+    arguments,
+    *,
+    files=None,
+    max_file_bytes=256 * MIB,
+    watch=None,
+    parse=json.loads,
+    **fields,
+):
     """`arguments` may be just the code for run_python."""
     output = {"stdout": bytearray(), "stderr": bytearray()}
     files_in, files_out = Files(256 * MIB), Files(max_file_bytes)
@@ -137,7 +146,7 @@ async def run(sandbox, arguments, *, files=None, max_file_bytes=256 * MIB, watch
     files_out.close()
     return Result(
         call_pb2.Outcome.Name(ending.outcome).removeprefix("OUTCOME_"),
-        json.loads(ending.result) if ending.result else None,
+        parse(ending.result) if ending.result else None,
         ending.error,
         ending.limit,
         ending.exit_code,
@@ -151,7 +160,9 @@ async def run(sandbox, arguments, *, files=None, max_file_bytes=256 * MIB, watch
 
 
 @asynccontextmanager
-async def open_rig(home, kind="runc", *, store_id=None, instance_id=None, live=(), **settings):
+async def open_rig(
+    home, kind="runc", *, store_id=None, instance_id=None, live=(), standing=True, **settings
+):
     store_id = store_id or uuid.uuid4().hex
 
     async def live_instances():
@@ -163,6 +174,7 @@ async def open_rig(home, kind="runc", *, store_id=None, instance_id=None, live=(
         store_id=store_id,
         instance_id=instance_id or uuid.uuid4().hex,
         live_instances=live_instances,
+        standing=standing,
     ) as pool:
         yield Rig(pool, kind, store_id)
 

@@ -68,10 +68,16 @@ async def test_a_program_ends_as_it_would_under_python(rig):
             archive = gzip.open("unclosed.gz", "wt")
             archive.write("whole")
             ctypes.CDLL(None).printf(b"from C")
+            class Last:
+                def __del__(self):
+                    print(WORD)
+            last, WORD = Last(), "finalised"
         """)
     )
     assert call.outcome == "OK", call.stderr.decode()
-    assert all(word in call.stdout for word in (b"child\n", b"thread\nat exit\n", b"from C"))
+    assert all(
+        word in call.stdout for word in (b"child\n", b"thread\nat exit\n", b"from C", b"finalised")
+    )
     assert call.files["unclosed.csv"] == b"1,2\r\n"
     assert gzip.decompress(call.files["unclosed.gz"]) == b"whole"
 
@@ -178,7 +184,7 @@ async def test_a_handler_gets_plain_values_and_its_call(rig):
 async def test_a_command_reads_and_writes_json(rig):
     script = dedent("""\
         #!/bin/sh
-        read -r line
+        line=$(cat)
         case "$line" in *fail*) echo partial; echo why >&2; exit 5;; esac
         sleep 30 &
         printf '{"got": %s, "by": "%s", "key": "%s"}' "$line" $TOOLCELL_CALLER $TOOLCELL_SECRET_KEY

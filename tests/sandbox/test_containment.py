@@ -8,6 +8,7 @@ from textwrap import dedent
 import pytest
 
 from tests.sandbox.rig import run, until
+from toolcell_images.guest import frames
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -84,16 +85,20 @@ async def test_no_call_sees_anothers_files_or_container(rig):
     assert calls[0].sandbox_id != calls[1].sandbox_id
 
 
-async def test_the_supervisors_memory_and_channel_are_out_of_reach(rig):
-    results = await attempts(
-        rig,
-        *(
-            f"open('/proc/{pid}/{path}', 'rb').close()"
-            for pid in ("self", 1)
-            for path in ("mem", "fd/0")
-        ),
-    )
-    assert [result == "allowed" for result in results] == [True, True, False, False]
+async def test_the_supervisors_memory_is_out_of_reach(rig):
+    results = await attempts(rig, "open('/proc/self/mem').close()", "open('/proc/1/mem').close()")
+    assert [result == "allowed" for result in results] == [True, False]
+
+
+async def test_a_tool_cannot_answer_for_its_supervisor(rig):
+    end = frames.encode(frames.END, bytes(frames.SEAL_BYTES + frames.REPORT.size) + b"{}")
+    code = f"import os, time; os.write(os.open('/proc/%s/fd/1', os.O_WRONLY), {end}); time.sleep(1)"
+    twin = await rig.python(code % "self")
+    assert (twin.outcome, twin.stdout) == ("OK", end)
+    call = await rig.python(code % 1)
+    assert call.outcome == "TOOL_ERROR"
+    # Debian's runsc lets it open the channel, and there the missing seal gives it away.
+    assert b"PermissionError" in call.stderr or (rig.kind == "gvisor" and "broke" in call.error)
 
 
 async def test_a_tool_that_kills_or_stops_its_supervisor_harms_its_own_call_alone(rig):

@@ -1,12 +1,10 @@
 """The parts of the jail that Docker's settings make, on runc and gVisor."""
 
 import dataclasses
-import io
 import json
 import os
 import platform
 import socket
-import uuid
 from textwrap import dedent
 
 import pytest
@@ -72,7 +70,7 @@ async def test_nothing_runs_in_a_container_once_its_call_is_answered(rig, client
     async with rig.sandbox(keep=False) as sandbox:
 
         def processes():
-            command = ["sh", "-c", "cat /proc/[0-9]*/stat"]
+            command = ["/bin/sh", "-c", "/bin/cat /proc/[0-9]*/stat"]
             listing = client.exec_start(client.exec_create(sandbox.id, command)).decode()
             return [line.split()[1] for line in listing.splitlines() if " (" in line]
 
@@ -87,19 +85,18 @@ async def test_nothing_runs_in_a_container_once_its_call_is_answered(rig, client
 
 async def test_an_images_own_settings_never_take_effect(rig, client):
     base = built_in("run_python")
-    dockerfile = f"""
-        FROM {base.image}
-        LABEL test={uuid.uuid4()}
-        USER root
-        ENV LD_PRELOAD=/absent.so MALLOC_CHECK_=3
-        VOLUME /var/tmp
-        WORKDIR /etc
-        HEALTHCHECK --interval=1s CMD ["touch", "/tmp/checked"]
-        ENTRYPOINT ["false"]
-        CMD ["worker"]
-    """
-    steps = client.build(fileobj=io.BytesIO(dockerfile.encode()), decode=True, rm=True)
-    (image,) = [step["aux"]["ID"] for step in steps if "aux" in step]
+    asked = {
+        "User": "root",
+        "Env": ["LD_PRELOAD=/absent.so"],
+        "Volumes": {"/var/tmp": {}},
+        "WorkingDir": "/etc",
+        "Healthcheck": {"Test": ["CMD", "true"]},
+        "Entrypoint": ["false"],
+        "Cmd": ["worker"],
+    }
+    blank = client.create_container(base.image, "true")
+    image = client.commit(blank, conf=asked)["Id"]
+    client.remove_container(blank)
     environment = (("LD_PRELOAD", "libm.so.6"), ("LD_LIBRARY_PATH", "/tmp"))
     program = dataclasses.replace(base, image=image, environment=environment)
     code = """

@@ -11,13 +11,13 @@ import json, marshal, os, sys, time
 sys.path.insert(0, "/opt/toolcell/guest")
 from frames import *
 def send(kind, payload=b""): sys.stdout.buffer.write(encode(kind, payload)); sys.stdout.flush()
-def end(verdict=RETURNED): send(END, REPORT.pack(verdict, 0, True, -1, 0, 0) + b"{}")
+def end(): send(END, payload[:SEAL_BYTES] + REPORT.pack(RETURNED, 0, True, -1, 0, 0) + b"{}")
 decoder = Decoder()
 while data := os.read(0, 65536):
     for kind, payload in decoder.feed(data):
         if kind == PING:
             send(PONG)
-        elif kind == CALL and (call := marshal.loads(payload))["rehearsal"]:
+        elif kind == CALL and (call := marshal.loads(payload[SEAL_BYTES:]))["rehearsal"]:
             end()
         elif kind == CALL:
             exec(json.loads(call["arguments"])["code"])
@@ -38,6 +38,7 @@ CASES = {
         "TOOL_ERROR",
         "credit",
     ),
+    "unsealed": ("payload = bytes(8); end()", "TOOL_ERROR", "not its supervisor's"),
     "exit": ("os._exit(3)", "TOOL_ERROR", "status 3"),
 }
 

@@ -93,7 +93,8 @@ async def test_writing_to_a_tool_that_hung_up_fails(rig):
     async def serve(port, tunnel):
         if port == 3129:
             await failed.wait()
-            return await tunnel.write(b"failed")
+            await tunnel.write(b"failed")
+            return
         with pytest.raises(ConnectionResetError):
             while True:
                 await tunnel.write(bytes(2**16))

@@ -5,6 +5,7 @@ supervisor that does not answer at once has its container killed from outside.
 """
 
 import asyncio
+import os
 import time
 
 from toolcell_images.guest import frames
@@ -41,6 +42,7 @@ class Exchange:
         self._container = container
         self._spec = spec
         self._job = job
+        self._seal = os.urandom(frames.SEAL_BYTES)
         self._room = job.output_bytes
         self._frames_left = _FRAMES_AT_ONCE
         self._refilled = 0.0
@@ -62,8 +64,8 @@ class Exchange:
             if self.settled.done():
                 return
 
-    def begin(self, call_frame: bytes) -> None:
-        self._container.write(call_frame)
+    def begin(self, request: bytes) -> None:
+        self._container.write(frames.encode(frames.CALL, self._seal + request))
         self.started = self._refilled = time.monotonic()
         self._timer = self._loop.call_later(self._job.time_seconds, self._check_time)
 
@@ -96,10 +98,11 @@ class Exchange:
         if self._frames_left < 0:
             self._refill()
         if kind == frames.END:
-            if len(payload) < frames.REPORT.size:
-                raise BadFrame("a short report")
-            body = payload[frames.REPORT.size :]
-            self.report = Report._make((*frames.REPORT.unpack_from(payload), body))
+            body = frames.SEAL_BYTES + frames.REPORT.size
+            if len(payload) < body or not payload.startswith(self._seal):
+                raise BadFrame("a report that is not its supervisor's")
+            fields = frames.REPORT.unpack_from(payload, frames.SEAL_BYTES)
+            self.report = Report._make((*fields, payload[body:]))
             self.settle()
         elif kind in (frames.STDOUT, frames.STDERR):
             self._on_output(kind, payload)

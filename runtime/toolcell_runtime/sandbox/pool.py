@@ -238,14 +238,16 @@ class Pool:
                 worth = lane.demand.worth(lane.supply + 1, now)
                 if worth > gain:
                     gain, best = worth, lane
-        if not best or sum(lane.supply for lane in lanes) < self._config.warm:
+        room = self._config.warm - sum(lane.supply for lane in lanes)
+        if room > 0 or not (best or room):
             return best
         losses = {lane: lane.demand.worth(lane.supply, now) for lane in lanes if lane.ready}
         poorest = min(losses, key=losses.__getitem__, default=None)
-        if not poorest or gain <= _CLEAR_GAIN * losses[poorest]:
+        # The cap is passed when a call gives up on a sandbox that was started for it.
+        if not poorest or (not room and gain <= _CLEAR_GAIN * losses[poorest]):
             return None
         self._discard(poorest.ready.pop())
-        return best
+        return None if room else best
 
     def _served_lanes(self) -> list[Lane]:
         """Clears away the others as they fall idle."""

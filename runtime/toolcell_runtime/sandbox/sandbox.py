@@ -12,7 +12,7 @@ from toolcell_runtime.limits import MAX_RESULT_BYTES, MIB
 from toolcell_runtime.sandbox import endings
 from toolcell_runtime.sandbox.engine import Container, Engine, EngineError
 from toolcell_runtime.sandbox.exchange import Exchange
-from toolcell_runtime.sandbox.setup import call_frame, setup_frame
+from toolcell_runtime.sandbox.setup import call_request, setup_request
 from toolcell_runtime.sandbox.spec import BrokenTool, Ending, Job, Spec, Tunnel
 
 # The first loads the handler. The second takes the path of a real call, which wakes a stopped
@@ -29,15 +29,15 @@ class Sandbox:
         self.spec = spec
         self.id = ""
         self.warm = False
-        """Whether it was ready before its call arrived."""
+        """Whether it was ready before it was asked for."""
         self.keep = False
         self.alive = True
         """Whether it can take a call."""
         self.on_death: Callable[[Sandbox], None] | None = None
         """Called if it ends while no call runs."""
-        self._decoder = frames.Decoder(MAX_RESULT_BYTES + frames.REPORT.size)
+        self._decoder = frames.Decoder(frames.SEAL_BYTES + frames.REPORT.size + MAX_RESULT_BYTES)
         self._exchange: Exchange | None = None
-        self._deaf = False
+        self._deaf = self._has_served = False
         self._pong: asyncio.Future[None] | None = None
         self._ponged = 0.0
 
@@ -47,17 +47,10 @@ class Sandbox:
 
     async def prepare(self, seconds: float) -> None:
         """Load the tool. Raises BrokenTool or EngineError."""
-        self.container.write(setup_frame(self.spec, self.container.settings))
+        setup = setup_request(self.spec, self.container.settings)
+        self.container.write(frames.encode(frames.SETUP, setup))
         said = bytearray()
-        job = Job(
-            arguments=b"{}",
-            time_seconds=seconds,
-            output_bytes=4 * MIB,
-            files_out=Files(0),
-            on_output=lambda _, data: said.extend(data),
-            on_connection=_hang_up,
-            cancelled=asyncio.get_running_loop().create_future(),
-        )
+        job = unprivileged_job(b"{}", seconds, 4 * MIB, said)
         for _ in range(_REHEARSALS):
             ending = await self._run(job, rehearsal=True)
             if ending.outcome == OUTCOME_UNKNOWN:
@@ -96,7 +89,7 @@ class Sandbox:
             if job.files_in and not exchange.settled.done():
                 await exchange.upload()
             if not exchange.settled.done():
-                exchange.begin(call_frame(job, keep=self.keep, rehearsal=rehearsal))
+                exchange.begin(call_request(job, keep=self.keep, rehearsal=rehearsal))
             await exchange.settled
         except asyncio.CancelledError:
             self.container.write(frames.encode(frames.STOP))
@@ -115,8 +108,8 @@ class Sandbox:
             kept = self.keep or rehearsal
             self.alive = kept and report.reusable and not (exchange.imposed or self._deaf)
         ending.usage.wall_seconds = exchange.started and exchange.ended - exchange.started
-        ending.usage.warm = self.warm
-        self.warm = self.warm or not rehearsal
+        ending.usage.warm = self.warm or self._has_served
+        self._has_served = not rehearsal
         return ending
 
     async def _conclude(self, exchange: Exchange, job: Job) -> Ending:
@@ -168,5 +161,18 @@ class Sandbox:
         self._pong = None
 
 
-async def _hang_up(port: int, tunnel: Tunnel) -> None:
-    """A sandbox with no call has no egress."""
+def unprivileged_job(arguments: bytes, seconds: float, output_bytes: int, said: bytearray) -> Job:
+    """A job with no caller: no secrets, files or egress. Both streams are added to `said`."""
+
+    async def hang_up(port: int, tunnel: Tunnel) -> None:
+        tunnel.close()
+
+    return Job(
+        arguments=arguments,
+        time_seconds=seconds,
+        output_bytes=output_bytes,
+        files_out=Files(0),
+        on_output=lambda _, data: said.extend(data),
+        on_connection=hang_up,
+        cancelled=asyncio.get_running_loop().create_future(),
+    )

@@ -6,8 +6,9 @@ import math
 import tarfile
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
-from toolcell_images.guest import frames, layout
+from toolcell_images.guest import layout
 from toolcell_runtime.limits import MAX_FILES, MAX_RESULT_BYTES
 from toolcell_runtime.sandbox.spec import Job, Spec
 
@@ -25,15 +26,14 @@ _ENVIRONMENT = {
 _PLACES = {"HOME": layout.SCRATCH, "TMPDIR": layout.SCRATCH, "TOOLCELL_TOOL_FOLDER": layout.CODE}
 
 
-def setup_frame(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
+def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
     program, limits = spec.program, spec.limits
     # Numerical libraries start a thread for each of the host's cores, past the process limit.
     threads = dict.fromkeys(
         ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(math.ceil(limits.cpus))
     )
     environment = _ENVIRONMENT | threads | dict(program.environment) | _PLACES
-    return _frame(
-        frames.SETUP,
+    return _marshal(
         bundle=unpack(program.bundle),
         handler=program.handler,
         command=list(program.command),
@@ -41,15 +41,15 @@ def setup_frame(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
         folders=[name for name, _ in spec.folders],
         ports=list(spec.ports),
         cpu_seconds=limits.cpu_seconds,
+        cpus=limits.cpus,
         processes=limits.processes,
         result_bytes=MAX_RESULT_BYTES,
         **engine_settings,
     )
 
 
-def call_frame(job: Job, *, keep: bool, rehearsal: bool) -> bytes:
-    return _frame(
-        frames.CALL,
+def call_request(job: Job, *, keep: bool, rehearsal: bool) -> bytes:
+    return _marshal(
         arguments=job.arguments,
         binary=list(job.binary),
         context=dict(job.context),
@@ -75,5 +75,5 @@ def unpack(bundle: bytes) -> list[tuple[str, int, bytes]]:
         ]
 
 
-def _frame(kind: int, **values: object) -> bytes:
-    return frames.encode(kind, marshal.dumps(values, _MARSHAL_VERSION))  # type: ignore[arg-type]
+def _marshal(**values: Any) -> bytes:
+    return marshal.dumps(values, _MARSHAL_VERSION)

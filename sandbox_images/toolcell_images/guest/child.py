@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _signal
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
@@ -90,7 +90,8 @@ def _become_worker(
     os.dup2(requests, worker.REQUESTS)
     os.dup2(replies, worker.REPLIES)
     os.closerange(3, worker.REQUESTS)
-    os.setsid()
+    # Its own group, but not its own session: a stopped group with no parent there is sent SIGHUP.
+    os.setpgid(0, 0)
     libc.set_dumpable(True)
     if os.access("/proc/self/oom_score_adj", os.W_OK):
         # So that the kernel takes the tool, and leaves the supervisor to report it.

@@ -10,14 +10,14 @@ from _struct import Struct
 
 # To the sandbox.
 SETUP = 1  # Marshalled settings. Once, first.
-CALL = 2  # A marshalled request. Answered by one END.
+CALL = 2  # A seal, then a marshalled request. Answered by one END.
 STOP = 3  # Kill every process now.
 PING = 4
 CLOSE = 5  # Tunnel id. Deliver what is queued, then hang up. The id is free again.
 # From the sandbox.
 STDOUT = 16
 STDERR = 17
-END = 18  # REPORT, then the result or the error's text.
+END = 18  # The call's seal, REPORT, then the result or the error's text.
 PONG = 19
 OPEN = 20  # Tunnel id, port.
 RESET = 21  # Tunnel id. The tool takes no more bytes.
@@ -50,6 +50,9 @@ REPORT = Struct("!BB?hQQ")
 ID = Struct("!I")
 ID_AND_NUMBER = Struct("!II")
 
+# Random, and kept from the tool. Some kernels let it write to the channel through /proc, and it
+# must not be able to end its call while it still runs.
+SEAL_BYTES = 8
 CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 1024 * 1024
 MAX_OPEN_TUNNELS = 64

@@ -5,7 +5,7 @@ import _ctypes
 _PR_SET_DUMPABLE = 4
 
 
-class _Int(_ctypes._SimpleCData):
+class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg]
     _type_ = "i"
 
 
@@ -14,7 +14,7 @@ class _Function(_ctypes.CFuncPtr):
     _restype_ = _Int
 
 
-_process = _ctypes.dlopen(None)
+_process = _ctypes.dlopen(None)  # type: ignore[arg-type]
 _prctl = _Function(_ctypes.dlsym(_process, "prctl"))
 _fflush = _Function(_ctypes.dlsym(_process, "fflush"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+import time
 
 from . import frames, layout
 
@@ -40,7 +41,10 @@ class _Counter:
 
 
 class Meter:
-    def __init__(self, cpu_seconds: float, processes: int) -> None:
+    def __init__(self, cpu_seconds: float, cpus: float, processes: int) -> None:
+        self._cpus = cpus
+        self._scanned = time.monotonic()
+        self._ticks = 0
         self._cpu_limit = cpu_seconds * 1e6
         self._cpu = _Counter(("cpu.stat", b"usage_usec", 1), ("cpuacct/cpuacct.usage", b"", 1000))
         self._peak = _Counter(("memory.peak", b"", 1), ("memory/memory.max_usage_in_bytes", b"", 1))
@@ -54,10 +58,9 @@ class Meter:
 
     def sample(self) -> int:
         """The HIT bits of the limits that must end the call."""
-        if self._cpu and self._peak:
-            self._cpu_now = self._cpu.read()
-        else:
+        if not (self._cpu and self._peak):
             self._scan()
+        self._cpu_now = self._cpu.read() or self._cpu_now
         self._kills_now = self._kills.read()
         hits = frames.HIT_MEMORY if self._kills_now > self._kills_before else 0
         if self._cpu_now - self._cpu_before > self._cpu_limit:
@@ -94,5 +97,9 @@ class Meter:
                 pages += int(fields[21])
             except (OSError, IndexError):  # It has just gone.
                 continue
-        self._cpu_now = self._cpu.read() or ticks * _TICK_MICROSECONDS
+        # gVisor counts time spent waiting for a core, so its figure is held to what is possible.
+        now = time.monotonic()
+        possible = int((now - self._scanned) * self._cpus * 1e6)
+        self._cpu_now += min(max(ticks - self._ticks, 0) * _TICK_MICROSECONDS, possible)
+        self._ticks, self._scanned = ticks, now
         self._resident = max(self._resident, pages * _PAGE_BYTES)

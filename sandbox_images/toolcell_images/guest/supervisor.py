@@ -8,7 +8,7 @@ The rules it keeps:
 
 from __future__ import annotations
 
-import _signal
+import _signal  # type: ignore[import-not-found]
 import marshal
 import os
 import resource
@@ -69,14 +69,14 @@ class Supervisor:
         # The dynamic loader reads its variables only as a process starts.
         reload = bool(settings["handler"]) and any(name[:3] == "LD_" for name in environment)
         self._child = child = Child(environment, fresh_interpreter=reload)
-        self._meter = Meter(settings["cpu_seconds"], settings["processes"])
+        self._meter = Meter(settings["cpu_seconds"], settings["cpus"], settings["processes"])
         self._tunnels = Tunnels(link, settings["ports"])
         self._replies = frames.Decoder(settings["result_bytes"])
         self._outputs = {child.stdout: frames.STDOUT, child.stderr: frames.STDERR}
         self._unsent = memoryview(frames.encode(frames.SETUP, marshal.dumps(settings)))
         self._call: dict[str, Any] | None = None
         self._spent = False
-        self._last_words = b""
+        self._seal = self._last_words = b""
         self._deadline = self._sample_at = self._gather_until = self._paused_by = _NEVER
 
         self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -119,6 +119,7 @@ class Supervisor:
                 self._end(frames.STOPPED)
 
     def _begin(self, payload: bytes) -> None:
+        self._seal, payload = payload[: frames.SEAL_BYTES], payload[frames.SEAL_BYTES :]
         self._call = call = marshal.loads(payload)
         self._last_words = b""
         self._paused_by = _NEVER
@@ -246,7 +247,7 @@ class Supervisor:
         report = frames.REPORT.pack(
             verdict, hits | more_hits, not self._spent, exit_code, cpu, peak
         )
-        link.send(frames.END, report + body)
+        link.send(frames.END, self._seal + report + body)
         link.flush()
 
 

@@ -13,6 +13,9 @@ from . import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
     from .link import Link
 
 
@@ -22,12 +25,9 @@ class Tunnels:
         self._open: dict[int, _Tunnel] = {}
         self._last_id = 0
         self._carrying = False
-        self._listeners = {}
+        self._listeners: list[tuple[int, Callable[[], None]]] = []
         for port in ports:
-            listener = self._listeners[port] = _socket.socket()
-            listener.bind(("127.0.0.1", port))
-            listener.listen(1024)
-            listener.setblocking(False)
+            self._bind(port)
         self._listen()
 
     def begin(self) -> None:
@@ -49,16 +49,23 @@ class Tunnels:
         del self._open[tunnel.id]
         self._listen()
 
-    def _listen(self) -> None:
-        for port, listener in self._listeners.items():
-            if len(self._open) < frames.MAX_OPEN_TUNNELS:
-                self.link.watch(listener.fileno(), lambda port=port: self._accept(port))
-            else:
-                self.link.unwatch(listener.fileno())
+    def _bind(self, port: int) -> None:
+        listener = _socket.socket()
+        listener.bind(("127.0.0.1", port))
+        listener.listen(1024)
+        listener.setblocking(False)
+        self._listeners.append((listener.fileno(), lambda: self._accept(listener, port)))
 
-    def _accept(self, port: int) -> None:
+    def _listen(self) -> None:
+        for fd, accept in self._listeners:
+            if len(self._open) < frames.MAX_OPEN_TUNNELS:
+                self.link.watch(fd, accept)
+            else:
+                self.link.unwatch(fd)
+
+    def _accept(self, listener: Any, port: int) -> None:
         try:
-            socket = _socket.socket(fileno=self._listeners[port]._accept()[0])
+            socket = _socket.socket(fileno=listener._accept()[0])
         except OSError:
             return
         if not self._carrying:

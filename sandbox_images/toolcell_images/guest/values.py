@@ -16,15 +16,15 @@ class _Grammar:
     parse_int = int
 
 
-_scan = _json.make_scanner(_Grammar)
+_scan = _json.make_scanner(_Grammar)  # type: ignore[arg-type]
 
 
 def decode(text: bytes, binary: list[tuple[str | int, ...]]) -> dict[str, Any]:
-    arguments = _scan(text.decode().strip(), 0)[0]
+    arguments: dict[str, Any] = _scan(text.decode().strip(), 0)[0]
     for *parents, last in binary:
         from binascii import a2b_base64
 
-        holder = arguments
+        holder: Any = arguments
         for step in parents:
             holder = holder[step]
         holder[last] = a2b_base64(holder[last])

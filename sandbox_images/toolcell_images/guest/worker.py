@@ -5,7 +5,7 @@ Its first calls are rehearsals, which load the handler and touch the pages that 
 
 from __future__ import annotations
 
-import _signal
+import _signal  # type: ignore[import-not-found]
 import gc
 import io
 import marshal
@@ -26,6 +26,7 @@ REQUESTS = 200
 REPLIES = 201
 
 _GUEST = __file__.rpartition("/")[0]
+_STREAMS = ("stdin", "stdout", "stderr")
 _MAX_ERROR_CHARACTERS = 16_000
 
 
@@ -36,9 +37,7 @@ def main() -> None:
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     sys.dont_write_bytecode = True
     sys.path.append(f"{_GUEST}/api")
-    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
-    sys.stdout = sys.__stdout__ = _unbuffered(1)
-    sys.stderr = sys.__stderr__ = _unbuffered(2)
+    _open_streams()
     time.tzset()
     requests = _requests()
     worker = _Worker(next(requests))
@@ -62,7 +61,7 @@ class _Worker:
     def answer(self, call: dict[str, Any]) -> tuple[int, bytes]:
         try:
             self._enter(call)
-            result = self._rehearse() if call["rehearsal"] else self._tool(call)
+            result = self._tool(call) if self._tool and not call["rehearsal"] else self._rehearse()
         except self._api.ToolError as error:
             return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, _text(str(error))
         except handlers.UnfitResult as error:
@@ -85,6 +84,8 @@ class _Worker:
     def _enter(self, call: dict[str, Any]) -> None:
         if self._has_served:
             _reap()
+            if any(getattr(sys, f"__{name}__").closed for name in _STREAMS):  # As exit() does.
+                _open_streams()
         self._has_served = not call["rehearsal"]
         os.chdir(layout.WORK)
         current = self._api._current = self._api.Call()
@@ -122,10 +123,13 @@ def _requests() -> Iterator[dict[str, Any]]:
             yield marshal.loads(payload)
 
 
-def _unbuffered(fd: int) -> io.TextIOWrapper:
-    """What was printed must survive a kill."""
-    raw = io.FileIO(fd, "w", closefd=False)
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+def _open_streams() -> None:
+    for fd, name in enumerate(_STREAMS):
+        # Output is unbuffered, since what was printed must survive a kill.
+        raw = open(fd, "wb" if fd else "rb", buffering=0 if fd else -1, closefd=False)  # noqa: SIM115
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
 
 
 def _flush() -> None:

@@ -62,19 +62,23 @@ def connect(endpoint: Endpoint | None = None, *, timeout: int = 60) -> "docker.A
             f"Toolcell reaches Docker by unix:// or tcp://, not at {endpoint.host}. Run it beside "
             "the engine, or forward the socket (`ssh -L`) and set DOCKER_HOST."
         )
-    try:
+
+    def client(version: str, seconds: int) -> docker.APIClient:
         tls = endpoint.tls and docker.TLSConfig(endpoint.identity, endpoint.ca, endpoint.verify)
-        client = docker.APIClient(endpoint.host, "auto", _FIRST_ANSWER_SECONDS, tls)
-    except docker.errors.DockerException as error:
-        remedy = (
-            "Add this user to the docker group, or use rootless Docker."
-            if "Permission denied" in str(error)
-            else "Start it, install it (https://docs.docker.com/get-docker/) or set DOCKER_HOST."
-        )
+        made = docker.APIClient(endpoint.host, version, seconds, tls)
+        made.trust_env = False  # Else a proxy or CA bundle meant for the web applies to the engine.
+        return made
+
+    try:
+        with client(docker.constants.MINIMUM_DOCKER_API_VERSION, _FIRST_ANSWER_SECONDS) as probe:
+            return client(probe.version(api_version=False)["ApiVersion"], timeout)
+    except (OSError, docker.errors.DockerException) as error:
+        remedy = "Start it, install it (https://docs.docker.com/get-docker/) or set DOCKER_HOST."
+        if "Permission denied" in str(error):
+            remedy = "Add this user to the docker group, or use rootless Docker."
+        elif "SSL" in str(error):
+            remedy = f"Check the certificates: {error}"
         raise SetupError(f"No Docker engine answers at {endpoint.host}. {remedy}") from error
-    client.timeout = timeout
-    client.trust_env = False  # Else each request searches the environment for a proxy.
-    return client
 
 
 def _secured(host: str, folder: Path, verify: bool) -> Endpoint:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import docker
-import urllib3
 
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.sandbox.config import SandboxConfig
@@ -112,13 +111,14 @@ class DockerEngine:
 
     def _create(self, spec: Spec, name: str) -> str:
         image = spec.program.image
+        client: Any = self.client  # These two methods have no types.
         try:
             if image not in self._images:
-                self._images[image] = self.client.inspect_image(image).get("Config") or {}
+                self._images[image] = client.inspect_image(image).get("Config") or {}
             folders = {name: self._folder(source) for name, source in spec.folders}
             labels = {**self._labels, TOOL_LABEL: spec.tool}
             body = hardening.container(spec, self._host, self._images[image], folders, labels)
-            created = self.client.create_container_from_config(body, name)
+            created = client.create_container_from_config(body, name)
         except docker.errors.ImageNotFound as error:
             raise BrokenTool(f"{spec.tool}'s image is gone. Run `toolcell build`.") from error
         except SetupError as error:
@@ -177,9 +177,10 @@ class DockerEngine:
 
     async def _list(self, label: str) -> list[dict[str, Any]]:
         wanted = [f"{key}={self._labels[key]}" for key in {STORE_LABEL, label}]
-        return await ask(
+        found = await ask(
             lambda: self.client.containers(all=True, filters={"label": wanted}), _REMOVE_SECONDS
         )
+        return list(found)
 
 
 class DockerContainer:
@@ -207,20 +208,18 @@ class DockerContainer:
         # A supervisor may have closed its stream and lived on.
         await self.kill()
         events = await ask(self._events, _KILL_SECONDS)
-        if "die" not in events:
-            raise EngineError("The Docker engine restarted during the call.")
-        exit_code = int(events["die"].get("exitCode", 0))
+        # The supervisor exits with 0 only when its stream is closed, and that was not our doing.
+        exit_code = int(events.get("die", {}).get("exitCode", 0))
+        if not exit_code and "oom" not in events:
+            raise EngineError("The Docker engine dropped the sandbox's stream.")
         return Death(exit_code, "oom" in events, self.stream.last_words.decode(errors="replace"))
 
     def _events(self) -> dict[str, Mapping[str, str]]:
         """The engine's recent events outlive the container, where its state does not."""
         now = self._client.info()["SystemTime"]
-        try:
-            found = self._client.events(1, _timestamp(now), {"container": self.id}, decode=True)
-            with contextlib.closing(found):
-                return {event["Action"]: event["Actor"]["Attributes"] for event in found}
-        except urllib3.exceptions.HTTPError as error:
-            raise OSError from error
+        until: Any = f"{datetime.fromisoformat(now).timestamp():.6f}"  # The API takes fractions.
+        found = self._client.events(1, until, {"container": self.id}, decode=True)
+        return {event["Action"]: event["Actor"]["Attributes"] for event in found}
 
     async def remove(self) -> None:
         self.stream.close()
@@ -234,7 +233,3 @@ class DockerContainer:
                     await self._engine.sweep(self.id)
         finally:
             self._engine.held.pop(self.name, None)
-
-
-def _timestamp(text: str) -> Any:
-    return f"{datetime.fromisoformat(text).timestamp():.6f}"

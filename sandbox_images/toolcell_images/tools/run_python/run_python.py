@@ -26,10 +26,14 @@ print(6 * 7, f"{total([1, 2]):>3} {Point.x:.2f}", ", ".join(words).upper().split
 
 
 class _Session:
-    def __init__(self) -> None:
+    calls = 0
+    descriptors = 0
+
+    def forget(self) -> None:
         self.main = sys.modules["__main__"] = type(sys)("__main__")
-        self.calls = 0
-        self.descriptors = _count_descriptors()
+
+
+_session = _Session()
 
 
 def run_python(code: str) -> dict[str, int]:
@@ -46,17 +50,15 @@ def run_python(code: str) -> dict[str, int]:
 
 
 def rehearse() -> None:
-    global _session
-    _session = _Session()
+    _session.forget()
+    _session.descriptors = _count_descriptors()
     if sys.path[0] != os.getcwd():
         sys.path.insert(0, os.getcwd())
     _execute(_REHEARSAL, f"{_SOURCES}/rehearsal.py")
-    _flush_files()
     _release()
-    _session = _Session()
 
 
-run_python.rehearse = rehearse
+vars(run_python)["rehearse"] = rehearse
 
 
 def _execute(code: str, path: str) -> object:
@@ -76,7 +78,7 @@ def _execute(code: str, path: str) -> object:
     except SystemExit as exit:
         return exit.code
     except BaseException as error:
-        trace = error.__traceback__.tb_next
+        trace = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         return 1
     return 0
@@ -92,23 +94,28 @@ def _shut_down() -> None:
 
 def _release() -> None:
     """Finalise objects, so that a file or an archive that was left open is written whole."""
-    _flush_files()
-    names = vars(_session.main)
-    for name in reversed(list(names)):
-        if name != "__builtins__":
-            names[name] = None
+    if _flush_files():
+        # The collector would close a file before the archive that still has to write to it.
+        names = vars(_session.main)
+        for name in reversed(list(names)):
+            if all(hasattr(type(names.get(name)), method) for method in ("write", "__del__")):
+                del names[name]
+        del names
+    _session.forget()
     gc.collect()
 
 
-def _flush_files() -> None:
+def _flush_files() -> bool:
+    """Returns whether any may be open."""
     if _count_descriptors() == _session.descriptors:
-        return
+        return False
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             try:
                 item.flush()
             except (OSError, ValueError):
                 continue
+    return True
 
 
 def _count_descriptors() -> int:

@@ -1,6 +1,6 @@
 """Runs a command line in bash, or in sh where the image has no bash."""
 
-import _signal
+import _signal  # type: ignore[import-not-found]
 import os
 
 from toolcell_tool import ToolError
@@ -19,7 +19,7 @@ def run_shell(command: str) -> dict[str, int]:
             file.write(script)
         arguments = [_SHELL, _SCRIPT]
     else:
-        arguments = [_SHELL, "-c", "--", script]
+        arguments = [_SHELL, "-c", "--", command]
     # Python ignores these two, and `yes | head` needs them back.
     restored = (_signal.SIGPIPE, _signal.SIGXFSZ)
     pid = os.posix_spawn(f"/bin/{_SHELL}", arguments, os.environ, setsigdef=restored)
@@ -28,4 +28,4 @@ def run_shell(command: str) -> dict[str, int]:
     return {"exit_code": 0}
 
 
-run_shell.rehearse = lambda: run_shell("echo $((6 * 7))")
+vars(run_shell)["rehearse"] = lambda: run_shell("echo $((6 * 7))")

@@ -1,0 +1,35 @@
+import click
+
+from toolcell_cli import output
+
+
+@click.command()
+@output.json_option
+def command(as_json: bool) -> None:
+    """Trip each limit for real on this host, and show whether it held.
+
+    Uses the engine and runtime that toolcell.toml names. Exits with 1 if anything did not hold.
+    """
+    import asyncio
+    from dataclasses import asdict
+
+    import toolcell
+    from toolcell import configuration
+    from toolcell_runtime import config as runtime_config
+    from toolcell_runtime.sandbox.doctor import examine_host
+
+    config = runtime_config.load(configuration.find())
+    with output.progress("Checking") as update:
+        findings = asyncio.run(examine_host(config.sandbox, config.images, toolcell.home(), update))
+    if as_json:
+        output.print_json([asdict(finding) for finding in findings])
+    else:
+        output.print_table(
+            ["CHECK", "ATTEMPT", "SEEN", "VERDICT"],
+            (
+                (f.check, f.attempt, f.seen, "holds" if f.holds else f"FAILS (wanted {f.expected})")
+                for f in findings
+            ),
+        )
+    if not all(finding.holds for finding in findings):
+        raise SystemExit(1)
