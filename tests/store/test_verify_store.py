@@ -39,7 +39,9 @@ async def chain(site):
 
 def edit(site, sequence):
     [(data,)] = site.sql("SELECT data FROM entries WHERE id = ?", at(sequence))
-    site.sql("UPDATE entries SET data = ? WHERE id = ?", data.replace(b"ada", b"eve"), at(sequence))
+    entry = record_pb2.Entry.FromString(data)
+    entry.intent.caller = "eve"
+    site.sql("UPDATE entries SET data = ? WHERE id = ?", entry.SerializeToString(), at(sequence))
 
 
 def cut(site, after):
