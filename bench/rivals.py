@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -13,14 +14,19 @@ from toolcell_runtime.sandbox.docker import connect
 ROOT = Path(__file__).parents[1]
 
 # Toolcell's default limits, as a careful user would type them.
-HARDENED = ["--rm", "--network", "none", "--read-only", "--cap-drop", "ALL", "--security-opt", "no-new-privileges", "--user", "65534:65534", "--log-driver", "none", "--memory", "512m", "--memory-swap", "512m", "--cpus", "1", "--pids-limit", "128", "--tmpfs", "/tmp:size=256m"]
+HARDENED = shlex.split(
+    "--rm --network none --read-only --cap-drop ALL --security-opt no-new-privileges "
+    "--user 65534:65534 --log-driver none --memory 512m --memory-swap 512m --cpus 1 "
+    "--pids-limit 128 --tmpfs /tmp:size=256m"
+)
 
 # The same image, with what each peer needs to be at its fastest.
 PEER_IMAGE = """
 FROM {image}
 USER root
-RUN ln -sf "$(command -v python3)" /usr/local/bin/python; \
-    mkdir -p /sandbox/.sandbox-venv/bin && ln -s "$(command -v python3)" /sandbox/.sandbox-venv/bin/python
+RUN mkdir -p /sandbox/.sandbox-venv/bin
+RUN ln -s "$(command -v python3)" /sandbox/.sandbox-venv/bin/python
+RUN command -v python || ln -s "$(command -v python3)" /usr/local/bin/python
 STOPSIGNAL SIGKILL
 ENTRYPOINT []
 CMD ["/bin/bash"]
