@@ -3,12 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.policy.shop import write_shop
 from toolcell.v1 import tool_pb2
+from toolcell_runtime import contracts
 from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.recipe import read_bundle
 from toolcell_runtime.limits import Limits
 from toolcell_runtime.policy import PolicyConfig, granted, wanted
 from toolcell_runtime.policy.config import Pin
-from toolcell_runtime.policy.pins import write_pin
+from toolcell_runtime.policy.pins import differences, snapshot, write_pin
 
 PIN = Pin(image="sha256:i", contract="c", code="d")
 PROGRAM = SimpleNamespace(image=PIN.image, code_digest=PIN.code)
@@ -78,6 +81,29 @@ def test_a_change_to_any_pinned_part_stops_the_tool(part):
     assert serve({"t": {"pin": PIN}})[0].pin == PIN
     with pytest.raises(SetupError, match=rf"changed since it was accepted \({part}\)"):
         serve({"t": {"pin": PIN.model_dump() | {part: "other"}}})
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("shop.proto", "sensitive) = true", "sensitive) = false"),
+        ("shop.py", "paid", "kept"),
+        ("requirements.txt", "", "leftpad==1.0"),
+        ("Dockerfile", "", "FROM debian\nRUN echo surprise"),
+    ],
+)
+def test_the_review_shows_a_change_in_any_file_that_counts(tmp_path, name, old, new):
+    shop = write_shop(tmp_path)
+
+    def version():
+        tool = contracts.load([shop], tmp_path / "cache").contracts[0]
+        return snapshot(tool, SimpleNamespace(bundle=read_bundle(shop)))
+
+    before, file = version(), shop / name
+    file.write_text(file.read_text().replace(old, new) if old else new)
+    [(_, difference)] = differences(before, version())
+    added = [line for line in difference.splitlines() if line.startswith("+")]
+    assert new.splitlines()[-1] in added[-1]
 
 
 def test_a_toolkit_tool_is_wanted_once_it_has_a_grant():

@@ -17,46 +17,41 @@ import tomlkit
 from google.protobuf import text_format
 from tomlkit.items import InlineTable
 
-from toolcell.v1 import runtime_pb2
 from toolcell_runtime.contracts import Contract
+from toolcell_runtime.contracts.standard import standard_file
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import Program
-from toolcell_runtime.images.folder import read_folder
+from toolcell_runtime.images.recipe import read_recipe
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.policy.config import Pin
 
 MAX_SHOWN_BYTES = MIB // 4
-MAX_FOLDER_BYTES = 1024 * MIB
 
 Snapshot = Mapping[str, str]
-"""One version of a tool as named texts: its files, and what its contract amounts to."""
+"""One version of a tool as named texts: its contract, its build and its code."""
 
 
 def snapshot(contract: Contract, program: Program) -> Snapshot:
-    schemas = (contract.input_schema(runtime_pb2.DIALECT_UNSPECIFIED), contract.output_schema())
-    arguments, result = (json.dumps(json.loads(s), indent=2, ensure_ascii=False) for s in schemas)
+    """All that the pin covers of an author's work, and nothing else in the folder."""
+    recipe = read_recipe(contract.folder, contract.options)
     texts = {
         "(description)": contract.description,
-        "(options)": text_format.MessageToString(contract.options, as_utf8=True),
-        "(arguments)": arguments,
-        "(result)": result,
+        "(requirements)": "\n".join(recipe.requirements),
+        "(Dockerfile)": "\n".join(f"{word} {rest}" for word, rest in recipe.instructions),
     }
-    for path, data in _files(contract, program):
-        texts[f"./{path}"] = _shown(data)
-    return texts
-
-
-def _files(contract: Contract, program: Program) -> Iterator[tuple[str, bytes]]:
+    texts = {title: text for title, text in texts.items() if text}
+    sources = contract.sources
+    for file in contract.files:
+        if not standard_file(file.name):
+            text = sources.get(file.name) or text_format.MessageToString(file, as_utf8=True)
+            texts[f"(contract) {file.name}"] = text
+    texts |= {f"./{path}": _shown(file.data) for path, file in recipe.context.items()}
     if program.bundle:
         with tarfile.open(fileobj=io.BytesIO(program.bundle)) as bundle:
             for member in bundle:
                 if stream := bundle.extractfile(member):
-                    yield member.name, stream.read()
-    else:
-        # The code is in the image, and the folder is what that was built from.
-        remedy = "Move out what the tool does not need."
-        files = read_folder(contract.folder, max_bytes=MAX_FOLDER_BYTES, remedy=remedy)
-        yield from ((path, file.data) for path, file in files.items())
+                    texts[f"./{member.name}"] = _shown(stream.read())
+    return texts
 
 
 def _shown(data: bytes) -> str:
