@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 Signal = Literal["traces", "metrics"]
 
-EXIT_SECONDS = 2.0
-"""How long a process that is ending waits for a collector."""
+EXIT_MILLISECONDS = 2000
+"""How long a process that is ending waits for a collector, unless OTEL_BSP_EXPORT_TIMEOUT says."""
 
 _PACKAGES = {"grpc": "grpc", "http/protobuf": "http"}
 _EXPORTERS = {
@@ -80,7 +80,8 @@ def flush_briefly(*flushes: Callable[[], object]) -> None:
     threads = [threading.Thread(target=flush, daemon=True) for flush in flushes]
     for thread in threads:
         thread.start()
-    deadline = time.monotonic() + EXIT_SECONDS
+    asked = _setting("OTEL_BSP_EXPORT_TIMEOUT")
+    deadline = time.monotonic() + (int(asked) if asked.isdecimal() else EXIT_MILLISECONDS) / 1000
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
 

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING = 8192
 GATHER_SECONDS = 0.5
+REPORT_SECONDS = 10
 
 _served: ContextVar[str | None] = ContextVar("served_caller_token", default=None)
 
@@ -61,7 +62,8 @@ def reporting(
     try:
         yield
     finally:
-        environment.flush_briefly(reporter.shutdown, provider.force_flush)
+        reporter.shutdown()
+        environment.flush_briefly(provider.force_flush)
 
 
 def _own_provider(service_name: str) -> TracerProvider:
@@ -128,7 +130,7 @@ class _Reporter(SpanProcessor):
         self._closed = True
         self._send_now.set()
         self._any_waiting.set()
-        self._thread.join()
+        self._thread.join(REPORT_SECONDS)
 
     def _run(self) -> None:
         while not self._closed or self._waiting:
@@ -150,7 +152,7 @@ class _Reporter(SpanProcessor):
                 stub = client.service(traces_pb2_grpc.TracesStub)
                 for start in range(0, len(spans), wire.MAX_SPANS):
                     batch = map(wire.to_message, spans[start : start + wire.MAX_SPANS])
-                    stub.ReportSpans(traces_pb2.ReportSpansRequest(spans=batch), timeout=10)
+                    stub.ReportSpans(traces_pb2.ReportSpansRequest(spans=batch), REPORT_SECONDS)
         except Exception as error:  # Tracing must never end the work that it describes.
             if not self._failing:
                 log.warning("Spans could not be reported to the runtime: %s", error)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import (
@@ -71,6 +72,21 @@ class SpanExport:
             )
             for processor in self._processors:
                 processor.on_end(readable)
+
+    def send_checkpoint(self, line: str) -> None:
+        """Never sampled out: in the collector it is beyond the reach of whoever has the store."""
+        now, ids = time.time_ns(), RandomIdGenerator()
+        span = ReadableSpan(
+            "toolcell.ledger.checkpoint",
+            SpanContext(ids.generate_trace_id(), ids.generate_span_id(), False, _SAMPLED),
+            resource=self._resource,
+            attributes={"toolcell.checkpoint": line},
+            start_time=now,
+            end_time=now,
+            instrumentation_scope=_SCOPE,
+        )
+        for processor in self._processors:
+            processor.on_end(span)
 
     def shutdown(self) -> None:
         for processor in self._processors:

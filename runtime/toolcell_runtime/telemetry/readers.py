@@ -9,12 +9,20 @@ from socketserver import ThreadingMixIn
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics import Counter, Histogram, ObservableGauge
+from opentelemetry.sdk.metrics.export import (
+    CardinalityLimits,
+    MetricReader,
+    PeriodicExportingMetricReader,
+)
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 
 from toolcell.telemetry import environment
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.telemetry.config import TelemetryConfig
+
+# The SDK's 2,000 is too few for 500 tools, each with several outcomes.
+_MAX_SERIES: CardinalityLimits = {Counter: 20_000, Histogram: 20_000, ObservableGauge: 20_000}
 
 
 def open_readers(config: TelemetryConfig, names: set[str], stack: ExitStack) -> list[MetricReader]:
@@ -26,7 +34,8 @@ def open_readers(config: TelemetryConfig, names: set[str], stack: ExitStack) -> 
         )
         readers.append(stack.enter_context(_prometheus(host, port)))
     if "otlp" in names:
-        readers.append(PeriodicExportingMetricReader(environment.otlp_exporter("metrics")))
+        exporter = environment.otlp_exporter("metrics")
+        readers.append(PeriodicExportingMetricReader(exporter, cardinality_limits=_MAX_SERIES))
     return readers
 
 
@@ -64,7 +73,9 @@ def _prometheus(host: str, port: str) -> Iterator[MetricReader]:
     # The library's own server wakes twice a second; the loop can watch the socket for nothing.
     loop.add_reader(server.fileno(), server.handle_request)
     try:
-        yield PrometheusMetricReader(registry=registry, scope_info_enabled=False)
+        yield PrometheusMetricReader(
+            registry=registry, scope_info_enabled=False, cardinality_limits=_MAX_SERIES
+        )
     finally:
         loop.remove_reader(server.fileno())
         server.server_close()

@@ -11,11 +11,12 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from toolcell.telemetry import environment
 from toolcell.v1 import traces_pb2
+from toolcell_runtime.errors import Refusal
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.store import Store
 from toolcell_runtime.telemetry import rows
@@ -163,10 +164,15 @@ async def open_telemetry(
         export = SpanExport(resource, exporters) if exporters else None
         telemetry = Telemetry(config, store, export, metrics)
         _watch_store(telemetry, store)
+        if export:
+            store.checkpoints.send_to(export.send_checkpoint)
         try:
             yield telemetry
         finally:
             await telemetry.flush()
+            if export:
+                with suppress(Refusal):  # The store has logged why.
+                    await store.checkpoints.publish()
             if shutdowns := [part.shutdown for part in (export, metrics) if part]:
                 await asyncio.to_thread(environment.flush_briefly, *shutdowns)
 

@@ -13,6 +13,7 @@ from toolcell.v1 import access_pb2, traces_pb2
 from toolcell_runtime.errors import Refusal, malformed, not_found
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.store import Store
+from toolcell_runtime.store.spans import MAX_TRACE_ROWS
 from toolcell_runtime.telemetry import rows
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Traces:
         found = await self._store.spans.trace(trace_id, caller=whose)
         if not found:
             raise not_found("trace", trace_id)
-        reply = traces_pb2.GetTraceResponse()
+        reply = traces_pb2.GetTraceResponse(truncated=len(found) >= MAX_TRACE_ROWS)
         size = 0
         for row in found:
             spans = rows.spans_in(row)
