@@ -1,0 +1,1 @@
+"""The web console: pages made on the server from gRPC replies, with no script in them."""
