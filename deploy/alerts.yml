@@ -1,0 +1,101 @@
+# Example Prometheus alert rules for Toolcell. Tune the thresholds to your own traffic.
+# docs/observability.md describes each metric.
+groups:
+  - name: toolcell
+    rules:
+      - alert: ToolcellDown
+        expr: up{job="toolcell"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+
+      - alert: ToolcellEngineDown
+        expr: toolcell_engine_up == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} cannot start sandboxes. Run `toolcell doctor` there."
+
+      - alert: ToolcellCallsRefused
+        expr: |
+          sum by (instance) (rate(toolcell_calls_total{toolcell_outcome=~"UNAVAILABLE|INTERNAL|UNKNOWN"}[5m]))
+            / sum by (instance) (rate(toolcell_calls_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "Over 1% of calls on {{ $labels.instance }} fail through the runtime, its engine or its ledger."
+
+      - alert: ToolcellLedgerUnwritable
+        expr: toolcell_store_writable == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its ledger, so it refuses every call."
+
+      - alert: ToolcellLedgerDiskLow
+        expr: toolcell_store_headroom_bytes < 1e9 or predict_linear(toolcell_store_headroom_bytes[6h], 86400) < 0
+        for: 15m
+        labels: {severity: page}
+        annotations:
+          summary: "The ledger's disk on {{ $labels.instance }} is filling. Once it is full, every call is refused."
+
+      - alert: ToolcellQueueSlow
+        expr: |
+          histogram_quantile(0.95,
+            sum by (instance, le) (rate(toolcell_phase_duration_seconds_bucket{toolcell_phase="queue"}[5m]))
+          ) > 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Calls on {{ $labels.instance }} wait over a second for their turn. Add capacity."
+
+      - alert: ToolcellPoolRunsDry
+        expr: |
+          sum by (toolcell_tool_name) (rate(toolcell_pool_takes_total{result="miss"}[15m]))
+            / sum by (toolcell_tool_name) (rate(toolcell_pool_takes_total[15m])) > 0.25
+          and sum by (toolcell_tool_name) (rate(toolcell_pool_takes_total[15m])) > 0.1
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Over 25% of {{ $labels.toolcell_tool_name }} calls wait for a container. Raise its min_warm."
+
+      - alert: ToolcellToolFailing
+        expr: |
+          sum by (toolcell_tool_name) (rate(toolcell_calls_total{
+            toolcell_tool_name!~"run_python.*|run_shell",
+            toolcell_outcome=~"TOOL_ERROR|INVALID_RESULT|TIMEOUT|OUT_OF_MEMORY|OUTPUT_LIMIT"}[15m]))
+            / sum by (toolcell_tool_name) (rate(toolcell_calls_total[15m])) > 0.5
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Most calls of {{ $labels.toolcell_tool_name }} fail."
+
+      - alert: ToolcellToolNotServed
+        expr: toolcell_tools_broken > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A tool is not served on {{ $labels.instance }}. `toolcell status` says why."
+
+      - alert: ToolcellApprovalsWaiting
+        expr: max(toolcell_approvals_pending) > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Calls have been waiting for approval for half an hour."
+
+      # A series is born with its first refusal already counted, which increase() alone would miss.
+      - alert: ToolcellConnectionRefused
+        expr: |
+          increase(toolcell_connections_total{result="refused"}[15m]) > 0
+          or (toolcell_connections_total{result="refused"} unless toolcell_connections_total offset 15m)
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.toolcell_tool_name }} tried to reach something that it was not granted."
+
+      - alert: ToolcellSpansDropped
+        expr: increase(toolcell_telemetry_dropped_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} could not keep some spans. The ledger is not affected."

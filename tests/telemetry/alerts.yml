@@ -1,0 +1,51 @@
+# Cases for deploy/alerts.yml, run by `promtool test rules`. Instance "ill" is in trouble; "well" is not.
+rule_files: [../../deploy/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="toolcell", instance="ill"}', values: 0x60}
+      - {series: 'up{job="toolcell", instance="well"}', values: 1x60}
+      - {series: 'toolcell_engine_up{instance="ill"}', values: 0x60}
+      - {series: 'toolcell_engine_up{instance="well"}', values: 1x60}
+      - {series: 'toolcell_store_writable{instance="ill"}', values: 0x60}
+      - {series: 'toolcell_store_writable{instance="well"}', values: 1x60}
+      - {series: 'toolcell_tools_broken{instance="ill"}', values: 1x60}
+      - {series: 'toolcell_tools_broken{instance="well"}', values: 0x60}
+      - {series: 'toolcell_approvals_pending{instance="ill"}', values: 2x60}
+      - {series: 'toolcell_store_headroom_bytes{instance="ill"}', values: 50000000000-100000000x60}
+      - {series: 'toolcell_store_headroom_bytes{instance="well"}', values: 50000000000-1000x60}
+      - {series: 'toolcell_telemetry_dropped_total{instance="ill"}', values: 0+1x60}
+      - {series: 'toolcell_telemetry_dropped_total{instance="well"}', values: 0x60}
+      - {series: 'toolcell_calls_total{instance="ill", toolcell_tool_name="ill", toolcell_outcome="UNAVAILABLE"}', values: 0+5x60}
+      - {series: 'toolcell_calls_total{instance="ill", toolcell_tool_name="ill", toolcell_outcome="TIMEOUT"}', values: 0+50x60}
+      - {series: 'toolcell_calls_total{instance="well", toolcell_tool_name="well", toolcell_outcome="OK"}', values: 0+50x60}
+      - {series: 'toolcell_calls_total{instance="well", toolcell_tool_name="run_python", toolcell_outcome="TOOL_ERROR"}', values: 0+50x60}
+      - {series: 'toolcell_pool_takes_total{toolcell_tool_name="ill", result="miss"}', values: 0+60x60}
+      - {series: 'toolcell_pool_takes_total{toolcell_tool_name="well", result="miss"}', values: 0+1x60}
+      - {series: 'toolcell_pool_takes_total{toolcell_tool_name="well", result="hit"}', values: 0+60x60}
+      - {series: 'toolcell_phase_duration_seconds_bucket{instance="ill", toolcell_phase="queue", le="1"}', values: 0x60}
+      - {series: 'toolcell_phase_duration_seconds_bucket{instance="ill", toolcell_phase="queue", le="5"}', values: 0+9x60}
+      - {series: 'toolcell_phase_duration_seconds_bucket{instance="ill", toolcell_phase="queue", le="+Inf"}', values: 0+9x60}
+      - {series: 'toolcell_phase_duration_seconds_bucket{instance="well", toolcell_phase="queue", le="1"}', values: 0+9x60}
+      - {series: 'toolcell_phase_duration_seconds_bucket{instance="well", toolcell_phase="queue", le="+Inf"}', values: 0+9x60}
+      - {series: 'toolcell_connections_total{toolcell_tool_name="ill", result="refused"}', values: _x50 1x10}
+      - {series: 'toolcell_connections_total{toolcell_tool_name="well", result="refused"}', values: 1x60}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="ToolcellDown"}', value: 1}
+          - {labels: '{alertname="ToolcellEngineDown"}', value: 1}
+          - {labels: '{alertname="ToolcellCallsRefused"}', value: 1}
+          - {labels: '{alertname="ToolcellLedgerUnwritable"}', value: 1}
+          - {labels: '{alertname="ToolcellLedgerDiskLow"}', value: 1}
+          - {labels: '{alertname="ToolcellQueueSlow"}', value: 1}
+          - {labels: '{alertname="ToolcellPoolRunsDry"}', value: 1}
+          - {labels: '{alertname="ToolcellToolFailing"}', value: 1}
+          - {labels: '{alertname="ToolcellToolNotServed"}', value: 1}
+          - {labels: '{alertname="ToolcellApprovalsWaiting"}', value: 1}
+          - {labels: '{alertname="ToolcellConnectionRefused"}', value: 1}
+          - {labels: '{alertname="ToolcellSpansDropped"}', value: 1}
+      - expr: ALERTS{instance="well"} or ALERTS{toolcell_tool_name=~"well|run_python"}
+        eval_time: 60m
+        exp_samples: []
