@@ -55,8 +55,20 @@ def test_look_alikes_and_crowds_are_found(cases):
     assert [(each.rule, each.tool) for each in review([twin], [plain])] == [("look-alike", "case9")]
 
 
+def test_names_that_differ_only_in_form_look_alike(tmp_path, cache):
+    comments = {
+        "GetOrder": "Finds a purchase.",
+        "Orders": "Lists sales.",
+        "OrderData": "Dumps rows.",
+    }
+    for rpc, comment in comments.items():
+        write(tmp_path / rpc, proto(rpc, comment=comment))
+    findings = review(load([tmp_path], cache).contracts)
+    assert [(each.rule, each.tool) for each in findings] == [("look-alike", "orders")]
+
+
 def test_the_built_in_tools_pass(cache):
-    loaded = load([BUILT_IN, *BUILT_IN.parent.glob("optional")], cache)
+    loaded = load([BUILT_IN, BUILT_IN.with_name("optional")], cache)
     assert loaded.contracts
     assert (loaded.problems, review(loaded.contracts)) == ({}, [])
 

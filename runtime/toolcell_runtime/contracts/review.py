@@ -18,6 +18,7 @@ _FILLER = re.compile(
     "|of|on|or|performs?|process(es)?|returns?|rpc|some|something|stuff|that|the|things?|this|to"
     "|tool|used?|utility|various|with"
 )
+_NAME_FILLER = re.compile("get|fetch|tool")
 _PLACEHOLDER = re.compile(r"\b(TODO|FIXME|TBD|XXX)\b")
 _SWITCHES = {"action", "operation", "op", "verb", "subcommand"}
 _WORD = r"""(?:"[^"\n]{1,40}"|'[^'\n]{1,40}'|`[^`\n]{1,40}`|[\w-]{1,40})"""
@@ -59,9 +60,9 @@ def review(
     return findings
 
 
-def _words(text: str) -> set[str]:
+def _words(text: str, filler: re.Pattern[str] = _FILLER) -> set[str]:
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
-    return {word.removesuffix("s") for word in words if not _FILLER.fullmatch(word)}
+    return {word.removesuffix("s") for word in words if not filler.fullmatch(word)}
 
 
 def _description(contract: Contract) -> Iterator[Finding]:
@@ -130,8 +131,10 @@ def _nodes(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _look_alikes(
     contracts: Sequence[Contract], neighbours: Sequence[Contract]
 ) -> Iterator[Finding]:
-    words = {each: (_words(each.name), _words(each.description)) for each in neighbours}
-    words |= {each: (_words(each.name), _words(each.description)) for each in contracts}
+    words = {
+        each: (_words(each.name, _NAME_FILLER), _words(each.description))
+        for each in (*neighbours, *contracts)
+    }
     reported = set(neighbours)
     for first, second in combinations(words, 2):
         (name, text), (other_name, other_text) = words[first], words[second]
