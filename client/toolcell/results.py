@@ -134,6 +134,7 @@ class Call:
     connections: Sequence[call_pb2.Connection]
     attempts: int
     fallback_for: str | None
+    workspace_ended: bool
 
     @cached_property
     def result(self) -> Any:
@@ -161,6 +162,7 @@ class Call:
             call.connections,
             call.attempts,
             call.fallback_for or None,
+            call.workspace_ended,
         )
 
 

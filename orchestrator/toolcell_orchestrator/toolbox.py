@@ -170,7 +170,7 @@ class Toolbox:
             return failure(call, "INVALID_ARGUMENTS", clip(str(error), self._result_chars)), None
         except RpcError as error:
             return failure(call, error.code.name, clip(str(error), self._result_chars)), None
-        if call.workspace_id and _workspace_is_gone(ran):
+        if call.workspace_id and ran.workspace_ended:
             self._conversation.add(Workspace(""))
         if ran.outcome is Outcome.PENDING_APPROVAL:
             return [PendingApproval(ran.call_id, call.name, call.arguments, ran.error or "")], ran
@@ -230,11 +230,6 @@ class Toolbox:
                     self._record(call, self._observe(call, ran), ran)
                 else:
                     self._record(call, failure(call, "CANCELLED", why), ran)
-
-
-def _workspace_is_gone(ran: Call) -> bool:
-    """It was gone already, or this call ended it. The model's next call opens another."""
-    return ran.limit == "workspace" or "The workspace is gone" in (ran.error or "")
 
 
 def _nearest(name: str, names: list[str]) -> str:

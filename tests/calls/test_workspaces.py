@@ -33,7 +33,7 @@ def test_an_exception_keeps_the_state_and_a_timeout_says_that_it_is_gone(client,
     assert run(client, workspace, "x = 1; 1 / 0").outcome == "TOOL_ERROR"
     assert run(client, workspace, "x").outcome == "OK"
     ended = run(client, workspace, "while True: pass", timeout=0.2)
-    assert ended.outcome == "TIMEOUT"
+    assert (ended.outcome, ended.workspace_ended) == ("TIMEOUT", True)
     assert "workspace is gone" in ended.error
     assert run(client, workspace, "x").limit == "workspace"
 

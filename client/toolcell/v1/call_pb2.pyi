@@ -107,6 +107,7 @@ class Call(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     FALLBACK_FOR_FIELD_NUMBER: _builtins.int
     FALLBACK_CALL_ID_FIELD_NUMBER: _builtins.int
+    WORKSPACE_ENDED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by the runtime; unique."""
     tool: _builtins.str
@@ -135,6 +136,8 @@ class Call(_message.Message):
     """Set when this is a fallback tool's answer: the id of the call that failed."""
     fallback_call_id: _builtins.str
     """Set, in the record of a call that failed, to the fallback call that answered in its place."""
+    workspace_ended: _builtins.bool
+    """The workspace that the call named is gone: it was already, or this call ended it."""
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """Each bad field, for INVALID_ARGUMENTS and INVALID_RESULT."""
@@ -172,10 +175,11 @@ class Call(_message.Message):
         attempts: _builtins.int = ...,
         fallback_for: _builtins.str = ...,
         fallback_call_id: _builtins.str = ...,
+        workspace_ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "outcome", b"outcome", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "outcome", b"outcome", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -125,10 +125,11 @@ class Execution:
         call.connections.extend(self._broker.connections)
         if files := self._masked_files():
             call.files.extend(files.describe(content=files.size <= MAX_INLINE_FILE_BYTES))
+        lost = workspace.loss() if workspace else ""
+        call.workspace_ended = bool(lost)
         if call.outcome == call_pb2.OUTCOME_OK:
             await self._check_result(ending.result)
         else:
-            lost = workspace.loss() if workspace else ""
             lines = filter(None, [ending.error, self._broker.refusals(), lost])
             call.error = self._discreet("\n".join(lines))
         return call

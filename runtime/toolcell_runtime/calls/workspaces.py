@@ -32,7 +32,7 @@ def _gone(why: str) -> str:
 
 
 def gone(why: str) -> NotRun:
-    return NotRun(call_pb2.OUTCOME_TOOL_ERROR, _gone(why), limit="workspace")
+    return NotRun(call_pb2.OUTCOME_TOOL_ERROR, _gone(why), limit="workspace", workspace_ended=True)
 
 
 class Workspace:
