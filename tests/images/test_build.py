@@ -50,9 +50,7 @@ def rt(tmp_path_factory):
     write_compiled_tool(tools)
     write_tool(tools, "wheeled", {"requirements.txt": "outer==1.0\n", "tool.py": LOOK_AROUND})
     write_tool(tools, "bossy", {"Dockerfile": BOSSY, "tool.py": LOOK_AROUND})
-    config = CONFIG + "[images]\ndata = true\n"
-    assert not built(Site(folder, config), "run_python_data")["problems"]
-    with serving(folder, config, only_from(folder)) as rt:
+    with serving(folder, CONFIG, only_from(folder)) as rt:
         rt.report = built(rt)
         assert not rt.report["problems"]
         names = set(rt.report["images"])
@@ -87,8 +85,7 @@ def test_of_an_images_settings_only_its_variables_take_effect(rt):
         rt, "bossy", "os.getuid() > 0, os.access('/space', os.W_OK), os.getenv('GREETING')"
     )
     assert seen == "(True, False, 'hello there')"
-    settings = json.loads(docker("inspect", rt.report["images"]["bossy"]))[0]["Config"]
-    assert not any(map(settings.get, ("Volumes", "User", "Healthcheck", "Entrypoint", "OnBuild")))
+    assert not json.loads(docker("inspect", rt.report["images"]["bossy"]))[0]["Config"]["Volumes"]
 
 
 def test_what_has_not_changed_is_skipped_and_a_handler_needs_no_build(rt):
@@ -99,7 +96,8 @@ def test_what_has_not_changed_is_skipped_and_a_handler_needs_no_build(rt):
     assert all(image.startswith("sha256:") for image in again["images"].values())
 
 
-def test_a_figure_comes_back_from_the_data_image_whose_imports_are_warm(rt):
+@pytest.mark.timeout(900)
+def test_a_figure_comes_back_from_the_data_image_whose_imports_are_warm(tmp_path):
     code = """
 import os, sys
 print({"numpy", "pandas", "matplotlib.pyplot"} <= sys.modules.keys())
@@ -109,7 +107,10 @@ pandas.Series([1, 4, 9]).plot()
 plt.savefig("saved.svg")
 plt.show()
 """
-    call = rt.client().call("run_python_data", {"code": code})
+    site = Site(tmp_path, "[sandbox]\nwarm = 0\n[images]\ndata = true")
+    assert site.cli("build", timeout=800).returncode == 0
+    with serving(tmp_path, None) as rt:
+        call = rt.client().call("run_python_data", {"code": code})
     assert (call.stdout, call.stderr) == (b"True\n1.0 1\n", b"")
     assert call.files.keys() == {"saved.svg", "figure_1.png"}
     assert call.files["figure_1.png"].startswith(b"\x89PNG")
@@ -143,7 +144,7 @@ def test_a_prebuilt_image_stays_pinned_until_the_next_build(rt, tmp_path):
     write_tool(tmp_path / "tools", "ready", {}, f'image: "{name}" command: "/shout"')
     site = Site(tmp_path, CONFIG)
     labels = json.loads(docker("inspect", rt.report["images"]["shout"]))[0]["Config"]["Labels"]
-    docker("tag", labels["toolcell.source"], name)
+    docker("tag", json.loads(labels["toolcell.start"])["source"], name)
     try:
         first = built(site, "ready")["images"]["ready"]
         docker("tag", rt.report["images"]["shout"], name)

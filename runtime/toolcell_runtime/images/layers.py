@@ -25,7 +25,6 @@ BASE_ALIAS = "toolcell-base"
 """The name that an author's FROM gives to the root image."""
 
 _START = "toolcell.start"
-_SOURCE = "toolcell.source"
 
 
 class Built(BaseModel, frozen=True):
@@ -33,8 +32,10 @@ class Built(BaseModel, frozen=True):
 
     image: str = ""
     entrypoint: tuple[str, ...]
+    python: tuple[int, int]
     launcher: str
     environment: tuple[tuple[str, str], ...]
+    source: str = ""
 
     @classmethod
     def of(cls, image: Image) -> "Built":
@@ -76,7 +77,7 @@ def build_image(workshop: Workshop, recipe: Recipe, *, network: bool = False) ->
         workshop.once(
             tag,
             lambda: _tool(workshop, tag, source, recipe.private_python),
-            fresh=lambda image: image.labels.get(_SOURCE) == source.id,
+            fresh=lambda image: Built.of(image).source == source.id,
         )
     )
 
@@ -91,7 +92,10 @@ def _root_python(workshop: Workshop) -> tuple[Image, Interpreter]:
 def _base(workshop: Workshop, tag: str) -> None:
     root, python = _root_python(workshop)
     start = Built(
-        entrypoint=(python.path, *BOOT), launcher="/opt/launcher", environment=root.environment
+        entrypoint=(python.path, *BOOT),
+        python=python.version[:2],
+        launcher="/opt/launcher",
+        environment=root.environment,
     )
     instructions = dockerfile("guest").format(
         parent=root.id, compile=python.compile_step("/opt/toolcell")
@@ -137,26 +141,29 @@ def _wheels(workshop: Workshop, tag: str, recipe: Recipe) -> None:
 
 
 def _tool(workshop: Workshop, tag: str, source: Image, private_python: bool) -> None:
-    base = build_image(workshop, BASE).image
+    base = build_image(workshop, BASE)
     python = None if private_python else find_interpreter(workshop, source)
-    if python:
-        interpreter: tuple[str, ...] = (python.path,)
-        supervisor = (
-            f"COPY --from={base} /opt/toolcell/ /opt/toolcell/\n"
-            f"RUN {python.compile_step('/opt/toolcell')}"
-        )
-    else:
-        interpreter = LENT_PYTHON
-        supervisor = f"COPY --from={_lender(workshop, base).id} /opt/toolcell/ /opt/toolcell/"
-    start = Built(
-        entrypoint=(*interpreter, *BOOT),
+    built = Built(
+        entrypoint=(*((python.path,) if python else LENT_PYTHON), *BOOT),
+        python=python.version[:2] if python else base.python,
         launcher=f"/.launcher-{secrets.token_hex(8)}",
         environment=source.environment,
+        source=source.id,
     )
+    start, compile_step = f"FROM {source.id}", ""
+    if source.has_volumes or source.triggers:
+        # No engine lets these two be turned off, so only the image's files are taken.
+        start = f"FROM scratch\nCOPY --from={source.id} / /"
+    if python and built.python != base.python:
+        compile_step = f"USER 0\nRUN {python.compile_step('/opt/toolcell')}"
     instructions = dockerfile("tool").format(
-        source=source.id, supervisor=supervisor, base=base, launcher=start.launcher
+        start=start,
+        supervisor=base.image if python else _lender(workshop, base.image).id,
+        compile=compile_step,
+        base=base.image,
+        launcher=built.launcher,
     )
-    workshop.build(tag, instructions, labels={_START: start.model_dump_json(), _SOURCE: source.id})
+    workshop.build(tag, instructions, labels={_START: built.model_dump_json()})
 
 
 def _lender(workshop: Workshop, base: str) -> Image:

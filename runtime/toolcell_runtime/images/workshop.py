@@ -37,6 +37,7 @@ class Image:
     environment: tuple[tuple[str, str], ...]
     triggers: tuple[str, ...]
     digests: tuple[str, ...]
+    has_volumes: bool = False
 
 
 def dockerfile(name: str) -> str:
@@ -90,6 +91,7 @@ class Workshop:
             labels=config.get("Labels") or {},
             environment=tuple((name, value) for name, _, value in variables),
             triggers=tuple(config.get("OnBuild") or ()),
+            has_volumes=bool(config.get("Volumes")),
             digests=tuple(details.get("RepoDigests") or ()),
         )
 
