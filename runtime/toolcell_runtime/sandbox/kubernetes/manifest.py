@@ -108,6 +108,8 @@ def _tool(spec: Spec, config: SandboxConfig, folders: list[Any]) -> dict[str, An
     memory = limits.memory_mib * MIB
     return {
         **_container("tool", program.image, command, secrets.choice(_USERS)),
+        # The image's variables are for the tool, and must not steer the shell or the supervisor.
+        "env": [{"name": name, "value": ""} for name in dict(program.environment)],
         "resources": {
             "limits": {"cpu": limits.cpus, "memory": memory},
             "requests": {"cpu": min(config.kubernetes.cpu_request, limits.cpus), "memory": memory},
