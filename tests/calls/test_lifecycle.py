@@ -14,6 +14,7 @@ from tests.calls.test_resources import ENDLESS, started
 from tests.calls.tools import write_tool
 from tests.harness import eventually, serving
 from toolcell.v1 import peer_pb2
+from toolcell_runtime.store.drivers import unescaped
 
 SMALL = "[sandbox]\nwarm = 2\n"
 TOOLS = f'tool_folders = ["tools"]\n{SMALL}'
@@ -156,7 +157,7 @@ def test_a_workspace_call_reaches_the_runtime_that_holds_it(pair):
 def test_the_peer_port_refuses_whoever_has_only_read_the_store(pair):
     with sqlite3.connect(pair[0].folder.parent / "shared.db") as database:
         query = "select address from instances where id = ?"
-        card = json.loads(database.execute(query, [pair[0].instance_id]).fetchone()[0])
+        card = json.loads(unescaped(database.execute(query, [pair[0].instance_id]).fetchone()[0]))
     tls = grpc.ssl_channel_credentials(card["certificate"].encode())
     options = [("grpc.ssl_target_name_override", "toolcell-peer")]
     posing = [("toolcell-peer", pair[1].instance_id), ("toolcell-peer-proof-bin", b"0" * 70)]

@@ -54,18 +54,17 @@ class Pipeline:
         )
 
     async def execute(self, flight: Flight) -> call_pb2.Call:
+        request_id = flight.request.request_id
         try:
-            if flight.request.request_id and (first := await self._repeat(flight)):
-                return first
-            task = self._launch(flight)
-            try:
-                return await asyncio.shield(task)
-            except RequestExists:  # Another instance claimed the request id first.
-                return await self.execute(flight)
-            except asyncio.CancelledError:
-                if not flight.request.request_id:
-                    flight.cancel("The caller hung up.")
-                raise
+            while True:
+                # Raised when another instance has claimed the request id since it was looked up.
+                with contextlib.suppress(RequestExists):
+                    first = await self._repeat(flight) if request_id else None
+                    return first or await asyncio.shield(self._launch(flight))
+        except asyncio.CancelledError:
+            if not request_id:
+                flight.cancel("The caller hung up.")
+            raise
         finally:
             if flight.intent.call_id not in self.directory.flights:
                 flight.timeline.finish(flight.intent, None)
