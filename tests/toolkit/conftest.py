@@ -1,18 +1,16 @@
 """One runtime that serves the whole toolkit, with the servers that it is granted."""
 
 import os
-import socket
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 import trustme
-from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import AuthResult
 
 from tests.egress.built import built_and_serving
 from tests.egress.servers import http_server, server_context
+from tests.toolkit.mail import mail_server
 
 CONFIG = """
 [secrets]
@@ -49,44 +47,6 @@ SMTP_CA = "/data/public/ca.pem"
 SENDER = "Shop <agent@shop.test>"
 RECIPIENT_DOMAINS = "Shop.test, partner.test"
 """
-
-
-class Mailbox:
-    def __init__(self):
-        self.envelopes = []
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-
-    async def handle_RCPT(self, server, session, envelope, address, options):
-        if address.startswith("nobody@"):
-            return "550 No such user"
-        envelope.rcpt_tos.append(address)
-        return "250 OK"
-
-    async def handle_DATA(self, server, session, envelope):
-        self.envelopes.append(envelope)
-        return "250 OK"
-
-
-@contextmanager
-def mail_server(tls):
-    mailbox = Mailbox()
-    controller = Controller(
-        mailbox,
-        hostname="127.0.0.1",
-        port=mailbox.port,
-        server_hostname="localhost",
-        ready_timeout=60,
-        tls_context=tls,
-        require_starttls=True,
-        auth_required=True,
-        authenticator=lambda *given: AuthResult(success=given[-1] == (b"agent", b"smtp-password")),
-    )
-    controller.start()
-    try:
-        yield mailbox
-    finally:
-        controller.stop()
 
 
 def fill(folder):
@@ -126,7 +86,7 @@ def toolkit(tmp_path_factory):
     env = {"SMTP_PASSWORD": "smtp-password"}
     with (
         http_server(tls) as api,
-        mail_server(tls) as mail,
+        mail_server(tls_context=tls, require_starttls=True, auth_required=True) as mail,
         built_and_serving(folder, CONFIG.format(api=api, mail=mail), env) as rt,
     ):
         client = rt.client()

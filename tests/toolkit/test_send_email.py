@@ -2,7 +2,11 @@ import email
 import email.policy
 
 import pytest
+import trustme
 
+from tests.egress.servers import server_context
+from tests.harness import serving
+from tests.toolkit.mail import mail_server
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 
 MESSAGE = {"to": ["ana@SHOP.test"], "subject": "Grüße", "body": "One\n.\nTwo 😀\n"}
@@ -55,3 +59,26 @@ def test_nothing_is_sent_to_a_server_with_another_name(toolkit):
 def test_a_line_break_in_the_subject_is_refused_before_anyone_is_asked(toolkit):
     call = toolkit.call("send_email", MESSAGE | {"subject": "a\r\nBcc: eve@other.test"})
     assert call.outcome == "INVALID_ARGUMENTS"
+
+
+def test_a_grant_can_waive_approval_and_use_smtps(tmp_path):
+    ca = trustme.CA()
+    (tmp_path / "public").mkdir()
+    ca.cert_pem.write_to_path(tmp_path / "public/ca.pem")
+    with mail_server(ssl_context=server_context(ca, "localhost")) as mail:
+        config = f"""
+            sandbox.warm = 1
+            [grants.send_email]
+            requires_approval = false
+            hosts = ["localhost:{mail.port}"]
+            folders.public = "public"
+            [grants.send_email.environment]
+            SMTP_URL = "smtps://localhost:{mail.port}"
+            SMTP_CA = "/data/public/ca.pem"
+            SENDER = "agent@shop.test"
+            RECIPIENT_DOMAINS = "shop.test"
+        """
+        with serving(tmp_path, config) as rt:
+            call = rt.client().call("send_email", MESSAGE)
+    assert call.outcome == "OK", call.error
+    assert [envelope.rcpt_tos for envelope in mail.envelopes] == [MESSAGE["to"]]

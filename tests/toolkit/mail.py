@@ -1,0 +1,43 @@
+"""An SMTP server on loopback."""
+
+import socket
+from contextlib import contextmanager
+
+from aiosmtpd.controller import Controller
+from aiosmtpd.smtp import AuthResult
+
+
+class Mailbox:
+    def __init__(self):
+        self.envelopes = []
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address.startswith("nobody@"):
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
+
+    async def handle_DATA(self, server, session, envelope):
+        self.envelopes.append(envelope)
+        return "250 OK"
+
+
+@contextmanager
+def mail_server(**options):
+    mailbox = Mailbox()
+    controller = Controller(
+        mailbox,
+        hostname="127.0.0.1",
+        port=mailbox.port,
+        server_hostname="localhost",
+        ready_timeout=60,
+        authenticator=lambda *given: AuthResult(success=given[-1] == (b"agent", b"smtp-password")),
+        **options,
+    )
+    controller.start()
+    try:
+        yield mailbox
+    finally:
+        controller.stop()
