@@ -151,7 +151,7 @@ urllib.request.urlopen("{world.ungranted.url}")
         shown = world.rt.cli("trace", call.trace_id, "--json").stdout or '{"spans": []}'
         spans = [span["attributes"] for span in json.loads(shown)["spans"]]
         key = "toolcell.connection.allowed"
-        return [(span["server.port"], span[key]) for span in spans if key in span]
+        return [(int(span["server.port"]), span[key] == "true") for span in spans if key in span]
 
     assert eventually(traced) == [(world.plain.port, True), (world.ungranted.port, False)]
 
