@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -27,7 +28,7 @@ class Console:
 
     def _read(self, lines):
         for line in lines:
-            for link in re.findall(r"http://\S+", line):
+            for link in re.findall(r"(?:http|file)://\S+", line):
                 self._links.put(link)
 
     def link(self):
@@ -43,8 +44,8 @@ class Console:
 
 
 @contextmanager
-def running(rt, **env):
-    command = [TOOLCELL, "console", "--no-browser"]
+def running(rt, *options, **env):
+    command = [TOOLCELL, "console", *options]
     with subprocess.Popen(command, env=rt.env | env, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Console(process)
@@ -55,7 +56,7 @@ def running(rt, **env):
 
 @pytest.fixture(scope="module")
 def console(rt):
-    with running(rt) as started:
+    with running(rt, "--no-browser") as started:
         yield started
 
 
@@ -150,6 +151,10 @@ def test_chromium_denies_a_call_and_it_never_runs(rt, page):
     expect(page.locator(".notice.good")).to_contain_text("denied")
     ended = rt.client().get_call(call.call_id)
     assert (ended.outcome, ended.sandbox_id) == ("DENIED", "")
+    go(page, "Runs")
+    page.get_by_label("Trace id").fill(call.trace_id)
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator(".cards .badge")).to_have_text(["PENDING APPROVAL", "DENIED"])
 
 
 def test_chromium_shows_a_tools_html_and_escape_codes_as_plain_text(rt, page):
@@ -246,6 +251,14 @@ def test_a_page_needs_the_session_and_a_loopback_host(http):
         assert http.get("runs", headers=cookie | {"host": host}).status_code == status
 
 
+def test_the_browser_is_given_a_private_file_and_never_the_token(rt):
+    with running(rt, BROWSER="echo %s") as console:
+        link, opened = console.link(), Path(console.link().removeprefix("file://"))
+        assert link in opened.read_text()
+        assert opened.parent.stat().st_mode & 0o077 == 0
+    assert not opened.exists()
+
+
 def test_a_login_link_works_once(console):
     link = console.link()
     assert httpx2.get(link + "é", trust_env=False).status_code == 401
@@ -274,7 +287,7 @@ def test_a_wrong_address_is_explained(http, path, status, words):
 def test_the_console_has_only_its_users_rights(rt):
     own = rt.client(token=rt.tokens["ana"]).call("calculate", {"expression": "1"})
     other = pending(rt)
-    with running(rt, TOOLCELL_TOKEN=rt.tokens["ana"]) as console:
+    with running(rt, "--no-browser", TOOLCELL_TOKEN=rt.tokens["ana"]) as console:
         http = console.session()
         assert http.get(f"runs/{own.trace_id}").status_code == 200
         assert http.get(f"runs/{other.trace_id}").status_code == 404

@@ -44,7 +44,10 @@ class SpanExport:
             flags = TraceFlags(int(trace.flags, 16))
             remote = bool(trace.rpc_method)
             parent = SpanContext(trace_id, int(trace.parent_id, 16), remote, flags, state)
-        context = set_span_in_context(NonRecordingSpan(parent)) if parent else None
+        # The ledger does not keep whether a call was sampled, so its sequel goes by the trace id.
+        context = (
+            set_span_in_context(NonRecordingSpan(parent)) if parent and parent.is_remote else None
+        )
         sampled = self._sampler.should_sample(context, trace_id, trace.rpc_method)
         if sampled.decision is not Decision.RECORD_AND_SAMPLE:
             return
