@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace.export import SpanExporter
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,10 @@ def capture_content() -> bool:
     return asked in {"true", "span_only", "span_and_event"}
 
 
-def resource(service_name: str, **attributes: str) -> Resource:
+def resource(service_name: str, **attributes: str) -> "Resource":
     """Describes this process. OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES win."""
+    from opentelemetry.sdk.resources import Resource
+
     detected = Resource.create()
     if str(detected.attributes["service.name"]).startswith("unknown_service"):
         return detected.merge(Resource({"service.name": service_name, **attributes}))
@@ -67,7 +70,9 @@ def otlp_exporter(signal: Signal) -> Any:
     return getattr(import_module(f"{package}.{module}"), name)()
 
 
-def span_exporters() -> list[SpanExporter]:
+def span_exporters() -> list["SpanExporter"]:
+    from opentelemetry.sdk.trace.export import ConsoleSpanExporter
+
     # Standard output carries results, and the protocol of `toolcell mcp`.
     return [
         otlp_exporter("traces") if name == "otlp" else ConsoleSpanExporter(out=sys.stderr)

@@ -3,9 +3,8 @@
 import logging
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from opentelemetry import trace
@@ -13,6 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
+from opentelemetry.trace import StatusCode, format_span_id, format_trace_id
 
 import toolcell
 from toolcell.telemetry import environment, wire
@@ -24,32 +24,12 @@ MAX_WAITING = 8192
 GATHER_SECONDS = 0.5
 REPORT_SECONDS = 10
 
-_served: ContextVar[str | None] = ContextVar("served_caller_token", default=None)
+Owner = Callable[[], str | None]
+"""Gives the token of the caller that this process is serving at the moment, if any."""
 
 
 @contextmanager
-def on_behalf_of(token: str | None) -> Iterator[None]:
-    """Spans started inside belong to the caller with this token, whom this process serves."""
-    previous = _served.get()
-    _served.set(token)
-    try:
-        yield
-    finally:
-        # Not `reset`, which raises if an async generator is closed from another task.
-        _served.set(previous)
-
-
-@contextmanager
-def reporting(
-    address: str | None = None,
-    service_name: str = "toolcell",
-    token: str | None = None,
-    **connection: Any,
-) -> Iterator[None]:
-    """Reports spans to the runtime until the block ends. `connection` is as for `Client`.
-
-    An application's own provider is kept. Otherwise one is installed that exports by OTEL_*.
-    """
+def attached(service_name: str, connection: dict[str, Any], owner: Owner) -> Iterator[None]:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(_own_provider(service_name))
     provider = trace.get_tracer_provider()
@@ -57,7 +37,7 @@ def reporting(
         log.warning("Spans are not reported: the tracer provider is not the OpenTelemetry SDK's.")
         yield
         return
-    reporter = _Reporter({"address": address, "token": token, **connection})
+    reporter = _Reporter(connection, owner)
     provider.add_span_processor(reporter)
     try:
         yield
@@ -102,7 +82,8 @@ class _RecordAll(Sampler):
 
 
 class _Reporter(SpanProcessor):
-    def __init__(self, connection: dict[str, Any]) -> None:
+    def __init__(self, connection: dict[str, Any], owner: Owner) -> None:
+        self._owner = owner
         self._connection = connection
         self._owners: dict[int, str] = {}
         self._waiting: deque[tuple[str | None, ReadableSpan]] = deque(maxlen=MAX_WAITING)
@@ -114,7 +95,7 @@ class _Reporter(SpanProcessor):
         self._thread.start()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if not self._closed and (token := _served.get()):
+        if not self._closed and (token := self._owner()):
             self._owners[span.context.span_id] = token
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -151,7 +132,7 @@ class _Reporter(SpanProcessor):
             with closing(toolcell.Client(**self._connection, acting_for=owner)) as client:
                 stub = client.service(traces_pb2_grpc.TracesStub)
                 for start in range(0, len(spans), wire.MAX_SPANS):
-                    batch = map(wire.to_message, spans[start : start + wire.MAX_SPANS])
+                    batch = map(_message, spans[start : start + wire.MAX_SPANS])
                     stub.ReportSpans(traces_pb2.ReportSpansRequest(spans=batch), REPORT_SECONDS)
         except Exception as error:  # Tracing must never end the work that it describes.
             if not self._failing:
@@ -159,3 +140,30 @@ class _Reporter(SpanProcessor):
             self._failing = True
         else:
             self._failing = False
+
+
+def _message(span: ReadableSpan) -> traces_pb2.Span:
+    """Fitted inside the runtime's bounds, since one span past them would fail its whole batch."""
+    assert span.context and span.start_time and span.end_time
+    message = traces_pb2.Span(
+        trace_id=format_trace_id(span.context.trace_id),
+        span_id=format_span_id(span.context.span_id),
+        parent_span_id=format_span_id(span.parent.span_id) if span.parent else "",
+        name=_short(span.name) or "unnamed",
+        start_unix_nano=span.start_time,
+        end_unix_nano=max(span.start_time, span.end_time),
+        error=span.status.status_code is StatusCode.ERROR,
+    )
+    wanted = {
+        key: value for key, value in (span.attributes or {}).items() if key not in wire.CONTENT
+    }
+    for key, value in wire.as_text(wanted).items():
+        message.attributes[_short(key)] = _short(value)
+        if message.ByteSize() > wire.MAX_SPAN_BYTES:
+            del message.attributes[_short(key)]
+    return message
+
+
+def _short(text: str) -> str:
+    # A model can write a lone surrogate, which protobuf refuses.
+    return text[: wire.MAX_TEXT].encode(errors="replace").decode()

@@ -22,8 +22,6 @@ from opentelemetry.trace import (
 
 from toolcell_runtime.telemetry.call_trace import CallTrace
 
-MAX_CONTENT_BYTES = 16 * 1024
-
 _SCOPE = InstrumentationScope("toolcell.runtime")
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _STATUS = {False: Status(StatusCode.UNSET), True: Status(StatusCode.ERROR)}
@@ -55,7 +53,7 @@ class SpanExport:
         spans = trace.spans()
         for key, value in zip(("arguments", "result"), content, strict=False):
             if value:
-                text = value[:MAX_CONTENT_BYTES].decode(errors="replace")
+                text = value.decode(errors="replace")
                 spans[0].attributes[f"gen_ai.tool.call.{key}"] = text
         contexts = {trace.parent_id: parent}
         for span in spans:

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from toolcell.telemetry import environment
@@ -22,12 +23,12 @@ from toolcell_runtime.store import Store
 from toolcell_runtime.telemetry import rows
 from toolcell_runtime.telemetry.call_trace import CallTrace
 from toolcell_runtime.telemetry.config import TelemetryConfig
-from toolcell_runtime.telemetry.export import MAX_CONTENT_BYTES, SpanExport
 from toolcell_runtime.telemetry.logs import log_call
 from toolcell_runtime.telemetry.service import Traces
 from toolcell_runtime.telemetry.timeline import Content, Timeline
 
 if TYPE_CHECKING:
+    from toolcell_runtime.telemetry.export import SpanExport
     from toolcell_runtime.telemetry.metrics import Metrics, Read, Readings
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 GATHER_SECONDS = 0.25
 SLICE_SECONDS = 0.0005
 MAX_WAITING = 20_000
+MAX_CONTENT_BYTES = 16 * 1024
 
 
 class Telemetry:
@@ -42,7 +44,7 @@ class Telemetry:
         self,
         config: TelemetryConfig,
         store: Store,
-        export: SpanExport | None = None,
+        export: "SpanExport | None" = None,
         metrics: "Metrics | None" = None,
     ) -> None:
         self._config = config
@@ -145,23 +147,26 @@ async def open_telemetry(
     config: TelemetryConfig, store: Store, *, listen: bool = True
 ) -> AsyncIterator[Telemetry]:
     """A runtime that serves one command does not `listen`: several may run at once."""
-    resource = environment.resource(
-        "toolcell-runtime", **{"service.instance.id": store.instance_id}
+    readers = environment.exporter_names("metrics")
+    if config.prometheus_port:
+        readers.add("prometheus")
+    if not listen:
+        readers.discard("prometheus")
+    resource = partial(
+        environment.resource, "toolcell-runtime", **{"service.instance.id": store.instance_id}
     )
     with ExitStack() as stack:
-        metrics = None
-        names = environment.exporter_names("metrics")
-        if config.prometheus_port:
-            names.add("prometheus")
-        if not listen:
-            names.discard("prometheus")
-        if names:
+        # With nowhere to send them, the OpenTelemetry SDK is not even imported.
+        metrics = export = None
+        if readers:
             from toolcell_runtime.telemetry.metrics import Metrics
             from toolcell_runtime.telemetry.readers import open_readers
 
-            metrics = Metrics(resource, open_readers(config, names, stack))
-        exporters = environment.span_exporters()
-        export = SpanExport(resource, exporters) if exporters else None
+            metrics = Metrics(resource(), open_readers(config, readers, stack))
+        if environment.exporter_names("traces"):
+            from toolcell_runtime.telemetry.export import SpanExport
+
+            export = SpanExport(resource(), environment.span_exporters())
         telemetry = Telemetry(config, store, export, metrics)
         _watch_store(telemetry, store)
         if export:
