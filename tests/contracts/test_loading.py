@@ -26,13 +26,17 @@ def cel(expression):
 
 LINEAR_LOOP = """option (buf.validate.message).cel_expression = "this.n.all(a, a < this.most)";
   repeated int32 n = 1; int32 most = 2;"""
+EIGHTFOLD = ".map(a, a+a+a+a+a+a+a+a)"
+LOOP = f"{list(range(90))}.all(n, "
+ENDLESS = f"['12345678']{EIGHTFOLD * 7}.all(s, {LOOP * 2} size(s + s) > n)))"
+GREEDY = f"size(['12345678']{EIGHTFOLD * 10}[0]) > 0"
 BROKEN = {
     "syntax": (field("string city 1;"), FIELD_LINE, "Missing field number"),
     "unknown_type": (field("Town city = 1;"), FIELD_LINE, "import the file"),
     "regex": (field('string a = 1 [(buf.validate.field).string.pattern = "("];'), 11, "compile"),
     "rule_type": (field("string a = 1 [(buf.validate.field).int32.gt = 1];"), 11, "compile"),
-    "nested_loop": (cel("this.all(a, [1].all(b, a > b))"), FIELD_LINE, "in the handler"),
-    "quadratic": (cel("this.all(a, a in this)"), FIELD_LINE, "in the handler"),
+    "slow_rule": (cel(ENDLESS), 11, "CPU time"),
+    "greedy_rule": (cel(GREEDY), 11, "in the handler"),
     "default_type": (
         field('optional int32 n = 1 [(toolcell.v1.default_value) = "1.5"];'),
         FIELD_LINE,

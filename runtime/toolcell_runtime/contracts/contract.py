@@ -1,8 +1,10 @@
 """One tool's contract: what it is called, how it is described, and what it accepts and returns."""
 
+import asyncio
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +17,9 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import runtime_pb2, tool_pb2
 from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
+from toolcell_runtime.contracts.judging import Validator
 from toolcell_runtime.contracts.messages import to_plain
 from toolcell_runtime.contracts.parsing import parse
-from toolcell_runtime.contracts.rules import Validator
 from toolcell_runtime.contracts.scalars import Unfit
 from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of
 from toolcell_runtime.contracts.shapes import Record
@@ -31,6 +33,7 @@ from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MAX_FOLDER_SCHEMA_BYTES = 16 * MIB
+_MAX_INLINE_BYTES = 16 * 1024
 _HANDLER = re.compile(r"\w+(\.\w+)*:\w+")
 
 
@@ -49,6 +52,11 @@ class Definitions:
     @cached_property
     def extensions(self) -> list[str]:
         return [name for name, symbol in self.symbols.items() if symbol.kind == "extension"]
+
+    @cached_property
+    def thread(self) -> ThreadPoolExecutor:
+        """One of the folder's own, so that slow checks queue behind each other and nothing else."""
+        return ThreadPoolExecutor(1, "contract")
 
 
 def tool_name(method: str, options: tool_pb2.ToolOptions) -> str:
@@ -118,6 +126,13 @@ class Contract:
     @cached_property
     def _output_schema(self) -> str:
         return compact(schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True))
+
+    async def checked(self, size: int, check: Callable[..., Values], *given: object) -> Values:
+        """Runs one of the three checks below, off the event loop unless it is sure to be quick."""
+        if size <= _MAX_INLINE_BYTES and not self.definitions.validator.apart:
+            return check(*given)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self.definitions.thread, check, *given)
 
     def decode_arguments(self, text: str, dialect: int = PLAIN) -> Values:
         data = text.encode(errors="surrogatepass").removeprefix(b"\xef\xbb\xbf")

@@ -28,6 +28,7 @@ from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _MAX_LISTED = 30
+_MAX_FIELD_VISITS = 20_000_000
 
 
 class Abandoned(Exception):
@@ -53,6 +54,8 @@ class Decoder:
         self._in_secret = False
         # Filling in zeros must not turn a small input into a vast one.
         self._room_for_zeros = MAX_ARGUMENT_BYTES
+        # Nor must a type with thousands of fields turn a list of `{}` into hours of work.
+        self._visits = 0
         self.faults: list[tuple[Path, str]] = []
         self.binary: list[Path] = []
         self.sensitive: list[Path] = []
@@ -156,6 +159,9 @@ class Decoder:
 
     def _record(self, shape: Record, value: Any) -> dict[str, Any]:
         self._enter(value, dict)
+        self._visits += len(shape.fields)
+        if self._visits > _MAX_FIELD_VISITS:
+            raise Abandoned("The JSON's objects have over 20 million fields, with those left out.")
         if not value.keys() <= shape.fields.keys():
             value = self._without_strangers(shape, value)
         plain = {}
@@ -174,6 +180,7 @@ class Decoder:
             else:
                 plain[name] = self._at(name, field.shape, given)
         for oneof in shape.oneofs:
+            self._visits += len(oneof.names) + 1
             count = sum(name in plain for name in oneof.names)
             if oneof.is_declared and (count > 1 or (oneof.required and not count)):
                 amount = "exactly" if oneof.required else "at most"

@@ -15,8 +15,8 @@ from toolcell.v1 import tool_pb2
 from toolcell_runtime.contracts.compiling import Files, compile_folders, read_descriptor_sets
 from toolcell_runtime.contracts.contract import Contract, Definitions, tool_name
 from toolcell_runtime.contracts.folders import Folder, read_folder, tool_folders
-from toolcell_runtime.contracts.rules import Validator, read_options
-from toolcell_runtime.contracts.shaping import expression_problem
+from toolcell_runtime.contracts.judging import Namespace, Validator
+from toolcell_runtime.contracts.rules import is_open_ended
 from toolcell_runtime.contracts.standard import with_imports
 from toolcell_runtime.contracts.symbols import Symbol, index
 from toolcell_runtime.errors import SetupError
@@ -25,8 +25,9 @@ _OURS = Path(str(resources.files("toolcell_images")))
 BUILT_IN = _OURS / "tools"
 _RESERVED = re.compile(r"(toolcell|grpc|buf\.validate|google\.(protobuf|type|api|rpc))(\.|$)")
 _RESERVED_PATH = re.compile(r"(toolcell|grpc|grpc_health|grpc_reflection)/")
-# A validator slows with each file that it meets, and a new one costs 5 ms and 1 MiB.
-_FILES_PER_VALIDATOR = 32
+# protovalidate slows with each file that it meets, and a new instance costs 5 ms and 1 MiB.
+_FILES_PER_NAMESPACE = 32
+_MAX_PLAIN_FIELDS = 100
 _TOOL: Any = tool_pb2.tool
 
 
@@ -115,8 +116,7 @@ class _Registry:
 
     def __init__(self) -> None:
         self.pool = descriptor_pool.DescriptorPool()
-        self._validator = Validator()
-        self._validator_files = 0
+        self._namespace = Namespace()
         self._files: dict[str, tuple[FileDescriptorProto, Path | None]] = {}
         self._symbols: dict[str, Symbol] = {}
 
@@ -133,7 +133,7 @@ class _Registry:
         repeats = index(shared, folder.origins)
         is_built_in = is_ours(folder.path)
         for name, symbol in symbols.items():
-            if name not in repeats and (problem := self._problem(name, symbol, is_built_in)):
+            if name not in repeats and (problem := self._problem(name, is_built_in)):
                 raise SetupError(f"{symbol.place}: {problem}")
         for name in own:
             if _RESERVED_PATH.match(name) and not is_built_in:
@@ -153,22 +153,28 @@ class _Registry:
                 raise SetupError(f"{origin}: {error}. Change the `package`.") from None
             self._files[file.name] = file, folder.origins.get(file.name)
         self._symbols |= {name: each for name, each in symbols.items() if name not in repeats}
-        if self._validator_files >= _FILES_PER_VALIDATOR:
-            self._validator, self._validator_files = Validator(), 0
-        self._validator_files += len(own)
-        return Definitions(
-            folder.path, own, folder.sources, folder.origins, symbols, self._validator
-        )
+        if self._namespace.files >= _FILES_PER_NAMESPACE:
+            self._namespace = Namespace()
+        self._namespace.files += len(own)
+        apart = not is_built_in and any(map(_may_be_costly, symbols.values()))
+        validator = Validator(self._namespace, apart=apart)
+        return Definitions(folder.path, own, folder.sources, folder.origins, symbols, validator)
 
-    def _problem(self, name: str, symbol: Symbol, is_built_in: bool) -> str:
+    def _problem(self, name: str, is_built_in: bool) -> str:
         if (match := _RESERVED.match(name)) and not is_built_in:
             return f"names in {match[1]} are reserved. Change the `package`."
         if name in self._symbols:
             return f"{name} is also defined at {self._symbols[name].place}. Change the `package`."
-        if symbol.kind == "extension":
-            rules = read_options(symbol.proto.options).get("buf.validate.predefined", {})
-            return expression_problem(rules)
         return ""
+
+
+def _may_be_costly(symbol: Symbol) -> bool:
+    """An extension may be a predefined rule, which is CEL."""
+    kind, proto = symbol.kind, symbol.proto
+    if kind == "extension" or (kind == "message" and len(proto.field) > _MAX_PLAIN_FIELDS):
+        return True
+    has_rules = kind in ("message", "field") and proto.HasField("options")
+    return has_rules and is_open_ended(proto.options)
 
 
 def _bare(file: FileDescriptorProto) -> bytes:

@@ -1,9 +1,8 @@
-"""protovalidate: its options as plain data, and its verdict on a message."""
+"""protovalidate's options as plain data."""
 
 import base64
-import re
-from collections.abc import Container, Iterator
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
@@ -18,13 +17,8 @@ Rules = dict[str, Any]
 IGNORE_IF_ZERO = 1
 IGNORE_ALWAYS = 3
 
-_MAX_EXPRESSION_CHARACTERS = 1000
-_MAX_LOOPS = 3
-_CEL_TOKEN = re.compile(
-    r"""[rR]"[^"]*"|[rR]'[^']*'|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|//[^\n]*|\w+|\S"""
-)
-_LOOPS = {"all", "exists", "exists_one", "existsOne", "filter", "map"}
-_LOOPS |= {"transformList", "transformMap", "transformMapEntry"}
+_PROGRAMS = {"cel", "cel_expression", "pattern"}
+_MAX_PLAIN_OPTION_BYTES = 1024
 
 
 def read_options(options: Message) -> dict[str, Any]:
@@ -70,61 +64,15 @@ def custom_rules(rules: Rules) -> Iterator[Rules]:
     yield from ({"expression": text} for text in rules.get("cel_expression", ()))
 
 
-def excess_in(expression: str, numbers: Container[str] = ()) -> str:
-    """Why an author's CEL could hold up the runtime that evaluates it, or "".
-
-    `numbers` are the fields of `this` whose size is fixed, which a loop may read.
-    """
-    if len(expression) > _MAX_EXPRESSION_CHARACTERS:
-        return f"is over {_MAX_EXPRESSION_CHARACTERS} characters"
-    if "'''" in expression or '"""' in expression:
-        return "has a triple-quoted string"
-    tokens = [token for token in _CEL_TOKEN.findall(expression) if not token.startswith("//")]
-    brackets: list[bool] = []
-    loops = 0
-    for before, token, member in zip(["", *tokens], tokens, [*tokens[2:], "", ""], strict=False):
-        if token == "(":
-            if before in _LOOPS and any(brackets):
-                return "has a loop inside a loop"
-            if before in ("replace", "join", "bind"):
-                return f"uses {before}(), whose result can grow without bound"
-            loops += before in _LOOPS
-            brackets.append(before in _LOOPS)
-        elif token == ")" and brackets:
-            brackets.pop()
-        elif token == "this" and any(brackets) and member not in numbers:
-            return "reads more of `this` than a number inside a loop"
-    return f"has more than {_MAX_LOOPS} loops" if loops > _MAX_LOOPS else ""
+def is_open_ended(options: Message) -> bool:
+    """Whether these rules can cost much more than reading the value, as a long `in` list does."""
+    data = options.SerializeToString()
+    return len(data) > _MAX_PLAIN_OPTION_BYTES or _holds_program(options.DESCRIPTOR.full_name, data)
 
 
-class BrokenRule(Exception):
-    """A rule cannot be compiled, or failed while it was evaluated."""
-
-
-class Validator:
-    """Compiles each message type's rules once. It knows types by name, so it serves one pool."""
-
-    def __init__(self) -> None:
-        import protovalidate
-
-        self._native = protovalidate.Validator()
-        self._errors = (protovalidate.CompilationError, protovalidate.EvaluationError)
-        self.compilation_error = protovalidate.CompilationError
-
-    def violations(
-        self, message: Message, *, first_only: bool = False
-    ) -> list[tuple[tuple[str | int, ...], Any]]:
-        """Each broken rule, with the path to its value in the message's JSON."""
-        try:
-            found = self._native.collect_violations(message, fail_fast=first_only)
-        except self._errors as error:
-            raise BrokenRule(str(error)) from error
-        return [(tuple(_path(each.proto)), each.proto) for each in found]
-
-
-def _path(violation: Any) -> Iterator[str | int]:
-    for element in violation.field.elements if violation.field else ():
-        yield element.field_name
-        if subscript := element.subscript:
-            is_text = subscript.field in ("index", "string_key")
-            yield subscript.value if is_text else str(subscript.value).lower()
+@lru_cache(1024)
+def _holds_program(options_name: str, data: bytes) -> bool:
+    pending = [_as_data(_options_class(options_name).FromString(data))]
+    for rules in pending:
+        pending += (each for each in rules.values() if isinstance(each, dict))
+    return any(rules.keys() & _PROGRAMS for rules in pending)

@@ -1,6 +1,6 @@
 """Builds shapes from descriptors, and refuses a contract whose rules could not be kept."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import json_format, message_factory
@@ -8,7 +8,8 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 from toolcell_runtime.contracts import rules as protovalidate
 from toolcell_runtime.contracts.decoding import Decoder
-from toolcell_runtime.contracts.rules import BrokenRule, Rules, Validator, read_options
+from toolcell_runtime.contracts.judging import OverBudget, Validator
+from toolcell_runtime.contracts.rules import Rules, read_options
 from toolcell_runtime.contracts.scalars import KINDS
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
@@ -34,6 +35,7 @@ MAX_TYPE_DEPTH = 64
 MAX_TYPES = 500
 MAX_SCHEMA_BYTES = MIB
 _BYTES_PER_FIELD = 40
+_FOLDER_CPU_SECONDS = 5
 
 _KIND_OF = {n: name.removeprefix("TYPE_").lower() for name, n in FieldDescriptorProto.Type.items()}
 _TEXT = {
@@ -84,7 +86,6 @@ class Shaper:
         if message.extension_ranges:
             raise self._error(message, "a tool's messages cannot have extensions. Use fields.")
         rules = read_options(message.GetOptions()).get("buf.validate.message", {})
-        self._check_expressions(message, rules, _numbers(message) if rules else ())
         record = Record(message.full_name, self._comment(message.full_name), rules)
         self.records[record.name] = record
         for rule in rules.get("oneof", ()):
@@ -172,24 +173,24 @@ class Shaper:
             if field.message_type:
                 raise self._error(field, "a message's rules always apply. Remove IGNORE_ALWAYS.")
             return {}
-        self._check_expressions(field, rules)
         return rules
 
-    def _check_expressions(
-        self, descriptor: Any, rules: Rules, numbers: Container[str] = ()
-    ) -> None:
-        if problem := expression_problem(rules, numbers):
-            raise self._error(descriptor, problem)
+    def _check_budget(self) -> None:
+        if self._validator.cpu_seconds > _FOLDER_CPU_SECONDS:
+            problem = f"this folder's rules take over {_FOLDER_CPU_SECONDS} s of CPU time to load"
+            raise self._error(None, f"{problem}. Simplify them, or split the folder.")
 
     def _require_where_zero_fails(self, message: Any, record: Record) -> None:
         """`min_len = 1` makes a plain string required. Asking also compiles the rules."""
+        self._check_budget()
         try:
-            violations = self._validator.violations(message_factory.GetMessageClass(message)())
-        except BrokenRule as error:
-            if isinstance(error.__cause__, self._validator.compilation_error):
-                raise self._error(message, f"a rule does not compile: {error}. Fix it.") from None
-            return
-        for path, _ in violations:
+            verdict = self._validator.verdict(message_factory.GetMessageClass(message)())
+        except OverBudget as error:
+            problem = f"the rules {error}. Check such things in the handler."
+            raise self._error(message, problem) from None
+        if not verdict.compiles:
+            raise self._error(message, f"a rule does not compile: {verdict.error}. Fix it.")
+        for path, *_ in verdict.breaches:
             if len(path) == 1 and path[0] in record.fields:
                 record.fields[str(path[0])].required = True
 
@@ -217,6 +218,7 @@ class Shaper:
         value = decoder.read(shape if is_text else JsonText(element(shape)), text)
         faults = [fault for _, fault in decoder.faults]
         if not faults:
+            self._check_budget()
             message_class = message_factory.GetMessageClass(field.containing_type)
             try:
                 Checker(record, message_class, self._validator).check({field.name: value}, record)
@@ -237,18 +239,6 @@ class Shaper:
     def _error(self, descriptor: Any, problem: str) -> SetupError:
         symbol = self._symbols.get(descriptor.full_name) if descriptor else None
         return SetupError(f"{symbol.place if symbol else self._place}: {problem}")
-
-
-def expression_problem(rules: Rules, numbers: Container[str] = ()) -> str:
-    for rule in protovalidate.custom_rules(rules):
-        if excess := protovalidate.excess_in(rule.get("expression", ""), numbers):
-            return f"a CEL rule {excess}. Rules run outside the sandbox: check this in the handler."
-    return ""
-
-
-def _numbers(message: Any) -> set[str]:
-    sized = ("string", "bytes", "message", "group")
-    return {f.name for f in message.fields if not f.is_repeated and _KIND_OF[f.type] not in sized}
 
 
 def _zero(shape: Shape) -> Any:

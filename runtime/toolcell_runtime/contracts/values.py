@@ -9,10 +9,12 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2
 from toolcell_runtime.contracts.decoding import Abandoned, Decoder
+from toolcell_runtime.contracts.judging import OverBudget, Validator
 from toolcell_runtime.contracts.messages import fill
 from toolcell_runtime.contracts.redaction import pointer_to
-from toolcell_runtime.contracts.rules import BrokenRule, Validator, custom_rules
+from toolcell_runtime.contracts.rules import custom_rules
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
+from toolcell_runtime.contracts.verdicts import Breach
 from toolcell_runtime.contracts.violations import (
     MAX_VIOLATIONS,
     Invalid,
@@ -95,19 +97,21 @@ class Checker:
 
     def _broken(self, message: Message, plain: Any, size: int) -> list[tuple[Path, str]]:
         try:
-            found = self._validator.violations(message, first_only=size > _THOROUGH_BYTES)
-        except BrokenRule as error:
-            cause = "" if self.has_secrets else f": {str(error)[:200]}"
+            verdict = self._validator.verdict(message, first_only=size > _THOROUGH_BYTES)
+        except OverBudget as error:
+            return [((), f"The rules of the contract {error} to check this value.")]
+        if verdict.error:
+            cause = "" if self.has_secrets else f": {verdict.error[:200]}"
             return [((), f"A rule of the contract could not be evaluated{cause}.")]
-        return [(path, self._wording(path, each, plain)) for path, each in found[:MAX_VIOLATIONS]]
+        return [
+            (each.path, self._wording(each, plain)) for each in verdict.breaches[:MAX_VIOLATIONS]
+        ]
 
-    def _wording(self, path: Path, violation: Any, plain: Any) -> str:
-        rule = [each.field_name for each in violation.rule.elements] if violation.rule else []
-        is_custom = not rule or rule[-1] in ("cel", "cel_expression") or rule[-1].startswith("[")
-        text: str = violation.message
+    def _wording(self, violation: Breach, plain: Any) -> str:
+        path, text = violation.path, violation.message
         # CEL can build its message out of any value that it sees.
-        may_leak = self.has_secrets and is_custom and violation.rule_id != "message.oneof"
-        if not text or len(text) > 1000 or (may_leak and text not in self._fixed_messages):
+        may_leak = self.has_secrets and violation.is_custom and violation.rule_id != "message.oneof"
+        if not text or (may_leak and text not in self._fixed_messages):
             text = f"breaks the rule {violation.rule_id}"
         if violation.rule_id == "required":
             text = "must not be empty, zero or false"
