@@ -157,9 +157,11 @@ class Ledger:
         where = f"c.entry IN ({page} ORDER BY time, entry LIMIT ?) ORDER BY c.time, c.entry"
         return await self._select(where, *([indexed(after)] if after else []), limit, bodies=bodies)
 
-    async def count_pending(self) -> int:
+    async def count_pending(self, caller: str | None = None) -> int:
         sql = f"SELECT count(*) FROM calls WHERE filed = 0 AND outcome = {PENDING}"
-        return await self._database.read(lambda db: int(db.value(sql)))
+        values = [] if caller is None else [indexed(caller)]
+        sql += " AND caller = ?" * len(values)
+        return await self._database.read(lambda db: int(db.value(sql, *values)))
 
     async def record_versions(self, versions: Sequence[ToolVersion]) -> None:
         def work(db: Connection) -> None:
