@@ -149,6 +149,7 @@ def test_a_prebuilt_image_stays_pinned_until_the_next_build(rt, tmp_path):
         first = built(site, "ready")["images"]["ready"]
         docker("tag", rt.report["images"]["shout"], name)
         assert "STILL" in site.cli("call", "ready", '{"text": "still"}').stdout
-        assert built(site, "ready")["images"]["ready"] != first
+        second = built(site, "ready")
+        assert not second["problems"] and second["images"]["ready"] != first
     finally:
         docker("rmi", name)

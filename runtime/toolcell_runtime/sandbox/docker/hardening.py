@@ -8,15 +8,11 @@ from toolcell_images.guest import layout
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.sandbox.docker import seccomp
-from toolcell_runtime.sandbox.setup import unpack
+from toolcell_runtime.sandbox.room import OPEN_FILES, scratch_bytes, shared_memory_bytes
 from toolcell_runtime.sandbox.spec import Spec
 
 _NOBODY = "65534:65534"
 _CPU_PERIOD_MICROSECONDS = 100_000
-_SHARED_MEMORY_MIB = 64
-_OPEN_FILES = 4096
-# The largest page size in use: each file of a tool's code takes whole pages.
-_PAGE_BYTES = 65536
 # gVisor's own threads and stubs count against the host's limit, so its kernel keeps the tool's.
 _GVISOR_TASKS = 256
 
@@ -75,7 +71,6 @@ def container(
 ) -> dict[str, Any]:
     """The body of the request to create a container. `image` is the image's own Config."""
     limits = spec.limits
-    code_bytes = sum(len(content) + _PAGE_BYTES for *_, content in unpack(spec.program.bundle))
     # A socket that appears in a granted folder after the check would be a way out.
     rules = seccomp.profile(host.architecture, unix_sockets=not folders, gvisor=host.gvisor)
     tasks = limits.processes + 1
@@ -115,10 +110,9 @@ def container(
             "Tmpfs": {
                 # An image's VOLUME would be unlimited, writable space on the host's disk.
                 **dict.fromkeys(volumes, "ro,size=4096"),
-                layout.SCRATCH: "rw,exec,nosuid,nodev,mode=1777,"
-                f"size={limits.scratch_mib * MIB + code_bytes}",
+                layout.SCRATCH: f"rw,exec,nosuid,nodev,mode=1777,size={scratch_bytes(spec)}",
             },
-            "ShmSize": min(limits.scratch_mib, _SHARED_MEMORY_MIB) * MIB,
+            "ShmSize": shared_memory_bytes(spec),
             "Mounts": [
                 {
                     "Type": "bind",
@@ -138,7 +132,7 @@ def container(
             # If the host itself runs out of memory, a sandbox goes before the runtime does.
             "OomScoreAdj": 500,
             "Ulimits": [
-                {"Name": "nofile", "Soft": _OPEN_FILES, "Hard": _OPEN_FILES},
+                {"Name": "nofile", "Soft": OPEN_FILES, "Hard": OPEN_FILES},
                 # Of all values, only 1 also stops a dump from being piped to the host's handler.
                 {"Name": "core", "Soft": 1, "Hard": 1},
             ],
