@@ -153,3 +153,11 @@ def test_a_prebuilt_image_stays_pinned_until_the_next_build(rt, tmp_path):
         assert not second["problems"] and second["images"]["ready"] != first
     finally:
         docker("rmi", name)
+
+
+def test_a_build_that_runs_too_long_is_stopped_and_leaves_no_container(rt, tmp_path):
+    command = f"sleep {100_000 + tmp_path.stat().st_ino}"
+    write_tool(tmp_path / "tools", "slow", {"Dockerfile": f"FROM toolcell-base\nRUN {command}"})
+    site = Site(tmp_path, CONFIG + "[images]\nbuild_seconds = 3")
+    assert "within [images] build_seconds" in built(site, "slow")["problems"]["slow"]
+    eventually(lambda: command not in docker("ps", "--all", "--no-trunc"))

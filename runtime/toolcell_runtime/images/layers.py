@@ -58,7 +58,8 @@ def _guest() -> dict[str, File]:
 
 @functools.cache
 def _base_key(config: ImagesConfig) -> str:
-    return fingerprint(root_key(config), pack(_guest()), pack(_ours("dockerfiles")))
+    sources = pack(_guest()), pack(_ours("dockerfiles"))
+    return fingerprint(root_key(config), *sources, *Built.model_fields)
 
 
 def tag_of(recipe: Recipe, config: ImagesConfig) -> str:
@@ -150,20 +151,21 @@ def _tool(workshop: Workshop, tag: str, source: Image, private_python: bool) -> 
         environment=source.environment,
         source=source.id,
     )
-    start, compile_step = f"FROM {source.id}", ""
+    steps = [f"FROM {source.id}"]
     if source.has_volumes or source.triggers:
         # No engine lets these two be turned off, so only the image's files are taken.
-        start = f"FROM scratch\nCOPY --from={source.id} / /"
+        steps = ["FROM scratch", f"COPY --from={source.id} / /"]
+    lender = base.image if python else _lender(workshop, base.image).id
+    supervisor = f"COPY --from={lender} /opt/toolcell/ /opt/toolcell/"
+    # A pod starts through the launcher. Its name is random, so the author can have put no link in
+    # its way, and none of the author's programs runs once it is there.
+    launcher = f"COPY --from={base.image} /opt/launcher/ {built.launcher}/"
     if python and built.python != base.python:
-        compile_step = f"USER 0\nRUN {python.compile_step('/opt/toolcell')}"
-    instructions = dockerfile("tool").format(
-        start=start,
-        supervisor=base.image if python else _lender(workshop, base.image).id,
-        compile=compile_step,
-        base=base.image,
-        launcher=built.launcher,
-    )
-    workshop.build(tag, instructions, labels={_START: built.model_dump_json()})
+        steps += [supervisor, "USER 0", f"RUN {python.compile_step('/opt/toolcell')}", launcher]
+    else:
+        # Docker fails on a COPY after one that changed nothing, as the supervisor's may not.
+        steps += [launcher, supervisor]
+    workshop.build(tag, "\n".join(steps), labels={_START: built.model_dump_json()})
 
 
 def _lender(workshop: Workshop, base: str) -> Image:

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import docker
 import platformdirs
 import requests
+import urllib3
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import LogConfig
 
@@ -51,7 +52,9 @@ def _reported(what: str) -> Iterator[None]:
         yield
     except APIError as error:
         raise SetupError(f"Cannot {what}: {error.explanation}") from error
-    except (DockerException, requests.RequestException) as error:
+    except urllib3.exceptions.TimeoutError as error:
+        raise SetupError(f"Cannot {what} within [images] build_seconds.") from error
+    except (DockerException, requests.RequestException, urllib3.exceptions.HTTPError) as error:
         raise SetupError(f"Cannot {what}: the Docker engine failed ({error}).") from error
 
 
@@ -227,7 +230,9 @@ class Workshop:
                 # The operator's proxy settings can hold a password.
                 use_config_proxy=network,
             )
-            self._follow("build the image", events)
+            # Hanging up is what stops a build.
+            with closing(events):
+                self._follow("build the image", events)
 
     def _follow(self, what: str, events: Iterator[dict[str, Any]]) -> Sequence[str]:
         """Reports each line as progress, and returns the last few."""
