@@ -39,9 +39,9 @@ role = "person"
 [grants.run_shell]
 hosts = ["{node}:{port}"]
 [[rules]]
-name = "ask first"
+name = "ask-first"
 tools = ["calculate"]
-when = "arguments.expression == '6 * 7'"
+when = "args.expression == '6 * 7'"
 effect = "require_approval"
 """
 OVERLAY = """
