@@ -1,0 +1,1 @@
+toolcell_images/guest/api/toolcell_tool.py
