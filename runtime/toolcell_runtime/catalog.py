@@ -64,7 +64,8 @@ class Catalog:
     def replace(self, tools: list[Tool], problems: dict[str, str]) -> None:
         self.tools = {tool.name: tool for tool in sorted(tools, key=lambda tool: tool.name)}
         self.by_method = {f"/{tool.method}": tool for tool in tools}
-        self.any_sensitive = any(tool.contract.has_sensitive for tool in tools)
+        # A tool that is set up but not served still gets calls, and any field may be sensitive.
+        self.any_sensitive = bool(problems) or any(tool.contract.has_sensitive for tool in tools)
         self.problems = problems
 
 

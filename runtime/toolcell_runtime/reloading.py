@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -139,6 +140,8 @@ class Reloader:
         if approvals := settings.get("approvals"):
             # A webhook's URL is often its credential.
             settings["approvals"] = {k: v for k, v in approvals.items() if "webhook" not in k}
+        if mirror := config.images.debian_mirror:
+            settings["images"]["debian_mirror"] = re.sub(r"//[^/]*@", "//", mirror)
         files = snapshot(file for file in self.private_files() if file != self._path)
         details = {
             "settings": settings,

@@ -14,12 +14,26 @@ retries = 2
 pin = false
 retries = 1
 fallback = "echo"
+[grants.to_risky]
+pin = false
+fallback = "risky"
+[grants.to_nothing]
+pin = false
+fallback = "nothing"
+[grants.to_careless]
+pin = false
+fallback = "careless"
+[grants.to_unfit]
+pin = false
+fallback = "echo"
 [grants.single]
 pin = false
 max_concurrency = 1
 """
 
 FAILING = 'print("tried"); raise ToolError("The service is busy.", transient=True)'
+PASSWORD = "string password = 2 [(toolcell.v1.sensitive) = true];"
+REPEATS_PASSWORD = 'raise ToolError("Wrong password " + others["password"])'
 
 
 @pytest.fixture(scope="session")
@@ -35,12 +49,12 @@ def site(tmp_path_factory):
     write_tool(
         folder, "single", 'a = time.time(); time.sleep(.3); return {"text": f"{a} {time.time()}"}'
     )
-    write_tool(
-        folder,
-        "login",
-        'raise ToolError("Wrong password " + others["password"])',
-        fields="string password = 2 [(toolcell.v1.sensitive) = true];",
-    )
+    write_tool(folder, "login", REPEATS_PASSWORD, fields=PASSWORD)
+    write_tool(folder, "careless", REPEATS_PASSWORD, fields="string password = 2;")
+    write_tool(folder, "to_risky", FAILING, options="requires_approval: true")
+    write_tool(folder, "to_nothing", FAILING)
+    write_tool(folder, "to_careless", FAILING, fields=PASSWORD)
+    write_tool(folder, "to_unfit", FAILING, fields=PASSWORD)
     with serving(folder, CONFIG) as runtime:
         yield runtime
 

@@ -9,7 +9,15 @@ import pytest
 
 import toolcell
 from tests.harness import eventually
-from toolcell.v1 import runtime_pb2, runtime_pb2_grpc
+from toolcell.v1 import (
+    approvals_pb2,
+    approvals_pb2_grpc,
+    audit_pb2,
+    audit_pb2_grpc,
+    call_pb2,
+    runtime_pb2,
+    runtime_pb2_grpc,
+)
 
 RANDOM = {"code": "import os, time; time.sleep(0.3); print(os.urandom(8).hex())"}
 ENDLESS = {"code": "import time; print('up', flush=True); time.sleep(60)"}
@@ -115,6 +123,37 @@ def test_a_fallback_answers_as_a_call_of_its_own(client):
     assert (call.tool, call.result) == ("echo", {"text": "hi"})
     assert call.fallback_for not in (None, call.call_id)
     assert client.call("failing", {"text": "hi"}, request_id="fall") == call
+
+
+def test_a_refused_fallback_leaves_the_tools_own_error(client):
+    call = client.call("to_nothing")
+    assert (call.tool, call.outcome, call.stdout) == ("to_nothing", "TOOL_ERROR", b"tried\n")
+    assert call.error.startswith("The service is busy.\nIts fallback was refused as UNKNOWN_TOOL")
+    assert client.get_call(call.call_id) == call
+
+
+def test_a_fallback_that_waits_for_approval_is_cancelled_with_its_call(site, client):
+    first = client.call("to_risky").call_id
+    approve = site.operator().service(approvals_pb2_grpc.ApprovalsStub).ApproveCall
+    reply = approve(approvals_pb2.ApproveCallRequest(call_id=first, wait=True), timeout=60)
+    assert reply.outcome == call_pb2.OUTCOME_PENDING_APPROVAL
+    call = client.cancel_call(first)
+    assert (call.tool, call.fallback_for, call.outcome) == ("risky", first, "CANCELLED")
+
+
+def recorded(site, call_id):
+    audit = site.operator().service(audit_pb2_grpc.AuditStub)
+    return str(audit.GetRecord(audit_pb2.GetRecordRequest(call_id=call_id)))
+
+
+def test_a_sensitive_argument_stays_so_in_a_fallback(site, client):
+    arguments = {"text": "shown", "password": "hunter2hunter2"}
+    ran = client.call("to_careless", arguments)
+    assert (ran.tool, ran.error) == ("careless", "Wrong password [redacted]")
+    unfit = client.call("to_unfit", arguments).error.removesuffix(".").split()[-1]
+    for record in (recorded(site, ran.call_id), recorded(site, unfit)):
+        assert "shown" in record
+        assert "hunter2" not in record
 
 
 def test_an_invalid_result_is_withheld(client):

@@ -1,5 +1,6 @@
 """Output as it is written, and files both ways."""
 
+import asyncio
 import hashlib
 import random
 
@@ -13,7 +14,9 @@ import toolcell
 from tests.harness import serving
 from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1 import runtime_pb2_grpc
+from toolcell_runtime.errors import Refusal
 from toolcell_runtime.files import BadPath, Files
+from toolcell_runtime.server.streaming import Uploads
 
 COPY = {"command": "mkdir out; mv in.bin out/back.bin"}
 
@@ -102,3 +105,24 @@ def test_a_bundle_gives_back_what_it_took_and_takes_no_way_out(offered):
     assert [file.sha256 for file in files.describe(content=False)] == [
         hashlib.sha256(data).hexdigest() for data in taken.values()
     ]
+
+
+async def test_uploads_share_a_budget_of_which_one_caller_gets_half():
+    uploads, finish = Uploads(8 << 20), asyncio.Event()
+
+    async def upload(caller):
+        async def parts():
+            yield api.ExecuteStreamRequest(file={"path": "f", "data": bytes(3 << 20)})
+            await finish.wait()
+            yield api.ExecuteStreamRequest(start=True)
+
+        try:
+            return (await uploads.read(caller, api.ExecuteRequest(), parts())).size >> 20
+        except Refusal as refusal:
+            return refusal.reason
+
+    together = asyncio.gather(*map(upload, "aabc"))
+    await asyncio.sleep(0)
+    finish.set()
+    assert await together == [3, "TOO_MANY_UPLOADS", 3, "TOO_MANY_UPLOADS"]
+    assert await upload("a") == 3

@@ -49,7 +49,7 @@ def authorise(flight: Flight, catalog: Catalog) -> Tool:
 async def validate(flight: Flight, tool: Tool) -> Values:
     """From here on the request holds the arguments exactly as the tool will get them."""
     request, contract = flight.request, tool.contract
-    flight.sensitive_arguments = [""] if contract.has_sensitive else []
+    flight.mark_sensitive([""] if contract.has_sensitive else [])
     try:
         if (message := flight.message) is not None:
             arguments = await checked(message.ByteSize(), contract.arguments_from, message)
@@ -60,10 +60,12 @@ async def validate(flight: Flight, tool: Tool) -> Values:
         if flight.message is not None:
             request.arguments_json = str(flight.message)[:_MAX_SHOWN]
         outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
+        if flight.known_sensitive:  # The violations quote what was given.
+            raise NotRun(outcome, f"The arguments do not fit {tool.name}.") from None
         raise NotRun(outcome, str(invalid), violations=invalid.violations) from None
     request.arguments_json, flight.message = arguments.json.decode(), None
     request.dialect = runtime_pb2.DIALECT_UNSPECIFIED
-    flight.sensitive_arguments = arguments.sensitive
+    flight.mark_sensitive(arguments.sensitive)
     return arguments
 
 

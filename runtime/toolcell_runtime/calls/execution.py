@@ -152,7 +152,7 @@ class Execution:
     def _discreet(self, error: str) -> str:
         """Without the tool's secrets or the call's sensitive arguments."""
         error = self._tool.plan.mask(error.encode(errors="replace")).decode(errors="replace")
-        return scrub(error, self._arguments.json, self._arguments.sensitive)
+        return scrub(error, self._arguments.json, self._flight.sensitive_arguments)
 
     def _masked_files(self) -> Files | None:
         files = self._flight.files_out

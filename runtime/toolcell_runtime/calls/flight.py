@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol
@@ -85,6 +85,8 @@ class Flight:
         self.result: Values | None = None
         self.approval: record_pb2.Approval | None = None
         self.sensitive_arguments: list[str] = []
+        self.known_sensitive: list[str] = []
+        """What another contract has marked in these arguments, which stays so under any other."""
         now = time.time_ns()
         self.intent = record_pb2.Intent(
             # Time first, so that the ledger's index grows at its end. An id grants nothing.
@@ -125,6 +127,10 @@ class Flight:
     @property
     def inline_files(self) -> bool:
         return not self.files_in or self.files_in.size <= MAX_INLINE_FILE_BYTES
+
+    def mark_sensitive(self, pointers: Sequence[str]) -> None:
+        known = self.known_sensitive
+        self.sensitive_arguments = list(dict.fromkeys([*pointers, *known]) if known else pointers)
 
     def stamp(self, call: call_pb2.Call) -> call_pb2.Call:
         return stamp(call, self.intent)

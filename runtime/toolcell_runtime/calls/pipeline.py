@@ -22,7 +22,7 @@ from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.contracts import Values, redact
 from toolcell_runtime.errors import Refusal, unavailable
 from toolcell_runtime.files import Files
-from toolcell_runtime.policy import Caller, Policy
+from toolcell_runtime.policy import Policy
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.store import RequestExists, Store, Stored
 from toolcell_runtime.telemetry import Telemetry, Timeline
@@ -31,6 +31,12 @@ if TYPE_CHECKING:
     from toolcell_runtime.peers import Peers
 
 log = logging.getLogger(__name__)
+
+_REFUSED = (
+    call_pb2.OUTCOME_UNKNOWN_TOOL,
+    call_pb2.OUTCOME_INVALID_ARGUMENTS,
+    call_pb2.OUTCOME_DENIED,
+)
 
 
 @dataclass
@@ -78,9 +84,10 @@ class Pipeline:
             raise no_longer_pending(intent.call_id)
         request = stored.body.request
         files = Files.taken_from(request)
-        caller = self.policy.caller_of(intent) or Caller(intent.caller, intent.end_user)
+        caller = self.policy.caller_of(intent)
         flight = Flight(request, caller, self._after_approval(intent), files)
         flight.intent, flight.approval = intent, approval
+        flight.known_sensitive = list(stored.body.sensitive)
         task = self._launch(flight)
         started = asyncio.create_task(flight.recorded.wait())
         try:
@@ -116,6 +123,8 @@ class Pipeline:
                 stored.intent, withdrawal, call_pb2.OUTCOME_CANCELLED, reason
             ):
                 await self.cancel(call_id, reason)
+        elif stored.call.fallback_call_id:  # It answers for this call, and may await approval.
+            await self.cancel(stored.call.fallback_call_id, reason)
         elif not stored.call.outcome and (peer := await self.peers.find(stored.instance_id)):
             await peer.cancel(call_id, reason)
 
@@ -155,7 +164,7 @@ class Pipeline:
     async def _live(self, flight: Flight) -> call_pb2.Call:
         """However the call ends, the ledger and then the trace hear of it."""
         # Until a contract says which arguments are sensitive, any of them may be.
-        flight.sensitive_arguments = [""] if self.catalog.any_sensitive else []
+        flight.mark_sensitive([""] if self.catalog.any_sensitive else [])
         answer: call_pb2.Call | None = None
         try:
             try:
@@ -190,7 +199,6 @@ class Pipeline:
         with self.workspaces.using(flight) as workspace:
             async with self._turn(flight, tool):
                 if self.catalog.tools.get(tool.name) is not tool:  # Reloaded during the wait.
-                    flight.caller = self.policy.caller_of(flight.intent) or Caller("")
                     tool, arguments = await self._clear(flight)
                 if not workspace:
                     self.pool.expect(tool.spec)  # Its check of a sandbox overlaps the commit.
@@ -205,6 +213,8 @@ class Pipeline:
         if flight.request.request_id:
             _ = flight.fingerprint  # Of the request as it came, before validation rewrites it.
         with flight.timeline.phase("authorise"):
+            if flight.caller.roster is not self.policy.gate.roster:
+                flight.caller = self.policy.caller_of(flight.intent)
             tool = authorise(flight, self.catalog)
         with flight.timeline.phase("validate"):
             arguments = await validate(flight, tool)
@@ -237,10 +247,16 @@ class Pipeline:
         timeline = self._continue(failed.intent)
         flight = Flight(request, failed.caller, timeline, failed.files_in)
         flight.intent.fallback_for = failed.intent.call_id
+        flight.known_sensitive = failed.sensitive_arguments
         failed.cancelled.add_done_callback(lambda reason: flight.cancel(reason.result()))
         try:
             answer = await self._launch(flight)
         except Refusal:
+            return None
+        if answer.outcome in _REFUSED:
+            # As the answer, it would say that nothing ran and hide the tool's own error.
+            outcome = call_pb2.Outcome.Name(answer.outcome).removeprefix("OUTCOME_")
+            call.error += f"\nIts fallback was refused as {outcome}, in call {answer.call_id}."
             return None
         call.fallback_call_id = answer.call_id
         return answer

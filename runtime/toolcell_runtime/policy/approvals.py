@@ -78,7 +78,8 @@ class Approvals:
             )
         call = await self._pipeline.resume(stored, approval)
         if request.wait and not call.outcome:
-            call = await self._pipeline.directory.wait(intent.call_id, through_approval=True)
+            # Its fallback may wait for approval in turn, and perhaps for this same person's.
+            call = await self._pipeline.directory.wait(intent.call_id, through_approval=False)
         # Any other error is the tool's own words, which are for its caller.
         error = call.error if call.outcome == call_pb2.OUTCOME_DENIED else ""
         return api.ApproveCallResponse(outcome=call.outcome, error=error)

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from toolcell.v1 import access_pb2
 
@@ -39,6 +39,8 @@ class Caller:
     role: str = ""
     toolsets: tuple[ToolSet, ...] = ()
     """One for each role in play (the caller's, the service's, the end user's). All must agree."""
+    roster: object = field(default=None, compare=False, repr=False)
+    """Where these rights came from. They lapse when a reload replaces it."""
 
     def may_call(self, tool: str) -> bool:
         return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)

@@ -83,13 +83,13 @@ class Policy:
         if limited:
             self._rates.spend(limited, time.monotonic())
 
-    def caller_of(self, intent: record_pb2.Intent) -> Caller | None:
-        """The caller of a recorded call as things stand now. None if it is gone or disabled."""
-        if self.gate.standing.bars(intent.caller, intent.acting_service):
-            return None
-        return self.gate.roster.caller(
-            intent.caller, service=intent.acting_service, end_user=intent.end_user
-        )
+    def caller_of(self, intent: record_pb2.Intent) -> Caller:
+        """The caller of a call as things stand now. One that is gone or disabled has no rights."""
+        name, service, end_user = intent.caller, intent.acting_service, intent.end_user
+        caller = self.gate.roster.caller(name, service=service, end_user=end_user)
+        if caller is None or self.gate.standing.bars(name, service):
+            return Caller(name, end_user, service)
+        return caller
 
     def decide(self, caller: Caller, tool: "Tool", arguments: "Values") -> Decision:
         return self.explain(caller, tool, arguments).decision

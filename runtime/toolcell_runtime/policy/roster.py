@@ -23,10 +23,11 @@ def _toolset(role: Role) -> ToolSet:
 class Roster:
     def __init__(self, config: PolicyConfig) -> None:
         toolsets = {name: _toolset(role) for name, role in config.roles.items()}
+        calling = frozenset({access_pb2.RIGHT_CALL})
         self._callers = {
-            LOCAL_AGENT: Caller(LOCAL_AGENT, rights=frozenset({access_pb2.RIGHT_CALL})),
+            LOCAL_AGENT: Caller(LOCAL_AGENT, rights=calling, roster=self),
             LOCAL_OPERATOR: Caller(
-                LOCAL_OPERATOR, rights=frozenset(_RIGHTS.values()) - {access_pb2.RIGHT_CALL}
+                LOCAL_OPERATOR, rights=frozenset(_RIGHTS.values()) - calling, roster=self
             ),
         }
         for name, entry in config.callers.items():
@@ -35,6 +36,7 @@ class Roster:
                 rights=frozenset(_RIGHTS[right] for right in config.roles[entry.role].rights),
                 role=entry.role,
                 toolsets=(toolsets[entry.role],),
+                roster=self,
             )
         self._end_users = {
             name.casefold(): toolsets[role] if "call" in config.roles[role].rights else _NO_TOOLS

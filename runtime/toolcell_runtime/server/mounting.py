@@ -1,7 +1,7 @@
 """Serves plain classes over gRPC. Every RPC passes one door: authenticate, authorise, parse."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -53,15 +53,18 @@ class Door:
         request_class = message_factory.GetMessageClass(method.input_type)
         streams_in = method.client_streaming
 
-        def parse(data: Any) -> Any:
-            if streams_in:
-                return (parse_message(request_class, each) async for each in data)
-            return parse_message(request_class, data)
+        async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
+            async for data in stream:
+                self.admit(name, context, rights)  # A stream can outlast its credential.
+                yield parse_message(request_class, data)
+
+        def parse(data: Any, context: Context) -> Any:
+            return parse_each(data, context) if streams_in else parse_message(request_class, data)
 
         async def one(data: Any, context: Context) -> bytes:
             try:
                 caller = self.admit(name, context, rights)
-                reply: Message = await answer(parse(data), caller)
+                reply: Message = await answer(parse(data, context), caller)
                 return reply.SerializeToString()
             except Exception as error:
                 await abort(context, error)
@@ -69,7 +72,7 @@ class Door:
         async def many(data: Any, context: Context) -> None:
             try:
                 caller = self.admit(name, context, rights)
-                async with aclosing(answer(parse(data), caller)) as replies:
+                async with aclosing(answer(parse(data, context), caller)) as replies:
                     async for reply in replies:
                         await context.write(reply.SerializeToString())
             except grpc.aio.BaseError:

@@ -58,7 +58,7 @@ def peer_server(pipeline: Pipeline, options: list[tuple[str, Any]]) -> grpc.aio.
         if CALLER not in metadata:
             return Caller("peer", rights=frozenset([access_pb2.RIGHT_OPERATE]))
         who = record_pb2.Intent.FromString(metadata[CALLER])
-        return pipeline.policy.caller_of(who) or Caller(who.caller)
+        return pipeline.policy.caller_of(who)
 
     server = grpc.aio.server(interceptors=[_OnlyPeers(pipeline)], options=options)
     for service in (ToolRuntime(pipeline), PeerService(pipeline)):

@@ -1,19 +1,24 @@
 """The two halves of ExecuteStream: files coming in, and output and files going out."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
 from typing import Any
 
 from toolcell.v1 import call_pb2
 from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest, ExecuteStreamResponse
+from toolcell_runtime.calls.admission import overloaded
 from toolcell_runtime.calls.flight import Flight
 from toolcell_runtime.errors import malformed
 from toolcell_runtime.files import BadPath, Files, TooLarge
-from toolcell_runtime.limits import CHUNK_BYTES, MAX_STREAMED_FILE_BYTES
+from toolcell_runtime.limits import CHUNK_BYTES, MAX_STREAMED_FILE_BYTES, MIB
 from toolcell_runtime.sandbox import Stream
 
 _ORDER = "ExecuteStream takes one request, then file chunks, then `start`."
 _PATIENCE_SECONDS = 60
+_UPLOAD_SECONDS = 3600
+_MAX_UPLOADING_BYTES = 4096 * MIB
+_STREAM_BYTES = MIB // 4  # Charged for each, so that their number is bounded too.
 
 
 async def read_first(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteRequest:
@@ -23,19 +28,43 @@ async def read_first(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteReque
     return part.request
 
 
-async def read_files(
-    request: ExecuteRequest, parts: AsyncIterator[ExecuteStreamRequest]
-) -> Files | None:
-    try:
-        files = Files.taken_from(request) or Files(0)
-        files.max_bytes = MAX_STREAMED_FILE_BYTES
-        while (part := await _next(parts)).HasField("file"):
-            files.add(part.file.path, part.file.data)
-    except (BadPath, TooLarge) as error:
-        raise malformed(str(error)) from None
-    if not part.start:
-        raise malformed(_ORDER)
-    return files or None
+class Uploads:
+    """Bounds what calls hold before they reach the queue. One caller can take half of it."""
+
+    def __init__(self, max_bytes: int = _MAX_UPLOADING_BYTES) -> None:
+        self._max_bytes = max_bytes
+        self._held: Counter[str] = Counter()
+
+    async def read(
+        self, caller: str, request: ExecuteRequest, parts: AsyncIterator[ExecuteStreamRequest]
+    ) -> Files | None:
+        taken = 0
+
+        def take(size: int) -> None:
+            nonlocal taken
+            if max(self._held.total() + size, 2 * (self._held[caller] + size)) > self._max_bytes:
+                message = "Too much is being uploaded at once, so nothing ran. Retry shortly."
+                raise overloaded("TOO_MANY_UPLOADS", message)
+            self._held[caller] += size
+            taken += size
+
+        try:
+            take(request.ByteSize() + _STREAM_BYTES)
+            files = Files.taken_from(request) or Files(0)
+            files.max_bytes = MAX_STREAMED_FILE_BYTES
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                while (part := await _next(parts)).HasField("file"):
+                    take(len(part.file.data))
+                    files.add(part.file.path, part.file.data)
+        except (BadPath, TooLarge) as error:
+            raise malformed(str(error)) from None
+        except TimeoutError:
+            raise malformed(f"The upload took over {_UPLOAD_SECONDS:,} s.") from None
+        finally:
+            self._held[caller] -= taken
+        if not part.start:
+            raise malformed(_ORDER)
+        return files or None
 
 
 async def _next(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteStreamRequest:

@@ -19,7 +19,7 @@ from toolcell_runtime.limits import MIB
 from toolcell_runtime.peers import Peer
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.server.mounting import current_rpc
-from toolcell_runtime.server.streaming import Replies, read_files, read_first
+from toolcell_runtime.server.streaming import Replies, Uploads, read_first
 
 _PAGE_SIZE = 200
 _MAX_PAGE_SIZE = 1000
@@ -33,6 +33,7 @@ class ToolRuntime:
         self._pipeline = pipeline
         self._catalog = pipeline.catalog
         self._directory = pipeline.directory
+        self._uploads = Uploads()
 
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
@@ -55,7 +56,7 @@ class ToolRuntime:
         if peer := await self._peer(request.workspace_id):
             stream = peer.execute_stream(request, parts, caller)
         else:
-            files, replies = await read_files(request, parts), Replies()
+            files, replies = await self._uploads.read(caller.name, request, parts), Replies()
             flight = self._flight(request, caller, files, replies)
             stream = replies.of(flight, self._pipeline.execute(flight))
         async with contextlib.aclosing(stream):

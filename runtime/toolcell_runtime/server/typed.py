@@ -52,6 +52,7 @@ class TypedMethods(grpc.GenericRpcHandler):
         catalog, rpc = self._pipeline.catalog, current_rpc.get()
         if method not in catalog.by_method:
             await catalog.refresh()
+            caller = self._door.admit(rpc.method, context, (access_pb2.RIGHT_CALL,))
         if not (tool := catalog.by_method.get(method)) or not caller.may_call(tool.name):
             tool = None
         request = runtime_pb2.ExecuteRequest(
