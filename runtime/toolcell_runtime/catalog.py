@@ -44,8 +44,7 @@ class Tool:
             contract_digest=self.contract.digest,
             code_digest=self.program.code_digest,
             image=self.program.image,
-            descriptor_set=self.contract.descriptor_set,
-            sources=self.contract.sources,
+            files=[file.digest for file in self.contract.records],
             grant_json=self.grant_json,
         )
 

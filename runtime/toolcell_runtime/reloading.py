@@ -114,8 +114,9 @@ class Reloader:
         private = [*self.private_files(), *egress.watched_files(), *pipeline.store.private_paths]
         tools, problems = await load_tools(config, egress, self._home, private, progress)
         known = {tool.version for tool in self.catalog.tools.values()}
-        fresh = [tool.record() for tool in tools if tool.version not in known]
-        await pipeline.store.ledger.record_versions(fresh)
+        fresh = [tool for tool in tools if tool.version not in known]
+        files = [file for tool in fresh for file in tool.contract.records]
+        await pipeline.store.ledger.record_versions([tool.record() for tool in fresh], files)
         await self._record(config)
 
         # No await from here on, so that no call sees half of the change.

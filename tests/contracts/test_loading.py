@@ -3,7 +3,7 @@ import os
 import subprocess
 
 import pytest
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -207,3 +207,11 @@ def test_five_hundred_folders_take_one_compiler_run_and_then_none(tmp_path, monk
     entry = next((tmp_path / "cache" / "descriptors").iterdir())
     entry.write_bytes(entry.read_bytes()[:100])
     assert len(load([tmp_path / "tools"], tmp_path / "cache").contracts) == 500
+
+
+def test_the_ledgers_files_rebuild_the_contract(forecast):
+    records = forecast.records
+    files = [FileDescriptorProto.FromString(each.file_descriptor) for each in records]
+    assert FileDescriptorSet(file=files) == FileDescriptorSet.FromString(forecast.descriptor_set)
+    assert {each.name: each.source for each in records if each.source} == forecast.sources
+    assert len({each.digest for each in records}) == len(records)

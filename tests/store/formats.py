@@ -17,7 +17,8 @@ from toolcell_runtime.store import SpanRow, schema
 
 FOLDER = Path(__file__).with_name("fixtures")
 
-VERSION = record_pb2.ToolVersion(version="v1", tool="pay", contract_digest="c1", grant_json="{}")
+FILE = record_pb2.ContractFile(digest="d1", name="pay.proto", file_descriptor=b"\n\0", source=ODD)
+VERSION = record_pb2.ToolVersion(version="v1", tool="pay", files=["d1"], grant_json="{}")
 APPROVAL = record_pb2.Approval(approver="grace", approved=True, comment=ODD, call_id="0a")
 PAID, PAID_BODY = asking(
     {"card": "4242", "note": ODD},
@@ -39,7 +40,7 @@ TURNS = [b"hello", b"\0\xff"]
 async def _write(site: Site, export: Path) -> None:
     waits = call_pb2.OUTCOME_PENDING_APPROVAL
     async with site.open() as first:
-        await first.ledger.record_versions([VERSION])
+        await first.ledger.record_versions([VERSION], [FILE])
         await first.ledger.settle(PAID, PAID_BODY, ended(PAID, waits))
         await first.ledger.settle(WAITING, WAITING_BODY, ended(WAITING, waits))
         await first.state.put("tokens", ODD, {"role": "agent"}, actor="root")

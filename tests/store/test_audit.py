@@ -2,6 +2,8 @@ import base64
 import itertools
 import json
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -139,3 +141,24 @@ async def test_events_page_newest_first(store):
     request = audit_pb2.ListEventsRequest(page_token=first.next_page_token)
     rest = await store.audit.ListEvents(request, None)
     assert [e.event.kind for e in rest.entries] == ["key.signing", "key.body"]
+
+
+async def test_every_mix_of_filters_is_answered_from_an_index_that_has_them_all(sqlite_site):
+    values = {"end_user": "u", "caller": "c", "tool": "t", "outcome": call_pb2.OUTCOME_OK}
+    async with sqlite_site.open() as store:
+        for size in range(1, 5):
+            for names in itertools.combinations(values, size):
+                wanted = audit_pb2.RecordFilter(**{name: values[name] for name in names})
+                plan = await store.database.read(partial(plan_of, wanted))
+                assert f"calls_by_{'_'.join(names)}_time_entry " in plan
+
+
+def plan_of(wanted, db):
+    steps = []
+
+    def explain(sql, *values):
+        steps.extend(db.all(f"EXPLAIN QUERY PLAN {sql}", *values))
+        return []
+
+    search.page(SimpleNamespace(all=explain), wanted, (9, 9), 1)
+    return str(steps)

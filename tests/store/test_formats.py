@@ -7,7 +7,7 @@ import pytest
 
 from tests.store import formats
 from tests.store.calls import ODD, Site, run
-from tests.store.test_audit import listed
+from tests.store.test_audit import listed, shown
 from tests.store.test_conversations import read
 from toolcell_runtime.store import schema
 from toolcell_runtime.store.sources import verify_export
@@ -33,7 +33,8 @@ async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_pat
         [waiting] = await store.ledger.list_open(pending=True)
         assert (waiting.intent, waiting.body) == (formats.WAITING, formats.WAITING_BODY)
         assert await store.ledger.decide(waiting.intent.call_id, formats.APPROVAL, None)
-        assert await store.ledger.find_version("pay", "c1") == formats.VERSION
+        version = (await shown(store, formats.PAID)).tool_version
+        assert (version.grant_json, version.sources) == ("{}", {"pay.proto": ODD})
         assert await store.state.all() == {"tokens": {ODD: {"role": "agent"}}}
         assert await store.spans.trace(formats.SPAN.trace_id) == [formats.SPAN]
         assert (await read(store)).entries == formats.TURNS

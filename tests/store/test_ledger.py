@@ -4,7 +4,7 @@ import pytest
 
 from tests.store.calls import ODD, asking, ended, pending, run
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.store import RequestExists
+from toolcell_runtime.store import RequestExists, records
 
 YES = record_pb2.Approval(approver="grace", approved=True)
 
@@ -108,14 +108,15 @@ async def _awaiting(store, work):
     await store.database.write(work)
 
 
-async def test_each_tool_version_is_kept_once(site, store):
-    versions = [
-        record_pb2.ToolVersion(version=v, tool="t", contract_digest=f"c{v}", grant_json=ODD)
-        for v in "12"
-    ]
-    await store.ledger.record_versions(versions)
-    before = site.sql("SELECT count(*) FROM entries")
-    await store.ledger.record_versions(versions)
-    assert site.sql("SELECT count(*) FROM entries") == before
-    assert await store.ledger.find_version("t", "c1") == versions[0]
-    assert await store.ledger.find_version("t", "c3") is None
+async def test_each_tool_version_and_each_file_is_kept_once(site, store):
+    file = record_pb2.ContractFile(digest="d", name="a.proto", source=ODD)
+    versions = [record_pb2.ToolVersion(version=v, files=["d"], grant_json=ODD) for v in "12"]
+    [(before,)] = site.sql("SELECT count(*) FROM entries")
+    await store.ledger.record_versions(versions[:1], [file, file])
+    await store.ledger.record_versions(versions, [file])
+    assert site.sql("SELECT count(*) FROM entries") == [(before + 3,)]
+    found = await store.database.read(lambda db: records.tool_version(db, "2"))
+    assert (found.grant_json, found.sources) == (ODD, {"a.proto": ODD})
+    assert site.verify().problems == []
+    site.sql("UPDATE tool_versions SET entry = entry - 1 WHERE id = '2'")
+    assert ["tool_versions" in each.reason for each in site.verify().problems] == [True]

@@ -229,7 +229,7 @@ class GetRecordResponse(_message.Message):
 
     @_builtins.property
     def tool_version(self) -> _record_pb2.ToolVersion:
-        """The contract and grant that it ran under, without the descriptor set. Absent for an unknown tool."""
+        """The contract and grant that it ran under, with `sources`. Absent for an unknown tool."""
 
     def __init__(
         self,

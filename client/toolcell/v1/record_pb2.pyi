@@ -67,6 +67,7 @@ class Entry(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     TOOL_VERSION_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
+    CONTRACT_FILE_FIELD_NUMBER: _builtins.int
     chain: _builtins.str
     """The id of the instance that wrote it."""
     sequence: _builtins.int
@@ -97,6 +98,10 @@ class Entry(_message.Message):
     def event(self) -> Global___Event:
         """Configuration, credentials or the store itself changed."""
 
+    @_builtins.property
+    def contract_file(self) -> Global___ContractFile:
+        """A file of a contract was served for the first time."""
+
     def __init__(
         self,
         *,
@@ -109,12 +114,13 @@ class Entry(_message.Message):
         outcome: Global___CallOutcome | None = ...,
         tool_version: Global___ToolVersion | None = ...,
         event: Global___Event | None = ...,
+        contract_file: Global___ContractFile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "event", b"event", "intent", b"intent", "outcome", b"outcome", "subject", b"subject", "tool_version", b"tool_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "outcome", b"outcome", "subject", b"subject", "tool_version", b"tool_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "chain", b"chain", "commitment", b"commitment", "event", b"event", "intent", b"intent", "outcome", b"outcome", "sequence", b"sequence", "subject", b"subject", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "chain", b"chain", "commitment", b"commitment", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "outcome", b"outcome", "sequence", b"sequence", "subject", b"subject", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["intent", "approval", "outcome", "tool_version", "event"]  # noqa: Y015
+    _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["intent", "approval", "outcome", "tool_version", "event", "contract_file"]  # noqa: Y015
     _WhichOneofArgType_subject: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_subject) -> _WhichOneofReturnType_subject | None: ...
 
@@ -447,7 +453,7 @@ class ToolVersion(_message.Message):
     CONTRACT_DIGEST_FIELD_NUMBER: _builtins.int
     CODE_DIGEST_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
-    DESCRIPTOR_SET_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
     GRANT_JSON_FIELD_NUMBER: _builtins.int
     version: _builtins.str
@@ -460,13 +466,15 @@ class ToolVersion(_message.Message):
     """The hash of its code."""
     image: _builtins.str
     """The id or digest of its image."""
-    descriptor_set: _builtins.bytes
-    """A serialized google.protobuf.FileDescriptorSet: the contract and all that it imports."""
     grant_json: _builtins.str
     """Its grant as a JSON object. Secrets are named, never given."""
     @_builtins.property
+    def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digests of the ContractFiles that hold its contract and all that it imports, imports first."""
+
+    @_builtins.property
     def sources(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The text of the contract's .proto files, by import path."""
+        """The text of those files, by import path. Only GetRecord fills this in."""
 
     def __init__(
         self,
@@ -476,17 +484,51 @@ class ToolVersion(_message.Message):
         contract_digest: _builtins.str = ...,
         code_digest: _builtins.str = ...,
         image: _builtins.str = ...,
-        descriptor_set: _builtins.bytes = ...,
+        files: _abc.Iterable[_builtins.str] | None = ...,
         sources: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         grant_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code_digest", b"code_digest", "contract_digest", b"contract_digest", "descriptor_set", b"descriptor_set", "grant_json", b"grant_json", "image", b"image", "sources", b"sources", "tool", b"tool", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code_digest", b"code_digest", "contract_digest", b"contract_digest", "files", b"files", "grant_json", b"grant_json", "image", b"image", "sources", b"sources", "tool", b"tool", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolVersion: _TypeAlias = ToolVersion  # noqa: Y015
+
+@_typing.final
+class ContractFile(_message.Message):
+    """One .proto file, recorded once however many tools and versions use it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    FILE_DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """In hex: SHA-256 of the SHA-256 of `file_descriptor` and then the SHA-256 of `source`."""
+    name: _builtins.str
+    """Its import path."""
+    file_descriptor: _builtins.bytes
+    """A serialized google.protobuf.FileDescriptorProto."""
+    source: _builtins.str
+    """Its text. Empty for a standard import, and for a file that came in a descriptor set."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        name: _builtins.str = ...,
+        file_descriptor: _builtins.bytes = ...,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "file_descriptor", b"file_descriptor", "name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContractFile: _TypeAlias = ContractFile  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):

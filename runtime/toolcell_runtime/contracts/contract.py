@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from google.protobuf.message import Message
 
 from toolcell.v1 import runtime_pb2, tool_pb2
+from toolcell.v1.record_pb2 import ContractFile
 from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
 from toolcell_runtime.contracts.judging import Validator
 from toolcell_runtime.contracts.messages import to_plain
@@ -24,7 +25,7 @@ from toolcell_runtime.contracts.scalars import Unfit
 from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of
 from toolcell_runtime.contracts.shapes import Record
 from toolcell_runtime.contracts.shaping import Shaper
-from toolcell_runtime.contracts.standard import with_imports
+from toolcell_runtime.contracts.standard import standard_file, with_imports
 from toolcell_runtime.contracts.symbols import Symbol
 from toolcell_runtime.contracts.values import Checker, Values
 from toolcell_runtime.contracts.violations import invalid
@@ -54,9 +55,27 @@ class Definitions:
         return [name for name, symbol in self.symbols.items() if symbol.kind == "extension"]
 
     @cached_property
+    def records(self) -> dict[str, ContractFile]:
+        return {
+            name: _record(file, self.sources.get(name, "")) for name, file in self.files.items()
+        }
+
+    @cached_property
     def thread(self) -> ThreadPoolExecutor:
         """One of the folder's own, so that slow checks queue behind each other and nothing else."""
         return ThreadPoolExecutor(1, "contract")
+
+
+def _record(file: FileDescriptorProto, source: str) -> ContractFile:
+    data = file.SerializeToString(deterministic=True)
+    halves = hashlib.sha256(data).digest() + hashlib.sha256(source.encode()).digest()
+    digest = hashlib.sha256(halves).hexdigest()
+    return ContractFile(digest=digest, name=file.name, file_descriptor=data, source=source)
+
+
+@cache
+def _standard_record(name: str) -> ContractFile:
+    return _record(standard_file(name) or FileDescriptorProto(), "")
 
 
 def tool_name(method: str, options: tool_pb2.ToolOptions) -> str:
@@ -99,6 +118,12 @@ class Contract:
     def files(self) -> list[FileDescriptorProto]:
         """The tool's file and all that it imports, imports first."""
         return with_imports([self.method.containing_service.file.name], self.definitions.files)
+
+    @property
+    def records(self) -> list[ContractFile]:
+        """`files`, as the ledger keeps them."""
+        own = self.definitions.records
+        return [own.get(file.name) or _standard_record(file.name) for file in self.files]
 
     @property
     def descriptor_set(self) -> bytes:

@@ -58,9 +58,7 @@ class Audit:
                 raise not_found("call", request.call_id)
             keys, call_id = self._database.keys, indexed(request.call_id)
             [stored] = records.select(db, keys, "c.call_id = ?", call_id)
-            version = records.tool_version(db, "version = ?", indexed(record.intent.tool_version))
-            if version:
-                version.ClearField("descriptor_set")
+            version = records.tool_version(db, record.intent.tool_version)
             answer = pb.GetRecordResponse(record=record, erased=stored.erased, tool_version=version)
             # Without the request there is no telling which values in the output are sensitive.
             if stored.body:

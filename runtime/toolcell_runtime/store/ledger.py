@@ -7,13 +7,21 @@ Refusal(UNAVAILABLE) if it cannot be made. Messages are copied before the first 
 import json
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
 from toolcell.v1 import call_pb2
 from toolcell.v1.call_pb2 import Call
-from toolcell.v1.record_pb2 import Approval, Entry, Intent, OutcomeBody, RequestBody, ToolVersion
+from toolcell.v1.record_pb2 import (
+    Approval,
+    ContractFile,
+    Entry,
+    Intent,
+    OutcomeBody,
+    RequestBody,
+    ToolVersion,
+)
 from toolcell_runtime.store import records
 from toolcell_runtime.store.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database import Database
@@ -163,25 +171,22 @@ class Ledger:
         sql += " AND caller = ?" * len(values)
         return await self._database.read(lambda db: int(db.value(sql, *values)))
 
-    async def record_versions(self, versions: Sequence[ToolVersion]) -> None:
+    async def record_versions(
+        self, versions: Sequence[ToolVersion], files: Iterable[ContractFile] = ()
+    ) -> None:
+        """Each version, and each file that they name, is chained only the first time."""
+        entries = {("tool_versions", each.version): Entry(tool_version=each) for each in versions}
+        distinct = {file.digest: file for file in files}
+        entries |= {("contract_files", key): Entry(contract_file=f) for key, f in distinct.items()}
+
         def work(db: Connection) -> None:
             # In one order, or two replicas that start together would deadlock.
-            for version in sorted(versions, key=lambda version: version.version):
-                if db.run(
-                    "INSERT INTO tool_versions (version, tool, contract_digest, entry)"
-                    " VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-                    *map(indexed, (version.version, version.tool, version.contract_digest)),
-                    self._chain.next_id,
-                ):
-                    self._chain.append(db, Entry(tool_version=version))
+            for table, key in sorted(entries):
+                sql = f"INSERT INTO {table} (id, entry) VALUES (?, ?) ON CONFLICT DO NOTHING"
+                if db.run(sql, indexed(key), self._chain.next_id):
+                    self._chain.append(db, entries[table, key])
 
         await self._database.write(work)
-
-    async def find_version(self, tool: str, contract_digest: str) -> ToolVersion | None:
-        values = indexed(tool), indexed(contract_digest)
-        return await self._database.read(
-            lambda db: records.tool_version(db, "tool = ? AND contract_digest = ?", *values)
-        )
 
     async def record_event(self, kind: str, actor: str, details: Mapping[str, Any]) -> None:
         await self._database.write(lambda db: self._chain.append_event(db, kind, details, actor))

@@ -14,7 +14,7 @@ from toolcell.v1.record_pb2 import (
     ToolVersion,
 )
 from toolcell_runtime.store.chain import SALT_BYTES
-from toolcell_runtime.store.drivers import Connection, Row
+from toolcell_runtime.store.drivers import Connection, Row, indexed
 from toolcell_runtime.store.keys import BodyKeys
 
 RUNNING = call_pb2.OUTCOME_UNSPECIFIED
@@ -94,11 +94,19 @@ def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -
     return [_stored(keys, row) for row in db.all(sql + where, *values)]
 
 
-def tool_version(db: Connection, where: str, *values: object) -> ToolVersion | None:
-    data = db.value(
-        f"SELECT data FROM tool_versions JOIN entries ON id = entry WHERE {where} LIMIT 1", *values
-    )
-    return None if data is None else Entry.FromString(data).tool_version
+def tool_version(db: Connection, version: str) -> ToolVersion | None:
+    """With the sources of its files."""
+
+    def listed(table: str, key: str) -> Entry:
+        sql = f"SELECT data FROM {table} t JOIN entries e ON e.id = t.entry WHERE t.id = ?"
+        return Entry.FromString(db.value(sql, indexed(key)) or b"")
+
+    if not (entry := listed("tool_versions", version)).HasField("tool_version"):
+        return None
+    for digest in entry.tool_version.files:
+        if (file := listed("contract_files", digest).contract_file).source:
+            entry.tool_version.sources[file.name] = file.source
+    return entry.tool_version
 
 
 def _stored(keys: BodyKeys | None, row: Row) -> Stored:

@@ -7,7 +7,6 @@ off its path. A search reads the few unfiled calls as well, so it never lags.
 from collections.abc import Sequence
 
 from toolcell.v1.audit_pb2 import Record, RecordFilter
-from toolcell.v1.call_pb2 import OUTCOME_OK
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed, marks
@@ -30,22 +29,14 @@ async def file_ended(database: Database) -> None:
             pass
 
 
-def _leading(wanted: RecordFilter, narrow: str | None) -> list[str]:
-    """The filters that lead the index to use."""
-    if narrow != "end_user":
-        return [narrow] if narrow else ["caller", "tool", "outcome"]
-    if wanted.HasField("outcome") and wanted.outcome != OUTCOME_OK:
-        return [narrow, "outcome"]
-    return [narrow, "tool" if wanted.tool else "caller" if wanted.caller else "outcome"]
-
-
 def _conditions(wanted: RecordFilter, searching: bool) -> tuple[str, list[object]]:
     """Columns are wrapped in an expression where their index must not be used.
 
     SQLite keeps no statistics here, and would prefer two broad filters to one narrow one.
     """
     narrow = next((name for name in _NARROWEST_FIRST if getattr(wanted, name)), None)
-    leading = _leading(wanted, narrow) if searching else []
+    broad = ("caller", "tool", "outcome") if narrow in (None, "end_user") else ()
+    leading = (narrow, *broad) if searching else ()
     terms = [f"{narrow} <> ''"] if narrow and searching else []
     values: list[object] = []
     for name in (*_NARROWEST_FIRST, "caller", "tool"):

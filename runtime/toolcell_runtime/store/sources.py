@@ -147,6 +147,7 @@ class _StoreSource:
                 entry = stored.entry or Entry()
                 # Checked for every entry, as this is what the filter itself relies on.
                 flaw = _listing_flaw(stored, entry, calls.get(indexed(walk.call_id(entry))))
+                flaw = flaw or self._definition_flaw(stored, entry)
                 if stored.wanted:
                     flaw = self._body_flaw(stored, entry) or flaw
                 digest, given = sha256(stored.data).digest(), entry if stored.wanted else None
@@ -174,6 +175,17 @@ class _StoreSource:
             *ids,
         )
         return {row[4]: row for row in rows}
+
+    def _definition_flaw(self, stored: walk.StoredEntry, entry: Entry) -> str:
+        """Otherwise `audit show` could be made to give another version's grant or contract."""
+        if entry.HasField("tool_version"):
+            table, key = "tool_versions", entry.tool_version.version
+        elif entry.HasField("contract_file"):
+            table, key = "contract_files", entry.contract_file.digest
+        else:
+            return ""
+        listed = self._db.value(f"SELECT entry FROM {table} WHERE id = ?", indexed(key))
+        return "" if listed == stored.id else f"the table {table} does not agree with it"
 
     def _body_flaw(self, stored: walk.StoredEntry, entry: Entry) -> str:
         if not entry.commitment:

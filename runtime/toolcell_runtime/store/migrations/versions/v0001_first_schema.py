@@ -73,12 +73,8 @@ def _ledger() -> None:
     )
     _index("entries", "event_time", "id", where="event_time IS NOT NULL")
     op.create_table("bodies", _key("entry"), *_columns(time=Number, data=sa.LargeBinary))
-    op.create_table(
-        "tool_versions",
-        *_columns(version=sa.Text, tool=sa.Text, contract_digest=sa.Text, entry=Number),
-        sa.PrimaryKeyConstraint("version"),
-    )
-    _index("tool_versions", "tool", "contract_digest")
+    for table in ("tool_versions", "contract_files"):
+        op.create_table(table, *_columns(id=sa.Text, entry=Number), sa.PrimaryKeyConstraint("id"))
 
     # How each call stands, and where its entries are. The chains can rebuild all of it.
     op.create_table(
@@ -106,17 +102,9 @@ def _ledger() -> None:
         ("caller", "tool", "outcome"),
     ):
         _index("calls", *filters, "time", "entry", where="filed = 1")
+        _index("calls", "end_user", *filters, "time", "entry", where="filed = 1 AND end_user <> ''")
     for narrow in ("trace_id", "conversation_id"):
         _index("calls", narrow, "time", "entry", where=f"filed = 1 AND {narrow} <> ''")
-    # An end user with one more filter. The others come last, to be tested without the table.
-    for second in ((), ("caller",), ("tool",), ("outcome",)):
-        rest = [name for name in ("caller", "tool", "outcome") if name not in second]
-        _index(
-            "calls",
-            *("end_user", *second, "time", "entry", *rest),
-            where="filed = 1 AND end_user <> ''",
-            name="_".join(["calls_by_end_user", *second]),
-        )
 
 
 def _spans() -> None:
