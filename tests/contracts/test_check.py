@@ -95,6 +95,36 @@ def test_a_change_that_breaks_clients_is_found(tmp_path, cache, parts, words):
     assert any(words in message for message in found) if words else found == []
 
 
+RULE_CHANGES = [
+    ("int32", "int32.lte = 14", "int32.lte = 7", ["int32.lte"]),
+    ("int32", "int32.lte = 7", "int32.lte = 14", []),
+    ("int32", "int32.gte = 1", "int32.gt = 1", ["int32.gt"]),
+    ("int32", "int32.gt = 1", "int32.gte = 1", []),
+    ("int32", "int32.gt = 1", "int32 = {gt: 1, lt: 9, example: 2}", ["int32.lt"]),
+    ("int32", "int32 = {in: [1, 2]}", "int32 = {in: [1]}", ["int32.in"]),
+    ("int32", "int32 = {in: [1]}", "int32 = {in: [1, 2]}", []),
+    ("int32", "int32 = {not_in: [1]}", "int32 = {not_in: [1, 2]}", ["int32.not_in"]),
+    ("string", "string.min_len = 1", "string.min_len = 2", ["string.min_len"]),
+    ("string", "string.min_len = 1", "string.email = true", ["string.email"]),
+    ("string", "string.max_len = 1", "cel_expression = 'this != \\'a\\''", ["cel"]),
+    ("string", "string.pattern = 'a'", "string.example = 'b'", []),
+]
+
+
+def test_a_tightened_rule_is_found_and_a_loosened_one_is_not(tmp_path, cache):
+    def version(side):
+        fields = "".join(
+            f"optional {each[0]} f{n} = {n} [(buf.validate.field).{each[side]}];"
+            for n, each in enumerate(RULE_CHANGES, 1)
+        )
+        return load([write(tmp_path / str(side), proto(fields=fields))], cache).contracts
+
+    found = [each.message.partition(" is ")[0] for each in breaking_changes(version(2), version(1))]
+    assert found == [
+        f"the rule {rule} of f{n}" for n, each in enumerate(RULE_CHANGES, 1) for rule in each[3]
+    ]
+
+
 def test_the_command_exits_non_zero_for_ci(tmp_path):
     site = Site(tmp_path, 'tool_folders = ["tools"]')
     write(tmp_path / "old", proto(fields="int32 city = 1;"))

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from shutil import which
+from typing import Any
 
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
@@ -15,12 +16,15 @@ from toolcell_runtime.contracts.contract import Contract
 from toolcell_runtime.contracts.folders import Folder
 from toolcell_runtime.contracts.loading import load
 from toolcell_runtime.contracts.review import Finding
-from toolcell_runtime.contracts.shapes import records_in
+from toolcell_runtime.contracts.rules import IGNORE_ALWAYS, Rules, custom_rules
+from toolcell_runtime.contracts.shapes import Record, records_in
 from toolcell_runtime.errors import SetupError
 
 # Reserving a deleted field or value is not enough, since the runtime refuses what it does not know.
 _BUF_RULES = ["WIRE_JSON", "FIELD_NO_DELETE", "ENUM_VALUE_NO_DELETE"]
 _RULE = "breaking-change"
+_JUDGED_ELSEWHERE = {"ignore", "cel", "cel_expression", "example"}
+_SIBLING = {"gt": "gte", "gte": "gt", "lt": "lte", "lte": "lt"}
 
 
 def load_baseline(baseline: Path, cache: Path) -> list[Contract]:
@@ -52,7 +56,7 @@ def breaking_changes(now: Sequence[Contract], before: Sequence[Contract]) -> lis
 
 
 def _compare(new: Contract | None, old: Contract) -> Iterator[Finding]:
-    """What buf cannot know: tools' names, and which fields a caller must give."""
+    """What buf cannot know: tools' names, and what a caller must give."""
     if new is None:
         yield Finding(_RULE, "", old.name, "is gone or renamed, and its callers would fail.")
         return
@@ -61,13 +65,64 @@ def _compare(new: Contract | None, old: Contract) -> Iterator[Finding]:
         yield Finding(_RULE, new.place, new.name, message)
     earlier = {record.name: record for record in records_in(old.request)}
     for record in records_in(new.request):
-        for name, field in record.fields.items():
-            if field.required and record.name in earlier:
-                was = earlier[record.name].fields.get(name)
-                if not (was and was.required):
-                    place = new.definitions.symbols[f"{record.name}.{name}"].place
-                    message = f"{name} is newly required, and callers that omit it would fail."
-                    yield Finding(_RULE, place, new.name, message)
+        if record.name in earlier:
+            for name, message in _narrowings(record, earlier[record.name]):
+                symbol = new.definitions.symbols.get(name)
+                yield Finding(_RULE, symbol.place if symbol else new.place, new.name, message)
+
+
+def _narrowings(new: Record, old: Record) -> Iterator[tuple[str, str]]:
+    """Each way in which a message accepts less, after the full name of what has changed."""
+    refused = "is new or tighter, and values that passed before may be refused."
+    for rule in _tighter(new.rules, old.rules):
+        yield new.name, f"the rule {rule} of {new.name} {refused}"
+    for oneof in new.oneofs:
+        kept = any(was.required and {*was.names} <= {*oneof.names} for was in old.oneofs)
+        if oneof.required and not kept:
+            yield new.name, f"one of {', '.join(oneof.names)} is newly required."
+    for name, field in new.fields.items():
+        was, full_name = old.fields.get(name), f"{new.name}.{name}"
+        if field.required and not (was and was.required):
+            yield full_name, f"{name} is newly required, and callers that omit it would fail."
+        elif was:
+            for rule in _tighter(field.rules, was.rules):
+                yield full_name, f"the rule {rule} of {name} {refused}"
+
+
+def _tighter(new: Rules, old: Rules) -> Iterator[str]:
+    """The rules that may refuse what the old ones passed. A changed pattern counts as one."""
+    if new.get("ignore") == IGNORE_ALWAYS:
+        return
+    if old.get("ignore") == IGNORE_ALWAYS:
+        old = {}
+    elif "ignore" in old and "ignore" not in new:
+        yield "ignore"
+    expressions = [{each.get("expression") for each in custom_rules(r)} for r in (new, old)]
+    if expressions[0] - expressions[1]:
+        yield "cel"
+    for rule, value in new.items():
+        if isinstance(value, dict):
+            yield from (f"{rule}.{inner}" for inner in _tighter(value, old.get(rule, {})))
+        elif rule not in _JUDGED_ELSEWHERE and not _accepts_as_much(rule, value, old):
+            yield rule
+
+
+def _accepts_as_much(rule: str, value: Any, old: Rules) -> bool:
+    was = old.get(rule)
+    if value == was or (value is False and rule not in ("const", "strict")):
+        return True
+    if rule in ("in", "not_in"):
+        wider, narrower = (value, was) if rule == "in" else (was, value)
+        return was is not None and all(each in wider for each in narrower)
+    # An inclusive bound also accepts as much as an exclusive one at the same place.
+    was = old.get(_SIBLING.get(rule, rule)) if was is None else was
+    if not isinstance(value, int | float) or not isinstance(was, int | float):
+        return False
+    if value == was:
+        return rule in ("gte", "lte")
+    if rule.startswith(("gt", "min_")):
+        return value < was
+    return rule.startswith(("lt", "max_")) and value > was
 
 
 def _ask_buf(now: Sequence[Contract], before: Sequence[Contract]) -> Iterator[Finding]:
