@@ -108,7 +108,7 @@ def _tighter(new: Rules, old: Rules) -> Iterator[str]:
 
 
 def _accepts_as_much(rule: str, value: Any, old: Rules) -> bool:
-    was = old.get(rule)
+    was: Any = old.get(rule)
     if value == was or (value is False and rule not in ("const", "strict")):
         return True
     if rule in ("in", "not_in"):

@@ -13,9 +13,9 @@ import threading
 from collections.abc import Iterator
 from functools import cached_property
 from multiprocessing import Pipe
+from typing import Any
 
 import msgspec
-from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.message import Message
 
 from toolcell_runtime.contracts import verdicts
@@ -94,7 +94,7 @@ class _Child:
                 start_new_session=True,
             )
 
-    def lacking(self, namespace: int, file: FileDescriptor) -> Iterator[bytes]:
+    def lacking(self, namespace: int, file: Any) -> Iterator[bytes]:
         """The file and its imports, but for those that an earlier question brought."""
         if (namespace, file.name) not in self._known:
             self._known.add((namespace, file.name))
