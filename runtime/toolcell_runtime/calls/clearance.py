@@ -1,8 +1,5 @@
 """The checks that a call passes before it may run: authorise, validate, approve."""
 
-import asyncio
-from collections.abc import Callable
-
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.flight import Flight, NotRun
 from toolcell_runtime.catalog import Catalog, Tool
@@ -11,12 +8,6 @@ from toolcell_runtime.limits import MAX_INLINE_FILE_BYTES, MIB
 from toolcell_runtime.policy import Policy
 
 _MAX_SHOWN = 64 * 1024
-_MAX_INLINE_CHECK = 16 * 1024
-
-
-async def checked(size: int, check: Callable[..., Values], *given: object) -> Values:
-    """A large value is checked in a thread, so that other calls go on meanwhile."""
-    return check(*given) if size <= _MAX_INLINE_CHECK else await asyncio.to_thread(check, *given)
 
 
 def authorise(flight: Flight, catalog: Catalog) -> Tool:
@@ -52,10 +43,12 @@ async def validate(flight: Flight, tool: Tool) -> Values:
     flight.mark_sensitive([""] if contract.has_sensitive else [])
     try:
         if (message := flight.message) is not None:
-            arguments = await checked(message.ByteSize(), contract.arguments_from, message)
+            arguments = await contract.checked(message.ByteSize(), contract.arguments_from, message)
         else:
             text = request.arguments_json
-            arguments = await checked(len(text), contract.decode_arguments, text, request.dialect)
+            arguments = await contract.checked(
+                len(text), contract.decode_arguments, text, request.dialect
+            )
     except Invalid as invalid:
         if flight.message is not None:
             request.arguments_json = str(flight.message)[:_MAX_SHOWN]

@@ -4,7 +4,6 @@ import asyncio
 import random
 
 from toolcell.v1 import call_pb2
-from toolcell_runtime.calls.clearance import checked
 from toolcell_runtime.calls.flight import Flight, NotRun
 from toolcell_runtime.calls.workspaces import Workspace
 from toolcell_runtime.catalog import Tool
@@ -135,10 +134,11 @@ class Execution:
         return call
 
     async def _check_result(self, data: bytes) -> None:
-        call, tool = self._call, self._tool
+        call, contract = self._call, self._tool.contract
         with self._flight.timeline.phase("validate_result"):
             try:
-                result = await checked(len(data), tool.contract.check_result, tool.plan.mask(data))
+                data = self._tool.plan.mask(data)
+                result = await contract.checked(len(data), contract.check_result, data)
             except Invalid as invalid:
                 call.outcome = call_pb2.OUTCOME_INVALID_RESULT
                 for violation in invalid.violations:

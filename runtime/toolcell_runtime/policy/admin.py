@@ -144,8 +144,11 @@ class Admin:
         if len(request.arguments_json.encode()) > MAX_ARGUMENT_BYTES:
             raise malformed(f"The arguments are larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
         try:
-            arguments = tool.contract.decode_arguments(
-                request.arguments_json, runtime_pb2.DIALECT_UNSPECIFIED
+            arguments = await tool.contract.checked(
+                len(request.arguments_json),
+                tool.contract.decode_arguments,
+                request.arguments_json,
+                runtime_pb2.DIALECT_UNSPECIFIED,
             )
         except Invalid as invalid:
             return api.ExplainCallResponse(violations=invalid.violations)

@@ -70,7 +70,9 @@ class TypedMethods(grpc.GenericRpcHandler):
             raise _Failed(call, call.outcome, call.error)
         try:
             # A repeat's or a fallback's result has not met this contract yet.
-            result = flight.result or tool.contract.check_result(call.result_json.encode())
+            result = flight.result or await tool.contract.checked(
+                len(call.result_json), tool.contract.check_result, call.result_json.encode()
+            )
         except Invalid as invalid:
             raise _Failed(call, call_pb2.OUTCOME_INVALID_RESULT, str(invalid)) from None
         context.set_trailing_metadata((("call_id", call.call_id), ("trace_id", call.trace_id)))
