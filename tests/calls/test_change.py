@@ -1,5 +1,7 @@
 """What an operator changes counts for every call that has not started yet."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.calls.conftest import PASSWORD
@@ -17,6 +19,7 @@ images.debian_mirror = "https://me:mirror-password@mirror.invalid/debian"
 roles.agent.tools = {tools}
 callers.helpdesk.role = "agent"
 grants.unpinned.retries = 1
+approvals.max_per_caller = 3
 """
 
 
@@ -24,6 +27,7 @@ grants.unpinned.retries = 1
 def rt(tmp_path_factory):
     folder = tmp_path_factory.mktemp("change")
     write_tool(folder, "echo")
+    write_tool(folder, "risky", options="requires_approval: true")
     write_tool(folder, "unpinned", fields=PASSWORD)
     with serving(folder, CONFIG.format(tools=["*"])) as runtime:
         yield runtime
@@ -89,3 +93,20 @@ def test_the_recorded_configuration_holds_no_password(rt):
     events = rt.cli("audit", "events", "--json").stdout
     assert "https://mirror.invalid/debian" in events
     assert "mirror-password" not in events
+
+
+def test_only_so_many_calls_of_one_caller_wait_for_approval(rt):
+    client = rt.client()
+
+    def ask(request_id):
+        return refusal(lambda: client.call("risky", request_id=request_id))
+
+    with ThreadPoolExecutor(8) as threads:
+        answers = dict(zip("abcdefgh", threads.map(ask, "abcdefgh"), strict=True))
+    waiting = [name for name, answer in answers.items() if answer is None]
+    refused = [name for name, answer in answers.items() if answer == "TOO_MANY_PENDING"]
+    assert (len(waiting), len(refused)) == (3, 5)
+    assert ask(waiting[0]) is None
+    assert helpdesk(rt)[0].call("risky").outcome == "PENDING_APPROVAL"
+    client.cancel_call(request_id=waiting[0])
+    assert client.call("risky", request_id=refused[0]).outcome == "PENDING_APPROVAL"

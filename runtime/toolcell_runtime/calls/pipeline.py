@@ -54,7 +54,7 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         self.directory = Directory(self.store.ledger)
-        self._record = Recorder(self.store.ledger)
+        self._record = Recorder(self.store.ledger, self.policy)
         self.store.ledger.on_lost(
             lambda lost: self.cancel_matching(lambda intent: intent.call_id == lost, "Lease lost.")
         )

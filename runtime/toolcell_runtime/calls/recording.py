@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 
 import grpc
 
 from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.admission import overloaded
 from toolcell_runtime.calls.flight import Flight
 from toolcell_runtime.errors import Refusal
+from toolcell_runtime.policy import Policy
 from toolcell_runtime.store import Ledger
 
 log = logging.getLogger(__name__)
@@ -22,8 +25,10 @@ def no_longer_pending(call_id: str) -> Refusal:
 
 
 class Recorder:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger = ledger
+        self._policy = policy
+        self._parking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._late: set[asyncio.Task[None]] = set()
 
     async def intent(self, flight: Flight) -> None:
@@ -40,6 +45,8 @@ class Recorder:
                 await self._finish(flight, call)
             elif flight.approval:
                 await self._decide(flight, flight.approval, call)
+            elif call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
+                await self._park(flight, call)
             else:
                 await self._ledger.settle(flight.intent, _body(flight), call)
 
@@ -55,6 +62,20 @@ class Recorder:
                 body.request.arguments_json = ""
                 body.sensitive[:] = [""]
             await self._ledger.settle(flight.intent, body, call, claim=False)
+
+    async def _park(self, flight: Flight, call: call_pb2.Call) -> None:
+        """Up to a cap, so that one caller cannot bury the others' calls under its own."""
+        caller, most = flight.intent.caller, self._policy.config.approvals.max_per_caller
+        async with self._parking[caller]:
+            if await self._ledger.count_pending(caller) < most:
+                return await self._ledger.settle(flight.intent, _body(flight), call)
+        message = (
+            f"{most:,} calls of this caller already wait for approval (approvals.max_per_caller). "
+            "Cancel one, or retry once some are decided."
+        )
+        refusal = overloaded("TOO_MANY_PENDING", message)
+        await self.refusal(flight, refusal)
+        raise refusal
 
     async def _decide(
         self, flight: Flight, approval: record_pb2.Approval, call: call_pb2.Call | None

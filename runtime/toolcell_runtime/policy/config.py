@@ -98,6 +98,7 @@ class Rule(Section):
 
 class ApprovalsConfig(Section):
     expire_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
+    max_per_caller: int = Field(1000, ge=1)
     webhook: str | None = None
     webhook_env: VariableName | None = None
 
