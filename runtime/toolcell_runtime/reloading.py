@@ -36,6 +36,8 @@ class Reloader:
         self.catalog = Catalog(self.refresh)
         self._egress = Egress(Config())
         self.problem = ""
+        self.missing: dict[str, str] = {}
+        """The tools that the configuration names and that do not exist."""
         self._path = path
         self._config = self._started_with = config
         self._home = home
@@ -113,6 +115,7 @@ class Reloader:
         enforce_policy = self.pipeline.policy.prepare(config)
         private = [*self.private_files(), *egress.watched_files(), *pipeline.store.private_paths]
         tools, problems = await load_tools(config, egress, self._home, private, progress)
+        missing = unmatched(config, {tool.name for tool in tools} | problems.keys())
         known = {tool.version for tool in self.catalog.tools.values()}
         fresh = [tool for tool in tools if tool.version not in known]
         files = [file for tool in fresh for file in tool.contract.records]
@@ -122,8 +125,9 @@ class Reloader:
         # No await from here on, so that no call sees half of the change.
         for name, problem in problems.items() - self.catalog.problems.items():
             log.warning("%s is not served: %s", name, problem)
-        for warning in unmatched(config, {tool.name for tool in tools} | problems.keys()):
+        for warning in missing.values():
             log.warning("%s", warning)
+        self.missing = missing
         self._config, self._egress = config, egress
         enforce_policy()
         self.catalog.replace(tools, problems)

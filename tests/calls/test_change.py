@@ -110,3 +110,9 @@ def test_only_so_many_calls_of_one_caller_wait_for_approval(rt):
     assert helpdesk(rt)[0].call("risky").outcome == "PENDING_APPROVAL"
     client.cancel_call(request_id=waiting[0])
     assert client.call("risky", request_id=refused[0]).outcome == "PENDING_APPROVAL"
+
+
+def test_status_shows_a_rule_that_guards_no_tool(rt):
+    rule = '[[rules]]\nname = "typo"\ntools = ["ecko"]\neffect = "deny"\n'
+    rt.configure(CONFIG.format(tools=["*"]) + rule)
+    assert "The rule typo" in eventually(lambda: rt.status().problems.get("ecko"))

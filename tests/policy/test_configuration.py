@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from toolcell_runtime.errors import SetupError
 from toolcell_runtime.policy import PolicyConfig, unmatched
 
 TLS = 'certificate = "c.pem"\nkey = "k.pem"\n'
@@ -61,10 +62,17 @@ def test_a_granted_folder_is_taken_from_beside_the_file():
 
 def test_a_misspelt_tool_in_a_grant_or_rule_is_reported():
     config = load("[grants.refnd]\n[grants.refund]\n" + RULE + '"a"\ntools = ["wirr", "x*"]')
-    assert unmatched(config, {"refund"}) == [
-        "[grants.refnd] names the tool refnd, and there is none.",
-        "The rule a names the tool wirr, and there is none.",
-    ]
+    assert unmatched(config, {"refund"}) == {
+        "refnd": "[grants.refnd] names the tool refnd, and there is none.",
+        "wirr": "The rule a names the tool wirr, and there is none.",
+    }
+
+
+@pytest.mark.parametrize("name", ["SendEmail", "send-email", "SEND_EMAIL"])
+def test_a_rule_for_another_spelling_of_a_tool_is_refused(name):
+    with pytest.raises(SetupError, match="Write send_email"):
+        unmatched(load(f'{RULE}"a"\ntools = ["{name}"]'), {"send_email"})
+    assert not unmatched(load(f'{RULE}"a"\ntools = ["send_email"]'), {"send_email"})
 
 
 @pytest.mark.parametrize("page", ["policy.md", "approvals.md"])

@@ -118,12 +118,22 @@ def _lowest(limit: str) -> float:
     return max(getattr(bound, "ge", 0) for bound in Limits.model_fields[limit].metadata)
 
 
-def unmatched(config: PolicyConfig, tools: set[str]) -> list[str]:
-    """Warnings about grants and rules for tools that do not exist: a typo leaves a guard off."""
+def unmatched(config: PolicyConfig, tools: set[str]) -> dict[str, str]:
+    """By name, the tools that grants and rules name in vain: a typo leaves a guard off.
+
+    A name that is plainly meant for a tool that exists is a SetupError.
+    """
     places = [(f"[grants.{name}]", name) for name in config.grants]
     places += [(f"The rule {rule.name}", name) for rule in config.rules for name in rule.tools]
-    return [
-        f"{place} names the tool {name}, and there is none."
-        for place, name in places
-        if "*" not in name and name not in tools
-    ]
+    spelt = {_letters(tool): tool for tool in tools}
+    missing = {}
+    for place, name in places:
+        if "*" not in name and name not in tools:
+            missing[name] = f"{place} names the tool {name}, and there is none."
+            if meant := spelt.get(_letters(name)):
+                raise SetupError(f"{missing[name]} Write {meant}.")
+    return missing
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")

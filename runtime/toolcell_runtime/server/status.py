@@ -29,7 +29,7 @@ class Status:
             running=pipeline.admission.running,
             queued=pipeline.admission.queued,
             workspaces=len(pipeline.workspaces),
-            problems=pipeline.catalog.problems,
+            problems=pipeline.catalog.problems | self._reloader.missing,
         )
         for name, tool in pipeline.catalog.tools.items():
             row = reply.tools.add(
