@@ -37,7 +37,7 @@ def helpdesk(rt):
     made = admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller="helpdesk"))
     client = rt.client(token=made.secret)
     rt.configure(CONFIG.format(tools=["*"]))
-    eventually(lambda: "echo" in tool_names(client))
+    eventually(lambda: {"echo", "risky"} <= tool_names(client))
     return client, made.token.token_id
 
 
