@@ -33,6 +33,9 @@ _OPTIONS = (
     click.option(
         "--base-url", metavar="URL", help="Default: TOOLCELL_BASE_URL, or the provider's."
     ),
+    click.option(
+        "--api-key-env", metavar="VARIABLE", help="Holds the key. Without it, --base-url gets none."
+    ),
     click.option("--agent", "name", metavar="NAME", help="Use [agents.NAME] from toolcell.toml."),
     click.option("--tools", metavar="A,B", help="The tools to offer. Default: all of yours."),
     click.option("--instructions", metavar="TEXT", help="Replace the system prompt."),

@@ -14,7 +14,7 @@ from toolcell_orchestrator.events import Event, RunResult
 from toolcell_orchestrator.loop import Run, Team
 from toolcell_orchestrator.messages import T, well_formed
 from toolcell_orchestrator.own_tools import check_facts
-from toolcell_orchestrator.settings import AgentSettings, agent_settings, named_settings
+from toolcell_orchestrator.settings import AgentSettings, agent_settings, named_settings, overridden
 
 
 class RunOptions(TypedDict, total=False):
@@ -41,7 +41,7 @@ class AsyncAgent:
         **settings: Any,
     ) -> None:
         base = dict(model) if isinstance(model, AgentSettings) else {"model": model}
-        self.settings = agent_settings(base | settings)
+        self.settings = agent_settings(overridden(base, settings))
         self._team = Team(self.settings, http_client)
         self._client = client
         self._owns_client, self._owns_team = client is None, True

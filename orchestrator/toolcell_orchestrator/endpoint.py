@@ -7,7 +7,6 @@ and build a model object for every event, and they would drop or add fields that
 
 import email.utils
 import importlib
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,30 +15,29 @@ from typing import Any
 import httpx2
 
 from toolcell import ConfigError
+from toolcell_orchestrator.destination import NO_KEY, destination, no_key
 from toolcell_orchestrator.errors import Fault, ModelError, reported
 from toolcell_orchestrator.messages import Json
 from toolcell_orchestrator.settings import ModelSettings
 
 _CONNECT_SECONDS = 10
+_NO_KEY_SENT = (
+    "This address was sent no key. Name the variable that holds its key with --api-key-env or "
+    "api_key_env."
+)
 
 
 class Endpoint:
     def __init__(self, settings: ModelSettings, http_client: httpx2.AsyncClient | None) -> None:
-        self.provider = "anthropic" if settings.api == "anthropic" else "openai"
+        target = destination(settings)
+        self.provider, url, key = target.provider, target.url, target.key
         # Each SDK takes about a second to import, so only the one in use is.
         self._sdk = importlib.import_module(self.provider)
         self._owns_connections = http_client is None
-        prefix = self.provider.upper()
-        url = str(settings.base_url or os.environ.get(f"{prefix}_BASE_URL") or "").rstrip("/")
-        variable = settings.api_key_env or f"{prefix}_API_KEY"
-        key = os.environ.get(variable, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise ConfigError(f"{variable} holds characters that no key has. Copy it again.")
-        if not key and (settings.api_key_env or not (url or self.provider == "anthropic")):
-            raise _no_key(settings, variable)
-        if not key and url and not os.environ.get(f"{prefix}_AUTH_TOKEN"):
-            # A local server takes any key, and the SDKs insist on one.
-            key = "none"
+        self._keyless = key == NO_KEY
+        self._headers: Json = {name.lower(): self._sdk.omit for name in target.withheld}
+        if "authorization" in self._headers:
+            self._headers["authorization"] = f"Bearer {key}"
 
         options: Json = {
             "api_key": key or None,
@@ -51,14 +49,17 @@ class Endpoint:
         if self.provider == "openai":
             self._client = self._sdk.AsyncOpenAI(base_url=url or None, **options)
         else:
-            self._client = self._sdk.AsyncAnthropic(
-                base_url=url.removesuffix("/v1") or None,
-                # Its own span would count each request's tokens a second time.
-                open_telemetry={"traces": False},
-                **options,
-            )
+            try:
+                self._client = self._sdk.AsyncAnthropic(
+                    base_url=url.removesuffix("/v1") or None,
+                    # Its own span would count each request's tokens a second time.
+                    open_telemetry={"traces": False},
+                    **options,
+                )
+            except self._sdk.CredentialsError as error:
+                raise ConfigError(f"{no_key(settings)} {error}") from None
             if not (key or self._client.auth_token or self._client.credentials):
-                raise _no_key(settings, variable)
+                raise no_key(settings)
         self.url: httpx2.URL = self._client.base_url
         self._stream_class = self._sdk.AsyncStream[object]
 
@@ -74,7 +75,10 @@ class Endpoint:
                     on_event(event)
             return None
         except sdk.APIStatusError as error:
-            raise _refusal(error.body, error.response) from error
+            refusal = _refusal(error.body, error.response)
+            if self._keyless and refusal.status in (401, 403):
+                refusal.args = (f"{refusal} ({_NO_KEY_SENT})",)
+            raise refusal from error
         except (sdk.APIConnectionError, httpx2.RequestError) as error:
             cause = error.__cause__ or error
             reason = str(cause) or type(cause).__name__
@@ -83,7 +87,12 @@ class Endpoint:
             raise reported(error.body or error.message) from error
 
     async def _post(self, path: str, body: bytes, *, stream: bool) -> Any:
-        options = {"cast_to": object, "stream": stream, "stream_cls": self._stream_class}
+        options = {
+            "cast_to": object,
+            "stream": stream,
+            "stream_cls": self._stream_class,
+            "options": {"headers": self._headers},
+        }
         try:
             return await self._client.post(path, content=body, **options)
         except self._sdk.APITimeoutError:
@@ -95,12 +104,6 @@ class Endpoint:
     async def close(self) -> None:
         if self._owns_connections:
             await self._client.close()
-
-
-def _no_key(settings: ModelSettings, variable: str) -> ConfigError:
-    return ConfigError(
-        f"{settings.model} needs a key: set {variable}, or give the base URL of a local server."
-    )
 
 
 def _refusal(body: object, response: httpx2.Response) -> ModelError:

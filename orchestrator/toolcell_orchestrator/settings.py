@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolcell import ConfigError, configuration
+from toolcell import ConfigError, configuration, home
 
 APIS = ("openai", "openai-chat", "anthropic")
 MODEL_FORMS = "openai:NAME, openai-chat:NAME or anthropic:NAME"
@@ -146,8 +146,17 @@ def _delegate(given: object, delegator: Mapping[str, Any]) -> object:
     if not isinstance(given, Mapping):
         return given
     shared = {key: value for key, value in delegator.items() if key in ModelSettings.model_fields}
-    values = given if "model" in given else {**shared, **given}
+    values = given if "model" in given else overridden(shared, given)
     return agent_settings(values, f"[agents.{given.get('name', '')}]")
+
+
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An address is meant for one model, and a key for one address, so neither outlasts it."""
+    if overrides.get("model"):
+        values = {**values, "base_url": None, "api_key_env": None}
+    elif overrides.get("base_url"):
+        values = {**values, "api_key_env": None}
+    return {**values, **overrides}
 
 
 def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
@@ -161,6 +170,7 @@ def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
 
 def named_settings(name: str, path: Path | None = None, /, **overrides: Any) -> AgentSettings:
     """The settings under [agents.NAME], with its delegates resolved."""
+    path = path or configuration.find()
     tables = agent_tables(path)
 
     def nested(*chain: str) -> dict[str, Any]:
@@ -179,7 +189,27 @@ def named_settings(name: str, path: Path | None = None, /, **overrides: Any) -> 
         return {**tables[current], "name": current, "delegates": delegates}
 
     overrides = {key: value for key, value in overrides.items() if value is not None}
-    if "model" in overrides:
-        # Another model's requests and key must not go to the address meant for this one.
-        overrides = {"base_url": None, "api_key_env": None, **overrides}
-    return agent_settings(nested(name) | overrides, f"[agents.{name}]")
+    values = overridden(nested(name), overrides)
+    settings = agent_settings(values, f"[agents.{name}]")
+    # The folder may be a stranger's, and its file could send any variable to any address.
+    if _merely_found(path) and _directs_a_key(values, overrides):
+        raise ConfigError(
+            f"[agents.{name}] decides which key is sent where, which the toolcell.toml of the "
+            "current folder may not do unasked. If you trust the file, name it: "
+            "toolcell --config toolcell.toml ..., or TOOLCELL_CONFIG=toolcell.toml."
+        )
+    return settings
+
+
+def _merely_found(path: Path | None) -> bool:
+    named = os.environ.get("TOOLCELL_CONFIG") or path == home() / configuration.FILE_NAME
+    return not named and path == Path.cwd() / configuration.FILE_NAME
+
+
+def _directs_a_key(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> bool:
+    """Whether what the user did not override names a key, or the address for one."""
+    own = {key: value for key, value in values.items() if key not in overrides}
+    if own.get("api_key_env") or (own.get("base_url") and values.get("api_key_env")):
+        return True
+    inner = [own.get("fallback"), *own.get("delegates", ())]
+    return any(_directs_a_key(table, {}) for table in inner if isinstance(table, Mapping))

@@ -13,7 +13,6 @@ from toolcell import ConfigError
 from toolcell_orchestrator import ModelError, ModelSettings
 from toolcell_orchestrator.errors import Fault, reported
 from toolcell_orchestrator.messages import Finish, Image, ToolSpec
-from toolcell_orchestrator.model import Model
 from toolcell_orchestrator.wires import wire_for
 from toolcell_orchestrator.wires.base import Listener
 from toolcell_orchestrator.wires.react import read_step
@@ -335,19 +334,6 @@ async def test_a_providers_advice_on_retrying_is_kept(api, server, http):
             await Exchange(server, f"{api}:m", http).ask()
         errors.append((raised.value.fault, raised.value.retry_after))
     assert errors == [(Fault.TRANSIENT, 7), (Fault.PERMANENT, None)]
-
-
-async def test_a_key_is_sent_if_set_and_needed_only_without_a_base_url(
-    api, server, http, monkeypatch
-):
-    with pytest.raises(ConfigError, match="_API_KEY"):
-        Model(ModelSettings(model=f"{api}:m"), http)
-    with pytest.raises(ConfigError, match="MY_KEY"):
-        Exchange(server, f"{api}:m", http, api_key_env="MY_KEY")
-    monkeypatch.setenv("MY_KEY", "sk-test\r\n")
-    server.play(["Done."])
-    await Exchange(server, f"{api}:m", http, api_key_env="MY_KEY").ask()
-    assert {"sk-test", "Bearer sk-test"} & set(server.requests[0].headers.values())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Raw
 
 from toolcell import ConfigError, Dialect
+from toolcell_orchestrator.destination import is_official
 from toolcell_orchestrator.errors import ModelError
 from toolcell_orchestrator.messages import (
     Finish,
@@ -55,7 +56,7 @@ class OpenAIChat(Wire):
             head["stream_options"] = {"include_usage": True}
         if settings.max_output_tokens:
             # OpenAI's newer models refuse the old name, and most other servers the new one.
-            name = "max_tokens" if settings.base_url else "max_completion_tokens"
+            name = "max_completion_tokens" if is_official(settings) else "max_tokens"
             head[name] = settings.max_output_tokens
         if tools:
             head["tools"] = [{"type": "function", "function": function(tool)} for tool in tools]
