@@ -197,6 +197,10 @@ class Session:
                         approvals.ApproveCall(api.ApproveCallRequest(call_id=call_id))
                     else:
                         approvals.DenyCall(api.DenyCallRequest(call_id=call_id))
+                except click.Abort:
+                    # Ctrl-C and Ctrl-D decide nothing, and the user is told how to go on.
+                    click.echo(err=True)
+                    return False
                 except RpcError as error:
                     # Someone else has decided in the meantime.
                     if error.code is not grpc.StatusCode.FAILED_PRECONDITION:

@@ -186,9 +186,12 @@ class Conversation:
             self._length, self._batch = reply.length, []
 
     def _next_batch(self) -> list[bytes]:
-        batch, size = [], 0
+        batch: list[bytes] = []
+        size = 0
         for entry in self._unsaved[:_BATCH_ENTRIES]:
-            batch.append(_FORMAT + msgspec.json.encode(entry))
-            if (size := size + len(batch[-1])) > _BATCH_BYTES:
+            data = _FORMAT + msgspec.json.encode(entry)
+            # A result with images can be larger than a batch, and then goes alone.
+            if (size := size + len(data)) > _BATCH_BYTES and batch:
                 break
+            batch.append(data)
         return batch

@@ -68,6 +68,11 @@ class _Ending:
     pending: tuple[PendingApproval, ...] = ()
 
 
+def _cut_off(reply: Reply) -> _Ending:
+    detail = f"The reply was cut off ({reply.finish_reason}). Raise max_output_tokens."
+    return _Ending(StopReason.OUTPUT_LIMIT, detail, reply.text)
+
+
 class Run(Generic[T]):
     def __init__(
         self,
@@ -176,14 +181,18 @@ class Run(Generic[T]):
 
     def _hear(self, prompt: str, facts: Mapping[str, str]) -> None:
         conversation = self._conversation
-        if conversation.messages and isinstance(conversation.messages[-1], Results):
-            # Mistral refuses a user's message straight after a tool's.
-            conversation.add(Reply("(My turn ended here.)"))
         if changed := {k: v for k, v in facts.items() if conversation.facts.get(k, "") != v}:
             for key, value in changed.items():
                 conversation.add(Fact(key, value))
-            conversation.add(UserMessage(state_facts(changed), note=True))
-        conversation.add(UserMessage(prompt))
+            self._tell(UserMessage(state_facts(changed), note=True))
+        self._tell(UserMessage(prompt))
+
+    def _tell(self, message: UserMessage) -> None:
+        conversation = self._conversation
+        if conversation.messages and isinstance(conversation.messages[-1], Results):
+            # Mistral refuses a user's message straight after a tool's.
+            conversation.add(Reply("(My turn ended here.)"))
+        conversation.add(message)
 
     async def _call_tools(self) -> list[PendingApproval]:
         if not self._conversation.open_calls:
@@ -200,10 +209,20 @@ class Run(Generic[T]):
                 return list(zip(calls, results, strict=True))
         return []
 
+    def _has_results(self) -> bool:
+        """Whether any call has been answered since the user last spoke."""
+        for message in reversed(self._conversation.messages):
+            if isinstance(message, Results):
+                return True
+            if isinstance(message, UserMessage) and not message.note:
+                return False
+        # A summary has replaced the user's message, so the run is well under way.
+        return True
+
     async def _ask_model(self) -> _Ending | None:
         choice = self._settings.tool_choice
         # A choice that forces a call would never let the model answer, so it holds for one turn.
-        if choice != "none" and isinstance(self._conversation.messages[-1], Results):
+        if choice not in ("auto", "none") and self._has_results():
             choice = "auto"
         try:
             reply = await self._asker.next_reply(choice)
@@ -216,9 +235,13 @@ class Run(Generic[T]):
         if reply.finish is Finish.REFUSED:
             detail = f"The model or its provider declined ({reply.finish_reason})."
             return _Ending(StopReason.REFUSED, detail, reply.text)
+        empty = not (reply.calls or reply.text.strip())
+        if reply.finish is Finish.LENGTH and empty:
+            # Providers refuse an empty turn, so it stays out of the history.
+            return _cut_off(reply)
         if reply.finish is Finish.MALFORMED:
             self._correct(f"Your last reply was not a valid tool call. Try again. {reply.text}")
-        elif reply.finish is Finish.DONE and not (reply.calls or reply.text.strip()):
+        elif reply.finish is Finish.DONE and empty:
             self._correct("Your last reply was empty. Call a tool, or give your answer.")
         else:
             repair(reply, self._conversation.used_ids)
@@ -232,7 +255,7 @@ class Run(Generic[T]):
         return None
 
     def _correct(self, note: str) -> None:
-        self._conversation.add(UserMessage(note.strip(), note=True))
+        self._tell(UserMessage(note.strip(), note=True))
         self._budget.note_steps(())
 
     def _conclusion(self) -> _Ending | None:
@@ -246,8 +269,7 @@ class Run(Generic[T]):
         if not isinstance(last, Reply) or last.finish is Finish.PAUSED:
             return None
         if last.finish is Finish.LENGTH:
-            detail = f"The reply was cut off ({last.finish_reason}). Raise max_output_tokens."
-            return _Ending(StopReason.OUTPUT_LIMIT, detail, last.text)
+            return _cut_off(last)
         try:
             output = answer_type.from_text(last.text) if answer_type else None
         except ValueError:

@@ -20,6 +20,10 @@ from toolcell_orchestrator.shortening import clip
 _ATTEMPTS = 4
 _MAX_WAIT_SECONDS = 10
 _MIN_RESULT_CHARS = 400
+_LOST = (
+    "The connection broke while this call was under way, so it may have run. Check before you "
+    "repeat it."
+)
 _NOTHING_RAN = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
 
 
@@ -179,7 +183,7 @@ class Toolbox:
     async def _execute(self, call: ToolCall) -> Call:
         # Calls in a workspace build on each other, so they keep the model's order.
         async with self._workspace_turn if call.workspace_id else nullcontext():
-            attempt = 1
+            attempt, lost = 1, False
             while True:
                 try:
                     return await self._client.call(
@@ -194,8 +198,12 @@ class Toolbox:
                 except RpcError as error:
                     # The request id makes a repeat safe even if the first attempt ran.
                     passing = error.code in _NOTHING_RAN or error.reason == "CONNECTION_LOST"
+                    lost |= error.reason == "CONNECTION_LOST"
                     delay = error.retry_after or 0.25 * 2**attempt
                     if not passing or attempt == _ATTEMPTS or delay > _MAX_WAIT_SECONDS:
+                        if lost:
+                            # Told only of the last refusal, the model would do the work again.
+                            raise RpcError(grpc.StatusCode.UNKNOWN, _LOST) from error
                         raise
                 await asyncio.sleep(delay)
                 attempt += 1

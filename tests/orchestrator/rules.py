@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from itertools import pairwise
 
 
 def broken_by(api, body):
@@ -41,7 +42,13 @@ def _call(call_id, name, arguments, seen):
 
 def _chat(body):
     seen, due = set(), []
-    for message in body["messages"]:
+    for before, message in pairwise([{"role": ""}, *body["messages"]]):
+        # These two are Mistral's.
+        roles, content = (before["role"], message["role"]), message["content"]
+        if roles == ("tool", "user") and isinstance(content, str):
+            yield "a user's message follows a tool's"
+        if message["role"] == "assistant" and not (content or message.get("tool_calls")):
+            yield "an assistant message has neither content nor calls"
         if message["role"] == "tool":
             if not due or message["tool_call_id"] != due.pop(0):
                 yield "a tool message answers no call"
@@ -50,10 +57,8 @@ def _chat(body):
             continue
         if due:
             yield f"calls {due} have no result"
-        if message.get("tool_calls") == [] or not (
-            message.get("tool_calls") or message["content"] is not None
-        ):
-            yield "an assistant message is empty"
+        if message.get("tool_calls") == []:
+            yield "a list of calls is empty"
         for call in message.get("tool_calls", ()):
             yield from _call(
                 call["id"], call["function"]["name"], call["function"]["arguments"], seen
@@ -109,6 +114,8 @@ def _messages(body):
         due = []
         if not content:
             yield "a message is empty"
+        elif content[-1]["type"] in ("thinking", "redacted_thinking"):
+            yield "the final block in an assistant message cannot be thinking"
         for block in content:
             if block["type"] == "text" and not block["text"].strip():
                 yield "text content blocks must be non-empty"

@@ -139,6 +139,10 @@ def test_chat_asks_for_approval_inline_and_survives_ctrl_c(server, shop):
     server.play([waits, "One ran.", [call("run_shell", command="sleep 600")], "Still here."])
     with terminal(shop, model_env(server), "chat") as (process, expect):
         expect("> ", "Go.\n")
+        expect("[later]: ")
+        process.send_signal(signal.SIGINT)
+        expect("Then go on with /resume")
+        expect("> ", "/resume\n")
         assert "777 + 1" in expect("[later]: ", "y\n")
         expect("[later]: ", "no\n")
         expect("One ran.")

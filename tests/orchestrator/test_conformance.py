@@ -41,11 +41,24 @@ def written_by_model(item):
 
 
 def kept_by_recorded_client(recording):
-    """What of the response the recorded client put in its next request."""
+    """What of the response the recorded client put in its next request, and under which key."""
     key = "input" if recording.api == "openai" else "messages"
     added = recording.follow_up[key][len(recording.request[key]) :]
     echoed = list(takewhile(written_by_model, added))
-    return {canonical(text) for _, text in leaves(echoed)} & recording.strings
+    strings = recording.strings
+    return [(key, text) for key, text in said(echoed) if text in strings]
+
+
+def said(items):
+    # A message's text is the same whether it is a string or a part.
+    return [("text" if k == "content" else k, canonical(text)) for k, text in leaves(items)]
+
+
+def in_order(kept, sent):
+    """Signatures bind the order of reasoning and calls."""
+    marks = [pair for pair in kept if pair[0] in ("signature", "encrypted_content", "name")]
+    remaining = iter(sent)
+    return all(mark in remaining for mark in marks)
 
 
 async def replay(recording, server, http, validators):
@@ -85,15 +98,20 @@ async def replay(recording, server, http, validators):
     assert not server.refusals
     for request in server.requests:
         check_schema(validators, request)
-    sent = {canonical(text) for _, text in leaves(server.requests[1].items)}
+    sent = said(list(filter(written_by_model, server.requests[1].items)))
     kinds = ["with calls" if reply.calls else "without calls"]
     if recording.request and recording.follow_up and (kept := kept_by_recorded_client(recording)):
-        assert kept - sent == set()
+        assert {text for _, text in kept} <= {text for _, text in sent}
+        # The recorded client moves some values, and a stream has keys of its own for pieces.
+        in_place = set(said(recording.events))
+        kept = [pair for pair in dict.fromkeys(kept) if pair in in_place]
+        assert set(kept) <= set(sent)
+        assert in_order(kept, sent)
         kinds.append("follow-ups compared")
     types = {text for key, text in leaves(recording.events) if key == "type"}
     for rule, names in PROVIDER_SIDE.items():
         if types & names:
-            assert types & names <= sent
+            assert {("type", name) for name in types & names} <= set(said(server.requests[1].items))
             kinds.append(f"out of scope: provider-side {rule}")
     return kinds
 
@@ -113,6 +131,7 @@ async def test_every_recording_gives_its_calls_and_an_acceptable_follow_up(
         print(f"\n{source.__name__}:", *(f"\n  {n:4} {kind}" for kind, n in counts.most_common()))
     assert not failures, "\n".join(failures)
     assert counts["with calls"]
+    assert counts["follow-ups compared"] or source is corpora.streams
 
 
 @pytest.mark.parametrize("api", ["openai", "openai-chat"])

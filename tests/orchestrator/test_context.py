@@ -4,7 +4,9 @@ import json
 import re
 import subprocess
 import uuid
+from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +15,8 @@ from tests.harness import TOOLCELL, eventually
 from tests.orchestrator.scripted import Fail, Request, Say, call
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, conversations_pb2, conversations_pb2_grpc
 from toolcell_orchestrator import Compacted, Conversation, ConversationError, StopReason
-from toolcell_orchestrator.messages import to_json
+from toolcell_orchestrator.conversation import Entry
+from toolcell_orchestrator.messages import UserMessage, to_json
 from toolcell_orchestrator.shortening import shorten
 
 PROSE = "The parcel left the depot on time and nothing was wrong with it. " * 6
@@ -118,30 +121,44 @@ async def test_of_two_runs_on_one_conversation_the_stale_one_does_nothing(agent,
     assert len(server.requests) == 1
 
 
-async def test_the_first_stored_format_still_opens_and_an_unknown_one_is_named(
+async def test_the_first_stored_format_still_opens_whole_and_an_unknown_one_is_named(
     agent, server, client
 ):
-    entries = [
-        {"type": "lasting"},
-        {"type": "fact", "key": "user", "value": "U-7"},
-        {"type": "user", "text": "Old."},
-        {"type": "segment", "preface": "Earlier.", "kept": 0},
-        {"type": "category", "name": "math"},
-        {"type": "workspace", "id": ""},
-        {"type": "reply", "calls": [{"id": "c", "name": "f", "arguments": "{}"}]},
-        {"type": "result", "id": "c", "text": "9"},
-    ]
-    stored = {"first": [b"\x01" + json.dumps(e).encode() for e in entries], "later": [b"\x02{}"]}
+    # Never edit that file: it stands for what users have stored.
+    lines = Path(__file__).with_name("conversation-v1.jsonl").read_bytes().splitlines()
+    stored = {"first": [b"\x01" + line for line in lines], "later": [b"\x02{}"]}
     for name, data in stored.items():
         request = conversations_pb2.AppendConversationRequest(conversation_id=name, entries=data)
         await client.service(conversations_pb2_grpc.ConversationsStub).AppendConversation(request)
+    # A field that was renamed or removed would be dropped without a word.
+    for line in lines:
+        again = msgspec.json.encode(msgspec.json.decode(line, type=Entry))
+        assert json.loads(again).items() >= json.loads(line).items()
+
+    opened = await agent().conversation("first")
+    assert (opened.facts, opened.categories) == ({"user": "U-7"}, ["math"])
+    assert (opened.lasting, opened.workspace_id, opened.prompt) == (True, "w-1", "Draw.")
     server.play(["Nine."])
-    assert (await agent().resume("first")).text == "Nine."
-    assert (server.requests[0].prompts, server.requests[0].results) == (["Earlier."], ["9"])
+    assert (await agent("openai-chat").resume(opened)).text == "Nine."
+    [request] = server.requests
+    assert request.prompts[:2] == ["Earlier.", "Draw."]
+    assert request.results == ["9", "Not run.", '{"value":"42"}']
+    assert request.items[3]["reasoning_content"] == "Hm."
+    assert json.dumps(request.body).count(PNG) == 1
     with pytest.raises(ConversationError, match="newer Toolcell"):
         await agent().resume("later")
     with pytest.raises(ConversationError, match="no conversation 'missing'"):
         await agent().resume("missing")
+
+
+async def test_entries_that_pass_the_size_of_one_message_together_are_stored(client):
+    """As when two calls of a turn each make several large images."""
+    conversation = await Conversation.load(client, uuid.uuid4().hex)
+    for mebibytes in (14, 19):
+        conversation.add(UserMessage("x" * (mebibytes << 20)))
+    await conversation.save(client)
+    again = await Conversation.load(client, conversation.id)
+    assert [len(message.text) >> 20 for message in again.messages] == [14, 19]
 
 
 async def test_facts_are_bounded(agent, server):
@@ -209,6 +226,27 @@ async def test_an_image_reaches_a_model_unless_it_refuses_images(api, agent, ser
     assert [json.dumps(request.body).count(PNG) for request in server.requests] == [0, 1, 0]
     files = json.loads(server.requests[-1].results[0])["files"]
     assert {file["path"] for file in files} == {"plot.dat", "fake.png"}
+
+
+async def test_a_result_that_a_resumed_run_fetches_has_its_images_and_its_bytes(
+    api, agent, server, client
+):
+    odd = r"import os; [os.write(n, b'a' * 8191 + '€'.encode() + b'\x96\xff\x00') for n in (1, 2)]"
+    server.play([[python(f"{DRAW}; {odd}")], "Seen.", "Seen again."])
+    assistant, name = agent(api, max_result_chars=20_000), uuid.uuid4().hex
+    await assistant.run("Go.", conversation=name)
+
+    # What a run leaves that is killed before it has stored the result.
+    killed = await assistant.conversation(uuid.uuid4().hex)
+    for message in (await assistant.conversation(name)).messages[:2]:
+        killed.add(message)
+    await killed.save(client)
+    assert (await assistant.resume(killed.id)).text == "Seen again."
+    _, first, fetched = server.requests
+    assert fetched.items == first.items
+    assert json.dumps(fetched.body).count(PNG) == 1
+    seen = json.loads(fetched.results[0])
+    assert seen["stdout"] == seen["stderr"] == "a" * 8191 + "€\\x96\\xff\x00"
 
 
 async def test_a_conversation_keeps_one_workspace_and_is_told_when_it_is_gone(

@@ -6,11 +6,12 @@ import threading
 import uuid
 from contextlib import aclosing
 
+import grpc
 import pytest
 from pydantic import BaseModel
 
 from tests.orchestrator.scripted import Call, Fail, Say, ScriptedModel, Verbatim, call
-from toolcell import ConfigError, Outcome
+from toolcell import ConfigError, Outcome, RpcError
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 from toolcell_orchestrator import (
     Agent,
@@ -148,6 +149,41 @@ async def test_a_forced_choice_holds_for_one_turn(agent, server):
     server.play([[call("nothing")], "Done."])
     await agent(tool_choice="required").run("Go.")
     assert [request.body.get("tool_choice") for request in server.requests] == ["required", None]
+
+
+async def test_a_correction_after_results_is_accepted_and_forces_no_second_call(api, agent, server):
+    server.play([[call("nothing")], "", "Done."])
+    assert (await agent(api, tool_choice="calculate").run("Go.")).text == "Done."
+    assert ["tool_choice" in request.body for request in server.requests] == [True, False, False]
+
+
+async def test_a_reply_cut_off_before_its_first_word_is_asked_for_again(api, agent, server):
+    cut_off = Say(thinking=True, cut_off=True)
+    server.play([[call("nothing")], cut_off, cut_off, "Done."])
+    assistant, conversation = agent(api), Conversation()
+    for result in (
+        await assistant.run("Go.", conversation=conversation),
+        await assistant.resume(conversation),
+    ):
+        assert (result.stop_reason, result.text) == (StopReason.OUTPUT_LIMIT, "")
+    assert len(server.requests) == 3
+    assert (await assistant.run("Briefly.", conversation=conversation)).text == "Done."
+
+
+async def test_a_call_whose_answer_was_lost_is_not_said_to_have_failed(agent, server, client):
+    lost = RpcError(grpc.StatusCode.UNKNOWN, "Lost.", "CONNECTION_LOST", retry_after=0.001)
+    down = RpcError(grpc.StatusCode.UNAVAILABLE, "Down.", retry_after=0.001)
+    errors = [lost, *[down] * 7]
+
+    async def failing(*_, **__):
+        raise errors.pop(0)
+
+    client.call = failing
+    server.play([[add("1")], [add("2")], "Done."])
+    await agent().run("Go.")
+    unknown, never_sent = told(server)
+    assert (unknown["error"], never_sent["error"]) == ("UNKNOWN", "UNAVAILABLE")
+    assert "may have run" in unknown["message"]
 
 
 async def test_a_tool_that_is_not_served_is_named_before_the_model_is_asked(agent, server):

@@ -1,6 +1,7 @@
 """Each wire API's edges, over a real socket through the SDKs, with no runtime."""
 
 import json
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from toolcell import ConfigError
 from toolcell_orchestrator import ModelError, ModelSettings
 from toolcell_orchestrator.errors import Fault, reported
 from toolcell_orchestrator.messages import Finish, Image, ToolSpec
+from toolcell_orchestrator.repair import repair
 from toolcell_orchestrator.wires import wire_for
 from toolcell_orchestrator.wires.base import Listener
 from toolcell_orchestrator.wires.react import read_step
@@ -161,11 +163,12 @@ async def test_a_reply_that_used_every_token_is_cut_off_whatever_its_label(api, 
     assert reply.finish is Finish.LENGTH
 
 
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
 async def test_reasoning_that_led_to_nothing_does_not_go_back(api, server, http):
     server.play([Say(thinking=True, cut_off=True), "Done."])
     exchange = Exchange(server, f"{api}:m", http)
     await exchange.ask()
-    await follow_up(exchange, server)
+    assert [item["role"] for item in await follow_up(exchange, server)] == ["user", "user"]
 
 
 @pytest.mark.parametrize("broken", ["eof", "error"])
@@ -418,3 +421,26 @@ async def test_a_damaged_reply_is_refused_or_can_be_sent_back(api, server, http,
     again = json.loads(exchange.transcript.request())
     assert all(isinstance(text, str) for text in exchange.heard + exchange.named)
     assert len(scripted.Request(api, again, {}, 0).results) == len(reply.calls)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(scripted.APIS), st.data())
+def test_events_that_are_lost_or_reordered_never_make_a_call_that_was_not_written(api, data):
+    wire = wire_for(ModelSettings(model=f"{api}:m"))
+    written = [Call("f", '{"a": "one"}', "c1"), Call("g", '{"b": "two"}', "c2")]
+    request = scripted.Request(api, {"model": "m", "messages": []}, {}, 30)
+    _, opening, rest, closing = scripted.FORMATS[api](Say("Hi.", written, thinking=True), request)
+    events = opening + rest
+    moved = events.pop(data.draw(st.integers(0, len(events) - 1)))
+    for _ in range(data.draw(st.integers(0, 2))):
+        events.insert(data.draw(st.integers(0, len(events))), moved)
+    assembler = wire.assembler(Listener())
+    try:
+        for event in events + closing:
+            assembler.feed(event)
+        reply = wire.parse(assembler.body())
+    except (LookupError, TypeError):
+        return  # Model turns these into a ModelError.
+    repair(reply, ())
+    runs = [(c.name, c.arguments) for c in reply.calls if not c.problem and c.arguments != "{}"]
+    assert Counter(runs) <= Counter((c.name, c.arguments) for c in written)

@@ -84,6 +84,9 @@ class AnthropicMessages(Wire):
             # A signature covers the instructions, the tools and every earlier message.
             if not blank and (same_prefix or block["type"] not in _SIGNED):
                 blocks.append(block)
+        # Thinking that led to nothing, as when the reply was cut off, is refused.
+        while blocks and blocks[-1]["type"] in _SIGNED:
+            blocks.pop()
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
     def results(self, results: Sequence[ToolResult]) -> list[Json]:

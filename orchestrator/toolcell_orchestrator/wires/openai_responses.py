@@ -173,7 +173,10 @@ class _Events(Assembler):
             case "response.output_item.added" if event["item"]["type"] == "function_call":
                 self._name(event["item"].get("name"))
             case "response.output_item.done":
-                self._done.append((event.get("output_index") or 0, event["item"]))
+                done = (event.get("output_index") or 0, event["item"])
+                # An event that a proxy repeats must not run its call twice.
+                if done not in self._done:
+                    self._done.append(done)
             case "response.completed" | "response.incomplete" | "response.failed":
                 status = event["type"].removeprefix("response.")
                 self._response = {"status": status, **event["response"]}
