@@ -60,7 +60,11 @@ class Reloader:
         seen = await asyncio.to_thread(self._look)
         try:
             self._path = self._path or configuration.find()
-            await self._apply(await asyncio.to_thread(configs.load, self._path), progress)
+            config = await asyncio.to_thread(configs.load, self._path)
+            # Such as a shell leaves while, or after failing, to write it. All rules would go.
+            if self._config.model_fields_set and not config.model_fields_set:
+                raise SetupError(f"{self._path} has no settings. If that is meant, restart.")
+            await self._apply(config, progress)
         finally:
             self._seen = seen
 

@@ -116,3 +116,10 @@ def test_status_shows_a_rule_that_guards_no_tool(rt):
     rule = '[[rules]]\nname = "typo"\ntools = ["ecko"]\neffect = "deny"\n'
     rt.configure(CONFIG.format(tools=["*"]) + rule)
     assert "The rule typo" in eventually(lambda: rt.status().problems.get("ecko"))
+
+
+def test_a_configuration_that_becomes_empty_lifts_nothing(rt):
+    client, _ = helpdesk(rt)
+    rt.configure("")
+    assert "has no settings" in eventually(lambda: rt.status().config_problem)
+    assert client.call("echo").outcome == "OK"
