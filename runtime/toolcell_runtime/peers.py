@@ -74,16 +74,26 @@ class Peer:
         rest: AsyncIterator[runtime_pb2.ExecuteStreamRequest],
         caller: Caller,
     ) -> AsyncGenerator[runtime_pb2.ExecuteStreamResponse]:
+        refused: Refusal | None = None
+
         async def parts() -> AsyncIterator[runtime_pb2.ExecuteStreamRequest]:
+            nonlocal refused
             yield runtime_pb2.ExecuteStreamRequest(request=request)
-            async for part in rest:
-                yield part
+            try:
+                async for part in rest:
+                    yield part
+                    if part.start:
+                        return
+            except Refusal as refusal:
+                refused = refusal  # Raised here, gRPC would make it a bare cancellation.
 
         call = self._runtime.ExecuteStream(parts(), metadata=self._acting_as(caller))
         try:
             with self._translated():
                 async for reply in call:
                     yield reply
+        except Refusal as refusal:
+            raise refused or refusal from None
         finally:
             call.cancel()
 

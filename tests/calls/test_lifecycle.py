@@ -13,7 +13,7 @@ import toolcell
 from tests.calls.test_resources import ENDLESS, started
 from tests.calls.tools import write_tool
 from tests.harness import eventually, serving
-from toolcell.v1 import peer_pb2
+from toolcell.v1 import peer_pb2, runtime_pb2
 from toolcell_runtime.store.drivers import unescaped
 
 SMALL = "[sandbox]\nwarm = 2\n"
@@ -152,6 +152,16 @@ def test_a_workspace_call_reaches_the_runtime_that_holds_it(pair):
     assert other.wait_call(pending.call_id).stdout == b"sent\n"
     other.close_workspace(workspace)
     assert "it was closed" in run(one, "x").error
+
+
+def test_a_forwarded_stream_is_refused_with_its_cause(pair):
+    workspace = pair[0].client().open_workspace()
+    first = runtime_pb2.ExecuteStreamRequest(request={"workspace_id": workspace})
+    with grpc.insecure_channel(pair[1].address) as channel:
+        stream = channel.stream_stream("/toolcell.v1.ToolRuntime/ExecuteStream")
+        with pytest.raises(grpc.RpcError, match=r"is not a toolcell\.v1\.ExecuteStreamRequest"):
+            list(stream(iter([first.SerializeToString(), b"\xff"]), timeout=60))
+    pair[0].client().close_workspace(workspace)
 
 
 def test_the_peer_port_refuses_whoever_has_only_read_the_store(pair):
