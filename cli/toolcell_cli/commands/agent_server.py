@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import click
+
+from toolcell_cli.listening import listen_options, log_warnings
+
+
+@click.command()
+@listen_options("Serve on TCP, to callers with a token. Default: a socket that only you can open.")
+@click.option(
+    "--max-runs",
+    type=click.IntRange(1),
+    default=64,
+    show_default=True,
+    help="Runs at once. More are refused.",
+)
+@click.option(
+    "--drain-seconds",
+    type=click.FloatRange(0),
+    default=25,
+    show_default=True,
+    help="How long SIGTERM lets runs finish.",
+)
+def command(
+    listen: str | None,
+    certificate: Path | None,
+    key: Path | None,
+    max_runs: int,
+    drain_seconds: float,
+) -> None:
+    """Serve the agents of toolcell.toml over gRPC.
+
+    Each run has only the rights that both its caller and this service have. SIGTERM lets runs
+    finish; Ctrl-C cancels them.
+    """
+    import uvloop
+
+    from toolcell.endpoint import Endpoint
+    from toolcell.telemetry import reporting
+    from toolcell_orchestrator.service.server import configured_agents, serve
+    from toolcell_orchestrator.serving import Port
+
+    log_warnings()
+    port, agents = Port.checked(listen, certificate, key), configured_agents()
+    # Never a runtime of its own: callers must reach the same one, to wait for their approvals.
+    runtime = Endpoint(None, {}).address
+    with reporting(runtime, "toolcell-agent-server"):
+        uvloop.run(
+            serve(
+                agents,
+                runtime,
+                port,
+                max_runs=max_runs,
+                drain_seconds=drain_seconds,
+                announce=click.echo,
+            )
+        )

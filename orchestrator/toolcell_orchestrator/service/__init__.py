@@ -1,0 +1,1 @@
+"""The toolcell.v1.Agent gRPC service. See docs/agent-service.md."""

@@ -1,0 +1,103 @@
+"""A run's events and failures, as they go on the wire."""
+
+import logging
+from typing import Any
+
+import grpc
+import msgspec
+from google.rpc import error_details_pb2, status_pb2
+
+from toolcell import ConfigError, RpcError
+from toolcell.errors import DOMAIN
+from toolcell.v1.agent_pb2 import RunResponse, RunResult
+from toolcell_orchestrator import events
+from toolcell_orchestrator.errors import ConversationError, ModelError
+from toolcell_orchestrator.messages import well_formed
+from toolcell_orchestrator.serving import REFUSED
+
+log = logging.getLogger(__name__)
+
+_MAX_STATUS_BYTES = 900  # It is sent twice, escaped, and clients drop metadata past 8 KiB.
+
+
+def reply(event: events.Event, agent: str) -> RunResponse:
+    fields: Any
+    match event:
+        case events.TextDelta():
+            kind, fields = "text", event.text
+        case events.ToolStarted():
+            kind = "tool_started"
+            fields = {"id": event.id, "tool": event.tool, "arguments_json": event.arguments}
+        case events.ToolFinished():
+            kind = "tool_finished"
+            fields = {name: getattr(event, name) for name in ("id", "tool", "outcome", "text")}
+            fields["call_id"] = event.call.call_id if event.call else ""
+        case events.Retrying():
+            log.warning("Asking %s again: %s", event.model, event.reason)
+            kind, fields = "retrying", {"model": event.model, "delay_seconds": event.delay_seconds}
+        case events.Compacted():
+            kind, fields = "compacted", {"summary": event.summary}
+        case events.RunResult():
+            kind, fields = "result", _result(event)
+    # A model can write half of a surrogate pair, which no protobuf string holds.
+    return RunResponse(agent=getattr(event, "agent", agent), **{kind: well_formed(fields)})
+
+
+def _result(result: events.RunResult[Any]) -> dict[str, Any]:
+    return {
+        "stop_reason": RunResult.StopReason.Value(f"STOP_REASON_{result.stop_reason}"),
+        "detail": result.detail,
+        "text": result.text,
+        "usage": msgspec.structs.asdict(result.usage),
+        "turns": result.turns,
+        "conversation_id": result.conversation_id,
+        "trace_id": result.trace_id,
+        "pending": [
+            {
+                "call_id": p.call_id,
+                "tool": p.tool,
+                "arguments_json": p.arguments,
+                "reason": p.reason,
+            }
+            for p in result.pending
+        ],
+    }
+
+
+def mid_run(error: Exception) -> Exception:
+    """Tools may have run by now, so nothing may read as "nothing was done"."""
+    codes = grpc.StatusCode
+    match error:
+        case ModelError():
+            # A provider's words can quote the service's key, its account or its address.
+            log.warning("A model failed: %s", error)
+            status = f" with HTTP {error.status}" if error.status else ""
+            message = f"The model failed{status}. The service's log has the cause."
+            return RpcError(codes.ABORTED, message, "MODEL_FAILED", error.retry_after)
+        case ConversationError():
+            return RpcError(codes.FAILED_PRECONDITION, str(error), "CONVERSATION")
+        case ConfigError():
+            return RpcError(codes.FAILED_PRECONDITION, str(error), "AGENT_SETUP")
+        case TimeoutError():
+            message = "The replies were not read within the agent's time budget."
+            return RpcError(codes.DEADLINE_EXCEEDED, message, "NOT_READ")
+        case RpcError() if error.code not in (*REFUSED, codes.INVALID_ARGUMENT):
+            return RpcError(codes.ABORTED, str(error), error.reason, error.retry_after)
+    return error
+
+
+async def abort(context: Any, error: Exception) -> None:
+    if not isinstance(error, RpcError):
+        log.error("An RPC met a fault in the Agent service", exc_info=error)
+        message = "The Agent service met a fault of its own. Its log has the cause."
+        error = RpcError(grpc.StatusCode.INTERNAL, message, "SERVICE_FAULT")
+    text = str(error).encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=error.code.value[0], message=text)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
+    if error.retry_after is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromNanoseconds(int(error.retry_after * 1e9))
+        status.details.add().Pack(retry)
+    await context.abort(
+        error.code, text, (("grpc-status-details-bin", status.SerializeToString()),)
+    )

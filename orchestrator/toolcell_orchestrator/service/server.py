@@ -1,0 +1,114 @@
+"""The Agent service's process: its agents, its listener, and how it stops."""
+
+import asyncio
+import fcntl
+import signal
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from toolcell import ConfigError, home
+from toolcell.locations import socket_folder
+from toolcell.v1 import agent_pb2, agent_pb2_grpc
+from toolcell_orchestrator.agent import AsyncAgent
+from toolcell_orchestrator.service.runs import Runs
+from toolcell_orchestrator.serving import MAX_REQUEST_BYTES, Port, connected, has_no_credential
+from toolcell_orchestrator.settings import (
+    AgentSettings,
+    agent_settings,
+    agent_tables,
+    named_settings,
+)
+
+SERVICE = agent_pb2.DESCRIPTOR.services_by_name["Agent"].full_name
+_CLEAN_UP_SECONDS = 4
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.so_reuseport", 0),
+    # A run can be silent for minutes, so pings are how each end notices that the other has gone.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+]
+
+
+def configured_agents() -> list[AgentSettings]:
+    named = [named_settings(name) for name in agent_tables()]
+    return named or [agent_settings({}, "toolcell.toml has no [agents.NAME]")]
+
+
+async def serve(
+    settings: list[AgentSettings],
+    runtime: str,
+    port: Port | None,
+    *,
+    max_runs: int,
+    drain_seconds: float,
+    announce: Callable[[str], None],
+) -> None:
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(connected(runtime))
+        agents = {each.name: await stack.enter_async_context(AsyncAgent(each)) for each in settings}
+        runs = Runs(agents, runtime, max_runs, port is None and has_no_credential(runtime))
+        server = grpc.aio.server(options=_OPTIONS)
+        probes = await _mount(server, runs)
+        address = _listen(server, port) if port else _listen_privately(server, stack)
+
+        graces: asyncio.Queue[float] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, graces.put_nowait, drain_seconds)
+        loop.add_signal_handler(signal.SIGINT, graces.put_nowait, 0)
+        await server.start()
+        announce(f"Serving the agents {', '.join(agents)} on {address}")
+
+        grace = await graces.get()
+        await probes.enter_graceful_shutdown()
+        stopped = asyncio.create_task(server.stop(grace))
+        again = asyncio.create_task(graces.get())
+        await asyncio.wait([stopped, again], return_when=asyncio.FIRST_COMPLETED)
+        again.cancel()
+        await asyncio.gather(stopped, server.stop(0))
+        # A cancelled run still has its calls to end and its conversation to store.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(runs.idle.wait(), _CLEAN_UP_SECONDS)
+
+
+async def _mount(server: Any, runs: Any) -> Any:
+    agent_pb2_grpc.add_AgentServicer_to_server(runs, server)
+    probes = health.aio.HealthServicer()
+    await probes.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(probes, server)
+    names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    return probes
+
+
+def _listen(server: grpc.aio.Server, port: Port) -> str:
+    try:
+        if port.key and port.certificate:
+            key, chain = (
+                path.read_text("utf-8-sig").encode() for path in (port.key, port.certificate)
+            )
+            tls = grpc.ssl_server_credentials([(key, chain)])
+            return port.address(server.add_secure_port(port.address(), tls))
+        return port.address(server.add_insecure_port(port.address()))
+    except RuntimeError:
+        raise port.unusable() from None
+
+
+def _listen_privately(server: grpc.aio.Server, stack: AsyncExitStack) -> str:
+    path = socket_folder(home()) / "agent.sock"
+    # gRPC would take the socket from under a service that is serving on it.
+    lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(
+            f"An Agent service already serves {path}. Stop it, or give this one --listen."
+        ) from None
+    server.add_insecure_port(f"unix:{path}")
+    return f"unix:{path}"
