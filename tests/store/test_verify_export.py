@@ -5,6 +5,7 @@ import base64
 import json
 import shutil
 from dataclasses import dataclass
+from hashlib import sha256
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 from tests.store import independent_verifier
 from tests.store.calls import ODD, Site, exported, first_problem, run
+from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.errors import SetupError
+from toolcell_runtime.store import chain
 from toolcell_runtime.store.sources import verify_export
 
 ENTRIES = 14
@@ -158,3 +161,13 @@ def test_damage_anywhere_is_reported_unless_it_changes_nothing(export, where, dr
     if not report.problems:
         views = [json.loads(line).get("view") for line in damaged.splitlines() if line.strip()]
         assert list(filter(None, views)) == [x["view"] for x in export.lines()[0] if "view" in x]
+
+
+def test_a_later_releases_entry_asks_for_an_upgrade_and_is_not_called_changed(export):
+    data = Entry(chain="ab", sequence=1).SerializeToString() + b"\xf8\x07\x01"
+    digest = chain.link(chain.START.hash, sha256(data).digest()).hex()
+    entry = {"type": "entry", "chain": "ab", "sequence": 1, "hash": digest}
+    entry |= {"data": base64.b64encode(data).decode(), "view": {"chain": "ab", "later": True}}
+    lines, _ = export.lines()
+    report = export.ours("\n".join(map(json.dumps, [*lines[:-1], entry, lines[-1]])).encode())
+    assert ["Upgrade Toolcell" in each.reason for each in report.problems] == [True]

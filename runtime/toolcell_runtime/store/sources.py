@@ -1,5 +1,6 @@
 """Verifies a store or an export file, with no runtime."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from hashlib import sha256
@@ -7,7 +8,7 @@ from itertools import chain as joined
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
@@ -81,19 +82,28 @@ def _exported_links(
 
 def _exported_flaw(line: lines.Given, entry: Entry, report: Report) -> str:
     if line.view != lines.view(entry):
-        return "it has been changed: its view is not what its data says"
+        return _newer(entry) or "it has been changed: its view is not what its data says"
     if line.body is None:
         report.unchecked_bodies += bool(entry.commitment)
         return ""
     report.bodies += 1
     if commitment(line.body.data) != entry.commitment:
         return "its body is not the one that it commits to"
+    mismatch = "its body's view is not what the body says"
     try:
-        if line.body.view == lines.view(records.parse_body(entry, line.body.data)):
-            return ""
+        body = records.parse_body(entry, line.body.data)
     except DecodeError:
-        pass
-    return "its body's view is not what the body says"
+        return mismatch
+    return "" if line.body.view == lines.view(body) else _newer(body) or mismatch
+
+
+def _newer(message: Message) -> str:
+    """So that a later release's export is not reported as tampered with."""
+    known = copy.deepcopy(message)
+    known.DiscardUnknownFields()
+    if known.ByteSize() == message.ByteSize():
+        return ""
+    return "it has fields that this release does not know. Upgrade Toolcell to check its view"
 
 
 def verify_store(
