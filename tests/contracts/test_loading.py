@@ -215,3 +215,24 @@ def test_the_ledgers_files_rebuild_the_contract(forecast):
     assert FileDescriptorSet(file=files) == FileDescriptorSet.FromString(forecast.descriptor_set)
     assert {each.name: each.source for each in records if each.source} == forecast.sources
     assert len({each.digest for each in records}) == len(records)
+
+
+def test_an_earlier_tools_rules_decide_only_for_fields_just_like_its_own(tmp_path, cache):
+    positive = "(buf.validate.field).int32.gt = 0"
+    default = '(toolcell.v1.default_value) = "{}", ' + positive
+    fields = {
+        "A": f"int32 n = 1 [{positive}];",
+        "B": f"int32 n = 1 [{positive}];",
+        "C": f"optional int32 n = 1 [{positive}];",
+        "D": f"string n = 1 [{positive}];",
+        "E": f"optional int32 n = 1 [{default.format(1)}];",
+        "F": f"optional int32 n = 1 [{default.format(1)}];",
+        "G": f"optional int32 n = 1 [{default.format(0)}];",
+        "H": f"optional int32 n = 1 [{default.format(0)}];",
+    }
+    for name, text in fields.items():
+        write(tmp_path / name, proto(name, text))
+    loaded = load([tmp_path], cache)
+    assert loaded.problems.keys() == {*"dgh"}
+    assert [each.name for each in loaded.contracts if each.request.fields["n"].required] == [*"ab"]
+    assert loaded.contracts[-1].decode_arguments("{}").plain == {"n": 1}

@@ -24,7 +24,7 @@ from toolcell_runtime.contracts.parsing import parse
 from toolcell_runtime.contracts.scalars import Unfit
 from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of
 from toolcell_runtime.contracts.shapes import Record
-from toolcell_runtime.contracts.shaping import Shaper
+from toolcell_runtime.contracts.shaping import Precedents, Shaper
 from toolcell_runtime.contracts.standard import standard_file, with_imports
 from toolcell_runtime.contracts.symbols import Symbol
 from toolcell_runtime.contracts.values import Checker, Values
@@ -48,6 +48,7 @@ class Definitions:
     origins: Mapping[str, Path]
     symbols: Mapping[str, Symbol]
     validator: Validator
+    precedents: Precedents
     room: int = _MAX_FOLDER_SCHEMA_BYTES
 
     @cached_property
@@ -99,7 +100,9 @@ class Contract:
         if problem := self._problem(symbol.proto):
             raise SetupError(f"{self.place}: {problem}")
 
-        shaper = Shaper(definitions.symbols, definitions.validator, self.place)
+        shaper = Shaper(
+            definitions.symbols, definitions.validator, definitions.precedents, self.place
+        )
         try:
             self.request = shaper.root(method.input_type)
             self.response = shaper.root(method.output_type)

@@ -17,6 +17,7 @@ from toolcell_runtime.contracts.contract import Contract, Definitions, tool_name
 from toolcell_runtime.contracts.folders import Folder, read_folder, tool_folders
 from toolcell_runtime.contracts.judging import Namespace, Validator
 from toolcell_runtime.contracts.rules import is_open_ended
+from toolcell_runtime.contracts.shaping import Precedents
 from toolcell_runtime.contracts.standard import with_imports
 from toolcell_runtime.contracts.symbols import Symbol, index
 from toolcell_runtime.errors import SetupError
@@ -117,6 +118,7 @@ class _Registry:
     def __init__(self) -> None:
         self.pool = descriptor_pool.DescriptorPool()
         self._namespace = Namespace()
+        self._precedents = Precedents()
         self._files: dict[str, tuple[FileDescriptorProto, Path | None]] = {}
         self._symbols: dict[str, Symbol] = {}
 
@@ -158,7 +160,9 @@ class _Registry:
         self._namespace.files += len(own)
         apart = not is_built_in and any(map(_may_be_costly, symbols.values()))
         validator = Validator(self._namespace, apart=apart)
-        return Definitions(folder.path, own, folder.sources, folder.origins, symbols, validator)
+        return Definitions(
+            folder.path, own, folder.sources, folder.origins, symbols, validator, self._precedents
+        )
 
     def _problem(self, name: str, is_built_in: bool) -> str:
         if (match := _RESERVED.match(name)) and not is_built_in:

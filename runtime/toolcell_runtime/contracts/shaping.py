@@ -1,6 +1,8 @@
 """Builds shapes from descriptors, and refuses a contract whose rules could not be kept."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from dataclasses import field as attribute
 from typing import Any
 
 from google.protobuf import json_format, message_factory
@@ -51,10 +53,36 @@ _FREE: dict[str, Any] = {
 _WRAPPERS = "google/protobuf/wrappers.proto"
 
 
+@dataclass
+class Precedents:
+    """What one load has learnt of fields, by `_likeness`.
+
+    Tools repeat a few rules, and showing protovalidate a new file is half the cost of loading it.
+    """
+
+    zero_fails: dict[Hashable, bool] = attribute(default_factory=dict)
+    sound_defaults: set[tuple[Hashable, str]] = attribute(default_factory=set)
+
+
+def _likeness(field: Any, record: Record, validator: Validator) -> Hashable:
+    """All that the verdict on a field depends on, or None if it may depend on more."""
+    alone = not (record.rules or record.oneofs or field.message_type or field.enum_type)
+    if validator.apart or not alone or any(f.is_required for f in field.containing_type.fields):
+        return None
+    return field.type, field.is_repeated, field.has_presence, field.GetOptions().SerializeToString()
+
+
 class Shaper:
     """Shapes the messages that one tool uses."""
 
-    def __init__(self, symbols: Mapping[str, Symbol], validator: Validator, place: str) -> None:
+    def __init__(
+        self,
+        symbols: Mapping[str, Symbol],
+        validator: Validator,
+        precedents: Precedents,
+        place: str,
+    ) -> None:
+        self._precedents = precedents
         self._symbols = symbols
         self._validator = validator
         self._place = place
@@ -182,6 +210,18 @@ class Shaper:
 
     def _require_where_zero_fails(self, message: Any, record: Record) -> None:
         """`min_len = 1` makes a plain string required. Asking also compiles the rules."""
+        known = self._precedents.zero_fails
+        ruled = [each for each in message.fields if record.fields[each.name].rules]
+        likeness = {each.name: _likeness(each, record, self._validator) for each in ruled}
+        if likeness and all(each in known for each in likeness.values()):
+            failing = {name for name, each in likeness.items() if known[each]}
+        else:
+            failing = self._failing_zeros(message)
+            known |= {each: name in failing for name, each in likeness.items() if each}
+        for name in failing & record.fields.keys():
+            record.fields[name].required = True
+
+    def _failing_zeros(self, message: Any) -> set[str]:
         self._check_budget()
         try:
             verdict = self._validator.verdict(message_factory.GetMessageClass(message)())
@@ -190,9 +230,7 @@ class Shaper:
             raise self._error(message, problem) from None
         if not verdict.compiles:
             raise self._error(message, f"a rule does not compile: {verdict.error}. Fix it.")
-        for path, *_ in verdict.breaches:
-            if len(path) == 1 and path[0] in record.fields:
-                record.fields[str(path[0])].required = True
+        return {str(each.path[0]) for each in verdict.breaches if len(each.path) == 1}
 
     def _declared_default(self, field: Any) -> str:
         """A proto2 or editions default, as default_value would spell it."""
@@ -217,7 +255,8 @@ class Shaper:
         decoder = Decoder()
         value = decoder.read(shape if is_text else JsonText(element(shape)), text)
         faults = [fault for _, fault in decoder.faults]
-        if not faults:
+        precedent = _likeness(field, record, self._validator), text
+        if not faults and precedent not in self._precedents.sound_defaults:
             self._check_budget()
             message_class = message_factory.GetMessageClass(field.containing_type)
             try:
@@ -226,6 +265,8 @@ class Shaper:
                 faults = [each.message for each in error.violations if each.path == field.name]
         if faults:
             raise self._error(field, f"the default does not fit: {faults[0]}. Change it.")
+        if precedent[0]:
+            self._precedents.sound_defaults.add(precedent)
         shaped.fallback = value
 
     def _comment(self, name: str) -> str:
