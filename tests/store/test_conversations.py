@@ -5,7 +5,7 @@ import pytest
 
 from tests.store.calls import ODD
 from toolcell.v1 import conversations_pb2 as pb
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.errors import Refusal, unavailable
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.store import conversations
 
@@ -98,3 +98,27 @@ async def test_sizes_are_bounded(store, monkeypatch):
     assert await code(append(store, 2, bytes(1 << 20))) == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert await code(append(store, 2)) == grpc.StatusCode.INVALID_ARGUMENT
     assert await code(append(store, 0, b"x", name="é" * 129)) == grpc.StatusCode.INVALID_ARGUMENT
+
+
+async def test_a_large_one_is_deleted_in_small_writes_even_if_cut_short(site, store, monkeypatch):
+    monkeypatch.setattr(conversations, "PAGE_BYTES", 1)
+    await store.apply_retention()
+    await append(store, 0, b"a", b"b", b"c")
+    write = store.database.write
+
+    def unless_dropping(work):
+        if getattr(work, "__name__", "") == "drop_some":
+            raise unavailable("LEDGER_UNAVAILABLE", "")
+        return write(work)
+
+    with monkeypatch.context() as failing:
+        failing.setattr(store.database, "write", unless_dropping)
+        request = pb.DeleteConversationRequest(conversation_id=ODD)
+        await code(store.conversations.DeleteConversation(request, ADA))
+        assert site.sql("SELECT count(*) FROM conversation_entries") == [(2,)]
+        assert await code(read(store)) == grpc.StatusCode.NOT_FOUND
+        assert await code(append(store, 0, b"new")) == grpc.StatusCode.UNAVAILABLE
+    await store.apply_retention()
+    assert site.sql("SELECT count(*) FROM conversation_entries") == [(0,)]
+    await append(store, 0, b"new")
+    assert (await read(store)).entries == [b"new"]

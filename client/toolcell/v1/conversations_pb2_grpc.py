@@ -74,6 +74,7 @@ class ConversationsServicer:
         ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
         entries, then decide again.
         RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
+        UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

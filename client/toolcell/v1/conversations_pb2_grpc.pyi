@@ -44,6 +44,7 @@ class ConversationsStub:
       ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
                           entries, then decide again.
       RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
+      UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
     """
     ReadConversation: _grpc.UnaryUnaryMultiCallable[_conversations_pb2.ReadConversationRequest, _conversations_pb2.ReadConversationResponse]
     """Returns a page of a conversation's entries, oldest first.
@@ -74,6 +75,7 @@ class ConversationsAsyncStub(ConversationsStub):
       ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
                           entries, then decide again.
       RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
+      UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
     """
     ReadConversation: _aio.UnaryUnaryMultiCallable[_conversations_pb2.ReadConversationRequest, _conversations_pb2.ReadConversationResponse]  # type: ignore[assignment]
     """Returns a page of a conversation's entries, oldest first.
@@ -107,6 +109,7 @@ class ConversationsServicer(metaclass=_abc_1.ABCMeta):
           ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
                               entries, then decide again.
           RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
+          UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
         """
 
     @_abc_1.abstractmethod

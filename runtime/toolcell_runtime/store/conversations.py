@@ -2,13 +2,15 @@
 
 import json
 import time
+from collections.abc import Iterable
 from hashlib import sha256
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import grpc
 
 from toolcell.v1 import conversations_pb2 as pb
-from toolcell_runtime.errors import Refusal, malformed, not_found
+from toolcell_runtime.errors import Refusal, malformed, not_found, unavailable
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
@@ -31,6 +33,8 @@ MAX_APPEND_BYTES = 48 * MIB
 MAX_ENTRIES = 1_000_000
 MAX_BYTES = 1024 * MIB
 PAGE_BYTES = 3 * MIB
+_ERASING = -1
+"""As a conversation's length."""
 
 
 def _digest(*parts: str) -> bytes:
@@ -48,11 +52,45 @@ def _context(key: bytes, position: int) -> bytes:
     return key + position.to_bytes(8)
 
 
-def erase(db: Connection, key: bytes, unchanged_since: int = LATEST) -> bool:
-    if not db.run("DELETE FROM conversations WHERE id = ? AND updated < ?", key, unchanged_since):
-        return False
-    db.run("DELETE FROM conversation_entries WHERE conversation = ?", key)
-    return True
+async def erase(database: Database, key: bytes, unchanged_since: int = LATEST) -> bool:
+    """Hides it at once, and drops its entries in writes small enough for calls to come between.
+
+    If that is cut short, its time of 0 makes retention finish the job.
+    """
+
+    def hide(db: Connection) -> tuple[bool, bool]:
+        sql = f"UPDATE conversations SET length = {_ERASING}, owner = ?, updated = 0"
+        found = db.run(f"{sql} WHERE id = ? AND updated < ?", b"", key, unchanged_since) > 0
+        return found, found and drop_some(db)
+
+    def drop_some(db: Connection) -> bool:
+        # The row's lock keeps this from a new conversation that has taken the id since.
+        if not db.run(
+            f"UPDATE conversations SET size = 0 WHERE id = ? AND length = {_ERASING}", key
+        ):
+            return False
+        rows = db.all(
+            "SELECT position, length(data) FROM conversation_entries WHERE conversation = ?"
+            f" ORDER BY position LIMIT {MAX_PAGE}",
+            key,
+        )
+        count = _fitting(size for _, size in rows)
+        if rows:
+            sql = "DELETE FROM conversation_entries WHERE conversation = ? AND position <= ?"
+            db.run(sql, key, rows[count - 1][0])
+        if not (more := count < len(rows) or count == MAX_PAGE):
+            db.run("DELETE FROM conversations WHERE id = ?", key)
+        return more
+
+    found, more = await database.write(hide)
+    while more:
+        more = await database.write(drop_some)
+    return found
+
+
+def _fitting(sizes: Iterable[int]) -> int:
+    """How many entries make a page. The first always does."""
+    return sum(total <= PAGE_BYTES or not at for at, total in enumerate(accumulate(sizes)))
 
 
 class Conversations:
@@ -114,18 +152,14 @@ class Conversations:
 
         def read(db: Connection) -> pb.ReadConversationResponse:
             length = db.value("SELECT length FROM conversations WHERE id = ?", key)
-            if length is None:
+            if length is None or length == _ERASING:
                 raise not_found("conversation", request.conversation_id)
-            end, total = start, 0
-            for (size,) in db.all(
+            sizes = db.all(
                 "SELECT length(data) FROM conversation_entries"
                 " WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position",
                 *(key, start, min(start + count, length)),
-            ):
-                total += size
-                if total > PAGE_BYTES and end > start:
-                    break
-                end += 1
+            )
+            end = start + _fitting(size for (size,) in sizes)
             return pb.ReadConversationResponse(
                 entries=self._entries(db, key, start, end),
                 next_page_token=to_token(end) if start < end < length else "",
@@ -165,7 +199,7 @@ class Conversations:
         self, request: pb.DeleteConversationRequest, caller: "Caller"
     ) -> pb.DeleteConversationResponse:
         key = _key(caller, request.conversation_id)
-        if not await self._database.write(lambda db: erase(db, key)):
+        if not await erase(self._database, key):
             raise not_found("conversation", request.conversation_id)
         return pb.DeleteConversationResponse()
 
@@ -177,6 +211,8 @@ class Conversations:
         end, length = start + len(entries), found[1] if found else 0
         if found == (start, end) and self._entries(db, key, start, end) == entries:
             return None
+        if length == _ERASING:
+            return unavailable("CONVERSATION_ERASING", "The conversation is still being deleted.")
         if length == start:
             return Refusal(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,

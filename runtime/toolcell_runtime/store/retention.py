@@ -24,8 +24,9 @@ def _days_ago(days: float) -> int:
 async def apply(database: Database, config: StoreConfig) -> None:
     if config.body_days:
         await _erase_bodies(database, _days_ago(config.body_days))
-    if config.conversation_days:
-        await _erase_conversations(database, _days_ago(config.conversation_days))
+    # 1 finds those whose deletion was cut short.
+    days = config.conversation_days
+    await _erase_conversations(database, max(_days_ago(days), 1) if days else 1)
 
 
 def erased_before(db: Connection) -> int:
@@ -82,7 +83,7 @@ async def _erase_conversations(database: Database, before: int) -> None:
     sql = f"SELECT id FROM conversations WHERE updated < ? LIMIT {_BATCH}"
     while rows := await database.read(lambda db: db.all(sql, before)):
         for (key,) in rows:
-            await database.write(partial(conversations.erase, key=key, unchanged_since=before))
+            await conversations.erase(database, key, unchanged_since=before)
 
 
 async def trim_spans(database: Database, config: StoreConfig) -> None:
