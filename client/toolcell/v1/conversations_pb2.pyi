@@ -67,7 +67,7 @@ class AppendConversationRequest(_message.Message):
     """How many entries the caller believes it has."""
     @_builtins.property
     def entries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """1 to 10,000 entries, at most 48 MiB together."""
+        """1 to 10,000 entries, at most 30 MiB together."""
 
     def __init__(
         self,
