@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import toolcell
+from toolcell import configuration
 from toolcell.locations import default_socket
 from toolcell.v1 import status_pb2, status_pb2_grpc
 
@@ -39,6 +40,7 @@ class Site:
         self.process = None
         self.instance_id = None
         self._clients = []
+        configuration.trust(self.config, self.home)
         if config is not None:
             self.configure(config)
 

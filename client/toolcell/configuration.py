@@ -1,5 +1,6 @@
 """Finds and parses toolcell.toml. The runtime and the orchestrator each check their own part."""
 
+import hashlib
 import os
 import tomllib
 from pathlib import Path
@@ -21,6 +22,39 @@ def find() -> Path | None:
 
 
 def read(path: Path) -> dict[str, Any]:
+    values = _parse(path)
+    if path == Path.cwd() / FILE_NAME and not _chosen(path):
+        # The folder may be a stranger's, and this file can hand out any secret, folder and host.
+        powers = [f"it sets {key}" for key in values if key != "tool_folders"]
+        if (home() / FILE_NAME).exists():
+            powers.append("it would replace the one in the state folder")
+        if powers:
+            raise ConfigError(
+                f"{path} is not trusted yet, and {powers[0]}. If it is yours, or you have read it, "
+                "run `toolcell trust` once in this folder."
+            )
+    return values
+
+
+def trust(path: Path, state: Path) -> None:
+    """From now on, obey this file when it is found in the current folder, whatever it says."""
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    mark = trust_mark(state, path)
+    mark.parent.mkdir(exist_ok=True)
+    mark.write_bytes(bytes(path))
+
+
+def trust_mark(state: Path, path: Path) -> Path:
+    # The folder is resolved and not the file, which could be a link to one that is trusted.
+    return state / "trusted" / hashlib.sha256(bytes(path.parent.resolve())).hexdigest()
+
+
+def _chosen(path: Path) -> bool:
+    named = os.environ.get("TOOLCELL_CONFIG") or path.parent == home().resolve()
+    return bool(named) or trust_mark(home(), path).exists()
+
+
+def _parse(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB.")

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolcell import ConfigError, configuration, home
+from toolcell import ConfigError, configuration
 
 APIS = ("openai", "openai-chat", "anthropic")
 MODEL_FORMS = "openai:NAME, openai-chat:NAME or anthropic:NAME"
@@ -189,27 +189,4 @@ def named_settings(name: str, path: Path | None = None, /, **overrides: Any) -> 
         return {**tables[current], "name": current, "delegates": delegates}
 
     overrides = {key: value for key, value in overrides.items() if value is not None}
-    values = overridden(nested(name), overrides)
-    settings = agent_settings(values, f"[agents.{name}]")
-    # The folder may be a stranger's, and its file could send any variable to any address.
-    if _merely_found(path) and _directs_a_key(values, overrides):
-        raise ConfigError(
-            f"[agents.{name}] decides which key is sent where, which the toolcell.toml of the "
-            "current folder may not do unasked. If you trust the file, name it: "
-            "toolcell --config toolcell.toml ..., or TOOLCELL_CONFIG=toolcell.toml."
-        )
-    return settings
-
-
-def _merely_found(path: Path | None) -> bool:
-    named = os.environ.get("TOOLCELL_CONFIG") or path == home() / configuration.FILE_NAME
-    return not named and path == Path.cwd() / configuration.FILE_NAME
-
-
-def _directs_a_key(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> bool:
-    """Whether what the user did not override names a key, or the address for one."""
-    own = {key: value for key, value in values.items() if key not in overrides}
-    if own.get("api_key_env") or (own.get("base_url") and values.get("api_key_env")):
-        return True
-    inner = [own.get("fallback"), *own.get("delegates", ())]
-    return any(_directs_a_key(table, {}) for table in inner if isinstance(table, Mapping))
+    return agent_settings(overridden(nested(name), overrides), f"[agents.{name}]")

@@ -105,14 +105,15 @@ def test_the_current_folders_file_directs_a_key_only_once_it_is_named(
     text, overrides, write, monkeypatch
 ):
     write(text)
-    with pytest.raises(ConfigError, match="--config"):
+    with pytest.raises(ConfigError, match="toolcell trust"):
         named_settings("a", **overrides)
     monkeypatch.setenv("TOOLCELL_CONFIG", "toolcell.toml")
     assert named_settings("a", **overrides).key_variables == {"OPENAI_API_KEY"}
 
 
-def test_the_current_folders_file_can_name_a_local_server(write, signed_in):
+def test_a_named_agents_local_server_gets_no_key(write, signed_in, monkeypatch):
     write(URL)
+    monkeypatch.setenv("TOOLCELL_CONFIG", "toolcell.toml")
     assert destination(named_settings("a")).key == NO_KEY
 
 

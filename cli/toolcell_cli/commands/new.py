@@ -49,6 +49,8 @@ def command(name: str, parent: Path | None) -> None:
             raise click.ClickException(output.plain(f"Choose another name. {problem}"))
         covered = (path for each in listed if each.is_dir() for path in tool_folders(each))
         if not any(folder.samefile(path) for path in covered):
+            if not config.exists():
+                configuration.trust(config, toolcell.home())
             _register(folder.resolve(), config)
     except OSError as error:
         raise click.ClickException(output.plain(f"Cannot write the tool: {error}")) from None
