@@ -67,10 +67,18 @@ class Cluster:
     def cutting_off(self, selector):
         """Drops the node's packets to these pods, late, as a slow network plugin would."""
         watch = f"kubectl get pods -A --watch -l {selector} -o custom-columns=:.status.podIP"
-        drop = 'case $ip in 10.*) ip route replace blackhole "$ip";; esac'
+        saved = f"{self._sockets}/$ip"
+        drop = (
+            f"[ -e {saved} ] || {{ ip route show $ip >{saved}; ip route replace blackhole $ip; }}"
+        )
+        drop = f"case $ip in 10.*) {drop};; esac"
         return _background(
             [self.folder / "in", "sh", "-c", f"{watch} | while read ip; do {drop}; done"]
         )
+
+    def reconnect(self, ip):
+        """Undoes `cutting_off` for one pod."""
+        self.run("ip", "route", "replace", *(self._sockets / ip).read_text().split())
 
     def bring_out(self, address):
         """Returns a port on this machine's loopback that leads to an address in the cluster."""

@@ -252,6 +252,19 @@ def test_a_workspace_is_reached_through_either_replica(cut_off):
     assert call.stdout == b"42\n"
 
 
+def test_a_pod_whose_policy_lapses_is_ended(cut_off):
+    def running():
+        pods = cut_off.node.pods(SANDBOXES)
+        return {p["metadata"]["name"]: p for p in pods if p["status"]["phase"] == "Running"}
+
+    with cut_off.client(cut_off.replicas()[0]) as client:
+        name = served(
+            client, "run_python", {"code": "1"}, workspace=client.open_workspace()
+        ).sandbox_id
+        cut_off.node.reconnect(running()[name]["status"]["podIP"])
+        eventually(lambda: name not in running(), interval=1)
+
+
 def serving_process(pod):
     """The runtime in one of the test's pods, as the node sees it."""
     (found,) = (
