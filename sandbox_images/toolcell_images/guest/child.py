@@ -9,6 +9,8 @@ import sys
 from . import libc, worker
 from .meter import process_ids
 
+_NO_PRIORITY = os.sched_param(0)
+
 
 class Child:
     def __init__(self, environment: dict[str, str], fresh_interpreter: bool) -> None:
@@ -50,6 +52,11 @@ class Child:
 
     def kill(self) -> None:
         """No process runs another instruction of its own after this, so nothing is waited for."""
+        try:  # noqa: SIM105
+            # Freeing its memory takes longer than a whole call, and must not delay the answer.
+            os.sched_setscheduler(self.pid, os.SCHED_IDLE, _NO_PRIORITY)
+        except OSError:
+            pass
         _signal_process(-1, _signal.SIGKILL)
 
     def pause(self) -> None:

@@ -94,12 +94,14 @@ class Folder:
         self._known[name] = _signature(status)
 
     def _walk(self) -> Iterator[tuple[bytes, os.stat_result]]:
-        if not os.path.lexists(_ROOT):
-            os.mkdir(_ROOT)
         pending = [_ROOT]
         while pending:
             path = pending.pop()
-            status = os.lstat(path)
+            try:
+                status = os.lstat(path)
+            except FileNotFoundError:  # The tool removed the work folder itself.
+                os.mkdir(path)
+                continue
             if stat.S_ISDIR(status.st_mode):
                 if status.st_mode & 0o500 != 0o500:
                     os.chmod(path, status.st_mode | 0o500)

@@ -32,6 +32,7 @@ _GATHER_SECONDS = 0.003
 # The runtime keeps the time. This is for when its STOP cannot get through.
 _OVERTIME_SECONDS = 1
 _PAUSE_SECONDS = 5
+_CHILD_NEWS = (_signal.SIGCHLD,)
 
 
 def main() -> None:
@@ -96,6 +97,7 @@ class Supervisor:
             now = time.monotonic()
             if now >= self._gather_until:
                 self._gather_until = _NEVER
+                _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _CHILD_NEWS)
                 for fd in self._outputs:
                     self._link.watch(fd, self._on_output)
             if now >= self._sample_at:
@@ -127,6 +129,8 @@ class Supervisor:
             self._end(frames.FAILED, problem.encode())
             return
         self._unsent = memoryview(bytes(self._unsent) + frames.encode(frames.CALL, payload))
+        # News of the worker waking would interrupt a quick call, so it waits with the output.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _CHILD_NEWS)
         self._send_request()
         self._child.resume()
         now = time.monotonic()
@@ -249,6 +253,7 @@ class Supervisor:
         )
         link.send(frames.END, self._seal + report + body)
         link.flush()
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _CHILD_NEWS)
 
 
 def _read(fd: int) -> bytes | None:

@@ -40,10 +40,10 @@ def run_python(code: str) -> dict[str, int]:
     _session.calls += 1
     name = "main.py" if _session.calls == 1 else f"main_{_session.calls}.py"
     status = _execute(code, f"{_SOURCES}/{name}")
-    if current_call().in_workspace:
-        _flush_files()
-    else:
+    if not current_call().in_workspace:
         _shut_down()
+    elif _count_descriptors() != _session.descriptors:  # Cheaper than a search of a large heap.
+        _flush_files()
     if status:
         raise SystemExit(status)
     return {"exit_code": 0}
@@ -106,16 +106,16 @@ def _release() -> None:
 
 
 def _flush_files() -> bool:
-    """Returns whether any may be open."""
-    if _count_descriptors() == _session.descriptors:
-        return False
+    """Returns whether any was open."""
+    found = False
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             try:
                 item.flush()
+                found = True
             except (OSError, ValueError):
                 continue
-    return True
+    return found
 
 
 def _count_descriptors() -> int:
