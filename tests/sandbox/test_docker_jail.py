@@ -49,7 +49,8 @@ async def test_the_seccomp_allowlist_refuses_what_a_tool_never_needs(rig):
     calls["clone"] = [CLONE[column], 0x800]
     calls["user namespace"] = [CLONE[column], 0x10000800]
     families = {"inet": 2, "packet": 17, "crypto": 38, "vsock": 40}
-    calls |= {name: [SOCKET[column], family, -1, 0] for name, family in families.items()}
+    calls |= {name: [SOCKET[column], family, 0x101, 0] for name, family in families.items()}
+    calls["sctp"] = [SOCKET[column], 2, 0x101, 132]
     call = await rig.python(
         dedent(f"""
         import ctypes, errno, json
@@ -88,7 +89,7 @@ async def test_an_images_own_settings_never_take_effect(rig, client):
     asked = {
         "User": "root",
         "Env": ["LD_PRELOAD=/absent.so"],
-        "Volumes": {"/var/tmp": {}},
+        "Volumes": {"/var//tmp/": {}, "/dev/shm": {}},
         "WorkingDir": "/etc",
         "Healthcheck": {"Test": ["CMD", "true"]},
         "Entrypoint": ["false"],

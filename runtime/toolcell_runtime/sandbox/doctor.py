@@ -55,10 +55,10 @@ while (now := time.monotonic()) < start + 1:
     last = now
 print("throttled" if held > 0.3 else "not throttled")
 """
-# A filter refuses personality() outright, and without one this form only reads it.
+# Harmless, and allowed by Docker's own profile and by gVisor with none.
 _SYSTEM_CALL = """
 import ctypes
-print("refused" if ctypes.CDLL(None).personality(0xFFFFFFFF) == -1 else "allowed")
+print("refused" if ctypes.CDLL(None).semget(0, 1, 0o600) == -1 else "allowed")
 """
 _UNSHARE = """
 import ctypes

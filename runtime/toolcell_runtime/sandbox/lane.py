@@ -41,6 +41,7 @@ class Lane:
     misses: int = 0
     failure: Exception | None = None
     """Why the last start failed, until one succeeds."""
+    stumbled: bool = False
     setbacks: int = 0
     rests_until: float = 0.0
 

@@ -268,6 +268,7 @@ class Pool:
                 self._discard(sandbox)
             await self._note_failure(lane, error)
         else:
+            lane.stumbled = False
             if lane.failure:
                 lane.failure, lane.setbacks, lane.rests_until = None, 0, 0.0
             if sandbox.alive:
@@ -283,6 +284,11 @@ class Pool:
     async def _note_failure(self, lane: Lane, error: Exception) -> None:
         if not isinstance(error, BrokenTool):
             await self.health.check()
+            if not self.health.problem and not lane.stumbled:
+                # One start can fail by chance, and those who wait are better served by another.
+                lane.stumbled = True
+                _log.warning("A sandbox for %s did not start: %s", lane.spec.tool, error)
+                return
         if not self.health.problem:
             if str(error) != str(lane.failure):
                 expected = isinstance(error, BrokenTool | EngineError)

@@ -1,5 +1,6 @@
 """The whole jail: what an engine must be able to enforce, and each container's settings. Pure."""
 
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 from toolcell_images.guest import layout
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.limits import MIB
+from toolcell_runtime.sandbox import room
 from toolcell_runtime.sandbox.docker import seccomp
-from toolcell_runtime.sandbox.room import OPEN_FILES, scratch_bytes, shared_memory_bytes
 from toolcell_runtime.sandbox.spec import Spec
 
 _NOBODY = "65534:65534"
+_WRITABLE = "rw,nosuid,nodev,mode=1777"
 _CPU_PERIOD_MICROSECONDS = 100_000
 # gVisor's own threads and stubs count against the host's limit, so its kernel keeps the tool's.
 _GVISOR_TASKS = 256
@@ -75,7 +77,9 @@ def container(
     rules = seccomp.profile(host.architecture, unix_sockets=not folders, gvisor=host.gvisor)
     tasks = limits.processes + 1
     mounts = {f"{layout.DATA}/{name}": source for name, source in folders.items()}
-    volumes = {path.rstrip("/") for path in image.get("Volumes") or ()} - {*mounts, "/dev/shm"}
+    volumes = {posixpath.normpath(path) for path in image.get("Volumes") or ()} - mounts.keys()
+    if odd := [path for path in volumes if not path.startswith("/") or path.startswith("//")]:
+        raise SetupError(f"{spec.tool}'s image has the VOLUME {odd[0]!r}. Give it a plain path.")
     return {
         "Image": spec.program.image,
         "Labels": labels,
@@ -110,9 +114,9 @@ def container(
             "Tmpfs": {
                 # An image's VOLUME would be unlimited, writable space on the host's disk.
                 **dict.fromkeys(volumes, "ro,size=4096"),
-                layout.SCRATCH: f"rw,exec,nosuid,nodev,mode=1777,size={scratch_bytes(spec)}",
+                layout.SCRATCH: f"{_WRITABLE},exec,size={room.scratch_bytes(spec)}",
+                "/dev/shm": f"{_WRITABLE},noexec,size={room.shared_memory_bytes(spec)}",
             },
-            "ShmSize": shared_memory_bytes(spec),
             "Mounts": [
                 {
                     "Type": "bind",
@@ -132,7 +136,7 @@ def container(
             # If the host itself runs out of memory, a sandbox goes before the runtime does.
             "OomScoreAdj": 500,
             "Ulimits": [
-                {"Name": "nofile", "Soft": OPEN_FILES, "Hard": OPEN_FILES},
+                {"Name": "nofile", "Soft": room.OPEN_FILES, "Hard": room.OPEN_FILES},
                 # Of all values, only 1 also stops a dump from being piped to the host's handler.
                 {"Name": "core", "Soft": 1, "Hard": 1},
             ],

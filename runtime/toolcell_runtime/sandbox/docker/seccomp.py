@@ -1,7 +1,8 @@
 """The system calls that a sandbox may make. Any other fails with ENOSYS.
 
 Absent on purpose: ptrace and the other ways into a process, keyrings, io_uring, bpf, perf events,
-userfaultfd, mounts, namespaces, modules, clocks, and every socket family but local ones.
+userfaultfd, mounts, namespaces, modules, clocks, System V IPC, and all sockets but local TCP,
+UDP and Unix ones.
 """
 
 import json
@@ -10,7 +11,9 @@ from typing import Any
 
 _ENOSYS = 38
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
-_SOCK_STREAM, _SOCK_TYPE_MASK = 1, 0xF
+_SOCK_STREAM, _SOCK_DGRAM, _SOCK_TYPE_MASK = 1, 2, 0xF
+# TCP and UDP, by default or by number. Asking for any other can make the host load a module.
+_TRANSPORTS = ((_SOCK_STREAM, 0), (_SOCK_STREAM, 6), (_SOCK_DGRAM, 0), (_SOCK_DGRAM, 17))
 _NEW_NAMESPACES = 0x7E020000
 
 _COMMON = """
@@ -27,11 +30,12 @@ msync munlock munmap nanosleep newfstatat openat openat2 pidfd_open pidfd_send_s
 prctl pread64 preadv preadv2 prlimit64 pselect6 pwrite64 pwritev pwritev2 read readahead readlinkat
 readv recvfrom recvmmsg recvmsg removexattr renameat renameat2 restart_syscall rseq rt_sigaction
 rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend rt_sigtimedwait
-sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr sched_getparam
-sched_getscheduler sched_setaffinity sched_setscheduler sched_yield sendfile sendmmsg sendmsg sendto
-set_robust_list set_tid_address setgid setgroups setitimer setpgid setpriority setregid setresgid
-setresuid setreuid setrlimit setsid setsockopt setuid setxattr shutdown sigaltstack signalfd4 splice
-statfs statx symlinkat sysinfo tgkill timer_create timer_delete timer_getoverrun timer_gettime
+rt_tgsigqueueinfo sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr
+sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setparam
+sched_setscheduler sched_yield sendfile sendmmsg sendmsg sendto set_robust_list set_tid_address
+setgid setgroups setitimer setpgid setpriority setregid setresgid setresuid setreuid setrlimit
+setsid setsockopt setuid setxattr shutdown sigaltstack signalfd4 splice statfs statx symlinkat
+sync_file_range sysinfo tee tgkill timer_create timer_delete timer_getoverrun timer_gettime
 timer_settime timerfd_create timerfd_gettime timerfd_settime times tkill truncate umask uname
 unlinkat utimensat wait4 waitid write writev
 """
@@ -54,13 +58,19 @@ def profile(architecture: str, *, unix_sockets: bool, gvisor: bool) -> str:
     # clone3's flags are out of a filter's sight. ENOSYS makes libc fall back to clone, but gVisor
     # answers each refusal with EPERM, and has a kernel of its own to make namespaces in.
     allowed = (_COMMON + extra).split() + (["clone3", *_GVISOR_NAMES] if gvisor else [])
-    families = [_AF_INET, _AF_INET6] + [_AF_UNIX] * unix_sockets
     # A datagram pair can still send to any path, while a stream pair stays a pair.
     pairs = [] if unix_sockets else [_masked(1, _SOCK_TYPE_MASK, _SOCK_STREAM)]
     rules = [
         _allow(allowed),
         _allow(["clone"], _masked(0, _NEW_NAMESPACES, 0)),
-        *(_allow(["socket"], _equal(0, family)) for family in families),
+        *(
+            _allow(
+                ["socket"], _equal(0, family), _masked(1, _SOCK_TYPE_MASK, kind), _equal(2, number)
+            )
+            for family in (_AF_INET, _AF_INET6)
+            for kind, number in _TRANSPORTS
+        ),
+        *([_allow(["socket"], _equal(0, _AF_UNIX))] if unix_sockets else []),
         # Routing only: libc asks it which addresses the host has.
         _allow(["socket"], _equal(0, _AF_NETLINK), _equal(2, 0)),
         _allow(["socketpair"], _equal(0, _AF_UNIX), *pairs),
