@@ -132,6 +132,7 @@ async def test_no_process_of_a_call_outlives_it(rig):
         assert len(set(during.stdout.split()) - {b"Z"}) > 0
         await asyncio.sleep(0.2)
         after = await run(workspace, OTHERS)
+        assert after.outcome == "OK"
         assert set(after.stdout.split()) <= {b"Z"}
 
 

@@ -51,7 +51,7 @@ import time
 start = last = time.monotonic()
 held = 0
 while (now := time.monotonic()) < start + 1:
-    held += now - last if now - last > 0.02 else 0
+    held += now - last if now - last > 0.001 else 0
     last = now
 print("throttled" if held > 0.3 else "not throttled")
 """

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from toolcell_runtime.sandbox.spec import Spec
 
 _FIRST_REST_SECONDS = 0.25
 _LONGEST_REST_SECONDS = 60
+# A warm container moves to another tool only for a clear gain, or two tools would trade it forever.
+_CLEAR_GAIN = 2
 
 
 class ToolStatus(NamedTuple):
@@ -59,8 +62,32 @@ class Lane:
             self.rests_until = now + min(rest, _LONGEST_REST_SECONDS)
             self.setbacks += 1
 
+    def refuse(self, error: Exception) -> None:
+        while self.waiters:
+            self.waiters.popleft().set_exception(error)
+
     def status(self) -> ToolStatus:
         problem = str(self.failure or "")
         return ToolStatus(
             len(self.ready), self.starting, self.busy, self.hits, self.misses, problem
         )
+
+
+def next_move(lanes: Sequence[Lane], cap: int, now: float) -> tuple[Lane | None, Lane | None]:
+    """The lane that should start a warm sandbox, and the one that should give one up."""
+    gain, best = 0.0, None
+    for lane in lanes:
+        if lane.rests_until <= now and not (lane.failure and lane.starting):
+            worth = lane.demand.worth(lane.supply + 1, now)
+            if worth > gain:
+                gain, best = worth, lane
+    room = cap - sum(lane.supply for lane in lanes)
+    if room > 0:
+        return best, None
+    losses = {lane: lane.demand.worth(lane.supply, now) for lane in lanes if lane.ready}
+    poorest = min(losses, key=losses.__getitem__, default=None)
+    if room < 0:  # A call gave up on a sandbox that was started for it.
+        return None, poorest
+    if poorest and gain > _CLEAR_GAIN * losses[poorest]:
+        return best, poorest
+    return None, None

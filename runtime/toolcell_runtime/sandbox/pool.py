@@ -20,7 +20,7 @@ from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.demand import Demand
 from toolcell_runtime.sandbox.engine import Engine, EngineError
 from toolcell_runtime.sandbox.health import Health
-from toolcell_runtime.sandbox.lane import Lane, PoolStatus
+from toolcell_runtime.sandbox.lane import Lane, PoolStatus, next_move
 from toolcell_runtime.sandbox.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 
@@ -30,8 +30,6 @@ _LULL_SECONDS = 0.025
 _LONGEST_DELAY_SECONDS = 0.25
 _PATIENCE_SECONDS = 1.0
 _PINGS_MISSED = 3
-# A warm container moves to another tool only for a clear gain, or two tools would trade it forever.
-_CLEAR_GAIN = 2
 
 
 class Pool:
@@ -121,7 +119,7 @@ class Pool:
         self._closed = True
         self.health.close()
         for lane in self._lanes.values():
-            self._refuse_waiters(lane, unavailable("SHUTTING_DOWN", "The runtime is stopping."))
+            lane.refuse(unavailable("SHUTTING_DOWN", "The runtime is stopping."))
         for pending in (self._timer, self._alarm, *self._tasks):
             if pending:
                 pending.cancel()
@@ -232,22 +230,10 @@ class Pool:
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = self._loop.call_later(min(resting) - now + 0.01, self._tend)
-        gain, best = 0.0, None
-        for lane in lanes:
-            if lane.rests_until <= now and not (lane.failure and lane.starting):
-                worth = lane.demand.worth(lane.supply + 1, now)
-                if worth > gain:
-                    gain, best = worth, lane
-        room = self._config.warm - sum(lane.supply for lane in lanes)
-        if room > 0 or not (best or room):
-            return best
-        losses = {lane: lane.demand.worth(lane.supply, now) for lane in lanes if lane.ready}
-        poorest = min(losses, key=losses.__getitem__, default=None)
-        # The cap is passed when a call gives up on a sandbox that was started for it.
-        if not poorest or (not room and gain <= _CLEAR_GAIN * losses[poorest]):
-            return None
-        self._discard(poorest.ready.pop())
-        return None if room else best
+        grow, shrink = next_move(lanes, self._config.warm, now)
+        if shrink:
+            self._discard(shrink.ready.pop())
+        return grow
 
     def _served_lanes(self) -> list[Lane]:
         """Clears away the others as they fall idle."""
@@ -295,11 +281,7 @@ class Pool:
                 _log.error("%s cannot start: %s", lane.spec.tool, error, exc_info=not expected)
             lane.failure = error
             lane.back_off(time.monotonic())
-        self._refuse_waiters(lane, _refusal(error))
-
-    def _refuse_waiters(self, lane: Lane, error: Exception) -> None:
-        while lane.waiters:
-            lane.waiters.popleft().set_exception(error)
+        lane.refuse(_refusal(error))
 
     async def _remove(self, sandbox: Sandbox) -> None:
         try:

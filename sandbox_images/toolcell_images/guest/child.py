@@ -31,14 +31,17 @@ class Child:
         for fd in (self.requests, self.replies, self.stdout, self.stderr):
             os.set_blocking(fd, False)
         self.exit_code: int | None = None
-        self.paused = False
+        self.paused = self._resting = self._killed_strays = False
         self._residents: set[int] = set()
 
     def reap(self) -> None:
         """Collect every orphan, and note what became of the worker."""
+        # If one is collected while the worker is stopped, gVisor can take their group for orphaned,
+        # and hang up on it. So they wait for the next call.
+        whom = self.pid if self._resting else -1
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                pid, status = os.waitpid(whom, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             except ChildProcessError:
                 return
             if not pid:
@@ -62,16 +65,21 @@ class Child:
     def pause(self) -> None:
         """Stop the worker and what its imports started, and kill all that the call started."""
         _signal_process(-1, _signal.SIGSTOP)
+        self._resting = True
         self._residents = self._residents or process_ids()
         seen = set(self._residents)
         while strays := process_ids() - seen:
             for pid in strays:
                 _signal_process(pid, _signal.SIGKILL)
             seen |= strays
+            self._killed_strays = True
 
     def resume(self) -> None:
-        self.paused = False
+        self.paused = self._resting = False
         _signal_process(-1, _signal.SIGCONT)
+        if self._killed_strays:
+            self._killed_strays = False
+            self.reap()
 
 
 def _signal_process(pid: int, number: int) -> None:

@@ -105,7 +105,7 @@ class Supervisor:
                 if hits := self._sample() | frames.HIT_TIME * (now > self._deadline):
                     self._end(frames.STOPPED, hits=hits)
             if now >= self._paused_by:
-                os._exit(1)
+                _give_up("The tool did not stop after its last call.")
 
     def handle(self, received: list[tuple[int, bytes]]) -> None:
         for kind, payload in received:
@@ -140,6 +140,8 @@ class Supervisor:
         self._link.watch(self._child.replies, self._on_reply)
         if not call["rehearsal"]:
             self._tunnels.begin()
+        if self._child.exit_code is not None:
+            self._end(frames.EXITED, exit_code=self._child.exit_code)
 
     def _send_request(self) -> None:
         fd = self._child.requests
@@ -199,9 +201,10 @@ class Supervisor:
             if child.exit_code is not None:
                 self._end(frames.EXITED, exit_code=child.exit_code)
         elif not self._spent:
-            # A timer that the tool set can send SIGCONT, and it may not run between calls.
-            if child.exit_code is not None or (was_paused and not child.paused):
-                os._exit(1)
+            if child.exit_code is not None:
+                _give_up(f"The tool exited with status {child.exit_code} while it had no call.")
+            if was_paused and not child.paused:  # A timer that it set can send SIGCONT.
+                _give_up("The tool woke itself while it had no call.")
             if child.paused:
                 self._paused_by = _NEVER
 
@@ -254,6 +257,11 @@ class Supervisor:
         link.send(frames.END, self._seal + report + body)
         link.flush()
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _CHILD_NEWS)
+
+
+def _give_up(why: str) -> None:
+    os.write(2, why.encode())
+    os._exit(1)
 
 
 def _read(fd: int) -> bytes | None:
