@@ -55,6 +55,7 @@ def find() -> Endpoint:
 def connect(endpoint: Endpoint | None = None, *, timeout: int = 60) -> "docker.APIClient":
     """A client of an engine that has just answered. Blocks."""
     import docker
+    from docker.constants import MINIMUM_DOCKER_API_VERSION
 
     endpoint = endpoint or find()
     if not endpoint.host.startswith(("unix://", "tcp://")):
@@ -70,7 +71,7 @@ def connect(endpoint: Endpoint | None = None, *, timeout: int = 60) -> "docker.A
         return made
 
     try:
-        with client(docker.constants.MINIMUM_DOCKER_API_VERSION, _FIRST_ANSWER_SECONDS) as probe:
+        with client(MINIMUM_DOCKER_API_VERSION, _FIRST_ANSWER_SECONDS) as probe:
             return client(probe.version(api_version=False)["ApiVersion"], timeout)
     except (OSError, docker.errors.DockerException) as error:
         remedy = "Start it, install it (https://docs.docker.com/get-docker/) or set DOCKER_HOST."
