@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import unquote, urlsplit
 
 import grpc
@@ -156,10 +156,9 @@ async def connected(address: str) -> AsyncIterator[None]:
 
 
 @contextmanager
-def continuing(carrier: Mapping[str, Any]) -> Iterator[None]:
+def continuing(carrier: Mapping[str, str]) -> Iterator[None]:
     """What is done inside joins the trace that `traceparent` names, or starts one."""
-    text = {key: value for key, value in carrier.items() if isinstance(value, str)}
-    token = context.attach(TraceContextTextMapPropagator().extract(text))
+    token = context.attach(TraceContextTextMapPropagator().extract(carrier))
     try:
         yield
     finally:

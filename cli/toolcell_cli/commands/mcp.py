@@ -1,0 +1,43 @@
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from toolcell_cli.listening import listen_options, log_warnings
+
+
+@click.command()
+@listen_options("Serve HTTP, to callers with a token. Default: stdin and stdout.")
+@click.option(
+    "--approval-seconds",
+    type=click.FloatRange(0),
+    default=600,
+    show_default=True,
+    help="How long a call may wait for approval before it is withdrawn.",
+)
+def command(
+    listen: str | None, certificate: Path | None, key: Path | None, approval_seconds: float
+) -> None:
+    """Serve the tools to MCP clients.
+
+    Over stdio, calls have your own rights. Over HTTP, each has only the rights that both its
+    caller and this process have.
+    """
+    import uvloop
+
+    from toolcell.telemetry import reporting
+    from toolcell_cli.connection import runtime_address
+    from toolcell_orchestrator.mcp import http, stdio
+    from toolcell_orchestrator.serving import Port
+
+    log_warnings()
+    port = Port.checked(listen, certificate, key)
+    with (
+        runtime_address() as runtime,
+        reporting(runtime, "toolcell-mcp"),
+        suppress(KeyboardInterrupt),
+    ):
+        if port:
+            uvloop.run(http.serve(runtime, port, approval_seconds, click.echo))
+        else:
+            uvloop.run(stdio.serve(runtime, approval_seconds))

@@ -1,0 +1,1 @@
+"""The runtime's tools over the Model Context Protocol. See docs/mcp.md."""

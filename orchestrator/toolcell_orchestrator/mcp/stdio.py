@@ -1,0 +1,14 @@
+"""For a host that starts this process. Its calls have this process's own rights."""
+
+from contextlib import nullcontext
+
+from mcp.server.stdio import stdio_server
+
+from toolcell import AsyncClient
+from toolcell_orchestrator.mcp.tools import make_server
+
+
+async def serve(runtime: str, approval_seconds: float) -> None:
+    async with AsyncClient(runtime) as client, stdio_server() as (incoming, outgoing):
+        server = make_server(lambda _: nullcontext(client), approval_seconds)
+        await server.run(incoming, outgoing, server.create_initialization_options())

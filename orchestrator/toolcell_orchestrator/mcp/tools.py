@@ -1,0 +1,168 @@
+"""tools/list and tools/call, whatever the transport."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import anyio
+import grpc
+import mcp_types as types
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.shared.exceptions import MCPError
+
+from toolcell import AsyncClient, Call, Dialect, Outcome, RpcError, Tool
+from toolcell.telemetry import on_behalf_of
+from toolcell.v1.runtime_pb2 import ListToolsRequest
+from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+from toolcell_orchestrator.mcp import shapes
+from toolcell_orchestrator.messages import to_json
+from toolcell_orchestrator.serving import Served, continuing
+
+REQUEST_ID = "toolcell/request_id"
+# Many hosts read only the first page, so it is as long as the runtime allows.
+PAGE_SIZE = 1000
+FRESH_SECONDS = 30
+_PROGRESS_SECONDS = 5
+_CLEAN_UP_SECONDS = 5
+_OPEN = (Outcome.PENDING_APPROVAL, Outcome.RUNNING)
+
+T = TypeVar("T")
+Request = ServerRequestContext[Any, Any]
+Connect = Callable[[Request], AbstractAsyncContextManager[AsyncClient]]
+"""Gives a client with the rights of whoever made the request."""
+
+
+def make_server(connect: Connect, approval_seconds: float) -> Server[Any]:
+    tools = _Tools(connect, approval_seconds)
+    server: Server[Any] = Server(
+        "toolcell",
+        version=version("toolcell"),
+        on_list_tools=lambda request, params: _apart(tools.list(request, params)),
+        on_call_tool=lambda request, params: _apart(tools.call(request, params)),
+        # No schema has header parameters. Unless told, the SDK lists every tool for each call.
+        get_tool_input_schema=lambda _: None,
+    )
+    # The SDK's own middleware makes the execute_tool span, so none is made here.
+    [in_span] = server.middleware
+
+    async def traced(ctx: Request, call_next: CallNext) -> HandlerResult:
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        headers = ctx.request.headers if ctx.request else {}
+        token = Served.named_in(headers, own_user=not ctx.request).token
+        with on_behalf_of(token), continuing(headers):
+            return await in_span(ctx, call_next)
+
+    server.middleware = [traced]
+    return server
+
+
+async def _apart(work: Coroutine[Any, Any, T]) -> T:
+    """In a task of its own. gRPC answers a cancellation with a new CancelledError, which anyio does
+    not know for its own, and so would end the whole session instead of the one request."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if task.cancel():
+            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+                await asyncio.wait([task])
+
+
+class _Tools:
+    def __init__(self, connect: Connect, approval_seconds: float) -> None:
+        self._connect = connect
+        self._approval_seconds = approval_seconds
+        # All callers' tools. It grants nothing: it only shapes what the runtime has answered.
+        self._seen: dict[str, tuple[float, Tool]] = {}
+
+    async def list(
+        self, request: Request, params: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        cursor = (params and params.cursor) or ""
+        asked = ListToolsRequest(
+            dialect=Dialect.MCP.to_proto(), page_size=PAGE_SIZE, page_token=cursor
+        )
+        try:
+            async with self._connect(request) as client:
+                page = await client.service(ToolRuntimeStub).ListTools(asked)
+        except RpcError as error:
+            theirs = error.code is grpc.StatusCode.INVALID_ARGUMENT
+            code = types.INVALID_PARAMS if theirs else types.INTERNAL_ERROR
+            raise MCPError(code, str(error)) from None
+        return types.ListToolsResult(
+            tools=[shapes.described(self._note(Tool.from_proto(tool))) for tool in page.tools],
+            next_cursor=page.next_page_token or None,
+            ttl_ms=FRESH_SECONDS * 1000,
+            cache_scope="private",
+        )
+
+    async def call(
+        self, request: Request, params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        meta: dict[str, Any] = dict(request.meta or {})
+        request_id = meta.get(REQUEST_ID)
+        if not isinstance(request_id, str | None):
+            raise MCPError(types.INVALID_PARAMS, f"{REQUEST_ID} must be a string.")
+        try:
+            async with self._connect(request) as client:
+                # First, so that a failure here cannot lose the answer of a call that ran.
+                tool = await self._tool(client, params.name)
+                call = await client.call(
+                    params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
+                )
+                if call.outcome is Outcome.PENDING_APPROVAL:
+                    call = await self._decided(request, client, call, keep=bool(request_id))
+        except RpcError as error:
+            return shapes.failure(to_json({"error": error.code.name, "message": str(error)}))
+        if call.outcome is Outcome.UNKNOWN_TOOL:
+            raise MCPError(types.INVALID_PARAMS, call.error or "There is no such tool.")
+        return shapes.result(call, tool)
+
+    async def _decided(
+        self, request: Request, client: AsyncClient, call: Call, *, keep: bool
+    ) -> Call:
+        """Waits for a person. Unless the client can come back for the answer, a call that it no
+        longer waits for is withdrawn: the model would ask again, and both could be approved."""
+        deadline = time.monotonic() + self._approval_seconds
+        try:
+            for step in itertools.count():
+                waiting, left = (
+                    call.outcome is Outcome.PENDING_APPROVAL,
+                    deadline - time.monotonic(),
+                )
+                if call.outcome not in _OPEN or (waiting and left <= 0):
+                    break
+                state = "waits for approval" if waiting else "was approved, and is running"
+                await request.session.report_progress(step, None, f"Call {call.call_id} {state}.")
+                seconds = min(left, _PROGRESS_SECONDS) if waiting else _PROGRESS_SECONDS
+                call = await client.wait_call(call.call_id, timeout=seconds)
+        except BaseException:
+            if not keep:
+                with suppress(RpcError):
+                    await client.cancel_call(call.call_id)
+            raise
+        if call.outcome not in _OPEN or keep:
+            return call
+        call = await client.cancel_call(call.call_id)
+        if call.outcome is not Outcome.CANCELLED:
+            return call
+        reason = f"No approval came within {self._approval_seconds:g} s, so the call was withdrawn."
+        return dataclasses.replace(call, error=reason)
+
+    async def _tool(self, client: AsyncClient, name: str) -> Tool | None:
+        expiry, tool = self._seen.get(name, (0.0, None))
+        if expiry > time.monotonic():
+            return tool
+        listed = {each.name: self._note(each) for each in await client.list_tools(Dialect.MCP)}
+        return listed.get(name)
+
+    def _note(self, tool: Tool) -> Tool:
+        self._seen[tool.name] = time.monotonic() + FRESH_SECONDS, tool
+        return tool
