@@ -66,6 +66,8 @@ def test_an_unusable_secret_is_explained_without_its_value(tmp_path, content, ca
         ({"headers": {"Authorization": "Bearer pasted-value"}}, "secrets"),
         ({"headers": {"X-Other": "${key}"}}, "secrets"),
         ({"query": {"apikey": "pasted-value"}}, "secrets"),
+        ({"basic_auth": {"user": "ana", "password": "short"}}, "secrets"),
+        ({"basic_auth": {"user": "{key}", "password": "pasted-value"}}, "secrets"),
         ({"methods": ["TRACE"]}, "GET"),
         ({"paths": ["orders"]}, "starts with"),
         ({"paths": ["/orders*"]}, "whole segment"),

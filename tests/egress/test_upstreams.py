@@ -108,6 +108,33 @@ async def test_there_is_no_tunnel_to_an_upstream_even_under_a_wildcard(server):
         assert parse(await talk(api.broker, api.plan.ports[0], connect)).status == status
 
 
+async def test_an_upstreams_connection_serves_no_request_that_passed_by_its_rules(server):
+    api = Api(server.url, paths=["/a"])
+    proxy, port = api.plan.ports
+    granted = request(f"http://127.0.0.1:{port}/v1/a")
+    raw = await talk(api.broker, proxy, granted, granted, request(f"{server.url}/admin"))
+    assert [seen.target for seen in server.requests] == ["/v1/a", "/v1/a"]
+    assert len({seen.peer_port for seen in server.requests}) == 1
+    assert b"HTTP/1.1 403" in raw
+    assert "TOOLCELL_UPSTREAM_API" in api.broker.refusals()
+
+
+async def test_two_upstreams_on_one_server_share_no_connection(server):
+    """Each may have its own CA and client certificate."""
+    upstreams = {name: {"url": f"{server.url}/{name}"} for name in ("one", "two")}
+    plan = plan_for({"upstreams": upstreams}, upstreams=list(upstreams))
+    broker, urls = plan.open(), dict(plan.environment)
+    requests = [request(urls[f"TOOLCELL_UPSTREAM_{name}"]) for name in ("ONE", "TWO")]
+    await talk(broker, plan.ports[0], *requests)
+    assert [seen.target for seen in server.requests] == ["/one", "/two"]
+    assert [each.upstream for each in broker.connections] == ["one", "two"]
+
+
+async def test_a_key_can_be_the_user_beside_a_filler_password(server):
+    await Api(server.url, basic_auth={"user": "{key}", "password": "X"}).send("/v1/a")
+    assert base64.b64decode(server.requests[0].headers["Authorization"][6:]) == KEY + b":X"
+
+
 async def test_a_body_cannot_swallow_the_next_request(server):
     api = Api(server.url, methods=["GET", "POST"])
     assert (await api.send("/v1/a", "Content-Length: 1", body="x")).status == 403

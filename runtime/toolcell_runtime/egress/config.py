@@ -18,6 +18,7 @@ from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint, parse_gr
 from toolcell_runtime.egress.paths import check_path, check_pattern
 from toolcell_runtime.sections import ConfigPath, Section
 
+MIN_SECRET_CHARACTERS = 8
 PLACEHOLDER = re.compile(r"\{([A-Za-z0-9_-]+)\}")
 _CREDENTIAL = re.compile(r"(authorization|cookie|api.?key|token|secret|password|^key)$", re.I)
 
@@ -92,8 +93,10 @@ class UpstreamConfig(Section):
     def _holds_no_credential(self) -> Self:
         """One written here could not be masked if the upstream echoed it."""
         values = {**self.headers, **self.query}
-        if self.basic_auth:
-            values["basic_auth.password"] = self.basic_auth.password or self.basic_auth.user
+        if login := self.basic_auth:
+            # Some APIs take the key as the user, with a filler that is too short for [secrets].
+            filler = len(login.password) < MIN_SECRET_CHARACTERS and PLACEHOLDER.search(login.user)
+            values["basic_auth.password"] = login.user if filler else login.password
         for name, value in values.items():
             if "${" in value or (_CREDENTIAL.search(name) and not PLACEHOLDER.search(value)):
                 raise ValueError(

@@ -8,6 +8,7 @@ closes the connection, which the tool's client reports as an incomplete response
 import asyncio
 import contextlib
 import re
+from typing import NamedTuple
 
 import h11
 
@@ -27,6 +28,19 @@ class _ToolFault(Exception):
     """The tool broke HTTP or hung up, which is not the server's failure."""
 
 
+class _Server(NamedTuple):
+    """An open connection, and what it was checked and authenticated for."""
+
+    endpoint: Endpoint
+    upstream: Upstream | None
+    link: Link
+    peer: Peer
+
+    def serves(self, endpoint: Endpoint, upstream: Upstream | None) -> bool:
+        # By endpoint alone, a request under other rules would ride on an upstream's TLS session.
+        return self.endpoint == endpoint and self.upstream is upstream and self.link.alive
+
+
 class Session:
     def __init__(
         self, routes: Routes, account: Account, tunnel: Stream, upstream: Upstream | None
@@ -36,7 +50,7 @@ class Session:
         self._upstream = upstream
         self._tool = Peer(h11.SERVER, tunnel)
         self._method = b""
-        self._kept: tuple[Endpoint, Link, Peer] | None = None
+        self._kept: _Server | None = None
 
     async def run(self) -> None:
         try:
@@ -96,7 +110,7 @@ class Session:
     async def _tunnel(self, endpoint: Endpoint) -> None:
         if not isinstance(await self._from_tool(), h11.EndOfMessage):
             raise self._account.refuse("A CONNECT request may not have a body.", endpoint)
-        link, _ = await self._dial(endpoint, None)
+        link = (await self._dial(endpoint, None)).link
         self._tool.send(h11.Response(status_code=200, reason=b"Connected", headers=[]))
         await self._flush_to_tool()
         await relay(self._tool.stream, link, self._tool.http.trailing_data[0])
@@ -104,10 +118,10 @@ class Session:
     async def _exchange(
         self, request: h11.Request, endpoint: Endpoint, upstream: Upstream | None
     ) -> None:
-        if self._kept and self._kept[0] == endpoint and self._kept[1].alive:
-            server = self._kept[2]
+        if self._kept and self._kept.serves(endpoint, upstream):
+            server = self._kept.peer
         else:
-            _, server = await self._dial(endpoint, upstream)
+            server = (await self._dial(endpoint, upstream)).peer
         # A server may answer and close before it has the whole request.
         with contextlib.suppress(OSError):
             await self._pass_request(request, server)
@@ -119,11 +133,11 @@ class Session:
         if not server.start_next() or server.http.trailing_data[0]:
             self._hang_up()
 
-    async def _dial(self, endpoint: Endpoint, upstream: Upstream | None) -> tuple[Link, Peer]:
+    async def _dial(self, endpoint: Endpoint, upstream: Upstream | None) -> _Server:
         self._hang_up()
         link = await self._routes.dial(self._account, endpoint, upstream)
-        self._kept = endpoint, link, Peer(h11.CLIENT, link)
-        return self._kept[1:]
+        self._kept = _Server(endpoint, upstream, link, Peer(h11.CLIENT, link))
+        return self._kept
 
     async def _pass_request(self, request: h11.Request, server: Peer) -> None:
         server.send(request)
@@ -192,5 +206,5 @@ class Session:
 
     def _hang_up(self, reason: str = "") -> None:
         if self._kept is not None:
-            self._kept[1].close(reason)
+            self._kept.link.close(reason)
             self._kept = None

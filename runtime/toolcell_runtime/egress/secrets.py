@@ -2,10 +2,9 @@
 
 import os
 
-from toolcell_runtime.egress.config import SecretSource
+from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS, SecretSource
 from toolcell_runtime.errors import SetupError
 
-MIN_SECRET_CHARACTERS = 8
 MAX_SECRET_BYTES = 8 * 1024
 
 
