@@ -9,7 +9,7 @@ from tests.harness import serving
 from tests.toolkit.mail import mail_server
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 
-MESSAGE = {"to": ["ana@SHOP.test"], "subject": "Grüße", "body": "One\n.\nTwo 😀\n"}
+MESSAGE = {"to": ["ana@SHOP.test"], "subject": "Grüße", "body": "One\n.\nFrom us 😀\n"}
 
 
 def send(toolkit, **changes):
@@ -28,7 +28,7 @@ def test_an_approved_message_is_sent_over_tls_with_the_password(toolkit):
     assert envelope.mail_from == "agent@shop.test"
     assert envelope.rcpt_tos == ["ana@SHOP.test", "bo@partner.test"]
     assert message["Subject"] == "Grüße"
-    assert message.get_content().splitlines() == ["One", ".", "Two 😀"]
+    assert message.get_content().splitlines() == ["One", ".", "From us 😀"]
     assert call.result == {"message_id": message["Message-ID"], "rejected": ["nobody@shop.test"]}
 
 

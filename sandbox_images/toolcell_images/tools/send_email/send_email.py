@@ -58,7 +58,8 @@ def send_email(
             _BrokeredSMTP(HOST, URL.port or _PORTS[URL.scheme], domain, timeout=60)
         ) as server:
             _secure(server)
-            rejected = server.send_message(message, sender, recipients)
+            # Not send_message(), which puts ">" before each line that starts with "From ".
+            rejected = server.sendmail(sender, recipients, message.as_bytes())
             # The message is sent. Reporting a failure now would get it sent again.
             with contextlib.suppress(OSError):
                 server.quit()
