@@ -39,6 +39,15 @@ def answer(text):
         ("log10(1000)", "3"),
         ("log(8, 2)", "3"),
         ("log10(10^5000)", "5000"),
+        ("floor(log10(10^15 - 10^3))", "14"),
+        ("ln(1 + 1/10^10) * 10^10", "0.99999999995"),
+        ("ln(1 + 1/10^20)", "1e-20"),
+        ("floor(1000^(1/3)) + floor(cbrt(3375))", "25"),
+        ("cbrt(-27/8)", "-1.5"),
+        ("(27/8)^(-2/3) * 9", "4"),
+        ("2^(1/3)", "1.25992104989487"),
+        ("7 % -3", "-2"),
+        ("7%3 + 1", "2"),
         ("round(2.5) + round(2.675, 2)", "5.68"),
         ("round(-2.5)", "-3"),
         ("5! + comb(5, 2) + gcd(12, 18, 27) + max(1, 2)", "135"),
@@ -81,6 +90,12 @@ def test_long_integers_keep_every_digit_in_and_out():
         ("sin(10^30 + 1)", "range"),
         ("sqrt(1, 2)", "argument"),
         ("1,000 + 1", "thousands"),
+        ("200 * 15% + 10", "percentage"),
+        ("200 * 15 % - 10", "percentage"),
+        ("100-20%-5", "percentage"),
+        ("80 * 15%", "percentage"),
+        ("log(0)", "no real value"),
+        ("ln(1 + 1e-400)", "range"),
         ("2(3)", "multiply"),
         ("2²", "character 2"),
         ("5!!", "character 3"),
@@ -98,6 +113,13 @@ def test_a_refusal_names_its_cause(text, cause):
 @given(st.integers(), st.integers(), st.integers(1, 10**40), st.integers(0, 30))
 def test_integer_arithmetic_agrees_with_python(a, b, c, n):
     assert answer(f"({a})^{n} - {b} * {a} // {c} + {b} % {c}") == str(a**n - b * a // c + b % c)
+
+
+@pytest.mark.parametrize("base", ["2", "3", "5", "10", "1.05", "0.5"])
+def test_the_logarithm_of_a_whole_power_is_whole(base):
+    for n in range(-40, 400):
+        logarithm = f"log10(10^{n})" if base == "10" else f"log({base}^{n}, {base})"
+        assert answer(f"floor({logarithm})") == answer(f"ceil({logarithm})") == str(n)
 
 
 def _combine(parts):

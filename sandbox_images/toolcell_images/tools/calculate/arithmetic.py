@@ -87,16 +87,44 @@ def _integer(number: Number) -> int:
 
 
 def _log2(number: Number) -> float:
+    if abs(number - 1) < 0.5:  # rounding the number would lose the digits that matter
+        return math.log1p(_inexact(number - 1)) / math.log(2)
     if isinstance(number, float) or 1e-300 < number < 1e300:
         return math.log2(number)
     return math.log2(number.numerator) - math.log2(number.denominator)
 
 
-def _log(number: Number, base: Number = math.e) -> float:
-    return _log2(number) / _log2(base)
+def _log(number: Number, base: Number = math.e) -> Number:
+    value = _log2(number) / _log2(base)
+    whole = round(value)
+    return Fraction(whole) if _is_power(number, base, whole) else value
+
+
+def _is_power(number: Number, base: Number, exponent: int) -> bool:
+    """A whole logarithm or root must be exact, or floor() and ceil() of it are off by one."""
+    if isinstance(number, float) or isinstance(base, float):
+        return False
+    return (bits(base) - 1) * abs(exponent) <= bits(number) and base**exponent == number
+
+
+def _exact_root(number: Fraction, degree: int) -> Fraction | None:
+    if number <= 0 or not degree < bits(number) < 1000:
+        return None
+    root = Fraction(*(round(part ** (1 / degree)) for part in number.as_integer_ratio()))
+    return root if _is_power(number, root, degree) else None
+
+
+def _cbrt(number: Number) -> Number:
+    if isinstance(number, Fraction) and (root := _exact_root(abs(number), 3)):
+        return root if number > 0 else -root
+    return math.cbrt(_inexact(number))
 
 
 def _power(base: Number, exponent: Number) -> Number:
+    if isinstance(base, Fraction) and isinstance(exponent, Fraction):
+        root = _exact_root(base, exponent.denominator) if exponent.denominator > 1 else None
+        if root is not None:
+            base, exponent = root, Fraction(exponent.numerator)
     if isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1:
         if base in (0, 1, -1):
             return base**exponent
@@ -183,13 +211,14 @@ FOLDS: dict[str, Callable[[Number, Number], Number]] = {
 FUNCTIONS: dict[str, Callable[..., Number]] = {
     "abs": abs,
     "sqrt": _sqrt,
+    "cbrt": _cbrt,
     "isqrt": lambda number: Fraction(math.isqrt(_integer(number))),
     "pow": _power,
     "exp": _exp,
     "log": _log,
     "ln": lambda number: _log(number),
-    "log2": _log2,
-    "log10": lambda number: _log(number, 10.0),
+    "log2": lambda number: _log(number, Fraction(2)),
+    "log10": lambda number: _log(number, Fraction(10)),
     "round": _round,
     "factorial": lambda number: _perm(number),
     "perm": _perm,
@@ -200,7 +229,7 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
         name: _real(getattr(math, name))
         for name in (
             *("asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-            *("cbrt", "degrees", "radians"),
+            *("degrees", "radians"),
         )
     },
 }

@@ -30,6 +30,8 @@ MAX_WORK = 16 * MAX_BITS**2
 _NUMBER = re.compile(r"(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _TOKEN = re.compile(rf"{_NUMBER.pattern}|(?:math\.)?[A-Za-z][A-Za-z0-9]*|\*\*|//|\S")
 _SYNONYMS = {"**": "^", "×": "*", "·": "*", "÷": "/", "−": "-", "π": "pi", "（": "(", "）": ")"}
+# "200 * 15% + 10" would otherwise be 3000 modulo +10. "7 % -3" is still a remainder.
+_PERCENTAGE = re.compile(r"\S%\s*[-+−]|%\s*(?:[-+−]\s|[*/×÷)]|$)")
 _HINTS = {
     ",": " Write numbers without thousands separators, and decimals with a point.",
     "(": " Write * to multiply.",
@@ -37,6 +39,8 @@ _HINTS = {
 
 
 def evaluate(text: str) -> Number:
+    if _PERCENTAGE.search(text):
+        raise Unanswerable("% is the remainder, as in 7 % -3. Write a percentage as 15/100.")
     parser = _Parser(text)
     value = parser.sum()
     parser.expect("", "an operator")
