@@ -4,7 +4,9 @@ import asyncio
 import base64
 import json
 import secrets
+import signal
 import ssl
+import subprocess
 from contextlib import nullcontext
 
 import httpx2
@@ -12,7 +14,7 @@ import mcp
 import pytest
 from mcp.shared.exceptions import MCPError
 
-from tests.harness import eventually
+from tests.harness import TOOLCELL, eventually
 from tests.ways.looking import approve, open_calls, spans
 from tests.ways.processes import mcp_over_http, mcp_over_stdio, started
 from toolcell_orchestrator.mcp import tools
@@ -186,3 +188,13 @@ async def test_https_carries_large_arguments_and_results(site, tokens, tls):
             code = f"print({'é' * 900_000!r})"
             done = await client.call_tool("run_python", {"code": code})
     assert told(done)["stdout"] == "é" * 900_000 + "\n"
+
+
+def test_ctrl_c_ends_a_stdio_server_that_waits_for_input(site):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([TOOLCELL, "mcp"], env=site.env, **pipes) as server:
+        server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        server.stdin.flush()
+        assert json.loads(server.stdout.readline())["id"] == 1
+        server.send_signal(signal.SIGINT)
+        assert server.wait(30) == -signal.SIGINT

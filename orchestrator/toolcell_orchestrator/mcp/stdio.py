@@ -1,5 +1,6 @@
 """For a host that starts this process. Its calls have this process's own rights."""
 
+import signal
 from contextlib import nullcontext
 
 from mcp.server.stdio import stdio_server
@@ -9,6 +10,8 @@ from toolcell_orchestrator.mcp.tools import make_server
 
 
 async def serve(runtime: str, approval_seconds: float) -> None:
+    # The SDK reads stdin on a thread that cannot be cancelled, so Ctrl-C would wait for a line.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     async with AsyncClient(runtime) as client, stdio_server() as (incoming, outgoing):
         server = make_server(lambda _: nullcontext(client), approval_seconds)
         await server.run(incoming, outgoing, server.create_initialization_options())
