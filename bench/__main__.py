@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from bench import versus
+from bench import versus, wide
 from bench.stage import Stage
 from toolcell_runtime.sandbox.docker import connect
 
@@ -21,7 +21,7 @@ DEFAULT = [
     versus.workspaces,
     versus.loop,
 ]
-ROWS = {row.__name__: row for row in [*DEFAULT, versus.fresh]}
+ROWS = {row.__name__: [row] for row in [*DEFAULT, versus.fresh, *wide.ROWS]} | {"wide": wide.ROWS}
 
 
 def figure(value):
@@ -54,7 +54,7 @@ def main(rows, calls, path):
     print("| Measure | Toolcell | Against | Ratio | Target | |\n|---|--:|--:|--:|--:|---|")
     results = []
     with Stage(calls) as stage:
-        for measure in [ROWS[name] for name in rows] or DEFAULT:
+        for measure in [each for name in rows for each in ROWS[name]] or DEFAULT:
             for row in measure(stage):
                 print(line(row), flush=True)
                 results.append(dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met})

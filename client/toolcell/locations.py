@@ -1,8 +1,11 @@
 """Where Toolcell keeps its state and its sockets."""
 
+import fcntl
 import hashlib
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from toolcell.errors import ConfigError
@@ -45,3 +48,15 @@ def socket_folder(state: Path) -> Path:
 
 def default_socket(state: Path) -> Path:
     return socket_folder(state) / "runtime.sock"
+
+
+@contextmanager
+def claimed(socket: Path, remedy: str) -> Iterator[Path]:
+    """gRPC would take the socket from under a process that is serving on it."""
+    with socket.with_suffix(".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"Another process already serves {socket}. Stop it, or {remedy}."
+            raise ConfigError(message) from None
+        yield socket

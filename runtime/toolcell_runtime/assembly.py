@@ -1,20 +1,19 @@
 """Puts a runtime together, serves until told to stop, and takes it apart in order."""
 
 import asyncio
-import fcntl
 import gc
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from toolcell.locations import default_socket, socket_folder
+from toolcell.locations import claimed, default_socket, socket_folder
 from toolcell_runtime import config as configs
 from toolcell_runtime.calls import Pipeline
 from toolcell_runtime.calls.admission import Admission
@@ -109,7 +108,9 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     set_up_logging(settings.json_logs, reloader.mask)
     if not shared:
         logging.getLogger("toolcell_runtime").setLevel(logging.WARNING)
-    socket = settings.private_socket or stack.enter_context(_claim(default_socket(home)))
+    socket = settings.private_socket or stack.enter_context(
+        claimed(default_socket(home), "give this one another TOOLCELL_HOME")
+    )
 
     store = await stack.enter_async_context(open_store(config.store, home))
     telemetry = await stack.enter_async_context(
@@ -193,17 +194,3 @@ def _probe_server(pipeline: Pipeline, address: str) -> grpc.aio.Server:
     except RuntimeError:
         raise SetupError(f"Cannot listen on TOOLCELL_HEALTH_ADDRESS, {address}.") from None
     return server
-
-
-@contextmanager
-def _claim(socket: Path) -> Iterator[Path]:
-    """gRPC would take the socket from under a runtime that is serving on it."""
-    with socket.with_suffix(".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"A runtime already serves {socket}. Stop it, or give this one another "
-                "TOOLCELL_HOME."
-            ) from None
-        yield socket

@@ -5,10 +5,9 @@ from typing import Any
 
 import grpc
 import msgspec
-from google.rpc import error_details_pb2, status_pb2
 
 from toolcell import ConfigError, RpcError
-from toolcell.errors import DOMAIN
+from toolcell.statuses import fail
 from toolcell.v1.agent_pb2 import RunResponse, RunResult
 from toolcell_orchestrator import events
 from toolcell_orchestrator.errors import ConversationError, ModelError
@@ -16,8 +15,6 @@ from toolcell_orchestrator.messages import well_formed
 from toolcell_orchestrator.serving import REFUSED
 
 log = logging.getLogger(__name__)
-
-_MAX_STATUS_BYTES = 900  # It is sent twice, escaped, and clients drop metadata past 8 KiB.
 
 
 def reply(event: events.Event, agent: str) -> RunResponse:
@@ -91,13 +88,4 @@ async def abort(context: Any, error: Exception) -> None:
         log.error("An RPC met a fault in the Agent service", exc_info=error)
         message = "The Agent service met a fault of its own. Its log has the cause."
         error = RpcError(grpc.StatusCode.INTERNAL, message, "SERVICE_FAULT")
-    text = str(error).encode(errors="replace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
-    status = status_pb2.Status(code=error.code.value[0], message=text)
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
-    if error.retry_after is not None:
-        retry = error_details_pb2.RetryInfo()
-        retry.retry_delay.FromNanoseconds(int(error.retry_after * 1e9))
-        status.details.add().Pack(retry)
-    await context.abort(
-        error.code, text, (("grpc-status-details-bin", status.SerializeToString()),)
-    )
+    await fail(context, error)

@@ -1,7 +1,6 @@
 """The Agent service's process: its agents, its listener, and how it stops."""
 
 import asyncio
-import fcntl
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -11,8 +10,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from toolcell import ConfigError, home
-from toolcell.locations import socket_folder
+from toolcell import home
+from toolcell.locations import claimed, socket_folder
 from toolcell.v1 import agent_pb2, agent_pb2_grpc
 from toolcell_orchestrator.agent import AsyncAgent
 from toolcell_orchestrator.service.runs import Runs
@@ -102,13 +101,6 @@ def _listen(server: grpc.aio.Server, port: Port) -> str:
 
 def _listen_privately(server: grpc.aio.Server, stack: AsyncExitStack) -> str:
     path = socket_folder(home()) / "agent.sock"
-    # gRPC would take the socket from under a service that is serving on it.
-    lock = stack.enter_context(path.with_suffix(".lock").open("w"))
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ConfigError(
-            f"An Agent service already serves {path}. Stop it, or give this one --listen."
-        ) from None
+    stack.enter_context(claimed(path, "give this one --listen"))
     server.add_insecure_port(f"unix:{path}")
     return f"unix:{path}"

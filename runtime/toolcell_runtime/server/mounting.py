@@ -11,16 +11,14 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
-from google.rpc import error_details_pb2, status_pb2
 
-from toolcell.errors import DOMAIN
+from toolcell import RpcError
+from toolcell.statuses import fail
 from toolcell.v1 import access_pb2
 from toolcell_runtime.errors import Refusal, malformed
 from toolcell_runtime.policy import Caller
 
 log = logging.getLogger(__name__)
-
-_MAX_STATUS_BYTES = 900  # It is sent twice, escaped, and clients drop metadata past 8 KiB.
 
 Context = Any  # grpc.aio.ServicerContext, whose stubs leave out much of it.
 
@@ -109,25 +107,8 @@ async def abort(context: Context, error: Exception, *details: Message) -> NoRetu
         log.error("An RPC met a fault in the runtime", exc_info=error)
         message = "The runtime met a fault of its own. Its log has the cause."
         error = Refusal(grpc.StatusCode.INTERNAL, "RUNTIME_FAULT", message)
-    text = clip(str(error), _MAX_STATUS_BYTES)
-    parts = [
-        error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=error.metadata),
-        *details,
-    ]
-    if error.retry_after is not None:
-        parts.append(retry := error_details_pb2.RetryInfo())
-        retry.retry_delay.FromNanoseconds(int(error.retry_after * 1e9))
-    status = status_pb2.Status(code=error.code.value[0], message=text)
-    for part in parts:
-        status.details.add().Pack(part)
-    trailers = (("grpc-status-details-bin", status.SerializeToString()),)
-    await context.abort(error.code, text, trailers)
-    raise AssertionError("abort always raises")
-
-
-def clip(text: str, most_bytes: int) -> str:
-    data = text.encode(errors="replace")
-    return data[:most_bytes].decode(errors="ignore") + ("..." if len(data) > most_bytes else "")
+    failure = RpcError(error.code, str(error), error.reason, error.retry_after, error.metadata)
+    await fail(context, failure, *details)
 
 
 def _rights(method: MethodDescriptor) -> tuple[int, ...]:

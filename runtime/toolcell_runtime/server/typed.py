@@ -5,12 +5,13 @@ from typing import Any
 import grpc
 from google.rpc import error_details_pb2
 
+from toolcell.statuses import clip
 from toolcell.v1 import access_pb2, call_pb2, runtime_pb2
 from toolcell_runtime.calls import Pipeline
 from toolcell_runtime.calls.flight import Flight, check_envelope
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.errors import Refusal
-from toolcell_runtime.server.mounting import Context, Door, abort, clip, current_rpc, parse_message
+from toolcell_runtime.server.mounting import Context, Door, abort, current_rpc, parse_message
 
 _CODES = {
     call_pb2.OUTCOME_TOOL_ERROR: grpc.StatusCode.UNKNOWN,
