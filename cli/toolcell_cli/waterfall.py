@@ -53,7 +53,7 @@ def lay_out(spans: Sequence[Span]) -> list[Step]:
         return []
     start, length = extent(spans)
     steps = []
-    for span, depth in _tree(sorted(spans, key=lambda span: span.start_unix_nano)):
+    for span, depth in _tree(sorted(spans, key=_order)):
         kind = _kind(span)
         steps.append(
             Step(
@@ -67,6 +67,11 @@ def lay_out(spans: Sequence[Span]) -> list[Step]:
             )
         )
     return steps
+
+
+def _order(span: Span) -> tuple[bool, int]:
+    """A call's sequel follows its first phases, though its wait counts from the call's arrival."""
+    return span.name == "continue" and not span.reporter, span.start_unix_nano
 
 
 def _tree(spans: Sequence[Span]) -> Iterable[tuple[Span, int]]:

@@ -46,6 +46,11 @@ def test_children_follow_their_parent_in_order_of_start():
     ]
 
 
+def test_what_follows_approval_comes_after_the_phases_that_led_to_it():
+    spans = [span("call", "a"), span("continue", "b", "a", 2), span("policy", "c", "a", 3)]
+    assert outline(spans) == [(0, "call"), (1, "policy"), (1, "continue")]
+
+
 def test_a_very_deep_trace_is_laid_out():
     spans = [span("s", str(n + 1), str(n)) for n in range(5000)]
     assert outline(spans)[-1] == (waterfall.MAX_DEPTH, "s")
