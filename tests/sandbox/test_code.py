@@ -15,7 +15,9 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 async def test_a_call_gives_its_output_exit_code_and_usage(rig):
-    call = await rig.python("import sys\nprint(6 * 7, __name__)\nprint('é', file=sys.stderr)")
+    call = await rig.python(
+        "import sys\nprint(__builtins__.abs(6 * 7), __name__)\nprint('é', file=sys.stderr)"
+    )
     assert (call.outcome, call.result, call.exit_code) == ("OK", {"exit_code": 0}, 0)
     assert (call.stdout, call.stderr) == (b"42 __main__\n", "é\n".encode())
     assert call.usage.wall_seconds > 0
@@ -75,9 +77,8 @@ async def test_a_program_ends_as_it_would_under_python(rig):
         """)
     )
     assert call.outcome == "OK", call.stderr.decode()
-    assert all(
-        word in call.stdout for word in (b"child\n", b"thread\nat exit\n", b"from C", b"finalised")
-    )
+    for words in (b"child\n", b"thread\nat exit\n", b"from C", b"finalised"):
+        assert words in call.stdout
     assert call.files["unclosed.csv"] == b"1,2\r\n"
     assert gzip.decompress(call.files["unclosed.gz"]) == b"whole"
 

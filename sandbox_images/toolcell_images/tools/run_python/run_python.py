@@ -31,12 +31,15 @@ class _Session:
 
     def forget(self) -> None:
         self.main = sys.modules["__main__"] = type(sys)("__main__")
+        vars(self.main)["__builtins__"] = sys.modules["builtins"]  # exec would put its dict here.
 
 
 _session = _Session()
 
 
 def run_python(code: str) -> dict[str, int]:
+    if not _session.calls:
+        _session.forget()  # What was made while warming is frozen, and would never be finalised.
     _session.calls += 1
     name = "main.py" if _session.calls == 1 else f"main_{_session.calls}.py"
     status = _execute(code, f"{_SOURCES}/{name}")
