@@ -63,6 +63,7 @@ def test_an_unusable_secret_is_explained_without_its_value(tmp_path, content, ca
         ({"url": "http://api.test"}, "in the clear"),
         ({"url": "api.test"}, "https://"),
         ({"url": "https://user:pasted-value@api.test"}, "basic_auth"),
+        ({"url": "https://api.test/bot{key}"}, "a secret goes in"),
         ({"headers": {"Authorization": "Bearer pasted-value"}}, "secrets"),
         ({"headers": {"X-Other": "${key}"}}, "secrets"),
         ({"query": {"apikey": "pasted-value"}}, "secrets"),

@@ -71,6 +71,8 @@ class UpstreamConfig(Section):
             raise ValueError('must start with "https://"')
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError("must hold no user, password or query: use basic_auth or query")
+        if PLACEHOLDER.search(url):
+            raise ValueError('cannot hold "{name}": a secret goes in headers, query or basic_auth')
         check_path(parts.path or "/")
         return parts.geturl().rstrip("/")
 
