@@ -87,7 +87,7 @@ def _integer(number: Number) -> int:
 
 
 def _log2(number: Number) -> float:
-    if abs(number - 1) < 0.5:  # rounding the number would lose the digits that matter
+    if 0.5 < number < 1.5:  # rounding the number would lose the digits that matter
         return math.log1p(_inexact(number - 1)) / math.log(2)
     if isinstance(number, float) or 1e-300 < number < 1e300:
         return math.log2(number)
