@@ -80,10 +80,10 @@ class Cluster:
         """Undoes `cutting_off` for one pod."""
         self.run("ip", "route", "replace", *(self._sockets / ip).read_text().split())
 
-    def bring_out(self, address):
+    def bring_out(self, address, host="127.0.0.1", port=None):
         """Returns a port on this machine's loopback that leads to an address in the cluster."""
-        port = free_port()
-        self._bridge(f"TCP-LISTEN:{port},bind=127.0.0.1", f"TCP:{address}", inward=True)
+        port = port or free_port()
+        self._bridge(f"TCP-LISTEN:{port},bind={host}", f"TCP:{address}", inward=True)
         return port
 
     def bring_in(self, port):

@@ -18,9 +18,10 @@ import pytest
 import trustme
 
 import toolcell
-from tests.deploy.cluster import NODE, cluster
+from tests.deploy.cluster import NODE, cluster, free_port
 from tests.deploy.conftest import DEPLOY
 from tests.deploy.counter import counter
+from tests.deploy.names import name_server
 from tests.harness import eventually
 from tests.postgres import postgres
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc, status_pb2, status_pb2_grpc
@@ -29,6 +30,7 @@ from toolcell_runtime.store.keys import make_missing
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 REPLICAS = "app.kubernetes.io/name=toolcell-runtime"
+SERVICE = "toolcell-runtime.toolcell.svc"
 SANDBOXES = "toolcell.sandbox"
 
 MORE_CONFIG = """
@@ -156,7 +158,7 @@ def deployment(published, release, tmp_path_factory):
             file.write(OVERLAY.format(node=NODE))
 
         authority = trustme.CA()
-        issued = authority.issue_cert("127.0.0.1", NODE)
+        issued = authority.issue_cert("127.0.0.1", SERVICE)
         authority.cert_pem.write_to_path(folder / "ca.crt")
         issued.cert_chain_pems[0].write_to_path(folder / "tls.crt")
         issued.private_key_pem.write_to_path(folder / "tls.key")
@@ -235,8 +237,13 @@ def test_the_orchestrators_manifests_apply(deployment):
 
 
 def test_one_client_spreads_its_requests_over_the_replicas(cut_off):
-    address = "ipv4:" + ",".join(map(cut_off.address, cut_off.replicas()))
-    with cut_off.connect(address, "ada") as client:
+    hosts, port = ["127.0.0.2", "127.0.0.3"], free_port()
+    for host, pod in zip(hosts, cut_off.replicas(), strict=True):
+        cut_off.node.bring_out(f"{pod['status']['podIP']}:7443", host, port)
+    with (
+        name_server(hosts) as dns,
+        cut_off.connect(f"dns://{dns}/{SERVICE}:{port}", "ada") as client,
+    ):
         stub, seen = client.service(status_pb2_grpc.StatusStub), set()
         request = status_pb2.GetStatusRequest()
         eventually(lambda: seen.add(stub.GetStatus(request).instance_id) or len(seen) == 2)
