@@ -6,7 +6,6 @@ test starts on the node.
 """
 
 import itertools
-import json
 import shutil
 import subprocess
 import threading
@@ -229,11 +228,27 @@ def test_the_manifests_serve_a_call_under_their_own_service_account(cut_off):
     assert not may("patch", "pods")
 
 
-def test_the_orchestrators_manifests_apply(deployment):
-    agents = deployment.folder / "agents"
-    deployment.node.kubectl("apply", "--warnings-as-errors", "--kustomize", agents)
-    eventually(lambda: deployment.node.pods("app.kubernetes.io/name=toolcell-orchestrator"))
-    deployment.node.kubectl("delete", "--wait=false", "--kustomize", agents)
+def test_the_orchestrators_manifests_apply_and_it_becomes_ready(deployment):
+    node, folder = deployment.node, deployment.folder
+    node.kubectl("apply", "--warnings-as-errors", "--kustomize", folder / "agents")
+    variables = {
+        "TOOLCELL_TOKEN": deployment.toolcell("tokens", "create", "orchestrator").strip(),
+        "TOOLCELL_MODEL": "openai-chat:unused",
+        "OPENAI_API_KEY": "unused",
+    }
+    own = "--namespace=toolcell-agents"
+    for name, sources in {
+        "toolcell-tls": [
+            f"--from-file={folder / name}" for name in ("tls.crt", "tls.key", "ca.crt")
+        ],
+        "toolcell-agents": [f"--from-literal={name}={text}" for name, text in variables.items()],
+    }.items():
+        node.kubectl(own, "create", "secret", "generic", name, *sources)
+    try:
+        node.kubectl(own, "rollout", "status", "deployment/toolcell-orchestrator", "--timeout=120s")
+    finally:
+        print(node.kubectl(own, "logs", "deployment/toolcell-orchestrator", check=False))
+        node.kubectl("delete", "--wait=false", "--kustomize", folder / "agents")
 
 
 def test_one_client_spreads_its_requests_over_the_replicas(cut_off):
@@ -336,7 +351,7 @@ def test_killing_a_replica_under_load_loses_nothing_and_repeats_nothing(cut_off)
         assert second.wait_call(pending.call_id, timeout=120).result == {"value": "42"}
     eventually(lambda: not cut_off.node.pods(f"toolcell.instance={instance}"), interval=1)
     cut_off.replicas()
-    assert json.loads(cut_off.toolcell("audit", "verify", "--json"))
+    cut_off.toolcell("audit", "verify")  # Exits with 1 if any replica's chain is broken.
 
 
 def test_sandboxes_go_with_their_runtimes_pod_when_no_replica_is_left_to_sweep(cut_off):
