@@ -149,3 +149,14 @@ def test_no_offline_dockerfile_reaches_the_engine_with_a_url_to_add(text):
         return
     assert not any(line.rstrip().endswith("\\") for line in lines)
     assert not any("://" in line for line in lines if line.startswith(("ADD", "ONBUILD ADD")))
+
+
+def test_an_image_that_is_copied_from_is_pinned_and_a_stage_is_left_alone():
+    text = (
+        "FROM x AS a\nFROM y\nCOPY --chown=1 --from=z /z /\nCOPY --from=A /a /\nCOPY --from=0 /a /"
+    )
+    assert render(text).splitlines()[2:] == [
+        "COPY --chown=1 --from=id-of-z /z /",
+        "COPY --from=A /a /",
+        "COPY --from=0 /a /",
+    ]

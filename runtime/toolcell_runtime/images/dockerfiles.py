@@ -21,6 +21,7 @@ _WORDS = {
 }
 _IMAGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,400}")
 _FROM = re.compile(r"(?:--platform=\S+\s+)?(\S+)(?:\s+AS\s+([\w.-]+))?", re.IGNORECASE)
+_COPY_FROM = re.compile(r"((?:--\S+\s+)*?--from=)(\S+)")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 # With no colon, quote, backslash or variable, no spelling of a URL is left.
 _LOCAL_ADD = re.compile(r"(--chown=\w+(:\w+)?\s+)?[\w./*? -]+")
@@ -106,6 +107,10 @@ def render(
             stage = (match[2] or f"unnamed-{len(lines)}").lower()
             stages.add(stage)
             rest = f"{parent} AS {stage}"
+        elif word == "COPY" and (source := _COPY_FROM.match(rest)):
+            if source[2].lower() not in stages and not source[2].isdigit():
+                check_image_name(source[2])
+                rest = source[1] + obtain(source[2]).id + rest[source.end() :]
         else:
             _check_offline(rest if word == "ONBUILD" else f"{word} {rest}", network)
         lines.append(f"{word} {rest}\n")
