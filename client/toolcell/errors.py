@@ -50,10 +50,10 @@ def translate(error: Any, address: str) -> RpcError:
     if info.reason or code != grpc.StatusCode.UNAVAILABLE:
         return RpcError(code, text, info.reason, retry_after, dict(info.metadata))
     if any(words in text for words in _NEVER_SENT):
-        message = (
-            f"No runtime answers at {address}. Start one with `toolcell serve`, or name another "
-            f"with TOOLCELL_ADDRESS. ({text})"
-        )
+        remedy = "Start one with `toolcell serve`, or name another with TOOLCELL_ADDRESS."
+        if not address.startswith("unix:") and "refused" not in text.lower():
+            remedy += " If it serves TLS, set TOOLCELL_CA to its authority's PEM file."
+        message = f"No runtime answers at {address}. {remedy} ({text})"
         return RpcError(code, message, "UNREACHABLE")
     message = (
         f"The connection to {address} was lost, so the request may have been carried out. "

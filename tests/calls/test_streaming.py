@@ -49,6 +49,11 @@ def test_small_files_travel_in_a_plain_call(client):
     assert call.files == {"out/back.bin": b"\x00\xff"}
 
 
+def test_too_many_files_are_not_told_to_stream(client):
+    with pytest.raises(toolcell.RpcError, match=r"1,000 files\. Send them as one archive"):
+        client.call("run_shell", COPY, files={str(n): b"" for n in range(1001)})
+
+
 def test_the_largest_file_passes_through_in_flat_memory(tmp_path):
     with (source := tmp_path / "large").open("wb") as file:
         file.truncate(256 << 20)

@@ -60,6 +60,9 @@ def test_tls_needs_a_token_and_its_certificate_rotates_without_a_restart(tmp_pat
             assert client.call("run_shell", {"command": "echo hi"}).stdout == b"hi\n"
         assert tools_at(port, ca=old) == "NO_CREDENTIAL"
         assert tools_at(port, token=token) == "UNREACHABLE"
+        assert (
+            "TOOLCELL_CA" in rt.cli("tools", env={"TOOLCELL_ADDRESS": f"127.0.0.1:{port}"}).stderr
+        )
 
         (tmp_path / "server.key").write_text("half a key")
         eventually(lambda: "does not hold a PEM private key" in rt.log())

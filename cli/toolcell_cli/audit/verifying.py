@@ -160,7 +160,7 @@ def _print(report: "Report") -> None:
         "under an outside checkpoint": report.covered,
         "left out by a filter": report.withheld or None,
         "bodies checked": report.bodies,
-        "bodies not at hand": report.unchecked_bodies or None,
+        "bodies unchecked: left out, redacted or with no key": report.unchecked_bodies or None,
         "bodies erased by retention": report.erased_bodies or None,
     }
     for label, count in counts.items():

@@ -15,7 +15,7 @@ from toolcell_runtime.calls.workspaces import holder
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.errors import malformed, not_found
 from toolcell_runtime.files import BadPath, Files, TooLarge
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.limits import MAX_FILES, MIB
 from toolcell_runtime.peers import Peer
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.server.mounting import current_rpc
@@ -44,7 +44,10 @@ class ToolRuntime:
         except BadPath as error:
             raise malformed(str(error)) from None
         except TooLarge as error:
-            raise malformed(f"{error} ExecuteStream carries up to 256 MiB.") from None
+            remedy = "ExecuteStream carries up to 256 MiB."
+            if len(request.files) > MAX_FILES:
+                remedy = "Send them as one archive."
+            raise malformed(f"{error} {remedy}") from None
         flight = self._flight(request, caller, files)
         return api.ExecuteResponse(call=await self._pipeline.execute(flight))
 
