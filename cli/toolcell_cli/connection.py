@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from toolcell import Client, home
+from toolcell import Client, configuration, home
 from toolcell.locations import default_socket, socket_folder
 
 _MODEL_KEYS = {"OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}
@@ -40,6 +40,7 @@ def runtime_address(sandboxes: bool = True) -> Iterator[str]:
     if named := os.environ.get("TOOLCELL_ADDRESS"):
         yield named
     elif _answers(path := default_socket(home())):
+        configuration.require_served()
         yield f"unix:{path}"
     else:
         with _own_runtime(sandboxes) as address:

@@ -26,7 +26,16 @@ class _Commands(click.Group):
         module = importlib.import_module(f"{commands.__name__}.{cmd_name.replace('-', '_')}")
         command: click.Command = module.command
         command.name = cmd_name
+        _unabridge(command)
         return command
+
+
+def _unabridge(command: click.Command) -> None:
+    """In a list of commands, click wraps a summary that is given, and cuts one that it derives."""
+    command.short_help = command.get_short_help_str(limit=200)
+    if isinstance(command, click.Group):
+        for each in command.commands.values():
+            _unabridge(each)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolcell.errors import ConfigError
-from toolcell.locations import home
+from toolcell.locations import home, socket_folder
 
 FILE_NAME = "toolcell.toml"
 MAX_BYTES = 4 * 1024 * 1024
@@ -47,6 +47,35 @@ def trust(path: Path, state: Path) -> None:
 def trust_mark(state: Path, path: Path) -> Path:
     # The folder is resolved and not the file, which could be a link to one that is trusted.
     return state / "trusted" / hashlib.sha256(bytes(path.parent.resolve())).hexdigest()
+
+
+def note_served(path: Path | None, state: Path) -> None:
+    """Say which file the serving runtime obeys, or will once it appears in its folder."""
+    _served_note(state).write_bytes(bytes(path or Path.cwd() / FILE_NAME))
+
+
+def require_served() -> None:
+    """Refuse to use the serving runtime in place of the file that was named or is at hand.
+
+    That file's rules, limits and tools would otherwise be ignored without a word.
+    """
+    mine, note = find(), _served_note(home())
+    if not mine or not note.exists():
+        return
+    if mine == home() / FILE_NAME and not os.environ.get("TOOLCELL_CONFIG"):
+        return
+    served = Path(os.fsdecode(note.read_bytes()))
+    # Agents are no concern of the runtime's.
+    if mine.resolve() != served.resolve() and _parse(mine).keys() - {"agents"}:
+        source = f"with {served}" if served.exists() else f"in {served.parent}"
+        raise ConfigError(
+            f"The runtime that is serving was started {source}, so {mine} would not apply. "
+            "Stop it, run this command without that file, or set TOOLCELL_HOME to keep two apart."
+        )
+
+
+def _served_note(state: Path) -> Path:
+    return socket_folder(state) / "runtime.config"
 
 
 def _chosen(path: Path) -> bool:

@@ -12,6 +12,8 @@ from toolcell.errors import ConfigError
 
 # sun_path holds 104 bytes on macOS and 108 on Linux, with the terminator.
 _MAX_SOCKET_FOLDER_BYTES = 80
+# gRPC reads an address as a URI, and a list of them.
+_NOT_IN_AN_ADDRESS = frozenset("%?#,")
 
 
 def home() -> Path:
@@ -26,7 +28,7 @@ def home() -> Path:
 def socket_folder(state: Path) -> Path:
     """The folder for this state folder's sockets. Only this user can enter it."""
     folder = state / "run"
-    if len(bytes(folder)) > _MAX_SOCKET_FOLDER_BYTES:
+    if len(bytes(folder)) > _MAX_SOCKET_FOLDER_BYTES or _NOT_IN_AN_ADDRESS & set(str(folder)):
         name = hashlib.sha256(bytes(state.resolve())).hexdigest()[:16]
         folder = Path(f"/tmp/toolcell-{os.getuid()}-{name}")
     try:

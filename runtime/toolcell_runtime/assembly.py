@@ -13,6 +13,7 @@ from typing import Any
 
 import grpc
 
+from toolcell import configuration
 from toolcell.locations import claimed, default_socket, socket_folder
 from toolcell_runtime import config as configs
 from toolcell_runtime.calls import Pipeline
@@ -111,6 +112,8 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     socket = settings.private_socket or stack.enter_context(
         claimed(default_socket(home), "give this one another TOOLCELL_HOME")
     )
+    if shared:
+        configuration.note_served(settings.config_path, home)
 
     store = await stack.enter_async_context(open_store(config.store, home))
     telemetry = await stack.enter_async_context(

@@ -1,3 +1,8 @@
+import os
+import stat
+import sys
+from contextlib import suppress
+
 import click
 
 from toolcell.v1 import admin_pb2 as api
@@ -24,6 +29,7 @@ def create(caller: str, days: float | None, as_json: bool) -> None:
     request = api.CreateTokenRequest(caller=caller, lifetime_seconds=(days or 0) * 86_400)
     with admin() as stub:
         reply = stub.CreateToken(request)
+    _keep_stdout_private()
     if as_json:
         print_json(_row(reply.token) | {"secret": reply.secret})
     else:
@@ -53,6 +59,13 @@ def revoke(token_id: str) -> None:
     with admin() as stub:
         stub.RevokeToken(api.RevokeTokenRequest(token_id=token_id))
     click.echo("Revoked.")
+
+
+def _keep_stdout_private() -> None:
+    """The file that a shell makes for `> app.token` is usually readable by everyone."""
+    with suppress(OSError):  # It is somebody else's, who chose its mode.
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+            os.fchmod(sys.stdout.fileno(), 0o600)
 
 
 def _row(token: api.Token) -> dict[str, str | None]:
