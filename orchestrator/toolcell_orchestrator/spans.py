@@ -43,10 +43,6 @@ def mark_failed(span: Span, error_type: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-def wants_content(span: Span) -> bool:
-    return span.is_recording() and capture_content()
-
-
 def describe_chat(span: Span, transcript: Transcript, reply: Reply) -> None:
     usage = reply.usage
     attributes: Json = {
@@ -59,7 +55,7 @@ def describe_chat(span: Span, transcript: Transcript, reply: Reply) -> None:
         "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
     }
-    if wants_content(span):
+    if span.is_recording() and capture_content():
         tools = [
             {"type": "function", "name": t.name, "description": t.description}
             for t in transcript.tools
@@ -79,18 +75,14 @@ def _text(text: str) -> list[Json]:
 
 
 def _message(message: Message) -> Json:
+    """Arguments and results are left to the runtime's span: only it knows which are sensitive."""
     parts: Iterable[Json]
     match message:
         case UserMessage():
             return {"role": "user", "parts": _text(message.text)}
         case Reply():
-            parts = (
-                {"type": "tool_call", "id": c.id, "name": c.name, "arguments": c.arguments}
-                for c in message.calls
-            )
+            parts = ({"type": "tool_call", "id": c.id, "name": c.name} for c in message.calls)
             return {"role": "assistant", "parts": [*_text(message.text), *parts]}
         case Results(results):
-            parts = (
-                {"type": "tool_call_response", "id": r.id, "response": r.text} for r in results
-            )
+            parts = ({"type": "tool_call_response", "id": r.id, "response": None} for r in results)
             return {"role": "tool", "parts": list(parts)}

@@ -152,9 +152,6 @@ class Toolbox:
             self._record(call, answered, ran)
             if answered.failed:
                 spans.mark_failed(span, answered.outcome)
-            if spans.wants_content(span):
-                span.set_attribute("gen_ai.tool.call.arguments", call.arguments)
-                span.set_attribute("gen_ai.tool.call.result", answered.text)
 
     async def _dispatch(self, call: ToolCall) -> tuple[Answered, Call | None]:
         if call.name not in self:

@@ -72,6 +72,13 @@ def test_a_query_with_a_cte_and_parameters_returns_exact_rows(query):
     }, call.error
 
 
+def test_a_misspelt_quoted_column_is_an_error_and_not_a_string(query):
+    assert query("""SELECT "name", '"x"' FROM "items" WHERE id = 1""").result["rows"] == [
+        ["tea", '"x"']
+    ]
+    assert "nmae" in query('SELECT "nmae" FROM items').error
+
+
 def test_a_parameter_is_never_sql(query):
     sql = "SELECT name FROM items WHERE name = $1 AND name LIKE '%'"
     assert query(sql, parameters=["' OR ''='"]).result["rows"] == []

@@ -7,11 +7,22 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote
 
+import sqlglot
 from toolcell_tool import ToolError
 
 DIALECT = "sqlite"
 
 _WAL_FORMAT = b"\x02\x02"
+
+
+def _with_backticks(sql: str) -> str:
+    """SQLite takes a misspelt "name" for a string, and answers. It refuses a misspelt `name`."""
+    parts, done = [], 0
+    for token in sqlglot.tokenize(sql, DIALECT):
+        if sql[token.start] == '"':
+            parts += [sql[done : token.start], "`", token.text.replace("`", "``"), "`"]
+            done = token.end + 1
+    return "".join([*parts, sql[done:]])
 
 
 @contextlib.contextmanager
@@ -27,6 +38,7 @@ def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[sqlite3.C
             connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
             connection.execute("PRAGMA query_only = ON")
             named = {str(number): value for number, value in enumerate(parameters, 1)}
+            connection.execute(f"EXPLAIN {_with_backticks(sql)}", named)
             yield connection.execute(sql, named)
         if closed and path.stat().st_mtime_ns != changed:
             raise ToolError("The database changed during the query. Try again.", transient=True)
