@@ -106,7 +106,7 @@ class Reloader:
 
     def _look(self) -> Snapshot:
         began = time.thread_time()
-        paths = [*self.private_files(), *images.watched_files(self._home)]
+        paths = [*self.private_files(), *images.watched_files(self._home, self._config.images)]
         if not self._path and (appeared := configuration.find()):
             paths.append(appeared)
         seen = snapshot([*paths, *self._config.tool_folders])

@@ -94,7 +94,10 @@ def test_ask_leaves_one_trace_with_tokens_counted_once_and_content_only_if_asked
     assert counted == result["usage"]["input_tokens"] == sum(r.tokens for r in server.requests[1:])
     exported = "\n".join(line for line in done.stderr.splitlines() if line.startswith(" "))
     assert "gen_ai.provider.name" in exported
-    assert ("Add to 31337" in exported) == ("31337 + 1" in exported) == capture
+    assert ("Add to 31337" in exported) == capture
+    assert (
+        "31337 + 1" not in exported
+    )  # An argument may be sensitive, which only the runtime knows.
     assert "500: 31337" not in exported
 
 
