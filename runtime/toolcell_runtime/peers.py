@@ -6,7 +6,6 @@ replicas need no shared secret, and reading the store is not enough to pose as o
 """
 
 import asyncio
-import datetime
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from toolcell.endpoint import MAX_MESSAGE_BYTES
 from toolcell.errors import translate
 from toolcell.v1 import call_pb2, peer_pb2, peer_pb2_grpc, record_pb2, runtime_pb2, runtime_pb2_grpc
+from toolcell_runtime.certificates import self_signed
 from toolcell_runtime.errors import Refusal, SetupError
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.server.mounting import current_rpc
@@ -144,7 +144,7 @@ class Peers:
         self._closing: set[asyncio.Task[None]] = set()
 
     async def listen(self, server: grpc.aio.Server, address: str) -> None:
-        certificate = _certify(self._key)
+        certificate = self_signed(self._key, _NAME)
         key = self._key.private_bytes(
             _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
@@ -185,17 +185,3 @@ class Peers:
 
     async def close(self) -> None:
         await asyncio.gather(*(peer.channel.close() for peer in self._known.values()))
-
-
-def _certify(key: ec.EllipticCurvePrivateKey) -> bytes:
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _NAME)])
-    now = datetime.datetime.now(datetime.UTC)
-    return (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - datetime.timedelta(days=1))
-        # The instance's lease, not this date, bounds how long the certificate is trusted.
-        .not_valid_after(now + datetime.timedelta(days=3650))
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(_NAME)]), critical=False)
-        .sign(key, hashes.SHA256())
-        .public_bytes(_PEM)
-    )

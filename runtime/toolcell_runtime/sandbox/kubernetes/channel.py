@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import datetime
 import ssl
 import tempfile
 from collections import deque
 
 import aiohttp
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from toolcell_runtime.certificates import self_signed
 from toolcell_runtime.sandbox.engine import EngineError
 
 _STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
@@ -22,14 +21,7 @@ _HIGH_WATER_BYTES = 256 * 1024
 def make_identity() -> tuple[ssl.SSLContext, str]:
     """A key that lives only in this process, and the certificate that its pods trust."""
     key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=toolcell")
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-        .not_valid_before(datetime.datetime(2000, 1, 1))
-        .not_valid_after(datetime.datetime(9999, 1, 1))
-        .sign(key, hashes.SHA256())
-        .public_bytes(serialization.Encoding.PEM)
-    )
+    certificate = self_signed(key, "toolcell")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0
