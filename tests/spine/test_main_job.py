@@ -130,13 +130,14 @@ def test_ctrl_c_leaves_no_container(tmp_path):
         env=site.env,
         cwd=tmp_path,
         stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as command:
         command.stdout.readline()
         with site.store() as database:
             (instance,) = database.execute("select id from instances").fetchone()
         assert site.containers(instance)
         command.send_signal(signal.SIGINT)
-    assert command.returncode != 0
+        assert b"Aborted" in command.stderr.read()
     assert site.containers(instance) == []
 
 
