@@ -82,6 +82,12 @@ class PrivateEngine:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+        # A dockerd that is killed part-way through a start forgets the shim that it asked for.
+        for process in psutil.process_iter(["cmdline"]):
+            if f"{self.folder}/containerd.sock" in (process.info["cmdline"] or ()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for each in [*process.children(recursive=True), process]:
+                        each.kill()
         mounts = [part.mountpoint for part in psutil.disk_partitions(all=True)]
         for mount in sorted(mounts, reverse=True):
             if Path(mount).is_relative_to(self.folder):

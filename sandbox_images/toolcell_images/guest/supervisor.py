@@ -32,6 +32,7 @@ _GATHER_SECONDS = 0.003
 # The runtime keeps the time. This is for when its STOP cannot get through.
 _OVERTIME_SECONDS = 1
 _PAUSE_SECONDS = 5
+_FIRST_WORD_SECONDS = 600
 _CHILD_NEWS = (_signal.SIGCHLD,)
 
 
@@ -44,7 +45,9 @@ def main() -> None:
     link = Link()
     received: list[tuple[int, bytes]] = []
     while not received:
-        select.select([0], [], [])
+        # An engine that is killed as it starts a container forgets it, and never closes its stream.
+        if not select.select([0], [], [], _FIRST_WORD_SECONDS)[0]:
+            raise SystemExit("No runtime spoke to this sandbox.")
         received = link.receive()
     supervisor = Supervisor(link, _install(marshal.loads(received.pop(0)[1])))
     supervisor.handle(received)
