@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import os
 import sys
 import tempfile
 
@@ -123,3 +124,4 @@ if __name__ == "__main__":
         for line in sys.stdin:
             name, *arguments = json.loads(line)
             print(json.dumps(globals()[name](*arguments)), file=answers, flush=True)
+    os._exit(0)  # AutoGen's exit hook recurses without end when the loop is collected.

@@ -12,9 +12,10 @@ import psutil
 
 import toolcell
 from bench import bare_loop
-from bench.measuring import CODE, Row, check, interleaved, p50, p99, saturate, timed
+from bench.measuring import CODE, Row, check, interleaved, p50, p99, paced, saturate, timed
 from bench.rivals import ROOT, docker_run
 from bench.stage import image_of
+from toolcell_runtime.sandbox.docker import connect
 
 GAP = 0.4
 CALLERS = 8
@@ -73,7 +74,7 @@ def _fresh_rows(times):
 
 
 def burst(stage):
-    async def connect():
+    async def open_client():
         return stage.runtime.async_client()
 
     async def calls():
@@ -82,7 +83,7 @@ def burst(stage):
             stage.verify(call)
 
     with asyncio.Runner() as runner, ThreadPoolExecutor(CALLERS) as threads:
-        client, loop = runner.run(connect()), runner.get_loop()
+        client, loop = runner.run(open_client()), runner.get_loop()
         runner.run(calls())
         measures = {
             "ours": lambda: timed(lambda: loop.run_until_complete(calls())),
@@ -105,8 +106,9 @@ def sustained(stage):
             used.add(done.sandbox_id)
 
         def torn_down():
-            while used.intersection(stage.runtime.containers()):
-                time.sleep(0.02)
+            with connect() as engine:
+                while used.intersection(c["Id"] for c in engine.containers(all=True, quiet=True)):
+                    time.sleep(0.05)
 
         saturate(call, CALLERS, 3)
         return saturate(call, CALLERS, SECONDS, torn_down)
@@ -160,9 +162,15 @@ def pandas(stage):
             "ours": lambda: timed(ours),
             "docker": lambda: timed(lambda: docker_run(image, code)),
         }
-        times = interleaved(measures, stage.calls, GAP, lambda: stage.settle(runtime))
-    ours, docker = p50(times["ours"]), p50(times["docker"])
-    return [Row("A call that imports pandas, p50", ours, "ms", "docker run", docker, 50)]
+        # Warming one takes longer than the gap, so only a short run of calls finds the pool warm.
+        times = interleaved(measures, stage.calls // 5, GAP, lambda: stage.settle(runtime), block=5)
+        stage.settle(runtime)
+        unbroken = paced(measures["ours"], stage.calls // 5, GAP)
+    warm, docker = p50(times["ours"]), p50(times["docker"])
+    return [
+        Row("pandas call, runs of 5, p50", warm, "ms", "docker run", docker, 50),
+        Row("pandas call, unbroken run, p50", p50(unbroken), "ms", "docker run", docker, 50),
+    ]
 
 
 @contextmanager
