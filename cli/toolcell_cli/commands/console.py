@@ -15,7 +15,8 @@ from toolcell_cli.connection import operator_token, runtime_address
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 def command(port: int, no_browser: bool) -> None:
     """Open traces, calls, approvals and pool health in a browser."""
-    import asyncio
+
+    import uvloop
 
     from toolcell_cli.console.server import serve
 
@@ -26,4 +27,5 @@ def command(port: int, no_browser: bool) -> None:
             f"Cannot listen on port {port}: {error.strerror}. Choose another --port."
         ) from None
     with listener, runtime_address() as address, suppress(KeyboardInterrupt):
-        asyncio.run(serve(listener, address, operator_token(), open_browser=not no_browser))
+        # Unlike asyncio, uvloop turns off Nagle's delay on a socket that it is handed.
+        uvloop.run(serve(listener, address, operator_token(), open_browser=not no_browser))

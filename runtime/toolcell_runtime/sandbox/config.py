@@ -11,7 +11,7 @@ from toolcell_runtime.sections import Section
 class SandboxConfig(Section):
     engine: Literal["docker", "kubernetes"] = "docker"
     runtime: str = Field("", description='An OCI runtime that the engine knows, such as "runsc".')
-    warm: int = Field(16, ge=0, le=4096, description="Warm containers, of all tools together.")
+    warm: int = Field(32, ge=0, le=4096, description="Warm containers, of all tools together.")
     parallel_starts: int = Field(4, ge=1, le=256, description="Containers started at once.")
     start_seconds: float = Field(
         60, gt=0, le=3600, description="The longest wait for a container and its imports."
