@@ -3,7 +3,7 @@
 import math
 
 WIDTH, HEIGHT = 720, 400
-LEFT, RIGHT, TOP, BOTTOM = 70, 670, 50, 330
+LEFT, RIGHT, TOP, BOTTOM = 85, 670, 50, 330
 COLOURS = {"p50": "#0b62a4", "p99": "#b34700"}
 
 

@@ -219,7 +219,8 @@ def loop(stage, turns=10, runs=40):
         measures |= {name: there(name) for name in ("bare", "openai-agents", "pydantic-ai")}
         stage.settle()
         times = interleaved(measures, runs + 1, 0, lambda: None, block=1)
-        runner.run(agent.client.close())
+        for opened in (agent.client, agent, sdk):
+            runner.run(opened.close())
     turn = {name: p50(values[1:]) / (turns + 1) for name, values in times.items()}
     best = min(("openai-agents", "pydantic-ai"), key=turn.get)
     return [

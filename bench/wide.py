@@ -20,7 +20,7 @@ from tests.ways.processes import mcp_over_stdio, token_for
 
 SIZES = {"100 B": 100, "100 KB": 100_000, "3 MiB": 3 * 2**20}
 GAP = 0.2
-"""Seconds between calls, which is time enough for the pool to replace a container."""
+"""Seconds between calls, which is about what the pool needs to replace a container."""
 
 
 def _text(size):
@@ -208,7 +208,7 @@ class Step(NamedTuple):
     warm: float
 
 
-def pool(stage, rates=(2, 5, 8, 10, 12, 15, 20), seconds=10, path=ROOT / "docs" / "pool.svg"):
+def pool(stage, rates=(2, 5, 8, 10, 12, 15), seconds=20, path=ROOT / "docs" / "pool.svg"):
     """Calls arrive on time whether or not earlier ones are done, each rate on a settled pool."""
 
     async def offer(rate, count):
