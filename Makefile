@@ -15,8 +15,10 @@ GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grp
 run: install
 	@$(BIN)/python examples/first_run.py
 
+# When no registry answers, the base image is bootstrapped with mmdebstrap.
 install: docker .venv/installed
-	@$(BIN)/toolcell build
+	@$(BIN)/toolcell build || { ! command -v mmdebstrap >/dev/null && command -v apt-get >/dev/null && \
+		docker info >/dev/null 2>&1 && tests/prerequisites.sh mmdebstrap && $(BIN)/toolcell build; }
 
 docker:
 	@command -v docker >/dev/null || [ -n "$$DOCKER_HOST" ] || [ -S /var/run/docker.sock ] || { \

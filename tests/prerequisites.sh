@@ -7,7 +7,7 @@ for package in "$@"; do
   dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
 done
 [ -n "$missing" ] || exit 0
-[ "$(id -u)" = 0 ] || { echo "The tests need more packages: sudo apt-get install$missing" >&2; exit 1; }
+[ "$(id -u)" = 0 ] || { echo "Packages are missing: sudo apt-get install$missing" >&2; exit 1; }
 echo "Installing$missing"
 apt-get update -qq
 # shellcheck disable=SC2086
