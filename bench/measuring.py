@@ -21,7 +21,7 @@ class Row:
 
     @property
     def ratio(self):
-        if self.theirs is None:
+        if self.theirs is None or self.ours <= 0:
             return None
         return self.ours / self.theirs if self.unit.endswith("/s") else self.theirs / self.ours
 

@@ -6,11 +6,13 @@ import pty
 import select
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
-from tests.harness import TOOLCELL
+from tests.harness import TOOLCELL, eventually
 from tests.orchestrator.scripted import Fail, Say, call
 from toolcell.v1 import traces_pb2, traces_pb2_grpc
 
@@ -143,6 +145,9 @@ def test_chat_asks_for_approval_inline_and_survives_ctrl_c(server, shop):
     with terminal(shop, model_env(server), "chat") as (process, expect):
         expect("> ", "Go.\n")
         expect("[later]: ")
+        # Python misses a signal that comes between writing a prompt and waiting for the reply.
+        time.sleep(0.2)
+        eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
         process.send_signal(signal.SIGINT)
         expect("Then go on with /resume")
         expect("> ", "/resume\n")
