@@ -112,7 +112,10 @@ class Peer:
 
     def _acting_as(self, caller: Caller) -> tuple[tuple[str, str | bytes], ...]:
         who = record_pb2.Intent(
-            caller=caller.name, end_user=caller.end_user, acting_service=caller.service
+            caller=caller.name,
+            end_user=caller.end_user,
+            acting_service=caller.service,
+            token_ids=caller.token_ids,
         )
         heard = current_rpc.get().metadata
         trace = [(key, heard[key]) for key in ("traceparent", "tracestate") if key in heard]

@@ -63,6 +63,13 @@ def token_for(rt, caller, **options):
     return admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller=caller, **options)).secret
 
 
+def new_token(rt, caller):
+    """Its secret, its id, and a function that revokes it."""
+    made = admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller=caller))
+    revocation = admin_pb2.RevokeTokenRequest(token_id=made.token.token_id)
+    return made.secret, made.token.token_id, lambda: admin(rt).RevokeToken(revocation)
+
+
 def refusal(attempt):
     """The reason for which the runtime refuses, or None if it does not."""
     try:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import eventually, serving
-from tests.policy.shop import admin, receiver, refusal, token_for, write_shop
+from tests.policy.shop import admin, new_token, receiver, refusal, token_for, write_shop
 from toolcell.v1 import admin_pb2, call_pb2
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
@@ -150,6 +150,9 @@ def test_racing_approvals_on_two_replicas_run_the_call_once(rt, agent, tmp_path)
             assert answers.count(None) == 1 and answers.count("NOT_PENDING") == 3
             assert agent.wait_call(call_id).outcome == "OK"
 
+        newcomer = rt.client(token=token_for(rt, "helpdesk"))
+        assert approve(stubs[-1], pending(newcomer, amount=104)).outcome == call_pb2.OUTCOME_OK
+
         admin(rt).Disable(admin_pb2.DisableRequest(subject={"caller": "omar"}))
         far = replica.client(token=rt.tokens["omar"]).service(ApprovalsStub)
         assert eventually(lambda: refusal(lambda: waiting(far))) == "CALLER_DISABLED"
@@ -223,6 +226,16 @@ def test_an_approved_call_is_authorised_again(rt, agent, reconfigure, old, new):
     reconfigure(old, new)
     assert approve(approver(rt), call_id).outcome == call_pb2.OUTCOME_DENIED
     assert runs(rt, 501) == 0
+
+
+def test_a_revoked_tokens_waiting_call_never_runs(rt, agent):
+    secret, _, revoke = new_token(rt, "helpdesk")
+    theirs, ours = pending(rt.client(token=secret), amount=502), pending(agent, amount=503)
+    revoke()
+    refused = approve(approver(rt), theirs)
+    assert refused.outcome == call_pb2.OUTCOME_DENIED and "revoked" in refused.error
+    assert approve(approver(rt), ours).outcome == call_pb2.OUTCOME_OK
+    assert (runs(rt, 502), runs(rt, 503)) == (0, 1)
 
 
 def test_a_call_that_nobody_decides_expires(rt, agent, reconfigure):

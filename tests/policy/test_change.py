@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import eventually, serving
-from tests.policy.shop import admin, refusal, token_for, tool_names, write_shop
+from tests.policy.shop import admin, new_token, refusal, token_for, tool_names, write_shop
 from toolcell.v1 import admin_pb2
 
 CONFIG = """
@@ -145,6 +145,22 @@ def test_an_operator_lists_and_cancels_a_running_call(rt, agent):
         assert (listed["tool"], listed["caller"]) == ("run_shell", "helpdesk")
         assert "CANCELLED" in rt.cli("calls", "cancel", listed["call_id"]).stdout
         assert call.result().outcome == "CANCELLED"
+
+
+@pytest.mark.parametrize("used_as", ["token", "acting_for"])
+def test_revoking_a_token_ends_its_running_calls_and_no_others(rt, agent, used_as):
+    secret, token_id, revoke = new_token(rt, "helpdesk")
+    leaked = rt.client(**{"token": rt.token, used_as: secret})
+    with ThreadPoolExecutor() as threads:
+        theirs, ours = (threads.submit(client.call, *SLEEP) for client in (leaked, agent))
+        eventually(lambda: len(running(rt)) == 2)
+        revoke()
+        assert theirs.result().outcome == "CANCELLED" and "revoked" in theirs.result().error
+        [spared] = running(rt)
+        agent.cancel_call(spared.call_id)
+        assert "revoked" not in ours.result().error
+    assert token_id in rt.cli("audit", "show", theirs.result().call_id).stdout
+    assert token_id not in spared.token_ids
 
 
 @pytest.mark.parametrize("subject", [("tool", "run_shell"), ("caller", "helpdesk")])

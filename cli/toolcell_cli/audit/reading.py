@@ -118,6 +118,7 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
         "caller": intent.caller,
         "end user": intent.end_user,
         "through": intent.acting_service,
+        "tokens": " ".join(intent.token_ids),
         "trace": intent.trace_id,
         "conversation": intent.conversation_id,
         "model call": intent.model_call_id,

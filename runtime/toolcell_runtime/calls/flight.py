@@ -95,6 +95,7 @@ class Flight:
             caller=caller.name,
             end_user=caller.end_user,
             acting_service=caller.service,
+            token_ids=caller.token_ids,
             time_unix_nano=now,
             trace_id=timeline.trace_id,
             span_id=timeline.span_id,

@@ -213,6 +213,7 @@ class Pipeline:
         if flight.request.request_id:
             _ = flight.fingerprint  # Of the request as it came, before validation rewrites it.
         with flight.timeline.phase("authorise"):
+            await self.policy.catch_up(flight.caller)
             if flight.caller.roster is not self.policy.gate.roster:
                 flight.caller = self.policy.caller_of(flight.intent)
             tool = authorise(flight, self.catalog)

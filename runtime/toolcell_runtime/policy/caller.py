@@ -39,6 +39,8 @@ class Caller:
     role: str = ""
     toolsets: tuple[ToolSet, ...] = ()
     """One for each role in play (the caller's, the service's, the end user's). All must agree."""
+    token_ids: tuple[str, ...] = ()
+    """The tokens that it came with. Its calls end when any of them is revoked."""
     roster: object = field(default=None, compare=False, repr=False)
     """Where these rights came from. They lapse when a reload replaces it."""
 

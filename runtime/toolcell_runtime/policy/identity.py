@@ -37,6 +37,7 @@ class Standing:
     """By hash."""
     disabled_tools: Records = field(default_factory=dict)
     disabled_callers: Records = field(default_factory=dict)
+    token_ids: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, state: Mapping[str, Records]) -> Self:
@@ -44,10 +45,14 @@ class Standing:
             record["sha256"]: {**record, "token_id": token_id}
             for token_id, record in state.get(TOKEN, {}).items()
         }
-        return cls(tokens, dict(state.get(DISABLED_TOOL, {})), dict(state.get(DISABLED_CALLER, {})))
+        disabled = dict(state.get(DISABLED_TOOL, {})), dict(state.get(DISABLED_CALLER, {}))
+        return cls(tokens, *disabled, frozenset(state.get(TOKEN, ())))
 
     def bars(self, name: str, service: str) -> bool:
         return name in self.disabled_callers or service in self.disabled_callers
+
+    def revoked(self, token_ids: Iterable[str]) -> bool:
+        return not self.token_ids.issuperset(token_ids)
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,9 @@ class Gate:
         private: bool,
         certificate_names: Callable[[], Iterable[bytes] | None],
     ) -> Caller:
+        token_ids: tuple[str, ...] = ()
         if (authorization := metadata.get("authorization")) is not None:
-            name = self._bearer(authorization, private)
+            name, token_ids = self._bearer(authorization, private)
         elif private:
             name = LOCAL_AGENT
         else:
@@ -73,22 +79,28 @@ class Gate:
         if (served := metadata.get("toolcell-acting-for")) is not None:
             if not served:
                 raise _unauthenticated("NO_CREDENTIAL", "The service's own caller gave no token.")
-            name, service = self._holder(token_hash(served)), name
-        caller = self.roster.caller(name, service=service, end_user=_end_user(metadata))
+            service = name
+            name, theirs = self._holder(token_hash(served))
+            token_ids += theirs
+        caller = self.roster.caller(
+            name, service=service, end_user=_end_user(metadata), token_ids=token_ids
+        )
         if caller is None:
             raise _denied("NOT_AN_AGENT", f"{service} cannot call tools, so it acts for nobody.")
         if self.standing.bars(name, service):
             raise _denied("CALLER_DISABLED", "An operator has disabled this caller.")
         return caller
 
-    def _bearer(self, authorization: str, private: bool) -> str:
+    def _bearer(self, authorization: str, private: bool) -> tuple[str, tuple[str, ...]]:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer":
             raise _unauthenticated("BAD_CREDENTIAL", 'Send authorization as "Bearer TOKEN".')
         digest = token_hash(token.strip())
-        return LOCAL_OPERATOR if private and digest == self.operator_hash else self._holder(digest)
+        if private and digest == self.operator_hash:
+            return LOCAL_OPERATOR, ()
+        return self._holder(digest)
 
-    def _holder(self, digest: str) -> str:
+    def _holder(self, digest: str) -> tuple[str, tuple[str, ...]]:
         record = self.standing.tokens.get(digest)
         if record is None or record["caller"] not in self.roster.roles:
             raise _unauthenticated(
@@ -98,7 +110,7 @@ class Gate:
             )
         if 0 < record["expire_unix_nano"] <= time.time_ns():
             raise _unauthenticated("EXPIRED_CREDENTIAL", "The token has expired.")
-        return str(record["caller"])
+        return record["caller"], (record["token_id"],)
 
     def _certified(self, names: Iterable[bytes]) -> str:
         certified = self.roster.certified

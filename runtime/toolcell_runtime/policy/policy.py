@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from toolcell_runtime.contracts import Values
     from toolcell_runtime.store import Store
 
+_REVOKED = "An operator has revoked the token that this call came with."
+
 
 class Policy:
     config: PolicyConfig
@@ -86,10 +88,16 @@ class Policy:
     def caller_of(self, intent: record_pb2.Intent) -> Caller:
         """The caller of a call as things stand now. One that is gone or disabled has no rights."""
         name, service, end_user = intent.caller, intent.acting_service, intent.end_user
-        caller = self.gate.roster.caller(name, service=service, end_user=end_user)
+        tokens = tuple(intent.token_ids)
+        caller = self.gate.roster.caller(name, service=service, end_user=end_user, token_ids=tokens)
         if caller is None or self.gate.standing.bars(name, service):
-            return Caller(name, end_user, service)
+            return Caller(name, end_user, service, token_ids=tokens)
         return caller
+
+    async def catch_up(self, caller: Caller) -> None:
+        """A call from another replica may bear a token that is too new to be known here."""
+        if self.gate.standing.revoked(caller.token_ids):
+            await self._store.state.refresh()
 
     def decide(self, caller: Caller, tool: "Tool", arguments: "Values") -> Decision:
         return self.explain(caller, tool, arguments).decision
@@ -101,6 +109,8 @@ class Policy:
             return _denial("(role)", f"{tool.name} is not among this caller's tools.")
         if standing.bars(caller.name, caller.service):
             return _denial("(disabled)", "An operator has disabled this caller.")
+        if standing.revoked(caller.token_ids):
+            return _denial("(revoked)", _REVOKED)
         if tool.name in standing.disabled_tools:
             return _denial("(disabled)", f"An operator has disabled {tool.name}.")
         verdict = self._rulebook.first_match(caller, tool.name, arguments)
@@ -137,7 +147,10 @@ class Policy:
     def _on_state(self, state: Mapping[str, Records]) -> None:
         standing = Standing.of(state)
         self.gate = replace(self.gate, standing=standing)
-        if self._pipeline and (standing.disabled_tools or standing.disabled_callers):
+        if self._pipeline:
+            self._pipeline.cancel_matching(
+                lambda intent: standing.revoked(intent.token_ids), _REVOKED
+            )
             self._pipeline.cancel_matching(
                 lambda intent: (
                     intent.tool in standing.disabled_tools

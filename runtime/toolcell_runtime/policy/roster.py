@@ -52,9 +52,13 @@ class Roster:
     def __contains__(self, name: str) -> bool:
         return name in self._callers
 
-    def caller(self, name: str, *, service: str = "", end_user: str = "") -> Caller | None:
+    def caller(
+        self, name: str, *, service: str = "", end_user: str = "", token_ids: tuple[str, ...] = ()
+    ) -> Caller | None:
         """Each of `service` and `end_user` can only take away from what `name` may do."""
         caller = self._callers.get(name)
+        if caller and token_ids:
+            caller = replace(caller, token_ids=token_ids)
         if caller and service:
             acting = self._callers.get(service)
             if acting is None or access_pb2.RIGHT_CALL not in acting.rights:
