@@ -54,6 +54,15 @@ async def test_a_burst_of_8_is_warm_by_default(tmp_path):
     assert all(call.usage.warm for call in calls)
 
 
+async def test_warm_containers_keep_to_an_eighth_of_the_hosts_memory(tmp_path):
+    async with open_rig(tmp_path) as rig:
+        rig.pool.memory_bytes = 8 * 590 * 2**20
+        rig.pool.serve([rig.tool("held = b'x' * 200 * 2**20\ndef handle(): pass")])
+        await settled(rig, tool=2)
+        await asyncio.sleep(1)
+        assert rig.pool.status().tools["tool"][:2] == (2, 0)
+
+
 async def test_the_cap_goes_to_min_warm_and_then_to_tools_in_use(tmp_path):
     async with open_rig(tmp_path, warm=3) as rig:
         first, unused, rare, pinned = (

@@ -1,5 +1,6 @@
 """How the cap on warm containers is shared, with no containers."""
 
+import math
 import random
 
 from hypothesis import given
@@ -16,9 +17,9 @@ def lanes_of(floors):
     return lanes
 
 
-def settle(lanes, cap, now):
+def settle(lanes, cap, now, memory=math.inf):
     for _ in range(1000):
-        grow, shrink = next_move(lanes, cap, now)
+        grow, shrink = next_move(lanes, cap, memory, now)
         if not (grow or shrink):
             return
         if shrink:
@@ -36,16 +37,23 @@ def use(lane, now):
 @given(
     st.lists(st.integers(0, 2), min_size=1, max_size=8),
     st.integers(0, 20),
-    st.lists(st.tuples(st.integers(0, 7), st.floats(0, 300), st.booleans()), max_size=30),
+    st.integers(1, 300) | st.just(math.inf),
+    st.lists(
+        st.tuples(st.integers(0, 7), st.floats(0, 300), st.booleans(), st.integers(0, 100)),
+        max_size=30,
+    ),
 )
-def test_any_demand_settles_within_the_cap_and_keeps_each_minimum(floors, cap, events):
+def test_any_demand_settles_within_the_caps_and_keeps_each_minimum(floors, cap, memory, events):
     lanes, now = lanes_of(floors), 0.0
-    for number, pause, hint in events:
+    for number, pause, hint, footprint in events:
         now += pause
         lane = lanes[number % len(lanes)]
         lane.demand.hint(now) if hint else use(lane, now)
-        settle(lanes, cap, now)
+        lane.footprint = footprint
+        settle(lanes, cap, now, memory)
         assert sum(len(lane.ready) for lane in lanes) <= cap
+        promised = sum(n * lane.footprint for lane, n in zip(lanes, floors, strict=True))
+        assert sum(len(lane.ready) * lane.footprint for lane in lanes) <= max(memory, promised)
         if sum(floors) <= cap:
             assert all(len(lane.ready) >= n for lane, n in zip(lanes, floors, strict=True))
 
@@ -58,3 +66,15 @@ def test_of_500_tools_those_in_recent_use_are_warm():
             hits.append(use(chance.choices(in_use, [32, 16, 8, 4, 2, 2])[0], second))
             settle(lanes, 16, second)
         assert hits.count(False) <= len(in_use)
+
+
+def test_a_heavy_tool_takes_memory_from_idle_ones_only_if_it_then_fits():
+    first, idle, heavy, huge = lanes = lanes_of([0] * 4)
+    first.footprint, idle.footprint, heavy.footprint, huge.footprint = 1, 50, 60, 101
+    settle(lanes, 32, 0, memory=100)
+    use(huge, 0)
+    settle(lanes, 32, 0, memory=100)
+    assert [len(lane.ready) for lane in lanes] == [8, 1, 0, 0]
+    use(heavy, 0)
+    settle(lanes, 32, 0, memory=100)
+    assert [len(lane.ready) for lane in lanes] == [8, 0, 1, 0]

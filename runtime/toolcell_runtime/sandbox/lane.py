@@ -1,8 +1,9 @@
 """One spec's share of the pool."""
 
 import asyncio
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Lane:
     busy: int = 0
     hits: int = 0
     misses: int = 0
+    footprint: int = 0
+    """The bytes that its latest sandbox took to warm."""
     failure: Exception | None = None
     """Why the last start failed, until one succeeds."""
     stumbled: bool = False
@@ -73,21 +76,45 @@ class Lane:
         )
 
 
-def next_move(lanes: Sequence[Lane], cap: int, now: float) -> tuple[Lane | None, Lane | None]:
-    """The lane that should start a warm sandbox, and the one that should give one up."""
-    gain, best = 0.0, None
-    for lane in lanes:
-        if lane.rests_until <= now and not (lane.failure and lane.starting):
-            worth = lane.demand.worth(lane.supply + 1, now)
-            if worth > gain:
-                gain, best = worth, lane
+def next_move(
+    lanes: Sequence[Lane], cap: int, memory: float, now: float
+) -> tuple[Lane | None, Lane | None]:
+    """The lane that should start a warm sandbox, and the one that should give one up.
+
+    Together they hold at most `cap` sandboxes and, but for their minimums, `memory` bytes.
+    """
     room = cap - sum(lane.supply for lane in lanes)
-    if room > 0:
-        return best, None
+    free = memory - sum(lane.supply * lane.footprint for lane in lanes)
     losses = {lane: lane.demand.worth(lane.supply, now) for lane in lanes if lane.ready}
     poorest = min(losses, key=losses.__getitem__, default=None)
     if room < 0:  # A call gave up on a sandbox that was started for it.
         return None, poorest
+    if free < 0 and (spare := [lane for lane, loss in losses.items() if loss < math.inf]):
+        return None, max(spare, key=lambda lane: lane.supply * lane.footprint)
+    gain, best = 0.0, None
+    for lane in lanes:
+        if lane.rests_until <= now and not (lane.failure and lane.starting):
+            worth = lane.demand.worth(lane.supply + 1, now)
+            if worth > gain and _can_fit(lane.footprint - free, worth, losses, now):
+                gain, best = worth, lane
+    if not best:
+        return None, None
+    if best.footprint > free and gain < math.inf:
+        return None, poorest
+    if room:
+        return best, None
     if poorest and gain > _CLEAR_GAIN * losses[poorest]:
         return best, poorest
     return None, None
+
+
+def _can_fit(lacking: float, worth: float, holders: Iterable[Lane], now: float) -> bool:
+    """Whether sandboxes that are worth clearly less hold the bytes that this one lacks."""
+    if lacking <= 0 or worth == math.inf:
+        return True
+    return lacking <= sum(
+        lane.footprint
+        for lane in holders
+        for place in range(len(lane.ready))
+        if worth > _CLEAR_GAIN * lane.demand.worth(lane.supply - place, now)
+    )

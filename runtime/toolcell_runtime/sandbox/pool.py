@@ -10,6 +10,7 @@ The rules it keeps:
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Coroutine, Sequence
@@ -30,6 +31,8 @@ _LULL_SECONDS = 0.025
 _LONGEST_DELAY_SECONDS = 0.25
 _PATIENCE_SECONDS = 1.0
 _PINGS_MISSED = 3
+# Half of what running calls leave free by default.
+_HOST_MEMORY_SHARE = 0.125
 
 
 class Pool:
@@ -230,7 +233,8 @@ class Pool:
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = self._loop.call_later(min(resting) - now + 0.01, self._tend)
-        grow, shrink = next_move(lanes, self._config.warm, now)
+        memory = self.memory_bytes * _HOST_MEMORY_SHARE or math.inf
+        grow, shrink = next_move(lanes, self._config.warm, memory, now)
         if shrink:
             self._discard(shrink.ready.pop())
         return grow
@@ -248,7 +252,7 @@ class Pool:
         sandbox = Sandbox(lane.spec)
         try:
             await sandbox.start(self._engine)
-            await sandbox.prepare(self._config.start_seconds)
+            lane.footprint = await sandbox.prepare(self._config.start_seconds)
         except Exception as error:
             if sandbox.id:
                 self._discard(sandbox)

@@ -45,8 +45,8 @@ class Sandbox:
         self.container = await engine.start(self.spec, self)
         self.id = self.container.id
 
-    async def prepare(self, seconds: float) -> None:
-        """Load the tool. Raises BrokenTool or EngineError."""
+    async def prepare(self, seconds: float) -> int:
+        """Load the tool, and return the bytes of memory that took. Raises BrokenTool or EngineError."""
         setup = setup_request(self.spec, self.container.settings)
         self.container.write(frames.encode(frames.SETUP, setup))
         said = bytearray()
@@ -59,6 +59,7 @@ class Sandbox:
                 output = said[-2000:].decode(errors="replace")
                 problem = f"{self.spec.tool} could not be loaded. {ending.error}\n{output}"
                 raise BrokenTool(problem.strip())
+        return min(ending.usage.peak_memory_bytes, self.spec.limits.memory_mib * MIB)
 
     @property
     def proven(self) -> bool:
