@@ -3,6 +3,7 @@
 import secrets
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -163,6 +164,28 @@ def test_runs_are_bounded_and_cancelling_one_ends_its_call(site, run, model, tok
             assert error.reason == "TOO_MANY_RUNS"
 
     assert eventually(answered) == "Free."
+
+
+def test_one_caller_cannot_take_every_place(site, model, tokens):
+    go_on = threading.Event()
+    model.play(lambda request: "Done." if "Hi" in request.prompts or go_on.wait(120) else "Late.")
+    flags, env = ["--listen", "127.0.0.1:0", "--max-runs", 8], {"TOOLCELL_TOKEN": tokens["service"]}
+    with started(site, "agent-server", *flags, env=env) as server, ThreadPoolExecutor(7) as threads:
+
+        def said(caller, prompt):
+            with Client(server.address, token=tokens[caller]) as client:
+                request = RunRequest(agent="helper", prompt=prompt)
+                return list(client.service(AgentStub).Run(request))[-1].result.text
+
+        held = [threads.submit(said, "ana", "Wait.") for _ in range(7)]
+        try:
+            eventually(lambda: len(model.requests) == 7)
+            with pytest.raises(RpcError, match="7 runs under way"):
+                said("ana", "Hi")
+            assert said("ben", "Hi") == "Done."
+        finally:
+            go_on.set()
+        assert [each.result() for each in held] == ["Done."] * 7
 
 
 def test_the_private_socket_needs_no_token_and_sigterm_lets_a_run_finish(site, model):

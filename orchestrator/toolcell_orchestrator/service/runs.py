@@ -28,7 +28,8 @@ class Runs:
         self._runtime = runtime
         self._max_runs = max_runs
         self._own_user = own_user
-        self._running = 0
+        self._running: list[str | None] = []
+        """The token of each run under way."""
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -42,12 +43,12 @@ class Runs:
         return listing
 
     async def Run(self, request: api.RunRequest, context: Context) -> None:
-        async with self._acting(context) as client:
+        async with self._acting(context) as (served, client):
             agent, prompt = self._agent(request.agent).using(client), _prompt(request)
             conversation = request.conversation_id or None
             events = agent.stream(prompt, conversation=conversation, facts=dict(request.facts))
             seconds = agent.settings.max_seconds + _READING_SECONDS
-            with self._place():
+            with self._place(served.token):
                 try:
                     async with aclosing(events), asyncio.timeout(seconds):
                         async for event in events:
@@ -56,14 +57,14 @@ class Runs:
                     raise replies.mid_run(error) from error
 
     @asynccontextmanager
-    async def _acting(self, context: Context) -> AsyncIterator[AsyncClient]:
+    async def _acting(self, context: Context) -> AsyncIterator[tuple[Served, AsyncClient]]:
         metadata = dict(context.invocation_metadata())
         try:
             served = Served.named_in(metadata, own_user=self._own_user)
             async with served.client(self._runtime) as client:
                 await admit(client)
                 with continuing(metadata), on_behalf_of(served.token):
-                    yield client
+                    yield served, client
         except grpc.aio.BaseError:
             pass  # The caller has gone.
         except Exception as error:
@@ -81,16 +82,18 @@ class Runs:
         raise RpcError(grpc.StatusCode.NOT_FOUND, message, "AGENT_NOT_FOUND")
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
-        if self._running >= self._max_runs:
-            message = f"The service has its limit of {self._max_runs} runs under way."
+    def _place(self, token: str | None) -> Iterator[None]:
+        # Some places are kept for those with no run, so that one caller cannot shut out the rest.
+        kept = self._max_runs // 8 if token in self._running else 0
+        if len(self._running) >= self._max_runs - kept:
+            message = f"The service has {len(self._running)} runs under way. Retry shortly."
             raise RpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "TOO_MANY_RUNS", 1.0)
-        self._running += 1
+        self._running.append(token)
         self.idle.clear()
         try:
             yield
         finally:
-            self._running -= 1
+            self._running.remove(token)
             if not self._running:
                 self.idle.set()
 
