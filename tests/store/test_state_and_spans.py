@@ -1,9 +1,13 @@
+from contextlib import closing
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.store.calls import ODD, until
+from toolcell_runtime.errors import Refusal
 from toolcell_runtime.store import SpanRow
-from toolcell_runtime.store.drivers import escaped, indexed, unescaped
+from toolcell_runtime.store.drivers import driver_for, escaped, indexed, unescaped
 
 
 def span(trace_id, caller="ada", name="call", start_ns=5, error=False):
@@ -52,3 +56,14 @@ async def test_recent_traces_page_by_arrival(store):
     assert [t.trace_id for t in await store.spans.recent(before=first[-1].cursor)] == ["c"]
     assert [t.trace_id for t in await store.spans.recent(errors_only=True)] == ["b"]
     assert [t.trace_id for t in await store.spans.recent(caller="bob")] == ["c"]
+
+
+async def test_a_damaged_span_spoils_its_own_trace_alone(site, store):
+    await store.spans.add([span("a"), span("b"), span("c")])
+    with closing(driver_for(site.url).connect()) as db:
+        sealed = bytes(db.value("SELECT data FROM spans WHERE trace_id = 'b'"))
+        db.run("UPDATE spans SET data = ? WHERE trace_id = 'b'", sealed[:-1])
+    listed = [(t.trace_id, t.name, t.error) for t in await store.spans.recent()]
+    assert listed == [("c", "call", False), ("b", "(damaged)", True), ("a", "call", False)]
+    with pytest.raises(Refusal, match="has been changed"):
+        await store.spans.trace("b")

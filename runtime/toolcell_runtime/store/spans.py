@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from toolcell_runtime.errors import Refusal
 from toolcell_runtime.store.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed
+from toolcell_runtime.store.drivers import Connection, indexed, unescaped
 
 MAX_TRACE_ROWS = 5000
 
@@ -85,8 +86,8 @@ class Spans:
         ]
 
         def read(db: Connection) -> list[TraceSummary]:
-            traces = ((self._rows(db, *key), cursor) for cursor, *key in db.all(sql, *values))
-            return [_summary(rows, cursor) for rows, cursor in traces if rows]
+            summaries = (self._summary(db, *found) for found in db.all(sql, *values))
+            return list(filter(None, summaries))
 
         return await self._database.read(read)
 
@@ -114,10 +115,17 @@ class Spans:
         opened = (self._database.keys.open(data, _CONTEXT) for (data,) in found)
         return [_decode(data) for data in opened if data]
 
-
-def _summary(rows: list[SpanRow], cursor: int) -> TraceSummary:
-    first = min(rows, key=lambda row: row.start_ns)
-    end_ns, error = max(row.end_ns for row in rows), any(row.error for row in rows)
-    return TraceSummary(
-        first.trace_id, first.caller, first.name, first.start_ns, end_ns, error, cursor
-    )
+    def _summary(
+        self, db: Connection, cursor: int, trace_id: str, caller: str
+    ) -> TraceSummary | None:
+        try:
+            rows = self._rows(db, trace_id, caller)
+        except Refusal:  # Opening this trace says why. The others must still be listed.
+            return TraceSummary(trace_id, unescaped(caller), "(damaged)", 0, 0, True, cursor)
+        if not rows:
+            return None
+        first = min(rows, key=lambda row: row.start_ns)
+        end_ns, error = max(row.end_ns for row in rows), any(row.error for row in rows)
+        return TraceSummary(
+            first.trace_id, first.caller, first.name, first.start_ns, end_ns, error, cursor
+        )
