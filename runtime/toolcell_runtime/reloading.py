@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _SHORTEST_PAUSE_SECONDS = 0.5
 _SHARE_OF_A_CORE = 0.003
 _RETRY_SECONDS = 10.0
+_QUIET_SECONDS = 1.0
+_READS = 10
 
 
 class Reloader:
@@ -42,6 +44,7 @@ class Reloader:
         self._config = self._started_with = config
         self._home = home
         self._seen: Snapshot | None = None
+        self._last_read: Snapshot = {}
         self._recorded = ""
         self._retry_at = float("inf")
         self._look_seconds = 0.0
@@ -60,7 +63,7 @@ class Reloader:
         seen = await asyncio.to_thread(self._look)
         try:
             self._path = self._path or configuration.find()
-            config = await asyncio.to_thread(configs.load, self._path)
+            config = await self._read()
             # Such as a shell leaves while, or after failing, to write it. All rules would go.
             if self._config.model_fields_set and not config.model_fields_set:
                 raise SetupError(f"{self._path} has no settings. If that is meant, restart.")
@@ -103,6 +106,19 @@ class Reloader:
             self.problem = str(error)
             # The cause may lie outside the watched files: the engine, the store, a missing secret.
             self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    async def _read(self) -> Config:
+        """A file that is still being written can parse, without its last rules. So wait it out."""
+        paths = [self._path] if self._path else []
+        for _ in range(_READS):
+            before = snapshot(paths)
+            if self._seen is not None and before != self._last_read:
+                await asyncio.sleep(_QUIET_SECONDS)
+            config = await asyncio.to_thread(configs.load, self._path)
+            if snapshot(paths) == before:
+                self._last_read = before
+                return config
+        raise SetupError(f"{self._path} keeps changing.")
 
     def _look(self) -> Snapshot:
         began = time.thread_time()

@@ -1,6 +1,7 @@
 """What an operator changes while the runtime serves."""
 
 import json
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,6 +92,20 @@ def test_a_good_configuration_reloads_and_a_bad_one_changes_nothing(rt, agent):
     assert eventually(lambda: refusal(agent.list_tools)) == "BAD_CREDENTIAL"
     rt.configure(CONFIG)
     eventually(lambda: refusal(agent.list_tools) is None)
+
+
+def test_a_configuration_that_is_still_being_written_lifts_no_rule(rt, agent):
+    head, mark, rules = CONFIG.replace('"run_shell"]', '"run_shell", "calculate"]').partition("[[")
+    with rt.config.open("w", buffering=1) as file:
+        file.write(head)
+        for _ in range(150):
+            file.write("\n")
+            time.sleep(0.02)
+        assert agent.call("refund", {"amount": 2000, "note": "x"}).outcome == "DENIED"
+        file.write(mark + rules)
+    eventually(lambda: "calculate" in tool_names(agent))
+    rt.configure(CONFIG)
+    eventually(lambda: "calculate" not in tool_names(agent))
 
 
 def test_a_changed_tool_is_not_served_until_the_difference_is_accepted(rt):
