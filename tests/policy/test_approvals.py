@@ -151,7 +151,9 @@ def test_racing_approvals_on_two_replicas_run_the_call_once(rt, agent, tmp_path)
             assert agent.wait_call(call_id).outcome == "OK"
 
         newcomer = rt.client(token=token_for(rt, "helpdesk"))
-        assert approve(stubs[-1], pending(newcomer, amount=104)).outcome == call_pb2.OUTCOME_OK
+        call_id = pending(newcomer, amount=104)
+        approve(stubs[-1], call_id)
+        assert agent.wait_call(call_id).outcome == "OK"
 
         admin(rt).Disable(admin_pb2.DisableRequest(subject={"caller": "omar"}))
         far = replica.client(token=rt.tokens["omar"]).service(ApprovalsStub)
@@ -234,7 +236,8 @@ def test_a_revoked_tokens_waiting_call_never_runs(rt, agent):
     revoke()
     refused = approve(approver(rt), theirs)
     assert refused.outcome == call_pb2.OUTCOME_DENIED and "revoked" in refused.error
-    assert approve(approver(rt), ours).outcome == call_pb2.OUTCOME_OK
+    approve(approver(rt), ours)
+    assert agent.wait_call(ours).outcome == "OK"
     assert (runs(rt, 502), runs(rt, 503)) == (0, 1)
 
 

@@ -101,7 +101,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeToken(self, request, context):
-        """Ends a token for good. Calls that it has already made go on; disable the caller to end those.
+        """Ends a token for good. Its running calls are cancelled, and those that wait can never run.
 
         NOT_FOUND  there is no such token.
         """

@@ -152,6 +152,7 @@ class Intent(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     DECISION_FIELD_NUMBER: _builtins.int
     EXPIRE_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """As Call.call_id."""
     tool: _builtins.str
@@ -196,6 +197,12 @@ class Intent(_message.Message):
     def decision(self) -> Global___Decision:
         """What policy said. Absent if the call was refused before policy was asked."""
 
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the tokens that the call came with: the acting service's, then the caller's.
+        Empty if there was none, as on the private socket or with a client certificate.
+        """
+
     def __init__(
         self,
         *,
@@ -219,10 +226,11 @@ class Intent(_message.Message):
         limits: _tool_pb2.Limits | None = ...,
         decision: Global___Decision | None = ...,
         expire_unix_nano: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "call_id", b"call_id", "caller", b"caller", "code_digest", b"code_digest", "contract_digest", b"contract_digest", "conversation_id", b"conversation_id", "decision", b"decision", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "fallback_for", b"fallback_for", "image", b"image", "limits", b"limits", "model_call_id", b"model_call_id", "request_id", b"request_id", "span_id", b"span_id", "time_unix_nano", b"time_unix_nano", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "call_id", b"call_id", "caller", b"caller", "code_digest", b"code_digest", "contract_digest", b"contract_digest", "conversation_id", b"conversation_id", "decision", b"decision", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "fallback_for", b"fallback_for", "image", b"image", "limits", b"limits", "model_call_id", b"model_call_id", "request_id", b"request_id", "span_id", b"span_id", "time_unix_nano", b"time_unix_nano", "token_ids", b"token_ids", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

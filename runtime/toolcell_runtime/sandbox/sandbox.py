@@ -46,7 +46,7 @@ class Sandbox:
         self.id = self.container.id
 
     async def prepare(self, seconds: float) -> int:
-        """Load the tool, and return the bytes of memory that took. Raises BrokenTool or EngineError."""
+        """Load the tool, and return the bytes that took. Raises BrokenTool or EngineError."""
         setup = setup_request(self.spec, self.container.settings)
         self.container.write(frames.encode(frames.SETUP, setup))
         said = bytearray()
