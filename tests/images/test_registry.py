@@ -1,6 +1,8 @@
 """Pulling and pushing, with a registry that the test starts on loopback."""
 
+import dataclasses
 import json
+import secrets
 import socket
 import subprocess
 
@@ -9,6 +11,7 @@ import pytest
 from tests.harness import Site, eventually
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import ImagesConfig, root
+from toolcell_runtime.images.folder import File
 from toolcell_runtime.images.workshop import open_workshop
 
 
@@ -57,6 +60,41 @@ def test_pushed_images_are_locked_by_digest_and_a_registrys_image_can_be_the_roo
         assert workshop.ask(made, ["ls", "/opt/toolcell"]) == b"guest\npod\n"
     finally:
         subprocess.run(["docker", "rmi", *workshop.made, entry["image"]], capture_output=True)
+
+
+@pytest.mark.parametrize("store", ["classic", "containerd"])
+@pytest.mark.parametrize("pulled", [True, False])
+def test_a_refresh_pulls_only_what_was_pulled(registry, workshop, monkeypatch, store, pulled):
+    repository, tag = f"{registry}/parent", f"toolcell/test:{secrets.token_hex(6)}"
+    name = f"{repository}:{tag.removeprefix('toolcell/').replace(':', '-')}"
+
+    def make(target, whose):
+        workshop.build(
+            target, "FROM scratch\nCOPY a /", {"a": File(tag.encode())}, labels={"whose": whose}
+        )
+        return workshop.get(target).id
+
+    def as_in_containerd(name, find=workshop.find):
+        """There an image's id is its digest, even if no registry has ever seen it."""
+        image = find(name)
+        digest = next(iter(image.digests), f"{repository}@{image.id}")
+        return dataclasses.replace(image, id=digest.partition("@")[2], digests=(digest,))
+
+    made = [make(tag, "older")]
+    try:
+        older = workshop.push(tag, repository)
+        made.append(make(tag, "newer"))
+        workshop.push(tag, repository)
+        if pulled:
+            workshop.engine.tag(workshop.obtain(older).id, *name.rsplit(":", 1))
+        else:
+            made.append(make(name, "ours"))
+        if store == "containerd":
+            monkeypatch.setattr(workshop, "find", as_in_containerd)
+        workshop.refresh = True
+        assert workshop.obtain(name).labels["whose"] == ("newer" if pulled else "ours")
+    finally:
+        subprocess.run(["docker", "rmi", "--force", *made], capture_output=True)
 
 
 def test_a_silent_registry_is_given_up_on_and_a_missing_bootstrap_is_named(workshop, monkeypatch):

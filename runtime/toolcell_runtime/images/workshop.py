@@ -2,6 +2,7 @@
 
 import fcntl
 import io
+import logging
 import math
 import re
 import threading
@@ -26,6 +27,8 @@ from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.folder import File, pack
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.sandbox.docker import connect
+
+_log = logging.getLogger(__name__)
 
 REGISTRY_SECONDS = 5
 PROBE_SECONDS = 120
@@ -162,12 +165,21 @@ class Workshop:
     def obtain(self, name: str) -> Image:
         """An image that someone else built: the engine's copy, else its registry's."""
         image = self.find(name)
-        if image and not (self.refresh and image.digests):
+        if image and not (self.refresh and self._was_pulled(name, image)):
             return image
         self.progress(f"Pulling {name}")
         with _reported(f"pull {name}"):
             self._follow(f"pull {name}", self.engine.pull(name, stream=True, decode=True))
         return self.get(name)
+
+    def _was_pulled(self, name: str, image: Image) -> bool:
+        """If not, whatever a registry has under its name is somebody else's."""
+        # The containerd store gives a digest, the id, to local builds too. Only a registry knows.
+        if any(not each.endswith(image.id) or self.registry_has(each) for each in image.digests):
+            return True
+        if image.digests:
+            _log.warning("%s is kept as it is: no registry that answers has it.", name)
+        return False
 
     def import_root(self, archive: Path, tag: str) -> None:
         repository, _, version = tag.partition(":")
