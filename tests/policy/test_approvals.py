@@ -234,8 +234,9 @@ def test_a_revoked_tokens_waiting_call_never_runs(rt, agent):
     secret, _, revoke = new_token(rt, "helpdesk")
     theirs, ours = pending(rt.client(token=secret), amount=502), pending(agent, amount=503)
     revoke()
-    refused = approve(approver(rt), theirs)
-    assert refused.outcome == call_pb2.OUTCOME_DENIED and "revoked" in refused.error
+    ended = agent.wait_call(theirs, timeout=20)
+    assert ended.outcome == "DENIED" and "revoked" in ended.error
+    assert refusal(lambda: approve(approver(rt), theirs)) == "NOT_PENDING"
     approve(approver(rt), ours)
     assert agent.wait_call(ours).outcome == "OK"
     assert (runs(rt, 502), runs(rt, 503)) == (0, 1)

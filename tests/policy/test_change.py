@@ -178,6 +178,15 @@ def test_revoking_a_token_ends_its_running_calls_and_no_others(rt, agent, used_a
     assert token_id not in spared.token_ids
 
 
+def test_revoking_a_token_ends_the_workspaces_that_it_opened(rt, agent):
+    secret, _, revoke = new_token(rt, "helpdesk")
+    opened = [client.open_workspace("run_shell") for client in (rt.client(token=secret), agent)]
+    revoke()
+    theirs, ours = (agent.call("run_shell", {"command": "true"}, workspace=each) for each in opened)
+    assert "revoked" in theirs.error and ours.outcome == "OK"
+    agent.close_workspace(opened[1])
+
+
 @pytest.mark.parametrize("subject", [("tool", "run_shell"), ("caller", "helpdesk")])
 def test_disabling_ends_running_calls_and_refuses_new_ones_until_enabled(rt, agent, subject):
     hello = ("run_shell", {"command": "echo hello"})

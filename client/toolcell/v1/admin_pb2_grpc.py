@@ -101,7 +101,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeToken(self, request, context):
-        """Ends a token for good. Its running calls are cancelled, and those that wait can never run.
+        """Ends a token for good, with its open calls and its workspaces.
 
         NOT_FOUND  there is no such token.
         """

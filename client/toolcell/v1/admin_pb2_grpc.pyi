@@ -44,7 +44,7 @@ class AdminStub:
     ListTokens: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListTokensRequest, _admin_pb2.ListTokensResponse]
     """Lists the tokens that have not been revoked."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]
-    """Ends a token for good. Its running calls are cancelled, and those that wait can never run.
+    """Ends a token for good, with its open calls and its workspaces.
 
       NOT_FOUND  there is no such token.
     """
@@ -88,7 +88,7 @@ class AdminAsyncStub(AdminStub):
     ListTokens: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListTokensRequest, _admin_pb2.ListTokensResponse]  # type: ignore[assignment]
     """Lists the tokens that have not been revoked."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]  # type: ignore[assignment]
-    """Ends a token for good. Its running calls are cancelled, and those that wait can never run.
+    """Ends a token for good, with its open calls and its workspaces.
 
       NOT_FOUND  there is no such token.
     """
@@ -147,7 +147,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RevokeTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RevokeTokenResponse, _abc.Awaitable[_admin_pb2.RevokeTokenResponse]]:
-        """Ends a token for good. Its running calls are cancelled, and those that wait can never run.
+        """Ends a token for good, with its open calls and its workspaces.
 
           NOT_FOUND  there is no such token.
         """

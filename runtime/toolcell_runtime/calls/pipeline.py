@@ -22,7 +22,7 @@ from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.contracts import Values, redact
 from toolcell_runtime.errors import Refusal, unavailable
 from toolcell_runtime.files import Files
-from toolcell_runtime.policy import Policy
+from toolcell_runtime.policy import REVOKED, Policy
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.store import RequestExists, Store, Stored
 from toolcell_runtime.telemetry import Telemetry, Timeline
@@ -213,7 +213,8 @@ class Pipeline:
         if flight.request.request_id:
             _ = flight.fingerprint  # Of the request as it came, before validation rewrites it.
         with flight.timeline.phase("authorise"):
-            await self.policy.catch_up(flight.caller)
+            if await self.policy.revoked(flight.caller.token_ids):
+                raise NotRun(call_pb2.OUTCOME_DENIED, REVOKED)
             if flight.caller.roster is not self.policy.gate.roster:
                 flight.caller = self.policy.caller_of(flight.intent)
             tool = authorise(flight, self.catalog)

@@ -39,6 +39,7 @@ class Workspace:
     def __init__(self, workspace_id: str, caller: Caller, tool: Tool) -> None:
         self.id = workspace_id
         self.owner = caller.name, caller.end_user
+        self.token_ids = caller.token_ids
         self.spec = tool.spec
         self.held: Sandbox | None = None
         self.ended = ""
@@ -100,6 +101,11 @@ class Workspaces:
             tool = tools.get(workspace.spec.tool)
             if not tool or tool.version != workspace.spec.version:
                 self._end(workspace, "its tool or that tool's grant changed")
+
+    def drop_revoked(self, token_ids: frozenset[str]) -> None:
+        for workspace in list(self._open.values()):
+            if not token_ids.isdisjoint(workspace.token_ids):
+                self._end(workspace, "the token that opened it was revoked")
 
     @contextmanager
     def using(self, flight: Flight) -> Iterator[Workspace | None]:

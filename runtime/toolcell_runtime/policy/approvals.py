@@ -17,6 +17,7 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.errors import Refusal, malformed, not_found
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.policy.caller import Caller
+from toolcell_runtime.policy.identity import REVOKED
 from toolcell_runtime.store.paging import from_token, page_size, to_token
 
 if TYPE_CHECKING:
@@ -92,10 +93,10 @@ class Approvals:
             raise _not_pending("has already been decided")
         return api.DenyCallResponse()
 
-    def expect(self, intent: record_pb2.Intent) -> None:
-        """Have the sweep come by when this call lapses."""
-        if (lapse := intent.expire_unix_nano / 1e9) < self._next_sweep:
-            self._next_sweep = lapse
+    def sweep_by(self, unix_nano: int) -> None:
+        """Have the sweep come by no later than this."""
+        if (due := unix_nano / 1e9) < self._next_sweep:
+            self._next_sweep = due
             self._sooner.set()
 
     async def expire_forever(self) -> None:
@@ -119,8 +120,10 @@ class Approvals:
                 if _lapsed(stored.intent):
                     why = "Nobody approved this call before it expired."
                     await self._deny(stored.intent, _approval("", False, ""), why)
+                elif await self._pipeline.policy.revoked(stored.intent.token_ids):
+                    await self._deny(stored.intent, _approval("", False, ""), REVOKED)
                 else:
-                    self.expect(stored.intent)
+                    self.sweep_by(stored.intent.expire_unix_nano)
             after = found[-1].intent.call_id
 
     async def _waiting(self, call_id: str, caller: Caller) -> "Stored":

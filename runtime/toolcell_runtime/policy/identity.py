@@ -20,6 +20,7 @@ from toolcell_runtime.policy.roster import Roster
 from toolcell_runtime.policy.tokens import token_hash
 
 MAX_END_USER_BYTES = 256
+REVOKED = "An operator has revoked the token that this call came with."
 
 # The kinds of record that policy keeps in the store's shared state.
 TOKEN = "token"

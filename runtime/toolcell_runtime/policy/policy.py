@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from toolcell_runtime.policy.admin import Admin
 from toolcell_runtime.policy.approvals import Approvals
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import PolicyConfig
-from toolcell_runtime.policy.identity import Gate, Records, Standing
+from toolcell_runtime.policy.identity import REVOKED, Gate, Records, Standing
 from toolcell_runtime.policy.listener import Listener
 from toolcell_runtime.policy.rates import Rates
 from toolcell_runtime.policy.roster import Roster
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from toolcell_runtime.catalog import Catalog, Tool
     from toolcell_runtime.contracts import Values
     from toolcell_runtime.store import Store
-
-_REVOKED = "An operator has revoked the token that this call came with."
 
 
 class Policy:
@@ -94,10 +92,11 @@ class Policy:
             return Caller(name, end_user, service, token_ids=tokens)
         return caller
 
-    async def catch_up(self, caller: Caller) -> None:
-        """A call from another replica may bear a token that is too new to be known here."""
-        if self.gate.standing.revoked(caller.token_ids):
+    async def revoked(self, token_ids: Sequence[str]) -> bool:
+        """A call from another replica may bear a token that is only too new to be known here."""
+        if self.gate.standing.revoked(token_ids):
             await self._store.state.refresh()
+        return self.gate.standing.revoked(token_ids)
 
     def decide(self, caller: Caller, tool: "Tool", arguments: "Values") -> Decision:
         return self.explain(caller, tool, arguments).decision
@@ -109,8 +108,6 @@ class Policy:
             return _denial("(role)", f"{tool.name} is not among this caller's tools.")
         if standing.bars(caller.name, caller.service):
             return _denial("(disabled)", "An operator has disabled this caller.")
-        if standing.revoked(caller.token_ids):
-            return _denial("(revoked)", _REVOKED)
         if tool.name in standing.disabled_tools:
             return _denial("(disabled)", f"An operator has disabled {tool.name}.")
         verdict = self._rulebook.first_match(caller, tool.name, arguments)
@@ -127,7 +124,7 @@ class Policy:
         return verdict or Verdict(Decision(effect=record_pb2.EFFECT_ALLOW, rule="(role)"))
 
     def announce(self, intent: record_pb2.Intent) -> None:
-        self._approvals.expect(intent)
+        self._approvals.sweep_by(intent.expire_unix_nano)
         if self._webhook_url:
             self._webhook.announce(self._webhook_url, intent)
 
@@ -146,11 +143,15 @@ class Policy:
 
     def _on_state(self, state: Mapping[str, Records]) -> None:
         standing = Standing.of(state)
+        revoked = self.gate.standing.token_ids - standing.token_ids
         self.gate = replace(self.gate, standing=standing)
-        if self._pipeline:
+        if self._pipeline and revoked:
             self._pipeline.cancel_matching(
-                lambda intent: standing.revoked(intent.token_ids), _REVOKED
+                lambda intent: not revoked.isdisjoint(intent.token_ids), REVOKED
             )
+            self._pipeline.workspaces.drop_revoked(revoked)
+            self._approvals.sweep_by(0)
+        if self._pipeline and (standing.disabled_tools or standing.disabled_callers):
             self._pipeline.cancel_matching(
                 lambda intent: (
                     intent.tool in standing.disabled_tools
