@@ -52,8 +52,8 @@ def test_any_demand_settles_within_the_caps_and_keeps_each_minimum(floors, cap, 
         lane.footprint = footprint
         settle(lanes, cap, now, memory)
         assert sum(len(lane.ready) for lane in lanes) <= cap
-        promised = sum(n * lane.footprint for lane, n in zip(lanes, floors, strict=True))
-        assert sum(len(lane.ready) * lane.footprint for lane in lanes) <= max(memory, promised)
+        pairs = zip(lanes, floors, strict=True)
+        assert sum(max(len(lane.ready) - n, 0) * lane.footprint for lane, n in pairs) <= memory
         if sum(floors) <= cap:
             assert all(len(lane.ready) >= n for lane, n in zip(lanes, floors, strict=True))
 
@@ -78,3 +78,12 @@ def test_a_heavy_tool_takes_memory_from_idle_ones_only_if_it_then_fits():
     use(heavy, 0)
     settle(lanes, 32, 0, memory=100)
     assert [len(lane.ready) for lane in lanes] == [8, 0, 1, 0]
+
+
+def test_neither_a_heavy_minimum_nor_a_heavy_hint_empties_the_pool():
+    first, pinned, hinted = lanes = lanes_of([0, 1, 0])
+    first.footprint, pinned.footprint, hinted.footprint = 10, 500, 95
+    settle(lanes, 32, 0, memory=100)
+    hinted.demand.hint(0)
+    settle(lanes, 32, 0, memory=100)
+    assert [len(lane.ready) for lane in lanes] == [8, 1, 0]

@@ -5,12 +5,12 @@ from collections import deque
 
 BURST = 8
 """The first tool keeps this many warm unasked, if the cap allows: one model turn's calls."""
+HINT_WORTH = 1e6
 
 _HALF_LIFE_SECONDS = 120
 # About how long a pool takes to refill, and so how much use its warm containers must cover.
 _REFILL_SECONDS = 2
 _HINT_SECONDS = 30
-_HINT_WORTH = 1e6
 
 
 class Demand:
@@ -18,7 +18,7 @@ class Demand:
         """Unless `standing`, only a hint is a reason to keep anything warm."""
         self._standing = standing
         self._hints: deque[float] = deque(maxlen=BURST)
-        self._floor = 0
+        self.floor = 0
         self._unasked = 0
         self._prior = 0.0
         self._uses = 0.0
@@ -28,7 +28,7 @@ class Demand:
 
     def place(self, rank: int, min_warm: int) -> None:
         """`rank` is the tool's place among those served, from 0."""
-        self._floor = min_warm
+        self.floor = min_warm if self._standing else 0
         self._unasked = 1 if rank else BURST
         # Any tool in recent use outranks one that was never called, but for the first.
         self._prior = 1e-3 / rank if rank else 4.0
@@ -51,10 +51,10 @@ class Demand:
 
     def worth(self, nth: int, now: float) -> float:
         """The value of having an nth warm container. Zero if the tool has no use for it."""
-        if self._standing and nth <= self._floor:
+        if 0 < nth <= self.floor:
             return math.inf
         if 0 < nth <= len(self._hints) and now < self._hints[-nth] + _HINT_SECONDS:
-            return _HINT_WORTH
+            return HINT_WORTH
         if not self._standing:
             return 0.0
         fade = self._fade(now)

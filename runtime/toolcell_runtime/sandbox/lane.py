@@ -5,9 +5,10 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
-from toolcell_runtime.sandbox.demand import Demand
+from toolcell_runtime.sandbox.demand import HINT_WORTH, Demand
 from toolcell_runtime.sandbox.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import Spec
 
@@ -56,6 +57,11 @@ class Lane:
         """Sandboxes, ready or on their way, that no call waits for. Negative if calls lack one."""
         return len(self.ready) + self.starting - len(self.waiters)
 
+    @property
+    def held(self) -> int:
+        """The bytes that it holds beyond its minimum."""
+        return max(self.supply - self.demand.floor, 0) * self.footprint
+
     def back_off(self, now: float) -> None:
         """Setbacks within one rest count once: they are the same fault."""
         if now > self.rests_until + 2 * _LONGEST_REST_SECONDS:
@@ -81,16 +87,16 @@ def next_move(
 ) -> tuple[Lane | None, Lane | None]:
     """The lane that should start a warm sandbox, and the one that should give one up.
 
-    Together they hold at most `cap` sandboxes and, but for their minimums, `memory` bytes.
+    Together they hold at most `cap` sandboxes and, beyond their minimums, `memory` bytes.
     """
     room = cap - sum(lane.supply for lane in lanes)
-    free = memory - sum(lane.supply * lane.footprint for lane in lanes)
+    free = memory - sum(lane.held for lane in lanes)
     losses = {lane: lane.demand.worth(lane.supply, now) for lane in lanes if lane.ready}
     poorest = min(losses, key=losses.__getitem__, default=None)
     if room < 0:  # A call gave up on a sandbox that was started for it.
         return None, poorest
-    if free < 0 and (spare := [lane for lane, loss in losses.items() if loss < math.inf]):
-        return None, max(spare, key=lambda lane: lane.supply * lane.footprint)
+    if free < 0 and (spare := [lane for lane in losses if lane.held]):
+        return None, max(spare, key=lambda lane: lane.held)
     gain, best = 0.0, None
     for lane in lanes:
         if lane.rests_until <= now and not (lane.failure and lane.starting):
@@ -109,12 +115,18 @@ def next_move(
 
 
 def _can_fit(lacking: float, worth: float, holders: Iterable[Lane], now: float) -> bool:
-    """Whether sandboxes that are worth clearly less hold the bytes that this one lacks."""
+    """Whether the bytes that a sandbox lacks are held by some worth clearly less, all together."""
     if lacking <= 0 or worth == math.inf:
         return True
-    return lacking <= sum(
-        lane.footprint
+    if worth >= HINT_WORTH:  # A head start for one call is no reason to empty the pool.
+        return False
+    held = [
+        (lane.demand.worth(lane.supply - place, now), lane.footprint)
         for lane in holders
         for place in range(len(lane.ready))
-        if worth > _CLEAR_GAIN * lane.demand.worth(lane.supply - place, now)
-    )
+    ]
+    for loss, footprint in sorted(held, key=itemgetter(0)):
+        worth, lacking = worth - _CLEAR_GAIN * loss, lacking - footprint
+        if lacking <= 0:
+            return worth > 0
+    return False
