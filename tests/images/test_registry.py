@@ -63,8 +63,8 @@ def test_pushed_images_are_locked_by_digest_and_a_registrys_image_can_be_the_roo
 
 
 @pytest.mark.parametrize("store", ["classic", "containerd"])
-@pytest.mark.parametrize("pulled", [True, False])
-def test_a_refresh_pulls_only_what_was_pulled(registry, workshop, monkeypatch, store, pulled):
+@pytest.mark.parametrize("origin", ["pulled", "built", "retagged"])
+def test_a_refresh_pulls_only_what_was_pulled(registry, workshop, monkeypatch, store, origin):
     repository, tag = f"{registry}/parent", f"toolcell/test:{secrets.token_hex(6)}"
     name = f"{repository}:{tag.removeprefix('toolcell/').replace(':', '-')}"
 
@@ -85,14 +85,17 @@ def test_a_refresh_pulls_only_what_was_pulled(registry, workshop, monkeypatch, s
         older = workshop.push(tag, repository)
         made.append(make(tag, "newer"))
         workshop.push(tag, repository)
-        if pulled:
+        if origin == "pulled":
             workshop.engine.tag(workshop.obtain(older).id, *name.rsplit(":", 1))
         else:
             made.append(make(name, "ours"))
+        if origin == "retagged":
+            workshop.engine.tag(name, *tag.split(":"))
+            workshop.obtain(workshop.push(tag, f"{registry}/another"))
         if store == "containerd":
             monkeypatch.setattr(workshop, "find", as_in_containerd)
         workshop.refresh = True
-        assert workshop.obtain(name).labels["whose"] == ("newer" if pulled else "ours")
+        assert workshop.obtain(name).labels["whose"] == ("newer" if origin == "pulled" else "ours")
     finally:
         subprocess.run(["docker", "rmi", "--force", *made], capture_output=True)
 

@@ -19,8 +19,10 @@ import docker
 import platformdirs
 import requests
 import urllib3
+from docker.auth import resolve_repository_name
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import LogConfig
+from docker.utils import parse_repository_tag
 
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
@@ -47,6 +49,13 @@ class Image:
 def dockerfile(name: str) -> str:
     """One of Toolcell's own, with `{fields}` to fill in."""
     return (SOURCES / "dockerfiles" / f"{name}.Dockerfile").read_text()
+
+
+def _repository(name: str) -> tuple[str, str]:
+    """The registry and the path, however the name is spelt."""
+    untagged, _ = parse_repository_tag(name.partition("@")[0])
+    registry, path = resolve_repository_name(untagged)
+    return registry, path.removeprefix("library/")
 
 
 @contextmanager
@@ -174,10 +183,11 @@ class Workshop:
 
     def _was_pulled(self, name: str, image: Image) -> bool:
         """If not, whatever a registry has under its name is somebody else's."""
+        digests = [each for each in image.digests if _repository(each) == _repository(name)]
         # The containerd store gives a digest, the id, to local builds too. Only a registry knows.
-        if any(not each.endswith(image.id) or self.registry_has(each) for each in image.digests):
+        if any(not each.endswith(image.id) or self.registry_has(each) for each in digests):
             return True
-        if image.digests:
+        if digests:
             _log.warning("%s is kept as it is: no registry that answers has it.", name)
         return False
 
