@@ -74,7 +74,7 @@ class Spans:
         """One for each trace and caller. The latest added comes first: reporters choose times."""
         error = " AND error = 1" if errors_only else ""
         sql = (
-            "SELECT id, trace_id, caller FROM spans s WHERE id < ?"
+            "SELECT id, time, trace_id, caller FROM spans s WHERE id < ?"
             f"{error}{'' if caller is None else ' AND caller = ?'} AND id = (SELECT max(id)"
             f" FROM spans WHERE trace_id = s.trace_id AND caller = s.caller{error})"
             " ORDER BY id DESC LIMIT ?"
@@ -116,12 +116,13 @@ class Spans:
         return [_decode(data) for data in opened if data]
 
     def _summary(
-        self, db: Connection, cursor: int, trace_id: str, caller: str
+        self, db: Connection, cursor: int, added: int, trace_id: str, caller: str
     ) -> TraceSummary | None:
         try:
             rows = self._rows(db, trace_id, caller)
         except Refusal:  # Opening this trace says why. The others must still be listed.
-            return TraceSummary(trace_id, unescaped(caller), "(damaged)", 0, 0, True, cursor)
+            whose = unescaped(caller)
+            return TraceSummary(trace_id, whose, "(damaged)", added, added, True, cursor)
         if not rows:
             return None
         first = min(rows, key=lambda row: row.start_ns)
