@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import platform
 import socket
 from textwrap import dedent
 
@@ -41,9 +40,9 @@ def client(rig, request):
         yield client
 
 
-async def test_the_seccomp_allowlist_refuses_what_a_tool_never_needs(rig):
+async def test_the_seccomp_allowlist_refuses_what_a_tool_never_needs(rig, client):
     """Each call has arguments that make no sense, so one that gets through fails another way."""
-    column = ["x86_64", "aarch64"].index(platform.machine())
+    column = ["x86_64", "aarch64"].index(client.info()["Architecture"])
     calls = {name: [numbers[column], *[-1] * 5] for name, numbers in (REFUSED | ALLOWED).items()}
     # CLONE_SIGHAND without CLONE_VM is invalid, with or without CLONE_NEWUSER.
     calls["clone"] = [CLONE[column], 0x800]
