@@ -162,7 +162,7 @@ def pandas(stage):
             "ours": lambda: timed(ours),
             "docker": lambda: timed(lambda: docker_run(image, code)),
         }
-        # Warming one takes longer than the gap, so only a short run of calls finds the pool warm.
+        # Warming one can take longer than the gap, and then only a short run finds the pool warm.
         times = interleaved(measures, stage.calls // 5, GAP, lambda: stage.settle(runtime), block=5)
         stage.settle(runtime)
         unbroken = paced(measures["ours"], stage.calls // 5, GAP)
