@@ -60,12 +60,12 @@ def admin(rt):
 
 
 def token_for(rt, caller, **options):
-    return admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller=caller, **options)).secret
+    return new_token(rt, caller, **options)[0]
 
 
-def new_token(rt, caller):
+def new_token(rt, caller, **options):
     """Its secret, its id, and a function that revokes it."""
-    made = admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller=caller))
+    made = admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller=caller, **options))
     revocation = admin_pb2.RevokeTokenRequest(token_id=made.token.token_id)
     return made.secret, made.token.token_id, lambda: admin(rt).RevokeToken(revocation)
 

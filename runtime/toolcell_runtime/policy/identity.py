@@ -52,9 +52,6 @@ class Standing:
     def bars(self, name: str, service: str) -> bool:
         return name in self.disabled_callers or service in self.disabled_callers
 
-    def revoked(self, token_ids: Iterable[str]) -> bool:
-        return not self.token_ids.issuperset(token_ids)
-
 
 @dataclass(frozen=True)
 class Gate:

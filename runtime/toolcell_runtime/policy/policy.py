@@ -94,9 +94,10 @@ class Policy:
 
     async def revoked(self, token_ids: Sequence[str]) -> bool:
         """A call from another replica may bear a token that is only too new to be known here."""
-        if self.gate.standing.revoked(token_ids):
-            await self._store.state.refresh()
-        return self.gate.standing.revoked(token_ids)
+        if self.gate.standing.token_ids.issuperset(token_ids):
+            return False
+        await self._store.state.refresh()
+        return not self.gate.standing.token_ids.issuperset(token_ids)
 
     def decide(self, caller: Caller, tool: "Tool", arguments: "Values") -> Decision:
         return self.explain(caller, tool, arguments).decision
