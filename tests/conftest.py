@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -19,3 +20,11 @@ def runtime(tmp_path_factory):
     """A real runtime with the default settings, shared by the tests that do not disturb it."""
     with serving(tmp_path_factory.mktemp("runtime")) as rt:
         yield rt
+
+
+@pytest.fixture
+def deep_recursion():
+    """Holds off the collector: another test's finalizer would fail at the recursion limit."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -32,6 +32,7 @@ def test_any_way_of_saving_gives_the_same_settings(tmp_path, encoding, newline):
         (b"[limits]\nmemory_mib = 1\n", "limits.memory_mib.*32"),
     ],
 )
+@pytest.mark.usefixtures("deep_recursion")
 def test_a_fault_is_named(tmp_path, content, cause):
     with pytest.raises((ConfigError, SetupError), match=cause):
         loaded(tmp_path, content)

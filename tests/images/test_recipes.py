@@ -50,6 +50,7 @@ def test_names_versions_extras_markers_and_hashes_are_kept():
         ("six ; " + "(" * 990, "not a requirement"),
     ],
 )
+@pytest.mark.usefixtures("deep_recursion")
 def test_anything_but_a_name_and_version_is_refused_with_its_line(line, cause):
     with pytest.raises(SetupError, match=f"requirements.txt:2: .*{cause}"):
         parse(f"httpx\n{line}\n")

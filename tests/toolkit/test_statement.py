@@ -42,6 +42,7 @@ WRITES = [
 
 
 @pytest.mark.parametrize("dialect", ["sqlite", "postgres"])
+@pytest.mark.usefixtures("deep_recursion")
 def test_only_a_single_reading_statement_passes(dialect):
     for sql in READS:
         statement.check_reads_only(sql, dialect)
