@@ -200,6 +200,24 @@ async def test_a_command_reads_and_writes_json(rig):
         assert (call.stdout, call.stderr) == (b"partial\n", b"why\n")
 
 
+async def test_a_failed_command_can_say_why_and_whether_to_try_again(rig):
+    script = "import json, sys\nact = json.load(sys.stdin)\nprint(act['say'])\nexit(act['status'])"
+    spec = rig.tool(script, command=("python3", "tool.py"))
+    async with rig.sandbox(spec) as sandbox:
+        for say, error, transient in [
+            ('{\n"error": "No order 17."\n}', "No order 17.", False),
+            ('working\r\n{"error": "Busy é.", "transient": true}\r\n', "Busy é.", True),
+            ('{"error": "Busy.", "transient": "false"}', "Busy.", False),
+            ('{"error": 17}', "The tool exited with status 3.", False),
+            ("No order 17.", "The tool exited with status 3.", False),
+        ]:
+            call = await run(sandbox, {"say": say, "status": 3})
+            assert (call.outcome, call.exit_code) == ("TOOL_ERROR", 3)
+            assert (call.error, call.transient) == (error, transient)
+        call = await run(sandbox, {"say": '{"error": "a field"}', "status": 0})
+        assert (call.outcome, call.result) == ("OK", {"error": "a field"})
+
+
 async def test_a_tool_that_cannot_load_says_why(rig):
     with pytest.raises(BrokenTool, match=r"(?s)No module named 'absent'.*tool\.py\", line 2"):
         await rig.call(rig.tool("\nimport absent"))

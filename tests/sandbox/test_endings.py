@@ -3,6 +3,7 @@
 import pytest
 
 from tests.sandbox.rig import run
+from toolcell_images.guest import frames
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -31,9 +32,8 @@ async def test_cpu_time_counts_every_process_of_the_call(rig):
     [
         "x = b'x' * 2**28",
         "import multiprocessing\nmultiprocessing.Pool(1).apply(eval, ['len(b\"x\" * 2**28)'])",
-        "x = bytearray(2**50)",
     ],
-    ids=["itself", "a child that it waits for", "at once"],
+    ids=["itself", "a child that it waits for"],
 )
 async def test_memory_past_the_limit_is_out_of_memory(rig, hog):
     async with rig.sandbox(rig.spec(limits={"memory_mib": 128})) as sandbox:
@@ -48,6 +48,37 @@ async def test_memory_past_the_limit_is_out_of_memory(rig, hog):
 async def test_a_kill_is_not_mistaken_for_memory(rig):
     call = await rig.python("import os; os.kill(os.getpid(), 9)")
     assert (call.outcome, call.limit, call.exit_code) == ("TOOL_ERROR", "", 137)
+
+
+CLAIMS = [
+    "raise ToolError('java.lang.OutOfMemoryError: bank is down')",
+    "raise MemoryError('bank is down')",
+    "raise TimeoutError('bank is down')",
+    "raise OSError(28, 'bank is down: No space left on device')",
+    "raise BlockingIOError(11, 'bank is down: Resource temporarily unavailable, cannot fork')",
+]
+
+
+async def test_what_a_tool_says_names_no_limit(rig):
+    source = "import os, sys\nfrom toolcell_tool import ToolError\ndef handle(code): exec(code)"
+    async with rig.sandbox(rig.tool(source)) as sandbox:
+        for claim in CLAIMS:
+            call = await run(sandbox, claim)
+            assert (claim, call.outcome, call.limit) == (claim, "TOOL_ERROR", "")
+            assert "bank is down" in call.error
+            assert "limit" not in call.error
+        for status in (124, 137, 152, 153):
+            call = await run(sandbox, f"print('MemoryError', file=sys.stderr); sys.exit({status})")
+            assert (call.outcome, call.limit, call.exit_code) == ("TOOL_ERROR", "", status)
+        call = await run(sandbox, f"os.write(201, bytes([{frames.LARGE_RESULT}, 0, 0, 0, 1, 0]))")
+        assert (call.outcome, call.limit) == ("TOOL_ERROR", "")
+
+
+async def test_a_full_disk_is_seen_although_the_tool_cleans_up_and_says_nothing(rig):
+    code = "head -c {} /dev/zero > f 2> /dev/null; sleep 0.5; rm f; exit 1"
+    async with rig.sandbox(rig.spec("run_shell", limits={"scratch_mib": 4})) as sandbox:
+        assert (await run(sandbox, {"command": code.format("5M")})).limit == "scratch_mib"
+        assert (await run(sandbox, {"command": code.format("3M")})).limit == ""
 
 
 async def test_processes_past_the_limit_are_refused(rig):

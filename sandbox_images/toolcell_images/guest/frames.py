@@ -33,8 +33,9 @@ FAILED = 1
 FAILED_FOR_NOW = 2
 EXITED = 3
 UNFIT_RESULT = 4
+# The worker can give the verdicts above. These two are the supervisor's alone.
 LARGE_RESULT = 5
-STOPPED = 6  # The supervisor's word alone; the worker can give any of the others.
+STOPPED = 6
 
 # Bits for the limits that the call hit.
 HIT_TIME = 1

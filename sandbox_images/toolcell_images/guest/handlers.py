@@ -7,7 +7,7 @@ import os
 import select
 import sys
 
-from . import folder, layout, values
+from . import folder, frames, layout, values
 from .link import READ_BYTES
 
 TYPE_CHECKING = False
@@ -17,8 +17,13 @@ if TYPE_CHECKING:
 _CO_COROUTINE = 0x80
 
 
-class UnfitResult(Exception):
-    """What the handler returned cannot be written as JSON."""
+class Failure(Exception):
+    """Ends the call with this verdict and message, and without a traceback."""
+
+    def __init__(self, message: str, verdict: int = frames.FAILED, status: int = 0) -> None:
+        super().__init__(message)
+        self.verdict = verdict
+        self.status = status
 
 
 class Function:
@@ -61,7 +66,7 @@ class Function:
         try:
             return values.encode(result)
         except (TypeError, ValueError, RecursionError) as error:
-            raise UnfitResult(f"The tool's result is not JSON: {error}.") from None
+            raise Failure(f"The tool's result is not JSON: {error}.", frames.UNFIT_RESULT) from None
 
     def _await(self, awaitable: Any) -> object:
         if not self._loop:
@@ -120,7 +125,7 @@ class Command:
         os.close(results)
         if code:
             folder.write_all(1, output)
-            raise SystemExit(code if code > 0 else 128 - code)
+            raise _failure_of(output, code if code > 0 else 128 - code)
         return output
 
     def _collect(self, pid: int, results: int) -> tuple[bytes, int]:
@@ -137,6 +142,21 @@ class Command:
                 break
             exited, status = os.waitpid(pid, os.WNOHANG)
         return bytes(output), os.waitstatus_to_exitcode(status)
+
+
+def _failure_of(output: bytes, status: int) -> Failure:
+    """A command says why it failed with {"error": TEXT, "transient": BOOL} on stdout."""
+    import json
+
+    for text in (output, output.rstrip().rpartition(b"\n")[2]):
+        try:
+            said = json.loads(text)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(said, dict) and isinstance(said.get("error"), str):
+            verdict = frames.FAILED_FOR_NOW if said.get("transient") is True else frames.FAILED
+            return Failure(said["error"], verdict, status)
+    return Failure("", frames.EXITED, status)
 
 
 def _locate(word: str) -> str:

@@ -1,7 +1,11 @@
-"""What a call used, and which limits it hit: from the cgroup (v2 or v1), else from /proc."""
+"""What a call used, and which limits it hit: from the cgroup (v2 or v1), else from /proc.
+
+Only the kernel is asked. Nothing that a tool prints, raises or exits with counts as evidence.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 import time
@@ -10,11 +14,40 @@ from . import frames, layout
 
 _TICK_MICROSECONDS = 1_000_000 // os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = resource.getpagesize()
-_NO_MORE_PROCESSES = (b"Resource temporarily unavailable", b"start new thread", b"annot fork")
+_WRITABLE = (layout.SCRATCH, "/dev/shm")
 
 
 def process_ids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def _process_statistics() -> list[list[bytes]]:
+    """The fields of each process's /proc/PID/stat that follow its name."""
+    found = []
+    for pid in process_ids():
+        try:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                fields = file.read(1024).rpartition(b")")[2].split()
+        except OSError:  # It has just gone.
+            continue
+        if fields:
+            found.append(fields)
+    return found
+
+
+def _is_full(path: str) -> bool:
+    """Whether the file system refuses one more byte. gVisor's statvfs does not say."""
+    probe = f"{path}/.toolcell-{os.urandom(8).hex()}"
+    try:
+        fd = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        try:
+            os.unlink(probe)
+            os.write(fd, b"\0")
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return error.errno == errno.ENOSPC
+    return False
 
 
 class _Counter:
@@ -52,7 +85,10 @@ class Meter:
             ("memory.events", b"oom_kill", 1), ("memory/memory.oom_control", b"oom_kill", 1)
         )
         self._refusals = _Counter(("pids.events", b"max", 1), ("pids/pids.events", b"max", 1))
-        self._by_rlimit = 0 < resource.getrlimit(resource.RLIMIT_NPROC)[1] <= 2 * processes + 16
+        # Under gVisor and in a pod the process limit is an rlimit, whose refusals nothing counts.
+        rlimit = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        self._task_rlimit = rlimit if 0 < rlimit <= 2 * processes + 16 else 0
+        self._exhausted = 0
         self._cpu_before = self._kills_before = self._refusals_before = 0
         self._cpu_now = self._kills_now = self._resident = 0
 
@@ -67,21 +103,22 @@ class Meter:
             hits |= frames.HIT_CPU
         return hits
 
-    def close(self, failure: bytes | None) -> tuple[int, int, int]:
-        """The call's other HIT bits, CPU microseconds and peak bytes, as of the last sample.
+    def note_exhaustion(self) -> None:
+        """Remember each limit that has no counter and is used up at this moment."""
+        if any(map(_is_full, _WRITABLE)):
+            self._exhausted |= frames.HIT_SCRATCH
+        if self._task_rlimit:
+            tasks = sum(max(int(fields[17]), 1) for fields in _process_statistics())
+            if tasks >= self._task_rlimit:
+                self._exhausted |= frames.HIT_PROCESSES
 
-        `failure` is the last that a failed call said. It is the only trace of a limit that has no
-        counter, such as a full disk that the tool has since cleaned up.
-        """
+    def close(self, *, failed: bool) -> tuple[int, int, int]:
+        """The call's other HIT bits, CPU microseconds and peak bytes, as of the last sample."""
         refusals = self._refusals.read()
         hits = frames.HIT_PROCESSES if refusals > self._refusals_before else 0
-        if failure is not None:
-            if b"No space left on device" in failure or not os.statvfs(layout.SCRATCH).f_bavail:
-                hits |= frames.HIT_SCRATCH
-            if self._by_rlimit and any(words in failure for words in _NO_MORE_PROCESSES):
-                hits |= frames.HIT_PROCESSES
-            if failure.rstrip().rpartition(b"\n")[2].partition(b":")[0].endswith(b"MemoryError"):
-                hits |= frames.HIT_MEMORY
+        if failed:
+            hits |= self._exhausted
+        self._exhausted = 0
         used = max(self._cpu_now - self._cpu_before, 0)
         self._cpu_before, self._kills_before = self._cpu_now, self._kills_now
         self._refusals_before = refusals
@@ -89,14 +126,9 @@ class Meter:
 
     def _scan(self) -> None:
         ticks = pages = 0
-        for pid in process_ids():
-            try:
-                with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                    fields = file.read(1024).rpartition(b")")[2].split()
-                ticks += sum(map(int, fields[11:15]))
-                pages += int(fields[21])
-            except (OSError, IndexError):  # It has just gone.
-                continue
+        for fields in _process_statistics():
+            ticks += sum(map(int, fields[11:15]))
+            pages += int(fields[21])
         # gVisor counts time spent waiting for a core, so its figure is held to what is possible.
         now = time.monotonic()
         possible = int((now - self._scanned) * self._cpus * 1e6)

@@ -75,12 +75,14 @@ class Supervisor:
         self._child = child = Child(environment, fresh_interpreter=reload)
         self._meter = Meter(settings["cpu_seconds"], settings["cpus"], settings["processes"])
         self._tunnels = Tunnels(link, settings["ports"])
-        self._replies = frames.Decoder(settings["result_bytes"])
+        self._result_bytes = settings["result_bytes"]
+        # A reply is an exit status, then a body. One byte past the limit shows a result too large.
+        self._replies = frames.Decoder(1 + self._result_bytes + 1)
         self._outputs = {child.stdout: frames.STDOUT, child.stderr: frames.STDERR}
         self._unsent = memoryview(frames.encode(frames.SETUP, marshal.dumps(settings)))
         self._call: dict[str, Any] | None = None
         self._spent = False
-        self._seal = self._last_words = b""
+        self._seal = b""
         self._deadline = self._sample_at = self._gather_until = self._paused_by = _NEVER
 
         self._wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -105,6 +107,7 @@ class Supervisor:
                     self._link.watch(fd, self._on_output)
             if now >= self._sample_at:
                 self._sample_at = now + _SAMPLE_SECONDS
+                self._meter.note_exhaustion()
                 if hits := self._sample() | frames.HIT_TIME * (now > self._deadline):
                     self._end(frames.STOPPED, hits=hits)
             if now >= self._paused_by:
@@ -126,7 +129,6 @@ class Supervisor:
     def _begin(self, payload: bytes) -> None:
         self._seal, payload = payload[: frames.SEAL_BYTES], payload[frames.SEAL_BYTES :]
         self._call = call = marshal.loads(payload)
-        self._last_words = b""
         self._paused_by = _NEVER
         if problem := self._folder.finish_receiving():
             self._end(frames.FAILED, problem.encode())
@@ -164,13 +166,17 @@ class Supervisor:
         if data == b"":
             self._link.unwatch(self._child.replies)
         try:
-            for verdict, body in self._replies.feed(data or b"")[:1]:
-                if verdict == frames.EXITED:
-                    self._end(verdict, exit_code=int.from_bytes(body[:1], "big"))
-                elif verdict < frames.STOPPED:
+            for verdict, reply in self._replies.feed(data or b"")[:1]:
+                if verdict >= frames.LARGE_RESULT or not reply:
+                    raise frames.BadFrame
+                status, body = reply[0], reply[1:]
+                if len(body) > self._result_bytes:
+                    self._end(frames.LARGE_RESULT)
+                elif verdict == frames.RETURNED:
                     self._end(verdict, body)
                 else:
-                    raise frames.BadFrame
+                    has_exited = status or verdict == frames.EXITED
+                    self._end(verdict, body, exit_code=status if has_exited else -1)
         except frames.BadFrame:
             self._spent = True
             self._end(frames.FAILED, b"The tool wrote garbage to its supervisor's descriptor.")
@@ -188,8 +194,6 @@ class Supervisor:
             if data:
                 self._link.send(kind, data)
                 count += len(data)
-                if kind == frames.STDERR:
-                    self._last_words = (self._last_words + data[-1024:])[-1024:]
             elif data is not None:
                 self._link.unwatch(fd)
                 del self._outputs[fd]
@@ -224,6 +228,9 @@ class Supervisor:
         call, child, link = self._call, self._child, self._link
         assert call
         hits |= self._sample()
+        failed = verdict != frames.RETURNED
+        if failed:
+            self._meter.note_exhaustion()
         self._spent = (
             self._spent
             or not call["keep"]
@@ -244,8 +251,7 @@ class Supervisor:
         for fd in (child.replies, *self._outputs):
             link.unwatch(fd)
 
-        failure = None if verdict == frames.RETURNED else self._last_words + body[-1024:]
-        more_hits, cpu, peak = self._meter.close(failure)
+        more_hits, cpu, peak = self._meter.close(failed=failed)
         if verdict != frames.STOPPED:
             try:
                 hits |= self._folder.send_changes(

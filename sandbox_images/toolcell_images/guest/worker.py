@@ -42,11 +42,11 @@ def main() -> None:
     requests = _requests()
     worker = _Worker(next(requests))
     for call in requests:
-        verdict, body = worker.answer(call)
+        verdict, status, body = worker.answer(call)
         _flush()
         if os.getpid() != pid:  # The tool forked, and the copy came back here too.
-            os._exit(body[0] if verdict == frames.EXITED else verdict != frames.RETURNED)
-        folder.write_all(REPLIES, frames.encode(verdict, body))
+            os._exit(status if verdict == frames.EXITED else verdict != frames.RETURNED)
+        folder.write_all(REPLIES, frames.encode(verdict, bytes([status]) + body))
 
 
 class _Worker:
@@ -58,28 +58,27 @@ class _Worker:
         self._tool: handlers.Function | handlers.Command | None = None
         self._has_served = False
 
-    def answer(self, call: dict[str, Any]) -> tuple[int, bytes]:
+    def answer(self, call: dict[str, Any]) -> tuple[int, int, bytes]:
+        """The verdict, the tool's exit status if it has one, and the result or the error's text."""
         try:
             self._enter(call)
             result = self._tool(call) if self._tool and not call["rehearsal"] else self._rehearse()
         except self._api.ToolError as error:
-            return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, _text(str(error))
-        except handlers.UnfitResult as error:
-            return frames.UNFIT_RESULT, _text(str(error))
+            return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, 0, _text(str(error))
+        except handlers.Failure as error:
+            return error.verdict, error.status, _text(str(error))
         except SystemExit as error:
             if isinstance(error.code, int) or error.code is None:
-                return frames.EXITED, bytes([(error.code or 0) & 0xFF or bool(error.code)])
+                return frames.EXITED, (error.code or 0) & 0xFF or bool(error.code), b""
             print(error.code, file=sys.stderr)
-            return frames.EXITED, b"\1"
+            return frames.EXITED, 1, b""
         except BaseException as error:
             trace = error.__traceback__
             while trace and trace.tb_frame.f_code.co_filename.startswith(_GUEST):
                 trace = trace.tb_next
             sys.__excepthook__(type(error), error.with_traceback(trace), trace)
-            return frames.FAILED, _text(f"{type(error).__name__}: {error}".rstrip(": "))
-        if len(result) > self._settings["result_bytes"]:
-            return frames.LARGE_RESULT, b""
-        return frames.RETURNED, result
+            return frames.FAILED, 0, _text(f"{type(error).__name__}: {error}".rstrip(": "))
+        return frames.RETURNED, 0, result[: self._settings["result_bytes"] + 1]
 
     def _enter(self, call: dict[str, Any]) -> None:
         if self._has_served:
