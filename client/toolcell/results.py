@@ -25,6 +25,8 @@ class Outcome(enum.StrEnum):
     OUTPUT_LIMIT = "OUTPUT_LIMIT"
     CANCELLED = "CANCELLED"
     UNKNOWN = "UNKNOWN"
+    OVERLOADED = "OVERLOADED"
+    REJECTED = "REJECTED"
     RUNNING = "RUNNING"
     """Not ended yet. Only get_call, wait_call and cancel_call can return it."""
 

@@ -51,6 +51,14 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     """The caller or an operator ended it."""
     OUTCOME_UNKNOWN: _Outcome.ValueType  # 12
     """The runtime or the engine died mid-call. The tool may have run."""
+    OUTCOME_OVERLOADED: _Outcome.ValueType  # 13
+    """The caller's rate was passed, or a queue was full. Nothing ran. The RPC failed with
+    RESOURCE_EXHAUSTED, so this outcome is met only in the record.
+    """
+    OUTCOME_REJECTED: _Outcome.ValueType  # 14
+    """No sandbox could start, or the request_id belongs to another call. Nothing ran. The RPC failed,
+    so this outcome is met only in the record, or by waiting for a call that was approved.
+    """
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
     """How a call ended."""
@@ -81,6 +89,14 @@ OUTCOME_CANCELLED: Outcome.ValueType  # 11
 """The caller or an operator ended it."""
 OUTCOME_UNKNOWN: Outcome.ValueType  # 12
 """The runtime or the engine died mid-call. The tool may have run."""
+OUTCOME_OVERLOADED: Outcome.ValueType  # 13
+"""The caller's rate was passed, or a queue was full. Nothing ran. The RPC failed with
+RESOURCE_EXHAUSTED, so this outcome is met only in the record.
+"""
+OUTCOME_REJECTED: Outcome.ValueType  # 14
+"""No sandbox could start, or the request_id belongs to another call. Nothing ran. The RPC failed,
+so this outcome is met only in the record, or by waiting for a call that was approved.
+"""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 @_typing.final

@@ -4,11 +4,9 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import grpc
-
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.flight import Flight
-from toolcell_runtime.errors import Refusal, not_found
+from toolcell_runtime.errors import not_found
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.store import Ledger, Stored
 
@@ -48,29 +46,12 @@ class Directory:
         task.add_done_callback(land)
         return task
 
-    async def find_request(self, caller: Caller, request_id: str) -> tuple[str, bytes | None]:
-        """The call id and fingerprint of the call that has used this request id, or ("", None)."""
+    async def find_request(self, caller: Caller, request_id: str) -> Flight | Stored | None:
+        """The call that has used this request id."""
         key = caller.name, caller.end_user, request_id
         if key not in self._requests and (stored := await self._ledger.find_request(*key)):
-            return stored.intent.call_id, stored.body.fingerprint if stored.body else None
-        flight = self._requests.get(key)
-        return (flight.intent.call_id, flight.fingerprint) if flight else ("", None)
-
-    async def repeat(self, flight: Flight) -> call_pb2.Call | None:
-        """The answer to the first call with this one's request id, if there was one."""
-        request_id = flight.request.request_id
-        call_id, fingerprint = await self.find_request(flight.caller, request_id)
-        if not call_id:
-            return None
-        if fingerprint != flight.fingerprint:
-            how = "with another tool, arguments or files" if fingerprint else "which is erased"
-            message = f"request_id {request_id!r} belongs to call {call_id}, {how}. Choose another."
-            raise Refusal(
-                grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_USED", message, call_id=call_id
-            )
-        if flight.listener:
-            flight.listener.started(call_id)
-        return await self.wait(call_id, through_approval=False)
+            return stored
+        return self._requests.get(key)
 
     async def intent(
         self, call_id: str, visible: Callable[[record_pb2.Intent], bool]

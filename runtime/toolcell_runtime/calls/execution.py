@@ -129,9 +129,29 @@ class Execution:
         if call.outcome == call_pb2.OUTCOME_OK:
             await self._check_result(ending.result)
         else:
-            lines = filter(None, [ending.error, self._broker.refusals(), lost])
+            lines = filter(
+                None, [ending.error, self._lowered(ending), self._broker.refusals(), lost]
+            )
             call.error = self._discreet("\n".join(lines))
         return call
+
+    def _lowered(self, ending: Ending) -> str:
+        """If the call met a limit that its caller had asked to raise, who can raise it."""
+        request, limits, tool = self._flight.request, self._tool.spec.limits, self._tool.name
+        match ending.limit:
+            case "time_seconds" | "cpu_seconds":
+                asked, unit = request.timeout_seconds, "s"
+            case "output_bytes":
+                asked, unit = request.output_bytes, "bytes"
+            case _:
+                return ""
+        if asked <= (allowed := getattr(limits, ending.limit)):
+            return ""
+        return (
+            f"The call asked for {asked:,.12g} {unit}, but {tool} is allowed {allowed:,.12g} "
+            f"{unit}. An operator can raise limits.{ending.limit} under [grants.{tool}] in "
+            "toolcell.toml."
+        )
 
     async def _check_result(self, data: bytes) -> None:
         call, contract = self._call, self._tool.contract

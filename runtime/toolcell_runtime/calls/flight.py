@@ -1,7 +1,6 @@
 """One call while this instance has it in hand."""
 
 import asyncio
-import hashlib
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -9,10 +8,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol
 
-import msgspec
 from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
+from toolcell_runtime.calls import repeats
 from toolcell_runtime.contracts import Values
 from toolcell_runtime.errors import malformed
 from toolcell_runtime.files import Files
@@ -112,18 +111,11 @@ class Flight:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        """Equal for two requests that differ only in the spacing and order of their JSON."""
-        text = self.request.arguments_json or "{}"
-        try:
-            arguments = msgspec.json.encode(msgspec.json.decode(text), order="sorted")
-        except (msgspec.MsgspecError, RecursionError):
-            arguments = text.encode()
-        if self.message is not None:
-            arguments = self.message.SerializePartialToString(deterministic=True)
-        files = self.files_in.describe(content=False) if self.files_in else []
-        parts = [self.request.tool, self.request.workspace_id, arguments]
-        parts += sorted(f"{file.sha256} {file.path}" for file in files)
-        return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
+        """Of the request as it first came, before validation rewrote its arguments."""
+        return repeats.fingerprint(self.request, self.message, self.file_hashes())
+
+    def file_hashes(self) -> list[call_pb2.File]:
+        return self.files_in.describe(content=False) if self.files_in else []
 
     @property
     def inline_files(self) -> bool:

@@ -17,6 +17,7 @@ from toolcell_runtime.calls.directory import CallTask, Directory
 from toolcell_runtime.calls.execution import Execution
 from toolcell_runtime.calls.flight import Flight, NotRun, stamp
 from toolcell_runtime.calls.recording import Recorder, no_longer_pending
+from toolcell_runtime.calls.repeats import validated_fingerprint
 from toolcell_runtime.calls.workspaces import Workspaces, holder
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.contracts import Values, redact
@@ -88,6 +89,7 @@ class Pipeline:
         flight = Flight(request, caller, self._after_approval(intent), files)
         flight.intent, flight.approval = intent, approval
         flight.known_sensitive = list(stored.body.sensitive)
+        flight.fingerprint = stored.body.fingerprint
         task = self._launch(flight)
         started = asyncio.create_task(flight.recorded.wait())
         try:
@@ -141,19 +143,47 @@ class Pipeline:
             if hurry.is_set() or time.monotonic() >= deadline:
                 self.cancel_matching(lambda _: True, "The runtime was stopped.")
             await asyncio.sleep(0.02)
+        await self._record.close()
 
     def check_open(self) -> None:
         if self.draining:
             raise unavailable("DRAINING", "This runtime is stopping. Try again.")
 
     async def _repeat(self, flight: Flight) -> call_pb2.Call | None:
+        """The answer to the first call with this one's request id, if there was one."""
+        request_id = flight.request.request_id
+        if not (first := await self.directory.find_request(flight.caller, request_id)):
+            return None
+        call_id = first.intent.call_id
         try:
-            return await self.directory.repeat(flight)
+            if not await self._is_repeat(flight, first):
+                raise _request_id_used(request_id, first)
         except Refusal as refusal:
-            if refusal.code == grpc.StatusCode.ALREADY_EXISTS:
-                flight.sensitive_arguments = [""]
-                await self._record.refusal(flight, refusal)
+            flight.sensitive_arguments = [""]
+            await self._record.refusal(flight, refusal)
+            flight.timeline.finish(flight.intent, None, status=refusal.code.name)
             raise
+        if flight.listener:
+            flight.listener.started(call_id)
+        return await self.directory.wait(call_id, through_approval=False)
+
+    async def _is_repeat(self, flight: Flight, first: Flight | Stored) -> bool:
+        if isinstance(first, Flight):
+            seen, earlier = first.fingerprint, (first.request, first.message, first.file_hashes())
+        elif body := first.body:
+            seen, earlier = body.fingerprint, (body.request, None, list(body.request.files))
+        else:
+            return False
+        if seen == flight.fingerprint:
+            return True
+        tool = self.catalog.tools.get(flight.request.tool)
+        if not tool or tool.name != first.intent.tool or not flight.caller.may_call(tool.name):
+            return False
+        self.policy.throttle(flight.caller)  # Validation has a cost.
+        now = await validated_fingerprint(
+            tool.contract, flight.request, flight.message, flight.file_hashes()
+        )
+        return now is not None and now == await validated_fingerprint(tool.contract, *earlier)
 
     def _launch(self, flight: Flight) -> CallTask:
         self.check_open()
@@ -271,6 +301,17 @@ class Pipeline:
     def _continue(self, intent: record_pb2.Intent) -> Timeline:
         parent = f"00-{intent.trace_id}-{intent.span_id}-01"
         return self.telemetry.timeline("", {"traceparent": parent})
+
+
+def _request_id_used(request_id: str, first: Flight | Stored) -> Refusal:
+    call_id = first.intent.call_id
+    erased = isinstance(first, Stored) and not first.body
+    how = "whose arguments are erased" if erased else "which has another tool, arguments or files"
+    message = (
+        f"request_id {request_id!r} belongs to call {call_id}, {how}. That call may have run, and "
+        "GetCall gives its outcome. Use a new request_id only for a call that should run as well."
+    )
+    return Refusal(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_USED", message, call_id=call_id)
 
 
 def _content(flight: Flight, call: call_pb2.Call) -> tuple[bytes, bytes]:

@@ -9,6 +9,7 @@ import grpc
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.admission import overloaded
 from toolcell_runtime.calls.flight import Flight
+from toolcell_runtime.calls.floods import FloodCounter
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.policy import Policy
 from toolcell_runtime.store import Ledger
@@ -30,6 +31,10 @@ class Recorder:
         self._policy = policy
         self._parking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._late: set[asyncio.Task[None]] = set()
+        self._floods = FloodCounter(ledger)
+
+    async def close(self) -> None:
+        await self._floods.close()
 
     async def intent(self, flight: Flight) -> None:
         with flight.timeline.phase("record_intent"):
@@ -48,16 +53,24 @@ class Recorder:
             elif call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
                 await self._park(flight, call)
             else:
-                await self._ledger.settle(flight.intent, _body(flight), call)
+                # The tool may be served a moment later, so its absence uses up no request id.
+                claim = call.outcome != call_pb2.OUTCOME_UNKNOWN_TOOL
+                body = _body(flight, content=False)
+                await self._ledger.settle(flight.intent, body, call, claim=claim)
 
     async def refusal(self, flight: Flight, refusal: Refusal) -> None:
         """Nothing ran and the caller gets an error, so the request id stays free."""
-        call = flight.stamp(call_pb2.Call(outcome=call_pb2.OUTCOME_DENIED, error=str(refusal)))
+        overload = refusal.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        outcome = call_pb2.OUTCOME_OVERLOADED if overload else call_pb2.OUTCOME_REJECTED
+        call = flight.stamp(call_pb2.Call(outcome=outcome, error=str(refusal)))
         if flight.recorded.is_set():
             await self._finish(flight, call, release=not flight.approval)
-        elif not flight.approval:
+        elif flight.approval:
+            return  # It goes on waiting, and the approver gets the error.
+        elif self._floods.count(flight.intent.caller, refusal.reason):
+            flight.timeline.count_only()
+        else:
             body = _body(flight, content=False)
-            # These are not rate-limited, so they must not be a way to fill the disk.
             if len(body.request.arguments_json) > _MAX_REFUSED_ARGUMENTS:
                 body.request.arguments_json = ""
                 body.sensitive[:] = [""]

@@ -106,7 +106,8 @@ class ToolRuntime:
     ) -> api.CancelCallResponse:
         call_id = request.call_id
         if request.request_id:
-            call_id, _ = await self._directory.find_request(caller, request.request_id[:129])
+            first = await self._directory.find_request(caller, request.request_id[:129])
+            call_id = first.intent.call_id if first else ""
 
         def may_cancel(intent: record_pb2.Intent) -> bool:
             return owns(caller, intent) or access_pb2.RIGHT_OPERATE in caller.rights

@@ -26,6 +26,9 @@ _CODES = {
     call_pb2.OUTCOME_OUTPUT_LIMIT: grpc.StatusCode.OUT_OF_RANGE,
     call_pb2.OUTCOME_CANCELLED: grpc.StatusCode.CANCELLED,
     call_pb2.OUTCOME_UNKNOWN: grpc.StatusCode.UNKNOWN,
+    # A repeat can meet these. Its request_id is used up, so no status that invites a retry fits.
+    call_pb2.OUTCOME_OVERLOADED: grpc.StatusCode.FAILED_PRECONDITION,
+    call_pb2.OUTCOME_REJECTED: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _MAX_VIOLATIONS = 10
 

@@ -103,6 +103,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
     warm: bool = False
     cpu_seconds: float = 0
     peak_memory_bytes: int = 0
+    count_only: bool = False
 
     @property
     def title(self) -> str:

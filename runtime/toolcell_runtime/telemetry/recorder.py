@@ -109,8 +109,11 @@ class Telemetry:
             for _ in range(len(self._waiting)):
                 trace, content = self._waiting.popleft()
                 try:
-                    batch.append(rows.of_call(trace))
-                    self._publish(trace, content)
+                    if self._metrics:
+                        self._metrics.count_call(trace)
+                    if not trace.count_only:
+                        batch.append(rows.of_call(trace))
+                        self._publish(trace, content)
                 except Exception:
                     log.exception("The telemetry of call %s was lost.", trace.call_id)
                     self._count_dropped(1)
@@ -132,8 +135,6 @@ class Telemetry:
     def _publish(self, trace: CallTrace, content: Sequence[bytes]) -> None:
         if self._config.log_calls:
             log_call(trace)
-        if self._metrics:
-            self._metrics.count_call(trace)
         if self._export:
             self._export.send(trace, content)
 

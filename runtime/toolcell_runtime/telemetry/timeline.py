@@ -86,6 +86,10 @@ class Timeline:
     def add(self, name: str, start_ns: int, end_ns: int) -> None:
         self._trace.phases.append((name, start_ns, end_ns))
 
+    def count_only(self) -> None:
+        """The call is one of a flood: metrics count it, and it gets no span or log line."""
+        self._trace.count_only = True
+
     def finish(
         self,
         intent: "record_pb2.Intent | None",
