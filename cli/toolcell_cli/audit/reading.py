@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from toolcell.v1.audit_pb2 import GetRecordResponse, RecordFilter
     from toolcell.v1.audit_pb2_grpc import AuditStub
 
+_MASKED = "An ordinary argument repeats a sensitive value. --unmask shows that argument whole."
 _limit_option = click.option(
     "--limit", "-n", type=click.IntRange(1, 100_000), default=20, help="How many. Default 20."
 )
@@ -88,13 +89,19 @@ def list_calls(wanted: "RecordFilter", limit: int, as_json: bool) -> None:
 
 @click.command()
 @click.argument("call_id")
+@click.option(
+    "--unmask",
+    is_flag=True,
+    help="Show ordinary arguments whole, even where they repeat a sensitive value. It is recorded.",
+)
 @json_option
-def show(call_id: str, as_json: bool) -> None:
+def show(call_id: str, unmask: bool, as_json: bool) -> None:
     """Show all that is known of one call. Sensitive values are redacted."""
     from toolcell.v1.audit_pb2 import GetRecordRequest
 
     with _audit() as audit:
-        answer = audit.GetRecord(GetRecordRequest(call_id=plain(call_id).strip().lower()))
+        request = GetRecordRequest(call_id=plain(call_id).strip().lower(), unmask=unmask)
+        answer = audit.GetRecord(request)
     if as_json:
         return print_json(_as_json(answer))
     for label, text in _facts(answer):
@@ -133,6 +140,7 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
         "grant": answer.tool_version.grant_json,
         "limits": pairs(intent.limits),
         "arguments": answer.request.request.arguments_json,
+        "masked": _MASKED if answer.masked else "",
         "decision": pairs(intent.decision).replace("effect=EFFECT_", "", 1),
     }.items()
     if record.HasField("approval"):

@@ -187,16 +187,22 @@ class GetRecordRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CALL_ID_FIELD_NUMBER: _builtins.int
+    UNMASK_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """From Call.call_id."""
+    unmask: _builtins.bool
+    """Gives the arguments that are not sensitive as they were sent, even where they repeat a sensitive
+    value. Sensitive fields stay redacted. Recorded as the event "arguments.unmasked". Default false.
+    """
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
+        unmask: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "unmask", b"unmask"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -213,8 +219,13 @@ class GetRecordResponse(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     ERASED_FIELD_NUMBER: _builtins.int
     TOOL_VERSION_FIELD_NUMBER: _builtins.int
+    MASKED_FIELD_NUMBER: _builtins.int
     erased: _builtins.bool
     """Whether retention has erased its bodies."""
+    masked: _builtins.bool
+    """Whether part of an argument that is not sensitive is redacted, because it repeats a sensitive
+    value. GetRecordRequest.unmask shows it.
+    """
     @_builtins.property
     def record(self) -> Global___Record:
         """What the chains hold."""
@@ -239,10 +250,11 @@ class GetRecordResponse(_message.Message):
         call: _call_pb2.Call | None = ...,
         erased: _builtins.bool = ...,
         tool_version: _record_pb2.ToolVersion | None = ...,
+        masked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "erased", b"erased", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "erased", b"erased", "masked", b"masked", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

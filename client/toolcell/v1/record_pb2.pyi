@@ -68,6 +68,7 @@ class Entry(_message.Message):
     TOOL_VERSION_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     CONTRACT_FILE_FIELD_NUMBER: _builtins.int
+    OTHER_CHAINS_FIELD_NUMBER: _builtins.int
     chain: _builtins.str
     """The id of the instance that wrote it."""
     sequence: _builtins.int
@@ -102,6 +103,12 @@ class Entry(_message.Message):
     def contract_file(self) -> Global___ContractFile:
         """A file of a contract was served for the first time."""
 
+    @_builtins.property
+    def other_chains(self) -> Global___OtherChains:
+        """How far other chains had come, so that none can be removed or cut short unnoticed. Always present
+        in a chain's first entry, except in chains written by release 0.1.0.
+        """
+
     def __init__(
         self,
         *,
@@ -115,16 +122,71 @@ class Entry(_message.Message):
         tool_version: Global___ToolVersion | None = ...,
         event: Global___Event | None = ...,
         contract_file: Global___ContractFile | None = ...,
+        other_chains: Global___OtherChains | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "outcome", b"outcome", "subject", b"subject", "tool_version", b"tool_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "other_chains", b"other_chains", "outcome", b"outcome", "subject", b"subject", "tool_version", b"tool_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "chain", b"chain", "commitment", b"commitment", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "outcome", b"outcome", "sequence", b"sequence", "subject", b"subject", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "chain", b"chain", "commitment", b"commitment", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "other_chains", b"other_chains", "outcome", b"outcome", "sequence", b"sequence", "subject", b"subject", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["intent", "approval", "outcome", "tool_version", "event", "contract_file"]  # noqa: Y015
     _WhichOneofArgType_subject: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_subject) -> _WhichOneofReturnType_subject | None: ...
 
 Global___Entry: _TypeAlias = Entry  # noqa: Y015
+
+@_typing.final
+class OtherChains(_message.Message):
+    """The other chains that an instance saw in the store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def heads(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChainHead]:
+        """The last entry of each. Empty if there was no other chain."""
+
+    def __init__(
+        self,
+        *,
+        heads: _abc.Iterable[Global___ChainHead] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OtherChains: _TypeAlias = OtherChains  # noqa: Y015
+
+@_typing.final
+class ChainHead(_message.Message):
+    """The last entry of a chain at some moment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHAIN_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    HASH_FIELD_NUMBER: _builtins.int
+    chain: _builtins.str
+    """As Entry.chain."""
+    sequence: _builtins.int
+    """As Entry.sequence."""
+    hash: _builtins.bytes
+    """The chain's hash at that entry."""
+    def __init__(
+        self,
+        *,
+        chain: _builtins.str = ...,
+        sequence: _builtins.int = ...,
+        hash: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "hash", b"hash", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChainHead: _TypeAlias = ChainHead  # noqa: Y015
 
 @_typing.final
 class Intent(_message.Message):

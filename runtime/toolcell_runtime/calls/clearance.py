@@ -52,6 +52,8 @@ async def validate(flight: Flight, tool: Tool) -> Values:
     except Invalid as invalid:
         if flight.message is not None:
             request.arguments_json = str(flight.message)[:_MAX_SHOWN]
+        elif contract.has_sensitive:
+            flight.mark_sensitive(contract.sensitive_in_invalid(request.arguments_json))
         outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
         if flight.known_sensitive:  # The violations quote what was given.
             raise NotRun(outcome, f"The arguments do not fit {tool.name}.") from None

@@ -21,6 +21,7 @@ from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
 from toolcell_runtime.contracts.judging import Validator
 from toolcell_runtime.contracts.messages import to_plain
 from toolcell_runtime.contracts.parsing import parse
+from toolcell_runtime.contracts.redaction import unchecked_pointers
 from toolcell_runtime.contracts.scalars import Unfit
 from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of
 from toolcell_runtime.contracts.shapes import Record
@@ -161,6 +162,10 @@ class Contract:
             return check(*given)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self.definitions.thread, check, *given)
+
+    def sensitive_in_invalid(self, text: str) -> list[str]:
+        """JSON pointers to all that may be sensitive in arguments that failed their check."""
+        return unchecked_pointers(text, self.request)
 
     def decode_arguments(self, text: str, dialect: int = PLAIN) -> Values:
         data = text.encode(errors="surrogatepass").removeprefix(b"\xef\xbb\xbf")

@@ -198,7 +198,8 @@ class Decoder:
         self._room_for_zeros -= len(field.name) + 4 + len(str(fallback))
         if self._room_for_zeros < 0:
             raise Abandoned("The JSON is over 8 MiB once the fields left out are filled in.")
-        if field.sensitive and not self._in_secret:
+        # A zero that nobody gave is no secret, but a default that the contract declares may be.
+        if field.sensitive and fallback and not self._in_secret:
             self.sensitive.append((*self._path, field.name))
         if isinstance(field.shape, Scalar) and field.shape.kind == "bytes":
             self.binary.append((*self._path, field.name))

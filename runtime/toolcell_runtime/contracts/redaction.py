@@ -2,18 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 import msgspec
 
+from toolcell_runtime.contracts.shapes import Choice, Record, Scalar
 from toolcell_runtime.contracts.violations import Path
 
 REDACTED = "[redacted]"
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
 # Values times characters. Past it, searching would hold up other calls, so all the text goes.
 _MAX_SEARCH = 100_000_000
+# A value of up to this many characters is often part of a word or a number by chance.
+_MAX_SHORT = 5
+# A value of fewer characters occurs in most ids, and in much ordinary text.
+MIN_DISTINCT = 3
+_AFTER_ESCAPE = r"(?<=\\[nrt])|(?<=%[0-9A-F]{2})"
+_MAX_UNCHECKED_POINTERS = 1000
 
 
 def pointer_to(path: Path) -> str:
@@ -36,19 +44,67 @@ def redact(data: bytes, pointers: Iterable[str]) -> bytes:
 
 def scrub(text: str, data: bytes, pointers: Iterable[str]) -> str:
     """The text without the values at these pointers, whether bare or quoted in it."""
+    return replace(text, spellings(data, pointers)) if text else text
+
+
+def spellings(data: bytes, pointers: Iterable[str]) -> set[str]:
+    """The ways in which the values at these pointers may be written in other text."""
     pointers = list(pointers)
-    if not pointers or not text or not data:
-        return text
+    if not pointers or not data:
+        return set()
     try:
         holder = {"": json.loads(data)}
         places = [_find(holder, pointer) for pointer in pointers]
-        secrets = {each for parent, step in places for each in _spellings(parent[step]) if each}
+        return {each for parent, step in places for each in _spellings(parent[step])}
     except _UNREADABLE:
-        secrets = {data.decode(errors="replace")}
-    if len(secrets) * len(text) > _MAX_SEARCH:
-        return REDACTED
-    present = sorted((secret for secret in secrets if secret in text), key=len, reverse=True)
-    return re.sub("|".join(map(re.escape, present)), REDACTED, text) if present else text
+        return {data.decode(errors="replace")}
+
+
+def replace(text: str, secrets: Collection[str]) -> str:
+    return replacer(secrets, text)(text)
+
+
+def replacer(secrets: Collection[str], within: str) -> Callable[[str], str]:
+    """A function that replaces the secrets in `within`, or in any part of it."""
+    if len(secrets) * len(within) > _MAX_SEARCH:
+        return lambda text: text and REDACTED
+    if not (present := {secret for secret in secrets if secret in within}):
+        return str
+    # REDACTED replaces itself, so that text which is scrubbed twice stays readable.
+    longest_first = sorted({*present, REDACTED}, key=len, reverse=True)
+    return partial(re.compile("|".join(map(_pattern, longest_first))).sub, REDACTED)
+
+
+def unchecked_pointers(text: str, record: Record) -> list[str]:
+    """What to redact in arguments that do not fit `record`: all but its plain, ordinary fields."""
+    try:
+        given = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except _UNREADABLE:
+        return [""]
+    hidden = [
+        pointer_to((name,))
+        for name, value in given.items()
+        if (field := record.fields.get(name)) is None
+        or field.sensitive
+        or not isinstance(field.shape, Scalar | Choice)
+        or memoryview(value)[0] in b"[{"
+    ]
+    return hidden if len(hidden) <= _MAX_UNCHECKED_POINTERS else [""]
+
+
+def _pattern(secret: str) -> str:
+    """A short secret counts only as a whole number or word: the 5 in 503 or 1.5 is another one."""
+    pattern = re.escape(secret)
+    if len(secret) > _MAX_SHORT:
+        return pattern
+    if len(secret) < MIN_DISTINCT:
+        start, end = r"(?<![A-Za-z0-9])(?<![0-9]\.)", r"(?![A-Za-z0-9]|\.0*[1-9])"
+    elif secret.isdigit():
+        start, end = r"(?<![0-9])(?<![0-9]\.)", r"(?![0-9]|\.0*[1-9])"
+    else:
+        start, end = "(?<![A-Za-z])", "(?![A-Za-z])"
+    padding = "0{0,8}" if secret.isdigit() else ""
+    return f"(?:{start}|{_AFTER_ESCAPE}){padding}{pattern}{end}"
 
 
 def _find(holder: dict[str, Any], pointer: str) -> tuple[Any, str | int]:
@@ -61,8 +117,9 @@ def _find(holder: dict[str, Any], pointer: str) -> tuple[Any, str | int]:
 
 
 def _spellings(value: Any) -> Iterator[str]:
+    """None for a zero, which is what a field holds when it is left out, or for mere punctuation."""
     match value:
-        case str():
+        case str() if len(value) > _MAX_SHORT or any(map(str.isalnum, value)):
             yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
             yield json.dumps(value, ensure_ascii=False)[1:-1]
             # As part of a host name or a URL.
@@ -70,5 +127,5 @@ def _spellings(value: Any) -> Iterator[str]:
         case dict() | list():
             for item in value.values() if isinstance(value, dict) else value:
                 yield from _spellings(item)
-        case int() | float() if not isinstance(value, bool):
-            yield str(value)
+        case int() | float() if value and not isinstance(value, bool):
+            yield from (str(value), str(value).removesuffix(".0"))

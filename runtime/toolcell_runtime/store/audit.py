@@ -64,11 +64,20 @@ class Audit:
             if stored.body:
                 redactor = Redactor(stored.body, stored.call, stored.sensitive)
                 answer.request.CopyFrom(redactor.request())
+                shown = answer.request.request
+                answer.masked = shown.arguments_json != redactor.ordinary_arguments
+                if request.unmask:
+                    shown.arguments_json = redactor.ordinary_arguments
                 if record.HasField("outcome") and not stored.erased:
                     answer.call.CopyFrom(redactor.call())
             return answer
 
-        return await self._database.read(read)
+        answer = await self._database.read(read)
+        if request.unmask and answer.masked:
+            event = "arguments.unmasked", {"call_id": request.call_id}, caller.name
+            await self._database.write(lambda db: self._database.chain.append_event(db, *event))
+            answer.masked = False
+        return answer
 
     async def ListEvents(
         self, request: pb.ListEventsRequest, caller: "Caller"

@@ -1,43 +1,57 @@
-"""What an auditor sees of a call: no sensitive field, and no such field's value where it recurs."""
+"""What an auditor sees of a call: no sensitive field, and no such field's value where it recurs.
 
-from collections.abc import Sequence
+The caller chooses the sensitive values, so they must not be a way to hide the rest of the call.
+JSON is therefore redacted value by value and keeps its shape, and an argument that is not sensitive
+is never hidden whole.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from toolcell.v1.call_pb2 import Call, Connection
 from toolcell.v1.record_pb2 import RequestBody
-from toolcell_runtime.contracts.redaction import REDACTED, redact, scrub
-
-# Texts are searched together, since each search parses the arguments again.
-_BETWEEN = "\U000f0000"
+from toolcell_runtime.contracts.redaction import (
+    MIN_DISTINCT,
+    REDACTED,
+    redact,
+    replace,
+    replacer,
+    spellings,
+)
 
 
 class Redactor:
+    """Redacts one call. `sensitive` holds the JSON pointers to its result's sensitive values."""
+
     def __init__(
         self, request: RequestBody, call: Call | None = None, sensitive: Sequence[str] = ()
     ) -> None:
         self._request = request
         self._call = call or Call()
         self._sensitive = sensitive
-        self._source = request.request.arguments_json.encode()
-        self._pointers = list(request.sensitive)
-        if sensitive:
-            self._source = b"[%s,%s]" % (self._source or b"{}", self._call.result_json.encode())
-            self._pointers = [f"/0{p}" for p in self._pointers] + [f"/1{p}" for p in sensitive]
+        arguments = request.request.arguments_json.encode()
+        self._secrets = spellings(arguments, request.sensitive)
+        self._secrets |= spellings(self._call.result_json.encode(), sensitive)
+        self._has_sensitive = bool(request.sensitive or sensitive)
+        self.ordinary_arguments = redact(arguments, request.sensitive).decode()
+        """The arguments with the sensitive fields replaced, and every other one as it was given."""
 
     def request(self) -> RequestBody:
         """Without its fingerprint, against which a short value could be guessed."""
         body = RequestBody(request=self._request.request, sensitive=self._request.sensitive)
-        body.request.arguments_json = self._json(body.request.arguments_json, body.sensitive)
+        sought = {each for each in self._secrets if len(each) >= MIN_DISTINCT}
+        body.request.arguments_json = _cleaned(self.ordinary_arguments, sought, _in_argument)
         self._files(body.request.files)
         return body
 
     def call(self) -> Call:
         call = Call()
         call.CopyFrom(self._call)
-        call.result_json = self._json(call.result_json, self._sensitive)
-        call.error = self._text(call.error)
+        call.result_json = self._result(redact(call.result_json.encode(), self._sensitive).decode())
+        call.error = replace(call.error, self._secrets)
         call.stdout, call.stderr = self._bytes(call.stdout), self._bytes(call.stderr)
         self._files(call.files)
         self._fields(call.violations, "path", "message")
@@ -47,33 +61,85 @@ class Redactor:
     def scrub_connections(self, connections: Sequence[Connection]) -> None:
         self._fields(connections, "host", "reason")
 
-    def _text(self, text: str) -> str:
-        return scrub(text, self._source, self._pointers)
+    def _result(self, text: str) -> str:
+        if not self._secrets:
+            return text
+        # What the arguments show anyway, such as an amount that the result repeats, stays.
+        shown = set(_values(_parsed(self.request().request.arguments_json)))
+
+        def clean(value: Any, scrub: Callable[[str], str]) -> Any:
+            if value in shown:
+                return value
+            if isinstance(value, str):
+                return scrub(value)
+            return REDACTED if str(value).removesuffix(".0") in self._secrets else value
+
+        return _cleaned(text, self._secrets, clean)
 
     def _bytes(self, data: bytes) -> bytes:
-        return self._text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-
-    def _json(self, text: str, pointers: Sequence[str]) -> str:
-        if not self._pointers or not text:
-            return text
-        cleaned = self._text(redact(text.encode(), pointers).decode())
-        try:
-            msgspec.json.decode(cleaned, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError):
-            return f'"{REDACTED}"'  # The value recurred outside a string.
-        return cleaned
+        text = replace(data.decode(errors="surrogateescape"), self._secrets)
+        return text.encode(errors="surrogateescape")
 
     def _files(self, files: Sequence[Any]) -> None:
         for file in files:
             file.ClearField("content")
-            if self._pointers:
+            if self._has_sensitive:
                 file.ClearField("sha256")  # A file that is just the value could be guessed from it.
         self._fields(files, "path")
 
     def _fields(self, messages: Sequence[Any], *names: str) -> None:
-        if not self._pointers or not messages:
-            return
         places = [(message, name) for message in messages for name in names]
-        texts = self._text(_BETWEEN.join(getattr(*place) for place in places)).split(_BETWEEN)
-        for index, place in enumerate(places):
-            setattr(*place, texts[index] if len(texts) == len(places) else REDACTED)
+        scrub = replacer(self._secrets, "\n".join(getattr(*place) for place in places))
+        for place in places:
+            setattr(*place, scrub(getattr(*place)))
+
+
+def _in_argument(value: Any, scrub: Callable[[str], str]) -> Any:
+    if not isinstance(value, str):
+        return value
+    rest = (scrubbed := scrub(value)).replace(REDACTED, "")
+    return scrubbed if any(map(str.isalnum, rest)) else value
+
+
+def _cleaned(
+    text: str, secrets: Collection[str], clean: Callable[[Any, Callable[[str], str]], Any]
+) -> str:
+    """The JSON with `clean` applied to each string, number and key, except the fields' names."""
+    if not secrets or not isinstance(fields := _parsed(text), dict):
+        return replace(text, secrets) if text != f'"{REDACTED}"' else text
+    scrub = replacer(secrets, "\n".join(map(str, _values(fields))))
+
+    def walk(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(walk, node))
+        if not isinstance(node, dict):
+            return node if node is None or isinstance(node, bool) else clean(node, scrub)
+        entries: dict[str, Any] = {}
+        for position, (key, item) in enumerate(node.items(), 1):
+            name = clean(key, scrub)
+            while name in entries:  # Keys that are redacted alike must not replace each other.
+                name = f"{name} ({position})"
+            entries[name] = walk(item)
+        return entries
+
+    result = {name: walk(value) for name, value in fields.items()}
+    return text if result == fields else msgspec.json.encode(result).decode()
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _values(node: Any) -> Iterator[Any]:
+    """Every key and every value that is not a list or an object."""
+    if isinstance(node, dict):
+        yield from node
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from _values(item)
+    else:
+        yield node
