@@ -7,6 +7,7 @@ from typing import Any
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.flight import Flight
 from toolcell_runtime.errors import not_found
+from toolcell_runtime.people import person
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.store import Ledger, Stored
 
@@ -18,7 +19,7 @@ CallTask = asyncio.Task[call_pb2.Call]
 
 def owns(caller: Caller, intent: record_pb2.Intent) -> bool:
     """A service sees the calls of all its end users, unless it names one."""
-    return intent.caller == caller.name and caller.end_user in ("", intent.end_user)
+    return intent.caller == caller.name and caller.person in ("", person(intent.end_user))
 
 
 class Directory:
@@ -30,7 +31,7 @@ class Directory:
     def launch(self, flight: Flight, life: Coroutine[Any, Any, call_pb2.Call]) -> CallTask:
         """A task of its own, so that a caller who hangs up cannot leave the record half-made."""
         intent = flight.intent
-        request = intent.caller, intent.end_user, intent.request_id
+        request = intent.caller, person(intent.end_user), intent.request_id
         task = asyncio.create_task(life)
         self.flights[intent.call_id] = flight, task
         if intent.request_id:
@@ -48,8 +49,10 @@ class Directory:
 
     async def find_request(self, caller: Caller, request_id: str) -> Flight | Stored | None:
         """The call that has used this request id."""
-        key = caller.name, caller.end_user, request_id
-        if key not in self._requests and (stored := await self._ledger.find_request(*key)):
+        key = caller.name, caller.person, request_id
+        if key not in self._requests and (
+            stored := await self._ledger.find_request(caller.name, caller.end_user, request_id)
+        ):
             return stored
         return self._requests.get(key)
 

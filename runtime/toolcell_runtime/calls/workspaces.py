@@ -38,7 +38,7 @@ def gone(why: str) -> NotRun:
 class Workspace:
     def __init__(self, workspace_id: str, caller: Caller, tool: Tool) -> None:
         self.id = workspace_id
-        self.owner = caller.name, caller.end_user
+        self.owner = caller.name, caller.person
         self.token_ids = caller.token_ids
         self.spec = tool.spec
         self.held: Sandbox | None = None
@@ -115,7 +115,7 @@ class Workspaces:
             return
         caller = flight.caller
         if not (workspace := self._owned(workspace_id, caller)):
-            why = self._ended.get((workspace_id, caller.name, caller.end_user))
+            why = self._ended.get((workspace_id, caller.name, caller.person))
             raise gone(why or "this caller has none with that id, or its runtime has stopped")
         if workspace.spec.tool != flight.request.tool:
             message = (
@@ -135,9 +135,7 @@ class Workspaces:
 
     def _owned(self, workspace_id: str, caller: Caller) -> Workspace | None:
         workspace = self._open.get(workspace_id)
-        return (
-            workspace if workspace and workspace.owner == (caller.name, caller.end_user) else None
-        )
+        return workspace if workspace and workspace.owner == (caller.name, caller.person) else None
 
     def _check_room(self, caller: Caller, tool: Tool) -> None:
         most = self.config.max_per_caller

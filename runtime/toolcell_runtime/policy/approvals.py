@@ -16,6 +16,7 @@ from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.errors import Refusal, malformed, not_found
 from toolcell_runtime.limits import MIB
+from toolcell_runtime.people import person
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.identity import REVOKED
 from toolcell_runtime.store.paging import from_token, page_size, to_token
@@ -71,7 +72,7 @@ class Approvals:
         stored = await self._waiting(request.call_id, caller)
         intent = stored.intent
         parties = (intent.caller, intent.acting_service, intent.end_user)
-        if caller.name.casefold() in map(str.casefold, parties):
+        if person(caller.name) in map(person, parties):
             raise Refusal(
                 grpc.StatusCode.PERMISSION_DENIED,
                 "OWN_CALL",

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from toolcell.v1 import access_pb2
+from toolcell_runtime.people import person
 
 
 def runs_any_code(tool: str) -> bool:
@@ -33,6 +34,7 @@ class ToolSet:
 class Caller:
     name: str
     end_user: str = ""
+    """As the caller spelt it. Compare `person` instead."""
     service: str = ""
     """The caller whose connection this is, when it acts for `name`."""
     rights: frozenset[access_pb2.Right.ValueType] = frozenset()
@@ -43,6 +45,11 @@ class Caller:
     """The tokens that it came with. Its calls end when any of them is revoked."""
     roster: object = field(default=None, compare=False, repr=False)
     """Where these rights came from. They lapse when a reload replaces it."""
+
+    @property
+    def person(self) -> str:
+        """The end user, in the form that every spelling of the name shares."""
+        return person(self.end_user)
 
     def may_call(self, tool: str) -> bool:
         return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)

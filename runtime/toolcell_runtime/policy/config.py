@@ -16,6 +16,7 @@ from pydantic import (
 
 from toolcell_runtime.egress.config import Name, Reach
 from toolcell_runtime.limits import Limits
+from toolcell_runtime.people import person
 from toolcell_runtime.sections import ConfigPath, Section
 
 LOCAL_AGENT = "local"
@@ -186,7 +187,7 @@ class PolicyConfig(Section):
             raise ValueError("a caller's `certificate_name` needs `client_ca` under [server]")
         _refuse_repeats("callers have the certificate_name", certified)
         _refuse_repeats("callers are named", [name.casefold() for name in self.callers])
-        _refuse_repeats("end users are named", [name.casefold() for name in self.end_users])
+        _refuse_repeats("end users are named", [person(name) for name in self.end_users])
         _refuse_repeats("rules are named", [rule.name for rule in self.rules])
         return self
 

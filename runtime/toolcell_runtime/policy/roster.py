@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from toolcell.v1 import access_pb2
+from toolcell_runtime.people import person
 from toolcell_runtime.policy.caller import Caller, ToolSet
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR, PolicyConfig, Role
 
@@ -39,7 +40,7 @@ class Roster:
                 roster=self,
             )
         self._end_users = {
-            name.casefold(): toolsets[role] if "call" in config.roles[role].rights else _NO_TOOLS
+            person(name): toolsets[role] if "call" in config.roles[role].rights else _NO_TOOLS
             for name, role in config.end_users.items()
         }
         self.roles = {name: config.roles[entry.role] for name, entry in config.callers.items()}
@@ -73,6 +74,6 @@ class Roster:
             toolsets = caller.toolsets
             if self._end_users:
                 anyone = self._end_users.get("*", _NO_TOOLS)
-                toolsets += (self._end_users.get(end_user.casefold(), anyone),)
+                toolsets += (self._end_users.get(person(end_user), anyone),)
             caller = replace(caller, end_user=end_user, toolsets=toolsets)
         return caller

@@ -12,6 +12,7 @@ import grpc
 from toolcell.v1 import conversations_pb2 as pb
 from toolcell_runtime.errors import Refusal, malformed, not_found, unavailable
 from toolcell_runtime.limits import MIB
+from toolcell_runtime.people import person
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 from toolcell_runtime.store.keys import damaged
@@ -41,10 +42,14 @@ def _digest(*parts: str) -> bytes:
     return sha256(json.dumps(parts).encode()).digest()
 
 
-def _key(caller: "Caller", conversation_id: str) -> bytes:
+def _owner(caller: "Caller") -> bytes:
+    return _digest(caller.name, person(caller.end_user))
+
+
+def _new_key(caller: "Caller", conversation_id: str) -> bytes:
     if not 1 <= len(conversation_id.encode()) <= MAX_ID_BYTES:
         raise malformed(f"conversation_id must have 1 to {MAX_ID_BYTES} bytes.")
-    return _digest(caller.name, caller.end_user, conversation_id)
+    return _digest(caller.name, person(caller.end_user), conversation_id)
 
 
 def _context(key: bytes, position: int) -> bytes:
@@ -102,7 +107,7 @@ class Conversations:
     async def AppendConversation(
         self, request: pb.AppendConversationRequest, caller: "Caller"
     ) -> pb.AppendConversationResponse:
-        key = _key(caller, request.conversation_id)
+        key = await self._key(caller, request.conversation_id)
         entries, start = list(request.entries), min(request.expected_length, MAX_ENTRIES + 1)
         size, end = sum(map(len, entries)), start + len(entries)
         if not 1 <= len(entries) <= MAX_APPEND_ENTRIES or size > MAX_APPEND_BYTES:
@@ -118,7 +123,7 @@ class Conversations:
                     "INSERT INTO conversations"
                     " (id, owner, name, length, size, created, updated, last_start)"
                     " VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING",
-                    *(key, _digest(caller.name, caller.end_user), escaped(request.conversation_id)),
+                    *(key, _owner(caller), escaped(request.conversation_id)),
                     *(end, size, now, now),
                 )
             else:
@@ -145,7 +150,7 @@ class Conversations:
     async def ReadConversation(
         self, request: pb.ReadConversationRequest, caller: "Caller"
     ) -> pb.ReadConversationResponse:
-        key = _key(caller, request.conversation_id)
+        key = await self._key(caller, request.conversation_id)
         count, start = page_size(request.page_size, MAX_PAGE), min(request.skip, MAX_ENTRIES)
         if request.page_token:
             start = min(from_token(request.page_token, tuple[Position])[0], MAX_ENTRIES)
@@ -174,12 +179,13 @@ class Conversations:
         count, before = page_size(request.page_size), (LATEST, b"")
         if request.page_token:
             before = from_token(request.page_token, tuple[Position, bytes])
+        await self._adopt(caller)
         rows = await self._database.read(
             lambda db: db.all(
                 "SELECT updated, id, name, length, created FROM conversations"
                 " WHERE owner = ? AND (updated, id) < (?, ?)"
                 " ORDER BY updated DESC, id DESC LIMIT ?",
-                *(_digest(caller.name, caller.end_user), *before, count + 1),
+                *(_owner(caller), *before, count + 1),
             )
         )
         return pb.ListConversationsResponse(
@@ -198,10 +204,40 @@ class Conversations:
     async def DeleteConversation(
         self, request: pb.DeleteConversationRequest, caller: "Caller"
     ) -> pb.DeleteConversationResponse:
-        key = _key(caller, request.conversation_id)
+        key = await self._key(caller, request.conversation_id)
         if not await erase(self._database, key):
             raise not_found("conversation", request.conversation_id)
         return pb.DeleteConversationResponse()
+
+    async def _key(self, caller: "Caller", conversation_id: str) -> bytes:
+        """The key of the person's conversation with this id, or the key that a new one gets.
+
+        Format 0001 made keys from the name as it was spelt, and the entries are encrypted for their
+        key, so it stays. Where two spellings used one id, each finds its own conversation.
+        """
+        new = _new_key(caller, conversation_id)
+        await self._adopt(caller)
+        rows = await self._database.read(
+            lambda db: db.all(
+                "SELECT id FROM conversations WHERE owner = ? AND name = ? ORDER BY created, id",
+                *(_owner(caller), escaped(conversation_id)),
+            )
+        )
+        keys: list[bytes] = [key for (key,) in rows]
+        spelt = _digest(caller.name, caller.end_user, conversation_id)
+        return spelt if spelt in keys else next(iter(keys), new)
+
+    async def _adopt(self, caller: "Caller") -> None:
+        """Gives the person the conversations that format 0001 stored for this spelling.
+
+        The migration did so for each spelling that had made a call. It could not know the others.
+        """
+        spelt, owner = _digest(caller.name, caller.end_user), _owner(caller)
+        if spelt != owner and await self._database.read(
+            lambda db: db.one("SELECT 1 FROM conversations WHERE owner = ? LIMIT 1", spelt)
+        ):
+            sql = "UPDATE conversations SET owner = ? WHERE owner = ?"
+            await self._database.write(lambda db: db.run(sql, owner, spelt))
 
     def _why_not(
         self, db: Connection, key: bytes, start: int, entries: list[bytes]

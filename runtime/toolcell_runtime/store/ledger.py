@@ -22,24 +22,26 @@ from toolcell.v1.record_pb2 import (
     RequestBody,
     ToolVersion,
 )
+from toolcell_runtime.people import person
 from toolcell_runtime.store import records
 from toolcell_runtime.store.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.records import PENDING, RUNNING, Stored
 from toolcell_runtime.store.redaction import Redactor
+from toolcell_runtime.store.schema import REVISION
 
 _INSERT_CALL = (
-    "INSERT INTO calls (entry, instance, outcome, outcome_entry, request_key, filed,"
+    "INSERT INTO calls (entry, instance, outcome, outcome_entry, request_hash, filed,"
     " call_id, time, caller, end_user, tool, trace_id, conversation_id)"
     " VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?)"
-    " ON CONFLICT (request_key) WHERE request_key IS NOT NULL DO NOTHING"
+    " ON CONFLICT (request_hash) WHERE request_hash IS NOT NULL DO NOTHING"
 )
 _END = (
     "UPDATE calls SET outcome = ?, outcome_entry = ?{}"
     f" WHERE call_id = ? AND outcome = {RUNNING} AND instance = ?"
 )
-_END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_key = NULL")
+_END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_hash = NULL")
 _LOST = (
     call_pb2.OUTCOME_UNKNOWN,
     "The runtime lost this call before its outcome was recorded. The tool may have run.",
@@ -53,13 +55,14 @@ class RequestExists(Exception):
         self.call_id = call_id
 
 
-def request_key(caller: str, end_user: str, request_id: str) -> bytes:
+def request_hash(caller: str, end_user: str, request_id: str) -> bytes:
     return sha256(json.dumps((caller, end_user, request_id)).encode()).digest()
 
 
-def call_columns(intent: Intent) -> tuple[object, ...]:
+def call_columns(intent: Intent, revision: str = REVISION) -> tuple[object, ...]:
     """call_id, time, caller, end_user, tool, trace_id and conversation_id, as `calls` has them."""
-    texts = (intent.caller, intent.end_user, intent.tool, intent.trace_id, intent.conversation_id)
+    end_user = intent.end_user if revision == "0001" else person(intent.end_user)
+    texts = (intent.caller, end_user, intent.tool, intent.trace_id, intent.conversation_id)
     return indexed(intent.call_id), intent.time_unix_nano, *map(indexed, texts)
 
 
@@ -150,8 +153,15 @@ class Ledger:
         return next(iter(await self._select("c.call_id = ?", indexed(call_id))), None)
 
     async def find_request(self, caller: str, end_user: str, request_id: str) -> Stored | None:
-        key = request_key(caller, end_user, request_id)
-        return next(iter(await self._select("c.request_key = ?", key)), None)
+        """The call that used this request id for this person, in any spelling of the name.
+
+        In format 0001, two spellings could each use the id. Each of those finds its own call.
+        """
+        for name in dict.fromkeys((end_user, person(end_user))):
+            key = request_hash(caller, name, request_id)
+            if found := await self._select("c.request_hash = ?", key):
+                return found[0]
+        return None
 
     async def list_open(
         self, pending: bool, after: str = "", limit: int = 100, bodies: bool = True
@@ -242,14 +252,14 @@ class Ledger:
         outcome = RUNNING if call is None else call.outcome
         key = None
         if claim and intent.request_id:
-            key = request_key(intent.caller, intent.end_user, intent.request_id)
+            key = request_hash(intent.caller, person(intent.end_user), intent.request_id)
 
         def work(db: Connection) -> str | None:
             position = self._chain.next_id
             row = (position, self._chain.number, outcome, ending and position + 1, key, *columns)
             while not db.run(_INSERT_CALL, *row):
                 # Another replica may release the request_id between these two statements.
-                if holder := db.value("SELECT call_id FROM calls WHERE request_key = ?", key):
+                if holder := db.value("SELECT call_id FROM calls WHERE request_hash = ?", key):
                     return str(holder)
             self._append(db, entry, data)
             if ending:

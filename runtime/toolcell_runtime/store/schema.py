@@ -7,7 +7,7 @@ from contextlib import closing
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.store.drivers import Connection, Driver
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration. Revisions are numbered, so that a newer store can be told by its text."""
 
 VERSION_TABLE = "toolcell_version"

@@ -4,10 +4,11 @@ The search indexes hold only calls that are filed. Filing is done in batches onc
 off its path. A search reads the few unfiled calls as well, so it never lags.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from toolcell.v1.audit_pb2 import Record, RecordFilter
 from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.people import person
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed, marks
 from toolcell_runtime.store.paging import LATEST
@@ -16,6 +17,7 @@ from toolcell_runtime.store.records import ENTRY_COLUMNS, ENTRY_JOINS, PENDING, 
 # Small, since a call's write may have to wait behind one batch.
 _FILING_BATCH = 64
 _NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
+_STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower, "end_user": person}
 
 
 async def file_ended(database: Database) -> None:
@@ -42,7 +44,7 @@ def _conditions(wanted: RecordFilter, searching: bool) -> tuple[str, list[object
     for name in (*_NARROWEST_FIRST, "caller", "tool"):
         if text := getattr(wanted, name):
             terms.append(f"{name} = ?" if name in leading else f"{name} || '' = ?")
-            values.append(indexed(text.lower() if name == "trace_id" else text))
+            values.append(indexed(_STORED_FORMS.get(name, str)(text)))
     if wanted.HasField("outcome"):
         terms.append("outcome = ?" if "outcome" in leading else "outcome + 0 = ?")
         values.append(wanted.outcome)

@@ -144,7 +144,11 @@ class _StoreSource:
     ) -> None:
         self._db = db
         self._keys = keys
-        self._wanted = wanted
+        self._revision = db.value(f"SELECT version_num FROM {schema.VERSION_TABLE}")
+        self._wanted = copy.deepcopy(wanted)
+        if self._revision == "0001":
+            # It cannot be searched by person, so every end user's calls are checked.
+            self._wanted.ClearField("end_user")
         self._report = report
         self._erased_before = 0
         self._erasure_suspect = False
@@ -156,7 +160,8 @@ class _StoreSource:
             for stored in page:
                 entry = stored.entry or Entry()
                 # Checked for every entry, as this is what the filter itself relies on.
-                flaw = _listing_flaw(stored, entry, calls.get(indexed(walk.call_id(entry))))
+                call = calls.get(indexed(walk.call_id(entry)))
+                flaw = _listing_flaw(stored, entry, call, self._revision)
                 flaw = flaw or self._definition_flaw(stored, entry)
                 if stored.wanted:
                     flaw = self._body_flaw(stored, entry) or flaw
@@ -227,7 +232,7 @@ class _StoreSource:
         return ""
 
 
-def _listing_flaw(stored: walk.StoredEntry, entry: Entry, call: Row | None) -> str:
+def _listing_flaw(stored: walk.StoredEntry, entry: Entry, call: Row | None, revision: str) -> str:
     subject = entry.WhichOneof("subject")
     if subject not in ("intent", "approval", "outcome"):
         listed = stored.listed_as_event == (subject == "event")
@@ -236,7 +241,7 @@ def _listing_flaw(stored: walk.StoredEntry, entry: Entry, call: Row | None) -> s
         return "its call is missing from the table of calls"
     intent_entry, approval_entry, outcome_entry, outcome, *columns = call
     if subject == "intent":
-        agrees = (intent_entry, *columns) == (stored.id, *call_columns(entry.intent))
+        agrees = (intent_entry, *columns) == (stored.id, *call_columns(entry.intent, revision))
         agrees &= (outcome_entry is None) == (outcome == records.RUNNING)
     elif subject == "approval":
         agrees = approval_entry == stored.id
