@@ -1,11 +1,13 @@
 """Turns a call's Python arguments into requests, for both clients."""
 
 import base64
+import datetime
 import io
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypedDict
+from uuid import UUID
 
 from toolcell.results import Dialect
 from toolcell.v1 import call_pb2, runtime_pb2
@@ -43,10 +45,12 @@ def execute_request(
     if timeout == 0 or output_bytes == 0:
         raise ValueError("timeout and output_bytes must be above zero.")
     if not isinstance(arguments, str):
-        arguments = json.dumps({} if arguments is None else arguments, default=_jsonable)
+        values = {} if arguments is None else arguments
+        arguments = json.dumps(values, ensure_ascii=False, separators=(",", ":"), default=_jsonable)
     request = runtime_pb2.ExecuteRequest(
         tool=name,
-        arguments_json=arguments,
+        # UTF-8 cannot hold a lone surrogate. As an escape, the runtime can say where it is.
+        arguments_json=arguments.encode(errors="backslashreplace").decode(),
         timeout_seconds=timeout or 0,
         output_bytes=output_bytes or 0,
         request_id=options.get("request_id") or "",
@@ -93,8 +97,12 @@ def _open(source: bytes | Path) -> io.BufferedIOBase:
 
 
 def _jsonable(value: object) -> object:
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray | memoryview):
         return base64.b64encode(value).decode()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, PurePath | UUID):
+        return str(value)
     raise TypeError(f"An argument of type {type(value).__name__} cannot be sent as JSON.")

@@ -16,6 +16,15 @@ MAX_STREAMED_FILE_BYTES = 256 * MIB
 CHUNK_BYTES = MIB
 
 
+def is_too_large(json_text: bytes, limit: int) -> bool:
+    """Whether the JSON is surely over the limit as UTF-8. This is the quick check before parsing.
+
+    Many JSON writers spell a character of two to four bytes as one or two six-byte escapes.
+    """
+    size = len(json_text)
+    return size > limit and (size > 3 * limit or size - 4 * json_text.count(b"\\u") > limit)
+
+
 class Limits(Section):
     """The `[limits]` section, and a grant's `limits`. Call.limit holds one of these names."""
 

@@ -15,7 +15,7 @@ from toolcell_runtime.calls import repeats
 from toolcell_runtime.contracts import Values
 from toolcell_runtime.errors import malformed
 from toolcell_runtime.files import Files
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_INLINE_FILE_BYTES, MIB
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_INLINE_FILE_BYTES, MIB, is_too_large
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.sandbox import Stream
 from toolcell_runtime.telemetry import Timeline
@@ -50,7 +50,7 @@ def check_envelope(request: runtime_pb2.ExecuteRequest) -> None:
         if len(getattr(request, name).encode()) > most:
             raise malformed(f"{name} is longer than {most} bytes.")
     text = request.arguments_json
-    if len(text) > MAX_ARGUMENT_BYTES // 4 and len(text.encode()) > MAX_ARGUMENT_BYTES:
+    if len(text) > MAX_ARGUMENT_BYTES // 4 and is_too_large(text.encode(), MAX_ARGUMENT_BYTES):
         raise malformed(f"arguments_json is larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
     if not request.timeout_seconds >= 0:
         raise malformed("timeout_seconds must be above zero, or left out.")

@@ -31,7 +31,7 @@ from toolcell_runtime.contracts.symbols import Symbol
 from toolcell_runtime.contracts.values import Checker, Values
 from toolcell_runtime.contracts.violations import invalid
 from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB, is_too_large
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MAX_FOLDER_SCHEMA_BYTES = 16 * MIB
@@ -171,10 +171,12 @@ class Contract:
         data = text.encode(errors="surrogatepass").removeprefix(b"\xef\xbb\xbf")
         value = _parse("The input", data, MAX_ARGUMENT_BYTES, self._arguments)
         return self._arguments.check(
-            value,
+            {} if value is None else value,
             self.request_in(dialect),
             # Models write null for "not given" whatever the schema says.
             null_is_absent=dialect != PLAIN,
+            # Some models and MCP clients send every value as a string.
+            unquote=dialect != PLAIN,
             # Anthropic's strict mode does not promise an enum's capitalisation.
             any_case=dialect == ANTHROPIC_STRICT,
         )
@@ -223,7 +225,7 @@ class Contract:
 
 
 def _parse(subject: str, data: bytes, limit: int, checker: Checker) -> Any:
-    if len(data) > limit:
+    if is_too_large(data, limit):
         raise invalid(f"{subject} is {len(data):,} bytes, over the limit of {limit // MIB} MiB.")
     try:
         return parse(data, has_secrets=checker.has_secrets) if data and not data.isspace() else {}

@@ -1,6 +1,6 @@
 """Reads JSON against a shape, in one pass, into plain values.
 
-Nothing is coerced and nothing is ignored. A value that does not fit is noted and replaced by
+Nothing is rounded and nothing is ignored. A value that does not fit is noted and replaced by
 ABSENT, so that one error can list every fault.
 """
 
@@ -43,11 +43,13 @@ class Decoder:
         *,
         null_is_absent: bool = False,
         any_case: bool = False,
+        unquote: bool = False,
         proto_json: bool = False,
         has_secrets: bool = False,
     ) -> None:
         self._null_is_absent = null_is_absent
         self._any_case = any_case
+        self._unquote = unquote
         self._proto_json = proto_json
         self._has_secrets = has_secrets
         self._path: list[str | int] = []
@@ -62,6 +64,8 @@ class Decoder:
 
     def read(self, shape: Shape, value: Any) -> Any:
         try:
+            if self._unquote and type(value) is str and not _takes_text(shape):
+                return _READERS[type(shape)](self, shape, _unquoted(value))
             return _READERS[type(shape)](self, shape, value)
         except Unfit as unfit:
             # Text given in place of a message may well hold that message's secrets.
@@ -229,6 +233,21 @@ _READERS: dict[type, Any] = {
     JsonText: Decoder._json_text,
     Record: Decoder._record,
 }
+
+
+def _takes_text(shape: Shape) -> bool:
+    """Whether a string is itself a value of this shape, and so must never be parsed."""
+    if isinstance(shape, Scalar):
+        return KINDS[shape.kind].json_type == "string"
+    return isinstance(shape, Choice | JsonText) or (isinstance(shape, Free) and not shape.json_type)
+
+
+def _unquoted(text: str) -> Any:
+    try:
+        return parse(text.encode(), has_secrets=True)
+    except Unfit:
+        # The caller is told what type the field wants, since the text may not be meant as JSON.
+        raise Unfit from None
 
 
 def wanted(shape: Shape) -> str:

@@ -11,7 +11,7 @@ from toolcell.v1 import admin_pb2 as api
 from toolcell.v1 import runtime_pb2
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.errors import Refusal, malformed, not_found
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MIB
+from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
 from toolcell_runtime.policy.approvals import check_remark, page_start
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
@@ -141,7 +141,7 @@ class Admin:
             if problem := self._catalog.problems.get(request.tool):
                 raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "NOT_SERVED", problem)
             raise not_found("tool", request.tool)
-        if len(request.arguments_json.encode()) > MAX_ARGUMENT_BYTES:
+        if is_too_large(request.arguments_json.encode(), MAX_ARGUMENT_BYTES):
             raise malformed(f"The arguments are larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
         try:
             arguments = await tool.contract.checked(
