@@ -3,7 +3,9 @@
 Forcing that tool is not an option: some models refuse a forced choice.
 """
 
+import json
 import re
+from contextlib import suppress
 from typing import Any, Generic
 
 import msgspec
@@ -41,10 +43,42 @@ class AnswerType(Generic[T]):
         return self.from_text(arguments)
 
     def from_text(self, text: str) -> T:
-        try:
-            return self._adapter.validate_json(_FENCE.sub("", text.strip()))
-        except ValidationError as error:
-            raise ValueError("; ".join(map(_problem, error.errors()[:20]))) from None
+        text = _FENCE.sub("", text.strip())
+        while True:
+            try:
+                return self._adapter.validate_json(text)
+            except ValidationError as error:
+                problems = error.errors()
+            if not (text := _unquoted(text, problems)):
+                raise ValueError("; ".join(map(_problem, problems[:20])))
+
+
+def _unquoted(text: str, problems: list[Any]) -> str:
+    """The JSON with each refused string that holds a list or an object parsed. Empty if none does.
+
+    pydantic already takes numbers and booleans in quotes.
+    """
+    changed = False
+    with suppress(ValueError, RecursionError):
+        root = [json.loads(text)]
+        for problem in problems:
+            if problem["type"].endswith("_type") and problem["type"] != "string_type":
+                parent, key = _locate(root, problem["loc"])
+                if isinstance(parent[key], str) and parent[key].lstrip().startswith(("[", "{")):
+                    parent[key], changed = json.loads(parent[key]), True
+    return json.dumps(root[0]) if changed else ""
+
+
+def _locate(root: list[Any], location: tuple[str | int, ...]) -> tuple[Any, Any]:
+    """The container and key of a value in `root[0]`. Skips steps that name a union's member."""
+    parent: Any = root
+    key: Any = 0
+    for step in location:
+        value = parent[key]
+        keys = range(len(value)) if isinstance(value, list) else value
+        if isinstance(value, list | dict) and step in keys:
+            parent, key = value, step
+    return parent, key
 
 
 def _problem(problem: Any) -> str:

@@ -2,12 +2,13 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from toolcell_orchestrator.compaction import compact
 from toolcell_orchestrator.conversation import Conversation
 from toolcell_orchestrator.errors import Fault, ModelError
 from toolcell_orchestrator.events import Compacted, Event, Retrying, TextDelta
+from toolcell_orchestrator.images import ImageId, images_to_withhold
 from toolcell_orchestrator.messages import Finish, Reply, Usage, UserMessage, well_formed
 from toolcell_orchestrator.model import Model
 from toolcell_orchestrator.settings import AgentSettings
@@ -46,12 +47,14 @@ class Asker:
     async def next_reply(self, tool_choice: str) -> Reply:
         overflow: ModelError | None = None
         overflows = 0
+        withheld = self._conversation.withheld_images.get(self.model.settings.model, frozenset())
+        fewer_images: Iterator[frozenset[ImageId]] | None = None
         while True:
             settings = self.model.settings
-            transcript = await self._transcript()
+            transcript = await self._transcript(withheld)
             try:
                 if (overflow or self._crowded(transcript)) and await self._compact():
-                    transcript, overflow = await self._transcript(), None
+                    transcript, overflow = await self._transcript(withheld), None
                 if overflow:
                     break
                 reply = await self._persist(transcript, tool_choice, self._listener)
@@ -60,7 +63,8 @@ class Asker:
                     return Reply(text=str(error), finish=Finish.MALFORMED)
                 overflow = None
                 if transcript.has_images and error.blames_images:
-                    self._conversation.without_images.add(settings.model)
+                    fewer_images = fewer_images or images_to_withhold(transcript.messages, withheld)
+                    withheld = next(fewer_images)
                 elif error.fault is Fault.CONTEXT and overflows < _MAX_OVERFLOWS:
                     # The window is smaller than configured, or the text denser than estimated.
                     overflow, overflows = error, overflows + 1
@@ -69,11 +73,13 @@ class Asker:
                     continue
                 elif error.fault is Fault.TRANSIENT and self._fallbacks:
                     self.model = self._fallbacks.pop(0)
+                    withheld, fewer_images = frozenset(), None
                 else:
                     error.args = (f"{settings.model}: {error}",)
                     raise
                 self._emit(Retrying(self._settings.name, self.model.settings.model, str(error), 0))
             else:
+                self._conversation.withheld_images[settings.model] = withheld
                 if reply.text and (settings.react or not settings.stream):
                     self._say(reply.text)
                 return reply
@@ -93,11 +99,11 @@ class Asker:
         room = self._room()
         return transcript.tokens > max(room, transcript.preamble_tokens + room // 5)
 
-    async def _transcript(self) -> Transcript:
+    async def _transcript(self, withheld: frozenset[ImageId]) -> Transcript:
         model, conversation = self.model, self._conversation
         tools = await self._toolbox.offered(model.wire.dialect, model.settings.strict)
-        images = model.settings.images and model.settings.model not in conversation.without_images
-        shape = (model, self._settings.instructions, tools, conversation.segment, images)
+        images = model.settings.images and not model.settings.react
+        shape = (model, self._settings.instructions, tools, conversation.segment, images, withheld)
         if conversation.transcript is None or shape != conversation.transcript_shape:
             conversation.transcript_shape = shape
             conversation.transcript = Transcript(
@@ -106,6 +112,7 @@ class Asker:
                 tools,
                 segment=conversation.segment,
                 images=images,
+                withheld=withheld,
             )
         conversation.transcript.catch_up(conversation.messages)
         return conversation.transcript

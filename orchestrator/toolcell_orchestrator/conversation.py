@@ -14,6 +14,7 @@ from toolcell import AsyncClient, RpcError
 from toolcell.v1 import conversations_pb2 as api
 from toolcell.v1.conversations_pb2_grpc import ConversationsStub
 from toolcell_orchestrator.errors import ConversationError
+from toolcell_orchestrator.images import ImageId
 from toolcell_orchestrator.messages import (
     Message,
     Reply,
@@ -87,7 +88,7 @@ class Conversation:
         self.transcript: Transcript | None = None
         self.transcript_shape: object = None
         self.windows: dict[str, int] = {}
-        self.without_images: set[str] = set()
+        self.withheld_images: dict[str, frozenset[ImageId]] = {}
         self.running = False
 
     @classmethod

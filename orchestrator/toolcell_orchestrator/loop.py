@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, Generic
 
 import httpx2
@@ -71,6 +72,21 @@ class _Ending:
 def _cut_off(reply: Reply) -> _Ending:
     detail = f"The reply was cut off ({reply.finish_reason}). Raise max_output_tokens."
     return _Ending(StopReason.OUTPUT_LIMIT, detail, reply.text)
+
+
+def _work_done(conversation: Conversation) -> str:
+    """What a delegate that failed had done. Without it, its delegator would ask for all again."""
+    calls = [
+        f"{call.name} {call.arguments} ({result.outcome})"
+        for reply, answers in pairwise(conversation.messages)
+        if isinstance(reply, Reply) and isinstance(answers, Results)
+        for call, result in zip(reply.calls, answers.results, strict=True)
+    ]
+    if conversation.segment:
+        calls.insert(0, "earlier calls that were summarised")
+    if not calls:
+        return ""
+    return f"The agent had made these calls, and asking again may repeat them: {'; '.join(calls)}"
 
 
 class Run(Generic[T]):
@@ -287,10 +303,11 @@ class Run(Generic[T]):
         run: Run[None] = Run(team, self._client, conversation, self._emit, parent=self._budget)
         try:
             result = await run.execute(None if conversation.messages else task, {})
-        except (ModelError, ConfigError) as error:
-            return failure(call, "TOOL_ERROR", str(error))
+        except (ModelError, ConfigError, RpcError) as error:
+            return failure(call, "TOOL_ERROR", f"{error} {_work_done(conversation)}".strip())
         if result.pending:
             return result.pending
         if not result.completed:
-            return failure(call, result.stop_reason.value, f"{result.detail} {result.text}".strip())
+            parts = (result.detail, result.text, _work_done(conversation))
+            return failure(call, result.stop_reason.value, " ".join(filter(None, parts)))
         return ToolResult(call.id, result.text)

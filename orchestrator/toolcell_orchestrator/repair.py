@@ -4,6 +4,7 @@ import hashlib
 import re
 import uuid
 from collections.abc import Container
+from contextlib import suppress
 
 import msgspec
 
@@ -30,6 +31,15 @@ def _why_not_an_object(text: str) -> str:
     return ""
 
 
+def _unwrapped(arguments: str) -> str:
+    """Takes nothing and null as no arguments, and an object in quotes as that object."""
+    arguments = arguments.strip()
+    if arguments.startswith('"'):
+        with suppress(msgspec.DecodeError):
+            arguments = msgspec.json.decode(arguments, type=str).strip()
+    return "{}" if arguments in ("", "null") else arguments
+
+
 def portable_id(seed: str) -> str:
     """Nine letters and digits, the one form of id that every provider takes."""
     return hashlib.sha256(seed.encode()).hexdigest()[:9]
@@ -38,7 +48,10 @@ def portable_id(seed: str) -> str:
 def repair(reply: Reply, used_ids: Container[str]) -> None:
     """Gives each call a unique id, a legal name and a JSON object, and marks those not to run."""
     ids: set[str] = set()
+    seen: set[tuple[str, str, str]] = set()
     for position, call in enumerate(reply.calls):
+        is_copy = bool(call.id) and (call.id, call.name, call.arguments) in seen
+        seen.add((call.id, call.name, call.arguments))
         # A provider's ids repeat, so they can never stand for a request.
         call.request_id = uuid.uuid4().hex
         call.provider_id = call.id[:_MAX_ID_LENGTH]
@@ -47,7 +60,7 @@ def repair(reply: Reply, used_ids: Container[str]) -> None:
         ids.add(call.id)
 
         written, call.name = call.name, re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "_"
-        call.arguments = call.arguments.strip() or "{}"
+        call.arguments = _unwrapped(call.arguments)
         if malformed := _why_not_an_object(call.arguments):
             # Servers parse the history's arguments, and would refuse every later request.
             call.arguments = "{}"
@@ -60,6 +73,11 @@ def repair(reply: Reply, used_ids: Container[str]) -> None:
             call.problem = (
                 f"The arguments were not one whole JSON object ({malformed}), so the call did "
                 "not run. Send it again."
+            )
+        elif is_copy:
+            call.problem = (
+                "This call has the same id and arguments as an earlier one in your reply, so only "
+                "that one ran. Send it again if it must run twice."
             )
         elif position >= MAX_CALLS_PER_TURN:
             call.problem = f"At most {MAX_CALLS_PER_TURN} calls run in one turn. Send it again."

@@ -1,5 +1,6 @@
 """An agent's settings, as keyword arguments or as a table [agents.NAME] in toolcell.toml."""
 
+import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,15 @@ from toolcell import ConfigError, configuration
 APIS = ("openai", "openai-chat", "anthropic")
 MODEL_FORMS = "openai:NAME, openai-chat:NAME or anthropic:NAME"
 _MAX_DELEGATION_DEPTH = 5
+# In TOML, a key written below [agents.NAME.options] lands in that table.
+_NEVER_OPTIONS = {
+    "delegates",
+    "max_repeats",
+    "max_result_chars",
+    "max_seconds",
+    "max_tools",
+    "max_turns",
+}
 
 DEFAULT_INSTRUCTIONS = (
     "You are an assistant with tools. Use a tool whenever it helps, and do not guess what a tool "
@@ -38,7 +48,7 @@ class ModelSettings(BaseModel):
 
     model: str
     base_url: HttpUrl | None = None
-    api_key_env: str | None = None
+    api_key_env: Annotated[str, Field(min_length=1)] | None = None
     stream: bool = True
     strict: bool = False
     react: bool = False
@@ -65,7 +75,17 @@ class ModelSettings(BaseModel):
         owned = {"model", "messages", "input", "system", "instructions", "tools", "tool_choice"}
         if taken := sorted(options.keys() & {*owned, "stream", "n", "previous_response_id"}):
             raise ValueError(f"{', '.join(taken)} cannot be set here, as the agent decides it")
+        if misplaced := sorted(options.keys() & _NEVER_OPTIONS):
+            raise ValueError(
+                f"{', '.join(misplaced)} is the agent's setting: move it out of options"
+            )
         return options
+
+    @model_validator(mode="after")
+    def _react_is_not_strict(self) -> Self:
+        if self.react and self.strict:
+            raise ValueError("strict has no effect with react, so remove one of them")
+        return self
 
     @property
     def api(self) -> str:
@@ -85,7 +105,7 @@ class AgentSettings(ModelSettings):
     tools: tuple[str, ...] | None = None
     tool_choice: str = "auto"
     max_tools: Annotated[int, Field(ge=1, le=128)] = 15
-    workspace: str | None = None
+    workspace: Annotated[str, Field(min_length=1)] | None = None
     delegates: tuple["AgentSettings", ...] = ()
     fallback: ModelSettings | None = None
     max_turns: PositiveInt = 25
@@ -118,6 +138,12 @@ class AgentSettings(ModelSettings):
             raise ValueError(f"the workspace's tool {self.workspace!r} is not among the tools")
         return self
 
+    @model_validator(mode="after")
+    def _tool_choice_can_be_forced(self) -> Self:
+        if self.react and self.tool_choice not in ("auto", "none"):
+            raise ValueError("tool_choice cannot force a call with react, so remove one of them")
+        return self
+
 
 def agent_settings(values: Mapping[str, Any], where: str = "agent settings") -> AgentSettings:
     """Checks settings. Without a model, TOOLCELL_MODEL and TOOLCELL_BASE_URL supply it."""
@@ -142,9 +168,13 @@ def agent_settings(values: Mapping[str, Any], where: str = "agent settings") -> 
 
 
 def _delegate(given: object, delegator: Mapping[str, Any]) -> object:
-    """A delegate that names no model has its delegator's."""
+    """A delegate that names no model, or lists no tools, has its delegator's."""
+    if isinstance(given, AgentSettings):
+        given = dict(given)
     if not isinstance(given, Mapping):
         return given
+    if given.get("tools") is None:
+        given = {**given, "tools": delegator.get("tools")}
     shared = {key: value for key, value in delegator.items() if key in ModelSettings.model_fields}
     values = given if "model" in given else overridden(shared, given)
     return agent_settings(values, f"[agents.{given.get('name', '')}]")
@@ -162,7 +192,12 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
     """The unchecked [agents.NAME] tables of the configuration file."""
     path = path or configuration.find()
-    tables = configuration.read(path).get("agents", {}) if path else {}
+    sections = configuration.read(path) if path else {}
+    for key in sections.keys() - {"agents"}:
+        # Ignoring it would leave the Agent service with its default agent, which has every tool.
+        if difflib.get_close_matches(key.lower(), ["agents"], cutoff=0.8):
+            raise ConfigError(f"{path}: there is no section [{key}]. Write [agents.NAME].")
+    tables = sections.get("agents", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise ConfigError(f"{path}: each agent must be a table of its own, as [agents.NAME]")
     return tables
@@ -182,6 +217,8 @@ def named_settings(name: str, path: Path | None = None, /, **overrides: Any) -> 
         if current not in tables:
             known = ", ".join(tables) or "none"
             raise ConfigError(f"toolcell.toml has no [agents.{current}]. Its agents: {known}.")
+        if tables[current].get("name", current) != current:
+            raise ConfigError(f"[agents.{current}]: the heading names the agent. Remove name.")
         names = tables[current].get("delegates", [])
         if not isinstance(names, list) or not all(isinstance(item, str) for item in names):
             raise ConfigError(f"[agents.{current}]: delegates must be a list of agents' names")

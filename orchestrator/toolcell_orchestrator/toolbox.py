@@ -3,7 +3,7 @@
 import asyncio
 import difflib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import grpc
 
@@ -21,8 +21,19 @@ _ATTEMPTS = 4
 _MAX_WAIT_SECONDS = 10
 _MIN_RESULT_CHARS = 400
 _LOST = (
-    "The connection broke while this call was under way, so it may have run. Check before you "
-    "repeat it."
+    "The outcome of this call could not be fetched, so it may have run. Check before you repeat it."
+)
+_NOT_CANCELLED = (
+    "The runtime could not be asked to cancel this call, so it may have run, or may still run. "
+    "Check before you repeat it."
+)
+# Errors that do not say whether the runtime carried out the request.
+_IN_DOUBT = (
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.DATA_LOSS,
 )
 _NOTHING_RAN = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
 
@@ -44,7 +55,8 @@ class Toolbox:
         self._reader = ""
         self._waiting: dict[str, list[PendingApproval]] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
-        self._workspace_turn = asyncio.Lock()
+        # An earlier run may have sent these, whatever the runtime answers now.
+        self._resumed = {call.id for call in conversation.open_calls}
         self._result_chars = settings.max_result_chars
 
     async def open(self, dialect: Dialect) -> None:
@@ -120,22 +132,33 @@ class Toolbox:
                     call.problem = f"No workspace could be opened, so nothing ran: {error}"
 
     async def answer_open_calls(self, context_tokens: int) -> list[PendingApproval]:
-        """Runs them all at once. Returns those that wait for a person, which stay open."""
+        """Runs the open calls. Returns those that wait for a person, which stay open."""
         calls = self._conversation.open_calls
         # Even at a token a character, one turn's results take at most a quarter of the window.
         share = max(_MIN_RESULT_CHARS, context_tokens // 4 // len(calls))
         self._result_chars = min(self._settings.max_result_chars, share)
         self._waiting = {}
+        # Calls in a workspace build on each other, so they keep the model's order.
+        ordered = [call for call in calls if call.workspace_id or not self._settings.parallel_calls]
         if len(calls) == 1:
             await self._answer(calls[0])
         else:
             try:
                 async with asyncio.TaskGroup() as group:
+                    group.create_task(self._answer_in_order(ordered))
                     for call in calls:
-                        group.create_task(self._answer(call))
+                        if call not in ordered:
+                            group.create_task(self._answer(call))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
         return [pending for call in calls for pending in self._waiting.get(call.id, ())]
+
+    async def _answer_in_order(self, calls: Sequence[ToolCall]) -> None:
+        """A call that waits for approval holds back those after it."""
+        for call in calls:
+            await self._answer(call)
+            if call.id in self._waiting:
+                return
 
     async def _answer(self, call: ToolCall) -> None:
         attributes = {
@@ -178,32 +201,30 @@ class Toolbox:
         return self._observe(call, ran), ran
 
     async def _execute(self, call: ToolCall) -> Call:
-        # Calls in a workspace build on each other, so they keep the model's order.
-        async with self._workspace_turn if call.workspace_id else nullcontext():
-            attempt, lost = 1, False
-            while True:
-                try:
-                    return await self._client.call(
-                        call.name,
-                        call.arguments,
-                        dialect=call.dialect,
-                        request_id=call.request_id,
-                        workspace=call.workspace_id,
-                        conversation_id=self._conversation.id,
-                        model_call_id=call.provider_id,
-                    )
-                except RpcError as error:
-                    # The request id makes a repeat safe even if the first attempt ran.
-                    passing = error.code in _NOTHING_RAN or error.reason == "CONNECTION_LOST"
-                    lost |= error.reason == "CONNECTION_LOST"
-                    delay = error.retry_after or 0.25 * 2**attempt
-                    if not passing or attempt == _ATTEMPTS or delay > _MAX_WAIT_SECONDS:
-                        if lost:
-                            # Told only of the last refusal, the model would do the work again.
-                            raise RpcError(grpc.StatusCode.UNKNOWN, _LOST) from error
-                        raise
-                await asyncio.sleep(delay)
-                attempt += 1
+        attempt, may_have_run = 1, call.id in self._resumed
+        while True:
+            try:
+                return await self._client.call(
+                    call.name,
+                    call.arguments,
+                    dialect=call.dialect,
+                    request_id=call.request_id,
+                    workspace=call.workspace_id,
+                    conversation_id=self._conversation.id,
+                    model_call_id=call.provider_id,
+                )
+            except RpcError as error:
+                # The request id makes a repeat safe even if the first attempt ran.
+                transient = error.code in (*_NOTHING_RAN, *_IN_DOUBT)
+                may_have_run |= error.code in _IN_DOUBT
+                delay = error.retry_after or 0.25 * 2**attempt
+                if not transient or attempt == _ATTEMPTS or delay > _MAX_WAIT_SECONDS:
+                    if may_have_run:
+                        # Told only of the last refusal, the model would do the work again.
+                        raise RpcError(grpc.StatusCode.UNKNOWN, f"{_LOST} ({error})") from error
+                    raise
+            await asyncio.sleep(delay)
+            attempt += 1
 
     def _observe(self, call: ToolCall, ran: Call) -> ToolResult:
         return observe(call.id, ran, self._tools.get(ran.tool), self._result_chars, self._reader)
@@ -216,22 +237,28 @@ class Toolbox:
     async def abandon_open_calls(self, why: str) -> None:
         """Ends them, and gives each a result: providers refuse a history with a call unanswered."""
         calls = self._conversation.open_calls
-        ended: dict[str, Call] = {}
+        ended: dict[str, Call | None] = {}
 
         async def cancel(call: ToolCall) -> None:
-            with suppress(RpcError):
+            try:
                 if call.name not in self._own:
                     ended[call.id] = await self._client.cancel_call(request_id=call.request_id)
                     return
                 for pending in self._waiting.get(call.id, ()):
                     await self._client.cancel_call(pending.call_id)
+            except RpcError as error:
+                if error.code is not grpc.StatusCode.NOT_FOUND:
+                    return
+            ended[call.id] = None
 
         try:
             await asyncio.gather(*map(cancel, calls))
         finally:
             for call in calls:
                 ran = ended.get(call.id)
-                if ran and ran.outcome not in (Outcome.CANCELLED, Outcome.RUNNING):
+                if call.id not in ended:
+                    self._record(call, failure(call, "UNKNOWN", _NOT_CANCELLED), None)
+                elif ran and ran.outcome not in (Outcome.CANCELLED, Outcome.RUNNING):
                     self._record(call, self._observe(call, ran), ran)
                 else:
                     self._record(call, failure(call, "CANCELLED", why), ran)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from toolcell_orchestrator.images import ImageId, without_images
 from toolcell_orchestrator.messages import Json, Message, Reply, Results, ToolSpec, UserMessage
 from toolcell_orchestrator.repair import portable_id
 from toolcell_orchestrator.wires.base import Wire
@@ -43,11 +44,14 @@ class Transcript:
         *,
         segment: int = 0,
         images: bool = True,
+        withheld: frozenset[ImageId] = frozenset(),
     ) -> None:
-        self._wire, self._images = wire, images
+        self._wire, self._images, self._withheld = wire, images, withheld
         self.instructions, self.tools = instructions, tools
         self.origin = wire.settings.model + ("+react" if wire.settings.react else "")
-        preamble = msgspec.json.encode([self.origin, instructions, tools, segment, images])
+        preamble = msgspec.json.encode(
+            [self.origin, instructions, tools, segment, images, *sorted(withheld)]
+        )
         self.prefix = hashlib.sha256(preamble).hexdigest()[:16]
         self._head = wire.head(instructions, tools)
         self._items: list[msgspec.Raw] = []
@@ -79,6 +83,7 @@ class Transcript:
                     message = replace(message, calls=calls, native=[])
                 return self._wire.reply(message, same_prefix=message.prefix == self.prefix)
             case Results(results):
+                results = [without_images(result, self._withheld) for result in results]
                 if self._foreign:
                     results = [replace(result, id=portable_id(result.id)) for result in results]
                 if not self._images:

@@ -39,6 +39,14 @@ def test_a_delegate_without_a_model_has_its_delegators(load):
     assert billing.max_turns == 25
 
 
+def test_a_delegate_that_lists_no_tools_has_its_delegators(load):
+    unlisted = AGENTS.replace('tools = ["calculate"]', "")
+    assert load(unlisted, tools=["read_file"]).delegates[0].tools == ("read_file",)
+    assert load(unlisted, tools=[]).delegates[0].tools == ()
+    assert load(unlisted).delegates[0].tools is None
+    assert load(AGENTS, tools=[]).delegates[0].tools == ("calculate",)
+
+
 def test_one_models_address_is_never_used_for_another(load, monkeypatch):
     monkeypatch.setenv("TOOLCELL_BASE_URL", "http://127.0.0.1:8/v1")
     support = load(AGENTS)
@@ -59,6 +67,12 @@ def test_one_models_address_is_never_used_for_another(load, monkeypatch):
         ('["billing"]', '["biling"]', r"no \[agents.biling\]. Its agents: support, billing"),
         ("http://127", "127", "base_url: Input should be a valid URL"),
         ("[agents.support]", "[agents]", "a table of its own"),
+        ("[agents.support]", "[Agent.support]", r"no section \[Agent\]"),
+        ("max_turns = 7", 'name = "other"', "Remove name"),
+        ("max_turns = 7", "[agents.support.options]\nmax_turns = 7", "move it out of options"),
+        ("max_turns = 7", "react = true\nstrict = true", "strict has no effect"),
+        ("max_turns = 7", 'react = true\ntool_choice = "required"', "cannot force a call"),
+        ("max_turns = 7", 'api_key_env = ""', "api_key_env: String should have at least"),
     ],
 )
 def test_a_mistake_is_named(old, new, message, load):

@@ -14,9 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from toolcell import AsyncClient, RpcError
 from toolcell_orchestrator.mcp.tools import Request, make_server
-from toolcell_orchestrator.serving import MAX_REQUEST_BYTES, Port, Served, admit, connected
+from toolcell_orchestrator.serving import Port, Served, admit, connected
 
 PATH = "/mcp"
+# Room for 8 MiB of arguments from a client that escapes all but ASCII, which can triple them.
+MAX_REQUEST_BYTES = 32 * 1024 * 1024
 _DRAIN_SECONDS = 25
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,

@@ -3,7 +3,8 @@
 import mcp_types as types
 
 from toolcell import Call, Dialect, Outcome, Tool
-from toolcell_orchestrator.observation import images, report
+from toolcell_orchestrator.images import select_images
+from toolcell_orchestrator.observation import report
 
 
 def described(tool: Tool) -> types.Tool:
@@ -15,9 +16,9 @@ def described(tool: Tool) -> types.Tool:
 
 def result(call: Call, tool: Tool | None) -> types.CallToolResult:
     succeeded = call.outcome is Outcome.OK
-    content: list[types.ContentBlock] = [types.TextContent(text=report(call, tool))]
-    if succeeded:
-        content += (types.ImageContent(data=i.base64, mime_type=i.media_type) for i in images(call))
+    images, not_shown = select_images(call)
+    content: list[types.ContentBlock] = [types.TextContent(text=report(call, tool, not_shown))]
+    content += (types.ImageContent(data=i.base64, mime_type=i.media_type) for i in images)
     answer = types.CallToolResult(content=content, is_error=not succeeded)
     answer.meta = {
         "toolcell/outcome": call.outcome.value,

@@ -31,6 +31,7 @@ FRESH_SECONDS = 30
 _PROGRESS_SECONDS = 5
 _CLEAN_UP_SECONDS = 5
 _OPEN = (Outcome.PENDING_APPROVAL, Outcome.RUNNING)
+_RUNTIME_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN)
 
 T = TypeVar("T")
 Request = ServerRequestContext[Any, Any]
@@ -118,7 +119,15 @@ class _Tools:
                     params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
                 )
                 if call.outcome is Outcome.PENDING_APPROVAL:
-                    call = await self._decided(request, client, call, keep=bool(request_id))
+                    try:
+                        call = await self._decided(request, client, call, keep=bool(request_id))
+                    except RpcError as error:
+                        # The error's own code could read as "nothing ran, so ask again".
+                        message = (
+                            f"The outcome of call {call.call_id} could not be fetched, so it may "
+                            f"have run, or may still run. Check before you repeat it. ({error})"
+                        )
+                        call = dataclasses.replace(call, outcome=Outcome.UNKNOWN, error=message)
         except RpcError as error:
             return shapes.failure(to_json({"error": error.code.name, "message": str(error)}))
         if call.outcome is Outcome.UNKNOWN_TOOL:
@@ -142,7 +151,13 @@ class _Tools:
                 state = "waits for approval" if waiting else "was approved, and is running"
                 await request.session.report_progress(step, None, f"Call {call.call_id} {state}.")
                 seconds = min(left, _PROGRESS_SECONDS) if waiting else _PROGRESS_SECONDS
-                call = await client.wait_call(call.call_id, timeout=seconds)
+                try:
+                    call = await client.wait_call(call.call_id, timeout=seconds)
+                except RpcError as error:
+                    # A waiting call outlasts a restart of the runtime.
+                    if error.code not in _RUNTIME_AWAY or left <= 0:
+                        raise
+                    await asyncio.sleep(min(left, 1))
         except BaseException:
             if not keep:
                 with suppress(RpcError):

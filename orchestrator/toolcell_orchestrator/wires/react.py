@@ -102,5 +102,5 @@ def read_step(written: str) -> tuple[str, list[ToolCall]]:
     # What is not an object stays as it is, and is reported to the model like any malformed call.
     with suppress(ValueError, RecursionError):
         value, end = json.JSONDecoder().raw_decode(arguments)
-        arguments = arguments[:end] if isinstance(value, dict) else arguments
+        arguments = arguments[:end] if isinstance(value, dict | str | None) else arguments
     return thought, [ToolCall("", name, arguments)]
