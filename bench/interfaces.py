@@ -62,7 +62,7 @@ def write_tools(folder, count):
         tool.mkdir(parents=True)
         (tool / f"{name}.proto").write_text(_CONTRACT.format(name=name))
         (tool / "handler.py").write_text(f'def run(text):  # {name}\n    return {{"text": text}}\n')
-    return _CONFIG
+    return _CONFIG + "".join(f"grants.echo_{number}.pin = false\n" for number in range(count))
 
 
 def echo_ms(way, text):

@@ -105,7 +105,7 @@ async def serve(settings: Settings) -> None:
 async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     home, shared = settings.home, not settings.private_socket
     config = configs.load(settings.config_path)
-    reloader = Reloader(settings.config_path, config, home)
+    reloader = Reloader(settings.config_path, config, home, shared=shared)
     set_up_logging(settings.json_logs, reloader.mask)
     if not shared:
         logging.getLogger("toolcell_runtime").setLevel(logging.WARNING)

@@ -1,22 +1,30 @@
 """The tools that are served: each a contract, a program and a grant, bound into one version."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+import os
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from toolcell.v1 import record_pb2
-from toolcell_runtime import contracts, images
+from toolcell_runtime import contracts
 from toolcell_runtime.config import Config
 from toolcell_runtime.contracts import Contract, Loaded
+from toolcell_runtime.contracts.folders import tool_folders
 from toolcell_runtime.contracts.loading import BUILT_IN, is_ours
 from toolcell_runtime.egress import Egress, Plan
 from toolcell_runtime.errors import SetupError
-from toolcell_runtime.images import Program
+from toolcell_runtime.images import ImagesConfig, Program
+from toolcell_runtime.images.recipe import read_program_files
 from toolcell_runtime.policy import Grant, granted, wanted
+from toolcell_runtime.policy.grants import unreached
 from toolcell_runtime.sandbox import Spec, check_folder
+from toolcell_runtime.versions import continuity
+from toolcell_runtime.versions.guards import Guards, review_guards
+from toolcell_runtime.versions.selection import select
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +65,8 @@ class Catalog:
     """Reloads now if any file has changed."""
     tools: dict[str, Tool] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    notices: dict[str, str] = field(default_factory=dict)
+    images: ImagesConfig = field(default_factory=ImagesConfig)
     by_method: dict[str, Tool] = field(default_factory=dict)
     any_sensitive: bool = False
 
@@ -66,6 +76,24 @@ class Catalog:
         # A tool that is set up but not served still gets calls, and any field may be sensitive.
         self.any_sensitive = bool(problems) or any(tool.contract.has_sensitive for tool in tools)
         self.problems = problems
+
+    def may_be_broken(self, name: str) -> bool:
+        """Whether a tool that is not served may only be at fault, rather than removed.
+
+        The problem of a folder that does not load is listed under its path.
+        """
+        return name in self.problems or any(map(os.path.isabs, self.problems))
+
+    async def what_changed(self, before: record_pb2.ToolVersion, tool: Tool) -> list[str]:
+        """What keeps a call that was made to `before` from running on `tool`."""
+        return await asyncio.to_thread(
+            continuity.what_changed,
+            before,
+            tool.record(),
+            tool.program.source,
+            self.images,
+            built_in=is_built_in(tool.contract),
+        )
 
 
 def is_built_in(contract: Contract) -> bool:
@@ -79,34 +107,91 @@ def load_contracts(config: Config, home: Path) -> Loaded:
     return Loaded(kept, loaded.problems)
 
 
-async def load_tools(
-    config: Config, egress: Egress, home: Path, private: list[Path], progress: Callable[[str], None]
-) -> tuple[list[Tool], dict[str, str]]:
-    """The tools that can be served, and why each of the others cannot."""
-    loaded = await asyncio.to_thread(load_contracts, config, home)
-    programs = await images.resolve(loaded.contracts, config.images, home, progress)
+@dataclass
+class LoadedTools:
+    tools: list[Tool]
+    problems: dict[str, str]
+    """Why each tool or folder that is set up is not served."""
+    notices: dict[str, str]
+    """What an operator should know about tools that are served."""
+    guards: dict[str, Guards]
+    """What the store should now remember of the guarded tools."""
 
-    def bind_all() -> tuple[list[Tool], dict[str, str]]:
-        tools, problems = [], dict(loaded.problems)
-        for contract in loaded.contracts:
+
+async def load_tools(
+    config: Config,
+    egress: Egress,
+    home: Path,
+    private: list[Path],
+    progress: Callable[[str], None],
+    remembered: Mapping[str, Guards],
+    disabled: Collection[str],
+) -> LoadedTools:
+    """`private` lists the files that no sandbox may be shown."""
+    loaded = await asyncio.to_thread(load_contracts, config, home)
+    selection = await select(
+        loaded.contracts, config.grants, config.tool_folders, config.images, home, progress
+    )
+
+    def bind_all() -> LoadedTools:
+        tools, problems = {}, loaded.problems | selection.problems
+        notices = dict(selection.notices)
+        for name, (contract, program) in selection.versions.items():
             try:
-                if isinstance(program := programs[contract.name], SetupError):
-                    raise program
                 tool = _bind(contract, program, config, egress)
+                _check_private(tool, selection.origins.get(name, contract.folder), private)
                 if config.sandbox.engine == "docker":  # Elsewhere they are not this host's.
                     for _, source in tool.spec.folders:
                         check_folder(source, [home, *private])
-                tools.append(tool)
+                tools[name] = tool
             except SetupError as error:
-                problems[contract.name] = str(error)
-        return tools, problems
+                problems[name] = str(error)
+        for name in tools.keys() & problems.keys():  # It is served from its accepted copy.
+            notices[name] = f"The accepted version is served. In its folder: {problems.pop(name)}"
+
+        guards = {
+            name: Guards.of(tool.contract, selection.origins.get(name))
+            for name, tool in tools.items()
+            if not is_built_in(tool.contract)
+        }
+        review = review_guards(guards, remembered, config, disabled, _folders_of(config))
+        for name in review.problems:
+            del tools[name]
+        for name in review.still_waiting:
+            grant = tools[name].grant.model_copy(update={"requires_approval": True})
+            tools[name] = replace(tools[name], grant=grant)
+        notices = unreached(config, tools) | notices | review.still_waiting
+        problems |= review.problems
+        return LoadedTools(list(tools.values()), problems, notices, review.remembered)
 
     return await asyncio.to_thread(bind_all)
 
 
+def _folders_of(config: Config) -> set[Path]:
+    folders = set()
+    for named in config.tool_folders:
+        with contextlib.suppress(SetupError, OSError):  # Loading has reported it.
+            folders.update(tool_folders(named))
+    return folders
+
+
+def _check_private(tool: Tool, folder: Path, private: list[Path]) -> None:
+    """A secret, key or store kept in a tool's folder would be sent along with its code."""
+    root = folder.resolve()
+    inside = [file.relative_to(root) for file in map(Path.resolve, private) if root in file.parents]
+    if not inside:
+        return
+    for name in read_program_files(tool.contract.folder, tool.contract.options):
+        if any(Path(name).is_relative_to(file) for file in inside):
+            raise SetupError(
+                f"{folder / name} is a secret or another private file of Toolcell's, and would be "
+                f"sent to {tool.name} with its code. Move it out of the tool's folder."
+            )
+
+
 def _bind(contract: Contract, program: Program, config: Config, egress: Egress) -> Tool:
     built_in = is_built_in(contract)
-    grant, limits = granted(contract, program, config, config.limits, built_in=built_in)
+    grant, limits = granted(contract, config, config.limits, built_in=built_in)
     plan = egress.plan(grant)
     # How many are kept warm, and whether the grant is pinned, change nothing about a call.
     terms = grant.model_dump(mode="json", exclude={"pin", "min_warm"}, exclude_defaults=True)

@@ -7,20 +7,19 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from toolcell import ConfigError, configuration
 from toolcell_runtime import config as configs
 from toolcell_runtime import images
+from toolcell_runtime.calls import Pipeline
+from toolcell_runtime.calls.waiting import end_calls_that_cannot_run
 from toolcell_runtime.catalog import Catalog, is_built_in, load_tools
 from toolcell_runtime.config import Config
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.errors import Refusal, SetupError
 from toolcell_runtime.policy import unmatched
+from toolcell_runtime.versions.guards import GUARDED_TOOL, Guards
 from toolcell_runtime.watching import Snapshot, snapshot
-
-if TYPE_CHECKING:
-    from toolcell_runtime.calls import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +28,19 @@ _SHARE_OF_A_CORE = 0.003
 _RETRY_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
 _READS = 10
+_REMOVAL_SECONDS = 2.0
+"""How long a tool must stay gone to count as removed: a folder may be in mid-replacement."""
 
 
 class Reloader:
-    pipeline: "Pipeline"
+    pipeline: Pipeline
 
-    def __init__(self, path: Path | None, config: Config, home: Path) -> None:
+    def __init__(self, path: Path | None, config: Config, home: Path, *, shared: bool) -> None:
+        """A runtime that is not `shared` serves one command, and ends nobody's waiting calls."""
+        self._shared = shared
+        self._in_force: object = None
+        self._removals_due = float("inf")
+        self._disabled: set[str] = set()
         self.catalog = Catalog(self.refresh)
         self._egress = Egress(Config())
         self.problem = ""
@@ -86,7 +92,16 @@ class Reloader:
             while True:
                 pause = self._look_seconds / _SHARE_OF_A_CORE
                 await asyncio.sleep(max(pause, _SHORTEST_PAUSE_SECONDS))
+                # A tool that is disabled must be remembered, or it could escape by a new name.
+                if self._disabled != (
+                    now := set(self.pipeline.policy.gate.standing.disabled_tools)
+                ):
+                    self._disabled = now
+                    self.force()
                 await self.refresh()
+                if time.monotonic() >= self._removals_due:
+                    self._removals_due = float("inf")
+                    await end_calls_that_cannot_run(self.pipeline, of_removed_tools=True)
         finally:
             if self._checking:
                 self._checking.cancel()
@@ -134,23 +149,31 @@ class Reloader:
         egress = Egress(config)
         enforce_policy = self.pipeline.policy.prepare(config)
         private = [*self.private_files(), *egress.watched_files(), *pipeline.store.private_paths]
-        tools, problems = await load_tools(config, egress, self._home, private, progress)
+        stored = (await pipeline.store.state.all()).get(GUARDED_TOOL, {})
+        guards = {name: Guards.model_validate(record) for name, record in stored.items()}
+        self._disabled = disabled = set(pipeline.policy.gate.standing.disabled_tools)
+        loaded = await load_tools(config, egress, self._home, private, progress, guards, disabled)
+        tools, problems = loaded.tools, loaded.problems
         missing = unmatched(config, {tool.name for tool in tools} | problems.keys())
         known = {tool.version for tool in self.catalog.tools.values()}
         fresh = [tool for tool in tools if tool.version not in known]
         files = [file for tool in fresh for file in tool.contract.records]
         await pipeline.store.ledger.record_versions([tool.record() for tool in fresh], files)
         await self._record(config)
+        await self._remember(guards, loaded.guards)
 
         # No await from here on, so that no call sees half of the change.
         for name, problem in problems.items() - self.catalog.problems.items():
             log.warning("%s is not served: %s", name, problem)
+        for name, notice in loaded.notices.items() - self.catalog.notices.items():
+            log.warning("%s: %s", name, notice)
         for warning in missing.values():
             log.warning("%s", warning)
         self.missing = missing
         self._config, self._egress = config, egress
         enforce_policy()
         self.catalog.replace(tools, problems)
+        self.catalog.notices, self.catalog.images = loaded.notices, config.images
         pipeline.admission.config, pipeline.workspaces.config = config.queue, config.workspaces
         pipeline.workspaces.drop_stale(self.catalog.tools)
         tools.sort(key=lambda tool: (tool.name != "run_python", not is_built_in(tool.contract)))
@@ -158,6 +181,24 @@ class Reloader:
         self.problem = self._needs_restart(config)
         if self.problem:
             log.warning("%s", self.problem)
+        await self._review_waiting_calls()
+
+    async def _remember(self, before: dict[str, Guards], after: dict[str, Guards]) -> None:
+        state = self.pipeline.store.state
+        for name, guards in after.items():
+            if before.get(name) != guards:
+                await state.put(GUARDED_TOOL, name, guards.model_dump(mode="json"), actor="")
+        for name in before.keys() - after.keys():
+            await state.delete(GUARDED_TOOL, name, actor="")
+
+    async def _review_waiting_calls(self) -> None:
+        """Only after a change here, so that a replica that lags ends no newer replica's calls."""
+        versions = {tool.version for tool in self.catalog.tools.values()}
+        in_force = self._config, versions, set(self.catalog.problems)
+        if self._shared and in_force != self._in_force:
+            self._in_force = in_force
+            self._removals_due = time.monotonic() + _REMOVAL_SECONDS
+            await end_calls_that_cannot_run(self.pipeline, of_removed_tools=False)
 
     async def _record(self, config: Config) -> None:
         """Secrets are named in the configuration, and their files stamped, but never read here."""

@@ -19,6 +19,8 @@ images.debian_mirror = "https://me:mirror-password@mirror.invalid/debian"
 roles.agent.tools = {tools}
 callers.helpdesk.role = "agent"
 grants.unpinned.retries = 1
+grants.echo.pin = false
+grants.risky.pin = false
 approvals.max_per_caller = 3
 """
 

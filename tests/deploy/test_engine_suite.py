@@ -25,7 +25,9 @@ pytestmark = [
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def rig(published, tmp_path_factory):
-    (base,) = (built.image for built in read_lock(published.lock).values() if not built.source)
+    (base,) = (
+        built.image for built in read_lock(published.lock).images.values() if not built.source
+    )
     with cluster([published.archive]) as node:
         home = tmp_path_factory.mktemp("home")
         settings = {"engine": "kubernetes", "kubernetes": {"kubeconfig": node.kubeconfig}}

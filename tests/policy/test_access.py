@@ -19,6 +19,8 @@ from toolcell.v1 import access_pb2, admin_pb2, traces_pb2, traces_pb2_grpc
 CONFIG = """
 tool_folders = ["shop"]
 sandbox.warm = 2
+grants.refund.pin = false
+grants.wire.pin = false
 server.listen = "127.0.0.1:{port}"
 
 [roles]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import eventually, serving
 from tests.policy.shop import admin, new_token, receiver, refusal, token_for, write_shop
-from toolcell.v1 import admin_pb2, call_pb2
+from toolcell.v1 import admin_pb2
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 
@@ -219,14 +219,16 @@ def test_waiting_calls_come_in_pages_that_large_arguments_shorten(rt, agent):
         ('agent.tools = ["refund", "wire"]', 'agent.tools = ["refund"]'),
         ('helpdesk.role = "agent"', ""),
         ('effect = "allow"', 'effect = "deny"'),
-        ("pin = false", "pin = false\nlimits.memory_mib = 600"),
+        ("pin = false", "pin = false\nenvironment.MODE = 'live'"),
     ],
-    ids=["role", "caller", "rule", "version"],
+    ids=["role", "caller", "rule", "grant"],
 )
-def test_an_approved_call_is_authorised_again(rt, agent, reconfigure, old, new):
+def test_a_waiting_call_that_can_no_longer_run_is_ended(rt, agent, reconfigure, old, new):
     call_id = pending(agent, amount=501)
     reconfigure(old, new)
-    assert approve(approver(rt), call_id).outcome == call_pb2.OUTCOME_DENIED
+    eventually(lambda: call_id not in waiting(approver(rt)))
+    assert refusal(lambda: approve(approver(rt), call_id)) == "NOT_PENDING"
+    assert "DENIED" in rt.cli("audit", "show", call_id).stdout
     assert runs(rt, 501) == 0
 
 

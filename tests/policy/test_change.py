@@ -108,7 +108,7 @@ def test_a_configuration_that_is_still_being_written_lifts_no_rule(rt, agent):
     eventually(lambda: "calculate" not in tool_names(agent))
 
 
-def test_a_changed_tool_is_not_served_until_the_difference_is_accepted(rt):
+def test_a_changed_tool_is_served_as_it_was_until_the_difference_is_accepted(rt):
     local, shop = rt.client(), rt.folder / "shop"
     assert "wire" not in tool_names(local)
     declined = rt.cli("accept", "wire", input="n\n")
@@ -124,13 +124,13 @@ def test_a_changed_tool_is_not_served_until_the_difference_is_accepted(rt):
         ("shop.py", "paid", "sent"),
     ]:
         (shop / name).write_text((shop / name).read_text().replace(old, new))
-        eventually(lambda: "wire" not in tool_names(local))
-        assert local.call("wire", {"amount": 1}).outcome == "UNKNOWN_TOOL"
+        eventually(lambda: "wire" in rt.status().notices)
+        assert "wire" in tool_names(local)
         shown = rt.cli("accept", "wire", "--yes").stdout.splitlines()
         assert any(line.startswith("  | +") and new in line for line in shown)
         assert any(line.startswith("  | -") and old in line for line in shown)
         assert "  | +import os" not in shown
-        eventually(lambda: "wire" in tool_names(local))
+        eventually(lambda: "wire" not in rt.status().notices)
     assert "already" in rt.cli("accept", "wire").stdout
 
 

@@ -7,14 +7,12 @@ from tests.policy.shop import write_shop
 from toolcell.v1 import tool_pb2
 from toolcell_runtime import contracts
 from toolcell_runtime.errors import SetupError
-from toolcell_runtime.images.recipe import read_bundle
 from toolcell_runtime.limits import Limits
 from toolcell_runtime.policy import PolicyConfig, granted, wanted
 from toolcell_runtime.policy.config import Pin
 from toolcell_runtime.policy.pins import differences, snapshot, write_pin
 
 PIN = Pin(image="sha256:i", contract="c", code="d")
-PROGRAM = SimpleNamespace(image=PIN.image, code_digest=PIN.code)
 
 
 def contract(name="t", **needs):
@@ -23,7 +21,7 @@ def contract(name="t", **needs):
 
 def serve(grants, *, built_in=False, defaults=None, **needs):
     config = PolicyConfig(grants=grants)
-    return granted(contract(**needs), PROGRAM, config, defaults or Limits(), built_in=built_in)
+    return granted(contract(**needs), config, defaults or Limits(), built_in=built_in)
 
 
 def test_a_tool_with_no_grant_gets_nothing():
@@ -76,13 +74,6 @@ def test_a_grant_needs_a_pin_unless_the_tool_is_built_in_or_declared_ones_own():
     assert serve({"t": {"retries": 1, "pin": False}})[0].retries == 1
 
 
-@pytest.mark.parametrize("part", ["image", "contract", "code"])
-def test_a_change_to_any_pinned_part_stops_the_tool(part):
-    assert serve({"t": {"pin": PIN}})[0].pin == PIN
-    with pytest.raises(SetupError, match=rf"changed since it was accepted \({part}\)"):
-        serve({"t": {"pin": PIN.model_dump() | {part: "other"}}})
-
-
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [
@@ -97,7 +88,7 @@ def test_the_review_shows_a_change_in_any_file_that_counts(tmp_path, name, old, 
 
     def version():
         tool = contracts.load([shop], tmp_path / "cache").contracts[0]
-        return snapshot(tool, SimpleNamespace(bundle=read_bundle(shop)))
+        return snapshot(tool)
 
     before, file = version(), shop / name
     file.write_text(file.read_text().replace(old, new) if old else new)

@@ -15,7 +15,9 @@ TOOLS = ["calculate", "search_a", "search_b", "run_python", "run_python_data", "
 def roster(end_users=None, **roles):
     """One caller for each role, of the same name."""
     callers = {name: {"role": name} for name in roles}
-    return Roster(PolicyConfig(roles=roles, callers=callers, end_users=end_users or {}))
+    grants = {tool: {"pin": False} for tool in TOOLS}
+    config = PolicyConfig(roles=roles, callers=callers, end_users=end_users or {}, grants=grants)
+    return Roster(config)
 
 
 def callable_by(caller):

@@ -1,47 +1,51 @@
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from toolcell import configuration, home
-from toolcell_cli.output import plain, progress
-from toolcell_cli.review import print_quoted, visible
+from toolcell import home
+from toolcell_cli.output import plain
+from toolcell_cli.review import visible
 
 if TYPE_CHECKING:
     from toolcell_runtime.config import Config
     from toolcell_runtime.contracts import Contract
-    from toolcell_runtime.images import Program
 
 
 @click.command()
 @click.argument("name")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def command(name: str, yes: bool) -> None:
-    """Review what has changed in a tool, and pin its grant to this version."""
+    """Review what has changed in a tool, and serve this version until you accept another."""
+    from toolcell_cli import pinning
     from toolcell_runtime import config as settings
     from toolcell_runtime.catalog import is_built_in
-    from toolcell_runtime.policy import Grant, granted, pins
+    from toolcell_runtime.policy import Grant, pins
     from toolcell_runtime.policy.grants import changed_parts, pin_of
+    from toolcell_runtime.versions.archive import Archive
 
-    path = configuration.find()
-    if path is None:
-        raise click.ClickException("There is no toolcell.toml here to write a pin in.")
+    path = pinning.config_path()
     config = settings.load(path)
-    contract, program = _find(name, config, home())
-    grant, pin = config.grants.get(name, Grant()), pin_of(contract, program)
-    texts = pins.snapshot(contract, program)
+    contract = _find(name, config)
+    if is_built_in(contract):
+        click.echo(f"{name} comes with Toolcell, so there is nothing to accept.")
+        return
+    grant, archive = config.grants.get(name, Grant()), Archive(home())
+    pin = pin_of(contract, pinning.program_of(contract, config))
     if grant.pin == pin:
-        pins.keep(home(), pin, texts)
+        archive.note_in_force(name, archive.keep(contract, pin))
         click.echo(f"{name} is already pinned to this version.")
         return
+    if grant.pin:  # The version that is served must not give way to one that cannot be.
+        pinning.check_grant(contract, pin, config)
 
-    before = pins.recall(home(), grant.pin) if grant.pin else None
+    # The copy is what is shown, since the folder can change while it is being read.
+    kept = archive.keep(contract, pin)
+    after = archive.load(name, kept)
+    before = pinning.accepted_contract(archive, name, grant.pin) if grant.pin else None
     if grant.pin and before is None:
         click.echo("The version accepted earlier is not on this host, so here is the whole tool.")
-    for title, difference in pins.differences(before or {}, texts):
-        click.secho(f"In {visible(title)}:", bold=True)
-        print_quoted(difference)
+    pinning.print_differences(before, after)
     if grant.pin:
         click.echo(f"Changed: {', '.join(changed_parts(grant.pin, pin))}.")
     if grant.pin and grant.pin.image != pin.image:
@@ -49,32 +53,29 @@ def command(name: str, yes: bool) -> None:
     click.echo(f"Image: {visible(pin.image)}")
     terms = grant.model_dump(mode="json", exclude={"pin"}, exclude_unset=True)
     click.echo(f"Its grant: {json.dumps(terms) if terms else 'nothing'}")
+    asks = "asks" if after.options.requires_approval else "does not ask"
+    click.echo(f"Its contract {asks} for approval of each call.")
+    pinning.print_dropped_guards(before, after)
     if not yes:
         click.confirm(f"Accept this version of {name}?", abort=True)
 
-    pins.keep(home(), pin, texts)
+    pinning.program_of(after, config, pin)  # This also tags its image, so that the engine keeps it.
+    if grant.pin and (earlier := archive.find(name, grant.pin)):
+        archive.note_in_force(name, earlier)
+    archive.note_in_force(name, kept)
     pins.write_pin(path, name, pin)
     click.echo(f"Pinned {name} in {plain(str(path))}.")
-    # Accepting grants nothing, so say if the tool still lacks something.
-    config = settings.load(path)
-    granted(contract, program, config, config.limits, built_in=is_built_in(contract))
+    pinning.check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
 
 
-def _find(name: str, config: "Config", state: Path) -> tuple["Contract", "Program"]:
-    import asyncio
-
-    from toolcell_runtime import images
+def _find(name: str, config: "Config") -> "Contract":
     from toolcell_runtime.catalog import load_contracts
     from toolcell_runtime.errors import SetupError
 
-    loaded = load_contracts(config, state)
-    contract = next((each for each in loaded.contracts if each.name == name), None)
-    if contract is None:
-        known = ", ".join(each.name for each in loaded.contracts)
-        faults = "".join(f"\n{where}: {fault}" for where, fault in loaded.problems.items())
-        raise SetupError(f"No tool named {name!r} loads. The tools are: {known}.{faults}")
-    with progress("Finding its image") as update:
-        program = asyncio.run(images.resolve([contract], config.images, state, update))[name]
-    if isinstance(program, SetupError):
-        raise program
-    return contract, program
+    loaded = load_contracts(config, home())
+    for contract in loaded.contracts:
+        if contract.name == name:
+            return contract
+    known = ", ".join(each.name for each in loaded.contracts)
+    faults = "".join(f"\n{where}: {fault}" for where, fault in loaded.problems.items())
+    raise SetupError(f"No tool named {name!r} loads. The tools are: {known}.{faults}")

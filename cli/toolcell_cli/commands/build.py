@@ -27,6 +27,7 @@ def command(
     from toolcell_runtime import catalog, images
     from toolcell_runtime import config as runtime_config
     from toolcell_runtime.errors import SetupError
+    from toolcell_runtime.versions.selection import accepted_images
 
     if sum(map(bool, (tools, push, save))) > 1:
         raise click.UsageError("Give one of TOOLS, --push and --save: a lock lists every tool.")
@@ -55,7 +56,10 @@ def command(
             built[name] = program.image
     if (push or save) and not problems:
         with output.progress("Publishing") as update:
-            images.publish(contracts, config.images, update, repository=push, archive=save)
+            accepted = accepted_images(contracts, config.grants, config.tool_folders, home)
+            images.publish(
+                contracts, config.images, update, repository=push, archive=save, accepted=accepted
+            )
     if as_json:
         output.print_json({"images": built, "problems": problems})
     else:

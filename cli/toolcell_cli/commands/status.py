@@ -41,6 +41,6 @@ def command(as_json: bool) -> None:
                 for t in status.tools
             ],
         )
-        for name, problem in problems:
+        for name, problem in [*problems, *sorted(status.notices.items())]:
             click.echo(output.plain(f"\n{name}: {problem}"))
     sys.exit(bool(problems))

@@ -373,6 +373,7 @@ class Approval(_message.Message):
     COMMENT_FIELD_NUMBER: _builtins.int
     TIME_UNIX_NANO_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_VERSION_FIELD_NUMBER: _builtins.int
     approver: _builtins.str
     """Who decided. Empty if the wait lapsed."""
     approved: _builtins.bool
@@ -383,6 +384,10 @@ class Approval(_message.Message):
     """When, in nanoseconds since the Unix epoch."""
     call_id: _builtins.str
     """The call. Set by the ledger."""
+    tool_version: _builtins.str
+    """The version that the call ran as, if it is not the intent's: Toolcell was upgraded, or a limit
+    changed, while the call waited. That version's image and grant then hold, not the intent's.
+    """
     def __init__(
         self,
         *,
@@ -391,10 +396,11 @@ class Approval(_message.Message):
         comment: _builtins.str = ...,
         time_unix_nano: _builtins.int = ...,
         call_id: _builtins.str = ...,
+        tool_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "approver", b"approver", "call_id", b"call_id", "comment", b"comment", "time_unix_nano", b"time_unix_nano"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "approver", b"approver", "call_id", b"call_id", "comment", b"comment", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,6 +61,26 @@ class GetStatusResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NoticesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     ENGINE_PROBLEM_FIELD_NUMBER: _builtins.int
     CONFIG_PROBLEM_FIELD_NUMBER: _builtins.int
@@ -70,6 +90,7 @@ class GetStatusResponse(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     STORE_PROBLEM_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
@@ -92,6 +113,12 @@ class GetStatusResponse(_message.Message):
     def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Why a tool or a folder is not served, and the remedy, by its name."""
 
+    @_builtins.property
+    def notices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What an operator should know about a tool that is served, such as a change that awaits
+        `toolcell accept`, by its name.
+        """
+
     def __init__(
         self,
         *,
@@ -104,10 +131,11 @@ class GetStatusResponse(_message.Message):
         tools: _abc.Iterable[Global___ToolStatus] | None = ...,
         problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         store_problem: _builtins.str = ...,
+        notices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "problems", b"problems", "queued", b"queued", "running", b"running", "store_problem", b"store_problem", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "running", b"running", "store_problem", b"store_problem", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,19 +4,26 @@ from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.flight import Flight, NotRun
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.contracts import Invalid, Values, nearest
+from toolcell_runtime.errors import SetupError, unavailable
 from toolcell_runtime.limits import MAX_INLINE_FILE_BYTES, MIB
 from toolcell_runtime.policy import Policy
+from toolcell_runtime.store import Ledger
 
 _MAX_SHOWN = 64 * 1024
 
 
-def authorise(flight: Flight, catalog: Catalog) -> Tool:
+async def authorise(flight: Flight, catalog: Catalog, ledger: Ledger) -> Tool:
     """A tool that is not the caller's is refused in the same words as one that does not exist."""
     name, caller, intent = flight.request.tool, flight.caller, flight.intent
     tool = catalog.tools.get(name)
     if not tool or not caller.may_call(name):
+        if flight.approval and caller.may_call(name) and catalog.may_be_broken(name):
+            message = (
+                f"{name} is not served just now, so the call still waits. See `toolcell status`."
+            )
+            raise unavailable("TOOL_NOT_SERVED", message)
         if flight.approval:
-            raise NotRun(call_pb2.OUTCOME_DENIED, f"{name} is no longer served to this caller.")
+            raise NotRun(call_pb2.OUTCOME_DENIED, no_longer_served(name))
         theirs = [each for each in catalog.tools if caller.may_call(each)]
         if name in catalog.problems and caller.may_call(name):
             hint = "It is set up but not served: `toolcell status` shows an operator why."
@@ -26,8 +33,9 @@ def authorise(flight: Flight, catalog: Catalog) -> Tool:
             hint = f"The tools are: {', '.join(theirs[:20]) or 'none'}."
         raise NotRun(call_pb2.OUTCOME_UNKNOWN_TOOL, f"There is no tool named {name!r}. {hint}")
     if flight.approval and intent.tool_version != tool.version:
-        message = f"{name} has changed since this call asked for approval. Make the call again."
-        raise NotRun(call_pb2.OUTCOME_DENIED, message)
+        if changed := await changed_since_asked(intent, tool, catalog, ledger):
+            raise NotRun(call_pb2.OUTCOME_DENIED, changed)
+        flight.approval.tool_version = tool.version
     intent.MergeFrom(tool.provenance)
     limits, request = intent.limits, flight.request
     if 0 < request.timeout_seconds < limits.time_seconds:
@@ -35,6 +43,31 @@ def authorise(flight: Flight, catalog: Catalog) -> Tool:
     if 0 < request.output_bytes < limits.output_bytes:
         limits.output_bytes = request.output_bytes
     return tool
+
+
+def no_longer_served(tool: str) -> str:
+    return f"{tool} is no longer served to this caller."
+
+
+async def changed_since_asked(
+    intent: record_pb2.Intent, tool: Tool, catalog: Catalog, ledger: Ledger
+) -> str:
+    """Why a call that waited cannot run on the tool as it is now. Empty if it can."""
+    if intent.tool_version == tool.version:
+        return ""
+    before = await ledger.tool_version(intent.tool_version)
+    try:
+        changed = await catalog.what_changed(before, tool) if before else ["version"]
+    except SetupError as error:
+        raise unavailable("ENGINE_UNAVAILABLE", f"The call still waits. {error}") from None
+    if not changed and intent.workspace_id:
+        changed = ["version, which closed the call's workspace"]
+    if not changed:
+        return ""
+    return (
+        f"{tool.name} has changed since this call asked for approval ({', '.join(changed)}). "
+        "Make the call again."
+    )
 
 
 async def validate(flight: Flight, tool: Tool) -> Values:

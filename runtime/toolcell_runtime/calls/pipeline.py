@@ -247,7 +247,7 @@ class Pipeline:
                 raise NotRun(call_pb2.OUTCOME_DENIED, REVOKED)
             if flight.caller.roster is not self.policy.gate.roster:
                 flight.caller = self.policy.caller_of(flight.intent)
-            tool = authorise(flight, self.catalog)
+            tool = await authorise(flight, self.catalog, self.store.ledger)
         with flight.timeline.phase("validate"):
             arguments = await validate(flight, tool)
         with flight.timeline.phase("policy"):

@@ -2,8 +2,9 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from toolcell_runtime.sections import ConfigPath, Section
 
@@ -22,6 +23,12 @@ class ImagesConfig(Section):
     """Where `toolcell build --push` lists the images. If set, the runtime reads only this."""
     build_seconds: float = Field(1800, gt=0, le=86_400)
     build_memory_mib: int = Field(4096, ge=64)
+
+    @model_validator(mode="after")
+    def _has_one_root(self) -> Self:
+        if self.base and self.debian_mirror:
+            raise ValueError("`base` leaves `debian_mirror` unused. Remove one of them")
+        return self
 
     def optional_tools(self) -> list[Path]:
         """The folders of the built-in tools that this section turns on."""

@@ -73,7 +73,16 @@ def build_image(workshop: Workshop, recipe: Recipe, *, network: bool = False) ->
     tag = tag_of(recipe, workshop.config)
     if recipe == BASE:
         return Built.of(workshop.once(tag, lambda: _base(workshop, tag)))
-    source = source_image(workshop, recipe, network)
+    return add_supervisor(workshop, tag, source_image(workshop, recipe, network), recipe)
+
+
+def supervised_tag(source: str, recipe: Recipe, config: ImagesConfig) -> str:
+    """The tag of one particular source image under this release's supervisor."""
+    key = fingerprint(_base_key(config), "source", source, str(recipe.private_python))
+    return f"toolcell/tool:{key[:24]}"
+
+
+def add_supervisor(workshop: Workshop, tag: str, source: Image, recipe: Recipe) -> Built:
     return Built.of(
         workshop.once(
             tag,

@@ -12,15 +12,24 @@ from toolcell_runtime.images.layers import Built
 REMEDY = "Run `toolcell build --push REPOSITORY`, and deploy the lock file that it writes."
 
 
-class _Lock(BaseModel):
+class Lock(BaseModel):
     version: Literal[1]
     images: dict[str, Built]
     """By local tag, which is a hash of what went into the image."""
+    earlier_sources: dict[str, str] = {}
+    """The source image of each that an earlier lock listed. Pins and waiting calls name those."""
+
+    def sources(self) -> dict[str, str]:
+        listed = {built.image: built.source for built in self.images.values() if built.source}
+        return self.earlier_sources | listed
+
+    def source_of(self, image: str) -> str | None:
+        return self.sources().get(image)
 
 
-def read_lock(path: Path) -> dict[str, Built]:
+def read_lock(path: Path) -> Lock:
     try:
-        return _Lock.model_validate_json(path.read_bytes()).images
+        return Lock.model_validate_json(path.read_bytes())
     except OSError as error:
         raise SetupError(
             f"Cannot read [images] lock, {path}: {error.strerror}. {REMEDY}"
@@ -31,8 +40,11 @@ def read_lock(path: Path) -> dict[str, Built]:
         ) from error
 
 
-def write_lock(path: Path, images: Mapping[str, Built]) -> None:
-    text = _Lock(version=1, images=dict(sorted(images.items()))).model_dump_json(indent=2)
+def write_lock(path: Path, images: Mapping[str, Built], earlier: Lock | None = None) -> None:
+    lock = Lock(version=1, images=dict(sorted(images.items())))
+    if earlier:
+        lock.earlier_sources = dict(sorted(earlier.sources().items() - lock.sources().items()))
+    text = lock.model_dump_json(indent=2)
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.write_text(text + "\n", encoding="utf-8")

@@ -3,18 +3,18 @@
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.accepted import build_accepted, listed_accepted
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.folder import fingerprint
 from toolcell_runtime.images.layers import Built, build_image, tag_of
 from toolcell_runtime.images.lock import REMEDY, read_lock
-from toolcell_runtime.images.recipe import BASE, Recipe, read_bundle, read_recipe
+from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle, read_recipe
 from toolcell_runtime.images.workshop import open_workshop
 
 _STAMP = "images.built"
@@ -35,6 +35,8 @@ class Program:
     """The folder, with a static shell in it, the author cannot have touched."""
     base_image: str = ""
     """The image in which no author had a hand."""
+    source: str = ""
+    """The id of the author's image, without the supervisor. Empty for a tool on the base image."""
 
 
 class Authored(Protocol):
@@ -52,9 +54,16 @@ Programs = dict[str, Program | SetupError]
 
 
 async def resolve(
-    contracts: Sequence[Authored], config: ImagesConfig, home: Path, progress: Callable[[str], None]
+    contracts: Sequence[Authored],
+    config: ImagesConfig,
+    home: Path,
+    progress: Callable[[str], None],
+    accepted: Mapping[str, str] = {},
 ) -> Programs:
-    """Builds the base image if need be. Any other image waits for `toolcell build`."""
+    """Builds Toolcell's own layers if need be. An author's image waits for `toolcell build`.
+
+    A tool in `accepted` gets the image that its pin names there, whatever has been built since.
+    """
     abandoned = threading.Event()
 
     def report(step: str) -> None:
@@ -64,7 +73,7 @@ async def resolve(
 
     def look() -> Programs:
         if config.lock:
-            return _from_lock(contracts, config, home, config.lock)
+            return _from_lock(contracts, config, home, config.lock, accepted)
         with open_workshop(config, report) as workshop:
             base = build_image(workshop, BASE)
 
@@ -74,7 +83,12 @@ async def resolve(
                     return Built.of(image)
                 raise SetupError("Its image is missing or out of date. Run `toolcell build`.")
 
-            return _programs(contracts, home, base, lambda _, recipe: find(recipe))
+            def image_for(name: str, recipe: Recipe) -> Built:
+                if name in accepted:
+                    return build_accepted(workshop, recipe, accepted[name])[1]
+                return find(recipe)
+
+            return _programs(contracts, home, base, image_for)
 
     try:
         return await asyncio.to_thread(look)
@@ -112,16 +126,25 @@ def watched_files(home: Path, config: ImagesConfig | None = None) -> list[Path]:
 
 
 def _from_lock(
-    contracts: Sequence[Authored], config: ImagesConfig, home: Path, path: Path
+    contracts: Sequence[Authored],
+    config: ImagesConfig,
+    home: Path,
+    path: Path,
+    accepted: Mapping[str, str],
 ) -> Programs:
-    listed = read_lock(path)
+    lock = read_lock(path)
 
     def find(recipe: Recipe) -> Built:
-        if built := listed.get(tag_of(recipe, config)):
+        if built := lock.images.get(tag_of(recipe, config)):
             return built
         raise SetupError(f"{path} has no image for this release and these files. {REMEDY}")
 
-    return _programs(contracts, home, find(BASE), lambda _, recipe: find(recipe))
+    def image_for(name: str, recipe: Recipe) -> Built:
+        if name in accepted:
+            return listed_accepted(lock, recipe, accepted[name], config)
+        return find(recipe)
+
+    return _programs(contracts, home, find(BASE), image_for)
 
 
 def _programs(
@@ -147,12 +170,13 @@ def _programs(
             image=built.image,
             entrypoint=built.entrypoint,
             bundle=bundle,
-            code_digest=fingerprint(bundle, recipe.source_key),
+            code_digest=digest_of(bundle, recipe),
             handler=options.handler,
             command=tuple(options.command),
             environment=built.environment,
             launcher=built.launcher,
             base_image=base.image,
+            source=built.source,
         )
 
     programs: Programs = {}

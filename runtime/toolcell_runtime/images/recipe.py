@@ -17,6 +17,7 @@ MAX_CONTEXT_BYTES = 512 * MIB
 MAX_RECIPE_BYTES = MIB
 
 _NOT_CODE = ("Dockerfile", "requirements.txt")
+_RECIPE_FILES = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
 
 
 @dataclass(frozen=True)
@@ -47,19 +48,13 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
     if options.image:
         dockerfiles.check_image_name(options.image)
         return Recipe(image=options.image, private_python=private_python)
-    wanted = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
-    found = read_folder(
-        folder,
-        max_bytes=MAX_RECIPE_BYTES,
-        remedy="Shorten it.",
-        skip=lambda path: path.lower() not in wanted,
-    )
+    found = _read_recipe_files(folder)
     texts = {}
     for name, file in found.items():
-        if wanted[name.lower()] in texts:
+        if _RECIPE_FILES[name.lower()] in texts:
             raise SetupError(f"{folder} has {name} twice, in different letter case. Remove one.")
         try:
-            texts[wanted[name.lower()]] = file.data.decode("utf-8-sig")
+            texts[_RECIPE_FILES[name.lower()]] = file.data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise SetupError(f"{folder / name} is not UTF-8 text. Save it as UTF-8.") from error
     if "Dockerfile" not in texts:
@@ -82,6 +77,15 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
     return Recipe((), instructions, context, digest, private_python=private_python)
 
 
+def _read_recipe_files(folder: Path) -> dict[str, File]:
+    return read_folder(
+        folder,
+        max_bytes=MAX_RECIPE_BYTES,
+        remedy="Shorten it.",
+        skip=lambda path: path.lower() not in _RECIPE_FILES,
+    )
+
+
 def _read_code(folder: Path) -> dict[str, File]:
     return read_folder(
         folder,
@@ -98,3 +102,20 @@ def read_bundle(folder: Path) -> bytes:
     if folder.name == DATA_TOOL.name and folder.samefile(DATA_TOOL):
         files |= _read_code(SOURCES / "tools/run_python")
     return pack(files)
+
+
+def digest_of(bundle: bytes, recipe: Recipe) -> str:
+    """A hash of the code and of all that the author wrote for the build. Pins hold it."""
+    return fingerprint(bundle, recipe.source_key)
+
+
+def code_digest(folder: Path, options: tool_pb2.ToolOptions) -> str:
+    recipe = read_recipe(folder, options)
+    return digest_of(b"" if recipe.private_python else read_bundle(folder), recipe)
+
+
+def read_program_files(folder: Path, options: tool_pb2.ToolOptions) -> dict[str, File]:
+    """Every file that reaches the tool's build or its sandbox."""
+    recipe = read_recipe(folder, options)
+    files = {} if recipe.image else {**_read_recipe_files(folder), **recipe.context}
+    return files if recipe.private_python else files | _read_code(folder)

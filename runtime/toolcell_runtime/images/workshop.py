@@ -196,6 +196,10 @@ class Workshop:
         with _reported(f"import {tag}"):
             self.engine.import_image(str(archive), repository=repository, tag=version)
 
+    def tag(self, image: Image, tag: str) -> None:
+        with _reported(f"tag {tag}"):
+            self.engine.tag(image.id, *tag.split(":"))
+
     def push(self, tag: str, repository: str) -> str:
         """Returns the image's name there, by digest."""
         version = tag.removeprefix("toolcell/").replace(":", "-")

@@ -13,10 +13,29 @@ def runs_any_code(tool: str) -> bool:
     return tool == "run_shell" or tool.startswith("run_python")
 
 
-class ToolSet:
-    """Tool names, and patterns in which `*` stands for any text."""
+def reviewed_tools(granted: Iterable[str]) -> frozenset[str]:
+    """The tools that a calling role's patterns can reach.
 
-    def __init__(self, patterns: Iterable[str], *, code_by_name_only: bool = False) -> None:
+    A tool with a grant is served only if it is built in, accepted or marked `pin = false`.
+    `calculate` is the one built-in tool that needs no grant and runs no code.
+    """
+    return frozenset({*granted, "calculate"})
+
+
+class ToolSet:
+    """Tool names, and patterns in which `*` stands for any text.
+
+    If `patterns_reach` is given, the patterns match no tool outside it.
+    """
+
+    def __init__(
+        self,
+        patterns: Iterable[str],
+        *,
+        code_by_name_only: bool = False,
+        patterns_reach: frozenset[str] | None = None,
+    ) -> None:
+        self._patterns_reach = patterns_reach
         self._names = frozenset(patterns)
         wildcards = [fnmatch.translate(name) for name in self._names if "*" in name]
         self._wildcard = re.compile("|".join(wildcards)) if wildcards else None
@@ -26,6 +45,8 @@ class ToolSet:
         if tool in self._names:
             return True
         if self._wildcard is None or (self._code_by_name_only and runs_any_code(tool)):
+            return False
+        if self._patterns_reach is not None and tool not in self._patterns_reach:
             return False
         return self._wildcard.match(tool) is not None
 

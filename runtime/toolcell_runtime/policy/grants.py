@@ -1,14 +1,16 @@
 """Contracts ask, operators grant: whether a tool may be served, and with what."""
 
 import json
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images import pinned_name
 from toolcell_runtime.limits import Limits
-from toolcell_runtime.policy.caller import runs_any_code
+from toolcell_runtime.policy.caller import ToolSet, reviewed_tools, runs_any_code
 from toolcell_runtime.policy.config import Grant, Pin, PolicyConfig
 
 if TYPE_CHECKING:
@@ -25,12 +27,13 @@ def wanted(contract: "Contract", config: PolicyConfig, *, built_in: bool) -> boo
 
 
 def pin_of(contract: "Contract", program: "Program") -> Pin:
-    return Pin(image=program.image, contract=contract.digest, code=program.code_digest)
+    return Pin(
+        image=pinned_name(program.source), contract=contract.digest, code=program.code_digest
+    )
 
 
 def granted(
     contract: "Contract",
-    program: "Program",
     config: PolicyConfig,
     defaults: Limits,
     *,
@@ -55,12 +58,23 @@ def granted(
             f"{name} has a grant that is not tied to a version of it. Run `toolcell accept {name}` "
             f"to review and pin it, or add `pin = false` under [grants.{name}] if it is your own."
         )
-    if grant.pin and (changed := changed_parts(grant.pin, pin_of(contract, program))):
-        raise SetupError(
-            f"{name} has changed since it was accepted ({', '.join(changed)}). "
-            f"Run `toolcell accept {name}` to see the difference."
-        )
     return grant, limits
+
+
+def unreached(config: PolicyConfig, tools: Collection[str]) -> dict[str, str]:
+    """By name, the tools that a role's pattern matches but does not reach, and the remedy."""
+    notices = {}
+    for role_name, role in config.roles.items():
+        if "call" in role.rights and role.tools:
+            matched = ToolSet(role.tools, code_by_name_only=True)
+            for name in set(tools) - reviewed_tools(config.grants) - set(role.tools):
+                if name in matched:
+                    notices[name] = (
+                        f"A pattern in [roles.{role_name}] matches it, but reaches only tools that "
+                        f"you have reviewed. Run `toolcell accept {name}`, or add `pin = false` "
+                        f"under [grants.{name}] if the tool is your own."
+                    )
+    return notices
 
 
 def changed_parts(old: Pin, new: Pin) -> list[str]:

@@ -2,11 +2,8 @@
 
 import difflib
 import hashlib
-import io
-import json
 import os
 import shutil
-import tarfile
 import tempfile
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -20,8 +17,7 @@ from tomlkit.items import InlineTable
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.standard import standard_file
 from toolcell_runtime.errors import SetupError
-from toolcell_runtime.images import Program
-from toolcell_runtime.images.recipe import read_recipe
+from toolcell_runtime.images.recipe import read_program_files
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.policy.config import Pin
 
@@ -31,27 +27,16 @@ Snapshot = Mapping[str, str]
 """One version of a tool as named texts: its contract, its build and its code."""
 
 
-def snapshot(contract: Contract, program: Program) -> Snapshot:
+def snapshot(contract: Contract) -> Snapshot:
     """All that the pin covers of an author's work, and nothing else in the folder."""
-    recipe = read_recipe(contract.folder, contract.options)
-    texts = {
-        "(description)": contract.description,
-        "(requirements)": "\n".join(recipe.requirements),
-        "(Dockerfile)": "\n".join(f"{word} {rest}" for word, rest in recipe.instructions),
-    }
-    texts = {title: text for title, text in texts.items() if text}
+    texts = {"(description)": contract.description}
     sources = contract.sources
     for file in contract.files:
         if not standard_file(file.name):
             text = sources.get(file.name) or text_format.MessageToString(file, as_utf8=True)
             texts[f"(contract) {file.name}"] = text
-    texts |= {f"./{path}": _shown(file.data) for path, file in recipe.context.items()}
-    if program.bundle:
-        with tarfile.open(fileobj=io.BytesIO(program.bundle)) as bundle:
-            for member in bundle:
-                if stream := bundle.extractfile(member):
-                    texts[f"./{member.name}"] = _shown(stream.read())
-    return texts
+    files = read_program_files(contract.folder, contract.options)
+    return texts | {f"./{path}": _shown(file.data) for path, file in files.items()}
 
 
 def _shown(data: bytes) -> str:
@@ -67,27 +52,6 @@ def differences(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, str]]:
         if old.get(name) != new.get(name):
             before, after = (side[name].split("\n") if name in side else [] for side in (old, new))
             yield name, "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])
-
-
-def recall(home: Path, pin: Pin) -> Snapshot | None:
-    try:
-        kept = json.loads(_kept_at(home, pin).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return dict(kept["texts"])
-
-
-def keep(home: Path, pin: Pin, texts: Snapshot) -> None:
-    """For the next review: by then the tool's folder holds the new version alone."""
-    path = _kept_at(home, pin)
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps({"format": 1, "texts": texts}))
-
-
-def _kept_at(home: Path, pin: Pin) -> Path:
-    name = hashlib.sha256(json.dumps([pin.image, pin.contract, pin.code]).encode()).hexdigest()
-    return home / "accepted" / f"{name}.json"
 
 
 def write_pin(config: Path, tool: str, pin: Pin) -> None:

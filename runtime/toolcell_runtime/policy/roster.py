@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from toolcell.v1 import access_pb2
 from toolcell_runtime.people import person
-from toolcell_runtime.policy.caller import Caller, ToolSet
+from toolcell_runtime.policy.caller import Caller, ToolSet, reviewed_tools
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR, PolicyConfig, Role
 
 _RIGHTS = {
@@ -16,14 +16,17 @@ _RIGHTS = {
 _NO_TOOLS = ToolSet(())
 
 
-def _toolset(role: Role) -> ToolSet:
+def _toolset(role: Role, reviewed: frozenset[str]) -> ToolSet:
     patterns = ("*",) if role.tools is None else role.tools
-    return ToolSet(patterns, code_by_name_only="call" in role.rights)
+    if "call" in role.rights:
+        return ToolSet(patterns, code_by_name_only=True, patterns_reach=reviewed)
+    return ToolSet(patterns)
 
 
 class Roster:
     def __init__(self, config: PolicyConfig) -> None:
-        toolsets = {name: _toolset(role) for name, role in config.roles.items()}
+        reviewed = reviewed_tools(config.grants)
+        toolsets = {name: _toolset(role, reviewed) for name, role in config.roles.items()}
         calling = frozenset({access_pb2.RIGHT_CALL})
         self._callers = {
             LOCAL_AGENT: Caller(LOCAL_AGENT, rights=calling, roster=self),

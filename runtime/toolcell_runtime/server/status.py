@@ -30,6 +30,7 @@ class Status:
             queued=pipeline.admission.queued,
             workspaces=len(pipeline.workspaces),
             problems=pipeline.catalog.problems | self._reloader.missing,
+            notices=pipeline.catalog.notices,
         )
         for name, tool in pipeline.catalog.tools.items():
             row = reply.tools.add(

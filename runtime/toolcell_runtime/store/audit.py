@@ -58,7 +58,8 @@ class Audit:
                 raise not_found("call", request.call_id)
             keys, call_id = self._database.keys, indexed(request.call_id)
             [stored] = records.select(db, keys, "c.call_id = ?", call_id)
-            version = records.tool_version(db, record.intent.tool_version)
+            ran_as = record.approval.tool_version or record.intent.tool_version
+            version = records.tool_version(db, ran_as)
             answer = pb.GetRecordResponse(record=record, erased=stored.erased, tool_version=version)
             # Without the request there is no telling which values in the output are sensitive.
             if stored.body:

@@ -198,6 +198,9 @@ class Ledger:
 
         await self._database.write(work)
 
+    async def tool_version(self, version: str) -> ToolVersion | None:
+        return await self._database.read(lambda db: records.tool_version(db, version))
+
     async def record_event(self, kind: str, actor: str, details: Mapping[str, Any]) -> None:
         await self._database.write(lambda db: self._chain.append_event(db, kind, details, actor))
 

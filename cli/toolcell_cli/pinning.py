@@ -1,0 +1,67 @@
+"""What `toolcell accept` and `toolcell rollback` share: showing and checking a version."""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from toolcell import configuration, home
+from toolcell_cli.output import progress
+from toolcell_cli.review import print_quoted, visible
+from toolcell_runtime import images
+from toolcell_runtime.config import Config
+from toolcell_runtime.contracts import Contract
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images import Program
+from toolcell_runtime.policy import Grant, granted, pins
+from toolcell_runtime.policy.config import Pin
+from toolcell_runtime.versions.archive import Archive
+from toolcell_runtime.versions.guards import Guards
+
+
+def config_path() -> Path:
+    if path := configuration.find():
+        return path
+    raise click.ClickException("There is no toolcell.toml here to write a pin in.")
+
+
+def program_of(contract: Contract, config: Config, pin: Pin | None = None) -> Program:
+    """With the image that was last built or, given a pin, with the one that it names."""
+    accepted = {contract.name: pin.image} if pin else {}
+    with progress("Finding its image") as update:
+        resolving = images.resolve([contract], config.images, home(), update, accepted)
+        program = asyncio.run(resolving)[contract.name]
+    if isinstance(program, SetupError):
+        raise program
+    return program
+
+
+def accepted_contract(archive: Archive, tool: str, pin: Pin) -> Contract | None:
+    """None if this host has no sound copy of it."""
+    kept = archive.find(tool, pin)
+    try:
+        return archive.load(tool, kept) if kept else None
+    except SetupError:
+        return None
+
+
+def check_grant(contract: Contract, pin: Pin, config: Config) -> None:
+    """Raises SetupError, with the lines to add, if this version could not be served once pinned."""
+    grant = config.grants.get(contract.name, Grant()).model_copy(update={"pin": pin})
+    pinned = config.model_copy(update={"grants": {contract.name: grant}})
+    granted(contract, pinned, config.limits, built_in=False)
+
+
+def print_differences(before: Contract | None, after: Contract) -> None:
+    old = pins.snapshot(before) if before else {}
+    for title, difference in pins.differences(old, pins.snapshot(after)):
+        click.secho(f"In {visible(title)}:", bold=True)
+        print_quoted(difference)
+
+
+def print_dropped_guards(before: Contract | None, after: Contract) -> bool:
+    """Returns whether `after` drops any."""
+    dropped = Guards.of(before).dropped_in(Guards.of(after)) if before else []
+    for guard in dropped:
+        click.secho(f"This version drops {visible(guard)}.", bold=True)
+    return bool(dropped)

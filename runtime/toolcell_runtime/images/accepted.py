@@ -1,0 +1,70 @@
+"""The part of an image that an operator accepts, and how to run it under any release.
+
+A finished image is the author's source image with Toolcell's supervisor on top. A pin names the
+source alone, so a new supervisor keeps the pin, while other wheels or another parent do not.
+"""
+
+from toolcell_runtime.errors import SetupError
+from toolcell_runtime.images.config import ImagesConfig
+from toolcell_runtime.images.folder import fingerprint
+from toolcell_runtime.images.layers import Built, add_supervisor, supervised_tag, tag_of
+from toolcell_runtime.images.lock import REMEDY, Lock, read_lock
+from toolcell_runtime.images.recipe import Recipe
+from toolcell_runtime.images.workshop import Workshop, open_workshop
+
+_SOURCE = "source:"
+
+
+def pinned_name(source: str) -> str:
+    """What a pin's `image` holds for this source image. A tool on the base image has no source."""
+    return _SOURCE + source if source else "base"
+
+
+def source_of(image: str, config: ImagesConfig) -> str | None:
+    """The source of a finished image, or None if that is no longer known."""
+    if config.lock:
+        return read_lock(config.lock).source_of(image)
+    with open_workshop(config, lambda _: None) as workshop:
+        return _source_in_engine(workshop, image)
+
+
+def _source_in_engine(workshop: Workshop, image: str) -> str | None:
+    finished = workshop.find(image)
+    return Built.of(finished).source if finished else None
+
+
+def build_accepted(workshop: Workshop, recipe: Recipe, pinned: str) -> tuple[str, Built]:
+    """The tag and image of the accepted source under this release's supervisor.
+
+    The source gets a tag of its own, so that a later build cannot make the engine drop it.
+    """
+    keeper = f"toolcell/accepted:{fingerprint(pinned)[:24]}"
+    if not (source := workshop.find(keeper)):
+        source_id = _named_source(pinned) or _source_in_engine(workshop, pinned)
+        if not source_id or not (source := workshop.find(source_id)):
+            raise SetupError(f"The image that was accepted, {pinned}, is not in the engine.")
+        workshop.tag(source, keeper)
+    tag = tag_of(recipe, workshop.config)
+    latest = workshop.find(tag)
+    if latest and Built.of(latest).source == source.id:
+        return tag, Built.of(latest)
+    tag = supervised_tag(source.id, recipe, workshop.config)
+    return tag, add_supervisor(workshop, tag, source, recipe)
+
+
+def listed_accepted(lock: Lock, recipe: Recipe, pinned: str, config: ImagesConfig) -> Built:
+    """As `build_accepted`, for a runtime that has only the lock."""
+    if source := lock_source(lock, pinned):
+        for tag in (tag_of(recipe, config), supervised_tag(source, recipe, config)):
+            if (built := lock.images.get(tag)) and built.source == source:
+                return built
+    raise SetupError(f"{config.lock} lacks the image that was accepted, {pinned}. {REMEDY}")
+
+
+def lock_source(lock: Lock, pinned: str) -> str | None:
+    return _named_source(pinned) or lock.source_of(pinned)
+
+
+def _named_source(pinned: str) -> str | None:
+    """None for a pin written by release 0.1.0, which names the finished image."""
+    return pinned.removeprefix(_SOURCE) if pinned.startswith(_SOURCE) else None
