@@ -1,15 +1,33 @@
 """The building blocks of toolcell.toml. Each subsystem declares its own section with them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 
 class Section(BaseModel):
     """A misspelt key is an error, since ignoring it could leave a guard off."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, allow_inf_nan=False
+    )
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _takes_no_boolean_for_a_number(cls, given: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+        """Pydantic would read `prometheus_port = true` as port 1."""
+        value = parse(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise ValueError("write a number, not true or false")
+        return value
 
 
 def beside_config(path: Path, info: ValidationInfo) -> Path:

@@ -57,12 +57,18 @@ def test_an_end_user_has_their_own_role_in_any_case_else_the_default_else_nothin
     assert len(callable_by(roster(**roles).caller("all", end_user="bo"))) == 3
 
 
+def _with_every_tool_if_needed(role):
+    return role | {"tools": [*role["tools"], "*"]} if "audit" in role["rights"] else role
+
+
 roles = st.fixed_dictionaries(
     {
         "tools": st.lists(st.sampled_from([*TOOLS, "*", "search_*"]), max_size=4),
-        "rights": st.sampled_from([["call"], ["call", "audit"], ["approve", "audit", "operate"]]),
+        "rights": st.sampled_from(
+            [["call"], ["call", "audit"], ["approve"], ["approve", "audit", "operate"]]
+        ),
     }
-)
+).map(_with_every_tool_if_needed)
 
 
 @given(roles, roles, roles)

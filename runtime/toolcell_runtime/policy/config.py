@@ -71,6 +71,21 @@ class Role(Section):
     burst: int | None = Field(None, ge=1, le=10_000_000)
 
     @model_validator(mode="after")
+    def _has_no_limit_that_would_not_hold(self) -> Self:
+        unlimited = sorted(self.rights & {"audit", "operate"})
+        if unlimited and self.tools is not None and "*" not in self.tools:
+            raise ValueError(
+                f'the right "{unlimited[0]}" covers every tool, so `tools` would not limit it. '
+                'Move that right to a role of its own, or write tools = ["*"]'
+            )
+        if "call" not in self.rights and self.model_fields_set & {"calls_per_second", "burst"}:
+            raise ValueError(
+                '`calls_per_second` and `burst` limit only the right "call", which this role does '
+                "not have. Remove them"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _keeps_agents_from_approving(self) -> Self:
         if "call" not in self.rights:
             return self
@@ -102,11 +117,14 @@ class ApprovalsConfig(Section):
     max_per_caller: int = Field(1000, ge=1)
     webhook: str | None = None
     webhook_env: VariableName | None = None
+    webhook_secret_env: VariableName | None = None
 
     @model_validator(mode="after")
     def _has_one_webhook(self) -> Self:
         if self.webhook and self.webhook_env:
             raise ValueError("give `webhook` or `webhook_env`, not both")
+        if self.webhook_secret_env and not (self.webhook or self.webhook_env):
+            raise ValueError("`webhook_secret_env` needs `webhook` or `webhook_env`")
         return self
 
 

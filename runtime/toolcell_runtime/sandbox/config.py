@@ -1,8 +1,8 @@
 """The `[sandbox]` section of toolcell.toml."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from toolcell_runtime.sandbox.kubernetes.config import KubernetesConfig
 from toolcell_runtime.sections import Section
@@ -17,3 +17,12 @@ class SandboxConfig(Section):
         60, gt=0, le=3600, description="The longest wait for a container and its imports."
     )
     kubernetes: KubernetesConfig = KubernetesConfig()
+
+    @model_validator(mode="after")
+    def _names_its_engine(self) -> Self:
+        if self.kubernetes.model_fields_set and "engine" not in self.model_fields_set:
+            raise ValueError(
+                "[sandbox.kubernetes] would be ignored, and tools would run on this host's Docker. "
+                'Add engine = "kubernetes" under [sandbox], or engine = "docker" if that is meant'
+            )
+        return self

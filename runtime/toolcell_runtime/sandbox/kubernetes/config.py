@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -28,6 +28,10 @@ def _checked(text: str) -> str:
     return text
 
 
+# Kubernetes drops a key that it does not know, and a toleration with no `key` matches every taint.
+TolerationKey = Literal["key", "operator", "value", "effect", "tolerationSeconds"]
+
+
 class KubernetesConfig(Section):
     kubeconfig: ConfigPath | None = None
     """Default: the pod's service account, else the file that kubectl reads."""
@@ -45,7 +49,7 @@ class KubernetesConfig(Section):
     """A profile on each node, by its path in the kubelet's folder. Default: RuntimeDefault."""
     image_pull_secrets: tuple[str, ...] = ()
     node_selector: dict[str, str] = Field(default_factory=dict)
-    tolerations: tuple[dict[str, str | int], ...] = ()
+    tolerations: tuple[dict[TolerationKey, str | int], ...] = ()
 
     def canary_addresses(self) -> list[tuple[str, int]]:
         if self.canaries:
