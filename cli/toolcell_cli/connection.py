@@ -47,6 +47,11 @@ def runtime_address(sandboxes: bool = True) -> Iterator[str]:
             yield address
 
 
+def is_serving() -> bool:
+    """Whether a command would use a serving runtime, rather than start one of its own."""
+    return bool(os.environ.get("TOOLCELL_ADDRESS")) or _answers(default_socket(home()))
+
+
 def _answers(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(path)) == 0

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.store import keys
@@ -32,6 +34,11 @@ class Keyring:
         self._database = database
         self._folder = folder
         self._in_use: tuple[object, ...] = ()
+
+    def derive_secret(self, purpose: str) -> bytes:
+        """32 bytes that replicas with this signing key share, and that do not reveal the key."""
+        derivation = HKDF(SHA256(), 32, salt=None, info=f"toolcell {purpose}".encode())
+        return derivation.derive(self.signing.private_bytes_raw())
 
     async def refresh(self) -> None:
         """Takes up rotated keys. A key is on the record before anything depends on it."""

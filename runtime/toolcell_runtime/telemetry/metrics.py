@@ -14,6 +14,7 @@ from toolcell_runtime.telemetry.call_trace import CallTrace
 
 Readings = Iterable[tuple[float, Mapping[str, str]]]
 Read = Callable[[], Readings | Awaitable[Readings]]
+Count = Callable[[int, Mapping[str, str]], None]
 
 MAX_MODELS = 100
 MAX_MODELS_PER_CALLER = 20
@@ -108,6 +109,9 @@ class Metrics:
 
     def count_dropped(self, count: int) -> None:
         self._dropped.add(count)
+
+    def counter(self, name: str, description: str, unit: str) -> Count:
+        return self._meter.create_counter(name, unit, description).add
 
     def gauge(self, name: str, description: str, unit: str, read: Read) -> None:
         async def on_loop() -> list[Observation]:

@@ -29,7 +29,7 @@ from toolcell_runtime.telemetry.timeline import Content, Timeline
 
 if TYPE_CHECKING:
     from toolcell_runtime.telemetry.export import SpanExport
-    from toolcell_runtime.telemetry.metrics import Metrics, Read, Readings
+    from toolcell_runtime.telemetry.metrics import Count, Metrics, Read, Readings
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,12 @@ class Telemetry:
         """`read` runs on the event loop whenever metrics are collected, and may be async."""
         if self._metrics:
             self._metrics.gauge(name, description, unit, read)
+
+    def counter(self, name: str, description: str, unit: str) -> "Count":
+        """Returns the function that adds to the counter."""
+        if self._metrics:
+            return self._metrics.counter(name, description, unit)
+        return lambda amount, labels: None
 
     async def report(self, spans: Sequence[traces_pb2.Span], caller: Caller) -> None:
         """Not exported: the reporter does that itself, and they would be counted twice."""
