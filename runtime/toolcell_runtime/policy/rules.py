@@ -1,14 +1,20 @@
 """Rules on arguments. The first that matches decides, and one that cannot be evaluated denies."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.policy import spelling
 from toolcell_runtime.policy.caller import Caller, ToolSet
 from toolcell_runtime.policy.config import Rule
+from toolcell_runtime.policy.expressions import (
+    TEXT_VARIABLES,
+    compile_rule,
+    edited,
+    new_environment,
+)
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
@@ -17,11 +23,10 @@ if TYPE_CHECKING:
 
 _EFFECTS = {
     "allow": record_pb2.EFFECT_ALLOW,
-    "deny": record_pb2.EFFECT_DENY,
     "require_approval": record_pb2.EFFECT_REQUIRE_APPROVAL,
+    "deny": record_pb2.EFFECT_DENY,
 }
-# Declared one by one, so that a misspelt one fails when the configuration loads.
-_TEXT_VARIABLES = ("caller.name", "caller.role", "caller.service", "caller.end_user", "tool.name")
+"""From the least strict to the most."""
 _JSON_NUL = re.compile(rb"\\\\|(\\u0000)")
 
 
@@ -31,65 +36,75 @@ class Verdict(NamedTuple):
     """Why a rule could not be evaluated. It can quote arguments, so only a dry run shows it."""
 
 
+class _Compiled(NamedTuple):
+    rule: Rule
+    tools: ToolSet
+    test: "cel.Expression"
+    exact_test: "cel.Expression | None"
+    """The second reading of a rule that has two. See `spelling`."""
+
+
 class Rulebook:
+    """The rules of one configuration, compiled."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules: list[tuple[Rule, ToolSet, cel.Expression]] = []
-        self._by_tool: dict[str, list[tuple[Rule, cel.Expression]]] = {}
+        self._rules: list[_Compiled] = []
+        self._by_tool: dict[str, list[_Compiled]] = {}
         if rules:
-            self._cel = _environment()
-            self._rules = [(rule, ToolSet(rule.tools), self._compile(rule)) for rule in rules]
+            self._cel = new_environment(*spelling.functions())
+            self._rules = [self._compile(rule) for rule in rules]
 
     def first_match(self, caller: Caller, tool: str, arguments: "Values") -> Verdict | None:
         rules = self._by_tool.get(tool)
         if rules is None:
-            rules = [(rule, test) for rule, tools, test in self._rules if tool in tools]
-            self._by_tool[tool] = rules
+            rules = self._by_tool[tool] = [each for each in self._rules if tool in each.tools]
         if not rules:
             return None
         texts = (caller.name, caller.role, caller.service, caller.end_user, tool)
-        variables: dict[str, Any] = dict(zip(_TEXT_VARIABLES, texts, strict=True))
+        variables: dict[str, Any] = dict(zip(TEXT_VARIABLES, texts, strict=True))
         # The CEL library cuts a string at its first NUL, which would hide the rest from a rule.
         # With `args` left unbound, any rule that reads it fails.
         readable = not _has_nul(arguments.json)
         if readable:
             variables["args"] = arguments.plain
         activation = self._cel.Activation(variables)
-        for rule, test in rules:
-            try:
-                matched = test.eval(activation).value()
-            except RuntimeError as error:
-                matched = error
-            if matched is True:
-                effect = _EFFECTS[rule.effect]
-                return Verdict(Decision(effect=effect, rule=rule.name, reason=_reason(rule)))
-            if matched is not False:
-                reason = f"The rule {rule.name} could not be evaluated on these arguments."
-                if not readable:
-                    reason += " They hold a NUL character."
-                denial = Decision(effect=record_pb2.EFFECT_DENY, rule=rule.name, reason=reason)
-                return Verdict(denial, f"It gave neither true nor false, but: {matched}"[:1000])
-        return None
+        verdict = _decide(((each.rule, each.test) for each in rules), activation, readable)
+        if any(each.exact_test for each in rules):
+            exact = ((each.rule, each.exact_test or each.test) for each in rules)
+            return max(verdict, _decide(exact, activation, readable), key=_strictness)
+        return verdict
 
-    def _compile(self, rule: Rule) -> "cel.Expression":
+    def _compile(self, rule: Rule) -> _Compiled:
+        written = compile_rule(self._cel, rule)
+        rewriter, exact_test = spelling.Rewriter(exact=False), None
+        test = edited(self._cel, written, rewriter.rewrite)
+        if rewriter.is_ambiguous:
+            exact_test = edited(self._cel, written, spelling.Rewriter(exact=True).rewrite)
+        return _Compiled(rule, ToolSet(rule.tools), test, exact_test)
+
+
+def _decide(
+    tests: Iterable[tuple[Rule, "cel.Expression"]], activation: "cel.Activation", readable: bool
+) -> Verdict | None:
+    for rule, test in tests:
         try:
-            test = self._cel.compile(rule.when)
+            matched = test.eval(activation).value()
         except RuntimeError as error:
-            raise SetupError(
-                f"The rule {rule.name} has a `when` that is not valid CEL. It can use args, "
-                f"{', '.join(_TEXT_VARIABLES)}.\n{error}"
-            ) from None
-        if test.return_type().name() not in ("BOOL", "DYN"):
-            raise SetupError(f"The rule {rule.name} has a `when` that is not true or false.")
-        return test
+            matched = error
+        if matched is True:
+            effect = _EFFECTS[rule.effect]
+            return Verdict(Decision(effect=effect, rule=rule.name, reason=_reason(rule)))
+        if matched is not False:
+            reason = f"The rule {rule.name} could not be evaluated on these arguments."
+            if not readable:
+                reason += " They hold a NUL character."
+            denial = Decision(effect=record_pb2.EFFECT_DENY, rule=rule.name, reason=reason)
+            return Verdict(denial, f"It gave neither true nor false, but: {matched}"[:1000])
+    return None
 
 
-def _environment() -> "cel.Env":
-    from cel_expr_python import cel
-    from cel_expr_python.ext import ext_strings
-
-    variables = dict.fromkeys(_TEXT_VARIABLES, cel.Type.STRING)
-    variables["args"] = cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
-    return cel.NewEnv(variables=variables, extensions=[ext_strings.ExtStrings()])
+def _strictness(verdict: Verdict | None) -> int:
+    return list(_EFFECTS.values()).index(verdict.decision.effect) if verdict else 0
 
 
 def _has_nul(json: bytes) -> bool:
