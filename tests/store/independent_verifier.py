@@ -41,7 +41,7 @@ def verify(export: str, outside: str, public_keys: str) -> int:
     loaded = [load_pem_public_key(block.encode()) for block in blocks]
     keys = {sha256(key.public_bytes_raw()).digest()[:8].hex(): key for key in loaded}
     header, *lines, end = map(json.loads, export.splitlines())
-    assert (header["type"], header["format"], end["type"]) == ("ledger", 1, "end")
+    assert (header["type"], header["format"], end["type"]) == ("ledger", 2, "end")
 
     chains = {}
     for line in lines:
@@ -74,4 +74,8 @@ def verify(export: str, outside: str, public_keys: str) -> int:
         hashes = chains.get(line["chain"], [bytes(32)])
         if line["sequence"] >= len(hashes) or hashes[line["sequence"]].hex() != line["hash"]:
             raise Bad(line["chain"], min(line["sequence"], len(hashes)))
+
+    signed = "".join(f"{line}\n" for line in export.splitlines()[:-1])
+    message = f"toolcell-export-2\n{sha256(signed.encode()).hexdigest()}\n{end['time']}\n"
+    keys[end["key"]].verify(bytes.fromhex(end["signature"]), message.encode())
     return sum(len(hashes) - 1 for hashes in chains.values())

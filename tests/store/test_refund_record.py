@@ -47,3 +47,14 @@ def test_the_record_hides_what_may_be_sensitive_and_shows_the_rest(sent, recorde
 def test_an_error_reaches_the_caller_whole_but_for_the_secret(pin, shown, rt):
     call = rt.client().call("refund", {"amount": 1, **pin})
     assert f"HTTP 503 for pin {shown}" in call.error
+
+
+def test_an_export_whose_redacted_note_was_edited_fails(rt, tmp_path):
+    rt.client().call("refund", {"amount": 1, "note": "as sent", "pin": 4321})
+    path = tmp_path / "export.jsonl"
+    rt.cli("audit", "export", "--bodies", "-o", path)
+    done = rt.cli("audit", "verify", path)
+    assert (done.returncode, done.stdout[:7]) == (0, "Intact:")
+    path.write_text(path.read_text().replace("as sent", "edited"))
+    done = rt.cli("audit", "verify", path)
+    assert done.returncode == 1 and "Intact" not in done.stdout

@@ -90,7 +90,7 @@ def delete_chain(lines, at):
 
 
 def dump(lines):
-    return "".join(json.dumps(line) + "\n" for line in lines)
+    return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
 
 
 def test_an_export_verifies_with_the_public_key_alone(export):
@@ -140,7 +140,7 @@ def test_an_export_saved_with_a_bom_crlf_and_blank_lines_verifies(export):
     [
         (b"", "empty"),
         ('{"type":"end"}'.encode("utf-16"), "UTF-8"),
-        (b'{"type":"ledger","format":2,"store":"00","filter":{}}', "Upgrade"),
+        (b'{"type":"ledger","format":3,"store":"00","filter":{}}', "Upgrade"),
     ],
 )
 def test_a_file_that_is_no_export_gets_its_cause(data, cause, export):
@@ -170,4 +170,5 @@ def test_a_later_releases_entry_asks_for_an_upgrade_and_is_not_called_changed(ex
     entry |= {"data": base64.b64encode(data).decode(), "view": {"chain": "ab", "later": True}}
     lines, _ = export.lines()
     report = export.ours("\n".join(map(json.dumps, [*lines[:-1], entry, lines[-1]])).encode())
-    assert ["Upgrade Toolcell" in each.reason for each in report.problems] == [True]
+    [newer] = [each for each in report.problems if each.chain]
+    assert "Upgrade Toolcell" in newer.reason

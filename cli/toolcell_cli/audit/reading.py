@@ -53,7 +53,7 @@ def _as_json(message: Any) -> dict[str, Any]:
     return MessageToDict(message, preserving_proto_field_name=True)
 
 
-def _when(unix_nano: int) -> str:
+def when(unix_nano: int) -> str:
     return f"{datetime.fromtimestamp(unix_nano // 10**9, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
@@ -76,7 +76,7 @@ def list_calls(wanted: "RecordFilter", limit: int, as_json: bool) -> None:
         return print_json([_as_json(record) for record in records])
     rows = [
         (
-            _when(record.intent.time_unix_nano),
+            when(record.intent.time_unix_nano),
             record.intent.call_id,
             *map(_line, (record.intent.caller, record.intent.end_user, record.intent.tool)),
             outcome_name(record.outcome.outcome),
@@ -121,7 +121,7 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
     record, intent, outcome = answer.record, answer.record.intent, answer.record.outcome
     yield from {
         "call": intent.call_id,
-        "time": _when(intent.time_unix_nano),
+        "time": when(intent.time_unix_nano),
         "caller": intent.caller,
         "end user": intent.end_user,
         "through": intent.acting_service,
@@ -149,7 +149,7 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
         approval = record.approval
         verdict = "approved" if approval.approved else "not approved"
         by = f" by {approval.approver}" if approval.approver else ""
-        yield "approval", f"{verdict}{by} at {_when(approval.time_unix_nano)} {approval.comment}"
+        yield "approval", f"{verdict}{by} at {when(approval.time_unix_nano)} {approval.comment}"
     yield from (("file in", pairs(file)) for file in answer.request.request.files)
     yield "sandbox", outcome.sandbox_id
     for connection in outcome.connections:
@@ -177,7 +177,7 @@ def events(limit: int, as_json: bool) -> None:
     if as_json:
         return print_json([_as_json(entry) for entry in entries])
     rows = [
-        (_when(e.time_unix_nano), _line(e.event.kind), _line(e.event.actor), e.event.details_json)
+        (when(e.time_unix_nano), _line(e.event.kind), _line(e.event.actor), e.event.details_json)
         for e in entries
     ]
     return print_table(["TIME", "EVENT", "BY", "DETAILS"], rows)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from toolcell_cli.audit.filters import filter_options, moment
+from toolcell_cli.audit.reading import when
 from toolcell_cli.audit.upkeep import configured_store, keys_folder
 from toolcell_cli.output import json_option, plain, print_json, progress
 
@@ -150,22 +151,30 @@ def _print(report: "Report") -> None:
         click.echo(f"FAILED  {plain(str(problem))}.")
     if len(report.problems) > _SHOWN:
         click.echo("There are more problems. --json lists them.")
-    verdict = "Checked" if report.problems else "Intact:"
+    partly = report.unchecked_bodies
+    verdict = "Checked" if report.problems else "Partly checked:" if partly else "Intact:"
     chains = f"{report.chains:,} chain{'' if report.chains == 1 else 's'}"
     click.echo(
         f"{verdict} {report.entries:,} entries in {chains} of the store {plain(report.store)}."
     )
     counts = {
         "under a signed checkpoint": report.signed,
+        "not signed, so checked only by their hashes": report.entries - report.signed or None,
         "under an outside checkpoint": report.covered,
         "left out by a filter": report.withheld or None,
         "bodies checked": report.bodies,
-        "bodies unchecked: left out, redacted or with no key": report.unchecked_bodies or None,
+        "redacted bodies checked by the export's signature": report.redacted_bodies or None,
+        "bodies not in the export": report.omitted_bodies or None,
+        "bodies NOT checked: unsigned, or with no body key": report.unchecked_bodies or None,
         "bodies erased by retention": report.erased_bodies or None,
     }
     for label, count in counts.items():
         if count is not None:
             click.echo(f"{count:>12,} {label}")
+    if report.export_time:
+        click.echo(f"The export was signed at {when(report.export_time * 10**9)}.")
+    for what in report.not_checked:
+        click.echo(f"Not checked: {what}.")
     if report.uncovered:
         click.echo(
             "No outside checkpoint (--checkpoints) covers these, so a rewrite would not show:"

@@ -102,7 +102,7 @@ class Audit:
         # An export is most needed when things are failing, so it goes ahead without this.
         with suppress(Refusal):
             await self._checkpoints.publish()
-        async for text in export(self._database, request.filter, request.bodies):
+        async for text in export(self._database, self._checkpoints, request.filter, request.bodies):
             for start in range(0, len(text), CHUNK_BYTES):
                 yield pb.ExportLedgerResponse(data=text[start : start + CHUNK_BYTES])
 

@@ -61,6 +61,12 @@ class Checkpoints:
     async def check_file(self) -> None:
         await self._send([])
 
+    def sign_export(self, digest: bytes) -> lines.End:
+        key = self._keyring.signing
+        end = lines.End(time=int(time.time()), key=keys.key_id(key.public_key()))
+        end.signature = key.sign(end.message(digest)).hex()
+        return end
+
     def _sign(self, chain_id: str, head: Head) -> str:
         key = self._keyring.signing
         checkpoint = lines.Checkpoint(

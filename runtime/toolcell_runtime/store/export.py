@@ -8,13 +8,26 @@ from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, OutcomeBody, RequestBody
 from toolcell_runtime.limits import CHUNK_BYTES
 from toolcell_runtime.store import lines, records, redaction, walk
+from toolcell_runtime.store.chain import commitment
+from toolcell_runtime.store.checkpoints import Checkpoints
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
-from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.keys import BodyKeys, damaged
 
 
-async def export(database: Database, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
-    """Whole lines. Each chain is given as far as it went when the export began."""
+async def export(
+    database: Database, checkpoints: Checkpoints, wanted: RecordFilter, bodies: bool
+) -> AsyncIterator[bytes]:
+    """Whole lines, of which the last signs the rest."""
+    digest = sha256()
+    async for text in _contents(database, wanted, bodies):
+        digest.update(text)
+        yield text
+    yield lines.encode(checkpoints.sign_export(digest.digest())) + b"\n"
+
+
+async def _contents(database: Database, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
+    """Each chain is given as far as it went when the export began."""
     chains = await database.read(walk.chains)
     keys = database.keys if bodies else None
     yield lines.encode(lines.Header(lines.FORMAT, database.store_id, lines.view(wanted))) + b"\n"
@@ -24,7 +37,6 @@ async def export(database: Database, wanted: RecordFilter, bodies: bool) -> Asyn
         while done < chain.length:
             text, done = await database.read(partial(_next_lines, chain, done, wanted, keys))
             yield text
-    yield lines.encode(lines.End()) + b"\n"
 
 
 def _next_lines(
@@ -54,6 +66,8 @@ def _add_body(
     """A body that holds a sensitive value cannot be opened to its commitment, only described."""
     if (salted := keys.open(sealed, entry.commitment)) is None:
         return
+    if commitment(salted) != entry.commitment:  # The signature must not vouch for such a body.
+        raise damaged("is not the body that its entry commits to")
     body = records.parse_body(entry, salted)
     request = body if isinstance(body, RequestBody) else _request_of(db, keys, entry)
     if request is None:
@@ -73,5 +87,7 @@ def _request_of(db: Connection, keys: BodyKeys, outcome: Entry) -> RequestBody |
         " JOIN bodies b ON b.entry = c.entry WHERE c.call_id = ?",
         indexed(outcome.outcome.call_id),
     )
-    data = records.open_body(keys, Entry.FromString(row[0]), row[1]) if row else None
+    if not row or (first := Entry.FromString(row[0])).intent.call_id != outcome.outcome.call_id:
+        return None
+    data = records.open_body(keys, first, row[1])
     return None if data is None else RequestBody.FromString(data)

@@ -1,7 +1,7 @@
 """The lines of export and checkpoint files, as docs/ledger-format.md describes them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +12,8 @@ from google.protobuf.message import Message
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.limits import MIB
 
-FORMAT = 1
+FORMAT = 2
+UNSIGNED_FORMAT = 1
 MAX_LINE_BYTES = 512 * MIB
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A(?:[0-9a-f]{2}){1,64}\Z")]
@@ -69,7 +70,14 @@ class Withheld(_Line, tag="withheld"):
 
 
 class End(_Line, tag="end"):
-    pass
+    """Signs all the lines before it. In format 1 it has no fields."""
+
+    time: Count | None = None
+    key: Hex | None = None
+    signature: Hex | None = None
+
+    def message(self, digest: bytes) -> bytes:
+        return f"toolcell-export-2\n{digest.hex()}\n{self.time}\n".encode()
 
 
 Line = Header | Checkpoint | Given | Withheld | End
@@ -98,12 +106,18 @@ def parse(text: str) -> Line | str:
     return line
 
 
-def read(path: Path) -> Iterator[tuple[str, Line | str]]:
-    """Each line that is not blank, after where it is."""
+def read(
+    path: Path, digest: Callable[[bytes], object] | None = None
+) -> Iterator[tuple[str, Line | str]]:
+    """Each line that is not blank, after where it is. `digest` is fed what an end line signs."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
-                if not text.isspace():
-                    yield f"{path}, line {number}", parse(text)
+                if text.isspace():
+                    continue
+                line = parse(text)
+                if digest and not isinstance(line, End):
+                    digest(f"{text.strip()}\n".encode())
+                yield f"{path}, line {number}", line
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,13 +1,12 @@
 """Verifies a store or an export file, with no runtime."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from hashlib import sha256
 from itertools import chain as joined
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from google.protobuf.message import DecodeError, Message
 
 from toolcell.v1.audit_pb2 import RecordFilter
@@ -18,9 +17,7 @@ from toolcell_runtime.store.chain import SEQUENCE_BITS, commitment, entry_id
 from toolcell_runtime.store.drivers import Connection, Driver, Row, indexed, marks
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import call_columns
-from toolcell_runtime.store.verification import Link, Report, Verifier
-
-PublicKeys = Mapping[str, Ed25519PublicKey]
+from toolcell_runtime.store.verification import Link, PublicKeys, Report, Verifier, signature_flaw
 
 
 @contextmanager
@@ -40,12 +37,13 @@ def verify_export(
     path: Path, keys: PublicKeys, outside: Sequence[Path] = (), as_of: int | None = None
 ) -> Report:
     """`as_of`, in Unix seconds, leaves out the outside checkpoints signed from then on."""
-    found = lines.read(path)
+    digest = sha256()
+    found = lines.read(path, digest.update)
     _, header = next(found, ("", "it is empty"))
     if not isinstance(header, lines.Header):
         why = header if isinstance(header, str) else "it has no header"
         raise SetupError(f"{path} is not a ledger export in UTF-8: {why}.")
-    if header.format != lines.FORMAT:
+    if header.format not in (lines.UNSIGNED_FORMAT, lines.FORMAT):
         raise SetupError(f"{path} is in format {header.format}. Upgrade Toolcell to verify it.")
     with _verifier(keys, header.store, outside, as_of) as verifier:
         rest: Iterator[tuple[str, lines.Line | str]] = found
@@ -54,47 +52,70 @@ def verify_export(
                 rest = joined([(where, line)], found)
                 break
             verifier.add_checkpoint(where, line, outside=False)
-        verifier.check(_exported_links(rest, verifier.report))
+        source = _ExportSource(verifier.report)
+        verifier.check(source.links(rest))
+        source.check_signature(header, keys, digest.digest())
         return verifier.report
 
 
-def _exported_links(
-    found: Iterator[tuple[str, lines.Line | str]], report: Report
-) -> Iterator[Link]:
-    ended = False
-    for where, line in found:
-        if ended or isinstance(line, str | lines.Header | lines.Checkpoint):
-            report.add(
-                f"{where} is {f'malformed: {line}' if isinstance(line, str) else 'misplaced'}"
-            )
-        elif isinstance(line, lines.End):
-            ended = True
-        elif isinstance(line, lines.Withheld):
-            digest = bytes.fromhex(line.digest)
-            yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, None)
+class _ExportSource:
+    """Besides the chains, checks what readers trust: the views, the bodies and the signature."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._end: lines.End | None = None
+        self._redacted = 0
+
+    def links(self, found: Iterator[tuple[str, lines.Line | str]]) -> Iterator[Link]:
+        for where, line in found:
+            if self._end or isinstance(line, str | lines.Header | lines.Checkpoint):
+                what = f"malformed: {line}" if isinstance(line, str) else "misplaced"
+                self._report.add(f"{where} is {what}")
+            elif isinstance(line, lines.End):
+                self._end = line
+            elif isinstance(line, lines.Withheld):
+                digest = bytes.fromhex(line.digest)
+                yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, None)
+            else:
+                entry = walk.parse(line.data) or Entry()
+                digest, flaw = sha256(line.data).digest(), self._flaw(line, entry)
+                yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, entry, flaw)
+
+    def check_signature(self, header: lines.Header, keys: PublicKeys, digest: bytes) -> None:
+        report, end = self._report, self._end
+        if end is None:
+            report.add("the export is cut short: it has no end line")
+        elif end.key and end.signature and end.time:
+            if flaw := signature_flaw(keys, end.key, end.signature, end.message(digest)):
+                why = ": a line was changed, added or removed" if end.key in keys else ""
+                report.add(f"the export {flaw}{why}")
+            else:
+                report.export_time, report.redacted_bodies = end.time, self._redacted
+        elif header.format != lines.UNSIGNED_FORMAT or end != lines.End():
+            report.add("the export's signature has been removed")
         else:
-            entry = walk.parse(line.data) or Entry()
-            digest, flaw = sha256(line.data).digest(), _exported_flaw(line, entry, report)
-            yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, entry, flaw)
-    if not ended:
-        report.add("the export is cut short: it has no end line")
+            report.not_checked.append(
+                "the filter, redacted bodies, and whether bodies or whole chains were taken out. "
+                "An export of format 1 has no signature to cover them, so make a new one"
+            )
+        report.unchecked_bodies = self._redacted - report.redacted_bodies
 
-
-def _exported_flaw(line: lines.Given, entry: Entry, report: Report) -> str:
-    if line.view != lines.view(entry):
-        return _newer(entry) or "it has been changed: its view is not what its data says"
-    if line.body is None:
-        report.unchecked_bodies += bool(entry.commitment)
-        return ""
-    report.bodies += 1
-    if commitment(line.body.data) != entry.commitment:
-        return "its body is not the one that it commits to"
-    mismatch = "its body's view is not what the body says"
-    try:
-        body = records.parse_body(entry, line.body.data)
-    except DecodeError:
-        return mismatch
-    return "" if line.body.view == lines.view(body) else _newer(body) or mismatch
+    def _flaw(self, line: lines.Given, entry: Entry) -> str:
+        if line.view != lines.view(entry):
+            return _newer(entry) or "it has been changed: its view is not what its data says"
+        self._redacted += line.redacted_body is not None
+        if line.body is None:
+            self._report.omitted_bodies += bool(entry.commitment) and line.redacted_body is None
+            return ""
+        self._report.bodies += 1
+        if commitment(line.body.data) != entry.commitment:
+            return "its body is not the one that it commits to"
+        mismatch = "its body's view is not what the body says"
+        try:
+            body = records.parse_body(entry, line.body.data)
+        except DecodeError:
+            return mismatch
+        return "" if line.body.view == lines.view(body) else _newer(body) or mismatch
 
 
 def _newer(message: Message) -> str:

@@ -18,6 +18,8 @@ from toolcell_runtime.store import chain, lines
 
 MAX_PROBLEMS = 1000
 
+PublicKeys = Mapping[str, Ed25519PublicKey]
+
 
 class Link(NamedTuple):
     chain: str
@@ -65,8 +67,17 @@ class Report:
     """Entries under an outside checkpoint."""
     bodies: int = 0
     """Bodies that were checked against their commitments."""
+    redacted_bodies: int = 0
+    """Redacted bodies that were checked against the export's signature."""
+    omitted_bodies: int = 0
+    """Bodies that the export does not hold."""
     unchecked_bodies: int = 0
+    """Bodies that are there to be read, and could not be checked."""
     erased_bodies: int = 0
+    export_time: int = 0
+    """When the export was signed, in Unix seconds. 0 for a store or an unsigned export."""
+    not_checked: list[str] = field(default_factory=list)
+    """What could have been changed without this report showing it."""
     uncovered: list[Uncovered] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -78,7 +89,7 @@ class Report:
 class Verifier:
     """Give it the store's id, then every checkpoint, and then the links."""
 
-    def __init__(self, keys: Mapping[str, Ed25519PublicKey]) -> None:
+    def __init__(self, keys: PublicKeys) -> None:
         self.report = Report(keys=list(keys))
         self._keys = keys
         self._complaints: set[str] = set()
@@ -96,10 +107,8 @@ class Verifier:
     def add_checkpoint(self, where: str, line: lines.Line | str, *, outside: bool) -> None:
         if not isinstance(line, lines.Checkpoint):
             complaint = f"is not a checkpoint{f': {line}' if isinstance(line, str) else ''}"
-        elif line.key not in self._keys:
-            complaint = f"is signed by the key {line.key}, which is not among the public keys given"
-        elif not self._signed(line):
-            complaint = "has a wrong signature"
+        elif flaw := signature_flaw(self._keys, line.key, line.signature, line.message):
+            complaint = flaw
         elif line.store != self.report.store:
             complaint = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
         else:
@@ -123,14 +132,6 @@ class Verifier:
             if chain_id not in self._seen:
                 reason = f"the whole chain is missing: a checkpoint shows {length} entries"
                 self.report.add(reason, chain_id, 1)
-
-    def _signed(self, checkpoint: lines.Checkpoint) -> bool:
-        try:
-            signature = bytes.fromhex(checkpoint.signature)
-            self._keys[checkpoint.key].verify(signature, checkpoint.message)
-        except InvalidSignature:
-            return False
-        return True
 
     def _check_chain(self, chain_id: str, links: Iterable[Link]) -> None:
         """Reports the first flaw, and the first break, after which nothing can be trusted."""
@@ -168,6 +169,16 @@ class Verifier:
         report.covered += covered
         if last_given > covered:
             report.uncovered.append(Uncovered(chain_id, covered + 1, length))
+
+
+def signature_flaw(keys: PublicKeys, key: str, signature: str, message: bytes) -> str:
+    if key not in keys:
+        return f"is signed by the key {key}, which is not among the public keys given"
+    try:
+        keys[key].verify(bytes.fromhex(signature), message)
+    except InvalidSignature:
+        return "has a wrong signature"
+    return ""
 
 
 def _break_at(link: Link, expected: int, previous: bytes) -> str:
