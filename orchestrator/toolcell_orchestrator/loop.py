@@ -82,6 +82,7 @@ def _work_done(conversation: Conversation) -> str:
         if isinstance(reply, Reply) and isinstance(answers, Results)
         for call, result in zip(reply.calls, answers.results, strict=True)
     ]
+    calls += (f"{call.name} {call.arguments} (UNKNOWN)" for call in conversation.open_calls)
     if conversation.segment:
         calls.insert(0, "earlier calls that were summarised")
     if not calls:

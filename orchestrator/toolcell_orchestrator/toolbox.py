@@ -193,6 +193,9 @@ class Toolbox:
         except ValueError as error:
             return failure(call, "INVALID_ARGUMENTS", clip(str(error), self._result_chars)), None
         except RpcError as error:
+            if call.name in self._own and call.id in self._resumed:
+                # A delegate that could not be loaded may have made calls in the earlier run.
+                return failure(call, "UNKNOWN", _LOST), None
             return failure(call, error.code.name, clip(str(error), self._result_chars)), None
         if call.workspace_id and ran.workspace_ended:
             self._conversation.add(Workspace(""))

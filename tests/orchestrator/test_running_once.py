@@ -11,6 +11,7 @@ from tests.orchestrator.scripted import Call, Fail, call
 from tests.orchestrator.test_loop import add, approvals, told
 from toolcell import RpcError
 from toolcell.v1.approvals_pb2 import ApproveCallRequest
+from toolcell_orchestrator import Conversation
 from toolcell_orchestrator.mcp.tools import make_server
 
 
@@ -80,6 +81,17 @@ async def test_a_delegate_that_fails_says_what_it_had_done(agent, server):
     after_work, before_any = (result["message"] for result in told(server))
     assert 'calculate {"expression": "5 * 5"} (OK)' in after_work
     assert "had made" not in before_any
+
+
+async def test_a_resumed_delegate_that_cannot_be_loaded_may_have_run(agent, server, monkeypatch):
+    server.play([[call("ask_twin", task="Pay.")], [add("777")], "Done."])
+    assistant = agent(delegates=[{"name": "twin"}])
+    paused = await assistant.run("Go.")
+    conversation = await assistant.conversation(paused.conversation_id)
+    monkeypatch.setattr(Conversation, "load", failing(grpc.StatusCode.UNAVAILABLE))
+    await assistant.resume(conversation)
+    await assistant.client.cancel_call(paused.pending[0].call_id)
+    assert told(server)[0]["error"] == "UNKNOWN"
 
 
 async def test_mcp_waits_through_an_outage_and_else_reports_doubt(client, shop):
