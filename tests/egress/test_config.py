@@ -44,11 +44,11 @@ def test_a_secret_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     ("content", "cause"),
     [
         (b"", "shorter"),
-        ("file-secret".encode("utf-16"), "UTF-8"),
+        ("file-secrét".encode("cp1252"), "UTF-8"),
         (b"x" * 20_000, "longer"),
         (b"file-secret\r\nX-Injected: 1", "line break"),
     ],
-    ids=["empty", "utf-16", "long", "two lines"],
+    ids=["empty", "cp1252", "long", "two lines"],
 )
 def test_an_unusable_secret_is_explained_without_its_value(tmp_path, content, cause):
     (tmp_path / "key").write_bytes(content)

@@ -37,6 +37,20 @@ _NOT_PUBLIC = tuple(
         "3fff::/20",
     )
 )
+# The runtime's own machine, and clouds' metadata services. A wider range does not grant these.
+_SENSITIVE = tuple(
+    ip_network(network)
+    for network in (
+        "0.0.0.0/8",
+        "100.100.100.200/32",
+        "127.0.0.0/8",
+        "168.63.129.16/32",
+        "169.254.0.0/16",
+        "::/127",
+        "fd00:ec2::/32",
+        "fe80::/10",
+    )
+)
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 
@@ -61,6 +75,11 @@ class Endpoint:
         if ":" in self.host or self.host.rpartition(".")[2].isdigit():
             return ip_address(self.host)
         return None
+
+    @property
+    def loopback(self) -> bool:
+        address = self.address
+        return address.is_loopback if address else self.host == "localhost"
 
     def covers(self, other: "Endpoint") -> bool:
         if self.port != other.port:
@@ -92,6 +111,15 @@ def parse_grant(text: str) -> Endpoint:
     if endpoint.address is not None:
         raise ValueError(f'{text!r}: "*." goes before a domain, not an address')
     return Endpoint(f"*.{endpoint.host}", endpoint.port)
+
+
+def check_written_in_full(text: str, endpoint: Endpoint) -> None:
+    """In a setting, "192.168.1" is a typo, and must not quietly grant 192.168.0.1."""
+    written = text.partition(":")[0].removesuffix(".")
+    if endpoint.address and not text.startswith("[") and written != endpoint.host:
+        raise ValueError(
+            f"{written!r} would be read as {endpoint.host}: write an address as four plain numbers"
+        )
 
 
 def _canonical(host: str) -> str:
@@ -137,8 +165,9 @@ class Territory:
     def admits(self, address: Address, port: int) -> bool:
         """Whether a granted name may lead to this address."""
         address = unmapped(address)
+        shortest_prefix = max((each.prefixlen for each in _SENSITIVE if address in each), default=0)
         return (
             Endpoint(str(address), port) in self.endpoints
-            or any(address in network for network in self.networks)
+            or any(address in each and each.prefixlen >= shortest_prefix for each in self.networks)
             or is_public(address)
         )

@@ -27,7 +27,7 @@ class Broker:
         routes, account = self._routes, self._account
         with contextlib.closing(tunnel), contextlib.suppress(Stopped, OSError):
             if port in routes.forwards:
-                await relay(tunnel, await routes.dial(account, routes.forwards[port]))
+                await relay(tunnel, await routes.dial(account, routes.forwards[port], "tcp"))
             elif port == routes.proxy_port or port in routes.upstreams:
                 await Session(routes, account, tunnel, routes.upstreams.get(port)).run()
 

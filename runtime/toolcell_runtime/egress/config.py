@@ -14,16 +14,35 @@ from pydantic import (
     model_validator,
 )
 
-from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint, parse_grant
+from toolcell_runtime.egress.addresses import (
+    Endpoint,
+    check_written_in_full,
+    parse_endpoint,
+    parse_grant,
+)
 from toolcell_runtime.egress.paths import check_path, check_pattern
 from toolcell_runtime.sections import ConfigPath, Section
 
 MIN_SECRET_CHARACTERS = 8
 PLACEHOLDER = re.compile(r"\{([A-Za-z0-9_-]+)\}")
-_CREDENTIAL = re.compile(r"(authorization|cookie|api.?key|token|secret|password|^key)$", re.I)
+_CREDENTIAL = re.compile(
+    r"(authorization|cookie|token|secret|password|passwd|^key|^x-auth"
+    r"|(api|app|access|auth|functions|license|private|secret|subscription).?key)$",
+    re.IGNORECASE,
+)
+# "{{name}}", "{ name }", "{secrets.name}", or a brace that was left out.
+_MISTYPED_PLACEHOLDER = re.compile(r"\{\s*[\w.-]+\s*\}|\{[\w.-]+$|^[^{]*\w\}$")
+_FRAMING_HEADERS = ("connection", "content-length", "expect", "te", "transfer-encoding", "upgrade")
+
+
+def _canonical_host(text: str) -> str:
+    endpoint = parse_grant(text)
+    check_written_in_full(text, endpoint)
+    return str(endpoint)
+
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-Host = Annotated[str, AfterValidator(lambda text: str(parse_grant(text)))]
+Host = Annotated[str, AfterValidator(_canonical_host)]
 Method = Annotated[
     Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"],
     BeforeValidator(lambda method: str(method).upper()),
@@ -73,18 +92,19 @@ class UpstreamConfig(Section):
             raise ValueError("must hold no user, password or query: use basic_auth or query")
         if PLACEHOLDER.search(url):
             raise ValueError('cannot hold "{name}": a secret goes in headers, query or basic_auth')
+        if "*" in url:
+            raise ValueError('cannot hold "*": put patterns in paths')
+        check_written_in_full(parts.netloc, parse_endpoint(parts.netloc, 443))
         check_path(parts.path or "/")
         return parts.geturl().rstrip("/")
 
     @model_validator(mode="after")
     def _is_protected(self) -> Self:
-        host, address = self.endpoint.host, self.endpoint.address
-        local = address.is_loopback if address else host == "localhost"
         if self.key and not self.certificate:
             raise ValueError("key needs certificate")
         if not self.tls and (self.ca or self.certificate):
             raise ValueError('ca and certificate need an "https://" url')
-        if not self.tls and self.secrets and not (local or self.allow_plain_http):
+        if not self.tls and self.secrets and not (self.endpoint.loopback or self.allow_plain_http):
             raise ValueError(
                 'the secret would cross the network in the clear: use "https://", '
                 "or set allow_plain_http = true"
@@ -106,6 +126,23 @@ class UpstreamConfig(Section):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _sends_what_is_written(self) -> Self:
+        names = [name.lower() for name in self.headers]
+        for name in self.headers:
+            if names.count(name.lower()) > 1:
+                raise ValueError(f"headers has {name} twice, in different letter cases")
+            if name.lower() in _FRAMING_HEADERS:
+                raise ValueError(f"headers.{name} is for the broker to set: remove it")
+        if self.basic_auth and "authorization" in names:
+            raise ValueError("basic_auth would replace headers.Authorization: remove one of them")
+        if self.basic_auth and ":" in self.basic_auth.user:
+            raise ValueError('basic_auth.user cannot hold ":": put the rest in password')
+        for name, value in (*self.headers.items(), *self.query.items(), *(self.basic_auth or ())):
+            if _MISTYPED_PLACEHOLDER.search(PLACEHOLDER.sub("x", value)):
+                raise ValueError(f'{name} has stray braces: write a secret as exactly "{{name}}"')
+        return self
+
     @property
     def tls(self) -> bool:
         return self.url.startswith("https:")
@@ -121,7 +158,15 @@ class UpstreamConfig(Section):
         return {name for template in templates for name in PLACEHOLDER.findall(template)}
 
 
+class ProxyConfig(Section):
+    """How the broker uses the proxy that HTTPS_PROXY and HTTP_PROXY name."""
+
+    resolves_names: bool = False
+    """Give the proxy host names, not checked addresses, and trust it to keep them public."""
+
+
 class EgressConfig(Section):
+    proxy: ProxyConfig = ProxyConfig()
     secrets: dict[Name, SecretSource] = Field(default_factory=dict)
     upstreams: dict[Name, UpstreamConfig] = Field(default_factory=dict)
 

@@ -1,15 +1,18 @@
 """A connection from the broker to the outside: the only place where egress resolves and dials."""
 
 import asyncio
+import functools
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Protocol
 
 from toolcell.v1 import call_pb2
 from toolcell_runtime.egress.account import Account, Stopped
 from toolcell_runtime.egress.addresses import Address, Endpoint, Territory
+from toolcell_runtime.egress.outbound_proxy import Proxy, ProxyError, ProxySettings, Traffic
 
 READ_BYTES = 256 * 1024
 RESOLVE_SECONDS = 10
@@ -18,6 +21,13 @@ CONNECT_SECONDS = 10
 Resolver = Callable[[str], Awaitable[Sequence[Address]]]
 
 _LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
+
+
+_NAMES_HINT = "the operator can add `resolves_names = true` under [proxy] in toolcell.toml."
+
+
+class _Unresolved(Stopped):
+    """A granted name that the runtime's resolver does not know."""
 
 
 class Stream(Protocol):
@@ -49,7 +59,7 @@ async def checked_addresses(
         async with asyncio.timeout(RESOLVE_SECONDS):
             found = await resolve(endpoint.host)
     except OSError:
-        raise Stopped(f"{endpoint.host} could not be resolved.", 502) from None
+        raise _Unresolved(f"{endpoint.host} could not be resolved.", 502) from None
     if admitted := [address for address in found if territory.admits(address, endpoint.port)]:
         return admitted
     raise Stopped(f"{endpoint} leads to a private address outside the granted networks.")
@@ -89,7 +99,7 @@ class Link:
         await self._writer.drain()
 
     def write_eof(self) -> None:
-        if not self._writer.is_closing():
+        if not self._writer.is_closing() and self._writer.can_write_eof():
             self._writer.write_eof()
 
     def close(self, reason: str = "") -> None:
@@ -99,45 +109,101 @@ class Link:
             self._account.end(self._record, reason)
 
 
-async def dial(
-    account: Account,
-    endpoint: Endpoint,
-    territory: Territory,
-    resolve: Resolver,
-    upstream: str = "",
-    tls: ssl.SSLContext | None = None,
-) -> Link:
-    record = account.begin(endpoint, upstream)
-    try:
-        account.spend(0)
-        addresses = await checked_addresses(endpoint, territory, resolve)
-        record.allowed = True
-        for address in addresses:
-            record.address = str(address)
-            try:
-                return Link(account, record, *await _connect(record.address, endpoint, tls))
-            except ssl.SSLCertVerificationError as error:
-                cause = f"its certificate was rejected ({error.verify_message})"
-                break
-            except OSError as error:
-                cause = type(error).__name__
-        raise Stopped(f"Could not connect to {endpoint}: {cause}.", 502)
-    except BaseException as error:
-        account.end(record, str(error) if isinstance(error, Stopped) else "The call ended first.")
-        raise
+@dataclass(frozen=True, slots=True)
+class Dialer:
+    """Opens checked connections, directly or through the runtime's proxy, and records each."""
+
+    resolve: Resolver
+    proxies: ProxySettings
+
+    async def dial(
+        self,
+        account: Account,
+        endpoint: Endpoint,
+        territory: Territory,
+        traffic: Traffic,
+        upstream: str = "",
+        tls: ssl.SSLContext | None = None,
+    ) -> Link:
+        record = account.begin(endpoint, upstream)
+        try:
+            account.spend(0)
+            addresses = await self._addresses(endpoint, territory, traffic)
+            record.allowed = True
+            for address in addresses:
+                proxy = self.proxies.choose(endpoint, address, traffic)
+                by_name = proxy and self.proxies.resolves_names and not endpoint.address
+                record.address = "" if by_name else str(address)
+                target = endpoint if by_name else Endpoint(record.address, endpoint.port)
+                try:
+                    return Link(account, record, *await _open(target, endpoint.host, tls, proxy))
+                except ssl.SSLCertVerificationError as error:
+                    cause = f"its certificate was rejected ({error.verify_message})"
+                    break
+                except ProxyError as error:
+                    cause = str(error)
+                except OSError as error:
+                    cause = type(error).__name__
+                if by_name:  # the proxy has tried the name's other addresses
+                    break
+            raise Stopped(_explain_failure(endpoint, target, proxy, cause), 502)
+        except BaseException as error:
+            reason = str(error) if isinstance(error, Stopped) else "The call ended first."
+            account.end(record, reason)
+            raise
+
+    async def _addresses(
+        self, endpoint: Endpoint, territory: Territory, traffic: Traffic
+    ) -> Sequence[Address | None]:
+        """None stands for an address that only the proxy knows."""
+        try:
+            return await checked_addresses(endpoint, territory, self.resolve)
+        except _Unresolved as error:
+            if not self.proxies.choose(endpoint, None, traffic):
+                raise
+            if self.proxies.resolves_names:
+                return [None]
+            raise Stopped(f"{error} If only the proxy can resolve it, {_NAMES_HINT}", 502) from None
+
+
+def _explain_failure(endpoint: Endpoint, target: Endpoint, proxy: Proxy | None, cause: str) -> str:
+    if proxy is None:
+        return f"Could not connect to {endpoint}: {cause}."
+    return (
+        f"Could not connect to {endpoint} through the proxy in {proxy.variable}: {cause}. "
+        f"To connect directly, the operator can add {endpoint.host} to the runtime's NO_PROXY."
+    ) + ("" if target == endpoint else f" If the proxy refuses bare addresses, {_NAMES_HINT}")
+
+
+@functools.cache
+def system_tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+async def _open(
+    target: Endpoint, server_name: str, tls: ssl.SSLContext | None, proxy: Proxy | None
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    async with asyncio.timeout(CONNECT_SECONDS):
+        if proxy is None:
+            return await _connect(target.host, target.port, tls, server_name)
+        host, port = proxy.endpoint.host, proxy.endpoint.port
+        reader, writer = await _connect(host, port, system_tls() if proxy.tls else None, host)
+        try:
+            await proxy.request_tunnel(target, reader, writer)
+            if tls:
+                await writer.start_tls(tls, server_hostname=server_name)
+        except BaseException:
+            writer.transport.abort()
+            raise
+        return reader, writer
 
 
 async def _connect(
-    address: str, endpoint: Endpoint, tls: ssl.SSLContext | None
+    host: str, port: int, tls: ssl.SSLContext | None, server_name: str
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    async with asyncio.timeout(CONNECT_SECONDS):
-        reader, writer = await asyncio.open_connection(
-            address,
-            endpoint.port,
-            ssl=tls,
-            server_hostname=endpoint.host if tls else None,
-            limit=READ_BYTES,
-        )
+    reader, writer = await asyncio.open_connection(
+        host, port, ssl=tls, server_hostname=server_name if tls else None, limit=READ_BYTES
+    )
     if tls is None:
         # So that a write returns only once the kernel has it, and closing loses nothing.
         writer.transport.set_write_buffer_limits(0)

@@ -36,6 +36,9 @@ def check_pattern(pattern: str) -> str:
     segments = check_path(pattern).removesuffix("/**").split("/")
     if any("*" in segment and segment != "*" for segment in segments):
         raise ValueError('"*" must be a whole segment, and "**" the whole last one')
+    for segment in segments:
+        if re.fullmatch(r"\{.*\}|:\w+", segment):
+            raise ValueError(f'"{segment}" would match only itself: write "*" for any one segment')
     return pattern
 
 

@@ -1,15 +1,17 @@
 """Turns the configuration and a grant into what a tool can reach."""
 
 import functools
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.egress.config import EgressConfig, Reach
-from toolcell_runtime.egress.link import Resolver, resolve_by_system
+from toolcell_runtime.egress.link import Dialer, Resolver, resolve_by_system
 from toolcell_runtime.egress.masking import Masker, Masks
-from toolcell_runtime.egress.routes import Routes
+from toolcell_runtime.egress.outbound_proxy import ProxySettings
+from toolcell_runtime.egress.routes import Routes, variable_name
 from toolcell_runtime.egress.secrets import read_secret
 from toolcell_runtime.egress.upstream import Upstream
 from toolcell_runtime.errors import SetupError
@@ -54,14 +56,15 @@ class Egress:
 
     def __init__(self, config: EgressConfig, resolve: Resolver = resolve_by_system) -> None:
         self._config = config
-        self._resolve = resolve
+        self._proxies = ProxySettings(os.environ, config.proxy)
+        self._dialer = Dialer(resolve, self._proxies)
         self._secrets = {name: read_secret(name, source) for name, source in config.secrets.items()}
         self._upstreams = {
             name: Upstream(name, upstream, self._secrets)
             for name, upstream in config.upstreams.items()
         }
         self._masks_for = functools.cache(Masks)
-        self._masks = self._masks_for(frozenset(self._secrets.values()))
+        self._masks = self._masks_for(frozenset({*self._secrets.values(), *self._proxies.secrets}))
 
     def watched_files(self) -> list[Path]:
         files = [source.file for source in self._config.secrets.values()]
@@ -70,6 +73,27 @@ class Egress:
         return [file for file in files if file]
 
     def plan(self, reach: Reach) -> Plan:
+        self._check(reach)
+        upstreams = [self._upstreams[name] for name in dict.fromkeys(reach.upstreams)]
+        held = {name: self._secrets[name] for name in reach.secrets}
+        masks = self._masks_for(frozenset(held.values()))
+        brokered = frozenset(value for upstream in upstreams for value in upstream.credentials)
+        routes = Routes(reach, upstreams, self._masks_for(brokered), self._dialer)
+        return Plan(reach, routes, held, masks)
+
+    def mask(self, data: bytes) -> bytes:
+        """Masks every secret. For logs, which no tool reads."""
+        return self._masks.mask(data)
+
+    def _check(self, reach: Reach) -> None:
+        """Raises SetupError for a grant that would not do what it says."""
+        if self._proxies.problem and (reach.hosts or reach.upstreams):
+            raise SetupError(self._proxies.problem)
+        if reach.networks and not reach.hosts:
+            raise SetupError(
+                "The grant has networks but no hosts, so they would do nothing. Add "
+                'hosts = ["name:port"], or move networks under the [upstreams.NAME] that needs it.'
+            )
         for section, names, defined in (
             ("secrets", reach.secrets, self._secrets),
             ("upstreams", reach.upstreams, self._upstreams),
@@ -77,19 +101,15 @@ class Egress:
             for name in names:
                 if name not in defined:
                     raise SetupError(f"The grant names {name}, but there is no [{section}.{name}].")
-        upstreams = [self._upstreams[name] for name in dict.fromkeys(reach.upstreams)]
-        for upstream in upstreams:
-            for name in upstream.config.secrets.intersection(reach.secrets):
-                raise SetupError(
-                    f"The upstream {upstream.name} keeps the secret {name} out of the sandbox, but "
-                    "the grant also hands it to the tool. Remove it from the grant's secrets."
-                )
-        held = {name: self._secrets[name] for name in reach.secrets}
-        masks = self._masks_for(frozenset(held.values()))
-        brokered = frozenset(value for upstream in upstreams for value in upstream.credentials)
-        routes = Routes(reach, upstreams, self._masks_for(brokered), self._resolve)
-        return Plan(reach, routes, held, masks)
-
-    def mask(self, data: bytes) -> bytes:
-        """Masks every secret. For logs, which no tool reads."""
-        return self._masks.mask(data)
+        variables: dict[str, str] = {}
+        for name in reach.secrets:
+            variable = variable_name("SECRET", name)
+            if (other := variables.setdefault(variable, name)) != name:
+                raise SetupError(f"The secrets {other} and {name} would both be {variable}.")
+            # By value, since two names can lead to one variable or file.
+            for upstream in reach.upstreams:
+                if self._secrets[name] in self._upstreams[upstream].credentials:
+                    raise SetupError(
+                        f"The upstream {upstream} keeps the secret {name} out of the sandbox, but "
+                        "the grant also hands it to the tool. Remove it from the grant's secrets."
+                    )

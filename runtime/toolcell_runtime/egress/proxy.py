@@ -16,6 +16,7 @@ from toolcell_runtime.egress.account import Account, Stopped
 from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint
 from toolcell_runtime.egress.link import Link, Stream, relay
 from toolcell_runtime.egress.messages import HOP_BY_HOP, Peer, end_to_end, framing, tokens
+from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.routes import Routes
 from toolcell_runtime.egress.scrubbing import Scrubber
 from toolcell_runtime.egress.upstream import Upstream
@@ -110,7 +111,7 @@ class Session:
     async def _tunnel(self, endpoint: Endpoint) -> None:
         if not isinstance(await self._from_tool(), h11.EndOfMessage):
             raise self._account.refuse("A CONNECT request may not have a body.", endpoint)
-        link = (await self._dial(endpoint, None)).link
+        link = (await self._dial(endpoint, "https", None)).link
         self._tool.send(h11.Response(status_code=200, reason=b"Connected", headers=[]))
         await self._flush_to_tool()
         await relay(self._tool.stream, link, self._tool.http.trailing_data[0])
@@ -121,7 +122,8 @@ class Session:
         if self._kept and self._kept.serves(endpoint, upstream):
             server = self._kept.peer
         else:
-            server = (await self._dial(endpoint, upstream)).peer
+            traffic: Traffic = "https" if upstream and upstream.tls else "http"
+            server = (await self._dial(endpoint, traffic, upstream)).peer
         # A server may answer and close before it has the whole request.
         with contextlib.suppress(OSError):
             await self._pass_request(request, server)
@@ -133,9 +135,11 @@ class Session:
         if not server.start_next() or server.http.trailing_data[0]:
             self._hang_up()
 
-    async def _dial(self, endpoint: Endpoint, upstream: Upstream | None) -> _Server:
+    async def _dial(
+        self, endpoint: Endpoint, traffic: Traffic, upstream: Upstream | None
+    ) -> _Server:
         self._hang_up()
-        link = await self._routes.dial(self._account, endpoint, upstream)
+        link = await self._routes.dial(self._account, endpoint, traffic, upstream)
         self._kept = _Server(endpoint, upstream, link, Peer(h11.CLIENT, link))
         return self._kept
 

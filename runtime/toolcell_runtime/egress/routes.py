@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from toolcell_runtime.egress.account import Account
 from toolcell_runtime.egress.addresses import Endpoint, Territory, parse_grant
 from toolcell_runtime.egress.config import Reach
-from toolcell_runtime.egress.link import Link, Resolver, dial
+from toolcell_runtime.egress.link import Dialer, Link
 from toolcell_runtime.egress.masking import Masks
+from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.upstream import Upstream
 from toolcell_runtime.errors import SetupError
 
@@ -22,11 +23,11 @@ class Routes:
         reach: Reach,
         upstreams: Sequence[Upstream],
         brokered_secrets: Masks,
-        resolve: Resolver,
+        dialer: Dialer,
     ) -> None:
         granted = tuple(map(parse_grant, dict.fromkeys(reach.hosts)))
         self.brokered_secrets = brokered_secrets
-        self._resolve = resolve
+        self._dialer = dialer
         self._territory = Territory(granted, reach.networks)
         self._brokered = {upstream.endpoint: upstream.name for upstream in upstreams}
         for endpoint in self._brokered.keys() & granted:
@@ -44,32 +45,39 @@ class Routes:
         return self.upstreams.get(endpoint.port) if endpoint.host == LOOPBACK else None
 
     async def dial(
-        self, account: Account, endpoint: Endpoint, upstream: Upstream | None = None
+        self,
+        account: Account,
+        endpoint: Endpoint,
+        traffic: Traffic,
+        upstream: Upstream | None = None,
     ) -> Link:
         if upstream is not None:
-            return await dial(
-                account, endpoint, upstream.territory, self._resolve, upstream.name, upstream.tls
+            return await self._dialer.dial(
+                account, endpoint, upstream.territory, traffic, upstream.name, upstream.tls
             )
         if name := self._brokered.get(endpoint):
-            variable = _variable("UPSTREAM", name)
+            variable = variable_name("UPSTREAM", name)
             raise account.refuse(f"{endpoint} is reached only at the URL in {variable}.", endpoint)
-        return await dial(account, endpoint, self._territory, self._resolve)
+        return await self._dialer.dial(account, endpoint, self._territory, traffic)
 
     def environment(self) -> dict[str, str]:
         """How a tool finds the ports."""
         proxy = f"http://{LOOPBACK}:{self.proxy_port}"
         # The sandbox's own loopback stays usable, unless the runtime's was granted by that name.
         granted = {endpoint.host for endpoint in self._territory.endpoints}
-        direct = ",".join(host for host in ("localhost", LOOPBACK) if host not in granted)
-        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": direct}
+        direct = [host for host in ("localhost", LOOPBACK) if host not in granted]
+        if LOOPBACK in granted:  # Node would ask for a tunnel to an upstream, and be refused.
+            direct += [f"{LOOPBACK}:{port}" for port in self.upstreams]
+        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": ",".join(direct)}
         variables |= {name.upper(): value for name, value in variables.items()}
+        variables["NODE_USE_ENV_PROXY"] = "1"  # without which Node ignores the others
         for name, value in (
             *(
-                (_variable("UPSTREAM", each.name), f"http://{LOOPBACK}:{port}{each.base_path}")
+                (variable_name("UPSTREAM", each.name), f"http://{LOOPBACK}:{port}{each.base_path}")
                 for port, each in self.upstreams.items()
             ),
             *(
-                (_variable("PORT", f"{endpoint.host}_{endpoint.port}"), str(port))
+                (variable_name("PORT", f"{endpoint.host}_{endpoint.port}"), str(port))
                 for port, endpoint in self.forwards.items()
             ),
         ):
@@ -78,5 +86,5 @@ class Routes:
         return variables
 
 
-def _variable(kind: str, name: str) -> str:
+def variable_name(kind: str, name: str) -> str:
     return f"TOOLCELL_{kind}_{re.sub('[^A-Z0-9]', '_', name.upper())}"

@@ -1,5 +1,6 @@
 """Reads secrets from the runtime's environment and files."""
 
+import json
 import os
 
 from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS, SecretSource
@@ -23,7 +24,7 @@ def read_secret(name: str, source: SecretSource) -> str:
     if len(data) > MAX_SECRET_BYTES:
         raise SetupError(f"{where} is longer than {MAX_SECRET_BYTES} bytes.")
     try:
-        value = data.decode("utf-8-sig").strip()
+        value = data.decode(json.detect_encoding(data)).strip()  # PowerShell saves UTF-16
     except UnicodeDecodeError:
         raise SetupError(f"{where} is not UTF-8 text.") from None
     if "\0" in value:

@@ -1,7 +1,6 @@
 """An upstream: which requests may go to it, and the credentials that are added to them."""
 
 import base64
-import functools
 import re
 import ssl
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ import h11
 
 from toolcell_runtime.egress.addresses import Territory
 from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
+from toolcell_runtime.egress.link import system_tls
 from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, has_body, header_key
 from toolcell_runtime.egress.paths import check_path, path_allowed
 from toolcell_runtime.errors import SetupError
@@ -45,7 +45,9 @@ class Upstream:
         self.tls = _tls_context(name, config) if config.tls else None
 
         host = str(self.endpoint).removesuffix(":443" if config.tls else ":80")
-        headers = {"Host": host, "Accept-Encoding": "identity"}
+        written = set(map(str.title, config.headers))
+        defaults = {"Host": host, "Accept-Encoding": "identity"}
+        headers = {header: value for header, value in defaults.items() if header not in written}
         headers |= {header: filled(value) for header, value in config.headers.items()}
         if config.basic_auth:
             login = filled(f"{config.basic_auth.user}:{config.basic_auth.password}")
@@ -65,7 +67,7 @@ class Upstream:
             self._withheld |= {b"authorization", b"cookie"}
         query = {parameter: filled(value) for parameter, value in config.query.items()}
         self._query = urlencode(query, quote_via=quote)
-        self._reserved = _METHOD_PARAMETERS.union(map(str.lower, query))
+        self._reserved = {_parameter_key(name) for name in (*_METHOD_PARAMETERS, *query)}
         self._paths = [self.base_path + pattern for pattern in config.paths]
 
     def prepare(self, request: h11.Request, target: str) -> h11.Request:
@@ -77,7 +79,7 @@ class Upstream:
         if not path_allowed(check_path(path), self._paths):
             raise ValueError(f"it allows only the paths {', '.join(self.config.paths)}")
         names = (unquote_plus(name).partition("[")[0] for name in _PARAMETER_NAME.findall(query))
-        if "#" in query or self._reserved.intersection(name.strip().lower() for name in names):
+        if "#" in query or self._reserved.intersection(map(_parameter_key, names)):
             raise ValueError("the query holds a fragment or a reserved parameter")
         headers = [
             (name, value)
@@ -98,9 +100,14 @@ class Upstream:
         )
 
 
+def _parameter_key(name: str) -> str:
+    """PHP reads "api.key" and "api key" as "api_key"."""
+    return re.sub(r"[. ]", "_", name.strip().lower())
+
+
 def _tls_context(name: str, config: UpstreamConfig) -> ssl.SSLContext:
     if not (config.ca or config.certificate):
-        return _system_context()
+        return system_tls()
     try:
         context = ssl.create_default_context(cafile=config.ca)
         if config.certificate:
@@ -113,8 +120,3 @@ def _tls_context(name: str, config: UpstreamConfig) -> ssl.SSLContext:
             "They must be PEM files, and the key unencrypted."
         ) from None
     return context
-
-
-@functools.cache
-def _system_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
