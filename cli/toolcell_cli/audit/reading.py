@@ -137,7 +137,7 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
         "contract": intent.contract_digest,
         "code": intent.code_digest,
         "image": intent.image,
-        "ran as version": record.approval.tool_version,
+        "ran as": record.approval.tool_version,
         "ran in image": record.approval.tool_version and answer.tool_version.image,
         "grant": answer.tool_version.grant_json,
         "limits": pairs(intent.limits),

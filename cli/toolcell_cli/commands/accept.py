@@ -10,6 +10,7 @@ from toolcell_cli.review import visible
 if TYPE_CHECKING:
     from toolcell_runtime.config import Config
     from toolcell_runtime.contracts import Contract
+    from toolcell_runtime.policy.config import Pin
 
 
 @click.command()
@@ -32,8 +33,8 @@ def command(name: str, yes: bool) -> None:
         return
     grant, archive = config.grants.get(name, Grant()), Archive(home())
     pin = pin_of(contract, pinning.program_of(contract, config))
-    if grant.pin == pin:
-        archive.note_in_force(name, archive.keep(contract, pin))
+    if grant.pin and _is_same_version(grant.pin, pin, contract, config):
+        archive.note_in_force(name, archive.keep(contract, grant.pin))
         click.echo(f"{name} is already pinned to this version.")
         return
     if grant.pin:  # The version that is served must not give way to one that cannot be.
@@ -66,6 +67,20 @@ def command(name: str, yes: bool) -> None:
     pins.write_pin(path, name, pin)
     click.echo(f"Pinned {name} in {plain(str(path))}.")
     pinning.check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
+
+
+def _is_same_version(old: "Pin", new: "Pin", contract: "Contract", config: "Config") -> bool:
+    """A pin from release 0.1.0 names the same image in another way."""
+    from toolcell_cli import pinning
+    from toolcell_runtime.errors import SetupError
+    from toolcell_runtime.policy.grants import pin_of
+
+    if (old.contract, old.code) != (new.contract, new.code):
+        return False
+    try:
+        return pin_of(contract, pinning.program_of(contract, config, old)) == new
+    except SetupError:
+        return False
 
 
 def _find(name: str, config: "Config") -> "Contract":

@@ -27,6 +27,7 @@ def command(
     from toolcell_runtime import catalog, images
     from toolcell_runtime import config as runtime_config
     from toolcell_runtime.errors import SetupError
+    from toolcell_runtime.versions.archive import has_pinned_files
     from toolcell_runtime.versions.selection import accepted_images
 
     if sum(map(bool, (tools, push, save))) > 1:
@@ -42,7 +43,12 @@ def command(
             problems |= dict.fromkeys(unknown, "No tool of this name would be served.")
         else:
             problems = {}
-    networked = {name for name, grant in config.grants.items() if grant.build_network}
+    networked, withheld = set(), set()
+    for contract in contracts:
+        if (grant := config.grants.get(contract.name)) and grant.build_network:
+            # A routine build must not hand the network to a Dockerfile that nobody has read.
+            reviewed = grant.pin is False or (grant.pin and has_pinned_files(contract, grant.pin))
+            (networked if reviewed or tools else withheld).add(contract.name)
     with output.progress("Building") as update:
         programs = images.build(
             contracts, config.images, home, update, networked=networked, refresh=refresh
@@ -52,6 +58,11 @@ def command(
     for name, program in programs.items():
         if isinstance(program, SetupError):
             problems[name] = str(program)
+            if name in withheld:
+                problems[name] += (
+                    "\nThis version is not accepted, so `build_network` did not apply. Read its "
+                    f"Dockerfile, then run `toolcell build {name}`."
+                )
         else:
             built[name] = program.image
     if (push or save) and not problems:

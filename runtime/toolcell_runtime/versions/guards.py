@@ -5,6 +5,7 @@ or a sensitive mark, or leaves its guards behind by taking another name, needs t
 yes: `toolcell accept`, or `pin = false`. Nothing here does I/O.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -146,14 +147,21 @@ class _OperatorGuards:
     def __init__(self, config: PolicyConfig, disabled: Collection[str]) -> None:
         self._grants = config.grants
         self._disabled = disabled
-        self._rules = [
-            (rule.name, ToolSet(rule.tools))
-            for rule in config.rules
-            if rule.effect != "allow" and "*" not in rule.tools
-        ]
+        self._rules = [(rule, ToolSet(rule.tools)) for rule in config.rules]
 
     def on(self, tool: str) -> set[str]:
-        guards = {f"the rule {name}" for name, tools in self._rules if tool in tools}
+        """In words. A guard that holds for two tools alike has the same words for both."""
+        guards, exceptions = set(), []
+        for rule, tools in self._rules:
+            if tool not in tools:
+                continue
+            # There is no telling what a condition that reads the tool's name makes of another.
+            named = f" for {tool}" if re.search(r"\btool\b", rule.when) else ""
+            if rule.effect == "allow":
+                exceptions.append(f"{rule.name}{named}")
+            else:
+                after = f" (after {', '.join(exceptions)})" if exceptions else ""
+                guards.add(f"the rule {rule.name}{named}{after}")
         if tool in self._grants:
             guards.add(f"[grants.{tool}]")
         if tool in self._disabled:
