@@ -78,6 +78,32 @@ groups:
         annotations:
           summary: "A tool is not served on {{ $labels.instance }}. `toolcell status` says why."
 
+      - alert: ToolcellConfigNotApplied
+        expr: toolcell_config_applied == 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "A change of configuration, perhaps a new deny rule, is not in force on {{ $labels.instance }}. `toolcell status` says why."
+
+      # Shorten the two weeks if your certificates or tokens are issued for less than that.
+      - alert: ToolcellCertificateExpiring
+        expr: toolcell_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        labels: {severity: ticket}
+        annotations:
+          summary: "A certificate in server.{{ $labels.setting }} on {{ $labels.instance }} expires within two weeks, or has expired."
+
+      - alert: ToolcellTokenExpiring
+        expr: min by (caller) (toolcell_token_expiry_timestamp_seconds) - time() < 14 * 86400
+        labels: {severity: ticket}
+        annotations:
+          summary: "A token of {{ $labels.caller }} expires within two weeks. Replace it with `toolcell tokens rotate`."
+
+      - alert: ToolcellAuthFailures
+        expr: increase(toolcell_auth_failures_total[15m]) > 10
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} refuses requests as {{ $labels.reason }}. Its log names the peers."
+
       - alert: ToolcellApprovalsWaiting
         expr: max(toolcell_approvals_pending) > 0
         for: 30m

@@ -1,7 +1,10 @@
 """What the commands that an operator runs have in common."""
 
+import os
+import stat
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -24,6 +27,13 @@ def pages(rpc: Callable[[Any], Any], request: Any) -> Iterator[Any]:
         if not page.next_page_token:
             return
         request.page_token = page.next_page_token
+
+
+def keep_stdout_private() -> None:
+    """The file that a shell makes for `> app.token` is usually readable by everyone."""
+    with suppress(OSError):  # It is somebody else's, who chose its mode.
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+            os.fchmod(sys.stdout.fileno(), 0o600)
 
 
 def subject(kind: str, name: str | None) -> Subject:

@@ -16,6 +16,7 @@ from toolcell.locations import default_socket, home
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 END_USER = "toolcell-end-user"
 ACTING_FOR = "toolcell-acting-for"
+HOST_USER = "toolcell-host-user"
 
 Metadata = tuple[tuple[str, str], ...]
 _Channel = TypeVar("_Channel")
@@ -67,6 +68,9 @@ class Endpoint:
             "authorization": token and f"Bearer {token}",
             END_USER: quote(credentials.get("end_user") or ""),
         }
+        if token and self.address.startswith("unix:"):
+            # The local operator's token is shared, so the record also says who used it.
+            values[HOST_USER] = quote(host_user(), errors="replace")
         self._metadata = tuple((key, value) for key, value in values.items() if value)
         # Sent even when empty, so that a caller with no token never gets the service's own rights.
         if (acting_for := credentials.get("acting_for")) is not None:
@@ -101,6 +105,18 @@ def is_loopback(address: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
+
+
+def host_user() -> str:
+    """This process's account, such as "ana". Under sudo it is "ana as toolcell"."""
+    import pwd  # Not on Windows, whose clients use only TCP.
+
+    try:
+        account = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container's user often has no name.
+        account = f"uid {os.getuid()}"
+    person = os.environ.get("SUDO_USER") or account
+    return account if person == account else f"{person} as {account}"
 
 
 def _token(text: str | None) -> str:

@@ -26,6 +26,7 @@ from toolcell_runtime.policy import Policy
 from toolcell_runtime.reloading import Reloader
 from toolcell_runtime.sandbox import open_pool
 from toolcell_runtime.server import health
+from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.mounting import Door
 from toolcell_runtime.server.peer import peer_server
 from toolcell_runtime.server.reflection import mount_reflection
@@ -120,6 +121,9 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         open_telemetry(config.telemetry, store, listen=shared)
     )
     policy = Policy(config, home, store)
+    if shared:
+        await policy.revoke_unknown_callers()
+        stack.callback(asyncio.create_task(policy.warn_of_expiries()).cancel)
     pool = await stack.enter_async_context(
         open_pool(
             config.sandbox,
@@ -139,7 +143,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     pipeline = reloader.pipeline = Pipeline(
         reloader.catalog, policy, store, pool, admission, workspaces, telemetry, peers
     )
-    add_gauges(pipeline)
+    add_gauges(pipeline, reloader)
     if settings.sandboxes:
         with settings.progress("Loading tools") as update:
             await reloader.load(update)
@@ -155,10 +159,13 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         *telemetry.services(),
         *await stack.enter_async_context(policy.running(reloader.catalog, pipeline)),
     ]
-    server = _server(Door(policy.authenticate), pipeline, services)
+    description = "Requests refused for their credential or rights."
+    failures = AuthFailures(telemetry.counter("toolcell.auth.failures", description, "{request}"))
+    stack.callback(failures.flush)
+    server = _server(Door(policy.authenticate, failures), pipeline, services)
     server.add_insecure_port(f"unix:{socket}")
     addresses = [f"unix:{socket}", policy.listen(server) if shared else None]
-    for_peers = peer_server(pipeline, _GRPC_OPTIONS)
+    for_peers = peer_server(pipeline, failures, _GRPC_OPTIONS)
     nearby = f"unix:{socket_folder(home)}/{store.instance_id[-12:]}.peer"
     await peers.listen(for_peers, (shared and os.environ.get("TOOLCELL_PEER_ADDRESS")) or nearby)
     servers = [for_peers, server]

@@ -146,6 +146,9 @@ class Reloader:
 
     async def _apply(self, config: Config, progress: Callable[[str], None]) -> None:
         pipeline = self.pipeline
+        # What needs a restart keeps its old value everywhere, the ledger's record included.
+        kept = self._changed_since_start(config)
+        config = config.model_copy(update=kept)
         egress = Egress(config)
         enforce_policy = self.pipeline.policy.prepare(config)
         private = [*self.private_files(), *egress.watched_files(), *pipeline.store.private_paths]
@@ -161,6 +164,7 @@ class Reloader:
         await pipeline.store.ledger.record_versions([tool.record() for tool in fresh], files)
         await self._record(config)
         await self._remember(guards, loaded.guards)
+        await pipeline.policy.revoke_callers_removed_by(config)
 
         # No await from here on, so that no call sees half of the change.
         for name, problem in problems.items() - self.catalog.problems.items():
@@ -178,7 +182,8 @@ class Reloader:
         pipeline.workspaces.drop_stale(self.catalog.tools)
         tools.sort(key=lambda tool: (tool.name != "run_python", not is_built_in(tool.contract)))
         pipeline.pool.serve([tool.spec for tool in tools])
-        self.problem = self._needs_restart(config)
+        sections = " and ".join(f"[{name}]" for name in kept)
+        self.problem = f"Restart the runtime to apply {sections}." if kept else ""
         if self.problem:
             log.warning("%s", self.problem)
         await self._review_waiting_calls()
@@ -217,11 +222,7 @@ class Reloader:
             await self.pipeline.store.ledger.record_event("configuration.loaded", "", details)
             self._recorded = digest
 
-    def _needs_restart(self, config: Config) -> str:
-        old = self._started_with
-        changed = [
-            f"[{name}]"
-            for name in configs.READ_AT_START
-            if getattr(config, name) != getattr(old, name)
-        ]
-        return f"Restart the runtime to apply {' and '.join(changed)}." if changed else ""
+    def _changed_since_start(self, config: Config) -> dict[str, object]:
+        """The sections that are read only at start and that `config` changes, as they were."""
+        at_start = {name: getattr(self._started_with, name) for name in configs.READ_AT_START}
+        return {name: old for name, old in at_start.items() if getattr(config, name) != old}

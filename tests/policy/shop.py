@@ -89,7 +89,9 @@ def receiver():
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            server.posts.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            body = self.rfile.read(int(self.headers["content-length"]))
+            server.requests.append((body, dict(self.headers)))
+            server.posts.append(json.loads(body))
             server.answering.wait()
             self.send_response(server.statuses.pop(0) if server.statuses else 204)
             self.end_headers()
@@ -99,6 +101,7 @@ def receiver():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.posts, server.statuses, server.answering = [], [], threading.Event()
+        server.requests = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.answering.set()
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()

@@ -11,6 +11,14 @@ tests:
       - {series: 'toolcell_store_writable{instance="well"}', values: 1x60}
       - {series: 'toolcell_tools_broken{instance="ill"}', values: 1x60}
       - {series: 'toolcell_tools_broken{instance="well"}', values: 0x60}
+      - {series: 'toolcell_config_applied{instance="ill"}', values: 0x60}
+      - {series: 'toolcell_config_applied{instance="well"}', values: 1x60}
+      - {series: 'toolcell_certificate_expiry_timestamp_seconds{instance="ill"}', values: 86400x60}
+      - {series: 'toolcell_certificate_expiry_timestamp_seconds{instance="well"}', values: 2592000x60}
+      - {series: 'toolcell_token_expiry_timestamp_seconds{caller="ill"}', values: 86400x60}
+      - {series: 'toolcell_token_expiry_timestamp_seconds{caller="well"}', values: 2592000x60}
+      - {series: 'toolcell_auth_failures_total{instance="ill"}', values: 0x50 20x10}
+      - {series: 'toolcell_auth_failures_total{instance="well"}', values: 0x50 1x10}
       - {series: 'toolcell_approvals_pending{instance="ill"}', values: 2x60}
       - {series: 'toolcell_store_headroom_bytes{instance="ill"}', values: 50000000000-100000000x60}
       - {series: 'toolcell_store_headroom_bytes{instance="well"}', values: 50000000000-1000x60}
@@ -43,6 +51,10 @@ tests:
           - {labels: '{alertname="ToolcellPoolRunsDry"}', value: 1}
           - {labels: '{alertname="ToolcellToolFailing"}', value: 1}
           - {labels: '{alertname="ToolcellToolNotServed"}', value: 1}
+          - {labels: '{alertname="ToolcellConfigNotApplied"}', value: 1}
+          - {labels: '{alertname="ToolcellCertificateExpiring"}', value: 1}
+          - {labels: '{alertname="ToolcellTokenExpiring"}', value: 1}
+          - {labels: '{alertname="ToolcellAuthFailures"}', value: 1}
           - {labels: '{alertname="ToolcellApprovalsWaiting"}', value: 1}
           - {labels: '{alertname="ToolcellConnectionRefused"}', value: 1}
           - {labels: '{alertname="ToolcellSpansDropped"}', value: 1}

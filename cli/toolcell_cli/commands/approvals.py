@@ -2,11 +2,11 @@ import sys
 
 import click
 
+from toolcell.v1 import admin_pb2, call_pb2
 from toolcell.v1 import approvals_pb2 as api
-from toolcell.v1 import call_pb2
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 from toolcell_cli.connection import connect
-from toolcell_cli.operating import pages
+from toolcell_cli.operating import admin, keep_stdout_private, pages
 from toolcell_cli.output import json_option, plain, print_json, progress
 from toolcell_cli.review import pending_json, print_pending, summary
 
@@ -77,3 +77,12 @@ def deny(call_id: str, comment: str) -> None:
         request = api.DenyCallRequest(call_id=call_id, comment=comment)
         client.service(ApprovalsStub).DenyCall(request)
     click.echo("Denied.")
+
+
+@command.command("webhook-secret")
+def webhook_secret() -> None:
+    """Print the secret with which a receiver checks the webhook's signatures."""
+    with admin() as stub:
+        reply = stub.GetWebhookSecret(admin_pb2.GetWebhookSecretRequest())
+    keep_stdout_private()
+    click.echo(reply.secret)

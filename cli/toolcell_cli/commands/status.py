@@ -6,20 +6,36 @@ from toolcell_cli import output
 
 
 @click.command()
+@click.option(
+    "--preview",
+    is_flag=True,
+    help="If no runtime is serving, start one for this command and show what it would serve.",
+)
 @output.json_option
-def command(as_json: bool) -> None:
-    """Show the queue, the pools, and why any tool is not served. Exits 1 if anything is wrong."""
+def command(preview: bool, as_json: bool) -> None:
+    """Show the queue, the pools, and why any tool is not served.
+
+    Exits 1 if no runtime is serving, or if anything is wrong with the one that is.
+    """
     from google.protobuf.json_format import MessageToDict
 
+    from toolcell import home
     from toolcell.v1 import status_pb2, status_pb2_grpc
-    from toolcell_cli.connection import connect
+    from toolcell_cli.connection import connect, is_serving
 
+    if not preview and not is_serving():
+        raise click.ClickException(
+            f"No runtime is serving from {home()}. Start one with `toolcell serve`. To see what it "
+            "would serve, and why any tool would not be, run `toolcell status --preview`."
+        )
     with connect(operator=True) as client:
         status = client.service(status_pb2_grpc.StatusStub).GetStatus(status_pb2.GetStatusRequest())
     problems = [
+        ("The runtime", "It is stopping, and refuses new calls." if status.stopping else ""),
         ("The engine", status.engine_problem),
         ("The store", status.store_problem),
         ("The configuration", status.config_problem),
+        *(("TLS", problem) for problem in status.certificate_problems),
         *sorted(status.problems.items()),
         *((tool.name, tool.problem) for tool in status.tools),
     ]
@@ -43,4 +59,6 @@ def command(as_json: bool) -> None:
         )
         for name, problem in [*problems, *sorted(status.notices.items())]:
             click.echo(output.plain(f"\n{name}: {problem}"))
+        for warning in status.token_warnings:
+            click.echo(output.plain(f"\nWarning: {warning}"))
     sys.exit(bool(problems))

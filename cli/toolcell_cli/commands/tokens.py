@@ -1,40 +1,63 @@
-import os
-import stat
-import sys
-from contextlib import suppress
-
 import click
 
 from toolcell.v1 import admin_pb2 as api
-from toolcell_cli.operating import admin, pages
+from toolcell_cli.operating import admin, keep_stdout_private, pages
 from toolcell_cli.output import json_option, print_json, print_table
 from toolcell_cli.review import moment
+
+_DAYS = click.FloatRange(0, min_open=True)
+_no_expiry_option = click.option(
+    "--no-expiry", is_flag=True, help="Make it work until it is revoked."
+)
 
 
 @click.group()
 def command() -> None:
-    """Make, list and revoke callers' tokens."""
+    """Make, list, rotate and revoke callers' tokens."""
 
 
 @command.command()
 @click.argument("caller")
-@click.option(
-    "--days",
-    type=click.FloatRange(0, min_open=True),
-    help="How long it works. Default: until it is revoked.",
-)
+@click.option("--days", type=_DAYS, help="How long it works. Default: 90.")
+@_no_expiry_option
 @json_option
-def create(caller: str, days: float | None, as_json: bool) -> None:
+def create(caller: str, days: float | None, no_expiry: bool, as_json: bool) -> None:
     """Make a token for a caller in toolcell.toml. Only the token goes to stdout."""
-    request = api.CreateTokenRequest(caller=caller, lifetime_seconds=(days or 0) * 86_400)
+    request = api.CreateTokenRequest(
+        caller=caller, lifetime_seconds=(days or 0) * 86_400, never_expires=no_expiry
+    )
     with admin() as stub:
         reply = stub.CreateToken(request)
-    _keep_stdout_private()
-    if as_json:
-        print_json(_row(reply.token) | {"secret": reply.secret})
-    else:
-        click.echo(f"Token {reply.token.token_id}, which cannot be shown again:", err=True)
-        click.echo(reply.secret)
+    _print_new(reply.token, reply.secret, as_json)
+
+
+@command.command()
+@click.argument("token_id")
+@click.option(
+    "--overlap-hours",
+    type=click.FloatRange(0),
+    help="How much longer the old token works. 0 ends it now. Default: 24.",
+)
+@click.option(
+    "--days", type=_DAYS, help="How long the new token works. Default: as the old one, else 90."
+)
+@_no_expiry_option
+@json_option
+def rotate(
+    token_id: str, overlap_hours: float | None, days: float | None, no_expiry: bool, as_json: bool
+) -> None:
+    """Replace a token, and keep its calls and workspaces. Only the new token goes to stdout."""
+    request = api.RotateTokenRequest(
+        token_id=token_id,
+        lifetime_seconds=(days or 0) * 86_400,
+        never_expires=no_expiry,
+        overlap_seconds=None if overlap_hours is None else overlap_hours * 3600,
+    )
+    with admin() as stub:
+        reply = stub.RotateToken(request)
+    end = moment(reply.replaced.expire_unix_nano)
+    click.echo(f"The old token, {reply.replaced.token_id}, works until {end}.", err=True)
+    _print_new(reply.token, reply.secret, as_json)
 
 
 @command.command("list")
@@ -48,24 +71,31 @@ def list_(as_json: bool) -> None:
     if as_json:
         print_json(rows)
     else:
-        headers = ("ID", "CALLER", "MADE BY", "MADE", "EXPIRES")
-        print_table(headers, ([cell or "never" for cell in row.values()] for row in rows))
+        headers = ("ID", "CALLER", "MADE BY", "MADE", "EXPIRES", "REPLACED BY")
+        shown = (row | {"expires": row["expires"] or "never"} for row in rows)
+        print_table(headers, ([cell or "" for cell in row.values()] for row in shown))
 
 
 @command.command()
 @click.argument("token_id")
 def revoke(token_id: str) -> None:
-    """End a token for good."""
+    """End a token for good, with its running calls, waiting calls and workspaces.
+
+    To replace a token that has not leaked, use `toolcell tokens rotate`, which keeps those.
+    """
     with admin() as stub:
         stub.RevokeToken(api.RevokeTokenRequest(token_id=token_id))
     click.echo("Revoked.")
 
 
-def _keep_stdout_private() -> None:
-    """The file that a shell makes for `> app.token` is usually readable by everyone."""
-    with suppress(OSError):  # It is somebody else's, who chose its mode.
-        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
-            os.fchmod(sys.stdout.fileno(), 0o600)
+def _print_new(token: api.Token, secret: str, as_json: bool) -> None:
+    keep_stdout_private()
+    if as_json:
+        print_json(_row(token) | {"secret": secret})
+        return
+    end = moment(token.expire_unix_nano) if token.expire_unix_nano else "it is revoked"
+    click.echo(f"Token {token.token_id} works until {end}, and cannot be shown again:", err=True)
+    click.echo(secret)
 
 
 def _row(token: api.Token) -> dict[str, str | None]:
@@ -75,4 +105,5 @@ def _row(token: api.Token) -> dict[str, str | None]:
         "creator": token.creator,
         "created": moment(token.create_unix_nano),
         "expires": moment(token.expire_unix_nano) if token.expire_unix_nano else None,
+        "replaced_by": token.replaced_by or None,
     }

@@ -31,6 +31,7 @@ class Token(_message.Message):
     CREATOR_FIELD_NUMBER: _builtins.int
     CREATE_UNIX_NANO_FIELD_NUMBER: _builtins.int
     EXPIRE_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    REPLACED_BY_FIELD_NUMBER: _builtins.int
     token_id: _builtins.str
     """Names it in RevokeToken. It says nothing of the secret."""
     caller: _builtins.str
@@ -41,6 +42,8 @@ class Token(_message.Message):
     """When, in nanoseconds since the Unix epoch."""
     expire_unix_nano: _builtins.int
     """When it stops working, in nanoseconds since the Unix epoch. 0 means never."""
+    replaced_by: _builtins.str
+    """The id of the token that RotateToken made in its place. Empty if it was not rotated."""
     def __init__(
         self,
         *,
@@ -49,10 +52,11 @@ class Token(_message.Message):
         creator: _builtins.str = ...,
         create_unix_nano: _builtins.int = ...,
         expire_unix_nano: _builtins.int = ...,
+        replaced_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "create_unix_nano", b"create_unix_nano", "creator", b"creator", "expire_unix_nano", b"expire_unix_nano", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "create_unix_nano", b"create_unix_nano", "creator", b"creator", "expire_unix_nano", b"expire_unix_nano", "replaced_by", b"replaced_by", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -66,19 +70,23 @@ class CreateTokenRequest(_message.Message):
 
     CALLER_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    NEVER_EXPIRES_FIELD_NUMBER: _builtins.int
     caller: _builtins.str
     """A name under [callers] in toolcell.toml, other than "local"."""
     lifetime_seconds: _builtins.float
-    """How long it works, in seconds; at most 100 years. Default: until it is revoked."""
+    """How long it works, in seconds; at most 100 years. Default: 90 days."""
+    never_expires: _builtins.bool
+    """Makes it work until it is revoked. It cannot be combined with lifetime_seconds."""
     def __init__(
         self,
         *,
         caller: _builtins.str = ...,
         lifetime_seconds: _builtins.float = ...,
+        never_expires: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "lifetime_seconds", b"lifetime_seconds", "never_expires", b"never_expires"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -111,6 +119,80 @@ class CreateTokenResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CreateTokenResponse: _TypeAlias = CreateTokenResponse  # noqa: Y015
+
+@_typing.final
+class RotateTokenRequest(_message.Message):
+    """Asks for a token in place of another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    NEVER_EXPIRES_FIELD_NUMBER: _builtins.int
+    OVERLAP_SECONDS_FIELD_NUMBER: _builtins.int
+    token_id: _builtins.str
+    """The old token, from Token.token_id."""
+    lifetime_seconds: _builtins.float
+    """How long the new token works, in seconds; at most 100 years. Default: the old token's
+    lifetime, or 90 days if it had none.
+    """
+    never_expires: _builtins.bool
+    """As CreateTokenRequest.never_expires."""
+    overlap_seconds: _builtins.float
+    """How much longer the old token works, in seconds, but never past its own expiry. 0 ends it now.
+    Default: 24 hours.
+    """
+    def __init__(
+        self,
+        *,
+        token_id: _builtins.str = ...,
+        lifetime_seconds: _builtins.float = ...,
+        never_expires: _builtins.bool = ...,
+        overlap_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_overlap_seconds", b"_overlap_seconds", "overlap_seconds", b"overlap_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_overlap_seconds", b"_overlap_seconds", "lifetime_seconds", b"lifetime_seconds", "never_expires", b"never_expires", "overlap_seconds", b"overlap_seconds", "token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__overlap_seconds: _TypeAlias = _typing.Literal["overlap_seconds"]  # noqa: Y015
+    _WhichOneofArgType__overlap_seconds: _TypeAlias = _typing.Literal["_overlap_seconds", b"_overlap_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__overlap_seconds) -> _WhichOneofReturnType__overlap_seconds | None: ...
+
+Global___RotateTokenRequest: _TypeAlias = RotateTokenRequest  # noqa: Y015
+
+@_typing.final
+class RotateTokenResponse(_message.Message):
+    """The answer to RotateToken."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
+    secret: _builtins.str
+    """What the caller sends as "Bearer SECRET"."""
+    @_builtins.property
+    def token(self) -> Global___Token:
+        """The new token."""
+
+    @_builtins.property
+    def replaced(self) -> Global___Token:
+        """The old token, with its new expiry."""
+
+    def __init__(
+        self,
+        *,
+        token: Global___Token | None = ...,
+        secret: _builtins.str = ...,
+        replaced: Global___Token | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["replaced", b"replaced", "token", b"token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replaced", b"replaced", "secret", b"secret", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateTokenResponse: _TypeAlias = RotateTokenResponse  # noqa: Y015
 
 @_typing.final
 class ListTokensRequest(_message.Message):
@@ -204,6 +286,45 @@ class RevokeTokenResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RevokeTokenResponse: _TypeAlias = RevokeTokenResponse  # noqa: Y015
+
+@_typing.final
+class GetWebhookSecretRequest(_message.Message):
+    """Asks for the webhook's secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWebhookSecretRequest: _TypeAlias = GetWebhookSecretRequest  # noqa: Y015
+
+@_typing.final
+class GetWebhookSecretResponse(_message.Message):
+    """The answer to GetWebhookSecret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: _builtins.int
+    secret: _builtins.str
+    """As Standard Webhooks libraries take it: "whsec_" and then base64."""
+    def __init__(
+        self,
+        *,
+        secret: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWebhookSecretResponse: _TypeAlias = GetWebhookSecretResponse  # noqa: Y015
 
 @_typing.final
 class Subject(_message.Message):

@@ -41,6 +41,11 @@ class AdminStub:
                 request_serializer=toolcell_dot_v1_dot_admin__pb2.CreateTokenRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_admin__pb2.CreateTokenResponse.FromString,
                 _registered_method=True)
+        self.RotateToken = channel.unary_unary(
+                '/toolcell.v1.Admin/RotateToken',
+                request_serializer=toolcell_dot_v1_dot_admin__pb2.RotateTokenRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_admin__pb2.RotateTokenResponse.FromString,
+                _registered_method=True)
         self.ListTokens = channel.unary_unary(
                 '/toolcell.v1.Admin/ListTokens',
                 request_serializer=toolcell_dot_v1_dot_admin__pb2.ListTokensRequest.SerializeToString,
@@ -50,6 +55,11 @@ class AdminStub:
                 '/toolcell.v1.Admin/RevokeToken',
                 request_serializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenResponse.FromString,
+                _registered_method=True)
+        self.GetWebhookSecret = channel.unary_unary(
+                '/toolcell.v1.Admin/GetWebhookSecret',
+                request_serializer=toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretResponse.FromString,
                 _registered_method=True)
         self.Disable = channel.unary_unary(
                 '/toolcell.v1.Admin/Disable',
@@ -93,6 +103,18 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RotateToken(self, request, context):
+        """Makes a new token for the same caller, and has the old one expire after an overlap. The old
+        token's running calls, waiting calls and workspaces go on. The errors are those of
+        CreateToken, and:
+
+        NOT_FOUND            there is no such token.
+        FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListTokens(self, request, context):
         """Lists the tokens that have not been revoked.
         """
@@ -104,6 +126,13 @@ class AdminServicer:
         """Ends a token for good, with its open calls and its workspaces.
 
         NOT_FOUND  there is no such token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWebhookSecret(self, request, context):
+        """Returns the secret with which a receiver checks the signatures of the approvals webhook.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -161,6 +190,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=toolcell_dot_v1_dot_admin__pb2.CreateTokenRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_admin__pb2.CreateTokenResponse.SerializeToString,
             ),
+            'RotateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateToken,
+                    request_deserializer=toolcell_dot_v1_dot_admin__pb2.RotateTokenRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_admin__pb2.RotateTokenResponse.SerializeToString,
+            ),
             'ListTokens': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTokens,
                     request_deserializer=toolcell_dot_v1_dot_admin__pb2.ListTokensRequest.FromString,
@@ -170,6 +204,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.RevokeToken,
                     request_deserializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenResponse.SerializeToString,
+            ),
+            'GetWebhookSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWebhookSecret,
+                    request_deserializer=toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretResponse.SerializeToString,
             ),
             'Disable': grpc.unary_unary_rpc_method_handler(
                     servicer.Disable,
@@ -237,6 +276,33 @@ class Admin:
             _registered_method=True)
 
     @staticmethod
+    def RotateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.Admin/RotateToken',
+            toolcell_dot_v1_dot_admin__pb2.RotateTokenRequest.SerializeToString,
+            toolcell_dot_v1_dot_admin__pb2.RotateTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ListTokens(request,
             target,
             options=(),
@@ -280,6 +346,33 @@ class Admin:
             '/toolcell.v1.Admin/RevokeToken',
             toolcell_dot_v1_dot_admin__pb2.RevokeTokenRequest.SerializeToString,
             toolcell_dot_v1_dot_admin__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWebhookSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.Admin/GetWebhookSecret',
+            toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretRequest.SerializeToString,
+            toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,14 @@ class AdminStub:
       NOT_FOUND           toolcell.toml has no such caller.
       RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
     """
+    RotateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RotateTokenRequest, _admin_pb2.RotateTokenResponse]
+    """Makes a new token for the same caller, and has the old one expire after an overlap. The old
+    token's running calls, waiting calls and workspaces go on. The errors are those of
+    CreateToken, and:
+
+      NOT_FOUND            there is no such token.
+      FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
+    """
     ListTokens: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListTokensRequest, _admin_pb2.ListTokensResponse]
     """Lists the tokens that have not been revoked."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]
@@ -48,6 +56,8 @@ class AdminStub:
 
       NOT_FOUND  there is no such token.
     """
+    GetWebhookSecret: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetWebhookSecretRequest, _admin_pb2.GetWebhookSecretResponse]
+    """Returns the secret with which a receiver checks the signatures of the approvals webhook."""
     Disable: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DisableRequest, _admin_pb2.DisableResponse]
     """Refuses a tool's or a caller's new calls, and cancels those that are running.
 
@@ -85,6 +95,14 @@ class AdminAsyncStub(AdminStub):
       NOT_FOUND           toolcell.toml has no such caller.
       RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
     """
+    RotateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateTokenRequest, _admin_pb2.RotateTokenResponse]  # type: ignore[assignment]
+    """Makes a new token for the same caller, and has the old one expire after an overlap. The old
+    token's running calls, waiting calls and workspaces go on. The errors are those of
+    CreateToken, and:
+
+      NOT_FOUND            there is no such token.
+      FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
+    """
     ListTokens: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListTokensRequest, _admin_pb2.ListTokensResponse]  # type: ignore[assignment]
     """Lists the tokens that have not been revoked."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]  # type: ignore[assignment]
@@ -92,6 +110,8 @@ class AdminAsyncStub(AdminStub):
 
       NOT_FOUND  there is no such token.
     """
+    GetWebhookSecret: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetWebhookSecretRequest, _admin_pb2.GetWebhookSecretResponse]  # type: ignore[assignment]
+    """Returns the secret with which a receiver checks the signatures of the approvals webhook."""
     Disable: _aio.UnaryUnaryMultiCallable[_admin_pb2.DisableRequest, _admin_pb2.DisableResponse]  # type: ignore[assignment]
     """Refuses a tool's or a caller's new calls, and cancels those that are running.
 
@@ -134,6 +154,20 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def RotateToken(
+        self,
+        request: _admin_pb2.RotateTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RotateTokenResponse, _abc.Awaitable[_admin_pb2.RotateTokenResponse]]:
+        """Makes a new token for the same caller, and has the old one expire after an overlap. The old
+        token's running calls, waiting calls and workspaces go on. The errors are those of
+        CreateToken, and:
+
+          NOT_FOUND            there is no such token.
+          FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
+        """
+
+    @_abc_1.abstractmethod
     def ListTokens(
         self,
         request: _admin_pb2.ListTokensRequest,
@@ -151,6 +185,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
 
           NOT_FOUND  there is no such token.
         """
+
+    @_abc_1.abstractmethod
+    def GetWebhookSecret(
+        self,
+        request: _admin_pb2.GetWebhookSecretRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GetWebhookSecretResponse, _abc.Awaitable[_admin_pb2.GetWebhookSecretResponse]]:
+        """Returns the secret with which a receiver checks the signatures of the approvals webhook."""
 
     @_abc_1.abstractmethod
     def Disable(

@@ -91,6 +91,9 @@ class GetStatusResponse(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     STORE_PROBLEM_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_PROBLEMS_FIELD_NUMBER: _builtins.int
+    TOKEN_WARNINGS_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
@@ -105,6 +108,8 @@ class GetStatusResponse(_message.Message):
     """Workspaces that are open."""
     store_problem: _builtins.str
     """Why the latest write to the store failed. Empty when it did not."""
+    stopping: _builtins.bool
+    """Whether it is stopping, and so refuses new calls."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolStatus]:
         """The tools that are served, by name."""
@@ -119,6 +124,14 @@ class GetStatusResponse(_message.Message):
         `toolcell accept`, by its name.
         """
 
+    @_builtins.property
+    def certificate_problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One message for each file of TLS certificates in which one has expired or soon will."""
+
+    @_builtins.property
+    def token_warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One message for each token that soon expires and has not been rotated."""
+
     def __init__(
         self,
         *,
@@ -132,10 +145,13 @@ class GetStatusResponse(_message.Message):
         problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         store_problem: _builtins.str = ...,
         notices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        certificate_problems: _abc.Iterable[_builtins.str] | None = ...,
+        token_warnings: _abc.Iterable[_builtins.str] | None = ...,
+        stopping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "running", b"running", "store_problem", b"store_problem", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

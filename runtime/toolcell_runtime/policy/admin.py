@@ -1,6 +1,5 @@
 """The Admin service: tokens, disabling, open calls and the dry run."""
 
-import secrets
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,13 @@ from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
 from toolcell_runtime.policy.approvals import check_remark, page_start
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
-from toolcell_runtime.policy.identity import DISABLED_CALLER, DISABLED_TOOL, TOKEN, check_end_user
-from toolcell_runtime.policy.tokens import new_token, token_hash
+from toolcell_runtime.policy.identity import DISABLED_CALLER, DISABLED_TOOL, check_end_user
+from toolcell_runtime.policy.issuing import (
+    DEFAULT_LIFETIME_SECONDS,
+    DEFAULT_OVERLAP_SECONDS,
+    TokenRecord,
+)
+from toolcell_runtime.policy.webhook import format_secret
 from toolcell_runtime.store.paging import page_size, to_token
 
 if TYPE_CHECKING:
@@ -24,7 +28,6 @@ if TYPE_CHECKING:
     from toolcell_runtime.policy.policy import Policy
     from toolcell_runtime.store import Store
 
-MAX_TOKENS = 10_000
 MAX_LIFETIME_SECONDS = 100 * 365 * 86_400
 
 _KINDS = {"tool": DISABLED_TOOL, "caller": DISABLED_CALLER}
@@ -37,50 +40,53 @@ class Admin:
         self._policy = policy
         self._catalog = catalog
         self._store = store
+        self._tokens = policy.tokens
 
     async def CreateToken(
         self, request: api.CreateTokenRequest, caller: Caller
     ) -> api.CreateTokenResponse:
-        if request.caller in (LOCAL_AGENT, LOCAL_OPERATOR):
-            raise malformed(f"{request.caller} exists on the private socket alone.")
-        if request.caller not in self._policy.config.callers:
-            raise _no_caller(request.caller)
-        if not 0 <= request.lifetime_seconds <= MAX_LIFETIME_SECONDS:
-            raise malformed("A token's lifetime is from 0 (until revoked) to 100 years.")
-        if len(self._policy.gate.standing.tokens) >= MAX_TOKENS:
-            message = f"There are {MAX_TOKENS:,} tokens. Revoke some."
-            raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "TOO_MANY_TOKENS", message)
-        token_id, secret, now = secrets.token_hex(6), new_token(), time.time_ns()
-        lifetime = request.lifetime_seconds
-        record = {
-            "sha256": token_hash(secret),
-            "caller": request.caller,
-            "creator": caller.name,
-            "create_unix_nano": now,
-            "expire_unix_nano": now + int(lifetime * 1e9) if lifetime else 0,
-        }
-        await self._store.state.put(TOKEN, token_id, record, actor=caller.name)
-        return api.CreateTokenResponse(token=_token(token_id, record), secret=secret)
+        lifetime = _lifetime(request, DEFAULT_LIFETIME_SECONDS)
+        token, secret = await self._issue(request.caller, lifetime, caller)
+        return api.CreateTokenResponse(token=_token(token), secret=secret)
+
+    async def RotateToken(
+        self, request: api.RotateTokenRequest, caller: Caller
+    ) -> api.RotateTokenResponse:
+        given = request.HasField("overlap_seconds")
+        overlap = request.overlap_seconds if given else DEFAULT_OVERLAP_SECONDS
+        if not 0 <= overlap <= MAX_LIFETIME_SECONDS:
+            raise malformed("The overlap is from 0 to 100 years.")
+        old = await self._tokens.get(request.token_id)
+        if successor := old.get("replaced_by"):
+            message = f"This token was already replaced by the token {successor}. Rotate that one."
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "ALREADY_ROTATED", message)
+        as_before = (old["expire_unix_nano"] - old["create_unix_nano"]) / 1e9
+        lifetime = _lifetime(request, as_before if as_before > 0 else DEFAULT_LIFETIME_SECONDS)
+        new, secret = await self._issue(old["caller"], lifetime, caller)
+        old = await self._tokens.retire(old, new["token_id"], overlap, caller.actor)
+        return api.RotateTokenResponse(token=_token(new), secret=secret, replaced=_token(old))
 
     async def ListTokens(
         self, request: api.ListTokensRequest, caller: Caller
     ) -> api.ListTokensResponse:
         size, after = page_size(request.page_size), page_start(request.page_token)
-        records = await self._records(TOKEN)
+        records = await self._tokens.all()
         ids = sorted(token_id for token_id in records if token_id > after)
         return api.ListTokensResponse(
-            tokens=[_token(token_id, records[token_id]) for token_id in ids[:size]],
+            tokens=[_token(records[token_id]) for token_id in ids[:size]],
             next_page_token=to_token(ids[size - 1]) if len(ids) > size else "",
         )
 
     async def RevokeToken(
         self, request: api.RevokeTokenRequest, caller: Caller
     ) -> api.RevokeTokenResponse:
-        if not await self._store.state.delete(TOKEN, request.token_id, actor=caller.name):
-            # Not quoted, since it may be the secret itself.
-            message = "No token has that id. `toolcell tokens list` shows the ids."
-            raise Refusal(grpc.StatusCode.NOT_FOUND, "TOKEN_NOT_FOUND", message)
+        await self._tokens.revoke(await self._tokens.get(request.token_id), caller.actor)
         return api.RevokeTokenResponse()
+
+    async def GetWebhookSecret(
+        self, request: api.GetWebhookSecretRequest, caller: Caller
+    ) -> api.GetWebhookSecretResponse:
+        return api.GetWebhookSecretResponse(secret=format_secret(self._policy.webhook_secret()))
 
     async def Disable(self, request: api.DisableRequest, caller: Caller) -> api.DisableResponse:
         kind, name = _subject(request.subject)
@@ -94,15 +100,15 @@ class Admin:
             raise _no_caller(name)
         record = {
             "reason": check_remark("reason", request.reason),
-            "actor": caller.name,
+            "actor": caller.actor,
             "time_unix_nano": time.time_ns(),
         }
-        await self._store.state.put(_KINDS[kind], name, record, actor=caller.name)
+        await self._store.state.put(_KINDS[kind], name, record, actor=caller.actor)
         return api.DisableResponse()
 
     async def Enable(self, request: api.EnableRequest, caller: Caller) -> api.EnableResponse:
         kind, name = _subject(request.subject)
-        if not await self._store.state.delete(_KINDS[kind], name, actor=caller.name):
+        if not await self._store.state.delete(_KINDS[kind], name, actor=caller.actor):
             message = f"No {kind} {name[:100]!r} is disabled."
             raise Refusal(grpc.StatusCode.NOT_FOUND, "NOT_DISABLED", message)
         return api.EnableResponse()
@@ -157,13 +163,36 @@ class Admin:
             decision=decision, rule_error="" if arguments.sensitive else fault
         )
 
+    async def _issue(
+        self, name: str, lifetime_seconds: float | None, operator: Caller
+    ) -> tuple[TokenRecord, str]:
+        if name in (LOCAL_AGENT, LOCAL_OPERATOR):
+            raise malformed(f"{name} exists on the private socket alone.")
+        if name not in self._policy.config.callers:
+            raise _no_caller(name)
+        token, secret = await self._tokens.create(name, lifetime_seconds, operator.actor)
+        if name not in self._policy.config.callers:  # A reload removed it meanwhile.
+            await self._tokens.revoke(token, operator.actor)
+            raise _no_caller(name)
+        return token, secret
+
     async def _records(self, kind: str) -> Mapping[str, Mapping[str, Any]]:
         """From the store, since another replica may have just changed them."""
         return (await self._store.state.all()).get(kind, {})
 
 
-def _token(token_id: str, record: Mapping[str, Any]) -> api.Token:
-    return api.Token(token_id=token_id, **{k: v for k, v in record.items() if k != "sha256"})
+def _lifetime(
+    request: api.CreateTokenRequest | api.RotateTokenRequest, default: float
+) -> float | None:
+    if not 0 <= request.lifetime_seconds <= MAX_LIFETIME_SECONDS:
+        raise malformed("A token's lifetime is above 0 and at most 100 years.")
+    if request.never_expires and request.lifetime_seconds:
+        raise malformed("Give a token a lifetime or no expiry, not both.")
+    return None if request.never_expires else request.lifetime_seconds or default
+
+
+def _token(record: TokenRecord) -> api.Token:
+    return api.Token(**{key: value for key, value in record.items() if key != "sha256"})
 
 
 def _subject(subject: api.Subject) -> tuple[str, str]:

@@ -68,7 +68,7 @@ class Approvals:
     async def ApproveCall(
         self, request: api.ApproveCallRequest, caller: Caller
     ) -> api.ApproveCallResponse:
-        approval = _approval(caller.name, True, request.comment)
+        approval = _approval(caller.actor, True, request.comment)
         stored = await self._waiting(request.call_id, caller)
         intent = stored.intent
         parties = (intent.caller, intent.acting_service, intent.end_user)
@@ -87,7 +87,7 @@ class Approvals:
         return api.ApproveCallResponse(outcome=call.outcome, error=error)
 
     async def DenyCall(self, request: api.DenyCallRequest, caller: Caller) -> api.DenyCallResponse:
-        approval = _approval(caller.name, False, request.comment)
+        approval = _approval(caller.actor, False, request.comment)
         stored = await self._waiting(request.call_id, caller)
         why = f"A person denied this call. {request.comment}".strip()
         if not await self._deny(stored.intent, approval, why):

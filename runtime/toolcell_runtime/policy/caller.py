@@ -64,6 +64,8 @@ class Caller:
     """One for each role in play (the caller's, the service's, the end user's). All must agree."""
     token_ids: tuple[str, ...] = ()
     """The tokens that it came with. Its calls end when any of them is revoked."""
+    host_user: str = ""
+    """For the local operator: the account on the host that is using its token."""
     roster: object = field(default=None, compare=False, repr=False)
     """Where these rights came from. They lapse when a reload replaces it."""
 
@@ -71,6 +73,11 @@ class Caller:
     def person(self) -> str:
         """The end user, in the form that every spelling of the name shares."""
         return person(self.end_user)
+
+    @property
+    def actor(self) -> str:
+        """Who acted, as the ledger names them: "maria", or "operator (ana)"."""
+        return f"{self.name} ({self.host_user})" if self.host_user else self.name
 
     def may_call(self, tool: str) -> bool:
         return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)

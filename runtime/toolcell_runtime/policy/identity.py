@@ -7,12 +7,13 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from urllib.parse import unquote
 
 import grpc
 
+from toolcell.endpoint import HOST_USER, host_user
 from toolcell_runtime.errors import Refusal, malformed
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
@@ -20,14 +21,25 @@ from toolcell_runtime.policy.roster import Roster
 from toolcell_runtime.policy.tokens import token_hash
 
 MAX_END_USER_BYTES = 256
+MAX_HOST_USER_CHARACTERS = 256
 REVOKED = "An operator has revoked the token that this call came with."
 
 # The kinds of record that policy keeps in the store's shared state.
 TOKEN = "token"
+ROTATION = "token_rotation"
 DISABLED_TOOL = "disabled_tool"
 DISABLED_CALLER = "disabled_caller"
 
 Records = Mapping[str, Mapping[str, Any]]
+
+
+def token_records(state: Mapping[str, Records]) -> dict[str, Mapping[str, Any]]:
+    """Each token by its id. One that was rotated has `replaced_by`, and the rotation's expiry."""
+    rotations = state.get(ROTATION, {})
+    return {
+        token_id: {**record, **rotations.get(token_id, {}), "token_id": token_id}
+        for token_id, record in state.get(TOKEN, {}).items()
+    }
 
 
 @dataclass(frozen=True)
@@ -42,10 +54,7 @@ class Standing:
 
     @classmethod
     def of(cls, state: Mapping[str, Records]) -> Self:
-        tokens = {
-            record["sha256"]: {**record, "token_id": token_id}
-            for token_id, record in state.get(TOKEN, {}).items()
-        }
+        tokens = {record["sha256"]: record for record in token_records(state).values()}
         disabled = dict(state.get(DISABLED_TOOL, {})), dict(state.get(DISABLED_CALLER, {}))
         return cls(tokens, *disabled, frozenset(state.get(TOKEN, ())))
 
@@ -86,7 +95,10 @@ class Gate:
         if caller is None:
             raise _denied("NOT_AN_AGENT", f"{service} cannot call tools, so it acts for nobody.")
         if self.standing.bars(name, service):
-            raise _denied("CALLER_DISABLED", "An operator has disabled this caller.")
+            barred = name if name in self.standing.disabled_callers else service
+            raise _denied("CALLER_DISABLED", f"An operator has disabled the caller {barred}.")
+        if name == LOCAL_OPERATOR:
+            return replace(caller, host_user=_host_user(metadata))
         return caller
 
     def _bearer(self, authorization: str, private: bool) -> tuple[str, tuple[str, ...]]:
@@ -107,7 +119,11 @@ class Gate:
                 "An operator makes one with `toolcell tokens create CALLER`.",
             )
         if 0 < record["expire_unix_nano"] <= time.time_ns():
-            raise _unauthenticated("EXPIRED_CREDENTIAL", "The token has expired.")
+            remedy = f"An operator replaces it with `toolcell tokens rotate {record['token_id']}`."
+            if successor := record.get("replaced_by"):
+                remedy = f"It was rotated: use the token {successor}."
+            message = f"The token {record['token_id']} of {record['caller']} has expired. {remedy}"
+            raise _unauthenticated("EXPIRED_CREDENTIAL", message)
         return record["caller"], (record["token_id"],)
 
     def _certified(self, names: Iterable[bytes]) -> str:
@@ -142,6 +158,16 @@ def check_end_user(end_user: str) -> str:
 def _end_user(metadata: Mapping[str, str]) -> str:
     encoded = metadata.get("toolcell-end-user")
     return check_end_user(unquote(encoded, errors="surrogateescape")) if encoded else ""
+
+
+def _host_user(metadata: Mapping[str, str]) -> str:
+    """A client that names nobody runs as the runtime's own user, who alone has the socket."""
+    user = unquote(metadata.get(HOST_USER, "")) or host_user()
+    if not user.isprintable() or len(user) > MAX_HOST_USER_CHARACTERS:
+        raise malformed(
+            f"{HOST_USER} is printable text of at most {MAX_HOST_USER_CHARACTERS} characters."
+        )
+    return user
 
 
 def _unauthenticated(reason: str, message: str) -> Refusal:

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import grpc
 
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.policy.config import Server, split_address
+from toolcell_runtime.policy.expiry import Expiry
+
+if TYPE_CHECKING:
+    from cryptography import x509
 
 T = TypeVar("T")
+
+
+class _Certificates(NamedTuple):
+    for_grpc: grpc.ServerCertificateConfiguration
+    expiries: list[Expiry]
 
 
 class Listener:
@@ -35,6 +44,9 @@ class Listener:
         config = self._config
         return [path for path in (config.certificate, config.key, config.client_ca) if path]
 
+    def expiries(self) -> list[Expiry]:
+        return self._certificates.expiries if self._certificates else []
+
     def open(self, server: grpc.aio.Server) -> str | None:
         self._open = True
         config = self._config
@@ -46,7 +58,7 @@ class Listener:
                 port = server.add_insecure_port(_join(host, port))
             else:
                 credentials = grpc.dynamic_ssl_server_credentials(
-                    self._certificates, self._fetch, config.client_ca is not None
+                    self._fetch(), self._fetch, config.client_ca is not None
                 )
                 port = server.add_secure_port(_join(host, port), credentials)
         except RuntimeError:
@@ -59,7 +71,7 @@ class Listener:
     def _fetch(self) -> grpc.ServerCertificateConfiguration:
         """gRPC asks before each handshake, on a thread of its own."""
         assert self._certificates is not None
-        return self._certificates
+        return self._certificates.for_grpc
 
 
 def _fixed(config: Server) -> tuple[object, ...]:
@@ -70,7 +82,7 @@ def _join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _load(config: Server) -> grpc.ServerCertificateConfiguration | None:
+def _load(config: Server) -> _Certificates | None:
     """Parsed here, since gRPC would only fail each handshake, and not say why."""
     if config.certificate is None or config.key is None:
         return None
@@ -86,15 +98,30 @@ def _load(config: Server) -> grpc.ServerCertificateConfiguration | None:
     )
     if key.public_key() != chain[0].public_key():
         raise SetupError(f"[server]: {config.key} is not the key of {config.certificate}.")
-    roots = None
+    roots, expiries = None, [_first_expiry("certificate", config.certificate, chain)]
     if config.client_ca:
         authorities = _parse(config.client_ca, "PEM certificates", x509.load_pem_x509_certificates)
         roots = b"".join(authority.public_bytes(pem) for authority in authorities)
+        # A renewed authority is often listed beside its old certificate, which no client needs.
+        by_age = sorted(authorities, key=lambda each: each.not_valid_after_utc)
+        latest = {authority.subject: authority for authority in by_age}
+        expiries.append(_first_expiry("client_ca", config.client_ca, list(latest.values())))
     pair = (
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
         b"".join(certificate.public_bytes(pem) for certificate in chain),
     )
-    return grpc.ssl_server_certificate_configuration([pair], roots)
+    return _Certificates(grpc.ssl_server_certificate_configuration([pair], roots), expiries)
+
+
+def _first_expiry(setting: str, path: Path, certificates: list["x509.Certificate"]) -> Expiry:
+    first = min(certificates, key=lambda each: each.not_valid_after_utc)
+    return Expiry(
+        label=setting,
+        description=f"The certificate {first.subject.rfc4514_string()!r} in {path}",
+        remedy="Replace the file. That needs no restart.",
+        issued=first.not_valid_before_utc.timestamp(),
+        expires=first.not_valid_after_utc.timestamp(),
+    )
 
 
 def _parse(path: Path, wanted: str, parse: Callable[[bytes], T]) -> T:

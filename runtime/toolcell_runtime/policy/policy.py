@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,19 +17,25 @@ from toolcell_runtime.policy.admin import Admin
 from toolcell_runtime.policy.approvals import Approvals
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import PolicyConfig
+from toolcell_runtime.policy.expiry import DAY_SECONDS, Expiry
 from toolcell_runtime.policy.identity import REVOKED, Gate, Records, Standing
+from toolcell_runtime.policy.issuing import TokenIssuer, token_expiries
 from toolcell_runtime.policy.listener import Listener
 from toolcell_runtime.policy.rates import Rates
 from toolcell_runtime.policy.roster import Roster
 from toolcell_runtime.policy.rules import Rulebook, Verdict
 from toolcell_runtime.policy.tokens import operator_token, token_hash
-from toolcell_runtime.policy.webhook import Webhook, webhook_url
+from toolcell_runtime.policy.webhook import Webhook, configured_secret, webhook_url
 
 if TYPE_CHECKING:
     from toolcell_runtime.calls import Pipeline
     from toolcell_runtime.catalog import Catalog, Tool
     from toolcell_runtime.contracts import Values
     from toolcell_runtime.store import Store
+
+log = logging.getLogger(__name__)
+
+_EXPIRY_CHECK_SECONDS = 300
 
 
 class Policy:
@@ -37,12 +44,15 @@ class Policy:
     _approvals: Approvals
     _rulebook: Rulebook
     _webhook_url: str | None
+    _webhook_secret: bytes | None
 
     def __init__(self, config: PolicyConfig, home: Path, store: "Store") -> None:
         self._store = store
         self._listener = Listener(config.server)
         self._rates = Rates()
-        self._webhook = Webhook()
+        self._webhook = Webhook(self.webhook_secret)
+        self._credentials_changed = asyncio.Event()
+        self.tokens = TokenIssuer(store.state)
         self._pipeline: Pipeline | None = None
         self.gate = Gate(Roster(config), Standing(), token_hash(operator_token(home)))
         self.prepare(config)()
@@ -51,19 +61,53 @@ class Policy:
     def prepare(self, config: PolicyConfig) -> Callable[[], None]:
         """Check `config`, and return the function that puts it in force, which cannot fail."""
         roster, rulebook = Roster(config), Rulebook(config.rules)
-        url = webhook_url(config.approvals)
+        url, secret = webhook_url(config.approvals), configured_secret(config.approvals)
         apply_certificates = self._listener.prepare(config.server)
 
         def apply() -> None:
             self.config, self._rulebook, self._webhook_url = config, rulebook, url
             self.gate = replace(self.gate, roster=roster)
+            self._webhook_secret = secret
             apply_certificates()
+            self._credentials_changed.set()
 
         return apply
 
     @property
     def approval_seconds(self) -> float:
         return self.config.approvals.expire_seconds
+
+    def webhook_secret(self) -> bytes:
+        return self._webhook_secret or self._store._keyring.derive_secret("approvals webhook")
+
+    async def revoke_unknown_callers(self) -> None:
+        """For start-up: revoke the tokens of callers that were removed while nothing served."""
+        await self.tokens.revoke_removed(lambda name: name not in self.config.callers)
+
+    async def revoke_callers_removed_by(self, config: PolicyConfig) -> None:
+        """For a reload. A caller that neither configuration has may be new on another replica."""
+        if removed := self.config.callers.keys() - config.callers.keys():
+            await self.tokens.revoke_removed(removed.__contains__)
+
+    def certificate_expiries(self) -> list[Expiry]:
+        return self._listener.expiries()
+
+    def token_expiries(self) -> list[Expiry]:
+        return list(token_expiries(self.gate.standing.tokens.values(), time.time()))
+
+    async def warn_of_expiries(self) -> None:
+        """Log each coming expiry as soon as it is near, and then once a day. Never returns."""
+        logged: dict[str, float] = {}
+        while True:
+            self._credentials_changed.clear()
+            now = time.time()
+            logged = {warning: at for warning, at in logged.items() if now - at < DAY_SECONDS}
+            for expiry in (*self.certificate_expiries(), *self.token_expiries()):
+                if (warning := expiry.warning(now)) and warning not in logged:
+                    log.warning("%s", warning)
+                    logged[warning] = now
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._credentials_changed.wait(), _EXPIRY_CHECK_SECONDS)
 
     def watched_files(self) -> list[Path]:
         return self._listener.files()
@@ -146,6 +190,7 @@ class Policy:
         standing = Standing.of(state)
         revoked = self.gate.standing.token_ids - standing.token_ids
         self.gate = replace(self.gate, standing=standing)
+        self._credentials_changed.set()
         if self._pipeline and revoked:
             self._pipeline.cancel_matching(
                 lambda intent: not revoked.isdisjoint(intent.token_ids), REVOKED

@@ -1,13 +1,18 @@
 """Announces calls that wait for approval.
 
 An announcement is made from the intent alone, which holds no argument, so it has none to leak.
+It is signed as https://www.standardwebhooks.com specifies.
 """
 
 import asyncio
+import base64
 import contextlib
+import hmac
+import json
 import logging
 import os
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -25,6 +30,9 @@ MAX_QUEUED = 1000
 ATTEMPT_SECONDS = 10
 PAUSES_SECONDS = (0, 1, 5)
 DRAIN_SECONDS = 3
+MIN_SECRET_BYTES = 24
+
+_SECRET_PREFIX = "whsec_"
 
 
 def webhook_url(config: ApprovalsConfig) -> str | None:
@@ -37,6 +45,35 @@ def webhook_url(config: ApprovalsConfig) -> str | None:
             return url.strip()
     source = f"the variable {config.webhook_env}" if config.webhook_env else "`webhook`"
     raise SetupError(f"[approvals]: {source} must hold an http:// or https:// URL.")
+
+
+def configured_secret(config: ApprovalsConfig) -> bytes | None:
+    if (variable := config.webhook_secret_env) is None:
+        return None
+    text = os.environ.get(variable, "").strip().removeprefix(_SECRET_PREFIX)
+    with contextlib.suppress(ValueError):
+        if len(secret := base64.b64decode(text, validate=True)) >= MIN_SECRET_BYTES:
+            return secret
+    raise SetupError(
+        f"[approvals]: the variable {variable} must hold at least {MIN_SECRET_BYTES} random bytes "
+        "in base64. `openssl rand -base64 32` makes such a secret."
+    )
+
+
+def format_secret(secret: bytes) -> str:
+    return _SECRET_PREFIX + base64.b64encode(secret).decode()
+
+
+def signed_headers(
+    secret: bytes, message_id: str, unix_seconds: int, body: bytes
+) -> dict[str, str]:
+    signature = hmac.digest(secret, f"{message_id}.{unix_seconds}.".encode() + body, "sha256")
+    return {
+        "content-type": "application/json",
+        "webhook-id": message_id,
+        "webhook-timestamp": str(unix_seconds),
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }
 
 
 def announcement(intent: record_pb2.Intent) -> dict[str, str]:
@@ -57,7 +94,10 @@ def announcement(intent: record_pb2.Intent) -> dict[str, str]:
 
 
 class Webhook:
-    def __init__(self) -> None:
+    """Posts announcements in the background, one at a time, each attempt signed afresh."""
+
+    def __init__(self, secret: Callable[[], bytes]) -> None:
+        self._secret = secret
         self._queue: asyncio.Queue[tuple[str, dict[str, str]]] = asyncio.Queue(MAX_QUEUED)
 
     def announce(self, url: str, intent: record_pb2.Intent) -> None:
@@ -83,20 +123,22 @@ class Webhook:
             url, body = await self._queue.get()
             for pause in PAUSES_SECONDS:
                 await asyncio.sleep(pause)
-                if not (problem := await _post(url, body)):
+                if not (problem := await _post(url, body, self._secret())):
                     break
             else:
                 log.warning("Call %s was not announced: %s.", body["call_id"], problem)
             self._queue.task_done()
 
 
-async def _post(url: str, body: dict[str, str]) -> str:
+async def _post(url: str, body: dict[str, str], secret: bytes) -> str:
     """Returns what went wrong, if anything, without the URL, which is often a secret."""
+    content = json.dumps(body).encode()
+    headers = signed_headers(secret, f"msg_{body['call_id']}", int(time.time()), content)
     try:
         async with (
             asyncio.timeout(ATTEMPT_SECONDS),
             await asyncio.to_thread(_client) as client,
-            client.stream("POST", url, json=body) as response,
+            client.stream("POST", url, content=content, headers=headers) as response,
         ):
             return "" if response.is_success else f"the webhook answered {response.status_code}"
     except Exception as error:

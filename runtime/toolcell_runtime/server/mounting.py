@@ -17,6 +17,7 @@ from toolcell.statuses import fail
 from toolcell.v1 import access_pb2
 from toolcell_runtime.errors import Refusal, malformed
 from toolcell_runtime.policy import Caller
+from toolcell_runtime.server.auth_failures import AuthFailures
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ current_rpc: ContextVar[Rpc] = ContextVar("rpc")
 @dataclass(frozen=True)
 class Door:
     authenticate: Callable[[Context, Mapping[str, str]], Caller]
+    failures: AuthFailures
 
     def mount(self, server: grpc.aio.Server, service: Any) -> None:
         """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs."""
@@ -62,7 +64,11 @@ class Door:
         async def one(data: Any, context: Context) -> bytes:
             try:
                 caller = self.admit(name, context, rights)
-                reply: Message = await answer(parse(data, context), caller)
+                try:
+                    reply: Message = await answer(parse(data, context), caller)
+                except Refusal as refusal:  # Such as for approving one's own call.
+                    self.failures.record(refusal, name, context.peer(), caller.name)
+                    raise
                 return reply.SerializeToString()
             except Exception as error:
                 await abort(context, error)
@@ -85,11 +91,17 @@ class Door:
 
     def admit(self, method: str, context: Context, rights: Collection[int]) -> Caller:
         metadata = dict(context.invocation_metadata())
-        caller = self.authenticate(context, metadata)
+        try:
+            caller = self.authenticate(context, metadata)
+        except Refusal as refusal:
+            self.failures.record(refusal, method, context.peer())
+            raise
         if caller.rights.isdisjoint(rights):
             wanted = " or ".join(map(access_pb2.Right.Name, rights))  # type: ignore[arg-type]
             message = f"{method} needs {wanted}, which the caller {caller.name!r} does not have."
-            raise Refusal(grpc.StatusCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+            missing = Refusal(grpc.StatusCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+            self.failures.record(missing, method, context.peer(), caller.name)
+            raise missing
         current_rpc.set(Rpc(method, metadata))
         return caller
 

@@ -11,6 +11,7 @@ from toolcell_runtime.calls.recording import no_longer_pending
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.peers import CALLER
 from toolcell_runtime.policy import Caller
+from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.mounting import Context, Door, abort
 from toolcell_runtime.server.tool_runtime import ToolRuntime
 
@@ -37,8 +38,9 @@ class PeerService:
 
 
 class _OnlyPeers(grpc.aio.ServerInterceptor):
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, failures: AuthFailures) -> None:
         self._peers = pipeline.peers
+        self._failures = failures
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -48,19 +50,23 @@ class _OnlyPeers(grpc.aio.ServerInterceptor):
 
         async def refuse(_: Any, context: Context) -> None:
             message = "This port serves only the runtimes that share this one's store."
-            await abort(context, Refusal(grpc.StatusCode.UNAUTHENTICATED, "NOT_A_PEER", message))
+            refusal = Refusal(grpc.StatusCode.UNAUTHENTICATED, "NOT_A_PEER", message)
+            self._failures.record(refusal, handler_call_details.method[1:256], context.peer())
+            await abort(context, refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def peer_server(pipeline: Pipeline, options: list[tuple[str, Any]]) -> grpc.aio.Server:
+def peer_server(
+    pipeline: Pipeline, failures: AuthFailures, options: list[tuple[str, Any]]
+) -> grpc.aio.Server:
     def vouched_for(_: Context, metadata: Mapping[str, Any]) -> Caller:
         if CALLER not in metadata:
             return Caller("peer", rights=frozenset([access_pb2.RIGHT_OPERATE]))
         who = record_pb2.Intent.FromString(metadata[CALLER])
         return pipeline.policy.caller_of(who)
 
-    server = grpc.aio.server(interceptors=[_OnlyPeers(pipeline)], options=options)
+    server = grpc.aio.server(interceptors=[_OnlyPeers(pipeline, failures)], options=options)
     for service in (ToolRuntime(pipeline), PeerService(pipeline)):
-        Door(vouched_for).mount(server, service)
+        Door(vouched_for, failures).mount(server, service)
     return server

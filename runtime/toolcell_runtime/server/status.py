@@ -1,10 +1,12 @@
 """How this instance is doing: toolcell.v1.Status, and the same facts as gauges."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 from toolcell.v1 import status_pb2
 from toolcell_runtime.calls import Pipeline
 from toolcell_runtime.policy import Caller
+from toolcell_runtime.policy.expiry import Expiry
 from toolcell_runtime.reloading import Reloader
 
 
@@ -26,6 +28,9 @@ class Status:
             engine_problem=pool.engine_problem,
             config_problem=self._reloader.problem,
             store_problem=pipeline.store.problem,
+            certificate_problems=_warnings(pipeline.policy.certificate_expiries()),
+            token_warnings=_warnings(pipeline.policy.token_expiries()),
+            stopping=pipeline.draining,
             running=pipeline.admission.running,
             queued=pipeline.admission.queued,
             workspaces=len(pipeline.workspaces),
@@ -46,7 +51,18 @@ class Status:
         return reply
 
 
-def add_gauges(pipeline: Pipeline) -> None:
+def _warnings(expiries: Iterable[Expiry]) -> list[str]:
+    now = time.time()
+    return [warning for expiry in expiries if (warning := expiry.warning(now))]
+
+
+def _earliest(label: str, expiries: Iterable[Expiry]) -> list[tuple[float, dict[str, str]]]:
+    latest_first = sorted(expiries, key=lambda expiry: -expiry.expires)
+    earliest = {expiry.label: expiry.expires for expiry in latest_first}
+    return [(expires, {label: value}) for value, expires in earliest.items()]
+
+
+def add_gauges(pipeline: Pipeline, reloader: Reloader) -> None:
     pool, admission = pipeline.pool, pipeline.admission
 
     def broken() -> int:
@@ -67,3 +83,20 @@ def add_gauges(pipeline: Pipeline) -> None:
     single("engine.up", "1 if sandboxes can start.", lambda: int(not pool.status().engine_problem))
     single("tools.broken", "Tools that are set up but cannot run.", broken)
     pipeline.telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
+    single(
+        "config.applied",
+        "1 while all of the latest configuration is in force.",
+        lambda: int(not reloader.problem),
+    )
+    pipeline.telemetry.gauge(
+        "toolcell.certificate.expiry_timestamp",
+        "When the first certificate in a file under [server] expires.",
+        "s",
+        lambda: _earliest("setting", pipeline.policy.certificate_expiries()),
+    )
+    pipeline.telemetry.gauge(
+        "toolcell.token.expiry_timestamp",
+        "When the first of a caller's tokens that were not rotated expires.",
+        "s",
+        lambda: _earliest("caller", pipeline.policy.token_expiries()),
+    )

@@ -113,7 +113,7 @@ class ToolRuntime:
             return owns(caller, intent) or access_pb2.RIGHT_OPERATE in caller.rights
 
         own = owns(caller, await self._directory.intent(call_id, may_cancel))
-        who = "The caller" if own else f"The operator {caller.name}"
+        who = "The caller" if own else f"The operator {caller.host_user or caller.name}"
         await self._pipeline.cancel(call_id, f"{who} cancelled it.")
         call = await self._directory.get(call_id)
         if not own:
