@@ -21,9 +21,14 @@ def find() -> Path | None:
     return next((path for path in candidates if path.exists()), None)
 
 
+def is_named() -> bool:
+    """Whether the file was named, by --config or TOOLCELL_CONFIG, and not merely found."""
+    return bool(os.environ.get("TOOLCELL_CONFIG"))
+
+
 def read(path: Path) -> dict[str, Any]:
     values = _parse(path)
-    if path == Path.cwd() / FILE_NAME and not _chosen(path):
+    if path == Path.cwd() / FILE_NAME and not is_named() and not is_trusted(path, home()):
         # The folder may be a stranger's, and this file can hand out any secret, folder and host.
         powers = [f"it sets {key}" for key in values if key != "tool_folders"]
         if (home() / FILE_NAME).exists():
@@ -44,6 +49,10 @@ def trust(path: Path, state: Path) -> None:
     mark.write_bytes(bytes(path))
 
 
+def is_trusted(path: Path, state: Path) -> bool:
+    return path.parent.resolve() == state.resolve() or trust_mark(state, path).exists()
+
+
 def trust_mark(state: Path, path: Path) -> Path:
     # The folder is resolved and not the file, which could be a link to one that is trusted.
     return state / "trusted" / hashlib.sha256(bytes(path.parent.resolve())).hexdigest()
@@ -62,7 +71,7 @@ def require_served() -> None:
     mine, note = find(), _served_note(home())
     if not mine or not note.exists():
         return
-    if mine == home() / FILE_NAME and not os.environ.get("TOOLCELL_CONFIG"):
+    if mine == home() / FILE_NAME and not is_named():
         return
     served = Path(os.fsdecode(note.read_bytes()))
     # Agents are no concern of the runtime's.
@@ -76,11 +85,6 @@ def require_served() -> None:
 
 def _served_note(state: Path) -> Path:
     return socket_folder(state) / "runtime.config"
-
-
-def _chosen(path: Path) -> bool:
-    named = os.environ.get("TOOLCELL_CONFIG") or path.parent == home().resolve()
-    return bool(named) or trust_mark(home(), path).exists()
 
 
 def _parse(path: Path) -> dict[str, Any]:

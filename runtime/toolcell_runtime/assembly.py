@@ -15,6 +15,7 @@ import grpc
 
 from toolcell import configuration
 from toolcell.locations import claimed, default_socket, socket_folder
+from toolcell_runtime import binding
 from toolcell_runtime import config as configs
 from toolcell_runtime.calls import Pipeline
 from toolcell_runtime.calls.admission import Admission
@@ -22,7 +23,7 @@ from toolcell_runtime.calls.workspaces import Workspaces
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.limits import MIB
 from toolcell_runtime.peers import Peers
-from toolcell_runtime.policy import Policy
+from toolcell_runtime.policy import Policy, restoring
 from toolcell_runtime.reloading import Reloader
 from toolcell_runtime.sandbox import open_pool
 from toolcell_runtime.server import health
@@ -106,6 +107,8 @@ async def serve(settings: Settings) -> None:
 async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     home, shared = settings.home, not settings.private_socket
     config = configs.load(settings.config_path)
+    binding.check_configuration(settings.config_path, home)
+    binding.check_store(config.store, home)
     reloader = Reloader(settings.config_path, config, home, shared=shared)
     set_up_logging(settings.json_logs, reloader.mask)
     if not shared:
@@ -117,6 +120,9 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         configuration.note_served(settings.config_path, home)
 
     store = await stack.enter_async_context(open_store(config.store, home))
+    if settings.sandboxes:
+        await binding.bind(settings.config_path, config, home, store, lasting=shared)
+    await stack.enter_async_context(store.restores.watching(restoring.reapply))
     telemetry = await stack.enter_async_context(
         open_telemetry(config.telemetry, store, listen=shared)
     )
@@ -155,6 +161,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     services = [
         ToolRuntime(pipeline),
         Status(pipeline, reloader),
+        restoring.Restores(store),
         *store.services(),
         *telemetry.services(),
         *await stack.enter_async_context(policy.running(reloader.catalog, pipeline)),
@@ -162,7 +169,9 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
     description = "Requests refused for their credential or rights."
     failures = AuthFailures(telemetry.counter("toolcell.auth.failures", description, "{request}"))
     stack.callback(failures.flush)
-    server = _server(Door(policy.authenticate, failures), pipeline, services)
+    server = _server(
+        Door(restoring.unless_restored(policy.authenticate, store), failures), pipeline, services
+    )
     server.add_insecure_port(f"unix:{socket}")
     addresses = [f"unix:{socket}", policy.listen(server) if shared else None]
     for_peers = peer_server(pipeline, failures, _GRPC_OPTIONS)

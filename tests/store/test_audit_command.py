@@ -75,7 +75,7 @@ def test_an_export_verifies_on_another_machine_with_the_public_key_alone(rt, tmp
 
 
 def test_a_live_backup_verifies_and_serves_until_it_is_edited(rt, tmp_path):
-    succeed(rt, "backup", tmp_path / "copy")
+    succeed(rt, "backup", tmp_path / "copy", "--with-keys")
     assert rt.cli("audit", "backup", tmp_path / "copy").returncode == 1
     assert json.loads(succeed(rt, "verify", tmp_path / "copy", "--json"))["bodies"] == 4
     restored = Site(tmp_path, home=shutil.copytree(tmp_path / "copy", tmp_path / "home"))

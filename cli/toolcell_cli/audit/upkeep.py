@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 
 def configured_store() -> "StoreConfig":
-    from toolcell import configuration
-    from toolcell_runtime import config
+    from toolcell import home
+    from toolcell_runtime import binding, config
 
-    return config.load(configuration.find()).store
+    return config.load(binding.operators_configuration(home())).store
 
 
 def keys_folder(named: Path | None = None) -> Path:
@@ -71,17 +71,27 @@ def rotate_key(kind: str, folder: Path | None) -> None:
 
 @click.command()
 @click.argument("folder", type=click.Path(path_type=Path))
-@click.option("--without-keys", is_flag=True, help="Leave out the secret keys, if kept elsewhere.")
-def backup(folder: Path, without_keys: bool) -> None:
+@click.option(
+    "--with-keys/--without-keys",
+    help="Copy the secret keys too, so that whoever has the backup can read it. Default: without.",
+)
+def backup(folder: Path, with_keys: bool) -> None:
     """Copy a SQLite store, even while it is in use, to a new FOLDER."""
     from toolcell import home
     from toolcell_runtime.store.backup import back_up
 
     config = configured_store()
-    back_up(
-        config.driver(home()), config.keys_folder(home()), folder, with_secrets=not without_keys
-    )
-    held = (
-        "Its bodies cannot be read without the body keys" if without_keys else "It holds the keys"
-    )
-    click.echo(f"Backed up to {folder}. {held}. Check it with: toolcell audit verify {folder}")
+    keys = config.keys_folder(home())
+    back_up(config.driver(home()), keys, folder, with_secrets=with_keys)
+    click.echo(f"Backed up to {folder}. Check it with: toolcell audit verify {folder}")
+    if with_keys:
+        click.echo(
+            "It holds the secret keys: whoever has it can read every body and sign checkpoints. "
+            "A restore also needs your toolcell.toml and tool folders."
+        )
+    else:
+        click.echo(
+            f"It holds no secret key. A restore also needs the keys folder, {keys}, and your "
+            "toolcell.toml and tool folders. Keep a copy of the keys apart from the backup, or add "
+            "--with-keys."
+        )

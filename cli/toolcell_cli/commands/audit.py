@@ -2,7 +2,7 @@
 
 import click
 
-from toolcell_cli.audit import reading, upkeep, verifying
+from toolcell_cli.audit import reading, restoring, upkeep, verifying
 
 
 @click.group()
@@ -21,5 +21,6 @@ for each in (
     upkeep.public_key,
     upkeep.rotate_key,
     upkeep.backup,
+    restoring.confirm_restore,
 ):
     command.add_command(each)

@@ -24,11 +24,12 @@ def command(log_format: str | None, private: Path | None, no_sandboxes: bool) ->
 
     from toolcell import configuration, home
     from toolcell_runtime.assembly import Settings, serve
+    from toolcell_runtime.binding import operators_configuration
 
     for_people = log_format == "text" if log_format else sys.stderr.isatty() or bool(private)
     settings = Settings(
         home=home(),
-        config_path=configuration.find(),
+        config_path=operators_configuration(home()) if no_sandboxes else configuration.find(),
         progress=output.progress,
         announce=lambda line: click.echo(output.plain(line)),
         json_logs=not for_people,

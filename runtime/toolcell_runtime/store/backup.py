@@ -13,7 +13,10 @@ from toolcell_runtime.store.drivers import Driver, Sqlite
 
 
 def back_up(driver: Driver, keys_folder: Path, target: Path, *, with_secrets: bool) -> None:
-    """Makes `target`, laid out as a state folder. It appears only once it is whole."""
+    """Makes `target`, laid out as a state folder. It appears only once it is whole.
+
+    VACUUM INTO leaves the copy out of WAL mode, by which `copies` knows it as a backup.
+    """
     if not isinstance(driver, Sqlite):
         raise SetupError(
             f"Back up a PostgreSQL store with pg_dump, and keep a copy of {keys_folder} beside it."

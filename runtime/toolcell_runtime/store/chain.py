@@ -56,6 +56,8 @@ class Chain:
         self.number = 0
         self.head = START
         """The last entry known to be committed."""
+        self.divergences = 0
+        """How often the store was found to lack what this instance had written."""
         self._base = self._tip = self._attempted = START
         self._joined = False
         self._live = 1
@@ -123,6 +125,7 @@ class Chain:
         if found in (self.head, self._attempted):
             self.head = found
         else:
+            self.divergences += 1
             details = {"wrote": self.head.sequence, "found": found.sequence}
             self.append_event(db, DIVERGED, details)
         if was_live == 0:

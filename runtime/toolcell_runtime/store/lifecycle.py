@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from toolcell_runtime.errors import Refusal, SetupError
-from toolcell_runtime.store import keys, retention, schema, search
+from toolcell_runtime.store import copies, keys, retention, schema, search
 from toolcell_runtime.store.audit import Audit
 from toolcell_runtime.store.checkpoints import Checkpoints
 from toolcell_runtime.store.config import StoreConfig
@@ -17,6 +17,7 @@ from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.instances import Instances
 from toolcell_runtime.store.keyring import Keyring, missing_keys, used_body_keys
 from toolcell_runtime.store.ledger import Ledger
+from toolcell_runtime.store.restores import UNCONFIRMED, Restores
 from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
 
@@ -30,11 +31,15 @@ _log = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, database: Database, config: StoreConfig, keys_folder: Path) -> None:
+    def __init__(
+        self, database: Database, config: StoreConfig, home: Path, is_backup: bool
+    ) -> None:
+        keys_folder = config.keys_folder(home)
         self.id = database.store_id
         self.instance_id = database.chain.id
         self.ledger = Ledger(database)
         self.state = State(database)
+        self.restores = Restores(database, self.ledger, self.state, home, is_backup=is_backup)
         self.spans = Spans(database, keep=config.max_spans > 0)
         self.conversations = Conversations(database)
         self.private_paths = [keys_folder]
@@ -53,8 +58,8 @@ class Store:
 
     @property
     def problem(self) -> str:
-        """Why the latest write failed, or "" if it did not."""
-        return self.database.writer.problem
+        """Why no call can be recorded now, or "" if calls can."""
+        return self.database.writer.problem or (UNCONFIRMED if self.restores.holding else "")
 
     async def advertise(self, address: str) -> None:
         await self._instances.advertise(address)
@@ -99,8 +104,8 @@ class Store:
             await self.ledger.recover()
             await self.state.refresh()
         except Refusal as refusal:
-            name = self.database.driver.name
-            raise SetupError(f"Cannot use the store ({name}): {self.problem or refusal}") from None
+            name, problem = self.database.driver.name, self.database.writer.problem
+            raise SetupError(f"Cannot use the store ({name}): {problem or refusal}") from None
         chores = [
             (self._config.lease_seconds / 3, self._keep_lease),
             (_STATE_SECONDS, self.state.refresh),
@@ -130,28 +135,32 @@ class Store:
 @asynccontextmanager
 async def open_store(config: StoreConfig, home: Path) -> AsyncIterator[Store]:
     driver, keys_folder = config.driver(home), config.keys_folder(home)
-    store_id, body_keys = await asyncio.to_thread(_prepare, driver, config, keys_folder)
+    store_id, body_keys, is_backup = await asyncio.to_thread(_prepare, driver, config, keys_folder)
     database = Database(driver, store_id, body_keys, config.lease_seconds)
     try:
-        store = Store(database, config, keys_folder)
+        store = Store(database, config, home, is_backup)
         async with store._running():
             yield store
     finally:
         await database.close()
 
 
-def _prepare(driver: Driver, config: StoreConfig, keys_folder: Path) -> tuple[str, keys.BodyKeys]:
+def _prepare(
+    driver: Driver, config: StoreConfig, keys_folder: Path
+) -> tuple[str, keys.BodyKeys, bool]:
     try:
+        copies.mark_if_backup(driver)
         schema.make_current(driver)
         with closing(driver.connect()) as db:
             store_id = db.value("SELECT id FROM store")
+            is_backup = copies.is_backup(driver, db)
             needed = used_body_keys(db) - set(config.retired_body_keys)
     except (driver.error, OSError) as error:
         raise SetupError(f"Cannot open the store ({driver.name}): {error}") from None
     if needed and not (keys_folder / keys.BODY_KEYS).exists():
         raise missing_keys(keys_folder / keys.BODY_KEYS, needed)
     keys.make_missing(keys_folder)
-    return store_id, keys.BodyKeys(keys_folder, config.retired_body_keys)
+    return store_id, keys.BodyKeys(keys_folder, config.retired_body_keys), is_backup
 
 
 async def _every(

@@ -1,0 +1,35 @@
+"""`toolcell audit confirm-restore`."""
+
+import click
+
+
+@click.command("confirm-restore")
+@click.option("--keep-tokens", is_flag=True, help="Keep the backup's tokens. Default: revoke them.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def confirm_restore(keep_tokens: bool, yes: bool) -> None:
+    """Let a store that was restored from a backup or a copy serve calls again."""
+    from toolcell.v1 import restores_pb2 as api
+    from toolcell.v1.restores_pb2_grpc import RestoresStub
+    from toolcell_cli.connection import connect
+
+    with connect(operator=True, sandboxes=False) as client:
+        restores = client.service(RestoresStub)
+        restore = restores.GetRestore(api.GetRestoreRequest())
+        revocations = (
+            "What this host knew to be revoked or disabled since the backup is so again."
+            if restore.reapplied
+            else "What was revoked or disabled since the backup is not known here."
+        )
+        tokens = "stay valid" if keep_tokens else "will be revoked (--keep-tokens keeps them)"
+        click.echo(
+            f"The store was restored: {', and '.join(restore.signs)}.\n"
+            "- Calls that were open in the backup end as UNKNOWN, and never run.\n"
+            "- A request_id that was first used after the backup will run again if it is sent "
+            "again.\n  Stop callers that may still retry one.\n"
+            f"- {revocations}\n  `toolcell disable` and `toolcell tokens revoke` work already.\n"
+            f"- The tokens from the backup ({len(restore.token_ids)}) {tokens}."
+        )
+        if not yes:
+            click.confirm("Serve calls again?", abort=True)
+        reply = restores.ConfirmRestore(api.ConfirmRestoreRequest(keep_tokens=keep_tokens))
+    click.echo(f"Confirmed. Tokens revoked: {len(reply.revoked_token_ids)}.")

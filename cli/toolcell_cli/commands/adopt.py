@@ -1,0 +1,24 @@
+import click
+
+from toolcell_cli import output
+
+
+@click.command()
+def command() -> None:
+    """Serve the state folder under this folder's toolcell.toml, or under none, from now on.
+
+    A state folder remembers the configuration and the store that it was served with. Until you
+    run this, it refuses another store, and a configuration that lacks the earlier one's rules.
+    """
+    from toolcell import configuration, home
+    from toolcell_runtime import binding, config
+
+    path = configuration.find()
+    store = config.load(path).store.driver(home())
+    binding.adopt(path, home())
+    click.echo(
+        output.plain(
+            f"From its next start, {home()} is served under {path or 'no configuration'}, with "
+            f"the store in {store.name}."
+        )
+    )

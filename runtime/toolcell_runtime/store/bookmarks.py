@@ -1,0 +1,93 @@
+"""Files in the state folder that say how far each instance got, and what the state was by then.
+
+A store that lacks a bookmarked entry has gone back in time. The position is in the file's name, so
+copying an older state folder over this one cannot overwrite it.
+"""
+
+import json
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.store import keys
+from toolcell_runtime.store.chain import entry_id
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.state import Records
+
+FOLDER = "bookmarks"
+
+_NAME = re.compile(r"(\d+)-(\w+)-(\w+)-(\d+)-(\w+)")
+_CONTEXT = b"bookmark"
+
+
+@dataclass(frozen=True, order=True)
+class Bookmark:
+    time_unix_nano: int
+    database: str
+    """A digest of the database's name, since a store and a copy may share a state folder."""
+    chain: str
+    sequence: int
+    hash: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.time_unix_nano}-{self.database}-{self.chain}-{self.sequence}-{self.hash}"
+
+    def is_in(self, db: Connection) -> bool:
+        number = db.value("SELECT number FROM instances WHERE id = ?", self.chain)
+        if number is None or not self.sequence:
+            return number is not None
+        sql = "SELECT 1 FROM entries WHERE id = ? AND hash = ?"
+        return bool(db.one(sql, entry_id(number, self.sequence), bytes.fromhex(self.hash)))
+
+
+class Bookmarks:
+    """One store's bookmarks in one state folder. Each instance keeps one there, and moves it."""
+
+    def __init__(self, database: Database, home: Path) -> None:
+        self.database_digest = sha256(database.driver.name.encode()).hexdigest()[:16]
+        self._database = database
+        self._folder = home / FOLDER / database.store_id
+        self._own: Bookmark | None = None
+        self._own_state: Records | None = None
+
+    def all(self) -> list[Bookmark]:
+        """Oldest first."""
+        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("*"))
+        return sorted(Bookmark(int(m[1]), m[2], m[3], int(m[4]), m[5]) for m in names if m)
+
+    def state_at(self, bookmark: Bookmark) -> Records | None:
+        """None if the file is gone or damaged, or its key is not at hand."""
+        with suppress(FileNotFoundError, Refusal):
+            sealed = (self._folder / bookmark.name).read_bytes()
+            if text := self._database.keys.open(sealed, _CONTEXT):
+                state: Records = json.loads(text)
+                return state
+        return None
+
+    def advance(self, state: Records) -> None:
+        """Moves this instance's bookmark to its chain's head."""
+        chain, old = self._database.chain, self._own
+        sequence, digest = chain.head
+        same_state = state is self._own_state
+        if old and same_state and old.hash == digest.hex():
+            return
+        new = Bookmark(time.time_ns(), self.database_digest, chain.id, sequence, digest.hex())
+        if old and same_state and (self._folder / old.name).exists():
+            (self._folder / old.name).rename(self._folder / new.name)
+        else:
+            self._folder.parent.mkdir(0o700, exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
+            with open(self._folder / new.name, "wb", opener=keys.private) as file:
+                file.write(self._database.keys.seal(json.dumps(state).encode(), _CONTEXT))
+            if old:
+                self.remove(old)
+        self._own, self._own_state = new, state
+
+    def remove(self, bookmark: Bookmark) -> None:
+        (self._folder / bookmark.name).unlink(missing_ok=True)

@@ -1,0 +1,177 @@
+"""Notices that a store has been restored, and keeps it from serving until an operator confirms it.
+
+A restored store has forgotten all that happened after its backup: that a waiting call was approved
+and ran, that a request_id was used, that a token was revoked.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from toolcell.v1 import call_pb2
+from toolcell.v1.record_pb2 import Approval
+from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.store import copies, records
+from toolcell_runtime.store.bookmarks import Bookmark, Bookmarks
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.ledger import Ledger
+from toolcell_runtime.store.state import Records, State
+
+UNCONFIRMED = (
+    "The store was restored from a backup or a copy, and serves no call until an operator runs "
+    "`toolcell audit confirm-restore` on the runtime's host."
+)
+
+Reapply = Callable[[State, Records], Awaitable[None]]
+"""Given the later state that a bookmark kept, takes away again what had been taken away by then."""
+
+_LOCATION = "store", "location"
+_HOLD = "restore", "unconfirmed"
+_CHECK_SECONDS = 1
+_WAS_WAITING = (
+    "The store was restored from a backup in which this call waited for approval. It may have "
+    "been approved and run after that backup was taken, so it will not run now."
+)
+
+_log = logging.getLogger(__name__)
+
+
+class Restores:
+    """Watches one open store for signs of a restore. The hold is a record that replicas share."""
+
+    def __init__(
+        self, database: Database, ledger: Ledger, state: State, home: Path, *, is_backup: bool
+    ) -> None:
+        self._database = database
+        self._ledger = ledger
+        self._state = state
+        self._bookmarks = Bookmarks(database, home)
+        self._is_backup = is_backup
+        self._divergences = 0
+        self._records: Records = {}
+        self._changed = asyncio.Event()
+        self._busy = asyncio.Lock()
+        self._recording = False
+        state.watch(self._on_state)
+
+    @property
+    def unconfirmed(self) -> Mapping[str, Any] | None:
+        """What is known of the restore that awaits confirmation, if one does."""
+        return self._record(*_HOLD)
+
+    @property
+    def holding(self) -> bool:
+        """Whether calls must be refused. It is true from the first sign, before any record."""
+        diverged = self._database.chain.divergences != self._divergences
+        return diverged or self._recording or self.unconfirmed is not None
+
+    async def confirm(self, actor: str, details: Mapping[str, Any]) -> None:
+        async with self._busy:
+            await self._end_waiting_calls()
+            await self._ledger.record_event("store.restore_confirmed", actor, details)
+            await self._state.delete(*_HOLD, actor=actor)
+
+    @asynccontextmanager
+    async def watching(self, reapply: Reapply) -> AsyncIterator[None]:
+        """Checks now, and then each second, since a database can be restored while in use."""
+        try:
+            earlier = self._bookmarks.all()
+            await self._check(reapply)
+        except OSError as error:
+            raise SetupError(f"Cannot keep the store's bookmarks: {error}") from None
+        for bookmark in earlier:  # Our own is later than these, and so says all that they do.
+            if bookmark.database == self._bookmarks.database_digest:
+                self._bookmarks.remove(bookmark)
+        if self.holding:
+            _log.warning("%s", UNCONFIRMED)
+            await self._end_waiting_calls()  # Whoever noticed may have crashed before doing it.
+        task = asyncio.create_task(self._keep_checking(reapply))
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+            with suppress(Refusal, OSError):
+                await self._check(reapply)
+
+    async def _keep_checking(self, reapply: Reapply) -> None:
+        problem = ""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await self._changed.wait()
+            self._changed.clear()
+            try:
+                await self._check(reapply)
+                problem = ""
+            except Refusal:
+                pass  # The cause is in the log already, and the next round tries again.
+            except Exception as error:
+                if problem != (problem := repr(error)):
+                    _log.exception("Cannot check whether the store has been restored.")
+
+    async def _check(self, reapply: Reapply) -> None:
+        async with self._busy:
+            divergences = self._database.chain.divergences
+            # Listed before the store is read, since each is made after its entry is committed.
+            bookmarks = self._bookmarks.all()
+            here, lost = await self._database.read(lambda db: self._look(db, bookmarks))
+            if lost or here != (self._record(*_LOCATION) or {}).get("location"):
+                await self._state.refresh()  # Another replica may have dealt with it already.
+            known = self._record(*_LOCATION) or {}
+            lost = [each for each in lost if each.time_unix_nano > known.get("restored", 0)]
+            signs = {
+                "it is a backup or a dump": self._is_backup,
+                "it is a copy of the database that was served": here != known.get("location", here),
+                "it lacks entries that were written to it": divergences != self._divergences
+                or any(each.database == self._bookmarks.database_digest for each in lost),
+            }
+            if found := [sign for sign, seen in signs.items() if seen]:
+                self._recording = True
+                await self._hold(found, here, lost, reapply)
+                self._is_backup, self._divergences, self._recording = False, divergences, False
+            elif not known:
+                await self._state.put(*_LOCATION, {"location": here}, actor="")
+            else:
+                self._recording = False
+            self._bookmarks.advance(self._records)
+
+    def _look(self, db: Connection, bookmarks: list[Bookmark]) -> tuple[str, list[Bookmark]]:
+        lost = [bookmark for bookmark in bookmarks if not bookmark.is_in(db)]
+        return copies.location(self._database.driver, db), lost
+
+    async def _hold(
+        self, signs: list[str], here: str, lost: list[Bookmark], reapply: Reapply
+    ) -> None:
+        """The signs are cleared last, so after a crash the next start does all of this again."""
+        later = next(filter(None, map(self._bookmarks.state_at, reversed(lost))), None)
+        details = {"signs": signs, "noticed_unix_nano": time.time_ns(), "reapplied": bool(later)}
+        await self._state.put(*_HOLD, details, actor="")
+        await self._ledger.record_event("store.restored", "", details)
+        _log.warning("The store (%s) was restored: %s.", self._database.driver.name, signs[0])
+        if later:
+            await reapply(self._state, later)
+        await self._end_waiting_calls()
+        await self._state.put(*_LOCATION, {"location": here, "restored": time.time_ns()}, actor="")
+        await self._database.write(lambda db: copies.unmark(self._database.driver, db))
+
+    async def _end_waiting_calls(self) -> None:
+        """Each keeps its request_id. Those that were running end with their instance's lease."""
+        while waiting := await self._ledger.list_open(pending=True, bodies=False):
+            for stored in waiting:
+                call = records.bare_call(stored.intent)
+                call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _WAS_WAITING
+                ending = Approval(comment="The store was restored.", time_unix_nano=time.time_ns())
+                await self._ledger.decide(call.call_id, ending, call)
+
+    def _record(self, kind: str, key: str) -> Mapping[str, Any] | None:
+        return self._records.get(kind, {}).get(key)
+
+    def _on_state(self, state: Records) -> None:
+        self._records = state
+        self._changed.set()
