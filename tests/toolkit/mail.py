@@ -25,7 +25,7 @@ class Mailbox:
 
 
 @contextmanager
-def mail_server(**options):
+def mail_server(password="smtp-password", **options):
     mailbox = Mailbox()
     controller = Controller(
         mailbox,
@@ -33,7 +33,7 @@ def mail_server(**options):
         port=mailbox.port,
         server_hostname="localhost",
         ready_timeout=60,
-        authenticator=lambda *given: AuthResult(success=given[-1] == (b"agent", b"smtp-password")),
+        authenticator=lambda *given: AuthResult(success=given[-1] == (b"agent", password.encode())),
         **options,
     )
     controller.start()

@@ -1,3 +1,4 @@
+import base64
 import json
 
 import pytest
@@ -61,3 +62,39 @@ def test_a_long_body_is_cut_and_says_so(toolkit):
     toolkit.api.routes["/v1/long"] = reply(b"x" * (3 << 20))
     result = toolkit.call("call_api", {"path": "/long"}).result
     assert (len(result["body"]), result["truncated"]) == (1 << 20, True)
+
+
+@pytest.mark.parametrize(
+    ("media_type", "body", "text"),
+    [
+        ("image/png", b"\x89PNG\r\n\x1a\n\xff\xfe", None),
+        ("application/pdf", b"%PDF-1.7", None),
+        ("application/octet-stream", b"\x08\x01", None),
+        ("text/csv", "café".encode("cp1252"), None),
+        ("text/csv; charset=windows-1252", "café €".encode("cp1252"), "café €"),
+        ("text/csv", "café".encode("utf-16"), "café"),
+        ("application/json; charset=utf-8", '"é"'.encode("utf-8-sig"), '"é"'),
+        ("text/plain; charset=utf8mb4", "é".encode(), "é"),
+        ("image/svg+xml", b"<svg/>", "<svg/>"),
+        ("application/octet-stream", b"plain\r\n", "plain\r\n"),
+    ],
+)
+def test_a_body_is_exact_text_or_exact_bytes(toolkit, media_type, body, text):
+    toolkit.api.routes["/v1/body"] = reply(body, Content_Type=media_type)
+    result = toolkit.call("call_api", {"path": "/body"}).result
+    data = base64.b64encode(body).decode() if text is None else None
+    assert (result["body"], result.get("data")) == (text or "", data)
+
+
+def test_a_long_text_is_cut_between_characters(toolkit):
+    toolkit.api.routes["/v1/long"] = reply("€".encode() * (1 << 19))
+    result = toolkit.call("call_api", {"path": "/long"}).result
+    assert result["truncated"] and result["body"] == "€" * ((1 << 20) // 3)
+
+
+def test_a_request_is_sent_as_it_is_described(toolkit):
+    arguments = {"path": "/50%/a%20b", "method": "PUT", "content_type": "text/csv; charset=latin-1"}
+    toolkit.call("call_api", arguments | {"body": "é"})
+    seen = toolkit.api.requests[-1]
+    assert (seen.target, seen.body) == ("/v1/50%25/a%20b", b"\xe9")
+    assert "cannot be written" in toolkit.call("call_api", arguments | {"body": "я"}).error

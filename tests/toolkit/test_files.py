@@ -58,3 +58,21 @@ def test_a_long_listing_comes_in_pages(toolkit):
     rest = toolkit.call("list_files", {"path": "docs/many", "offset": first["next_offset"]}).result
     assert len(first["entries"]) == 1000
     assert rest == {"entries": [{"path": "docs/many/1000", "size": 0}]}
+
+
+def test_a_glob_and_an_encoding_work_in_the_sandbox(toolkit):
+    found = toolkit.call("list_files", {"path": "docs", "pattern": "**/*.md"}).result["entries"]
+    assert [entry["path"] for entry in found] == ["docs/guide.md", "docs/sub/Notes.MD"]
+    call = toolkit.call("read_file", {"path": "docs/sub/Notes.MD", "encoding": "cp1252"})
+    assert call.result["text"] == "notes"
+
+
+def test_a_folder_that_cannot_be_searched_is_reported(toolkit):
+    folder = toolkit.rt.folder / "public/locked"
+    folder.mkdir(mode=0o700)
+    try:
+        call = toolkit.call("list_files", {"path": "public", "pattern": "**/*.md"})
+    finally:
+        folder.rmdir()
+    [entry] = call.result["entries"]
+    assert entry["path"] == "public/locked/" and "Permission denied" in entry["problem"]

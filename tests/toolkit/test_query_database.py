@@ -2,9 +2,11 @@ import shutil
 
 import pytest
 import trustme
+from toolcell_tool import ToolError
 
 from tests.egress.built import built_and_serving
 from tests.postgres import postgres
+from tests.toolkit.modules import tool_module
 
 CONFIG = """
 [secrets]
@@ -123,3 +125,69 @@ def test_a_superuser_is_refused(on_postgres, database):
         assert "superuser" in on_postgres.call("query_database", {"sql": "SELECT 1"}).error
     finally:
         database.execute("ALTER ROLE clerk NOSUPERUSER")
+
+
+def test_a_query_is_explained_and_a_write_is_not(query):
+    call = query("explain select name from items where id = $1", parameters=[1])
+    assert "Seq Scan on items" in str(call.result) or "OpenRead" in str(call.result), call.error
+    assert "read-only" in query("explain delete from items").error
+
+
+def test_each_database_takes_its_own_explain_options(toolkit, on_postgres):
+    def explain(client, sql):
+        call = client.call("query_database", {"sql": sql})
+        return call.error or str(call.result["rows"])
+
+    assert "SCAN items" in explain(toolkit, "EXPLAIN QUERY PLAN SELECT * FROM items")
+    assert '"Actual Rows": 2' in explain(on_postgres, "EXPLAIN (ANALYZE, FORMAT JSON) TABLE items")
+    assert "read-only transaction" in explain(on_postgres, "EXPLAIN ANALYZE SELECT tidy()")
+
+
+def test_any_value_that_postgres_can_print_comes_back(on_postgres, database):
+    values = {
+        "'infinity'::timestamptz": "infinity",
+        "'-infinity'::timestamp": "-infinity",
+        "'0044-03-15 BC'::date": "0044-03-15 BC",
+        "'12000-01-01'::date": "12000-01-01",
+        "'24:00'::time": "24:00:00",
+        "'24:00+02'::timetz": "24:00:00+02",
+        "ARRAY['infinity', '2020-01-02']::date[]": ["infinity", "2020-01-02"],
+        "'[2020-01-02,infinity)'::daterange": "[2020-01-02,infinity)",
+        "'[1,)'::int4range": "[1,)",
+        "'{[2020-01-02,infinity)}'::datemultirange": "{[2020-01-02,infinity)}",
+        "'::ffff:1.2.3.4'::inet": "::ffff:1.2.3.4",
+        "'2020-01-02 03:04:05+00'::timestamptz": "2020-01-02T03:04:05+00:00",
+        "0.1::float8 + 0.2": 0.1 + 0.2,
+    }
+    for setting in ("DateStyle = German", "extra_float_digits = 0", "TimeZone = 'UTC'"):
+        database.execute(f"ALTER ROLE clerk SET {setting}")
+    try:
+        call = on_postgres.call("query_database", {"sql": f"SELECT {', '.join(values)}"})
+    finally:
+        database.execute("ALTER ROLE clerk RESET ALL")
+    assert not call.error
+    assert call.result["rows"] == [list(values.values())]
+
+
+def test_sqlite_text_that_is_not_utf8_comes_back_escaped(toolkit):
+    call = toolkit.call("query_database", {"sql": "SELECT CAST(x'636166e9' AS TEXT), 'café'"})
+    assert call.result["rows"] == [["caf\\xe9", "café"]]
+
+
+def test_the_size_limit_counts_utf8_bytes(toolkit):
+    def letters(count):
+        sql = "SELECT replace(hex(zeroblob($1)), '00', 'я')"
+        return toolkit.call("query_database", {"sql": sql, "parameters": [count]})
+
+    assert letters(1 << 20).result["rows"] == [["я" * (1 << 20)]]
+    assert "is over" in letters(3 << 20).error
+
+
+def test_a_misspelt_row_cap_is_an_error(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "sqlite:///data/shop/shop.db")
+    monkeypatch.setenv("MAX_ROW", "10")
+    with pytest.raises(ToolError, match="Write MAX_ROWS"):
+        tool_module("query_database", "query_database")
+    monkeypatch.delenv("MAX_ROW")
+    monkeypatch.setenv("MAX_ROWS", "10")
+    assert tool_module("query_database", "query_database").MAX_ROWS == "10"

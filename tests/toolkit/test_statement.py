@@ -16,6 +16,14 @@ READS = [
     "SELECT 'a; DROP TABLE items', \"update\", replace(name, 'a', 'b') FROM items /* delete */",
     "SELECT 1 UNION SELECT rank() OVER (ORDER BY price) FROM items",
     "VALUES (1), (2)",
+    "\ufeffSELECT 1\r\n",
+    "TABLE items",
+    "SELECT embedding <#> $1, name <% 'tea' FROM items",
+    "SELECT nextval, dblink_id FROM crosstab",
+    "explain select 1",
+    "-- why slow?\nEXPLAIN /* x */ (ANALYZE, FORMAT 'json', COSTS off) SELECT 1;",
+    "EXPLAIN QUERY PLAN SELECT 1",
+    "EXPLAIN (SELECT 1)",
 ]
 WRITES = [
     "",
@@ -28,6 +36,12 @@ WRITES = [
     "SELECT * INTO copy FROM items",
     "SELECT * FROM items FOR UPDATE",
     "EXPLAIN ANALYZE DELETE FROM items",
+    "EXPLAIN (ANALYZE) SELECT * INTO copy FROM items",
+    "EXPLAIN ANALYZE CREATE TABLE copy AS SELECT 1",
+    "EXPLAIN SELECT 1; DELETE FROM items",
+    "EXPLAIN ANALYZE SELECT nextval /* x */ ('ids')",
+    "EXPLAIN",
+    "TABLE items FOR UPDATE",
     "COPY items TO '/tmp/x'",
     "ATTACH 'x' AS x",
     "VACUUM INTO 'x'",
@@ -50,6 +64,18 @@ def test_only_a_single_reading_statement_passes(dialect):
         with pytest.raises(statement.NotAQuery):
             statement.check_reads_only(sql, dialect)
             pytest.fail(sql)
+
+
+@pytest.mark.parametrize(
+    ("sql", "dialect", "advice"),
+    [
+        ("show timezone", "postgres", "current_setting"),
+        ("pragma table_info(t)", "sqlite", "pragma_"),
+    ],
+)
+def test_a_statement_that_has_a_select_form_is_pointed_to_it(sql, dialect, advice):
+    with pytest.raises(statement.NotAQuery, match=advice):
+        statement.check_reads_only(sql, dialect)
 
 
 WORDS = st.sampled_from(sorted({word for sql in READS + WRITES[:-1] for word in sql.split()}))

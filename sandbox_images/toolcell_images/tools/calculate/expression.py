@@ -32,6 +32,8 @@ _TOKEN = re.compile(rf"{_NUMBER.pattern}|(?:math\.)?[A-Za-z][A-Za-z0-9]*|\*\*|//
 _SYNONYMS = {"**": "^", "×": "*", "·": "*", "÷": "/", "−": "-", "π": "pi", "（": "(", "）": ")"}
 # "200 * 15% + 10" would otherwise be 3000 modulo +10. "7 % -3" is still a remainder.
 _PERCENTAGE = re.compile(r"\S%\s*[-+−]|%\s*(?:[-+−]\s|[*/×÷)]|$)")
+# "max(1,000, 2)" and "sum(1,200, 3,400)" would otherwise be lists of small numbers.
+_GROUPED = re.compile(r"(?<![0-9.])[0-9]{1,3},([0-9]{3})(?![0-9])")
 _HINTS = {
     ",": " Write numbers without thousands separators, and decimals with a point.",
     "(": " Write * to multiply.",
@@ -41,6 +43,13 @@ _HINTS = {
 def evaluate(text: str) -> Number:
     if _PERCENTAGE.search(text):
         raise Unanswerable("% is the remainder, as in 7 % -3. Write a percentage as 15/100.")
+    for arguments in re.split(r"[()]", text):
+        groups = _GROUPED.findall(arguments)
+        if groups and (", " in arguments or any(group[0] == "0" for group in groups)):
+            raise Unanswerable(
+                "Write numbers without thousands separators, and put a space after a comma that "
+                "separates arguments."
+            )
     parser = _Parser(text)
     value = parser.sum()
     parser.expect("", "an operator")

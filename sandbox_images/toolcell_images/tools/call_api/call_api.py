@@ -5,13 +5,16 @@ import email.utils
 import http.client
 import os
 import random
+import re
 import time
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from bodies import as_bytes, as_text
 from toolcell_tool import ToolError, current_call, upstream_url
 
 MAX_BODY_BYTES = 1024 * 1024
+MAX_QUOTED_CHARACTERS = 2000
 MAX_ATTEMPTS = 4
 FIRST_DELAY_SECONDS = 0.25
 
@@ -31,15 +34,17 @@ def call_api(
     if "://" in path.partition("?")[0]:
         raise ToolError('Give a path under the API\'s base URL, such as "/orders", not a URL.')
     base = urlsplit(upstream_url(api or _only_api()))
+    path = re.sub("%(?![0-9A-Fa-f]{2})", "%25", path)  # a "%" that starts no escape is itself
     target = f"{base.path}/" + quote(path.removeprefix("/"), safe="%/?&=:@,+!$'()*[]")
     if query:
         target += ("&" if "?" in target else "?") + urlencode(query, quote_via=quote)
     headers = {"Accept": "application/json, */*;q=0.5", "User-Agent": "toolcell"}
     if body:
         headers["Content-Type"] = content_type
+    payload = as_bytes(body, content_type) if body else None
 
     for attempt in range(1, MAX_ATTEMPTS + 1):
-        response, data = _send(base.netloc, method, target, body.encode() or None, headers)
+        response, data = _send(base.netloc, method, target, payload, headers)
         busy = method in _REPEATABLE and (response.status == 429 or response.status >= 500)
         delay = _delay(response, attempt)
         if not busy or attempt == MAX_ATTEMPTS or time.time() + delay + 1 > current_call().deadline:
@@ -48,14 +53,15 @@ def call_api(
 
     if refusal := response.getheader("Toolcell-Refusal"):
         raise ToolError(refusal, transient=busy)
-    text = _text(response, data[:MAX_BODY_BYTES])
+    data, truncated = data[:MAX_BODY_BYTES], len(data) > MAX_BODY_BYTES
+    text = as_text(data, response.headers, whole=not truncated)
     if response.status >= 400:
-        message = f"The API answered {response.status} after {attempt} attempt(s): {text[:2000]}"
-        raise ToolError(message, transient=busy)
+        message = f"The API answered {response.status} after {attempt} attempt(s): "
+        raise ToolError(message + _excerpt(text, data), transient=busy)
     return {
         "status": response.status,
-        "body": text,
-        "truncated": len(data) > MAX_BODY_BYTES,
+        **({"data": data} if text is None else {"body": text}),
+        "truncated": truncated,
         "headers": {name: value for name in _SHOWN_HEADERS if (value := response.getheader(name))},
     }
 
@@ -95,8 +101,7 @@ def _delay(response: http.client.HTTPResponse, attempt: int) -> float:
     return max(backoff, email.utils.mktime_tz(date) - time.time()) if date else backoff
 
 
-def _text(response: http.client.HTTPResponse, data: bytes) -> str:
-    try:
-        return data.decode(response.headers.get_content_charset("utf-8-sig"), "replace")
-    except LookupError:
-        return data.decode("utf-8-sig", "replace")
+def _excerpt(text: str | None, data: bytes) -> str:
+    if text is None:
+        text = repr(data[:MAX_QUOTED_CHARACTERS])
+    return text if len(text) <= MAX_QUOTED_CHARACTERS else f"{text[:MAX_QUOTED_CHARACTERS]} [cut]"

@@ -1,10 +1,10 @@
 """The query_database tool. DATABASE_URL and MAX_ROWS come from the operator's grant."""
 
+import difflib
 import itertools
 import json
 import math
 import os
-from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,6 +28,9 @@ else:
     )
 if not MAX_ROWS.isdecimal() or not int(MAX_ROWS):
     raise ToolError("The grant's environment.MAX_ROWS must be a positive whole number.")
+for name in os.environ.keys() - {"MAX_ROWS"}:
+    if difflib.get_close_matches(name.upper(), ["MAX_ROWS", "ROW_LIMIT"], cutoff=0.8):
+        raise ToolError(f"The grant's environment.{name} would be ignored. Write MAX_ROWS.")
 check_reads_only("SELECT 1", reader.DIALECT)
 
 
@@ -35,17 +38,17 @@ def query_database(
     sql: str, parameters: list[Any] | None = None, max_rows: int = 100
 ) -> dict[str, Any]:
     try:
-        check_reads_only(sql, reader.DIALECT)
+        statement = check_reads_only(sql, reader.DIALECT)
     except NotAQuery as error:
         raise ToolError(str(error)) from None
     limit = min(max_rows, int(MAX_ROWS))
     rows: list[list[Any]] = []
     size, truncated = 0, False
-    with reader.run(URL, sql, [_parameter(value) for value in parameters or ()]) as cursor:
+    with reader.run(URL, statement, [_parameter(value) for value in parameters or ()]) as cursor:
         columns = [column[0] for column in cursor.description or ()]
         for found in itertools.islice(cursor, limit + 1):
             row = _plain(found)
-            size += len(json.dumps(row))
+            size += len(json.dumps(row, ensure_ascii=False).encode())
             if truncated := len(rows) == limit or size > MAX_ROW_BYTES:
                 break
             rows.append(row)
@@ -77,6 +80,4 @@ def _plain(value: Any) -> Any:
             return [_plain(item) for item in value]
         case bytes():
             return value.hex()
-        case Decimal():
-            return f"{value:f}"
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

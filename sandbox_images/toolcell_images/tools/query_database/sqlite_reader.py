@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import SplitResult, unquote
 
 import sqlglot
+from statement import Statement
 from toolcell_tool import ToolError
 
 DIALECT = "sqlite"
@@ -26,7 +27,7 @@ def _with_backticks(sql: str) -> str:
 
 
 @contextlib.contextmanager
-def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[sqlite3.Cursor]:
+def run(url: SplitResult, statement: Statement, parameters: list[Any]) -> Iterator[sqlite3.Cursor]:
     path = Path(unquote(url.path))
     try:
         changed = path.stat().st_mtime_ns
@@ -35,11 +36,13 @@ def run(url: SplitResult, sql: str, parameters: list[Any]) -> Iterator[sqlite3.C
             closed = file.read(20)[18:] == _WAL_FORMAT and not Path(f"{path}-wal").exists()
         uri = f"{path.as_uri()}?mode=ro&immutable={int(closed)}"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            # SQLite stores any bytes as text, and one such value must not fail the whole query.
+            connection.text_factory = lambda data: data.decode(errors="backslashreplace")
             connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
             connection.execute("PRAGMA query_only = ON")
             named = {str(number): value for number, value in enumerate(parameters, 1)}
-            connection.execute(f"EXPLAIN {_with_backticks(sql)}", named)
-            yield connection.execute(sql, named)
+            connection.execute(f"EXPLAIN {_with_backticks(statement.query)}", named)
+            yield connection.execute(statement.explain + statement.query, named)
         if closed and path.stat().st_mtime_ns != changed:
             raise ToolError("The database changed during the query. Try again.", transient=True)
     except OSError as error:

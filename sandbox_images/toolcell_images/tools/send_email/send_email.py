@@ -1,5 +1,6 @@
 """The send_email tool. Its server, sender and allowed domains come from the operator's grant."""
 
+import base64
 import contextlib
 import email.policy
 import email.utils
@@ -10,27 +11,14 @@ import socket
 import ssl
 from email.message import EmailMessage
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
+from mail_settings import read_settings
 from toolcell_tool import ToolError, current_call, local_port
 
 # No "%", "!" or quotes: a relay may read those as a route onward to another domain.
 _ADDRESS = re.compile(r"(?!.*=\?)[A-Za-z0-9.#$&'*+/=?^_`{|}~-]+@([A-Za-z0-9.-]+)")
-_PORTS = {"smtp": 587, "smtps": 465}
 
-
-def _setting(name: str, example: str) -> str:
-    if value := os.environ.get(name, "").strip():
-        return value
-    raise ToolError(f'The grant needs environment.{name}, such as "{example}".')
-
-
-URL = urlsplit(_setting("SMTP_URL", "smtp://user@mail.example.com:587"))
-SENDER = _setting("SENDER", "agent@example.com")
-DOMAINS = re.findall(r"[^\s,@]+", _setting("RECIPIENT_DOMAINS", "example.com").lower())
-HOST = URL.hostname or ""
-if URL.scheme not in _PORTS or not HOST or URL.password:
-    raise ToolError('SMTP_URL must be "smtp://" or "smtps://", then [user@]host[:port].')
+SETTINGS = read_settings(os.environ)
 
 
 class _BrokeredSMTP(smtplib.SMTP):
@@ -38,7 +26,7 @@ class _BrokeredSMTP(smtplib.SMTP):
 
     def _get_socket(self, host: str, port: int, timeout: float) -> socket.socket:
         plain = socket.create_connection(("127.0.0.1", local_port(host, port)), timeout)
-        return _tls().wrap_socket(plain, server_hostname=host) if URL.scheme == "smtps" else plain
+        return _tls().wrap_socket(plain, server_hostname=host) if SETTINGS.implicit_tls else plain
 
 
 def send_email(
@@ -47,15 +35,15 @@ def send_email(
     recipients = list(dict.fromkeys([*to, *(cc or ())]))
     for recipient in recipients:
         address = _ADDRESS.fullmatch(recipient)
-        if address is None or address[1].lower() not in DOMAINS:
-            allowed = ", ".join(DOMAINS)
+        if address is None or address[1].lower() not in SETTINGS.domains:
+            allowed = ", ".join(SETTINGS.domains)
             raise ToolError(f"Nothing was sent: {recipient!r} is not a plain address at {allowed}.")
-    sender = email.utils.parseaddr(SENDER)[1]
-    domain = sender.rpartition("@")[2]
+    sender = SETTINGS.sender.addr_spec
+    domain = SETTINGS.sender.domain
     message = _compose(to, cc or [], subject, body, domain)
     try:
         with contextlib.closing(
-            _BrokeredSMTP(HOST, URL.port or _PORTS[URL.scheme], domain, timeout=60)
+            _BrokeredSMTP(SETTINGS.host, SETTINGS.port, domain, timeout=60)
         ) as server:
             _secure(server)
             # Not send_message(), which puts ">" before each line that starts with "From ".
@@ -73,7 +61,7 @@ def _compose(to: list[str], cc: list[str], subject: str, body: str, domain: str)
     if re.search(r"=\?.*\?=", subject) or len(f"{subject}.".splitlines()) > 1:
         raise ToolError("The subject must be one line of plain text, with no =?...?= in it.")
     message = EmailMessage(email.policy.SMTP)
-    message["From"] = SENDER
+    message["From"] = SETTINGS.sender
     message["To"] = ", ".join(to)
     if cc:
         message["Cc"] = ", ".join(cc)
@@ -86,15 +74,26 @@ def _compose(to: list[str], cc: list[str], subject: str, body: str, domain: str)
 
 
 def _secure(server: smtplib.SMTP) -> None:
-    local = HOST in ("localhost", "127.0.0.1", "::1") and not URL.username
-    if URL.scheme == "smtp" and os.environ.get("STARTTLS", str(not local)).lower() != "false":
+    if SETTINGS.starttls:
         server.starttls(context=_tls())
-    if URL.username:
+    if SETTINGS.user:
         secrets = list(current_call().secrets.values())
         if len(secrets) != 1:
             raise ToolError("Grant the SMTP password as this tool's one secret.")
-        server.login(unquote(URL.username), secrets[0])
+        _log_in(server, SETTINGS.user, secrets[0])
+
+
+def _log_in(server: smtplib.SMTP, user: str, password: str) -> None:
+    if (user + password).isascii():
+        server.login(user, password)
+        return
+    # smtplib sends only ASCII, though PLAIN is defined for UTF-8.
+    server.ehlo_or_helo_if_needed()
+    token = base64.b64encode(f"\0{user}\0{password}".encode()).decode()
+    code, reply = server.docmd("AUTH", f"PLAIN {token}")
+    if code != 235:
+        raise smtplib.SMTPAuthenticationError(code, reply)
 
 
 def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=os.environ.get("SMTP_CA"))
+    return ssl.create_default_context(cafile=SETTINGS.ca)
