@@ -14,6 +14,8 @@ from toolcell_runtime import contracts
 from toolcell_runtime.config import Config
 from toolcell_runtime.contracts import Contract, Loaded
 from toolcell_runtime.contracts.folders import tool_folders
+from toolcell_runtime.contracts.handler_source import lost_defaults
+from toolcell_runtime.contracts.interface import interface_of
 from toolcell_runtime.contracts.loading import BUILT_IN, is_ours
 from toolcell_runtime.egress import Egress, Plan
 from toolcell_runtime.errors import SetupError
@@ -192,6 +194,8 @@ def _check_private(tool: Tool, folder: Path, private: list[Path]) -> None:
 def _bind(contract: Contract, program: Program, config: Config, egress: Egress) -> Tool:
     built_in = is_built_in(contract)
     grant, limits = granted(contract, config, config.limits, built_in=built_in)
+    if problems := lost_defaults(contract):
+        raise SetupError("\n".join(problems))
     plan = egress.plan(grant)
     # How many are kept warm, and whether the grant is pinned, change nothing about a call.
     terms = grant.model_dump(mode="json", exclude={"pin", "min_warm"}, exclude_defaults=True)
@@ -208,6 +212,7 @@ def _bind(contract: Contract, program: Program, config: Config, egress: Egress) 
         ports=plan.ports,
         environment=(*sorted(grant.environment.items()), *plan.environment),
         min_warm=grant.min_warm,
+        interface=interface_of(contract.request, contract.response),
     )
     provenance = record_pb2.Intent(
         tool_version=version,

@@ -129,6 +129,7 @@ def test_the_command_exits_non_zero_for_ci(tmp_path):
     site = Site(tmp_path, 'tool_folders = ["tools"]')
     write(tmp_path / "old", proto(fields="int32 city = 1;"))
     write(tmp_path / "tools" / "good", proto())
+    write(tmp_path / "tools" / "good", "def run(city): pass", "handler.py")
     assert site.cli("check").returncode == 0
     changed = site.cli("check", "--against", "old")
     assert changed.returncode == 1

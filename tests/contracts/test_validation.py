@@ -165,12 +165,6 @@ def test_a_handler_may_return_none_only_for_an_empty_response(tools):
         tools["types"].check_result(b"null")
 
 
-def test_bytes_fields_are_located(tools):
-    text = '{"blobs": ["", ""], "edge": {"tags": {"k": ""}}, "boxed_blob": ""}'
-    binary = {("blob",), ("blobs", 0), ("blobs", 1), ("edge", "tags", "k"), ("boxed_blob",)}
-    assert set(tools["types"].decode_arguments(text).binary) == binary
-
-
 @pytest.mark.parametrize(
     "fields",
     [{"colour": 99}, {"real": float("nan")}, {"single": float("inf")}, {"at": {"seconds": 2**60}}],

@@ -1,7 +1,6 @@
 """Ordinary code works in a sandbox. Runs on every engine."""
 
 import asyncio
-import base64
 import gzip
 import time
 from textwrap import dedent
@@ -144,7 +143,7 @@ async def test_a_handler_gets_plain_values_and_its_call(rig):
             if act == "huge":
                 return {"a": "x" * 2**23}
             return {
-                "data": items[0]["data"][::-1], "n": items[0]["n"] + 1, "absent": absent,
+                "data": items[0]["data"].encode(), "n": items[0]["n"] + 1, "absent": absent,
                 "given": given, "day": datetime.date(2020, 1, 2), "setting": SETTING,
                 "caller": call.caller, "secret": call.secrets["key"], "deadline": call.deadline,
             }
@@ -152,17 +151,16 @@ async def test_a_handler_gets_plain_values_and_its_call(rig):
         environment=(("SETTING", "€"),),
     )
     async with rig.sandbox(spec) as sandbox:
-        items = [{"data": base64.b64encode(b"\xff\x00").decode(), "n": 2**63}]
+        items = [{"data": "ab", "n": 2**63}]
         call = await run(
             sandbox,
             {"act": "echo", "items": items},
-            binary=[("items", 0, "data")],
             context={"caller": "ada"},
             secrets={"key": "hush"},
         )
         assert call.result.pop("deadline") == pytest.approx(time.time() + 60, abs=30)
         assert call.result == {
-            "data": "AP8=",
+            "data": "YWI=",
             "n": 2**63 + 1,
             "absent": None,
             "given": 7,

@@ -34,14 +34,16 @@ def command(
 ) -> None:
     """Check the contracts in FOLDERS, or in toolcell.toml's tool_folders.
 
-    Finds what would not load, what makes models choose badly and what would break deployed
-    clients. It runs no tool, needs no Docker, and exits with 1 if it finds anything.
+    Finds what would not load, handlers that do not fit their contracts, what makes models choose
+    badly and what would break deployed clients. It runs no tool, needs no Docker, and exits with 1
+    if it finds anything.
     """
     import toolcell
     from toolcell import configuration
     from toolcell_runtime import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.breaking import breaking_changes, load_baseline
+    from toolcell_runtime.contracts.handler_source import handler_problems
     from toolcell_runtime.contracts.loading import BUILT_IN
     from toolcell_runtime.contracts.review import MAX_TOOLS, Finding, review
 
@@ -56,6 +58,11 @@ def command(
         )
 
     findings = [Finding("broken", "", "", problem) for problem in loaded.problems.values()]
+    findings += [
+        Finding("handler", place, contract.name, problem)
+        for contract in own
+        for place, problem in handler_problems(contract)
+    ]
     findings += review(own, built_in, max_tools or MAX_TOOLS)
     # A tool that does not load would seem to have been removed.
     if against and not loaded.problems:

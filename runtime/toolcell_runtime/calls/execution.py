@@ -84,7 +84,6 @@ class Execution:
         )
         return Job(
             arguments=self._arguments.json,
-            binary=self._arguments.binary,
             context={
                 "call_id": intent.call_id,
                 "caller": intent.caller,

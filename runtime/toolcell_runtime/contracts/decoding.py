@@ -59,7 +59,6 @@ class Decoder:
         # Nor must a type with thousands of fields turn a list of `{}` into hours of work.
         self._visits = 0
         self.faults: list[tuple[Path, str]] = []
-        self.binary: list[Path] = []
         self.sensitive: list[Path] = []
 
     def read(self, shape: Shape, value: Any) -> Any:
@@ -95,9 +94,7 @@ class Decoder:
 
     def _scalar(self, shape: Scalar, value: Any) -> Any:
         kind = shape.kind
-        if kind == "bytes":
-            self.binary.append(tuple(self._path))
-        elif type(value) is str and self._proto_json and kind.endswith("64"):
+        if type(value) is str and self._proto_json and kind.endswith("64"):
             value = int(value) if _INTEGER.fullmatch(value) else value
         return KINDS[kind].read(value)
 
@@ -205,8 +202,6 @@ class Decoder:
         # A zero that nobody gave is no secret, but a default that the contract declares may be.
         if field.sensitive and fallback and not self._in_secret:
             self.sensitive.append((*self._path, field.name))
-        if isinstance(field.shape, Scalar) and field.shape.kind == "bytes":
-            self.binary.append((*self._path, field.name))
         return fallback.copy() if isinstance(fallback, list | dict) else fallback
 
     def _without_strangers(self, shape: Record, value: dict[str, Any]) -> dict[str, Any]:

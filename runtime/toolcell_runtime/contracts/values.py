@@ -33,7 +33,6 @@ _THOROUGH_BYTES = 64 * 1024
 class Values:
     json: bytes
     plain: dict[str, Any]
-    binary: list[Path]
     sensitive: list[str]
     _checker: "Checker"
 
@@ -68,7 +67,7 @@ class Checker:
         if decoder.faults:
             raise self._invalid(decoder.faults + self._other_faults(plain, decoder.faults))
         pointers = [pointer_to(path) for path in decoder.sensitive]
-        values = Values(msgspec.json.encode(plain), plain, decoder.binary, pointers, self)
+        values = Values(msgspec.json.encode(plain), plain, pointers, self)
         if len(values.json) > MAX_ARGUMENT_BYTES:
             raise invalid("The JSON is over 8 MiB once it is written out in full.")
         if self._has_rules and (faults := self._broken(values.message, plain, len(values.json))):

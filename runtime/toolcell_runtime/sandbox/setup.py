@@ -36,6 +36,7 @@ def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
     return _marshal(
         bundle=unpack(program.bundle),
         handler=program.handler,
+        interface=dict(spec.interface),
         command=list(program.command),
         environment=environment | dict(spec.environment),
         folders=[name for name, _ in spec.folders],
@@ -51,7 +52,6 @@ def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
 def call_request(job: Job, *, keep: bool, rehearsal: bool) -> bytes:
     return _marshal(
         arguments=job.arguments,
-        binary=list(job.binary),
         context=dict(job.context),
         secrets=dict(job.secrets),
         seconds=job.time_seconds,

@@ -1,7 +1,7 @@
 """What a sandbox is made from, what it is asked to do, and how that ended."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -34,6 +34,8 @@ class Spec:
     environment: tuple[tuple[str, str], ...] = ()
     """Never secret: a waiting sandbox holds it."""
     min_warm: int = 0
+    interface: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
+    """The contract's types, which `version` covers. If empty, the handler takes and gives JSON."""
 
     def __hash__(self) -> int:
         # Hashed on every call, and these two all but decide the rest.
@@ -59,8 +61,6 @@ class Tunnel(Protocol):
 class Job:
     arguments: bytes
     """A JSON object."""
-    binary: Sequence[tuple[str | int, ...]] = ()
-    """The paths in `arguments` of base64 text that the handler gets as bytes."""
     context: Mapping[str, str] = field(default_factory=dict)
     """call_id, caller, end_user and traceparent."""
     secrets: Mapping[str, str] = field(default_factory=dict)

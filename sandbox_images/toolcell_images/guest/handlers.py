@@ -8,13 +8,16 @@ import select
 import sys
 
 from . import folder, frames, layout, values
+from .arguments import Arguments
+from .interface import Mismatch, Unfit
 from .link import READ_BYTES
+from .results import Results
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_CO_COROUTINE = 0x80
+_CO_ASYNC = 0x80 | 0x200  # A coroutine, or an async generator.
 
 
 class Failure(Exception):
@@ -26,47 +29,71 @@ class Failure(Exception):
         self.status = status
 
 
+def import_handler(name: str) -> Any:
+    import site
+
+    site.main()
+    paths = os.environ.get("PYTHONPATH", "").split(":")
+    sys.path[:0] = [layout.CODE, *filter(None, paths)]
+    module, _, attribute = name.partition(":")
+    function = getattr(__import__(module, fromlist=["_"]), attribute)
+    if not callable(function):
+        raise TypeError(f"{name} is not a function")
+    return function
+
+
 class Function:
-    """A Python function. If it has a `rehearse` attribute, that is called while warming."""
+    """A Python function, sync or async, behind the conversions of its arguments and its result.
 
-    def __init__(self, name: str) -> None:
-        import site
+    If it has a `rehearse` attribute, that is called while warming.
+    """
 
-        site.main()
-        paths = os.environ.get("PYTHONPATH", "").split(":")
-        sys.path[:0] = [layout.CODE, *filter(None, paths)]
-        module, _, attribute = name.partition(":")
-        self._function = getattr(__import__(module, fromlist=["_"]), attribute)
-        if not callable(self._function):
-            raise TypeError(f"{name} is not a function")
+    def __init__(self, name: str, function: Any, interface: dict[str, Any]) -> None:
+        """Raises Failure if the function's signature does not fit the interface."""
+        self._function = function
         self._loop: Any = None
-        self._absent: dict[str, None] = {}
+        messages, response = interface.get("messages", {}), interface.get("response")
+        request = messages.get(interface.get("request"))
         inner = self._function
         while hasattr(inner, "__wrapped__"):
             inner = inner.__wrapped__
-        if code := getattr(inner, "__code__", None):
-            count = code.co_argcount
-            first = hasattr(inner, "__self__")
-            required = [*code.co_varnames[first : count - len(inner.__defaults__ or ())]]
-            keywords = code.co_varnames[count : count + code.co_kwonlyargcount]
-            required += [name for name in keywords if name not in (inner.__kwdefaults__ or ())]
-            self._absent = dict.fromkeys(required)
-            if code.co_flags & _CO_COROUTINE:
-                self._await(_nothing())
+        try:
+            self._arguments = Arguments(f"{name}()", self._function, request, messages)
+            # A decorator may return something other than what the function does.
+            returned = getattr(inner, "__annotations__", {}).get("return")
+            if response and inner is self._function and _may_not_fit(returned):
+                from . import returns
+
+                returns.check(f"{name}()", returned, inner, response, messages)
+        except Mismatch as mismatch:
+            raise Failure(str(mismatch)) from None
+        self._results = Results(response, messages)
+        if getattr(getattr(inner, "__code__", None), "co_flags", 0) & _CO_ASYNC:
+            self._await(_nothing())
 
     def rehearse(self) -> bytes:
         getattr(self._function, "rehearse", dict)()
-        return values.encode(values.decode(b'{"a":["b",1,2.5,true]}', []))
+        self._arguments.read({})
+        self._results.write({})
+        return values.encode(values.decode(b'{"a":["b",1,2.5,true]}'))
 
     def __call__(self, call: dict[str, Any]) -> bytes:
-        arguments = values.decode(call["arguments"], call["binary"])
-        result = self._function(**{**self._absent, **arguments})
+        try:
+            positional, keywords = self._arguments.read(values.decode(call["arguments"]))
+        except Unfit as unfit:
+            raise Failure(f"The handler was not called. {unfit}.") from None
+        result = self._function(*positional, **keywords)
         if hasattr(result, "__await__"):
             result = self._await(result)
+        if hasattr(result, "__aiter__"):
+            result = self._await(_collect(result))
         try:
-            return values.encode(result)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise Failure(f"The tool's result is not JSON: {error}.", frames.UNFIT_RESULT) from None
+            return values.encode(self._results.write(result))
+        except Unfit as unfit:
+            problem = str(unfit)
+        except RecursionError:
+            problem = "it holds itself, or is nested too deeply"
+        raise Failure(f"The tool's result does not fit: {problem}.", frames.UNFIT_RESULT)
 
     def _await(self, awaitable: Any) -> object:
         if not self._loop:
@@ -79,6 +106,15 @@ class Function:
 
 async def _nothing() -> None:
     pass
+
+
+async def _collect(items: Any) -> list[Any]:
+    return [item async for item in items]
+
+
+def _may_not_fit(returned: Any) -> bool:
+    """A dict's keys are not known until it is returned, so a check is not worth its imports."""
+    return returned is not None and getattr(returned, "__origin__", returned) is not dict
 
 
 class Command:

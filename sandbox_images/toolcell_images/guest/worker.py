@@ -105,8 +105,10 @@ class _Worker:
                         f"The folder {name!r} is not readable by the sandbox's user "
                         f"({os.getuid()}). Let others read it: chmod -R o+rX."
                     )
-            if settings["handler"]:
-                self._tool = handlers.Function(settings["handler"])
+            if handler := settings["handler"]:
+                function = handlers.import_handler(handler)
+                name = handler.partition(":")[2]
+                self._tool = handlers.Function(name, function, settings["interface"])
             else:
                 self._tool = handlers.Command(settings["command"], settings["result_bytes"])
         result = self._tool.rehearse()
