@@ -50,7 +50,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Optional, TypedDict
 from uuid import UUID
-from pydantic import BaseModel, Field, HttpUrl, RootModel
+from pydantic import BaseModel, Field, HttpUrl, JsonValue, RootModel
 from pydantic import computed_field, field_serializer, field_validator
 
 class Unit(enum.Enum):
@@ -80,6 +80,13 @@ class Keys(TypedDict):
 class Node:
     name: str
     children: "list[Node]" = field(default_factory=list)
+class Tree(BaseModel):
+    name: str
+    children: list["Tree"] = []
+T = typing.TypeVar("T")
+@dataclass
+class Page(typing.Generic[T]):
+    values: list[T]
 """
 _numbers = itertools.count()
 

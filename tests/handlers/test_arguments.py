@@ -43,6 +43,10 @@ CONVERTED = [
     ("Item", "Keys", ITEM, f"dict(kind='a', wait={WAIT})"),
     ("Item", "dict[str, Any]", ITEM, repr(ITEM)),
     ("Node", "Node", {"children": [{"name": "b"}]}, "Node('', [Node('b')])"),
+    ("Node", "Tree", {"children": [{}]}, "Tree(name='', children=[Tree(name='')])"),
+    ("Tags", "Page[Path]", {"values": ["a"]}, "Page([Path('a')])"),
+    ("Speed", "Literal['slow'] | Literal['fast']", "FAST", "'fast'"),
+    (VALUE, "JsonValue", {"a": [True, None]}, "{'a': [True, None]}"),
     ("Tags", "list[Path] | None", {"values": ["a"]}, "[Path('a')]"),
     ("repeated Item", "Sequence[Model]", [ITEM], f"[Model(kind='a', wait={WAIT})]"),
     ("repeated Unit", "set[Unit]", ["UNIT_MILES"], "{Unit.MILES}"),
@@ -77,6 +81,7 @@ def test_a_parameter_gets_the_type_that_it_names(serve, field, hint, sent, expec
     [
         ("string", "UUID", ID, "hush", "x: is not a valid UUID"),
         ("string", "Literal['a']", "a", "hush", "x: is not one of 'a'"),
+        (VALUE, "int", 1, True, "x: is not a valid int"),
         ("double", "int", 2, 2.5, "x: is not a valid int"),
         ("int64", "float", 2**53, 2**53 + 1, "x: is not a valid float"),
         ("int32", "Annotated[int, Field(gt=1)]", 2, 1, "x: Input should be greater than 1"),

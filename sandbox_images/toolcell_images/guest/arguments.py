@@ -100,7 +100,7 @@ def keywords_reader(
             raise Mismatch(f"`{name}` of {signature.owner}: {mismatch}") from None
         if parameter.default and zero is not None:
             try:
-                zero = reader(zero)
+                zero = zero if wire[0] in ("list", "map") else reader(zero)
             except Unfit:
                 zero = None
             if problem := signature.lost_default(name, fields, parameter.default(), zero):

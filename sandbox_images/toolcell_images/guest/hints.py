@@ -47,7 +47,9 @@ def bare(hint: Any) -> Any:
     if isinstance(hint, typing.TypeVar):
         return bare(hint.__bound__ or object)
     if type(hint).__name__ == "TypeAliasType":
-        return bare(hint.__value__)
+        return object if hint.__name__ == "JsonValue" else bare(hint.__value__)
+    if str(hint).endswith(".LiteralString"):
+        return str
     if hasattr(hint, "__supertype__"):
         return bare(hint.__supertype__)
     # A name that is still in quotes is where an alias refers to itself.
@@ -106,7 +108,7 @@ class Planner:
             return self._json(wire, hint)
         if origin in _UNIONS:
             return self._union(wire, alternatives(hint))
-        if str(origin).endswith(".Literal"):
+        if _is_literal(hint):
             return _choice(wire, hint, get_args(hint))
         if isinstance(cls, type) and (reader := self._instance(wire, hint, cls)):
             return reader
@@ -128,6 +130,7 @@ class Planner:
             return lambda value: validate(root(value))
         fields = self._messages[detail] if kind == "message" else {}
         if signature := classes.signature_of_class(cls, fields):
+            _fill_in_type_variables(signature, cls, get_args(hint))
             if kind == "map":
                 return self._record_from_map(detail[1], cls, signature)
             if kind != "message":
@@ -142,9 +145,7 @@ class Planner:
             return self._collection(detail, hint, cls)
         if kind in ("map", "message") and issubclass(cls, abc.Mapping):
             return self._mapping(wire, hint, cls)
-        if cls in PLAIN_TYPES[kind].__mro__ or (
-            kind in ("int", "float") and cls.__module__ == "numbers"
-        ):
+        if cls is PLAIN_TYPES[kind] or (kind in ("int", "float") and cls.__module__ == "numbers"):
             return plain_reader(wire, self._messages)
         return None
 
@@ -188,6 +189,9 @@ class Planner:
         return lambda value: readers.get(type(value), refuse)(value)
 
     def _union(self, wire: Type, members: list[Any]) -> Reader:
+        if all(_is_literal(each) for each in members):
+            options = [option for each in members for option in get_args(each)]
+            return _choice(wire, members[0], options)
         if len(members) == 1:
             return self.reader(wire, members[0])
         if wire[0] in ("string", "int", "float") and PLAIN_TYPES[wire[0]] in members:
@@ -302,7 +306,8 @@ class Planner:
     def _record_from_map(self, item: Type, cls: Any, signature: Signature) -> Reader:
         """The keys of a map or a Struct are not in the contract, so each call's are checked."""
         keywords = {each.keyword for each in signature.parameters.values()}
-        signature = classes.signature_of_class(cls, keywords) or signature
+        if classes.is_model(cls):  # Its keys are its aliases.
+            signature = classes.signature_of_class(cls, keywords) or signature
         read = self._record(dict.fromkeys(signature.parameters, (item, "", None)), cls, signature)
         needed = [each.name for each in signature.parameters.values() if each.is_required]
 
@@ -313,6 +318,25 @@ class Planner:
             return read(values)
 
         return check
+
+
+def _is_literal(hint: Any) -> bool:
+    return str(get_origin(hint)).endswith(".Literal")
+
+
+def _fill_in_type_variables(signature: Signature, cls: type, given: tuple[Any, ...]) -> None:
+    """For Page[Order], an attribute of type list[T] is a list[Order]."""
+    types_of = {each: given[n] for n, each in enumerate(_variables(cls)[: len(given)])}
+    for parameter in signature.parameters.values() if types_of else ():
+        hint = parameter.hint
+        if isinstance(hint, typing.TypeVar):
+            parameter.hint = types_of.get(hint, hint)
+        elif get_origin(hint) and _variables(hint):
+            parameter.hint = hint[tuple(types_of.get(each, each) for each in _variables(hint))]
+
+
+def _variables(hint: Any) -> tuple[Any, ...]:
+    return getattr(hint, "__parameters__", ())
 
 
 def _choice(wire: Type, hint: Any, options: abc.Sequence[Any]) -> Reader:
@@ -355,6 +379,8 @@ def _pydantic_validator(hint: Any) -> Reader | None:
         adapter = TypeAdapter(hint)
     except PydanticUserError:
         return None
+    if not getattr(adapter, "pydantic_complete", True):
+        raise Mismatch(f"{_spell(hint)} names a type that is not defined. Import it.")
 
     def validate(value: Any) -> Any:
         try:

@@ -57,10 +57,14 @@ class Results:
             return self._message(wire, value)
         if kind == "enum":
             return _enum(wire, value)
-        if _is_a(value, "enum", "Enum"):
+        if kind != "list" and _is_a(value, "enum", "Enum"):
             is_named = kind == "string" and not isinstance(value.value, str)
             return value.name if is_named else self._value(wire, value.value)
-        if kind in ("map", "json") and (entries := _attributes(value, None)) is not None:
+        # In free JSON a NamedTuple is a list, as `json` and pydantic write it.
+        may_be_object = kind == "map" or (
+            kind == "json" and (wire[1] == "object" or not isinstance(value, tuple))
+        )
+        if may_be_object and (entries := _attributes(value, None)) is not None:
             return self._map(wire[1][1] if kind == "map" else JSON, entries)
         if kind in ("list", "json") and _is_collection(value):
             item = wire[1] if kind == "list" else JSON
@@ -72,7 +76,12 @@ class Results:
         entries = _google_type(wire[1], value) or _attributes(value, fields)
         if len(fields) == 1:
             ((name, field),) = fields.items()
-            if entries is None or _is_the_field_itself(entries, name, field):
+            is_items = field[0][0] == "list" and isinstance(value, tuple)
+            if (
+                entries is None
+                or (is_items and name not in entries)
+                or _is_the_field_itself(entries, name, field)
+            ):
                 if _element(field[0]) == wire and not _is_collection(value):
                     raise _unfit(wire, value)  # It would be wrapped for ever.
                 return {name: at(name, self._value, field[0], value)}

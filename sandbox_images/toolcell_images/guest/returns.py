@@ -81,7 +81,7 @@ class _Check:
         known = {field[1]: field for field in fields.values()} | fields
         if len(fields) == 1 and not known.keys() & (attributes or ()):
             ((wire, _, _),) = fields.values()
-            if attributes is None or wire[0] in ("message", "map", "json"):
+            if attributes is None or wire[0] in ("message", "map", "json", "list"):
                 is_mapping = isinstance(get_origin(hint), type) and len(get_args(hint)) == 2
                 return "" if is_mapping else self.problem(wire, hint)
         if attributes is None:
