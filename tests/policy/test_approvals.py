@@ -62,6 +62,8 @@ def rt(tmp_path_factory):
 
 @pytest.fixture
 def agent(rt):
+    """With a new token, since a test that removes the caller revokes the last."""
+    rt.tokens["helpdesk"] = token_for(rt, "helpdesk")
     return rt.client(token=rt.tokens["helpdesk"])
 
 
