@@ -22,7 +22,7 @@ from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import ImagesConfig, Program
 from toolcell_runtime.images.recipe import read_program_files
 from toolcell_runtime.policy import Grant, granted, wanted
-from toolcell_runtime.policy.grants import unreached
+from toolcell_runtime.policy.grants import missing_fallbacks, unreached
 from toolcell_runtime.sandbox import Spec, check_folder
 from toolcell_runtime.versions import continuity
 from toolcell_runtime.versions.guards import Guards, review_guards
@@ -162,7 +162,12 @@ async def load_tools(
         for name in review.still_waiting:
             grant = tools[name].grant.model_copy(update={"requires_approval": True})
             tools[name] = replace(tools[name], grant=grant)
-        notices = unreached(config, tools) | notices | review.still_waiting
+        notices = (
+            unreached(config, tools)
+            | missing_fallbacks(config, tools)
+            | notices
+            | review.still_waiting
+        )
         problems |= review.problems
         return LoadedTools(list(tools.values()), problems, notices, review.remembered)
 

@@ -36,7 +36,7 @@ HANDLER = "def run(text):\n    {}\n    return {{'text': WORD}}\n"
 
 @pytest.fixture
 def site(tmp_path):
-    """Two tools, built and pinned as release 0.1.0 pinned them: by their finished images."""
+    """Three built tools. Two are pinned as release 0.1.0 pinned: by their finished images."""
     site = Site(tmp_path, CONFIG, only_from(tmp_path))
     site.package = f"word{secrets.token_hex(4)}"
     wheel(tmp_path, site.package, code="WORD = 'old wheel'")
@@ -45,6 +45,9 @@ def site(tmp_path):
     write_tool(
         tmp_path / "tools", "wheeled", {"tool.py": handler, "requirements.txt": site.package}
     )
+    dockerfile = f"FROM toolcell-base\nENV WORD={site.package}"
+    handler = HANDLER.format("import os; WORD = os.environ['WORD']")
+    write_tool(tmp_path / "tools", "unpinned", {"tool.py": handler, "Dockerfile": dockerfile})
     images = built(site)["images"]
     for name in ("plain", "wheeled"):
         assert site.cli("accept", name, "--yes").returncode == 0
@@ -78,6 +81,7 @@ def test_an_upgrade_keeps_pins_and_waiting_calls_but_new_wheels_need_accepting(s
         assert old_images.isdisjoint(tool.image for tool in status.tools)
         assert not status.problems and not status.notices and site.config.read_text() == pins
         assert [approve(new, call.call_id).outcome for call in waiting] == ["OK"] * 3
+        assert answer(new, "unpinned") == site.package
 
         # As `toolcell build --refresh` would fetch it, without rebuilding the shared images.
         wheel(tmp_path, site.package, version="2.0", code="WORD = 'new wheel'")

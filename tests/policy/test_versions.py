@@ -213,3 +213,10 @@ def test_a_waiting_call_outlasts_a_broken_folder_but_not_other_code_or_removal(r
     shutil.rmtree(folder)
     ended = client.wait_call(removed, timeout=20)
     assert ended.outcome == "DENIED" and "no longer served" in ended.error
+
+
+def test_a_fallback_that_is_not_served_is_reported(rt):
+    write(rt, "flaky")
+    status = reconfigure(rt, new='\n[grants.flaky]\npin = false\nfallback = "calculat"\n')
+    assert "fallback, calculat, is not served" in status.notices["flaky"]
+    assert "flaky" not in reconfigure(rt, '"calculat"', '"calculate"').notices

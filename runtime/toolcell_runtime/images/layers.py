@@ -119,15 +119,14 @@ def source_image(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
     if recipe.image:
         return workshop.obtain(recipe.image)
     if recipe.requirements:
-        key = fingerprint(root_key(workshop.config), recipe.source_key, dockerfile("wheels"))
-        tag = f"toolcell/source:{key[:24]}"
+        tag = _wheels_tag(recipe, workshop.config)
         return workshop.once(tag, lambda: _wheels(workshop, tag, recipe))
     instructions = dockerfiles.render(
         recipe.instructions,
         lambda name: root_image(workshop) if name == BASE_ALIAS else workshop.obtain(name),
         network=network,
     )
-    tag = f"toolcell/source:{fingerprint(instructions, recipe.context_digest)[:24]}"
+    tag = _dockerfile_tag(instructions, recipe)
 
     def make() -> None:
         try:
@@ -139,6 +138,35 @@ def source_image(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
             raise SetupError(f"{error}\n{hint}") from error
 
     return workshop.once(tag, make)
+
+
+def built_source(workshop: Workshop, recipe: Recipe) -> Image | None:
+    """What an earlier `toolcell build` made of this recipe. Nothing is pulled or built.
+
+    A prebuilt image has none, since its name may now stand for another image.
+    """
+    if recipe.image:
+        return None
+    if recipe.requirements:
+        return workshop.find(_wheels_tag(recipe, workshop.config))
+    try:
+        instructions = dockerfiles.render(
+            recipe.instructions,
+            lambda name: root_image(workshop) if name == BASE_ALIAS else workshop.get(name),
+            network=True,
+        )
+    except SetupError:
+        return None
+    return workshop.find(_dockerfile_tag(instructions, recipe))
+
+
+def _wheels_tag(recipe: Recipe, config: ImagesConfig) -> str:
+    key = fingerprint(root_key(config), recipe.source_key, dockerfile("wheels"))
+    return f"toolcell/source:{key[:24]}"
+
+
+def _dockerfile_tag(instructions: str, recipe: Recipe) -> str:
+    return f"toolcell/source:{fingerprint(instructions, recipe.context_digest)[:24]}"
 
 
 def _wheels(workshop: Workshop, tag: str, recipe: Recipe) -> None:

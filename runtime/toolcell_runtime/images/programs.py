@@ -12,7 +12,7 @@ from toolcell.v1 import tool_pb2
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images.accepted import build_accepted, listed_accepted
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.layers import Built, build_image, tag_of
+from toolcell_runtime.images.layers import Built, add_supervisor, build_image, built_source, tag_of
 from toolcell_runtime.images.lock import REMEDY, read_lock
 from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle, read_recipe
 from toolcell_runtime.images.workshop import open_workshop
@@ -79,8 +79,10 @@ async def resolve(
 
             @functools.cache
             def find(recipe: Recipe) -> Built:
-                if image := workshop.find(tag_of(recipe, config)):
+                if image := workshop.find(tag := tag_of(recipe, config)):
                     return Built.of(image)
+                if source := built_source(workshop, recipe):  # Toolcell has been upgraded.
+                    return add_supervisor(workshop, tag, source, recipe)
                 raise SetupError("Its image is missing or out of date. Run `toolcell build`.")
 
             def image_for(name: str, recipe: Recipe) -> Built:

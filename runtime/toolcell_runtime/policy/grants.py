@@ -77,6 +77,15 @@ def unreached(config: PolicyConfig, tools: Collection[str]) -> dict[str, str]:
     return notices
 
 
+def missing_fallbacks(config: PolicyConfig, tools: Collection[str]) -> dict[str, str]:
+    """By name, the tools whose fallback would fail only on the day that it is needed."""
+    return {
+        name: f"Its fallback, {grant.fallback}, is not served. Check the name in [grants.{name}]."
+        for name, grant in config.grants.items()
+        if name in tools and grant.fallback and grant.fallback not in tools
+    }
+
+
 def changed_parts(old: Pin, new: Pin) -> list[str]:
     return [part for part in Pin.model_fields if getattr(old, part) != getattr(new, part)]
 
