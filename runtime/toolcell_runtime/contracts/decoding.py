@@ -102,11 +102,11 @@ class Decoder:
         if type(value) is not str:
             raise Unfit
         if value in shape.numbers:
-            return value
+            return shape.canonical[value]
         alike = [name for name in shape.numbers if self._any_case and name.lower() == value.lower()]
         if len(alike) != 1:
             raise Unfit
-        return alike[0]
+        return shape.canonical[alike[0]]
 
     def _free(self, shape: Free, value: Any) -> Any:
         kind = type(value)

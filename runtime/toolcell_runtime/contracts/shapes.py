@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from toolcell_runtime.contracts.rules import Rules
@@ -28,6 +29,12 @@ class Choice:
     unspecified: str
     comments: dict[str, str]
     rules: Rules
+
+    @cached_property
+    def canonical(self) -> dict[str, str]:
+        """For each name, the first with the same number, so that no alias can pass a rule."""
+        first = {number: name for name, number in reversed(self.numbers.items())}
+        return {name: first[number] for name, number in self.numbers.items()}
 
 
 @dataclass(eq=False)
