@@ -24,13 +24,14 @@ grants.wire.pin = false
 server.listen = "127.0.0.1:{port}"
 
 [roles]
-call = {{ tools = ["*"] }}
+call = {{ tools = ["*"], end_user_required = false }}
 approve = {{ rights = ["approve"] }}
 audit = {{ rights = ["audit"] }}
 operate = {{ rights = ["operate"] }}
 nothing = {{ rights = [] }}
-narrow = {{ tools = ["calculate", "run_python"] }}
+narrow = {{ tools = ["calculate", "run_python"], end_user_required = false }}
 slow = {{ tools = ["calculate"], calls_per_second = 0.001, burst = 1 }}
+local = {{ tools = ["*", "run_python", "run_shell"], end_user_required = false }}
 
 [callers]
 call.role = "call"
@@ -41,6 +42,7 @@ nothing.role = "nothing"
 narrow.role = "narrow"
 slow.role = "slow"
 slow2.role = "slow"
+local.role = "local"
 
 [end_users]
 ana = "narrow"

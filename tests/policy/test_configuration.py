@@ -11,6 +11,7 @@ from toolcell_runtime.policy import PolicyConfig, unmatched
 TLS = 'certificate = "c.pem"\nkey = "k.pem"\n'
 AGENT = '[roles.r]\ntools = ["*"]\n'
 RULE = '[[rules]]\neffect = "deny"\nname = '
+ALLOW = '[[rules]]\nname = "a"\neffect = "allow"\n'
 
 
 def load(text):
@@ -42,6 +43,15 @@ def load(text):
             'client_ca = "ca.pem"',
             "needs `client_ca`",
         ),
+        (AGENT + '[end_users]\n"{}" = "r"', "*@example.com", "*", "not read as a pattern"),
+        (AGENT + '[end_users]\n"{}" = "r"', "ana ", "ana", "nobody's name"),
+        (AGENT + '[end_users]\n"{}" = "r"', "", "a", "nobody's name"),
+        (AGENT + '[end_users]\n"é" = "r"\n"{}" = "r"', "E\u0301", "e", "two end users"),
+        (AGENT + '{}\n[end_users]\nana = "r"', "burst = 1", "", "applies only to callers"),
+        (AGENT + '[callers.{}]\nrole = "r"', "Local", "local", "not the built-in caller"),
+        ("[roles.local]\ntools = []\n{}", "", '[callers.local]\nrole = "local"', "every tool"),
+        (ALLOW + "{}\n" + RULE + '"b"', "", 'when = "args.a"', "b is never reached"),
+        (ALLOW + 'tools = ["{}"]\n' + RULE + '"b"\ntools = ["ab*"]', "a*", "ab", "never reached"),
         (RULE + '"a"\n' + RULE + '"{}"', "a", "b", "two rules"),
         ("[grants.t]\npin = {}", "true", "false", "toolcell accept"),
         ('[grants.t]\nenvironment.{} = "x"', "https_proxy", "REGION", "for Toolcell to set"),

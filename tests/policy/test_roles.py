@@ -57,6 +57,24 @@ def test_an_end_user_has_their_own_role_in_any_case_else_the_default_else_nothin
     assert len(callable_by(roster(**roles).caller("all", end_user="bo"))) == 3
 
 
+def test_a_call_that_names_no_end_user_is_an_unlisted_ones_unless_the_role_opts_out():
+    roles = {
+        "all": {"tools": ["*"]},
+        "batch": {"tools": ["*"], "end_user_required": False},
+        "one": {"tools": ["calculate"]},
+        "reviewer": {"rights": ["approve"]},
+    }
+    callers = roster({"*": "one"}, **roles)
+    for name in ("all", "local"):
+        assert callable_by(callers.caller(name)) == {"calculate"}
+    assert callable_by(callers.caller("all", service="batch")) == {"calculate"}
+    assert callable_by(roster({"ana": "one"}, **roles).caller("all")) == set()
+    assert len(callable_by(callers.caller("batch"))) == 3
+    assert len(callable_by(callers.caller("batch", service="all"))) == 3
+    assert callable_by(callers.caller("batch", end_user="bo")) == {"calculate"}
+    assert callers.caller("reviewer").may_approve("search_a")
+
+
 def _with_every_tool_if_needed(role):
     return role | {"tools": [*role["tools"], "*"]} if "audit" in role["rights"] else role
 
@@ -78,7 +96,8 @@ def test_acting_for_someone_gives_only_what_all_of_them_have(named, service, use
     if "call" not in service["rights"]:
         assert acting is None
         return
-    alone = [callers.caller(name) for name in ("named", "service", "user")]
+    without_end_users = roster(named=named, service=service, user=user)
+    alone = [without_end_users.caller(name) for name in ("named", "service", "user")]
     assert callable_by(acting) == set.intersection(*map(callable_by, alone))
     assert acting.rights == alone[0].rights & alone[1].rights
     assert access_pb2.RIGHT_APPROVE not in acting.rights

@@ -31,6 +31,8 @@ async def authorise(flight: Flight, catalog: Catalog, ledger: Ledger) -> Tool:
             hint = f"The nearest are: {', '.join(close)}."
         else:
             hint = f"The tools are: {', '.join(theirs[:20]) or 'none'}."
+        if not caller.may_call(name):
+            hint += caller.end_user_hint
         raise NotRun(call_pb2.OUTCOME_UNKNOWN_TOOL, f"There is no tool named {name!r}. {hint}")
     if flight.approval and intent.tool_version != tool.version:
         if changed := await changed_since_asked(intent, tool, catalog, ledger):

@@ -18,8 +18,9 @@ CallTask = asyncio.Task[call_pb2.Call]
 
 
 def owns(caller: Caller, intent: record_pb2.Intent) -> bool:
-    """A service sees the calls of all its end users, unless it names one."""
-    return intent.caller == caller.name and caller.person in ("", person(intent.end_user))
+    """A service sees the calls of all its end users, unless it names one or ought to."""
+    sees_all = not caller.end_user and not caller.lacks_end_user
+    return intent.caller == caller.name and (sees_all or caller.person == person(intent.end_user))
 
 
 class Directory:

@@ -64,6 +64,8 @@ class Caller:
     """One for each role in play (the caller's, the service's, the end user's). All must agree."""
     token_ids: tuple[str, ...] = ()
     """The tokens that it came with. Its calls end when any of them is revoked."""
+    lacks_end_user: bool = False
+    """It names no end user, and so has only what [end_users] gives one that it does not list."""
     host_user: str = ""
     """For the local operator: the account on the host that is using its token."""
     roster: object = field(default=None, compare=False, repr=False)
@@ -78,6 +80,17 @@ class Caller:
     def actor(self) -> str:
         """Who acted, as the ledger names them: "maria", or "operator (ana)"."""
         return f"{self.name} ({self.host_user})" if self.host_user else self.name
+
+    @property
+    def end_user_hint(self) -> str:
+        """What to add when it is refused a tool. It does not tell whether the tool exists."""
+        if not self.lacks_end_user:
+            return ""
+        where = f"[roles.{self.role}]" if self.role else f"a role for [callers.{self.name}]"
+        return (
+            " This call names no end user, so it has only the tools of an unlisted one. Name one, "
+            f"or have an operator add `end_user_required = false` to {where}."
+        )
 
     def may_call(self, tool: str) -> bool:
         return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)

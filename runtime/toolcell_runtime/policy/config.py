@@ -17,6 +17,7 @@ from pydantic import (
 from toolcell_runtime.egress.config import Name, Reach
 from toolcell_runtime.limits import Limits
 from toolcell_runtime.people import person
+from toolcell_runtime.policy.caller import ToolSet
 from toolcell_runtime.sections import ConfigPath, Section
 
 LOCAL_AGENT = "local"
@@ -69,6 +70,8 @@ class Role(Section):
     tools: tuple[ToolPattern, ...] | None = None
     calls_per_second: float = Field(1000, gt=0, le=1_000_000)
     burst: int | None = Field(None, ge=1, le=10_000_000)
+    end_user_required: bool = True
+    """Whether [end_users] also narrows the calls that name no end user."""
 
     @model_validator(mode="after")
     def _has_no_limit_that_would_not_hold(self) -> Self:
@@ -207,6 +210,60 @@ class PolicyConfig(Section):
         _refuse_repeats("callers are named", [name.casefold() for name in self.callers])
         _refuse_repeats("end users are named", [person(name) for name in self.end_users])
         _refuse_repeats("rules are named", [rule.name for rule in self.rules])
+        return self
+
+    @field_validator("end_users")
+    @classmethod
+    def _end_users_can_be_matched(cls, end_users: dict[str, str]) -> dict[str, str]:
+        """An entry that matched nobody would leave its person with the role of "*"."""
+        for name in end_users:
+            if "*" in person(name) and name != "*":
+                raise ValueError(f'{name!r} is not read as a pattern. List each name, or use "*"')
+            if not name or not name.isprintable() or name != name.strip():
+                raise ValueError(
+                    f"{name!r} is nobody's name, which is printable and has no space at either end"
+                )
+        return end_users
+
+    @model_validator(mode="after")
+    def _roles_take_effect(self) -> Self:
+        held = {entry.role for entry in self.callers.values()}
+        for name in self.callers:
+            if name != name.lower() and name.lower() in (LOCAL_AGENT, LOCAL_OPERATOR):
+                raise ValueError(
+                    f"callers.{name} is not the built-in caller {name.lower()}, though it looks "
+                    "like it. Write it in lower case, or choose another name"
+                )
+        in_use = held | set(self.end_users.values())
+        if LOCAL_AGENT in self.roles.keys() - in_use and LOCAL_AGENT not in self.callers:
+            raise ValueError(
+                f"nobody has [roles.{LOCAL_AGENT}], so the caller {LOCAL_AGENT} still has every "
+                f'tool. Add [callers.{LOCAL_AGENT}] with role = "{LOCAL_AGENT}"'
+            )
+        for name in in_use - held:
+            keys = self.roles[name].model_fields_set - {"rights", "tools"}
+            if keys:
+                raise ValueError(
+                    f"only end users have [roles.{name}], and `{min(keys)}` applies only to "
+                    "callers. Move it to the caller's role"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _rules_can_be_reached(self) -> Self:
+        effects = ["allow", "require_approval", "deny"]
+        unconditional: list[tuple[Rule, ToolSet]] = []
+        for rule in self.rules:
+            for earlier, tools in unconditional:
+                is_weaker = effects.index(earlier.effect) < effects.index(rule.effect)
+                if is_weaker and all(entry in tools for entry in rule.tools):
+                    raise ValueError(
+                        f"the rule {rule.name} is never reached, as {earlier.name} comes first and "
+                        f"matches every call of its tools. Give {earlier.name} a `when`, or move "
+                        "it down"
+                    )
+            if rule.when.strip() == "true":
+                unconditional.append((rule, ToolSet(rule.tools)))
         return self
 
 

@@ -150,7 +150,8 @@ class Policy:
         """The names of the rules that Toolcell brings are in brackets, as no operator's can be."""
         standing = self.gate.standing
         if not caller.may_call(tool.name):
-            return _denial("(role)", f"{tool.name} is not among this caller's tools.")
+            reason = f"{tool.name} is not among this caller's tools.{caller.end_user_hint}"
+            return _denial("(role)", reason)
         if standing.bars(caller.name, caller.service):
             return _denial("(disabled)", "An operator has disabled this caller.")
         if tool.name in standing.disabled_tools:

@@ -74,9 +74,13 @@ class Roster:
                 toolsets=caller.toolsets + acting.toolsets,
             )
         if caller and end_user:
-            toolsets = caller.toolsets
-            if self._end_users:
-                anyone = self._end_users.get("*", _NO_TOOLS)
-                toolsets += (self._end_users.get(person(end_user), anyone),)
-            caller = replace(caller, end_user=end_user, toolsets=toolsets)
+            caller = replace(caller, end_user=end_user)
+        if caller and self._end_users and (end_user or self._requires_end_user(caller)):
+            tools = self._end_users.get(caller.person, self._end_users.get("*", _NO_TOOLS))
+            toolsets = (*caller.toolsets, tools)
+            caller = replace(caller, toolsets=toolsets, lacks_end_user=not end_user)
         return caller
+
+    def _requires_end_user(self, caller: Caller) -> bool:
+        role = self.roles.get(caller.name)
+        return access_pb2.RIGHT_CALL in caller.rights and (not role or role.end_user_required)
