@@ -120,9 +120,9 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         configuration.note_served(settings.config_path, home)
 
     store = await stack.enter_async_context(open_store(config.store, home))
+    await stack.enter_async_context(store.restores.watching(restoring.reapply))
     if settings.sandboxes:
         await binding.bind(settings.config_path, config, home, store, lasting=shared)
-    await stack.enter_async_context(store.restores.watching(restoring.reapply))
     telemetry = await stack.enter_async_context(
         open_telemetry(config.telemetry, store, listen=shared)
     )

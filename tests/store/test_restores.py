@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 from tests.postgres import program
-from tests.store.calls import Site, pending, run, until
+from tests.store.calls import Site, asking, ended, pending, run, until
 from toolcell.v1 import call_pb2, record_pb2, restores_pb2
 from toolcell_runtime.errors import Refusal, SetupError
 from toolcell_runtime.policy import Caller
@@ -109,6 +109,7 @@ async def test_a_restored_store_ends_its_waiting_calls_and_holds_until_confirmed
     async with served(site) as store:
         assert not store.problem and await store.ledger.count_pending() == 1
         await store.state.delete("token", "revoked", actor="")
+        await store.state.put("token_rotation", "good", {"replaced_by": "new"}, actor="")
         await store.state.put("disabled_caller", "eve", {}, actor="")
     restore()
     if not same_host:
@@ -125,7 +126,7 @@ async def test_a_restored_store_ends_its_waiting_calls_and_holds_until_confirmed
         await Restores(store).ConfirmRestore(keep, OPERATOR)
         state = await store.state.all()
         assert list(state.get("token", ())) == (["good"] if same_host else [])
-        assert ("disabled_caller" in state) == same_host
+        assert ("disabled_caller" in state) == ("token_rotation" in state) == same_host
         with pytest.raises(RequestExists):
             await run(store, request_id="r")
         await pending(store)
@@ -183,19 +184,25 @@ async def test_a_database_that_is_restored_while_in_use_is_held(sqlite_site, kep
 
     async with served(sqlite_site) as store:
         waiting = await pending(store)
+        running, body = asking(request_id="ran")
+        await store.ledger.begin(running, body)
         copy(sqlite_site.home / "toolcell.db", kept)
-        await run(store)
+        await store.ledger.finish(ended(running))
         assert not store.restores.holding
         copy(kept, sqlite_site.home / "toolcell.db")
         await store.ledger.record_event("any", "", {})
-        assert store.restores.holding
+        with pytest.raises(Refusal, match="confirm-restore"):
+            store.restores.refuse_if_holding()
+        await store.ledger.recover()
+        found = await store.ledger.find_request("ada", "", "ran")
+        assert found.call.outcome == call_pb2.OUTCOME_UNKNOWN
 
-        async def ended():
+        async def waits_no_more():
             return (
                 await store.ledger.get(waiting.call_id)
             ).call.outcome == call_pb2.OUTCOME_UNKNOWN
 
-        await until(ended)
+        await until(waits_no_more)
         assert store.restores.holding
 
 
@@ -207,3 +214,12 @@ async def test_a_state_folder_that_is_renamed_or_loses_its_bookmarks_goes_on(sql
         async with served(moved) as store:
             assert not store.problem and await store.ledger.count_pending() == 1
         forget_bookmarks(moved)
+
+
+async def test_an_operator_can_report_a_restore_that_left_no_sign(site):
+    async with served(site) as store:
+        await pending(store)
+        assert not store.restores.holding
+        await Restores(store).ReportRestore(restores_pb2.ReportRestoreRequest(), OPERATOR)
+        assert store.restores.holding and await store.ledger.count_pending() == 0
+    assert events(site, "store.restored")[0]["signs"] == ["operator says so"]

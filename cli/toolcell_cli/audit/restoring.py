@@ -1,6 +1,21 @@
-"""`toolcell audit confirm-restore`."""
+"""The commands that follow a restore."""
 
 import click
+
+
+@click.command("report-restore")
+def report_restore() -> None:
+    """Say that the store was put back from a snapshot, which a runtime cannot notice.
+
+    Calls that wait for approval end, and no call is served until confirm-restore.
+    """
+    from toolcell.v1 import restores_pb2 as api
+    from toolcell.v1.restores_pb2_grpc import RestoresStub
+    from toolcell_cli.connection import connect
+
+    with connect(operator=True, sandboxes=False) as client:
+        client.service(RestoresStub).ReportRestore(api.ReportRestoreRequest())
+    click.echo("Recorded. No call is served until `toolcell audit confirm-restore`.")
 
 
 @click.command("confirm-restore")

@@ -21,6 +21,7 @@ for each in (
     upkeep.public_key,
     upkeep.rotate_key,
     upkeep.backup,
+    restoring.report_restore,
     restoring.confirm_restore,
 ):
     command.add_command(each)

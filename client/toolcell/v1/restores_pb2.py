@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolcell/v1/restores.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x13\n\x11GetRestoreRequest\"d\n\x12GetRestoreResponse\x12\r\n\x05signs\x18\x01 \x03(\t\x12\x19\n\x11noticed_unix_nano\x18\x02 \x01(\x03\x12\x11\n\treapplied\x18\x03 \x01(\x08\x12\x11\n\ttoken_ids\x18\x04 \x03(\t\",\n\x15\x43onfirmRestoreRequest\x12\x13\n\x0bkeep_tokens\x18\x01 \x01(\x08\"3\n\x16\x43onfirmRestoreResponse\x12\x19\n\x11revoked_token_ids\x18\x01 \x03(\t2\xc2\x01\n\x08Restores\x12T\n\nGetRestore\x12\x1e.toolcell.v1.GetRestoreRequest\x1a\x1f.toolcell.v1.GetRestoreResponse\"\x05\xfa\xa9\x19\x01\x04\x12`\n\x0e\x43onfirmRestore\x12\".toolcell.v1.ConfirmRestoreRequest\x1a#.toolcell.v1.ConfirmRestoreResponse\"\x05\xfa\xa9\x19\x01\x04\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolcell/v1/restores.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x16\n\x14ReportRestoreRequest\"\x17\n\x15ReportRestoreResponse\"\x13\n\x11GetRestoreRequest\"d\n\x12GetRestoreResponse\x12\r\n\x05signs\x18\x01 \x03(\t\x12\x19\n\x11noticed_unix_nano\x18\x02 \x01(\x03\x12\x11\n\treapplied\x18\x03 \x01(\x08\x12\x11\n\ttoken_ids\x18\x04 \x03(\t\",\n\x15\x43onfirmRestoreRequest\x12\x13\n\x0bkeep_tokens\x18\x01 \x01(\x08\"3\n\x16\x43onfirmRestoreResponse\x12\x19\n\x11revoked_token_ids\x18\x01 \x03(\t2\xa1\x02\n\x08Restores\x12]\n\rReportRestore\x12!.toolcell.v1.ReportRestoreRequest\x1a\".toolcell.v1.ReportRestoreResponse\"\x05\xfa\xa9\x19\x01\x04\x12T\n\nGetRestore\x12\x1e.toolcell.v1.GetRestoreRequest\x1a\x1f.toolcell.v1.GetRestoreResponse\"\x05\xfa\xa9\x19\x01\x04\x12`\n\x0e\x43onfirmRestore\x12\".toolcell.v1.ConfirmRestoreRequest\x1a#.toolcell.v1.ConfirmRestoreResponse\"\x05\xfa\xa9\x19\x01\x04\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,18 +33,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolcell.v1.restores_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026toolcell/v1;toolcellv1'
+  _globals['_RESTORES'].methods_by_name['ReportRestore']._loaded_options = None
+  _globals['_RESTORES'].methods_by_name['ReportRestore']._serialized_options = b'\372\251\031\001\004'
   _globals['_RESTORES'].methods_by_name['GetRestore']._loaded_options = None
   _globals['_RESTORES'].methods_by_name['GetRestore']._serialized_options = b'\372\251\031\001\004'
   _globals['_RESTORES'].methods_by_name['ConfirmRestore']._loaded_options = None
   _globals['_RESTORES'].methods_by_name['ConfirmRestore']._serialized_options = b'\372\251\031\001\004'
-  _globals['_GETRESTOREREQUEST']._serialized_start=69
-  _globals['_GETRESTOREREQUEST']._serialized_end=88
-  _globals['_GETRESTORERESPONSE']._serialized_start=90
-  _globals['_GETRESTORERESPONSE']._serialized_end=190
-  _globals['_CONFIRMRESTOREREQUEST']._serialized_start=192
-  _globals['_CONFIRMRESTOREREQUEST']._serialized_end=236
-  _globals['_CONFIRMRESTORERESPONSE']._serialized_start=238
-  _globals['_CONFIRMRESTORERESPONSE']._serialized_end=289
-  _globals['_RESTORES']._serialized_start=292
-  _globals['_RESTORES']._serialized_end=486
+  _globals['_REPORTRESTOREREQUEST']._serialized_start=69
+  _globals['_REPORTRESTOREREQUEST']._serialized_end=91
+  _globals['_REPORTRESTORERESPONSE']._serialized_start=93
+  _globals['_REPORTRESTORERESPONSE']._serialized_end=116
+  _globals['_GETRESTOREREQUEST']._serialized_start=118
+  _globals['_GETRESTOREREQUEST']._serialized_end=137
+  _globals['_GETRESTORERESPONSE']._serialized_start=139
+  _globals['_GETRESTORERESPONSE']._serialized_end=239
+  _globals['_CONFIRMRESTOREREQUEST']._serialized_start=241
+  _globals['_CONFIRMRESTOREREQUEST']._serialized_end=285
+  _globals['_CONFIRMRESTORERESPONSE']._serialized_start=287
+  _globals['_CONFIRMRESTORERESPONSE']._serialized_end=338
+  _globals['_RESTORES']._serialized_start=341
+  _globals['_RESTORES']._serialized_end=630
 # @@protoc_insertion_point(module_scope)

@@ -37,6 +37,11 @@ class RestoresStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ReportRestore = channel.unary_unary(
+                '/toolcell.v1.Restores/ReportRestore',
+                request_serializer=toolcell_dot_v1_dot_restores__pb2.ReportRestoreRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_restores__pb2.ReportRestoreResponse.FromString,
+                _registered_method=True)
         self.GetRestore = channel.unary_unary(
                 '/toolcell.v1.Restores/GetRestore',
                 request_serializer=toolcell_dot_v1_dot_restores__pb2.GetRestoreRequest.SerializeToString,
@@ -54,6 +59,14 @@ class RestoresServicer:
     confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
     reason STORE_RESTORED.
     """
+
+    def ReportRestore(self, request, context):
+        """Declares that the store was restored in a way that the runtime cannot notice, such as from a
+        snapshot of its disk. Waiting calls end, and the restore then awaits confirmation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def GetRestore(self, request, context):
         """Describes the restore that awaits confirmation.
@@ -76,6 +89,11 @@ class RestoresServicer:
 
 def add_RestoresServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ReportRestore': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportRestore,
+                    request_deserializer=toolcell_dot_v1_dot_restores__pb2.ReportRestoreRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_restores__pb2.ReportRestoreResponse.SerializeToString,
+            ),
             'GetRestore': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRestore,
                     request_deserializer=toolcell_dot_v1_dot_restores__pb2.GetRestoreRequest.FromString,
@@ -99,6 +117,33 @@ class Restores:
     confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
     reason STORE_RESTORED.
     """
+
+    @staticmethod
+    def ReportRestore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.Restores/ReportRestore',
+            toolcell_dot_v1_dot_restores__pb2.ReportRestoreRequest.SerializeToString,
+            toolcell_dot_v1_dot_restores__pb2.ReportRestoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def GetRestore(request,

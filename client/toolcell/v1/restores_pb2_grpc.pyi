@@ -36,6 +36,10 @@ class RestoresStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RestoresAsyncStub: ...
+    ReportRestore: _grpc.UnaryUnaryMultiCallable[_restores_pb2.ReportRestoreRequest, _restores_pb2.ReportRestoreResponse]
+    """Declares that the store was restored in a way that the runtime cannot notice, such as from a
+    snapshot of its disk. Waiting calls end, and the restore then awaits confirmation.
+    """
     GetRestore: _grpc.UnaryUnaryMultiCallable[_restores_pb2.GetRestoreRequest, _restores_pb2.GetRestoreResponse]
     """Describes the restore that awaits confirmation.
 
@@ -55,6 +59,10 @@ class RestoresAsyncStub(RestoresStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ReportRestore: _aio.UnaryUnaryMultiCallable[_restores_pb2.ReportRestoreRequest, _restores_pb2.ReportRestoreResponse]  # type: ignore[assignment]
+    """Declares that the store was restored in a way that the runtime cannot notice, such as from a
+    snapshot of its disk. Waiting calls end, and the restore then awaits confirmation.
+    """
     GetRestore: _aio.UnaryUnaryMultiCallable[_restores_pb2.GetRestoreRequest, _restores_pb2.GetRestoreResponse]  # type: ignore[assignment]
     """Describes the restore that awaits confirmation.
 
@@ -71,6 +79,16 @@ class RestoresServicer(metaclass=_abc_1.ABCMeta):
     confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
     reason STORE_RESTORED.
     """
+
+    @_abc_1.abstractmethod
+    def ReportRestore(
+        self,
+        request: _restores_pb2.ReportRestoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_restores_pb2.ReportRestoreResponse, _abc.Awaitable[_restores_pb2.ReportRestoreResponse]]:
+        """Declares that the store was restored in a way that the runtime cannot notice, such as from a
+        snapshot of its disk. Waiting calls end, and the restore then awaits confirmation.
+        """
 
     @_abc_1.abstractmethod
     def GetRestore(

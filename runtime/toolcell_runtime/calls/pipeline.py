@@ -233,6 +233,7 @@ class Pipeline:
                 if not workspace:
                     self.pool.expect(tool.spec)  # Its check of a sandbox overlaps the commit.
                 await self._record.intent(flight)
+                self.store.restores.refuse_if_holding()  # That write may be the first to notice.
                 execution = Execution(flight, tool, arguments, self.pool)
                 call = await execution.run(workspace)
         if execution.transient and tool.grant.fallback and not flight.intent.fallback_for:

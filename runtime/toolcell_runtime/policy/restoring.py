@@ -9,8 +9,8 @@ from toolcell.v1 import restores_pb2 as api
 from toolcell_runtime.errors import Refusal
 from toolcell_runtime.policy.caller import Caller
 from toolcell_runtime.policy.config import LOCAL_OPERATOR
-from toolcell_runtime.policy.identity import DISABLED_CALLER, DISABLED_TOOL, TOKEN
-from toolcell_runtime.store.restores import UNCONFIRMED
+from toolcell_runtime.policy.identity import DISABLED_CALLER, DISABLED_TOOL, ROTATION, TOKEN
+from toolcell_runtime.policy.issuing import TokenIssuer, TokenRecord
 
 if TYPE_CHECKING:
     from toolcell_runtime.store import State, Store
@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 
 Authenticate = Callable[[Any, Mapping[str, str]], Caller]
 
-
-def store_restored() -> Refusal:
-    return Refusal(grpc.StatusCode.FAILED_PRECONDITION, "STORE_RESTORED", UNCONFIRMED)
+_ACTOR = "(restore)"
 
 
 def unless_restored(authenticate: Authenticate, store: "Store") -> Authenticate:
@@ -28,8 +26,8 @@ def unless_restored(authenticate: Authenticate, store: "Store") -> Authenticate:
 
     def admit(context: Any, metadata: Mapping[str, str]) -> Caller:
         caller = authenticate(context, metadata)
-        if store.restores.holding and caller.name != LOCAL_OPERATOR:
-            raise store_restored()
+        if caller.name != LOCAL_OPERATOR:
+            store.restores.refuse_if_holding()
         return caller
 
     return admit
@@ -37,16 +35,16 @@ def unless_restored(authenticate: Authenticate, store: "Store") -> Authenticate:
 
 async def reapply(state: "State", later: "Records") -> None:
     """Revokes, shortens and disables again what had been by `later`. It gives nothing back."""
-    restored = await state.all()
-    for token_id, record in restored.get(TOKEN, {}).items():
-        if (newer := later.get(TOKEN, {}).get(token_id)) is None:
-            await state.delete(TOKEN, token_id, actor="")
-        elif newer != record:
-            await state.put(TOKEN, token_id, newer, actor="")
+    issuer, restored = TokenIssuer(state), await state.all()
+    for token_id, token in (await issuer.all()).items():
+        if token_id not in later.get(TOKEN, {}):
+            await issuer.revoke(token, _ACTOR)
+        elif "replaced_by" not in token and (rotation := later.get(ROTATION, {}).get(token_id)):
+            await state.put(ROTATION, token_id, rotation, actor=_ACTOR)
     for kind in (DISABLED_CALLER, DISABLED_TOOL):
         for name, record in later.get(kind, {}).items():
             if name not in restored.get(kind, {}):
-                await state.put(kind, name, record, actor="")
+                await state.put(kind, name, record, actor=_ACTOR)
 
 
 class Restores:
@@ -54,28 +52,35 @@ class Restores:
 
     def __init__(self, store: "Store") -> None:
         self._store = store
+        self._tokens = TokenIssuer(store.state)
+
+    async def ReportRestore(
+        self, request: api.ReportRestoreRequest, caller: Caller
+    ) -> api.ReportRestoreResponse:
+        await self._store.restores.report(caller.actor, reapply)
+        return api.ReportRestoreResponse()
 
     async def GetRestore(
         self, request: api.GetRestoreRequest, caller: Caller
     ) -> api.GetRestoreResponse:
         restore, tokens = await self._unconfirmed()
-        return api.GetRestoreResponse(token_ids=tokens, **restore)
+        return api.GetRestoreResponse(token_ids=list(tokens), **restore)
 
     async def ConfirmRestore(
         self, request: api.ConfirmRestoreRequest, caller: Caller
     ) -> api.ConfirmRestoreResponse:
         _, tokens = await self._unconfirmed()
-        revoked = [] if request.keep_tokens else tokens
-        for token_id in revoked:
-            await self._store.state.delete(TOKEN, token_id, actor=caller.actor)
+        revoked = {} if request.keep_tokens else tokens
+        for token in revoked.values():
+            await self._tokens.revoke(token, caller.actor)
         await self._store.restores.confirm(caller.actor, {"keep_tokens": request.keep_tokens})
-        return api.ConfirmRestoreResponse(revoked_token_ids=revoked)
+        return api.ConfirmRestoreResponse(revoked_token_ids=list(revoked))
 
-    async def _unconfirmed(self) -> tuple[Mapping[str, Any], list[str]]:
-        """The restore, and the ids of the tokens that came back with it."""
-        tokens = (await self._store.state.all()).get(TOKEN, {})
+    async def _unconfirmed(self) -> tuple[Mapping[str, Any], dict[str, TokenRecord]]:
+        """The restore, and the tokens that came back with it."""
+        tokens = await self._tokens.all()
         if (restore := self._store.restores.unconfirmed) is None:
             message = "The store has no restore that awaits confirmation."
             raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "NOT_RESTORED", message)
         noticed = restore["noticed_unix_nano"]
-        return restore, [id_ for id_, each in tokens.items() if each["create_unix_nano"] < noticed]
+        return restore, {id_: t for id_, t in tokens.items() if t["create_unix_nano"] < noticed}

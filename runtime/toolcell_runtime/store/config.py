@@ -1,9 +1,9 @@
 """The `[store]` section."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, StringConstraints, ValidationInfo, field_validator, model_validator
 
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.sections import ConfigPath, Section, beside_config
@@ -18,12 +18,14 @@ from toolcell_runtime.store.drivers import (
 DATABASE_FILE = "toolcell.db"
 KEYS_FOLDER = "keys"
 
+KeyId = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{16}$", to_lower=True)]
+
 
 class StoreConfig(Section):
     url: str = Field(default="", repr=False)
     url_file: ConfigPath | None = None
     keys: ConfigPath | None = None
-    retired_body_keys: tuple[str, ...] = ()
+    retired_body_keys: tuple[KeyId, ...] = ()
     lease_seconds: float = Field(default=15, ge=1, le=3600)
     checkpoint_seconds: float = Field(default=60, ge=0.1, le=86_400)
     checkpoint_file: ConfigPath | None = None
@@ -35,11 +37,9 @@ class StoreConfig(Section):
     @field_validator("url")
     @classmethod
     def _known_kind(cls, url: str, info: ValidationInfo) -> str:
-        if url.startswith(SQLITE_SCHEME):
-            return f"{SQLITE_SCHEME}{beside_config(Path(url.removeprefix(SQLITE_SCHEME)), info)}"
-        if url and not url.startswith(POSTGRES_SCHEMES):
+        if url and not url.startswith((SQLITE_SCHEME, *POSTGRES_SCHEMES)):
             raise ValueError("must be sqlite:///PATH or postgresql://USER@HOST/DATABASE")
-        return url
+        return _anchored(url, beside_config(Path(), info))
 
     @model_validator(mode="after")
     def _one_url(self) -> Self:
@@ -51,9 +51,10 @@ class StoreConfig(Section):
         if not self.url_file:
             return driver_for(self.url) if self.url else Sqlite(home / DATABASE_FILE)
         try:
-            return driver_for(self.url_file.read_text(encoding="utf-8-sig").strip())
+            url = self.url_file.read_text(encoding="utf-8-sig").strip()
         except (OSError, UnicodeDecodeError) as error:
             raise SetupError(f"Cannot read store.url_file {self.url_file}: {error}.") from None
+        return driver_for(_anchored(url, self.url_file.parent))
 
     def keys_folder(self, home: Path) -> Path:
         if self.keys:
@@ -65,3 +66,10 @@ class StoreConfig(Section):
             "A PostgreSQL store needs keys that outlive each runtime. Make them with `toolcell "
             'audit keygen FOLDER`, give every replica a copy, and add to [store]: keys = "FOLDER"'
         )
+
+
+def _anchored(url: str, folder: Path) -> str:
+    """A relative SQLite path is taken from `folder`, so that it is the same from anywhere."""
+    if not url.startswith(SQLITE_SCHEME):
+        return url
+    return f"{SQLITE_SCHEME}{folder / Path(url.removeprefix(SQLITE_SCHEME)).expanduser()}"

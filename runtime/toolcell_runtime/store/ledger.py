@@ -227,7 +227,9 @@ class Ledger:
             )
             for call_id, owner, live in rows:
                 if closing or not live or call_id not in ours:
-                    self._abandon(db, call_id, owner, may_have_run=closing or not live)
+                    # After a restore, one of ours may be back although it has run and ended.
+                    may_have_run = closing or not live or self._chain.divergences > 0
+                    self._abandon(db, call_id, owner, may_have_run)
             return {call_id for call_id, _, live in rows if live}
 
         still_running = await self._database.write(work)

@@ -148,6 +148,7 @@ async def open_store(config: StoreConfig, home: Path) -> AsyncIterator[Store]:
 def _prepare(
     driver: Driver, config: StoreConfig, keys_folder: Path
 ) -> tuple[str, keys.BodyKeys, bool]:
+    _check_checkpoint_file(config.checkpoint_file, driver, keys_folder)
     try:
         copies.mark_if_backup(driver)
         schema.make_current(driver)
@@ -159,8 +160,32 @@ def _prepare(
         raise SetupError(f"Cannot open the store ({driver.name}): {error}") from None
     if needed and not (keys_folder / keys.BODY_KEYS).exists():
         raise missing_keys(keys_folder / keys.BODY_KEYS, needed)
+    if needed and not (signing := keys_folder / keys.SIGNING_KEY).exists():
+        _log.warning(
+            "%s is missing, so a new signing key is made. Give verifiers the output of "
+            "`toolcell audit public-key` again.",
+            signing,
+        )
     keys.make_missing(keys_folder)
-    return store_id, keys.BodyKeys(keys_folder, config.retired_body_keys), is_backup
+    body_keys = keys.BodyKeys(keys_folder, config.retired_body_keys)
+    if kept := sorted(body_keys.keys.keys() & config.retired_body_keys):
+        raise SetupError(
+            f"store.retired_body_keys lists {kept[0]}, but that key is still on line "
+            f"{list(body_keys.keys).index(kept[0]) + 1} of {body_keys.path}, so its data can still "
+            "be read. Remove the key from that file, or its id from the list."
+        )
+    return store_id, body_keys, is_backup
+
+
+def _check_checkpoint_file(file: Path | None, driver: Driver, keys_folder: Path) -> None:
+    own = [keys_folder / name for name in (keys.BODY_KEYS, keys.SIGNING_KEY, keys.PUBLIC_KEYS)]
+    if isinstance(driver, Sqlite):
+        own.append(driver.path)
+    if file and file.resolve() in map(Path.resolve, own):
+        raise SetupError(
+            f"store.checkpoint_file names {file}, one of the store's own files, which checkpoints "
+            "would damage. Name a file of its own."
+        )
 
 
 async def _every(

@@ -12,6 +12,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from toolcell.v1 import call_pb2
 from toolcell.v1.record_pb2 import Approval
 from toolcell_runtime.errors import Refusal, SetupError
@@ -70,6 +72,14 @@ class Restores:
         diverged = self._database.chain.divergences != self._divergences
         return diverged or self._recording or self.unconfirmed is not None
 
+    def refuse_if_holding(self) -> None:
+        if self.holding:
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "STORE_RESTORED", UNCONFIRMED)
+
+    async def report(self, actor: str, reapply: Reapply) -> None:
+        """For a restore that leaves no sign, such as that of a whole disk."""
+        await self._check(reapply, reporter=actor)
+
     async def confirm(self, actor: str, details: Mapping[str, Any]) -> None:
         async with self._busy:
             await self._end_waiting_calls()
@@ -115,7 +125,7 @@ class Restores:
                 if problem != (problem := repr(error)):
                     _log.exception("Cannot check whether the store has been restored.")
 
-    async def _check(self, reapply: Reapply) -> None:
+    async def _check(self, reapply: Reapply, reporter: str = "") -> None:
         async with self._busy:
             divergences = self._database.chain.divergences
             # Listed before the store is read, since each is made after its entry is committed.
@@ -126,6 +136,7 @@ class Restores:
             known = self._record(*_LOCATION) or {}
             lost = [each for each in lost if each.time_unix_nano > known.get("restored", 0)]
             signs = {
+                f"{reporter} says so": bool(reporter),
                 "it is a backup or a dump": self._is_backup,
                 "it is a copy of the database that was served": here != known.get("location", here),
                 "it lacks entries that were written to it": divergences != self._divergences
