@@ -9,6 +9,7 @@ from tests.egress.tunnels import parse, plan_for, request, talk
 from toolcell_runtime.egress import EgressConfig, Reach
 from toolcell_runtime.egress.addresses import Territory
 from toolcell_runtime.errors import SetupError
+from toolcell_runtime.policy.config import Grant
 
 LOGIN = {"user": "ana", "password": "{key}"}
 
@@ -101,3 +102,11 @@ async def test_a_fixed_parameter_or_header_holds_in_any_spelling(server):
     for query, status in (("shop.id=8", 403), (".method=PUT", 403), ("shop.name=a", 200)):
         assert parse(await talk(plan.open(), plan.ports[1], request(f"/?{query}"))).status == status
     assert [seen.headers.get_all("Host") for seen in server.requests] == [["shop.test"]]
+
+
+@pytest.mark.parametrize("url", ["pg://ana:pasted@db.test/a", "pg://db.test/a?password=pasted"])
+def test_a_password_in_a_setting_is_refused_before_it_is_recorded(url):
+    Grant(environment={"DATABASE_URL": "pg://ana@db.test:5432/a"})
+    with pytest.raises(ValidationError, match="holds a password") as raised:
+        Grant(environment={"DATABASE_URL": url})
+    assert "pasted" not in str(raised.value)

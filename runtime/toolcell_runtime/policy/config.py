@@ -1,6 +1,7 @@
 """The parts of toolcell.toml that say who may call what, and what each tool is given."""
 
 import ipaddress
+import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -169,6 +170,11 @@ class Grant(Reach):
                 raise ValueError(f"{name} is for Toolcell to set")
             if "\0" in value:
                 raise ValueError(f"{name} holds a NUL character")
+            if re.search(r"://[^/@:\s]*:[^/@\s]+@|[?&]password=", value):
+                raise ValueError(
+                    f"{name} holds a password, which the ledger would record. Put it under "
+                    '[secrets], and add secrets = ["NAME"] to the grant'
+                )
         return environment
 
     @field_validator("pin", mode="before")
