@@ -36,6 +36,15 @@ async def test_a_workspace_returns_only_what_each_call_made_or_changed(rig):
         assert (await run(workspace, "open('new', 'w').write('2')")).files == {"new": b"2"}
 
 
+async def test_a_change_through_a_memory_map_is_returned(rig):
+    mapping = "import mmap; file = open('in', 'r+b'); held = mmap.mmap(file.fileno(), 0); held[0]\n"
+    async with rig.sandbox() as workspace:
+        call = await run(workspace, mapping + "held[:] = b'b'", files={"in": b"a", "other": b"a"})
+        assert call.files == {"in": b"b"}
+        assert (await run(workspace, "held[0]; open('other').read()")).files == {}
+        assert (await run(workspace, "held[:] = b'c'")).files == {"in": b"c"}
+
+
 async def test_only_regular_files_under_the_work_folder_come_back(rig):
     async with rig.sandbox(rig.spec("run_shell")) as shell:
         script = """

@@ -2,6 +2,9 @@
 
 No process of the tool runs meanwhile, but any path may be a link or a pipe that it left. So a file
 is only ever created anew, and read only if it is regular and reached through no link.
+
+A write through a memory map need not move a file's time. So a file that a call may have mapped,
+which is one that it accessed or that was mapped already, is also compared by its checksum.
 """
 
 from __future__ import annotations
@@ -9,9 +12,11 @@ from __future__ import annotations
 import os
 import stat
 import time
+from binascii import crc32
 
 from . import frames
-from .layout import WORK
+from .layout import PRIVATE, WORK
+from .meter import process_ids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +43,11 @@ def write_all(fd: int, data: bytes) -> None:
 
 class Folder:
     def __init__(self) -> None:
-        self._known: dict[bytes, tuple[int, int, int]] = {}
+        self._known: dict[bytes, tuple[tuple[int, int, int], int | None]] = {}
+        """Each file's signature and checksum, as the caller last had it."""
+        self._mapped: set[int] = set()
+        self._maps_show: bool | None = None
+        self._checksum = 0
         self._incoming = b""
         self._fd = -1
         self._problem = ""
@@ -52,8 +61,9 @@ class Folder:
             if name != self._incoming:
                 self._close_incoming()
                 self._fd = create(_ROOT + b"/" + name)
-                self._incoming = name
+                self._incoming, self._checksum = name, 0
             write_all(self._fd, data)
+            self._checksum = crc32(data, self._checksum)
         except OSError as error:
             self._problem = f"The file {name.decode()!r} could not be stored: {error.strerror}."
 
@@ -68,30 +78,43 @@ class Folder:
         hits = 0
         before, self._known = self._known, {}
         for name, status in self._walk():
-            if before.get(name) != _signature(status):
+            signature, checksum = before.get(name, (None, None))
+            is_changed = signature != _signature(status)
+            if not is_changed and checksum is not None and self._may_be_mapped(status):
+                is_changed = checksum != _checksum(name, status)
+            if is_changed:
                 if max_files and status.st_size <= max_bytes:
                     max_files -= 1
                     max_bytes -= status.st_size
-                    _send(link, name, status)
-                else:
-                    hits = frames.HIT_FILES
+                    checksum = _send(link, name, status)
+                else:  # It is not read, as it may be sparse and vast.
+                    hits, checksum = frames.HIT_FILES, None
             if keep:
-                self._remember(name, status)
+                self._remember(name, status, checksum)
+        self._mapped = _mapped_inodes() if self._known else set()
         return hits
+
+    def _may_be_mapped(self, status: os.stat_result) -> bool:
+        if status.st_atime_ns or status.st_ino in self._mapped:
+            return True
+        if self._maps_show is None:
+            self._maps_show = _a_map_moves_access_time()
+        return not self._maps_show
 
     def _close_incoming(self) -> None:
         if self._incoming:
-            self._remember(self._incoming, os.fstat(self._fd))
+            self._remember(self._incoming, os.fstat(self._fd), self._checksum)
             os.close(self._fd)
             self._incoming = b""
 
-    def _remember(self, name: bytes, status: os.stat_result) -> None:
+    def _remember(self, name: bytes, status: os.stat_result, checksum: int | None) -> None:
         # File times move in ticks, so a write within this one would go unseen: move the time back.
-        if abs(time.time_ns() - status.st_mtime_ns) < _CLOCK_TICK_NS:
-            path = _ROOT + b"/" + name
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns - _CLOCK_TICK_NS))
-            status = os.lstat(path)
-        self._known[name] = _signature(status)
+        modified = status.st_mtime_ns
+        if abs(time.time_ns() - modified) < _CLOCK_TICK_NS:
+            modified -= _CLOCK_TICK_NS
+        # With an access time of 0, the next read or map shows.
+        os.utime(_ROOT + b"/" + name, ns=(0, modified))
+        self._known[name] = (status.st_ino, status.st_size, modified), checksum
 
     def _walk(self) -> Iterator[tuple[bytes, os.stat_result]]:
         pending = [_ROOT]
@@ -114,15 +137,58 @@ def _signature(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _send(link: Link, name: bytes, status: os.stat_result) -> None:
+def _a_map_moves_access_time() -> bool:
+    """It does on Linux, but not under gVisor or on a file system mounted with noatime."""
+    try:
+        import mmap
+
+        with open(f"{PRIVATE}/{os.urandom(8).hex()}", "x+b", buffering=0) as file:
+            os.unlink(file.name)
+            file.truncate(1)
+            os.utime(file.fileno(), ns=(0, 1))
+            mmap.mmap(file.fileno(), 1).close()
+            return bool(os.fstat(file.fileno()).st_atime_ns)
+    except (OSError, ImportError):
+        return False
+
+
+def _mapped_inodes() -> set[int]:
+    """The files that a process holds a shared map of."""
+    inodes = set()
+    for pid in process_ids() - {1}:
+        try:
+            with open(f"/proc/{pid}/maps", "rb") as maps:
+                lines = [line.split() for line in maps if _ROOT in line]
+        except OSError:  # It has just gone.
+            continue
+        inodes |= {int(words[4]) for words in lines if words[1].endswith(b"s")}
+    return inodes
+
+
+def _checksum(name: bytes, status: os.stat_result) -> int:
+    checksum = 0
+    for data in _chunks(name, status):
+        checksum = crc32(data, checksum)
+    return checksum
+
+
+def _send(link: Link, name: bytes, status: os.stat_result) -> int:
+    """Returns the file's checksum."""
+    checksum = 0
+    for data in _chunks(name, status):
+        checksum = crc32(data, checksum)
+        link.send(frames.FILE, name + b"\0" + data)
+        link.flush()
+    return checksum
+
+
+def _chunks(name: bytes, status: os.stat_result) -> Iterator[bytes]:
     path = _ROOT + b"/" + name
     if not status.st_mode & 0o400:
         os.chmod(path, status.st_mode | 0o400)
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         for start in range(0, status.st_size or 1, frames.CHUNK_BYTES):
-            data = os.read(fd, min(frames.CHUNK_BYTES, status.st_size - start))
-            link.send(frames.FILE, name + b"\0" + data)
-            link.flush()
+            yield os.read(fd, min(frames.CHUNK_BYTES, status.st_size - start))
     finally:
         os.close(fd)

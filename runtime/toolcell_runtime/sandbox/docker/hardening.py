@@ -56,6 +56,14 @@ def examine(info: Mapping[str, Any], runtime: str) -> Host:
             "Register it in /etc/docker/daemon.json, or change `runtime` under [sandbox]."
         )
     gvisor = "runsc" in f"{runtime} {runtimes[runtime]}"
+    # A wrapper script or a containerd shim keeps its flags elsewhere. `toolcell doctor` tests it.
+    is_runsc = posixpath.basename(runtimes[runtime].get("path") or "") == "runsc"
+    flags = {flag.lstrip("-") for flag in runtimes[runtime].get("runtimeArgs") or ()}
+    if is_runsc and not flags & {"oci-seccomp", "oci-seccomp=true"}:
+        raise SetupError(
+            f"The Docker runtime {runtime!r} would ignore the system call allowlist. Add "
+            '"--oci-seccomp" to its "runtimeArgs" in /etc/docker/daemon.json, and restart Docker.'
+        )
     return Host(architecture, info["MemTotal"], runtime, gvisor)
 
 
