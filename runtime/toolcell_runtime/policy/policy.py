@@ -78,7 +78,7 @@ class Policy:
         return self.config.approvals.expire_seconds
 
     def webhook_secret(self) -> bytes:
-        return self._webhook_secret or self._store._keyring.derive_secret("approvals webhook")
+        return self._webhook_secret or self._store.keyring.derive_secret("approvals webhook")
 
     async def revoke_unknown_callers(self) -> None:
         """For start-up: revoke the tokens of callers that were removed while nothing served."""

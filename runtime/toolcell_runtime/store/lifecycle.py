@@ -50,8 +50,8 @@ class Store:
         self._config = config
         self._tidied = database.chain.head
         self._instances = Instances(database, config.lease_seconds)
-        self._keyring = Keyring(database, keys_folder)
-        self.checkpoints = Checkpoints(database, self._keyring, config.checkpoint_file)
+        self.keyring = Keyring(database, keys_folder)
+        self.checkpoints = Checkpoints(database, self.keyring, config.checkpoint_file)
         self.audit = Audit(database, self.checkpoints)
         if config.checkpoint_file:
             self.private_paths.append(config.checkpoint_file)
@@ -99,7 +99,7 @@ class Store:
     async def _running(self) -> AsyncIterator[None]:
         try:
             await self.checkpoints.check_file()
-            await self._keyring.refresh()
+            await self.keyring.refresh()
             await self._instances.renew()
             await self.ledger.recover()
             await self.state.refresh()
@@ -109,7 +109,7 @@ class Store:
         chores = [
             (self._config.lease_seconds / 3, self._keep_lease),
             (_STATE_SECONDS, self.state.refresh),
-            (_KEYS_SECONDS, self._keyring.refresh),
+            (_KEYS_SECONDS, self.keyring.refresh),
             (_TIDY_SECONDS, self.tidy),
             (self._config.checkpoint_seconds, self.checkpoints.publish),
             (_SPANS_SECONDS, self._trim_spans),
