@@ -63,6 +63,14 @@ def note_served(path: Path | None, state: Path) -> None:
     _served_note(state).write_bytes(bytes(path or Path.cwd() / FILE_NAME))
 
 
+def was_last_served(path: Path | None, state: Path) -> bool:
+    """Whether `toolcell serve` last ran from this state folder with this file."""
+    note = _served_note(state)
+    if path is None or not note.exists():
+        return False
+    return path.resolve() == Path(os.fsdecode(note.read_bytes())).resolve()
+
+
 def require_served() -> None:
     """Refuse to use the serving runtime in place of the file that was named or is at hand.
 

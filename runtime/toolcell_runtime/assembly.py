@@ -127,9 +127,6 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         open_telemetry(config.telemetry, store, listen=shared)
     )
     policy = Policy(config, home, store)
-    if shared:
-        await policy.revoke_unknown_callers()
-        stack.callback(asyncio.create_task(policy.warn_of_expiries()).cancel)
     pool = await stack.enter_async_context(
         open_pool(
             config.sandbox,
@@ -157,6 +154,11 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.force)
     else:
         pipeline.draining = True
+    # A command's own runtime may have another configuration, which says nothing of these callers.
+    if shared or configuration.was_last_served(settings.config_path, home):
+        await policy.revoke_unknown_callers()
+    if shared:
+        stack.callback(asyncio.create_task(policy.warn_of_expiries()).cancel)
 
     services = [
         ToolRuntime(pipeline),

@@ -152,15 +152,23 @@ def test_a_removed_callers_token_stays_dead_when_the_name_returns(rt):
 
 
 def test_a_caller_removed_while_nothing_serves_loses_its_tokens_too(tmp_path):
+    def callers_with_tokens(*options):
+        listing = rt.cli(*options, "tokens", "list", "--json").stdout
+        return [token["caller"] for token in json.loads(listing)]
+
     stayer = 'sandbox.warm = 0\nroles.app.tools = ["calculate"]\ncallers.svc.role = "app"\n'
     both = stayer + LEAVER
-    with serving(tmp_path, both) as rt:
-        tokens = [token_for(rt, name) for name in ("leaver", "svc")]
+    with serving(tmp_path, both + 'callers.early.role = "app"') as rt:
+        tokens = [token_for(rt, name) for name in ("early", "leaver", "svc")]
         rt.stop()
+        (tmp_path / "other.toml").write_text("sandbox.warm = 0")
+        assert callers_with_tokens("--config", "other.toml") == ["early", "leaver", "svc"]
+        rt.configure(both)
+        assert callers_with_tokens() == ["leaver", "svc"]
         rt.configure(stayer)
         rt.start()
         assert not reload(rt, both)
-        assert [refused(rt, token) for token in tokens] == ["BAD_CREDENTIAL", None]
+        assert [refused(rt, token) for token in tokens] == ["BAD_CREDENTIAL"] * 2 + [None]
 
 
 def test_an_announcement_is_signed_with_no_setting_or_with_the_operators_secret(rt):

@@ -65,7 +65,9 @@ def rotate_key(kind: str, folder: Path | None) -> None:
     else:
         new = keys.rotate_signing_key(keys_folder(folder))
         click.echo(
-            f"The signing key is now {new}. Give verifiers `toolcell audit public-key` again."
+            f"The signing key is now {new}. Give verifiers `toolcell audit public-key` again. "
+            "Unless approvals.webhook_secret_env is set, the webhook's secret changes with it: "
+            "give its receiver `toolcell approvals webhook-secret` again."
         )
 
 

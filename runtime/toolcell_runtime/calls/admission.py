@@ -60,6 +60,11 @@ class Admission:
     def budget_mib(self) -> float:
         return self.config.memory_mib or self._host_mib * _HOST_MEMORY_SHARE
 
+    def configure(self, config: QueueConfig) -> None:
+        """A limit that was raised lets queued calls in at once."""
+        self.config = config
+        self._advance()
+
     async def enter(self, ticket: Ticket) -> None:
         """Wait for the ticket's turn. Unless this raises, `leave` must follow."""
         if not self._waiting and self._has_lanes(ticket.lanes) and self._has_room(ticket):
