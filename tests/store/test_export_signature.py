@@ -78,6 +78,11 @@ def drop_signature(lines):
     lines[-1] = {"type": "end"}
 
 
+def pose_as_format_1(lines):
+    lines[0]["format"] = 1
+    drop_signature(lines)
+
+
 def verified(site, change):
     lines = [json.loads(line) for line in (site.home / "export.jsonl").read_text().splitlines()]
     change(lines)
@@ -103,6 +108,7 @@ def test_all_that_an_unchanged_export_shows_is_checked(site):
         edit_filter,
         edit_time,
         drop_signature,
+        pose_as_format_1,
     ],
 )
 def test_an_edit_outside_the_chains_is_found(change, site):

@@ -48,7 +48,18 @@ def cut(site, after):
     """Leaves the store consistent with itself."""
     site.sql("DELETE FROM entries WHERE id > ? AND id <= ?", at(after), at(LENGTH))
     site.sql("DELETE FROM calls WHERE entry > ? AND entry <= ?", at(after), at(LENGTH))
-    site.sql("UPDATE instances SET sequence = ?, checkpoint = '' WHERE number = 1", after)
+    site.sql("DELETE FROM bodies WHERE entry > ? AND entry <= ?", at(after), at(LENGTH))
+    site.sql(
+        "UPDATE instances SET sequence = ?, checkpoint = '', checkpointed = 0,"
+        " head = coalesce((SELECT hash FROM entries WHERE id = ?), head) WHERE number = 1",
+        *(after, at(after)),
+    )
+
+
+def remove_second_chain(site):
+    for table, column in [("entries", "id"), ("bodies", "entry"), ("calls", "entry")]:
+        site.sql(f"DELETE FROM {table} WHERE {column} > ?", at(LENGTH))
+    site.sql("DELETE FROM instances WHERE number = 2")
 
 
 def test_an_untouched_store_verifies_and_is_covered(site, chain):
@@ -76,6 +87,9 @@ def test_a_reordering_is_named(site, chain):
 def test_a_cut_off_tail_is_named_against_an_outside_checkpoint(site, chain):
     cut(site, after=10)
     assert first_problem(site.verify()) == (chain, 11)
+    assert first_problem(site.verify(outside=False)) == (chain, 11)  # The next chain saw it.
+    remove_second_chain(site)
+    assert (chain, 11) in [(each.chain, each.sequence) for each in site.verify().problems]
     alone = site.verify(outside=False)
     assert not alone.problems and Uncovered(chain, 1, 10) in alone.uncovered
 
@@ -84,7 +98,7 @@ def test_a_deleted_chain_is_named_against_an_outside_checkpoint(site, chain):
     cut(site, after=0)
     site.sql("DELETE FROM instances WHERE number = 1")
     assert first_problem(site.verify()) == (chain, 1)
-    assert not site.verify(outside=False).problems
+    assert first_problem(site.verify(outside=False)) == (chain, 1)
 
 
 def test_a_rewrite_with_fresh_hashes_is_narrowed_to_two_checkpoints(site, chain):
@@ -96,6 +110,10 @@ def test_a_rewrite_with_fresh_hashes_is_narrowed_to_two_checkpoints(site, chain)
         site.sql("UPDATE entries SET hash = ? WHERE id = ?", previous, id_)
     report = site.verify()
     assert first_problem(report) == (chain, 7) and "entry 10" in report.problems[0].reason
+    site.sql("UPDATE instances SET checkpoint = '', checkpointed = 0")
+    site.sql("UPDATE instances SET head = ? WHERE number = 1", previous)
+    [problem] = site.verify(outside=False).problems
+    assert problem.chain == chain and "entry 14 contradicts the chain" in problem.reason
 
 
 @pytest.mark.parametrize(
@@ -119,7 +137,7 @@ def test_an_outcome_changed_for_searches_is_named(site, chain):
 
 def test_a_chain_hidden_from_exports_is_noticed(site, chain):
     site.sql("DELETE FROM instances WHERE number = 1")
-    assert "no known chain" in site.verify(outside=False).problems[0].reason
+    assert "no known chain" in str(site.verify(outside=False).problems)
 
 
 def test_a_filter_counts_only_its_calls_but_checks_whole_chains(site, chain):
@@ -158,6 +176,7 @@ def test_a_forged_checkpoint_is_refused(site, chain):
 
 def test_checkpoints_from_after_a_copy_was_made_can_be_left_out(site, chain):
     cut(site, after=10)
+    remove_second_chain(site)
     first = json.loads(site.outside.read_text().splitlines()[0])["time"]
     assert not site.verify(as_of=first).problems
     assert site.verify(as_of=first + 3600).problems

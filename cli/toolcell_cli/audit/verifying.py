@@ -143,7 +143,7 @@ def _verify_store(
         trusted = keys.read_public_keys(public_key or folder / keys.PUBLIC_KEYS)
         readable = os.access(folder / keys.BODY_KEYS, os.R_OK)
         body_keys = keys.BodyKeys(folder, config.retired_body_keys) if readable else None
-    return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of)
+    return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of, home())
 
 
 def _print(report: "Report") -> None:
@@ -173,6 +173,9 @@ def _print(report: "Report") -> None:
             click.echo(f"{count:>12,} {label}")
     if report.export_time:
         click.echo(f"The export was signed at {when(report.export_time * 10**9)}.")
+    for seconds in sorted(report.restores):
+        at = when(seconds * 10**9)
+        click.echo(f"The store was restored at {at}. It lacks what was written after its backup.")
     for what in report.not_checked:
         click.echo(f"Not checked: {what}.")
     if report.uncovered:

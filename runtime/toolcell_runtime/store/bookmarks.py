@@ -16,7 +16,7 @@ from toolcell_runtime.errors import Refusal
 from toolcell_runtime.store import keys
 from toolcell_runtime.store.chain import entry_id
 from toolcell_runtime.store.database import Database
-from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.drivers import Connection, Driver
 from toolcell_runtime.store.state import Records
 
 FOLDER = "bookmarks"
@@ -46,11 +46,25 @@ class Bookmark:
         return bool(db.one(sql, entry_id(number, self.sequence), bytes.fromhex(self.hash)))
 
 
+def of_database(home: Path, store_id: str, driver: Driver) -> list[Bookmark]:
+    """Those that were made while this very database was served, and not a copy of it."""
+    return [each for each in _listed(home / FOLDER / store_id) if each.database == _digest(driver)]
+
+
+def _listed(folder: Path) -> list[Bookmark]:
+    names = (_NAME.fullmatch(path.name) for path in folder.glob("*"))
+    return sorted(Bookmark(int(m[1]), m[2], m[3], int(m[4]), m[5]) for m in names if m)
+
+
+def _digest(driver: Driver) -> str:
+    return sha256(driver.name.encode()).hexdigest()[:16]
+
+
 class Bookmarks:
     """One store's bookmarks in one state folder. Each instance keeps one there, and moves it."""
 
     def __init__(self, database: Database, home: Path) -> None:
-        self.database_digest = sha256(database.driver.name.encode()).hexdigest()[:16]
+        self.database_digest = _digest(database.driver)
         self._database = database
         self._folder = home / FOLDER / database.store_id
         self._own: Bookmark | None = None
@@ -58,8 +72,7 @@ class Bookmarks:
 
     def all(self) -> list[Bookmark]:
         """Oldest first."""
-        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("*"))
-        return sorted(Bookmark(int(m[1]), m[2], m[3], int(m[4]), m[5]) for m in names if m)
+        return _listed(self._folder)
 
     def state_at(self, bookmark: Bookmark) -> Records | None:
         """None if the file is gone or damaged, or its key is not at hand."""

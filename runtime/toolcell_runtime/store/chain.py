@@ -12,16 +12,23 @@ import json
 import secrets
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from toolcell.v1.record_pb2 import Entry, Event
+from google.protobuf.message import DecodeError
+
+from toolcell.v1.record_pb2 import ChainHead, Entry, Event, OtherChains
 from toolcell_runtime.store.drivers import Connection, Driver
 
 SEQUENCE_BITS = 40
 SALT_BYTES = 32
 REJOINED = "lease.rejoined"
 DIVERGED = "chain.diverged"
+RESTORED = "store.restored"
+RESTORE_CONFIRMED = "store.restore_confirmed"
+
+_VOUCHED_FOR = 16
 
 
 class Head(NamedTuple):
@@ -45,6 +52,12 @@ def entry_id(number: int, sequence: int) -> int:
     return (number << SEQUENCE_BITS) + sequence
 
 
+def _vouches(db: Connection, number: int) -> bool:
+    """False for a chain of release 0.1.0."""
+    data = db.value("SELECT data FROM entries WHERE id = ?", entry_id(number, 1))
+    return Entry.FromString(data or b"").HasField("other_chains")
+
+
 class Fenced(Exception):
     """The lease was revoked, or the stored head is not the one that this instance wrote."""
 
@@ -58,6 +71,8 @@ class Chain:
         """The last entry known to be committed."""
         self.divergences = 0
         """How often the store was found to lack what this instance had written."""
+        self.vouch_next = False
+        """Whether the next entry records the other chains' heads, as the first always does."""
         self._base = self._tip = self._attempted = START
         self._joined = False
         self._live = 1
@@ -77,6 +92,9 @@ class Chain:
         entry.chain = self.id
         entry.sequence = sequence = self._tip.sequence + 1
         entry.time_unix_nano = now = time.time_ns()
+        if sequence == 1 or self.vouch_next:
+            self.vouch_next = False
+            entry.other_chains.CopyFrom(self._other_chains(db, first=sequence == 1))
         data = entry.SerializeToString()
         self._tip = Head(sequence, link(self._tip.hash, sha256(data).digest()))
         db.run(
@@ -108,6 +126,19 @@ class Chain:
 
     def committed(self) -> None:
         self.head, self._joined = self._tip, True
+
+    def _other_chains(self, db: Connection, first: bool) -> OtherChains:
+        """The chains that were written last. Each of those has vouched for earlier ones."""
+        others = "SELECT id, sequence, head, number FROM instances WHERE sequence > 0 AND id <> ?"
+        rows = db.all(f"{others} ORDER BY expires DESC LIMIT {_VOUCHED_FOR}", self.id)
+        seen = OtherChains()
+        # The store may have been edited, which is for `verify` to report and must not stop calls.
+        with suppress(DecodeError, TypeError, ValueError):
+            if first and not any(_vouches(db, number) for *_, number in rows):
+                rows = db.all(others, self.id)
+            for chain_id, sequence, head, _ in rows:
+                seen.heads.append(ChainHead(chain=chain_id, sequence=sequence, hash=head))
+        return seen
 
     def _join(self, db: Connection) -> None:
         was_live = db.value("SELECT live FROM instances WHERE id = ?", self.id)

@@ -57,6 +57,7 @@ class Checkpoints:
                 )
             )
             self._signed = own
+            chain.vouch_next = True
 
     async def check_file(self) -> None:
         await self._send([])

@@ -78,6 +78,8 @@ class Driver(ABC):
     """For messages: it holds no password."""
     error: type[Exception]
     begin: str
+    snapshot: str
+    """Begins a transaction that reads the store as it is now, for as long as it takes."""
     now: str
     """Unix seconds by the database's clock, so that replicas' clocks need not agree."""
     skip_locked: str
@@ -102,6 +104,7 @@ class Driver(ABC):
 class Sqlite(Driver):
     error = sqlite3.Error
     begin = "BEGIN IMMEDIATE"
+    snapshot = "BEGIN"
     now = "((julianday('now') - 2440587.5) * 86400)"
     skip_locked = ""
     has_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
@@ -162,6 +165,10 @@ class Sqlite(Driver):
 
 class Postgres(Driver):
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    snapshot = (
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+        " SET LOCAL idle_in_transaction_session_timeout = 0"
+    )
     now = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     has_table = "SELECT 1 WHERE to_regclass(?) IS NOT NULL"

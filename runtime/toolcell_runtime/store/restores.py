@@ -19,6 +19,7 @@ from toolcell.v1.record_pb2 import Approval
 from toolcell_runtime.errors import Refusal, SetupError
 from toolcell_runtime.store import copies, records
 from toolcell_runtime.store.bookmarks import Bookmark, Bookmarks
+from toolcell_runtime.store.chain import RESTORE_CONFIRMED, RESTORED
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection
 from toolcell_runtime.store.ledger import Ledger
@@ -83,7 +84,7 @@ class Restores:
     async def confirm(self, actor: str, details: Mapping[str, Any]) -> None:
         async with self._busy:
             await self._end_waiting_calls()
-            await self._ledger.record_event("store.restore_confirmed", actor, details)
+            await self._ledger.record_event(RESTORE_CONFIRMED, actor, details)
             await self._state.delete(*_HOLD, actor=actor)
 
     @asynccontextmanager
@@ -162,8 +163,9 @@ class Restores:
         """The signs are cleared last, so after a crash the next start does all of this again."""
         later = next(filter(None, map(self._bookmarks.state_at, reversed(lost))), None)
         details = {"signs": signs, "noticed_unix_nano": time.time_ns(), "reapplied": bool(later)}
+        lacking = {each.chain: each.sequence for each in lost}
         await self._state.put(*_HOLD, details, actor="")
-        await self._ledger.record_event("store.restored", "", details)
+        await self._ledger.record_event(RESTORED, "", details | {"lost": lacking})
         _log.warning("The store (%s) was restored: %s.", self._database.driver.name, signs[0])
         if later:
             await reapply(self._state, later)

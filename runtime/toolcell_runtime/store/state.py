@@ -63,9 +63,11 @@ class State:
         def work(db: Connection) -> tuple[bool, int, Records]:
             # First, so that its row lock puts all replicas' changes in one order.
             db.run("UPDATE store SET state_version = state_version + 1")
+            version = db.value("SELECT state_version FROM store")
             if changed := db.run(sql, *values) > 0:
-                self._database.chain.append_event(db, *event)
-            return changed, db.value("SELECT state_version FROM store"), _load(db)
+                kind, details, actor = event
+                self._database.chain.append_event(db, kind, details | {"version": version}, actor)
+            return changed, version, _load(db)
 
         changed, version, records = await self._database.write(work)
         self._apply(version, records)

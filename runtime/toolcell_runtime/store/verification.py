@@ -1,4 +1,4 @@
-"""Checks chains against their hashes and against signed checkpoints.
+"""Checks chains against their hashes, against signed checkpoints and against each other.
 
 It reads no store and no export: `sources` turns either into links. Memory does not grow with the
 number of entries or of checkpoints.
@@ -7,7 +7,7 @@ number of entries or of checkpoints.
 import sqlite3
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidSignature
@@ -30,6 +30,8 @@ class Link(NamedTuple):
     """None if it is withheld."""
     flaw: str = ""
     """What is wrong with something that hangs on the entry, such as its body."""
+    wanted: bool = True
+    """False if a filter leaves it out."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Uncovered:
     chain: str
     first: int
     last: int
+
+
+class _Checked(NamedTuple):
+    number: int
+    length: int
+    broken: bool
 
 
 @dataclass
@@ -76,6 +84,10 @@ class Report:
     erased_bodies: int = 0
     export_time: int = 0
     """When the export was signed, in Unix seconds. 0 for a store or an unsigned export."""
+    vouching_chains: int = 0
+    """Chains that record the heads of those before them. Those of release 0.1.0 do not."""
+    restores: list[int] = field(default_factory=list)
+    """When the store was found to have gone back to an earlier state, in Unix seconds."""
     not_checked: list[str] = field(default_factory=list)
     """What could have been changed without this report showing it."""
     uncovered: list[Uncovered] = field(default_factory=list)
@@ -93,16 +105,20 @@ class Verifier:
         self.report = Report(keys=list(keys))
         self._keys = keys
         self._complaints: set[str] = set()
-        self._seen: set[str] = set()
+        self._seen: dict[str, _Checked] = {}
+        self._restored = self._confirmed = 0
         # An unnamed database spills to a temporary file: a year's checkpoints are many.
-        self._checkpoints = sqlite3.connect("")
-        self._checkpoints.execute(
+        self._scratch = sqlite3.connect("")
+        self._scratch.executescript(
             "CREATE TABLE checkpoints (chain, sequence, hash, outside,"
-            " PRIMARY KEY (chain, sequence, hash, outside)) WITHOUT ROWID"
+            " PRIMARY KEY (chain, sequence, hash, outside)) WITHOUT ROWID;"
+            "CREATE TABLE heads (chain, sequence, hash, witness,"
+            " PRIMARY KEY (chain, sequence, hash)) WITHOUT ROWID;"
+            "CREATE TABLE hashes (id INTEGER PRIMARY KEY, hash);"
         )
 
     def close(self) -> None:
-        self._checkpoints.close()
+        self._scratch.close()
 
     def add_checkpoint(self, where: str, line: lines.Line | str, *, outside: bool) -> None:
         if not isinstance(line, lines.Checkpoint):
@@ -113,30 +129,86 @@ class Verifier:
             complaint = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
         else:
             row = line.chain, line.sequence, bytes.fromhex(line.hash), outside
-            self._checkpoints.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
+            self._scratch.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
             return
         if complaint not in self._complaints and len(self._complaints) < MAX_PROBLEMS:
             self._complaints.add(complaint)
             self.report.add(f"{where} {complaint}")
+
+    def expect(self, chain_id: str, sequence: int, hash_: bytes, witness: str) -> None:
+        """`witness` saw that the chain had this hash at this entry."""
+        if 0 < sequence < 2**chain.SEQUENCE_BITS:
+            row = chain_id, sequence, hash_, witness
+            self._scratch.execute("INSERT OR IGNORE INTO heads VALUES (?, ?, ?, ?)", row)
 
     def check(self, links: Iterable[Link]) -> None:
         for chain_id, its_links in groupby(links, lambda link: link.chain):
             if chain_id in self._seen:
                 self.report.add("the chain starts again", chain_id, next(its_links).sequence)
             else:
-                self._seen.add(chain_id)
                 self.report.chains += 1
-                self._check_chain(chain_id, its_links)
-        signed = "SELECT chain, max(sequence) FROM checkpoints GROUP BY chain"
-        for chain_id, length in self._checkpoints.execute(signed):
-            if chain_id not in self._seen:
-                reason = f"the whole chain is missing: a checkpoint shows {length} entries"
-                self.report.add(reason, chain_id, 1)
+                self._seen[chain_id] = self._check_chain(chain_id, self.report.chains, its_links)
+        self._check_for_missing_chains()
+        self._check_heads()
+        if self._restored > self._confirmed:
+            self.report.add(
+                "a runtime found that the store had lost entries or been restored, and no operator "
+                "has confirmed that. `toolcell audit events` has the details, as store.restored"
+            )
+        if self.report.chains and not self.report.vouching_chains:
+            self.report.not_checked.append(
+                "whether a whole chain is missing, unless a checkpoint names it. Chains of release "
+                "0.1.0 do not vouch for each other"
+            )
 
-    def _check_chain(self, chain_id: str, links: Iterable[Link]) -> None:
+    def _check_for_missing_chains(self) -> None:
+        named = (
+            "SELECT chain, max(sequence), witness FROM (SELECT chain, sequence, witness FROM heads"
+            " UNION ALL SELECT chain, sequence, 'a checkpoint' FROM checkpoints) GROUP BY chain"
+        )
+        missing = (
+            Problem(f"the whole chain is missing: {witness} shows {length} entries", chain_id, 1)
+            for chain_id, length, witness in self._scratch.execute(named)
+            if chain_id not in self._seen
+        )
+        # First, since other problems, such as a call that lacks its intent, follow from these.
+        self.report.problems[:0] = islice(missing, MAX_PROBLEMS)
+
+    def _check_heads(self) -> None:
+        """Reports the first head of each chain that the chain does not have."""
+        heads = self._scratch.execute("SELECT * FROM heads ORDER BY chain, sequence")
+        for chain_id, its_heads in groupby(heads, lambda head: head[0]):
+            if not (checked := self._seen.get(chain_id)) or checked.broken:
+                continue
+            agreed = 0
+            for _, sequence, hash_, witness in its_heads:
+                if sequence > checked.length:
+                    reason = f"the chain is cut off: {witness} shows {sequence} entries"
+                    self.report.add(reason, chain_id, checked.length + 1)
+                    break
+                row = chain.entry_id(checked.number, sequence), hash_
+                sql = "SELECT 1 FROM hashes WHERE id = ? AND hash = ?"
+                if not self._scratch.execute(sql, row).fetchone():
+                    reason = f"it or a later one was rewritten: entry {sequence} contradicts "
+                    self.report.add(reason + witness, chain_id, min(agreed + 1, sequence))
+                    break
+                agreed = sequence
+
+    def _learn_from(self, entry: Entry) -> None:
+        if entry.HasField("other_chains"):
+            self.report.vouching_chains += entry.sequence == 1
+            for head in entry.other_chains.heads:
+                self.expect(head.chain, head.sequence, head.hash, f"the chain {entry.chain}")
+        if entry.event.kind == chain.RESTORED:
+            self._restored = max(self._restored, entry.time_unix_nano)
+            self.report.restores.append(entry.time_unix_nano // 10**9)
+        elif entry.event.kind == chain.RESTORE_CONFIRMED:
+            self._confirmed = max(self._confirmed, entry.time_unix_nano)
+
+    def _check_chain(self, chain_id: str, number: int, links: Iterable[Link]) -> _Checked:
         """Reports the first flaw, and the first break, after which nothing can be trusted."""
         report = self.report
-        checkpoints = self._checkpoints.execute(
+        checkpoints = self._scratch.execute(
             "SELECT sequence, hash, outside FROM checkpoints WHERE chain = ? ORDER BY sequence",
             [chain_id],
         )
@@ -149,8 +221,14 @@ class Verifier:
                 break
             length, previous = link.sequence, link.hash
             report.entries += 1
-            report.withheld += link.entry is None
-            last_given = last_given if link.entry is None else length
+            row = chain.entry_id(number, length), link.hash
+            self._scratch.execute("INSERT INTO hashes VALUES (?, ?)", row)
+            if link.entry is not None:
+                self._learn_from(link.entry)
+            if link.entry is not None and link.wanted:
+                last_given = length
+            else:
+                report.withheld += 1
             if not flawed and (flaw := link.flaw or _divergence(link.entry)):
                 flawed = True
                 report.add(flaw, chain_id, length)
@@ -169,6 +247,7 @@ class Verifier:
         report.covered += covered
         if last_given > covered:
             report.uncovered.append(Uncovered(chain_id, covered + 1, length))
+        return _Checked(number, length, bool(broken))
 
 
 def signature_flaw(keys: PublicKeys, key: str, signature: str, message: bytes) -> str:

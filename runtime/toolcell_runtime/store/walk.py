@@ -22,6 +22,7 @@ class StoredChain(NamedTuple):
     length: int
     head: bytes
     checkpoint: str
+    checkpointed: int
 
 
 @dataclass(slots=True)
@@ -32,7 +33,8 @@ class StoredEntry:
     data: bytes
     entry: Entry | None
     """None if it cannot be parsed."""
-    listed_as_event: bool
+    event_time: int | None
+    body_time: int | None
     has_body: bool
     small_body: bytes | None
     wanted: bool = True
@@ -60,7 +62,9 @@ def call_id(entry: Entry | None) -> str:
 
 
 def chains(db: Connection) -> list[StoredChain]:
-    sql = "SELECT number, id, sequence, head, checkpoint FROM instances ORDER BY number"
+    sql = (
+        "SELECT number, id, sequence, head, checkpoint, checkpointed FROM instances ORDER BY number"
+    )
     return [StoredChain(*row) for row in db.all(sql)]
 
 
@@ -70,7 +74,7 @@ def page(
     """A chain's entries after the sequence `after`, up to `last` or else to its end."""
     base = entry_id(number, 0)
     rows = db.all(
-        "SELECT id, hash, e.data, event_time IS NOT NULL, b.entry IS NOT NULL,"
+        "SELECT id, hash, e.data, event_time, b.time, b.entry IS NOT NULL,"
         f" CASE WHEN length(b.data) <= {_SMALL_BODY_BYTES} THEN b.data END"
         # Without the bound, PostgreSQL merges from the first body again for every page.
         " FROM entries e LEFT JOIN bodies b ON b.entry = id AND b.entry > ?"

@@ -1,0 +1,214 @@
+"""Checks a store's tables against its chains, since the runtime and its readers trust them."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from hashlib import sha256
+from typing import NamedTuple
+
+from toolcell.v1 import call_pb2
+from toolcell.v1.audit_pb2 import RecordFilter
+from toolcell.v1.record_pb2 import Entry, Intent
+from toolcell_runtime.errors import Refusal
+from toolcell_runtime.people import person
+from toolcell_runtime.store import lines, records, retention, schema, walk
+from toolcell_runtime.store.chain import SEQUENCE_BITS, START, commitment, entry_id
+from toolcell_runtime.store.drivers import Connection, indexed, marks
+from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.ledger import call_columns, request_hash
+from toolcell_runtime.store.replay import Replay
+from toolcell_runtime.store.verification import Link, Report
+
+# With these outcomes nothing ran, so the call may have given up its request id.
+_NEVER_RAN = (
+    call_pb2.OUTCOME_DENIED,
+    call_pb2.OUTCOME_UNKNOWN_TOOL,
+    call_pb2.OUTCOME_OVERLOADED,
+    call_pb2.OUTCOME_REJECTED,
+)
+_COUNTED = {
+    "calls": "*",
+    "calls.approval_entry": "approval_entry",
+    "calls.outcome_entry": "outcome_entry",
+    "bodies": "*",
+    "tool_versions": "*",
+    "contract_files": "*",
+    "entries": "*",
+}
+
+
+class _CallRow(NamedTuple):
+    entry: int
+    approval_entry: int | None
+    outcome_entry: int | None
+    outcome: int
+    instance: int
+    filed: int
+    request_hash: bytes | None
+    columns: tuple[object, ...]
+    """As `call_columns` gives them."""
+
+
+class Tables:
+    """Gives each chain's links, with what is wrong in the rows that belong to each entry.
+
+    Once every chain has been read, `check_the_rest` finds the rows that belong to none. The
+    connection must see one snapshot of the store throughout.
+    """
+
+    def __init__(
+        self, db: Connection, keys: BodyKeys | None, wanted: RecordFilter, report: Report
+    ) -> None:
+        self._db = db
+        self._keys = keys
+        self._revision = db.value(f"SELECT version_num FROM {schema.VERSION_TABLE}")
+        self._wanted = copy.deepcopy(wanted)
+        if self._revision == "0001":
+            # It cannot be searched by person, so every end user's calls are checked.
+            self._wanted.ClearField("end_user")
+        self._report = report
+        self._replay = Replay()
+        self._accounted_for: Counter[str] = Counter()
+
+    def links(self, chain: walk.StoredChain) -> Iterator[Link]:
+        length, head = START
+        while page := walk.page(self._db, chain.number, length, self._wanted):
+            calls = self._calls(page)
+            for stored in page:
+                entry = stored.entry or Entry()
+                self._replay.add(entry)
+                # Checked for every entry, as this is what the filter itself relies on.
+                flaw = self._row_flaw(stored, entry, calls.get(indexed(walk.call_id(entry))))
+                if stored.wanted:
+                    flaw = self._body_flaw(stored, entry) or flaw
+                place = chain.id, stored.sequence, stored.hash
+                yield Link(*place, sha256(stored.data).digest(), entry, flaw, stored.wanted)
+            length, head = page[-1].sequence, page[-1].hash
+        self._check_instance(chain, length, head)
+
+    def check_the_rest(self) -> None:
+        number = -1
+        while first := self._db.value(
+            "SELECT min(id) FROM entries WHERE id >= ?", entry_id(number + 1, 0)
+        ):
+            number = first >> SEQUENCE_BITS
+            if not self._db.one("SELECT 1 FROM instances WHERE number = ?", number):
+                self._report.add(f"the entries from id {first} on belong to no known chain")
+        for problem in self._replay.differences(self._db):
+            self._report.add(problem)
+        for name, column in _COUNTED.items():
+            found = self._db.value(f"SELECT count({column}) FROM {name.partition('.')[0]}")
+            if (surplus := found - self._accounted_for[name]) > 0:
+                self._report.add(f"{name} has rows that no entry accounts for: {surplus:,}")
+
+    def _check_instance(self, chain: walk.StoredChain, length: int, head: bytes) -> None:
+        """An export ends where this row says, and a dead chain is signed as it says."""
+        checkpoint = lines.parse(chain.checkpoint) if chain.checkpoint else None
+        signed = (chain.id, 0)
+        if isinstance(checkpoint, lines.Checkpoint):
+            signed = checkpoint.chain, checkpoint.sequence
+        if isinstance(chain.length, int) and length < chain.length:
+            reason = f"the chain is cut off: the store counts {chain.length} entries"
+            self._report.add(reason, chain.id, length + 1)
+        elif (length, head, *signed) != (chain.length, chain.head, chain.id, chain.checkpointed):
+            self._report.add("the table instances does not agree with its chain", chain.id, length)
+
+    def _calls(self, page: list[walk.StoredEntry]) -> dict[str, _CallRow]:
+        ids = [indexed(walk.call_id(stored.entry)) for stored in page]
+        request = "request_key" if self._revision == "0001" else "request_hash"
+        rows = self._db.all(
+            f"SELECT entry, approval_entry, outcome_entry, outcome, instance, filed, {request},"
+            " call_id, time, caller, end_user, tool, trace_id, conversation_id"
+            f" FROM calls WHERE call_id IN ({marks(ids)})",
+            *ids,
+        )
+        return {row[7]: _CallRow._make((*row[:7], row[7:])) for row in rows}
+
+    def _row_flaw(self, stored: walk.StoredEntry, entry: Entry, call: _CallRow | None) -> str:
+        self._accounted_for["entries"] += 1
+        self._accounted_for["bodies"] += stored.has_body and bool(entry.commitment)
+        subject = entry.WhichOneof("subject")
+        if stored.event_time != (entry.time_unix_nano if subject == "event" else None):
+            return "the list of events does not agree with it"
+        if stored.body_time not in (None, entry.time_unix_nano):
+            return "its body's time, by which retention erases it, has been changed"
+        if subject == "tool_version":
+            return self._definition_flaw(stored, "tool_versions", entry.tool_version.version)
+        if subject == "contract_file":
+            return self._definition_flaw(stored, "contract_files", entry.contract_file.digest)
+        if subject not in ("intent", "approval", "outcome"):
+            return ""
+        if call is None:
+            return "its call is missing from the table of calls"
+        agrees = self._call_agrees(stored.id, entry, call)
+        return "" if agrees else "the table of calls does not agree with it"
+
+    def _definition_flaw(self, stored: walk.StoredEntry, table: str, key: str) -> str:
+        """Otherwise `audit show` could be made to give another version's grant or contract."""
+        self._accounted_for[table] += 1
+        listed = self._db.value(f"SELECT entry FROM {table} WHERE id = ?", indexed(key))
+        return "" if listed == stored.id else f"the table {table} does not agree with it"
+
+    def _call_agrees(self, position: int, entry: Entry, call: _CallRow) -> bool:
+        runs_here = call.instance == position >> SEQUENCE_BITS
+        if entry.HasField("intent"):
+            self._accounted_for["calls"] += 1
+            is_open = call.outcome in (records.RUNNING, records.PENDING)
+            return (
+                (call.entry, call.columns) == (position, call_columns(entry.intent, self._revision))
+                and (call.outcome_entry is None) == (call.outcome == records.RUNNING)
+                and (runs_here or call.approval_entry is not None)
+                and call.filed in ((0,) if is_open else (0, 1))
+                and self._holds_request_id(entry.intent, call)
+            )
+        if entry.HasField("approval"):
+            self._accounted_for["calls.approval_entry"] += 1
+            return call.approval_entry == position and runs_here and call.outcome != records.PENDING
+        current = (call.outcome_entry, call.outcome) == (position, entry.outcome.outcome)
+        self._accounted_for["calls.outcome_entry"] += current
+        waited = entry.outcome.outcome == records.PENDING and call.approval_entry is not None
+        return current or waited or entry.outcome.late
+
+    def _holds_request_id(self, intent: Intent, call: _CallRow) -> bool:
+        """Otherwise a repeat of the call would run again."""
+        if not intent.request_id:
+            return call.request_hash is None
+        if call.request_hash is not None:
+            names = intent.end_user, person(intent.end_user)
+            return any(
+                call.request_hash == request_hash(intent.caller, name, intent.request_id)
+                for name in names
+            )
+        if call.outcome == call_pb2.OUTCOME_CANCELLED:
+            data = self._db.value("SELECT data FROM entries WHERE id = ?", call.outcome_entry)
+            ending = walk.parse(data) if isinstance(data, bytes) else None
+            return ending is not None and not ending.outcome.attempts
+        return call.outcome in _NEVER_RAN
+
+    def _body_flaw(self, stored: walk.StoredEntry, entry: Entry) -> str:
+        if not entry.commitment:
+            return ""
+        if not stored.has_body:
+            if entry.time_unix_nano >= self._erased_before:
+                return "its body is missing, and no erasure on the record accounts for that"
+            self._report.erased_bodies += 1
+            return ""
+        salted = None
+        if self._keys:
+            if not (sealed := stored.sealed_body(self._db)):
+                return "its body is empty"
+            try:
+                salted = self._keys.open(sealed, entry.commitment)
+            except (Refusal, TypeError, AttributeError):
+                return "its body has been changed, or is under a body key that is not at hand"
+        if salted is None:
+            self._report.unchecked_bodies += 1
+            return ""
+        self._report.bodies += 1
+        matches = commitment(salted) == entry.commitment
+        return "" if matches else "its body is not the one that it commits to"
+
+    @cached_property
+    def _erased_before(self) -> int:
+        return retention.erased_before(self._db)
