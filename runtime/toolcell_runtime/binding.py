@@ -150,7 +150,8 @@ def _guards(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _outline(settings: Mapping[str, Any]) -> set[str]:
     """Names alone, since another release may have recorded the same values in another form."""
-    return {*_guards(settings), *(f"rule {rule['name']}" for rule in settings.get("rules", ()))}
+    rules = {f"rule {rule['name']}" for rule in settings.get("rules", ())}
+    return rules | (_guards(settings).keys() - {"rules"})
 
 
 def _last_served(db: Connection) -> Mapping[str, Any]:

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import Site
 from tests.postgres import postgres
+from tests.store.calls import pending
 from toolcell import configuration
 from toolcell_runtime import binding
 from toolcell_runtime import config as configs
@@ -101,6 +102,15 @@ async def test_the_store_itself_knows_its_rules(lost, start, tmp_path, home):
             await start("other", other)
     binding.adopt(configuration.find(), home)
     await start("other")
+
+
+async def test_a_waiting_call_keeps_its_tool_folders_even_without_rules(start, home):
+    await start("own", "tool_folders = ['tools']")
+    async with open_store(configs.Config().store, home) as store:
+        await pending(store)
+    with pytest.raises(SetupError, match="could lose their tools"):
+        await start("empty")
+    await start("other", f"tool_folders = ['{home.parent}/own/tools', 'more']")
 
 
 async def test_a_file_named_for_one_command_does_not_displace_the_rules(start, monkeypatch):

@@ -31,7 +31,7 @@ def confirm_restore(keep_tokens: bool, yes: bool) -> None:
         restores = client.service(RestoresStub)
         restore = restores.GetRestore(api.GetRestoreRequest())
         revocations = (
-            "What this host knew to be revoked or disabled since the backup is so again."
+            "Revoking and disabling done since the backup, as known here, has been done again."
             if restore.reapplied
             else "What was revoked or disabled since the backup is not known here."
         )

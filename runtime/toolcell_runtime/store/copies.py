@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
 
+_statx = getattr(ctypes.CDLL(None), "statx", None)
 _AT_FDCWD = -100
 _STATX_BTIME = 0x800
 _STATX_BYTES = 256
@@ -53,9 +54,8 @@ def location(driver: Driver, db: Connection) -> str:
 
 def _birth_time(path: Path) -> str | None:
     """Linux gives a new file the inode of one just removed. Python's stat lacks the birth time."""
-    statx = getattr(ctypes.CDLL(None), "statx", None)
     found = ctypes.create_string_buffer(_STATX_BYTES)
-    if not statx or statx(_AT_FDCWD, bytes(path), 0, _STATX_BTIME, found):
+    if not _statx or _statx(_AT_FDCWD, bytes(path), 0, _STATX_BTIME, found):
         return None
     [known] = struct.unpack_from("I", found)
     seconds, nanoseconds = struct.unpack_from("qI", found, _STATX_BTIME_OFFSET)
