@@ -98,7 +98,7 @@ JSON = st.recursive(
 @given(st.dictionaries(st.text(), JSON, max_size=4))
 def test_the_guests_json_agrees_with_the_standard_librarys(value):
     assert json.loads(values.encode(value)) == value
-    assert values.decode(json.dumps(value, ensure_ascii=False).encode(), []) == value
+    assert values.decode(json.dumps(value, ensure_ascii=False).encode()) == value
 
 
 @given(
