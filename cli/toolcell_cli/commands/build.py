@@ -43,7 +43,7 @@ def command(
             problems |= dict.fromkeys(unknown, "No tool of this name would be served.")
         else:
             problems = {}
-    networked, withheld = set(), set()
+    networked, withheld = set[str](), set[str]()
     for contract in contracts:
         if (grant := config.grants.get(contract.name)) and grant.build_network:
             # A routine build must not hand the network to a Dockerfile that nobody has read.

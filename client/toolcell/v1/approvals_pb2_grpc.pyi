@@ -52,7 +52,7 @@ class ApprovalsStub:
 
       PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
       RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-      UNAVAILABLE          TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+      UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
     """
     DenyCall: _grpc.UnaryUnaryMultiCallable[_approvals_pb2.DenyCallRequest, _approvals_pb2.DenyCallResponse]
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
@@ -81,7 +81,7 @@ class ApprovalsAsyncStub(ApprovalsStub):
 
       PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
       RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-      UNAVAILABLE          TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+      UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
     """
     DenyCall: _aio.UnaryUnaryMultiCallable[_approvals_pb2.DenyCallRequest, _approvals_pb2.DenyCallResponse]  # type: ignore[assignment]
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
@@ -125,7 +125,7 @@ class ApprovalsServicer(metaclass=_abc_1.ABCMeta):
 
           PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
           RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-          UNAVAILABLE          TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+          UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
         """
 
     @_abc_1.abstractmethod

@@ -25,6 +25,8 @@ async def end_calls_that_cannot_run(pipeline: Pipeline, *, of_removed_tools: boo
             after = found[-1].intent.call_id
     except Refusal as refusal:
         log.warning("Waiting calls were not checked, and will be when approved: %s", refusal)
+    except Exception:  # The reload that asked for this is in force, and must go on watching.
+        log.exception("Waiting calls were not checked, and will be when approved.")
 
 
 async def _obstacle(

@@ -197,8 +197,9 @@ class Workshop:
             self.engine.import_image(str(archive), repository=repository, tag=version)
 
     def tag(self, image: Image, tag: str) -> None:
+        repository, _, version = tag.partition(":")
         with _reported(f"tag {tag}"):
-            self.engine.tag(image.id, *tag.split(":"))
+            self.engine.tag(image.id, repository, version)
 
     def push(self, tag: str, repository: str) -> str:
         """Returns the image's name there, by digest."""
