@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from toolcell import ConfigError, configuration
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.config import Config
+from toolcell_runtime.config import Config, load
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.store import Store, StoreConfig, schema
 from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
@@ -95,6 +95,14 @@ def check_store(config: StoreConfig, home: Path) -> None:
             "store.url, or restore the store from a backup. To leave it behind, run "
             "`toolcell adopt`."
         )
+
+
+def original_of(backup: Driver, home: Path) -> StoreConfig | None:
+    """The settings of this state folder's store, if `backup` is a copy of it."""
+    binding = Binding.of(home)
+    if binding.store_id and binding.store_id == _store_id(backup):
+        return load(binding.file(home)).store
+    return None
 
 
 async def bind(

@@ -1,5 +1,6 @@
 """Backing up, restoring and confirming, as the manual says, with a real runtime."""
 
+import json
 import shutil
 
 import grpc
@@ -41,6 +42,9 @@ def test_a_restore_neither_runs_a_call_again_nor_revives_a_credential(tmp_path):
         said = rt.cli("audit", "backup", "B").stdout
         assert str(rt.home / "keys") in said
         assert [path.name for path in (tmp_path / "B/keys").iterdir()] == ["public.pem"]
+        for home, bodies in (rt.home, 2), (tmp_path / "elsewhere", 0):
+            report = rt.cli("audit", "verify", "B", "--json", env={"TOOLCELL_HOME": str(home)})
+            assert json.loads(report.stdout)["bodies"] == bodies
         assert "OK" in rt.cli("approvals", "approve", waiting.call_id).stdout
         revoke()
         admin(rt).Disable(admin_pb2.DisableRequest(subject={"caller": "other"}))

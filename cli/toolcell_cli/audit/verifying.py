@@ -118,6 +118,7 @@ def _verify_store(
     as_of: int | None,
 ) -> "Report":
     from toolcell import home
+    from toolcell_runtime import binding
     from toolcell_runtime.store import StoreConfig, keys, sources
     from toolcell_runtime.store.config import DATABASE_FILE
     from toolcell_runtime.store.drivers import Sqlite
@@ -141,6 +142,10 @@ def _verify_store(
     else:
         folder = config.keys_folder(home())
         trusted = keys.read_public_keys(public_key or folder / keys.PUBLIC_KEYS)
+        # A backup holds no body key unless asked to, but its original may be at hand.
+        if source and not (folder / keys.BODY_KEYS).exists():
+            config = binding.original_of(driver, home()) or config
+            folder = config.keys_folder(home())
         readable = os.access(folder / keys.BODY_KEYS, os.R_OK)
         body_keys = keys.BodyKeys(folder, config.retired_body_keys) if readable else None
     return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of, home())

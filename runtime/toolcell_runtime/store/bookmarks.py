@@ -96,8 +96,10 @@ class Bookmarks:
         else:
             self._folder.parent.mkdir(0o700, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
-            with open(self._folder / new.name, "wb", opener=keys.private) as file:
+            draft = self._folder / f"{chain.id}.new"
+            with open(draft, "wb", opener=keys.private) as file:
                 file.write(self._database.keys.seal(json.dumps(state).encode(), _CONTEXT))
+            draft.rename(self._folder / new.name)
             if old:
                 self.remove(old)
         self._own, self._own_state = new, state
