@@ -56,6 +56,26 @@ async def test_a_deleted_chain_is_named_in_the_store_and_fails_a_later_export(wh
             assert f'\\"lost\\": {{\\"{chains[2]}' in path.read_text()
 
 
+async def test_runtimes_that_write_nothing_do_not_hide_the_newest_chain(site):
+    _, newest = await serve(site, 2)
+    for _ in range(3):
+        async with served(site):
+            pass
+    assert verified(site).problems == []
+    assert len(list(site.home.glob("bookmarks/*/*"))) == 2
+    delete_chain(site, newest)
+    assert first_problem(verified(site)) == (newest, 1)
+
+
+async def test_it_says_when_a_chain_was_signed_by_another_than_its_writer(sqlite_site):
+    await serve(sqlite_site, 2)
+    assert "another instance" not in str(verified(sqlite_site).not_checked)
+    sqlite_site.sql("UPDATE instances SET checkpoint = '', checkpointed = 0 WHERE number = 1")
+    await serve(sqlite_site, 1)
+    report = verified(sqlite_site)
+    assert report.problems == [] and "another instance" in str(report.not_checked)
+
+
 async def test_without_the_state_folder_it_says_that_the_newest_chain_is_not_checked(sqlite_site):
     await serve(sqlite_site, 1)
     assert "newest" in str(sqlite_site.verify(outside=False).not_checked)

@@ -95,9 +95,7 @@ class Restores:
             await self._check(reapply)
         except OSError as error:
             raise SetupError(f"Cannot keep the store's bookmarks: {error}") from None
-        for bookmark in earlier:  # Our own is later than these, and so says all that they do.
-            if bookmark.database == self._bookmarks.database_digest:
-                self._bookmarks.remove(bookmark)
+        await self._remove_superseded(earlier)
         if self.holding:
             _log.warning("%s", UNCONFIRMED)
             await self._end_waiting_calls()  # Whoever noticed may have crashed before doing it.
@@ -109,6 +107,15 @@ class Restores:
             await asyncio.wait([task])
             with suppress(Refusal, OSError):
                 await self._check(reapply)
+
+    async def _remove_superseded(self, earlier: list[Bookmark]) -> None:
+        """The latest that names an entry stays, since our own chain may never get one."""
+        ours = [each for each in earlier if each.database == self._bookmarks.database_digest]
+        latest = next((each for each in reversed(ours) if each.sequence), None)
+        if latest and await self._database.read(latest.is_in):
+            ours.remove(latest)
+        for bookmark in ours:
+            self._bookmarks.remove(bookmark)
 
     async def _keep_checking(self, reapply: Reapply) -> None:
         problem = ""

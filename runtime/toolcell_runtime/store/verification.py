@@ -106,6 +106,7 @@ class Verifier:
         self._keys = keys
         self._complaints: set[str] = set()
         self._seen: dict[str, _Checked] = {}
+        self._signed_by_others: set[str] = set()
         self._restored = self._confirmed = 0
         # An unnamed database spills to a temporary file: a year's checkpoints are many.
         self._scratch = sqlite3.connect("")
@@ -128,6 +129,8 @@ class Verifier:
         elif line.store != self.report.store:
             complaint = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
         else:
+            if line.signer != line.chain:
+                self._signed_by_others.add(line.chain)
             row = line.chain, line.sequence, bytes.fromhex(line.hash), outside
             self._scratch.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
             return
@@ -154,6 +157,11 @@ class Verifier:
             self.report.add(
                 "a runtime found that the store had lost entries or been restored, and no operator "
                 "has confirmed that. `toolcell audit events` has the details, as store.restored"
+            )
+        if self._signed_by_others:
+            self.report.not_checked.append(
+                "who wrote the last entries of chains that another instance signed as it found "
+                f"them, as after a crash. Chains signed so: {len(self._signed_by_others):,}"
             )
         if self.report.chains and not self.report.vouching_chains:
             self.report.not_checked.append(
