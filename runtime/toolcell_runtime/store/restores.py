@@ -112,7 +112,7 @@ class Restores:
         """The latest that names an entry stays, since our own chain may never get one."""
         ours = [each for each in earlier if each.database == self._bookmarks.database_digest]
         latest = next((each for each in reversed(ours) if each.sequence), None)
-        if latest and await self._database.read(latest.is_in):
+        if latest is not None and await self._database.read(latest.is_in):
             ours.remove(latest)
         for bookmark in ours:
             self._bookmarks.remove(bookmark)
