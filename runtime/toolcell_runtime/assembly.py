@@ -131,7 +131,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> Pipeline:
         open_pool(
             config.sandbox,
             home,
-            store_id=store.id,
+            store_id=store.restores.label,
             instance_id=store.instance_id,
             live_instances=store.live_instances,
             standing=shared,

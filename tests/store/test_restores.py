@@ -216,6 +216,16 @@ async def test_a_state_folder_that_is_renamed_or_loses_its_bookmarks_goes_on(sql
         forget_bookmarks(moved)
 
 
+async def test_a_copy_that_is_served_beside_its_original_leaves_it_alone(sqlite_site, kept):
+    copy = Site(kept, f"sqlite:///{kept}/toolcell.db")
+    async with served(sqlite_site) as original:
+        back_up(driver_for(sqlite_site.url), sqlite_site.home / "keys", kept, with_secrets=True)
+        async with served(copy) as first, served(copy) as second:
+            assert first.restores.label == second.restores.label != original.restores.label
+    async with served(sqlite_site) as again:
+        assert again.restores.label == original.id and not again.restores.holding
+
+
 async def test_an_operator_can_report_a_restore_that_left_no_sign(site):
     async with served(site) as store:
         await pending(store)

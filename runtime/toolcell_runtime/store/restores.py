@@ -73,6 +73,12 @@ class Restores:
         diverged = self._database.chain.divergences != self._divergences
         return diverged or self._recording or self.unconfirmed is not None
 
+    @property
+    def label(self) -> str:
+        """Marks the store's sandboxes. A copy has its own, or it would sweep the original's."""
+        restored = (self._record(*_LOCATION) or {}).get("restored")
+        return f"{self._database.store_id}-{restored}" if restored else self._database.store_id
+
     def refuse_if_holding(self) -> None:
         if self.holding:
             raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "STORE_RESTORED", UNCONFIRMED)
