@@ -102,9 +102,17 @@ def is_built_in(contract: Contract) -> bool:
     return is_ours(contract.folder)
 
 
-def load_contracts(config: Config, home: Path) -> Loaded:
+def load_every_contract(config: Config, home: Path) -> Loaded:
+    """With the built-in tools that have no grant, which a rule may name though none is served."""
     folders = [BUILT_IN, *config.images.optional_tools(), *config.tool_folders]
-    loaded = contracts.load(folders, home / "cache")
+    return contracts.load(folders, home / "cache")
+
+
+def load_contracts(config: Config, home: Path) -> Loaded:
+    return _only_wanted(load_every_contract(config, home), config)
+
+
+def _only_wanted(loaded: Loaded, config: Config) -> Loaded:
     kept = [each for each in loaded.contracts if wanted(each, config, built_in=is_built_in(each))]
     return Loaded(kept, loaded.problems)
 
@@ -118,6 +126,8 @@ class LoadedTools:
     """What an operator should know about tools that are served."""
     guards: dict[str, Guards]
     """What the store should now remember of the guarded tools."""
+    contracts: dict[str, Contract]
+    """Of every tool that loads: the served version's, or else the one in its folder."""
 
 
 async def load_tools(
@@ -130,7 +140,8 @@ async def load_tools(
     disabled: Collection[str],
 ) -> LoadedTools:
     """`private` lists the files that no sandbox may be shown."""
-    loaded = await asyncio.to_thread(load_contracts, config, home)
+    every = await asyncio.to_thread(load_every_contract, config, home)
+    loaded = _only_wanted(every, config)
     selection = await select(
         loaded.contracts, config.grants, config.tool_folders, config.images, home, progress
     )
@@ -169,7 +180,9 @@ async def load_tools(
             | review.still_waiting
         )
         problems |= review.problems
-        return LoadedTools(list(tools.values()), problems, notices, review.remembered)
+        known = {each.name: each for each in every.contracts}
+        known |= {name: contract for name, (contract, _) in selection.versions.items()}
+        return LoadedTools(list(tools.values()), problems, notices, review.remembered, known)
 
     return await asyncio.to_thread(bind_all)
 

@@ -18,6 +18,7 @@ from toolcell_runtime.config import Config
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.errors import Refusal, SetupError
 from toolcell_runtime.policy import unmatched
+from toolcell_runtime.policy.rule_check import RuleCheck, check_rules
 from toolcell_runtime.versions.guards import GUARDED_TOOL, Guards
 from toolcell_runtime.watching import Snapshot, snapshot
 
@@ -45,7 +46,8 @@ class Reloader:
         self._egress = Egress(Config())
         self.problem = ""
         self.missing: dict[str, str] = {}
-        """The tools that the configuration names and that do not exist."""
+        """The tools and fields that the configuration names and that do not exist."""
+        self._rules = RuleCheck()
         self._path = path
         self._config = self._started_with = config
         self._home = home
@@ -156,8 +158,14 @@ class Reloader:
         guards = {name: Guards.model_validate(record) for name, record in stored.items()}
         self._disabled = disabled = set(pipeline.policy.gate.standing.disabled_tools)
         loaded = await load_tools(config, egress, self._home, private, progress, guards, disabled)
-        tools, problems = loaded.tools, loaded.problems
-        missing = unmatched(config, {tool.name for tool in tools} | problems.keys())
+        rules = await asyncio.to_thread(
+            check_rules, config, loaded.contracts, loaded.problems, self._rules
+        )
+        if rules.errors:
+            raise SetupError("\n".join(rules.errors))
+        tools = [tool for tool in loaded.tools if tool.name not in rules.withheld]
+        problems = loaded.problems | rules.withheld
+        missing = rules.warnings | unmatched(config, loaded.contracts.keys() | problems.keys())
         known = {tool.version for tool in self.catalog.tools.values()}
         fresh = [tool for tool in tools if tool.version not in known]
         files = [file for tool in fresh for file in tool.contract.records]
@@ -173,7 +181,7 @@ class Reloader:
             log.warning("%s: %s", name, notice)
         for warning in missing.values():
             log.warning("%s", warning)
-        self.missing = missing
+        self.missing, self._rules = missing, rules
         self._config, self._egress = config, egress
         enforce_policy()
         self.catalog.replace(tools, problems)

@@ -114,10 +114,10 @@ def test_only_so_many_calls_of_one_caller_wait_for_approval(rt):
     assert client.call("risky", request_id=refused[0]).outcome == "PENDING_APPROVAL"
 
 
-def test_status_shows_a_rule_that_guards_no_tool(rt):
-    rule = '[[rules]]\nname = "typo"\ntools = ["ecko"]\neffect = "deny"\n'
+def test_status_shows_a_pattern_that_guards_no_tool(rt):
+    rule = '[[rules]]\nname = "typo"\ntools = ["ecko*"]\neffect = "deny"\n'
     rt.configure(CONFIG.format(tools=["*"]) + rule)
-    assert "The rule typo" in eventually(lambda: rt.status().problems.get("ecko"))
+    assert "The rule typo" in eventually(lambda: rt.status().problems.get("ecko*"))
 
 
 def test_a_configuration_that_becomes_empty_lifts_nothing(rt):

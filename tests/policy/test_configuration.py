@@ -70,19 +70,18 @@ def test_a_granted_folder_is_taken_from_beside_the_file():
     assert grant.folders == {"a": "/etc/site/data", "b": "/srv/b", "c": "claim:c"}
 
 
-def test_a_misspelt_tool_in_a_grant_or_rule_is_reported():
-    config = load("[grants.refnd]\n[grants.refund]\n" + RULE + '"a"\ntools = ["wirr", "x*"]')
+def test_a_misspelt_tool_in_a_grant_is_reported():
+    config = load("[grants.refnd]\n[grants.refund]\n")
     assert unmatched(config, {"refund"}) == {
         "refnd": "[grants.refnd] names the tool refnd, and there is none.",
-        "wirr": "The rule a names the tool wirr, and there is none.",
     }
 
 
 @pytest.mark.parametrize("name", ["SendEmail", "send-email", "SEND_EMAIL"])
-def test_a_rule_for_another_spelling_of_a_tool_is_refused(name):
+def test_a_grant_for_another_spelling_of_a_tool_is_refused(name):
     with pytest.raises(SetupError, match="Write send_email"):
-        unmatched(load(f'{RULE}"a"\ntools = ["{name}"]'), {"send_email"})
-    assert not unmatched(load(f'{RULE}"a"\ntools = ["send_email"]'), {"send_email"})
+        unmatched(load(f"[grants.{name}]"), {"send_email"})
+    assert not unmatched(load("[grants.send_email]"), {"send_email"})
 
 
 @pytest.mark.parametrize("page", ["policy.md", "approvals.md"])

@@ -60,14 +60,14 @@ def test_spellings_share_a_request_id_and_its_call(rt):
 
 
 def test_spellings_share_a_workspace_and_the_tool_gets_the_name_as_spelt(rt):
-    code = {"code": "import os; print(ascii(os.environ['TOOLCELL_END_USER']))"}
+    code = {"code": "import toolcell_tool; print(ascii(toolcell_tool.current_call().end_user))"}
     workspace = acting_for(rt, JOSE).open_workspace()
     again, other = (
         acting_for(rt, name).call("run_python", code, workspace=workspace)
         for name in (JOSE_AGAIN, "user-2@example.com")
     )
     assert (again.outcome, other.outcome) == ("OK", "TOOL_ERROR")
-    assert ascii(JOSE_AGAIN) in again.stdout
+    assert ascii(JOSE_AGAIN).encode() in again.stdout
 
 
 def test_a_rule_and_a_filter_find_any_spelling_and_the_record_keeps_it(rt):

@@ -1,8 +1,12 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from toolcell_cli import output
+
+if TYPE_CHECKING:
+    from toolcell_runtime.config import Config
 
 _ADVICE = [
     "missing-description",
@@ -35,8 +39,8 @@ def command(
     """Check the contracts in FOLDERS, or in toolcell.toml's tool_folders.
 
     Finds what would not load, handlers that do not fit their contracts, what makes models choose
-    badly and what would break deployed clients. It runs no tool, needs no Docker, and exits with 1
-    if it finds anything.
+    badly and what would break deployed clients. With no FOLDERS, it also finds rules and roles that
+    do not fit the tools. It runs no tool, needs no Docker, and exits with 1 if it finds anything.
     """
     import toolcell
     from toolcell import configuration
@@ -47,12 +51,13 @@ def command(
     from toolcell_runtime.contracts.loading import BUILT_IN
     from toolcell_runtime.contracts.review import MAX_TOOLS, Finding, review
 
-    named = folders or runtime_config.load(configuration.find()).tool_folders
+    config = None if folders else runtime_config.load(configuration.find())
+    named = config.tool_folders if config else folders
     cache = toolcell.home() / "cache"
     loaded = load([BUILT_IN, *named], cache)
     built_in = [each for each in loaded.contracts if each.folder.is_relative_to(BUILT_IN)]
     own = [each for each in loaded.contracts if each not in built_in]
-    if not own and not loaded.problems:
+    if not own and not loaded.problems and not (config and (config.rules or config.roles)):
         raise click.ClickException(
             "There are no tools to check. Name a folder, or make one with `toolcell new`."
         )
@@ -64,6 +69,8 @@ def command(
         for place, problem in handler_problems(contract)
     ]
     findings += review(own, built_in, max_tools or MAX_TOOLS)
+    if config:
+        findings += [Finding("policy", "", "", problem) for problem in _policy_problems(config)]
     # A tool that does not load would seem to have been removed.
     if against and not loaded.problems:
         findings += breaking_changes(own, load_baseline(against, cache))
@@ -77,3 +84,14 @@ def command(
         click.echo(f"Tools checked: {len(own)}. Findings: {len(findings)}.")
     if findings:
         raise SystemExit(1)
+
+
+def _policy_problems(config: "Config") -> list[str]:
+    import toolcell
+    from toolcell_runtime.catalog import load_every_contract
+    from toolcell_runtime.policy.rule_check import check_rules, unmatched_in_roles
+
+    loaded = load_every_contract(config, toolcell.home())
+    contracts = {each.name: each for each in loaded.contracts}
+    rules = check_rules(config, contracts, loaded.problems)
+    return [*rules.errors, *rules.warnings.values(), *unmatched_in_roles(config, contracts)]

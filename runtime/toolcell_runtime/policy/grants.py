@@ -142,21 +142,20 @@ def _lowest(limit: str) -> float:
 
 
 def unmatched(config: PolicyConfig, tools: set[str]) -> dict[str, str]:
-    """By name, the tools that grants and rules name in vain: a typo leaves a guard off.
+    """By name, the tools that grants name in vain: a typo leaves a guard off.
 
     A name that is plainly meant for a tool that exists is a SetupError.
     """
-    places = [(f"[grants.{name}]", name) for name in config.grants]
-    places += [(f"The rule {rule.name}", name) for rule in config.rules for name in rule.tools]
-    spelt = {_letters(tool): tool for tool in tools}
+    spelt = {letters(tool): tool for tool in tools}
     missing = {}
-    for place, name in places:
-        if "*" not in name and name not in tools:
-            missing[name] = f"{place} names the tool {name}, and there is none."
-            if meant := spelt.get(_letters(name)):
+    for name in config.grants:
+        if name not in tools:
+            missing[name] = f"[grants.{name}] names the tool {name}, and there is none."
+            if meant := spelt.get(letters(name)):
                 raise SetupError(f"{missing[name]} Write {meant}.")
     return missing
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
+    """A tool's name without its letter case and separators."""
     return name.lower().replace("_", "").replace("-", "")

@@ -233,11 +233,12 @@ class Conversations:
         The migration did so for each spelling that had made a call. It could not know the others.
         """
         spelt, owner = _digest(caller.name, caller.end_user), _owner(caller)
-        if spelt != owner and await self._database.read(
-            lambda db: db.one("SELECT 1 FROM conversations WHERE owner = ? LIMIT 1", spelt)
-        ):
-            sql = "UPDATE conversations SET owner = ? WHERE owner = ?"
-            await self._database.write(lambda db: db.run(sql, owner, spelt))
+        if spelt == owner:
+            return
+        sql = "SELECT 1 FROM conversations WHERE owner = ? LIMIT 1"
+        if await self._database.read(lambda db: db.one(sql, spelt)):
+            update = "UPDATE conversations SET owner = ? WHERE owner = ?"
+            await self._database.write(lambda db: db.run(update, owner, spelt))
 
     def _why_not(
         self, db: Connection, key: bytes, start: int, entries: list[bytes]
