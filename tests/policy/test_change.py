@@ -91,7 +91,9 @@ def test_a_good_configuration_reloads_and_a_bad_one_changes_nothing(rt, agent):
     rt.configure(CONFIG.replace("callers.helpdesk", "callers.other"))
     assert eventually(lambda: refusal(agent.list_tools)) == "BAD_CREDENTIAL"
     rt.configure(CONFIG)
-    eventually(lambda: refusal(agent.list_tools) is None)
+    eventually(lambda: refusal(lambda: token_for(rt, "helpdesk")) is None)
+    assert refusal(agent.list_tools) == "BAD_CREDENTIAL"
+    rt.token = token_for(rt, "helpdesk")
 
 
 def test_a_configuration_that_is_still_being_written_lifts_no_rule(rt, agent):
