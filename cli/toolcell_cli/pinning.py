@@ -9,12 +9,14 @@ from toolcell import configuration, home
 from toolcell_cli.output import progress
 from toolcell_cli.review import print_quoted, visible
 from toolcell_runtime import images
+from toolcell_runtime.catalog import load_every_contract
 from toolcell_runtime.config import Config
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.errors import SetupError
 from toolcell_runtime.images import Program
 from toolcell_runtime.policy import Grant, granted, pins
 from toolcell_runtime.policy.config import Pin
+from toolcell_runtime.policy.rule_check import check_rules
 from toolcell_runtime.versions.archive import Archive
 from toolcell_runtime.versions.guards import Guards
 
@@ -50,6 +52,16 @@ def check_grant(contract: Contract, pin: Pin, config: Config) -> None:
     grant = config.grants.get(contract.name, Grant()).model_copy(update={"pin": pin})
     pinned = config.model_copy(update={"grants": {contract.name: grant}})
     granted(contract, pinned, config.limits, built_in=False)
+
+
+def check_rules_fit(before: Contract | None, after: Contract, config: Config) -> None:
+    """Raises SetupError if a rule would keep `after` from being served in place of `before`."""
+    loaded = load_every_contract(config, home())
+    others = {each.name: each for each in loaded.contracts if each.name != after.name}
+    now = check_rules(config, others | ({after.name: before} if before else {}), loaded.problems)
+    then = check_rules(config, others | {after.name: after}, loaded.problems, now)
+    if problem := then.withheld.get(after.name):
+        raise SetupError(f"{problem} Then run this command again: both take effect together.")
 
 
 def print_differences(before: Contract | None, after: Contract) -> None:

@@ -57,3 +57,15 @@ def test_no_change_of_a_rule_or_a_contract_leaves_a_tool_unguarded(tmp_path):
         eventually(lambda: "refund" not in rt.status().problems)
         assert client.call("refund", {"total": 70}).outcome == "PENDING_APPROVAL"
         assert client.call("refund", {"total": 20}).outcome == "OK"
+
+
+def test_a_version_that_does_not_fit_a_rule_cannot_displace_the_accepted_one(tmp_path):
+    shop = write_shop(tmp_path)
+    site = Site(tmp_path, SOUND.replace("grants.refund.pin = false", ""))
+    assert site.cli("accept", "refund", "--yes").returncode == 0
+    (shop / "shop.proto").write_text(PROTO.replace("amount", "total"))
+    accepted = site.config.read_text()
+    refused = site.cli("accept", "refund", "--yes")
+    assert "no field 'amount'" in refused.stderr and site.config.read_text() == accepted
+    site.config.write_text(accepted.replace("args.amount", "args.total"))
+    assert site.cli("accept", "refund", "--yes").returncode == 0

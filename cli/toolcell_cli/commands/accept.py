@@ -44,6 +44,8 @@ def command(name: str, yes: bool) -> None:
     kept = archive.keep(contract, pin)
     after = archive.load(name, kept)
     before = pinning.accepted_contract(archive, name, grant.pin) if grant.pin else None
+    if grant.pin:
+        pinning.check_rules_fit(before, after, config)
     if grant.pin and before is None:
         click.echo("The version accepted earlier is not on this host, so here is the whole tool.")
     pinning.print_differences(before, after)

@@ -33,6 +33,7 @@ def command(name: str, yes: bool) -> None:
     pinning.check_grant(contract, kept.pin, config)
 
     present = pinning.accepted_contract(archive, name, pin)
+    pinning.check_rules_fit(present, contract, config)
     if present:
         pinning.print_differences(present, contract)
     if pinning.print_dropped_guards(present, contract) and not yes:
