@@ -186,7 +186,8 @@ class Reloader:
         enforce_policy()
         self.catalog.replace(tools, problems)
         self.catalog.notices, self.catalog.images = loaded.notices, config.images
-        pipeline.admission.config, pipeline.workspaces.config = config.queue, config.workspaces
+        pipeline.admission.configure(config.queue)
+        pipeline.workspaces.config = config.workspaces
         pipeline.workspaces.drop_stale(self.catalog.tools)
         tools.sort(key=lambda tool: (tool.name != "run_python", not is_built_in(tool.contract)))
         pipeline.pool.serve([tool.spec for tool in tools])

@@ -41,7 +41,7 @@ async def reapply(state: "State", later: "Records") -> None:
             await issuer.revoke(token, _ACTOR)
         elif "replaced_by" not in token and (rotation := later.get(ROTATION, {}).get(token_id)):
             await state.put(ROTATION, token_id, rotation, actor=_ACTOR)
-    for kind in (DISABLED_CALLER, DISABLED_TOOL, ROTATION):
+    for kind in (DISABLED_CALLER, DISABLED_TOOL):
         for name, record in later.get(kind, {}).items():
             if name not in restored.get(kind, {}):
                 await state.put(kind, name, record, actor=_ACTOR)
