@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell.v1.record_pb2 import EFFECT_ALLOW, EFFECT_DENY
+from toolcell_runtime.errors import SetupError
 from toolcell_runtime.people import person
 from toolcell_runtime.policy import Caller
 from toolcell_runtime.policy.config import Rule
@@ -103,3 +104,13 @@ def test_a_map_that_disagrees_about_one_person_denies():
 def test_a_person_is_the_same_in_every_normal_form(name):
     forms = [normalize(form, name) for form in ("NFC", "NFD")]
     assert {person(each) for each in (*forms, person(name))} == {person(name)}
+
+
+def test_a_rule_that_is_too_deep_to_rewrite_is_refused_by_name():
+    def nested(depth):
+        return denying("caller.end_user" + ".replace('a', 'b')" * depth + " == 'b'")
+
+    assert effect(nested(10), "A") == EFFECT_DENY
+    for depth in range(24, 31):
+        with pytest.raises(SetupError, match="The rule no"):
+            nested(depth)

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
+from toolcell_runtime.errors import SetupError
 from toolcell_runtime.policy import spelling
 from toolcell_runtime.policy.caller import Caller, ToolSet
 from toolcell_runtime.policy.config import Rule
@@ -77,9 +80,14 @@ class Rulebook:
     def _compile(self, rule: Rule) -> _Compiled:
         written = compile_rule(self._cel, rule)
         rewriter, exact_test = spelling.Rewriter(exact=False), None
-        test = edited(self._cel, written, rewriter.rewrite)
-        if rewriter.is_ambiguous:
-            exact_test = edited(self._cel, written, spelling.Rewriter(exact=True).rewrite)
+        try:
+            test = edited(self._cel, written, rewriter.rewrite)
+            if rewriter.is_ambiguous:
+                exact_test = edited(self._cel, written, spelling.Rewriter(exact=True).rewrite)
+        except (DecodeError, RuntimeError):  # Protobuf reads at most 100 levels of the tree.
+            raise SetupError(
+                f"The rule {rule.name} has a `when` that is nested too deeply. Split it in two."
+            ) from None
         return _Compiled(rule, ToolSet(rule.tools), test, exact_test)
 
 
