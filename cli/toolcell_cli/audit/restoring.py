@@ -39,8 +39,10 @@ def confirm_restore(keep_tokens: bool, yes: bool) -> None:
         click.echo(
             f"The store was restored: {', and '.join(restore.signs)}.\n"
             "- Calls that were open in the backup end as UNKNOWN, and never run.\n"
-            "- A request_id that was first used after the backup will run again if it is sent "
-            "again.\n  Stop callers that may still retry one.\n"
+            "- Calls that ran with a request_id after the backup end as UNKNOWN too, if they ran\n"
+            "  in the last 7 days and their runtime has started again with its state folder.\n"
+            "  Any other will run again if it is sent again. Start every runtime first, and if a\n"
+            "  state folder was lost, stop callers that may still retry.\n"
             f"- {revocations}\n  `toolcell disable` and `toolcell tokens revoke` work already.\n"
             f"- The tokens from the backup ({len(restore.token_ids)}) {tokens}."
         )

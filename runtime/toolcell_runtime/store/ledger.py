@@ -26,7 +26,8 @@ from toolcell_runtime.people import person
 from toolcell_runtime.store import records
 from toolcell_runtime.store.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed
+from toolcell_runtime.store.drivers import Connection, indexed, marks
+from toolcell_runtime.store.journal import Journal, StartedCall
 from toolcell_runtime.store.records import PENDING, RUNNING, Stored
 from toolcell_runtime.store.redaction import Redactor
 from toolcell_runtime.store.schema import REVISION
@@ -47,6 +48,10 @@ _LOST = (
     "The runtime lost this call before its outcome was recorded. The tool may have run.",
 )
 _NEVER_RAN = call_pb2.OUTCOME_CANCELLED, "The ledger did not confirm the call in time. Nothing ran."
+_FORGOTTEN = (
+    "This call was started after the backup from which the store was restored, so its arguments "
+    "and outcome are lost. The tool may have run, and will not run again for this request_id."
+)
 
 
 class RequestExists(Exception):
@@ -67,8 +72,9 @@ def call_columns(intent: Intent, revision: str = REVISION) -> tuple[object, ...]
 
 
 class Ledger:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, journal: Journal) -> None:
         self._database = database
+        self._journal = journal
         self._chain = database.chain
         self._running: dict[str, RequestBody | None] = {}
         """The calls that this process answers for, with the body of those that hold a secret."""
@@ -138,7 +144,10 @@ class Ledger:
             if ending:
                 self._append(db, *ending)
             keys = None if ending else self._database.keys
-            return records.select(db, keys, "c.call_id = ?", indexed(call_id))
+            [stored] = records.select(db, keys, "c.call_id = ?", indexed(call_id))
+            if stored.body and stored.intent.request_id:  # Only a call that runs has its body read.
+                self._journal.append(stored.intent, stored.body.fingerprint)
+            return [stored]
 
         self._deciding.append(call_id)
         try:
@@ -148,6 +157,32 @@ class Ledger:
         if won and call is None:
             self._running[call_id] = won[0].body if won[0].body and won[0].body.sensitive else None
         return bool(won)
+
+    async def record_forgotten(self, calls: Sequence[StartedCall]) -> bool:
+        """Records as UNKNOWN each call that the store lacks, unless its request_id is taken.
+
+        False if this must be repeated, because a running call has one of the ids and may free it.
+        """
+
+        def work(db: Connection) -> bool:
+            complete = True
+            ids = [indexed(intent.call_id) for intent, _ in calls]
+            known = db.all(f"SELECT call_id FROM calls WHERE call_id IN ({marks(ids)})", *ids)
+            lacking = set(ids) - {call_id for (call_id,) in known}
+            for intent, fingerprint in calls:
+                if indexed(intent.call_id) not in lacking:
+                    continue
+                call = records.bare_call(intent)
+                call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _FORGOTTEN
+                # Marked as withheld, so that the record does not claim that it had no arguments.
+                body = RequestBody(fingerprint=fingerprint, sensitive=[""])
+                body.request.tool, body.request.request_id = intent.tool, intent.request_id
+                if holder := self._recording(intent, body, call, claim=True)(db):
+                    sql = "SELECT outcome FROM calls WHERE call_id = ? AND request_hash IS NOT NULL"
+                    complete &= db.value(sql, holder) not in (None, RUNNING)
+            return complete
+
+        return await self._database.write(work)
 
     async def get(self, call_id: str) -> Stored | None:
         return next(iter(await self._select("c.call_id = ?", indexed(call_id))), None)
@@ -255,7 +290,7 @@ class Ledger:
         columns = call_columns(entry.intent)
         ending = None if call is None else self._outcome(call, body, ())
         outcome = RUNNING if call is None else call.outcome
-        key = None
+        key, fingerprint = None, body.fingerprint
         if claim and intent.request_id:
             key = request_hash(intent.caller, person(intent.end_user), intent.request_id)
 
@@ -269,6 +304,10 @@ class Ledger:
             self._append(db, entry, data)
             if ending:
                 self._append(db, *ending)
+            elif key:
+                # Before the commit, so that a failure here leaves the call unrecorded and unrun.
+                # After a rollback the journal has a record too many, which runs nothing.
+                self._journal.append(entry.intent, fingerprint)
             return None
 
         return work

@@ -15,6 +15,7 @@ from toolcell_runtime.store.conversations import Conversations
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.instances import Instances
+from toolcell_runtime.store.journal import Journal
 from toolcell_runtime.store.keyring import Keyring, missing_keys, used_body_keys
 from toolcell_runtime.store.ledger import Ledger
 from toolcell_runtime.store.restores import UNCONFIRMED, Restores
@@ -37,9 +38,12 @@ class Store:
         keys_folder = config.keys_folder(home)
         self.id = database.store_id
         self.instance_id = database.chain.id
-        self.ledger = Ledger(database)
+        self._journal = Journal(database, home)
+        self.ledger = Ledger(database, self._journal)
         self.state = State(database)
-        self.restores = Restores(database, self.ledger, self.state, home, is_backup=is_backup)
+        self.restores = Restores(
+            database, self.ledger, self.state, self._journal, home, is_backup=is_backup
+        )
         self.spans = Spans(database, keep=config.max_spans > 0)
         self.conversations = Conversations(database)
         self.private_paths = [keys_folder]
@@ -91,6 +95,7 @@ class Store:
     async def apply_retention(self) -> None:
         await self._trim_spans()
         await retention.apply(self.database, self._config)
+        await asyncio.to_thread(self._journal.remove_old)
 
     async def _trim_spans(self) -> None:
         await retention.trim_spans(self.database, self._config)

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from toolcell_runtime.store.bookmarks import Bookmark, Bookmarks
 from toolcell_runtime.store.chain import RESTORE_CONFIRMED, RESTORED
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.journal import Journal
 from toolcell_runtime.store.ledger import Ledger
 from toolcell_runtime.store.state import Records, State
 
@@ -36,6 +38,7 @@ Reapply = Callable[[State, Records], Awaitable[None]]
 _LOCATION = "store", "location"
 _HOLD = "restore", "unconfirmed"
 _CHECK_SECONDS = 1
+_REPLAY_BATCH = 500
 _WAS_WAITING = (
     "The store was restored from a backup in which this call waited for approval. It may have "
     "been approved and run after that backup was taken, so it will not run now."
@@ -48,11 +51,20 @@ class Restores:
     """Watches one open store for signs of a restore. The hold is a record that replicas share."""
 
     def __init__(
-        self, database: Database, ledger: Ledger, state: State, home: Path, *, is_backup: bool
+        self,
+        database: Database,
+        ledger: Ledger,
+        state: State,
+        journal: Journal,
+        home: Path,
+        *,
+        is_backup: bool,
     ) -> None:
         self._database = database
         self._ledger = ledger
         self._state = state
+        self._journal = journal
+        self._replayed = 0
         self._bookmarks = Bookmarks(database, home)
         self._is_backup = is_backup
         self._divergences = 0
@@ -71,13 +83,19 @@ class Restores:
     def holding(self) -> bool:
         """Whether calls must be refused. It is true from the first sign, before any record."""
         diverged = self._database.chain.divergences != self._divergences
-        return diverged or self._recording or self.unconfirmed is not None
+        unreplayed = self._restored != self._replayed
+        return diverged or self._recording or unreplayed or self.unconfirmed is not None
 
     @property
     def label(self) -> str:
         """Marks the store's sandboxes. A copy has its own, or it would sweep the original's."""
-        restored = (self._record(*_LOCATION) or {}).get("restored")
+        restored = self._restored
         return f"{self._database.store_id}-{restored}" if restored else self._database.store_id
+
+    @property
+    def _restored(self) -> int:
+        """When the latest restore was noticed, in nanoseconds since the Unix epoch, or 0."""
+        return int((self._record(*_LOCATION) or {}).get("restored", 0))
 
     def refuse_if_holding(self) -> None:
         if self.holding:
@@ -100,9 +118,9 @@ class Restores:
             earlier = self._bookmarks.all()
             await self._check(reapply)
         except OSError as error:
-            raise SetupError(f"Cannot keep the store's bookmarks: {error}") from None
+            raise SetupError(f"Cannot keep the store's bookmarks and journal: {error}") from None
         await self._remove_superseded(earlier)
-        if self.holding:
+        if self.unconfirmed is not None:
             _log.warning("%s", UNCONFIRMED)
             await self._end_waiting_calls()  # Whoever noticed may have crashed before doing it.
         task = asyncio.create_task(self._keep_checking(reapply))
@@ -165,6 +183,20 @@ class Restores:
             else:
                 self._recording = False
             self._bookmarks.advance(self._records)
+            await self._replay_journal()
+
+    async def _replay_journal(self) -> None:
+        """Each state folder does this once for each restore, even one that is confirmed already."""
+        if (restored := self._restored) == self._replayed:
+            return
+        if restored and not self._journal.was_replayed(restored):
+            calls, complete = self._journal.read(), True
+            while batch := await asyncio.to_thread(lambda: list(islice(calls, _REPLAY_BATCH))):
+                complete &= await self._ledger.record_forgotten(batch)
+            if not complete:
+                return  # The next check tries again.
+            self._journal.mark_replayed(restored)
+        self._replayed = restored
 
     def _look(self, db: Connection, bookmarks: list[Bookmark]) -> tuple[str, list[Bookmark]]:
         lost = [bookmark for bookmark in bookmarks if not bookmark.is_in(db)]
