@@ -15,7 +15,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from bench.measuring import check
 from tests.orchestrator.scripted import ScriptedModel, call
-from tests.ways.processes import mcp_over_http, mcp_over_stdio, started, token_for
+from tests.orchestrator.servers.processes import mcp_over_http, mcp_over_stdio, started, token_for
 from toolcell import Client
 from toolcell.v1.agent_pb2 import RunRequest
 from toolcell.v1.agent_pb2_grpc import AgentStub

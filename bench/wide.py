@@ -15,8 +15,8 @@ from bench.interfaces import BUILT_IN, TOOL, blocking, console, echo_ms, execute
 from bench.measuring import CODE, Row, check, p50, p99, paced, saturate, timed
 from bench.rivals import ROOT
 from tests.harness import eventually, serving
-from tests.ways.looking import spans
-from tests.ways.processes import mcp_over_stdio, token_for
+from tests.orchestrator.servers.operator_actions import spans
+from tests.orchestrator.servers.processes import mcp_over_stdio, token_for
 
 SIZES = {"100 B": 100, "100 KB": 100_000, "3 MiB": 3 * 2**20}
 GAP = 0.2

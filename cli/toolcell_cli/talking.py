@@ -65,7 +65,7 @@ def open_session(
 ) -> Iterator["Session"]:
     from toolcell.telemetry import reporting
     from toolcell_orchestrator import Agent, ConversationError, ModelError
-    from toolcell_orchestrator.settings import agent_settings, named_settings
+    from toolcell_orchestrator.core.settings import agent_settings, named_settings
 
     if tools is not None:
         settings["tools"] = [tool.strip() for tool in tools.split(",") if tool.strip()]
@@ -147,7 +147,7 @@ class Session:
 
     def _note(self, event: "Event") -> None:
         from toolcell_orchestrator import Compacted, Retrying, ToolFinished, ToolStarted
-        from toolcell_orchestrator.shortening import clip
+        from toolcell_orchestrator.core.truncation import truncate_text
 
         match event:
             case ToolStarted():
@@ -163,7 +163,7 @@ class Session:
                 return
         speaker = "" if event.agent == self.agent.settings.name else f"  [{event.agent}] "
         self._end_line()
-        line = plain(clip(line, _LINE_CHARS)).replace("\n", " ")
+        line = plain(truncate_text(line, _LINE_CHARS)).replace("\n", " ")
         click.secho(speaker + line, fg=colour, err=True)
 
     def _review(self, waiting: list["PendingApproval"]) -> bool:

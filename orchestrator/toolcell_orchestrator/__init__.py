@@ -1,10 +1,10 @@
 """Run a model's tool loop against a Toolcell runtime. See docs/agents.md."""
 
-from toolcell_orchestrator.agent import AsyncAgent
-from toolcell_orchestrator.blocking import Agent
-from toolcell_orchestrator.conversation import Conversation
-from toolcell_orchestrator.errors import ConversationError, ModelError
-from toolcell_orchestrator.events import (
+from toolcell_orchestrator.agent.async_agent import AsyncAgent
+from toolcell_orchestrator.agent.sync_agent import Agent
+from toolcell_orchestrator.context.conversation import Conversation
+from toolcell_orchestrator.core.errors import ConversationError, ModelError
+from toolcell_orchestrator.core.events import (
     Compacted,
     Event,
     PendingApproval,
@@ -15,8 +15,8 @@ from toolcell_orchestrator.events import (
     ToolFinished,
     ToolStarted,
 )
-from toolcell_orchestrator.messages import Usage
-from toolcell_orchestrator.settings import DEFAULT_INSTRUCTIONS, AgentSettings, ModelSettings
+from toolcell_orchestrator.core.messages import Usage
+from toolcell_orchestrator.core.settings import DEFAULT_INSTRUCTIONS, AgentSettings, ModelSettings
 
 __all__ = [
     "DEFAULT_INSTRUCTIONS",

@@ -5,6 +5,7 @@ import pytest
 
 from tests.harness import serving
 from tests.orchestrator.scripted import APIS, ScriptedModel
+from toolcell import AsyncClient
 from toolcell_orchestrator import AsyncAgent
 
 
@@ -40,7 +41,7 @@ def api(request):
 def shop(tmp_path_factory):
     """A runtime with one more tool, in which any sum with 777 needs approval and 666 is denied."""
     config = f"""
-        tool_folders = ["{Path(__file__).with_name("tools")}"]
+        tool_folders = ["{Path(__file__).with_name("shop_tools")}"]
 
         [sandbox]
         warm = 4
@@ -68,13 +69,30 @@ async def client(shop):
         yield opened
 
 
-@pytest.fixture
-def agent(server, client, http):
+def _agent_maker(server, client, http, **defaults):
     """Makes agents on the scripted model, which must end up having refused nothing."""
 
     def make(api="openai", **settings):
-        settings.setdefault("base_url", server.url)
+        settings = {"base_url": server.url, **defaults, **settings}
         return AsyncAgent(f"{api}:scripted", client=client, http_client=http, **settings)
 
     yield make
     assert not server.refusals
+
+
+@pytest.fixture
+def agent(server, client, http):
+    """Makes agents that have the tools of a real runtime."""
+    yield from _agent_maker(server, client, http)
+
+
+@pytest.fixture
+async def unconnected_client(tmp_path):
+    async with AsyncClient(f"unix:{tmp_path}/none") as opened:
+        yield opened
+
+
+@pytest.fixture
+def offline_agent(server, unconnected_client, http):
+    """Makes agents with only the loop's own tools, which need no runtime."""
+    yield from _agent_maker(server, unconnected_client, http, tools=[])

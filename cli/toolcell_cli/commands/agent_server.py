@@ -37,11 +37,11 @@ def command(
 
     from toolcell.endpoint import Endpoint
     from toolcell.telemetry import reporting
-    from toolcell_orchestrator.service.server import configured_agents, serve
-    from toolcell_orchestrator.serving import Port
+    from toolcell_orchestrator.servers.address import ListenAddress
+    from toolcell_orchestrator.servers.agent_service.server import configured_agents, serve
 
     log_warnings()
-    port, agents = Port.checked(listen, certificate, key), configured_agents()
+    port, agents = ListenAddress.parse(listen, certificate, key), configured_agents()
     # Never a runtime of its own: callers must reach the same one, to wait for their approvals.
     runtime = Endpoint(None, {}).address
     with reporting(runtime, "toolcell-agent-server"):

@@ -27,11 +27,11 @@ def command(
 
     from toolcell.telemetry import reporting
     from toolcell_cli.connection import runtime_address
-    from toolcell_orchestrator.mcp import http, stdio
-    from toolcell_orchestrator.serving import Port
+    from toolcell_orchestrator.servers.address import ListenAddress
+    from toolcell_orchestrator.servers.mcp import http, stdio
 
     log_warnings()
-    port = Port.checked(listen, certificate, key)
+    port = ListenAddress.parse(listen, certificate, key)
     with (
         runtime_address() as runtime,
         reporting(runtime, "toolcell-mcp"),

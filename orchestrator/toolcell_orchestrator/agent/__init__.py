@@ -1,0 +1,1 @@
+"""The agent loop, and the two classes that users run it with."""

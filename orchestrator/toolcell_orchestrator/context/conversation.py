@@ -1,0 +1,201 @@
+"""A conversation: an append-only log of entries, and the state that results from applying them.
+
+A stored entry is one byte of format version, then JSON. Nothing is ever edited: a summary starts a
+new segment, and the entries before it stay.
+"""
+
+import uuid
+from typing import Self
+
+import grpc
+import msgspec
+
+from toolcell import AsyncClient, RpcError
+from toolcell.v1 import conversations_pb2 as api
+from toolcell.v1.conversations_pb2_grpc import ConversationsStub
+from toolcell_orchestrator.core.errors import ConversationError
+from toolcell_orchestrator.core.messages import (
+    ImageId,
+    Message,
+    Reply,
+    Results,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
+from toolcell_orchestrator.models.transcript import Transcript
+
+_FORMAT = b"\x01"
+_MAX_ID_BYTES = 256
+_RPC_SECONDS = 60
+_BATCH_ENTRIES = 1000
+_BATCH_BYTES = 16 << 20
+
+
+class Fact(msgspec.Struct, tag="fact"):
+    """Sets a fact that survives summaries. An empty value removes it."""
+
+    key: str
+    value: str
+
+
+class Segment(msgspec.Struct, tag="segment"):
+    """From here the model sees `preface` in place of all but the last `kept` messages."""
+
+    preface: str
+    kept: int
+
+
+class Workspace(msgspec.Struct, tag="workspace"):
+    """Sets the conversation's workspace. An empty id means that it has ended."""
+
+    id: str
+
+
+class Category(msgspec.Struct, tag="category"):
+    name: str
+
+
+class MultiTurn(msgspec.Struct, tag="lasting"):
+    """Marks a conversation that goes on after the answer, unlike that of a single question."""
+
+
+Entry = UserMessage | Reply | ToolResult | Fact | Segment | Workspace | Category | MultiTurn
+_ENTRY = msgspec.json.Decoder(Entry)
+
+
+class Conversation:
+    """A history with its facts and workspace, used by one run at a time.
+
+    `Conversation()` lives in memory. `Conversation.load` gives one that the runtime stores.
+    """
+
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self.stored = False
+        self.multi_turn = False
+        self.messages: list[Message] = []
+        self.facts: dict[str, str] = {}
+        self.segment = 0
+        self.prompt = ""
+        self.workspace_id = ""
+        self.categories: list[str] = []
+        self.used_ids: set[str] = set()
+        self.truncated: dict[str, ToolResult] = {}
+        self._calls: list[ToolCall] = []
+        self._results: dict[str, ToolResult] = {}
+        self._length = 0
+        self._unsaved: list[Entry] = []
+        self._batch: list[bytes] = []
+        # These are not stored. They cache what earlier runs encoded, or learned from errors.
+        self.transcript: Transcript | None = None
+        self.transcript_key: object = None
+        self.windows: dict[str, int] = {}
+        self.withheld_images: dict[str, frozenset[ImageId]] = {}
+        self.running = False
+
+    @classmethod
+    async def load(cls, client: AsyncClient, conversation_id: str) -> Self:
+        """The caller's stored conversation of that id, or an empty one if there is none."""
+        if not (
+            conversation_id.isprintable() and 0 < len(conversation_id.encode()) <= _MAX_ID_BYTES
+        ):
+            raise ConversationError(f"A conversation's id is 1 to {_MAX_ID_BYTES} bytes of text.")
+        conversation = cls()
+        conversation.id, conversation.stored = conversation_id, True
+        stub = client.service(ConversationsStub)
+        request = api.ReadConversationRequest(conversation_id=conversation_id)
+        while True:
+            try:
+                page = await stub.ReadConversation(request, timeout=_RPC_SECONDS)
+            except RpcError as error:
+                if error.code is grpc.StatusCode.NOT_FOUND and not request.page_token:
+                    return conversation
+                raise
+            for data in page.entries:
+                conversation._apply(conversation._decode(data))
+            conversation._length += len(page.entries)
+            if not page.next_page_token:
+                return conversation
+            request.page_token = page.next_page_token
+
+    def _decode(self, data: bytes) -> Entry:
+        try:
+            if data[:1] != _FORMAT:
+                raise msgspec.DecodeError("its format is unknown")
+            entry: Entry = _ENTRY.decode(data[1:])
+        except msgspec.DecodeError as error:
+            raise ConversationError(
+                f"Conversation {self.id!r} was written by a newer Toolcell or by another program "
+                f"({error})."
+            ) from None
+        return entry
+
+    @property
+    def open_calls(self) -> list[ToolCall]:
+        """The calls that have no result yet. No message can follow until they all have."""
+        return [call for call in self._calls if call.id not in self._results]
+
+    def add(self, entry: Entry) -> None:
+        self._apply(entry)
+        self._unsaved.append(entry)
+
+    def _apply(self, entry: Entry) -> None:
+        match entry:
+            case UserMessage():
+                self.messages.append(entry)
+                self.prompt = self.prompt if entry.note else entry.text
+            case Reply():
+                self.messages.append(entry)
+                self._calls, self._results = entry.calls, {}
+                self.used_ids.update(call.id for call in entry.calls)
+            case ToolResult():
+                self._results[entry.id] = entry
+                if entry.truncated:
+                    self.truncated[entry.id] = entry
+                if len(self._results) == len(self._calls):
+                    self.messages.append(Results([self._results[c.id] for c in self._calls]))
+            case Fact(key, ""):
+                self.facts.pop(key, None)
+            case Fact(key, value):
+                self.facts[key] = value
+            case Segment(preface, kept):
+                recent = self.messages[len(self.messages) - kept :]
+                self.messages = [UserMessage(preface, note=True), *recent]
+                self.segment += 1
+            case Workspace():
+                self.workspace_id = entry.id
+            case MultiTurn():
+                self.multi_turn = True
+            case Category(name):
+                self.categories = [*(c for c in self.categories if c != name), name]
+
+    async def save(self, client: AsyncClient) -> None:
+        while self.stored and self._unsaved:
+            # A batch whose reply was lost is sent again as it was, which the runtime recognises.
+            self._batch = self._batch or self._next_batch()
+            request = api.AppendConversationRequest(
+                conversation_id=self.id, expected_length=self._length, entries=self._batch
+            )
+            try:
+                stub = client.service(ConversationsStub)
+                reply = await stub.AppendConversation(request, timeout=_RPC_SECONDS)
+            except RpcError as error:
+                if error.code is not grpc.StatusCode.ABORTED:
+                    raise
+                raise ConversationError(
+                    f"Another run has changed conversation {self.id!r}. Open it again to go on."
+                ) from None
+            del self._unsaved[: len(self._batch)]
+            self._length, self._batch = reply.length, []
+
+    def _next_batch(self) -> list[bytes]:
+        batch: list[bytes] = []
+        size = 0
+        for entry in self._unsaved[:_BATCH_ENTRIES]:
+            data = _FORMAT + msgspec.json.encode(entry)
+            # A result with images can be larger than a batch, and then goes alone.
+            if (size := size + len(data)) > _BATCH_BYTES and batch:
+                break
+            batch.append(data)
+        return batch

@@ -1,0 +1,5 @@
+"""What a model is told about a finished call. `report` is public: see docs/own-loop.md."""
+
+from toolcell_orchestrator.observation.results import report
+
+__all__ = ["report"]

@@ -1,0 +1,1 @@
+"""Network servers that are themselves clients of the runtime: MCP and the Agent service."""

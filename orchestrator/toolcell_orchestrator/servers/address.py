@@ -1,0 +1,61 @@
+"""Parses and checks the --listen, --certificate and --key options of both servers."""
+
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from toolcell import ConfigError
+from toolcell.endpoint import is_loopback
+
+
+@dataclass(frozen=True)
+class ListenAddress:
+    """A host and port that is safe to send tokens to: it is loopback, or it has TLS."""
+
+    host: str
+    number: int
+    certificate: Path | None
+    key: Path | None
+
+    @classmethod
+    def parse(cls, listen: str | None, certificate: Path | None, key: Path | None) -> Self | None:
+        if listen is None:
+            if certificate or key:
+                raise ConfigError("--certificate and --key need --listen.")
+            return None
+        try:
+            parts = urlsplit(f"//{listen.strip()}")
+            if not parts.hostname or parts.port is None or parts.path:
+                raise ValueError
+        except ValueError:
+            raise ConfigError(f"--listen takes HOST:PORT, not {listen!r}.") from None
+        port = cls(parts.hostname, parts.port, certificate, key)
+        if bool(certificate) != bool(key):
+            raise ConfigError("TLS needs both --certificate and --key.")
+        if certificate:
+            # Loaded here, since gRPC would only fail each handshake, and not say why.
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, "")
+            except OSError as error:
+                raise ConfigError(
+                    f"{certificate} and {key} must be a PEM certificate and its key, with no "
+                    f"password: {error}"
+                ) from None
+        elif not is_loopback(port.address()):
+            raise ConfigError(
+                f"Tokens sent to {listen} would cross the network in the clear. Give "
+                "--certificate and --key, or listen on 127.0.0.1."
+            )
+        return port
+
+    def address(self, bound: int | None = None) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{host}:{bound or self.number}"
+
+    def bind_error(self) -> ConfigError:
+        return ConfigError(
+            f"Cannot listen on {self.address()}. The port is in use, or the address is not one "
+            "of this host's."
+        )

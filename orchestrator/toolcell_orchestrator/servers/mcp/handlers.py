@@ -1,0 +1,187 @@
+"""Handles MCP's tools/list and tools/call, for both transports."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import anyio
+import grpc
+import mcp_types as types
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.shared.exceptions import MCPError
+
+from toolcell import AsyncClient, Call, Dialect, Outcome, RpcError, Tool
+from toolcell.telemetry import on_behalf_of
+from toolcell.v1.runtime_pb2 import ListToolsRequest
+from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+from toolcell_orchestrator.core.messages import to_json
+from toolcell_orchestrator.servers.auth import Caller, continue_trace
+from toolcell_orchestrator.servers.mcp.conversion import to_mcp_result, to_mcp_tool
+
+REQUEST_ID = "toolcell/request_id"
+# Many hosts read only the first page, so it is as long as the runtime allows.
+PAGE_SIZE = 1000
+FRESH_SECONDS = 30
+_PROGRESS_SECONDS = 5
+_CLEANUP_SECONDS = 5
+_UNFINISHED = (Outcome.PENDING_APPROVAL, Outcome.RUNNING)
+_RUNTIME_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN)
+
+T = TypeVar("T")
+Request = ServerRequestContext[Any, Any]
+Connect = Callable[[Request], AbstractAsyncContextManager[AsyncClient]]
+"""Gives a client with the rights of whoever made the request."""
+
+
+def make_server(connect: Connect, approval_seconds: float) -> Server[Any]:
+    tools = _ToolHandlers(connect, approval_seconds)
+    server: Server[Any] = Server(
+        "toolcell",
+        version=version("toolcell"),
+        on_list_tools=lambda request, params: _in_own_task(tools.list(request, params)),
+        on_call_tool=lambda request, params: _in_own_task(tools.call(request, params)),
+        # No schema has header parameters. Unless told, the SDK lists every tool for each call.
+        get_tool_input_schema=lambda _: None,
+    )
+    # The SDK's own middleware makes the execute_tool span, so none is made here.
+    [in_span] = server.middleware
+
+    async def traced(ctx: Request, call_next: CallNext) -> HandlerResult:
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        headers = ctx.request.headers if ctx.request else {}
+        token = Caller.from_headers(headers, allow_local=not ctx.request).token
+        with on_behalf_of(token), continue_trace(headers):
+            return await in_span(ctx, call_next)
+
+    server.middleware = [traced]
+    return server
+
+
+async def _in_own_task(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a handler in its own task, so that cancelling it does not end the whole session.
+
+    gRPC answers a cancellation with a new CancelledError, which anyio does not recognise.
+    """
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if task.cancel():
+            with anyio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                await asyncio.wait([task])
+
+
+class _ToolHandlers:
+    """Forwards each request to the runtime, with the rights of whoever made it."""
+
+    def __init__(self, connect: Connect, approval_seconds: float) -> None:
+        self._connect = connect
+        self._approval_seconds = approval_seconds
+        # A cache of all callers' tools. It is used only to format results, so it grants nothing.
+        self._tools: dict[str, tuple[float, Tool]] = {}
+
+    async def list(
+        self, request: Request, params: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        cursor = (params and params.cursor) or ""
+        asked = ListToolsRequest(
+            dialect=Dialect.MCP.to_proto(), page_size=PAGE_SIZE, page_token=cursor
+        )
+        try:
+            async with self._connect(request) as client:
+                page = await client.service(ToolRuntimeStub).ListTools(asked)
+        except RpcError as error:
+            bad_cursor = error.code is grpc.StatusCode.INVALID_ARGUMENT
+            code = types.INVALID_PARAMS if bad_cursor else types.INTERNAL_ERROR
+            raise MCPError(code, str(error)) from None
+        return types.ListToolsResult(
+            tools=[to_mcp_tool(self._cache(Tool.from_proto(tool))) for tool in page.tools],
+            next_cursor=page.next_page_token or None,
+            ttl_ms=FRESH_SECONDS * 1000,
+            cache_scope="private",
+        )
+
+    async def call(
+        self, request: Request, params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        meta: dict[str, Any] = dict(request.meta or {})
+        request_id = meta.get(REQUEST_ID)
+        if not isinstance(request_id, str | None):
+            raise MCPError(types.INVALID_PARAMS, f"{REQUEST_ID} must be a string.")
+        try:
+            async with self._connect(request) as client:
+                # First, so that a failure here cannot lose the answer of a call that ran.
+                tool = await self._tool(client, params.name)
+                call = await client.call(
+                    params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
+                )
+                if call.outcome is Outcome.PENDING_APPROVAL:
+                    try:
+                        call = await self._wait_for_approval(request, client, call, request_id)
+                    except RpcError as error:
+                        # The error's own code could read as "nothing ran, so ask again".
+                        message = (
+                            f"The outcome of call {call.call_id} could not be fetched, so it may "
+                            f"have run, or may still run. Check before you repeat it. ({error})"
+                        )
+                        call = dataclasses.replace(call, outcome=Outcome.UNKNOWN, error=message)
+        except RpcError as error:
+            text = to_json({"error": error.code.name, "message": str(error)})
+            return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
+        if call.outcome is Outcome.UNKNOWN_TOOL:
+            raise MCPError(types.INVALID_PARAMS, call.error or "There is no such tool.")
+        return to_mcp_result(call, tool)
+
+    async def _wait_for_approval(
+        self, request: Request, client: AsyncClient, call: Call, request_id: str | None
+    ) -> Call:
+        """Waits until the call ends. If the wait is given up, a call with no request id is
+        withdrawn, because the model would ask again and both calls could be approved.
+        """
+        deadline = time.monotonic() + self._approval_seconds
+        try:
+            for step in itertools.count():
+                waiting = call.outcome is Outcome.PENDING_APPROVAL
+                left = deadline - time.monotonic()
+                if call.outcome not in _UNFINISHED or (waiting and left <= 0):
+                    break
+                state = "waits for approval" if waiting else "was approved, and is running"
+                await request.session.report_progress(step, None, f"Call {call.call_id} {state}.")
+                seconds = min(left, _PROGRESS_SECONDS) if waiting else _PROGRESS_SECONDS
+                try:
+                    call = await client.wait_call(call.call_id, timeout=seconds)
+                except RpcError as error:
+                    # A waiting call outlasts a restart of the runtime.
+                    if error.code not in _RUNTIME_AWAY or left <= 0:
+                        raise
+                    await asyncio.sleep(min(left, 1))
+        except BaseException:
+            if not request_id:
+                with suppress(RpcError):
+                    await client.cancel_call(call.call_id)
+            raise
+        if call.outcome not in _UNFINISHED or request_id:
+            return call
+        call = await client.cancel_call(call.call_id)
+        if call.outcome is not Outcome.CANCELLED:
+            return call
+        reason = f"No approval came within {self._approval_seconds:g} s, so the call was withdrawn."
+        return dataclasses.replace(call, error=reason)
+
+    async def _tool(self, client: AsyncClient, name: str) -> Tool | None:
+        expiry, tool = self._tools.get(name, (0.0, None))
+        if expiry > time.monotonic():
+            return tool
+        listed = {each.name: self._cache(each) for each in await client.list_tools(Dialect.MCP)}
+        return listed.get(name)
+
+    def _cache(self, tool: Tool) -> Tool:
+        self._tools[tool.name] = time.monotonic() + FRESH_SECONDS, tool
+        return tool

@@ -1,0 +1,289 @@
+"""Decides which tools a model is offered, and runs the calls that it makes."""
+
+import asyncio
+import difflib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import grpc
+
+from toolcell import AsyncClient, Call, ConfigError, Dialect, Outcome, RpcError, Tool
+from toolcell.backoff import backoff_seconds
+from toolcell_orchestrator.context.conversation import Conversation, Workspace
+from toolcell_orchestrator.core import spans
+from toolcell_orchestrator.core.events import Event, PendingApproval, ToolFinished, ToolStarted
+from toolcell_orchestrator.core.messages import ToolCall, ToolResult, ToolSpec, error_result
+from toolcell_orchestrator.core.settings import AgentSettings
+from toolcell_orchestrator.core.truncation import truncate_text
+from toolcell_orchestrator.observation.results import to_tool_result, truncate_result
+from toolcell_orchestrator.tools import local
+from toolcell_orchestrator.tools.categories import OPEN_CATEGORIES, group_by_category
+from toolcell_orchestrator.tools.local import LocalTool, ResultOrPending
+
+_MAX_RETRIES = 3
+_MAX_WAIT_SECONDS = 10
+_MIN_RESULT_CHARS = 400
+_OUTCOME_UNKNOWN = (
+    "The outcome of this call could not be fetched, so it may have run. Check before you repeat it."
+)
+_NOT_CANCELLED = (
+    "The runtime could not be asked to cancel this call, so it may have run, or may still run. "
+    "Check before you repeat it."
+)
+# Errors that do not say whether the runtime carried out the request.
+_IN_DOUBT = (
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.DATA_LOSS,
+)
+_NOTHING_RAN = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
+
+
+class ToolExecutor:
+    """The runtime's tools and the local tools of one run.
+
+    Each call gets a result in the conversation, or stays open while it waits for approval. A retry
+    sends the same request id, so no call runs twice.
+    """
+
+    def __init__(
+        self,
+        settings: AgentSettings,
+        client: AsyncClient,
+        conversation: Conversation,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._settings, self._client, self._conversation = settings, client, conversation
+        self._emit = emit
+        self._listings: dict[Dialect, dict[str, Tool]] = {}
+        self._runtime_tools: dict[str, Tool] = {}
+        self._local_tools: dict[str, LocalTool] = {}
+        self._categories: dict[str, list[str]] = {}
+        self._read_tool = ""
+        self._waiting: dict[str, list[PendingApproval]] = {}
+        self._warming: dict[str, asyncio.Task[None]] = {}
+        # The ids of calls that may have been sent, here or by an earlier run, with no answer yet.
+        self._may_have_run = {call.id for call in conversation.open_calls}
+        self._result_chars = settings.max_result_chars
+
+    async def open(self, dialect: Dialect) -> None:
+        settings, conversation = self._settings, self._conversation
+        self._runtime_tools = tools = await self._list_tools(dialect)
+        self._read_tool = self.add(local.read_result(conversation, self._client, tools))
+        if len(tools) > settings.max_tools:
+            self._categories = group_by_category(tools.values(), settings.max_tools)
+            self.add(local.choose_category(conversation, self._categories))
+
+    def add(self, tool: LocalTool) -> str:
+        """Adds a local tool and returns its name, prefixed with `_` if that name is taken."""
+        name = tool.name
+        while name in self._runtime_tools or name in self._local_tools:
+            name = f"_{name}"
+        self._local_tools[name] = tool
+        return name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._runtime_tools or name in self._local_tools
+
+    async def _list_tools(self, dialect: Dialect) -> dict[str, Tool]:
+        if dialect not in self._listings:
+            # An agent that has none of the runtime's tools can run without the runtime.
+            listed = await self._client.list_tools(dialect) if self._settings.tools != () else []
+            served = {tool.name: tool for tool in listed}
+            names = served if self._settings.tools is None else self._settings.tools
+            for name in [*names, *filter(None, [self._settings.workspace])]:
+                if name not in served:
+                    hint = _suggest(name, [*served])
+                    raise ConfigError(f"No tool named {name!r} is served to this caller.{hint}")
+            self._listings[dialect] = {name: served[name] for name in names}
+        return self._listings[dialect]
+
+    async def offered(self, dialect: Dialect, strict: bool) -> list[ToolSpec]:
+        tools = await self._list_tools(dialect)
+        names = list(tools)
+        if self._categories:
+            chosen = self._conversation.categories[-OPEN_CATEGORIES:]
+            shown = {name for category in chosen for name in self._categories.get(category, ())}
+            names = [name for name in names if name in shown or name == self._settings.tool_choice]
+        specs = [ToolSpec(n, tools[n].description, tools[n].input_schema, strict) for n in names]
+        return specs + [
+            ToolSpec(name, tool.description, tool.schema)
+            for name, tool in self._local_tools.items()
+            if name != self._read_tool or self._conversation.truncated
+        ]
+
+    def warm(self, name: str) -> None:
+        """Asks the runtime to prepare a sandbox while the model is still writing the arguments."""
+        needs_sandbox = name in self._runtime_tools and name != self._settings.workspace
+        if needs_sandbox and name not in self._warming:
+            self._warming[name] = asyncio.create_task(self._warm(name))
+
+    async def _warm(self, name: str) -> None:
+        # This is only a hint. The call itself will report any error.
+        with suppress(RpcError):
+            await self._client.warm(name)
+        del self._warming[name]
+
+    def close(self) -> None:
+        for task in self._warming.values():
+            task.cancel()
+
+    async def prepare(self, calls: Sequence[ToolCall], dialect: Dialect) -> None:
+        """Sets each call's dialect and workspace, so that they are stored before it is sent."""
+        for call in calls:
+            call.dialect = dialect.value
+            if call.name == self._settings.workspace and not call.problem:
+                try:
+                    if not self._conversation.workspace_id:
+                        opened = await self._client.open_workspace(call.name)
+                        self._conversation.add(Workspace(opened))
+                    call.workspace_id = self._conversation.workspace_id
+                except RpcError as error:
+                    call.problem = f"No workspace could be opened, so nothing ran: {error}"
+
+    async def run_open_calls(self, context_tokens: int) -> list[PendingApproval]:
+        """Runs the open calls. Returns those that wait for a person, which stay open."""
+        calls = self._conversation.open_calls
+        # Even at a token a character, one turn's results take at most a quarter of the window.
+        share = max(_MIN_RESULT_CHARS, context_tokens // 4 // len(calls))
+        self._result_chars = min(self._settings.max_result_chars, share)
+        self._waiting = {}
+        # Calls in a workspace build on each other, so they keep the model's order.
+        ordered = [call for call in calls if call.workspace_id or not self._settings.parallel_calls]
+        if len(calls) == 1:
+            await self._run_call(calls[0])
+        else:
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._run_in_order(ordered))
+                    for call in calls:
+                        if call not in ordered:
+                            group.create_task(self._run_call(call))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+        return [pending for call in calls for pending in self._waiting.get(call.id, ())]
+
+    async def _run_in_order(self, calls: Sequence[ToolCall]) -> None:
+        """A call that waits for approval holds back those after it."""
+        for call in calls:
+            await self._run_call(call)
+            if call.id in self._waiting:
+                return
+
+    async def _run_call(self, call: ToolCall) -> None:
+        attributes = {
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.id": call.provider_id,
+        }
+        with spans.operation("execute_tool", call.name, attributes) as span:
+            self._emit(ToolStarted(self._settings.name, call.id, call.name, call.arguments))
+            result, ran = await self._dispatch(call)
+            if isinstance(result, list):
+                self._waiting[call.id] = result
+                return
+            self._record(call, result, ran)
+            if result.failed:
+                spans.mark_failed(span, result.outcome)
+
+    async def _dispatch(self, call: ToolCall) -> tuple[ResultOrPending, Call | None]:
+        """Runs one call. The second value is the runtime's answer, if there was one."""
+
+        def failed(outcome: str, message: object) -> tuple[ToolResult, None]:
+            text = truncate_text(str(message), self._result_chars)
+            return error_result(call, outcome, text), None
+
+        if call.name not in self:
+            # The runtime may serve it to this caller, but this agent was not given it.
+            hint = _suggest(call.name, [*self._runtime_tools, *self._local_tools])
+            return failed("UNKNOWN_TOOL", f"No tool is named {call.name!r}.{hint}")
+        if call.problem:
+            return failed("NOT_RUN", call.problem)
+        try:
+            if call.name in self._local_tools:
+                result = await self._local_tools[call.name].run(call, self._result_chars)
+                if isinstance(result, ToolResult):
+                    result = truncate_result(result, self._result_chars, self._read_tool)
+                return result, None
+            ran = await self._call_runtime(call)
+        except ValueError as error:
+            return failed("INVALID_ARGUMENTS", error)
+        except RpcError as error:
+            if call.id in self._may_have_run:
+                # Told only of the last error, the model would do the work again.
+                return failed("UNKNOWN", f"{_OUTCOME_UNKNOWN} ({error})")
+            return failed(error.code.name, error)
+        if call.workspace_id and ran.workspace_ended:
+            self._conversation.add(Workspace(""))
+        if ran.outcome is Outcome.PENDING_APPROVAL:
+            return [PendingApproval(ran.call_id, call.name, call.arguments, ran.error or "")], ran
+        return self._to_tool_result(call, ran), ran
+
+    async def _call_runtime(self, call: ToolCall) -> Call:
+        retries = 0
+        while True:
+            try:
+                return await self._client.call(
+                    call.name,
+                    call.arguments,
+                    dialect=call.dialect,
+                    request_id=call.request_id,
+                    workspace=call.workspace_id,
+                    conversation_id=self._conversation.id,
+                    model_call_id=call.provider_id,
+                )
+            except RpcError as error:
+                if error.code in _IN_DOUBT:
+                    self._may_have_run.add(call.id)
+                # The request id makes a repeat safe even if the first attempt ran.
+                transient = error.code in (*_NOTHING_RAN, *_IN_DOUBT)
+                delay = error.retry_after or backoff_seconds(retries, first=0.5, longest=2)
+                if not transient or retries == _MAX_RETRIES or delay > _MAX_WAIT_SECONDS:
+                    raise
+            await asyncio.sleep(delay)
+            retries += 1
+
+    def _to_tool_result(self, call: ToolCall, ran: Call) -> ToolResult:
+        tool = self._runtime_tools.get(ran.tool)
+        return to_tool_result(call.id, ran, tool, self._result_chars, self._read_tool)
+
+    def _record(self, call: ToolCall, result: ToolResult, ran: Call | None) -> None:
+        self._conversation.add(result)
+        agent = self._settings.name
+        self._emit(ToolFinished(agent, call.id, call.name, result.outcome, result.text, ran))
+
+    async def cancel_open_calls(self, why: str) -> None:
+        """Cancels them and gives each a result, as providers refuse a history that lacks one."""
+        calls = self._conversation.open_calls
+        ended: dict[str, Call | None] = {}
+
+        async def cancel(call: ToolCall) -> None:
+            try:
+                if call.name not in self._local_tools:
+                    ended[call.id] = await self._client.cancel_call(request_id=call.request_id)
+                    return
+                for pending in self._waiting.get(call.id, ()):
+                    await self._client.cancel_call(pending.call_id)
+            except RpcError as error:
+                if error.code is not grpc.StatusCode.NOT_FOUND:
+                    return
+            ended[call.id] = None
+
+        try:
+            await asyncio.gather(*map(cancel, calls))
+        finally:
+            for call in calls:
+                ran = ended.get(call.id)
+                if call.id not in ended:
+                    self._record(call, error_result(call, "UNKNOWN", _NOT_CANCELLED), None)
+                elif ran and ran.outcome not in (Outcome.CANCELLED, Outcome.RUNNING):
+                    self._record(call, self._to_tool_result(call, ran), ran)
+                else:
+                    self._record(call, error_result(call, "CANCELLED", why), ran)
+
+
+def _suggest(name: str, names: list[str]) -> str:
+    close = difflib.get_close_matches(name, names, n=5, cutoff=0)
+    return f" The nearest are: {', '.join(close)}." if close else ""
