@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.flight import Flight
 from toolcell_runtime.errors import not_found
@@ -74,7 +75,7 @@ class Directory:
 
     async def wait(self, call_id: str, *, through_approval: bool) -> call_pb2.Call:
         unfinished = _OPEN if through_approval else _OPEN[:1]
-        pause = 0.01
+        polls = 0
         while True:
             if call_id in self.flights:
                 flight, task = self.flights[call_id]
@@ -86,7 +87,8 @@ class Directory:
             if call.outcome not in unfinished:
                 return call
             # Another instance may end it, and the ledger is all that the two share.
-            await asyncio.sleep(pause := min(pause * 2, _SLOWEST_POLL_SECONDS))
+            await asyncio.sleep(backoff_seconds(polls, 0.02, _SLOWEST_POLL_SECONDS))
+            polls += 1
 
     async def _stored(self, call_id: str) -> Stored:
         if len(call_id) > 128 or not (stored := await self._ledger.get(call_id)):

@@ -1,8 +1,8 @@
 """Runs a cleared call in a sandbox, and turns what comes back into its outcome."""
 
 import asyncio
-import random
 
+from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.flight import Flight, NotRun
 from toolcell_runtime.calls.workspaces import Workspace
@@ -35,10 +35,11 @@ class Execution:
         """Raises NotRun or Refusal only if no tool code ran."""
         ending = await self._attempt(workspace)
         while self._may_retry(ending):
-            ceiling = _FIRST_BACKOFF_SECONDS * 2 ** (self._call.attempts - 1)
+            retries = self._call.attempts - 1
+            delay = backoff_seconds(retries, _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS, 0.5)
             try:
                 with self._flight.interruptible():
-                    await asyncio.sleep(min(ceiling, _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1))
+                    await asyncio.sleep(delay)
                 ending = await self._attempt(workspace)
             except (NotRun, Refusal):
                 if self._flight.cancelled.done():

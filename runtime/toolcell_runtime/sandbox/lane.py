@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
+from toolcell.backoff import backoff_seconds
 from toolcell_runtime.sandbox.demand import HINT_WORTH, Demand
 from toolcell_runtime.sandbox.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import Spec
@@ -67,8 +68,8 @@ class Lane:
         if now > self.rests_until + 2 * _LONGEST_REST_SECONDS:
             self.setbacks = 0
         if now >= self.rests_until:
-            rest = _FIRST_REST_SECONDS * 2 ** min(self.setbacks, 16)
-            self.rests_until = now + min(rest, _LONGEST_REST_SECONDS)
+            rest = backoff_seconds(self.setbacks, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS)
+            self.rests_until = now + rest
             self.setbacks += 1
 
     def refuse(self, error: Exception) -> None:
