@@ -198,3 +198,25 @@ def test_ctrl_c_ends_a_stdio_server_that_waits_for_input(site):
         assert json.loads(server.stdout.readline())["id"] == 1
         server.send_signal(signal.SIGINT)
         assert server.wait(30) == -signal.SIGINT
+
+
+def test_http_takes_arguments_near_the_limit_from_a_client_that_escapes_them(url, tokens):
+    headers = {
+        "authorization": f"Bearer {tokens['ana']}",
+        "accept": "application/json, text/event-stream",
+        "content-type": "application/json",
+    }
+
+    def post(method, **params):
+        body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        return httpx2.post(url, content=body, headers=headers, trust_env=False, timeout=60)
+
+    def count(letters):
+        code = f"print(len('{'я' * letters}'))"
+        return post("tools/call", name="run_python", arguments={"code": code}).text
+
+    client = {"name": "test", "version": "1"}
+    opened = post("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
+    headers["mcp-session-id"] = opened.headers["mcp-session-id"]
+    assert "4000000" in count(4_000_000)
+    assert "8 MiB" in count(4_500_000)
