@@ -10,7 +10,7 @@ import click
 
 from bench import versus, wide
 from bench.stage import Stage
-from toolcell_runtime.sandbox.docker import connect
+from toolcell_runtime.images.docker_host import connect
 
 DEFAULT = [
     versus.idle,

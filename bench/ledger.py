@@ -22,7 +22,7 @@ import psutil
 
 from tests.harness import TOOLCELL, Site, serving
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, call_pb2, record_pb2
-from toolcell_runtime.limits import Limits
+from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.store import Store, StoreConfig, open_store
 
 PAGE = 50

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bench.measuring import ANSWER, CODE, check
-from toolcell_runtime.sandbox.docker import connect
+from toolcell_runtime.images.docker_host import connect
 
 ROOT = Path(__file__).parents[1]
 

@@ -15,7 +15,7 @@ from bench import bare_loop
 from bench.measuring import CODE, Row, check, interleaved, p50, p99, paced, saturate, timed
 from bench.rivals import ROOT, docker_run
 from bench.stage import image_of
-from toolcell_runtime.sandbox.docker import connect
+from toolcell_runtime.images.docker_host import connect
 
 GAP = 0.4
 CALLERS = 8

@@ -14,12 +14,12 @@ import click
 
 from toolcell import configuration
 from toolcell_cli import output
-from toolcell_runtime import config as runtime_config
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.app import config as runtime_config
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.folder import File, fingerprint
 from toolcell_runtime.images.layers import source_image
 from toolcell_runtime.images.recipe import Recipe
-from toolcell_runtime.images.workshop import open_workshop
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -45,7 +45,7 @@ def dependencies() -> Recipe:
 def main(tag: str) -> None:
     try:
         config = runtime_config.load(configuration.find()).images
-        with output.progress("Building") as update, open_workshop(config, update) as workshop:
+        with output.progress("Building") as update, open_builder(config, update) as workshop:
             parent = source_image(workshop, dependencies(), network=False)
             context = own_wheel()
             text = (ROOT / "deploy/Dockerfile").read_text().format(parent=parent.id)

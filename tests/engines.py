@@ -17,7 +17,7 @@ from pathlib import Path
 import docker
 import psutil
 
-from toolcell_runtime.sandbox.docker import connect
+from toolcell_runtime.images.docker_host import connect
 
 
 class PrivateEngine:

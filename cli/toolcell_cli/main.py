@@ -56,9 +56,9 @@ def main() -> None:
         toolcell(prog_name="toolcell")
     except Exception as error:
         from toolcell import ConfigError, RpcError
-        from toolcell_runtime.errors import Refusal, SetupError
+        from toolcell_runtime.core.errors import RequestError, SetupError
 
-        if not isinstance(error, ConfigError | Refusal | RpcError | SetupError):
+        if not isinstance(error, ConfigError | RequestError | RpcError | SetupError):
             raise
         click.echo(f"Error: {plain(str(error))}", err=True)
         sys.exit(1)

@@ -9,16 +9,17 @@ from toolcell import configuration, home
 from toolcell_cli.output import progress
 from toolcell_cli.review import print_quoted, visible
 from toolcell_runtime import images
-from toolcell_runtime.catalog import load_every_contract
-from toolcell_runtime.config import Config
+from toolcell_runtime.app.config import Config
+from toolcell_runtime.catalog import pins
+from toolcell_runtime.catalog.archive import Archive
+from toolcell_runtime.catalog.config import Grant, Pin
+from toolcell_runtime.catalog.grants import granted
+from toolcell_runtime.catalog.guards import Guards
+from toolcell_runtime.catalog.loading import load_every_contract
 from toolcell_runtime.contracts import Contract
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import Program
-from toolcell_runtime.policy import Grant, granted, pins
-from toolcell_runtime.policy.config import Pin
-from toolcell_runtime.policy.rule_check import check_rules
-from toolcell_runtime.versions.archive import Archive
-from toolcell_runtime.versions.guards import Guards
+from toolcell_runtime.policy.rules.checking import check_rules
 
 
 def config_path() -> Path:

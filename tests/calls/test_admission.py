@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell_runtime.calls.admission import Admission, Ticket
-from toolcell_runtime.capacity import QueueConfig
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.calls.config import QueueConfig
+from toolcell_runtime.core.errors import RequestError
 
 
 def admission(**settings):
@@ -64,7 +64,7 @@ async def test_the_budget_is_a_share_of_the_hosts_memory():
 async def test_a_call_that_waits_too_long_is_refused():
     gate = admission(max_running=1, max_wait_seconds=0.01)
     await gate.enter(Ticket("a", 1))
-    with pytest.raises(Refusal, match="no turn"):
+    with pytest.raises(RequestError, match="no turn"):
         await gate.enter(Ticket("a", 1))
     assert gate.queued == 0
 
@@ -107,7 +107,7 @@ def test_no_order_of_events_passes_a_bound_or_leaks_a_turn(steps):
         for _, done in calls:
             done.set()
         ends = await asyncio.gather(*(task for task, _ in calls), return_exceptions=True)
-        assert all(isinstance(end, Refusal | asyncio.CancelledError | None) for end in ends)
+        assert all(isinstance(end, RequestError | asyncio.CancelledError | None) for end in ends)
         assert (gate.running, gate.queued) == (0, 0)
 
     asyncio.run(asyncio.wait_for(scenario(), 10))

@@ -2,8 +2,8 @@ import pytest
 
 from toolcell import ConfigError
 from toolcell.endpoint import is_loopback
-from toolcell_runtime.config import load
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.app.config import load
+from toolcell_runtime.core.errors import SetupError
 
 CLEAN = 'tool_folders = ["tools"]\n\n[limits]\ntime_seconds = 5\n'
 

@@ -1,7 +1,7 @@
 import asyncio
 
 from toolcell_runtime.calls.admission import Admission, Ticket
-from toolcell_runtime.capacity import QueueConfig
+from toolcell_runtime.calls.config import QueueConfig
 
 
 def test_raising_the_limit_lets_in_as_many_queued_calls_as_now_fit():

@@ -14,9 +14,9 @@ import toolcell
 from tests.harness import serving
 from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1 import runtime_pb2_grpc
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.files import BadPath, Files
-from toolcell_runtime.server.streaming import Uploads
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.files import BadPath, Files
+from toolcell_runtime.server.grpc.streaming import Uploads
 
 COPY = {"command": "mkdir out; mv in.bin out/back.bin"}
 
@@ -123,7 +123,7 @@ async def test_uploads_share_a_budget_of_which_one_caller_gets_half():
 
         try:
             return (await uploads.read(caller, api.ExecuteRequest(), parts())).size >> 20
-        except Refusal as refusal:
+        except RequestError as refusal:
             return refusal.reason
 
     together = asyncio.gather(*map(upload, "aabc"))

@@ -11,7 +11,7 @@ from tests.harness import serving
 from tests.policy.shop import token_for
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, call_pb2, record_pb2
 from toolcell_runtime.calls import floods
-from toolcell_runtime.errors import unavailable
+from toolcell_runtime.core.errors import unavailable
 
 CONFIG = """
 sandbox.warm = 2

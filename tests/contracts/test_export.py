@@ -10,7 +10,7 @@ from toolcell.v1.runtime_pb2 import ExportContractResponse
 from toolcell_runtime.contracts.exporting import gather
 from toolcell_runtime.contracts.rules import parse_options
 from toolcell_runtime.contracts.standard import VALIDATE, standard_file
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 
 def meaning(message):

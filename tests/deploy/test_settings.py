@@ -6,12 +6,12 @@ import pytest
 from pydantic import ValidationError
 
 from tests.deploy.conftest import DEPLOY
-from toolcell_runtime.config import Config
+from toolcell_runtime.app.config import Config
+from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.images import Program
-from toolcell_runtime.limits import Limits
 from toolcell_runtime.sandbox import BrokenTool, SandboxConfig, Spec
-from toolcell_runtime.sandbox.kubernetes.config import KubernetesConfig
-from toolcell_runtime.sandbox.kubernetes.manifest import pod_for
+from toolcell_runtime.sandbox.engines.kubernetes.config import KubernetesConfig
+from toolcell_runtime.sandbox.engines.kubernetes.manifest import pod_for
 
 
 def pod(image="tools@sha256:1", folders=()):

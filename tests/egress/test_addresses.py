@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolcell_runtime.egress.account import Stopped
-from toolcell_runtime.egress.addresses import Territory, is_public, parse_endpoint, parse_grant
+from toolcell_runtime.egress.addresses import Allowlist, is_public, parse_endpoint, parse_grant
 from toolcell_runtime.egress.link import checked_addresses
+from toolcell_runtime.egress.usage import Stopped
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ async def check(answers, hosts=(), networks=()):
         return [ip_address(answer) for answer in answers]
 
     granted = tuple(map(parse_grant, ("db.test:5432", *hosts)))
-    territory = Territory(granted, tuple(map(ip_network, networks)))
+    territory = Allowlist(granted, tuple(map(ip_network, networks)))
     return [str(address) for address in await checked_addresses(granted[0], territory, resolve)]
 
 

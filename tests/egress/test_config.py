@@ -2,8 +2,8 @@ import pytest
 from pydantic import ValidationError
 
 from tests.egress.tunnels import plan_for
-from toolcell_runtime.egress import Egress, EgressConfig, Reach
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant
 
 SECRETS = {"key": {"env": "TEST_KEY"}, "other": {"env": "TEST_OTHER"}}
 API = {"url": "https://api.test/v1", "headers": {"Authorization": "Bearer {key}"}}
@@ -29,7 +29,7 @@ def test_a_plan_tells_the_tool_its_ports_and_no_secret():
 
 def test_a_tool_cannot_test_guesses_of_secrets_that_it_does_not_hold():
     egress, text = Egress(EgressConfig.model_validate(CONFIG)), b"first-secret other-secret"
-    assert egress.plan(Reach(secrets=["other"])).mask(text) == b"first-secret [secret]"
+    assert egress.plan(EgressGrant(secrets=["other"])).mask(text) == b"first-secret [secret]"
     assert egress.mask(text) == b"[secret] [secret]"
 
 

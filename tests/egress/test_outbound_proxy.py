@@ -13,11 +13,11 @@ from tests.egress.company_proxy import company_proxy
 from tests.egress.servers import http_server, server_context
 from tests.egress.tunnels import parse, plan_for, request, talk
 from tests.harness import serving
-from toolcell_runtime.egress import Egress, EgressConfig, Reach, link
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant, link
 from toolcell_runtime.egress.addresses import parse_endpoint
 from toolcell_runtime.egress.config import ProxyConfig
 from toolcell_runtime.egress.outbound_proxy import ProxySettings
-from toolcell_runtime.errors import SetupError
 
 PASSWORD = "pr@xy/pass#word"
 LOGIN = "ana:pr%40xy%2Fpass%23word"
@@ -99,7 +99,7 @@ async def test_a_name_that_cannot_be_checked_goes_to_the_proxy_only_if_it_is_tru
 
     async def fetch(**settings):
         egress = Egress(EgressConfig(proxy=settings), unknown)
-        plan = egress.plan(Reach(hosts=[host]))
+        plan = egress.plan(EgressGrant(hosts=[host]))
         return parse(await talk(plan.open(), plan.ports[0], request(f"http://{host}")))
 
     host = f"api.test:{server.port}"

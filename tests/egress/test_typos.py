@@ -6,10 +6,10 @@ import pytest
 from pydantic import ValidationError
 
 from tests.egress.tunnels import parse, plan_for, request, talk
-from toolcell_runtime.egress import EgressConfig, Reach
-from toolcell_runtime.egress.addresses import Territory
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.policy.config import Grant
+from toolcell_runtime.catalog.config import Grant
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.egress import EgressConfig, EgressGrant
+from toolcell_runtime.egress.addresses import Allowlist
 
 LOGIN = {"user": "ana", "password": "{key}"}
 
@@ -51,9 +51,9 @@ def test_basic_auth_does_not_quietly_replace_a_header():
 
 @pytest.mark.parametrize("host", ["10.1.5:5432", "010.0.0.1:5432", "5432:5432"])
 def test_a_mistyped_address_does_not_grant_another(host):
-    assert Reach(hosts=["10.1.0.5:5432", "[0::1]:1"]).hosts == ("10.1.0.5:5432", "[::1]:1")
+    assert EgressGrant(hosts=["10.1.0.5:5432", "[0::1]:1"]).hosts == ("10.1.0.5:5432", "[::1]:1")
     with pytest.raises(ValidationError, match="four plain numbers"):
-        Reach(hosts=[host])
+        EgressGrant(hosts=[host])
 
 
 def test_networks_without_hosts_are_refused():
@@ -71,8 +71,8 @@ def test_networks_without_hosts_are_refused():
     ],
 )
 def test_a_wide_range_does_not_grant_the_runtimes_own_machine(address, wide, exact):
-    assert not Territory((), (ip_network(wide),)).admits(ip_address(address), 80)
-    assert Territory((), (ip_network(exact),)).admits(ip_address(address), 80)
+    assert not Allowlist((), (ip_network(wide),)).admits(ip_address(address), 80)
+    assert Allowlist((), (ip_network(exact),)).admits(ip_address(address), 80)
 
 
 def test_a_secret_is_known_under_another_name(monkeypatch):

@@ -6,7 +6,7 @@ import io
 from ipaddress import ip_address
 from types import SimpleNamespace
 
-from toolcell_runtime.egress import Egress, EgressConfig, Reach
+from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant
 
 
 class Tunnel:
@@ -41,7 +41,7 @@ def plan_for(config=None, lookups=None, **reach):
             lookups.append(host)
         return [ip_address("127.0.0.1")]
 
-    return Egress(EgressConfig.model_validate(config or {}), resolve).plan(Reach(**reach))
+    return Egress(EgressConfig.model_validate(config or {}), resolve).plan(EgressGrant(**reach))
 
 
 async def talk(broker, port, *pieces):

@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from toolcell.v1.tool_pb2 import ToolOptions
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.recipe import BASE, MAX_BUNDLE_BYTES, read_bundle, read_recipe
 
 HANDLER = ToolOptions(handler="tool:run")

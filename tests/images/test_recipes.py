@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import dockerfiles, requirements
-from toolcell_runtime.images.workshop import Image
+from toolcell_runtime.images.builder import Image
 
 HASH = "sha256:" + "a" * 64
 

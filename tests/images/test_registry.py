@@ -9,10 +9,10 @@ import subprocess
 import pytest
 
 from tests.harness import Site, eventually
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import ImagesConfig, root
+from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.folder import File
-from toolcell_runtime.images.workshop import open_workshop
 
 
 def listening(port):
@@ -38,7 +38,7 @@ def registry(tmp_path):
 
 @pytest.fixture
 def workshop():
-    with open_workshop(ImagesConfig(), print) as workshop:
+    with open_builder(ImagesConfig(), print) as workshop:
         yield workshop
 
 
@@ -104,7 +104,7 @@ def test_a_silent_registry_is_given_up_on_and_a_missing_bootstrap_is_named(works
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(root, "OFFICIAL", f"127.0.0.1:{silent.getsockname()[1]}/python")
         monkeypatch.setattr(root, "SUITE", "never-built")
-        monkeypatch.setattr("toolcell_runtime.images.workshop.REGISTRY_SECONDS", 0.2)
+        monkeypatch.setattr("toolcell_runtime.images.builder.REGISTRY_SECONDS", 0.2)
         monkeypatch.setenv("PATH", "")
         with pytest.raises(SetupError, match=r"^[^\n]*apt-get install mmdebstrap[^\n]*$"):
             root.root_image(workshop)

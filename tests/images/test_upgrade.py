@@ -13,7 +13,7 @@ from tests.images.folders import write_tool
 from tests.images.test_build import INTERFACES, built
 from tests.images.wheelhouse import only_from, wheel
 from tests.policy.test_versions import answer, approve, run, settled
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.accepted import listed_accepted
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.layers import Built, supervised_tag

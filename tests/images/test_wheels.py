@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.images.wheelhouse import only_from, source_package, wheel
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.interpreter import Interpreter
 from toolcell_runtime.images.wheels import fetch
 

@@ -1,13 +1,11 @@
 import asyncio
 from collections import Counter
 
-import grpc
-
-from toolcell_runtime.errors import Refusal, malformed
+from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
 from toolcell_runtime.server.auth_failures import MAX_HOSTS_PER_REASON, AuthFailures
 
-BAD = Refusal(grpc.StatusCode.UNAUTHENTICATED, "BAD_CREDENTIAL", "Unknown.")
-MISSING = Refusal(grpc.StatusCode.PERMISSION_DENIED, "MISSING_RIGHT", "Not yours.")
+BAD = RequestError(ErrorCode.UNAUTHENTICATED, "BAD_CREDENTIAL", "Unknown.")
+MISSING = RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", "Not yours.")
 
 
 def test_a_flood_is_counted_whole_in_a_few_lines_and_hides_no_other_reason(caplog):

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.policy import PolicyConfig, unmatched
+from toolcell_runtime.catalog.config import CatalogConfig
+from toolcell_runtime.catalog.grants import unmatched
+from toolcell_runtime.core.errors import SetupError
 
 TLS = 'certificate = "c.pem"\nkey = "k.pem"\n'
 AGENT = '[roles.r]\ntools = ["*"]\n'
@@ -15,7 +16,7 @@ ALLOW = '[[rules]]\nname = "a"\neffect = "allow"\n'
 
 
 def load(text):
-    return PolicyConfig.model_validate(tomllib.loads(text), context={"folder": Path("/etc/site")})
+    return CatalogConfig.model_validate(tomllib.loads(text), context={"folder": Path("/etc/site")})
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 from tests.policy.shop import write_shop
 from toolcell.v1 import tool_pb2
 from toolcell_runtime import contracts
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import Limits
-from toolcell_runtime.policy import PolicyConfig, granted, wanted
-from toolcell_runtime.policy.config import Pin
-from toolcell_runtime.policy.pins import differences, snapshot, write_pin
+from toolcell_runtime.catalog.config import CatalogConfig, Pin
+from toolcell_runtime.catalog.grants import granted, wanted
+from toolcell_runtime.catalog.pins import differences, snapshot, write_pin
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import Limits
 
 PIN = Pin(image="sha256:i", contract="c", code="d")
 
@@ -20,7 +20,7 @@ def contract(name="t", **needs):
 
 
 def serve(grants, *, built_in=False, defaults=None, **needs):
-    config = PolicyConfig(grants=grants)
+    config = CatalogConfig(grants=grants)
     return granted(contract(**needs), config, defaults or Limits(), built_in=built_in)
 
 
@@ -98,7 +98,7 @@ def test_the_review_shows_a_change_in_any_file_that_counts(tmp_path, name, old, 
 
 
 def test_a_toolkit_tool_is_wanted_once_it_has_a_grant():
-    config = PolicyConfig(grants={"read_file": {}})
+    config = CatalogConfig(grants={"read_file": {}})
     names = ["calculate", "run_python", "read_file", "send_email"]
     assert [n for n in names if not wanted(contract(n), config, built_in=True)] == ["send_email"]
 

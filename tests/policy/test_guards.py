@@ -4,8 +4,8 @@ import pytest
 
 from tests.policy.shop import PROTO, write_shop
 from toolcell_runtime import contracts
-from toolcell_runtime.policy import PolicyConfig
-from toolcell_runtime.versions.guards import Guards, review_guards
+from toolcell_runtime.catalog.config import CatalogConfig
+from toolcell_runtime.catalog.guards import Guards, review_guards
 
 RULE = {"rules": [{"name": "review", "tools": ["ref*"], "effect": "require_approval"}]}
 ALL = {"name": "all", "effect": "require_approval"}
@@ -30,7 +30,7 @@ def review(tmp_path):
         assert not loaded.problems
         now = {contract.name: Guards.of(contract) for contract in loaded.contracts}
         listed = [path for path in (shop, folder) if path.exists()]
-        found = review_guards(now, remembered, PolicyConfig(**settings or {}), (), listed)
+        found = review_guards(now, remembered, CatalogConfig(**settings or {}), (), listed)
         remembered.clear()
         remembered.update(found.remembered)
         return found

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell.v1 import access_pb2
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.policy import PolicyConfig
+from toolcell_runtime.catalog.config import CatalogConfig
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.policy.callers import CallerTable
 from toolcell_runtime.policy.config import Role
 from toolcell_runtime.policy.rates import Rates
-from toolcell_runtime.policy.roster import Roster
 
 TOOLS = ["calculate", "search_a", "search_b", "run_python", "run_python_data", "run_shell"]
 
@@ -16,8 +16,8 @@ def roster(end_users=None, **roles):
     """One caller for each role, of the same name."""
     callers = {name: {"role": name} for name in roles}
     grants = {tool: {"pin": False} for tool in TOOLS}
-    config = PolicyConfig(roles=roles, callers=callers, end_users=end_users or {}, grants=grants)
-    return Roster(config)
+    config = CatalogConfig(roles=roles, callers=callers, end_users=end_users or {}, grants=grants)
+    return CallerTable(config, config.grants)
 
 
 def callable_by(caller):
@@ -107,10 +107,10 @@ def test_a_caller_past_its_rate_is_told_when_to_retry_and_costs_its_service_noth
     rates = Rates()
     slow, service = (Role(tools=[], calls_per_second=2, burst=burst) for burst in (1, 2))
     rates.spend({"service": service, "a": slow}, now=0)
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(RequestError) as refused:
         rates.spend({"service": service, "a": slow}, now=0.25)
     assert refused.value.retry_after == 0.25
     rates.spend({"service": service, "b": slow}, now=0.25)
-    with pytest.raises(Refusal, match="service may make"):
+    with pytest.raises(RequestError, match="service may make"):
         rates.spend({"service": service, "c": slow}, now=0.25)
     rates.spend({"service": service, "a": slow}, now=0.5)

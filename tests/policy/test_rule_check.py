@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from tests.contracts.authoring import proto, write
 from toolcell_runtime.contracts import load
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.policy import Caller, PolicyConfig
-from toolcell_runtime.policy.rule_check import check_rules, unmatched_in_roles
-from toolcell_runtime.policy.rules import Rulebook
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.policy import PolicyConfig
+from toolcell_runtime.policy.rules.checking import check_rules, unmatched_in_roles
+from toolcell_runtime.policy.rules.evaluation import Rulebook
 
 FIELDS = """
   double amount = 1; string note = 2; optional int32 count = 3; Speed speed = 4; Payee payee = 5;

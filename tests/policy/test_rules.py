@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell.v1.record_pb2 import EFFECT_ALLOW, EFFECT_DENY, EFFECT_REQUIRE_APPROVAL
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.policy.config import Rule
-from toolcell_runtime.policy.rules import Rulebook
+from toolcell_runtime.policy.rules.evaluation import Rulebook
 
 CALLER = Caller("helpdesk", end_user="ana", service="agent", role="support")
 
@@ -88,8 +88,9 @@ def test_a_rule_that_could_never_work_is_a_configuration_error(when):
 
 
 def test_cel_is_not_imported_without_rules():
-    code = (
-        "from toolcell_runtime.policy.rules import *; import sys; Rulebook([]); print(*sys.modules)"
-    )
+    code = "from toolcell_runtime.policy.rules.evaluation import *; import sys; Rulebook([])"
+    code += "; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "toolcell_runtime.policy.rules" in modules and "cel_expr_python" not in modules
+    assert (
+        "toolcell_runtime.policy.rules.evaluation" in modules and "cel_expr_python" not in modules
+    )

@@ -2,8 +2,8 @@
 
 import pytest
 
-from toolcell_runtime import config
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.app import config
+from toolcell_runtime.core.errors import SetupError
 
 ROLE = "[roles.r]\nrights = "
 CLUSTER = '[sandbox]\nengine = "kubernetes"\n[sandbox.kubernetes]\n'

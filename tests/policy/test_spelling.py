@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell.v1.record_pb2 import EFFECT_ALLOW, EFFECT_DENY
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.people import person
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.config import Rule
-from toolcell_runtime.policy.rules import Rulebook
+from toolcell_runtime.policy.rules.evaluation import Rulebook
 
 SPELLINGS = [
     "José@Example.com",

@@ -5,11 +5,11 @@ import copy
 
 import pytest
 
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.policy import issuing
-from toolcell_runtime.policy.identity import ROTATION, TOKEN
-from toolcell_runtime.policy.issuing import TokenIssuer
-from toolcell_runtime.policy.restoring import reapply
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.credentials import tokens as issuing
+from toolcell_runtime.credentials.tokens import TokenIssuer
+from toolcell_runtime.policy.authentication import ROTATION, TOKEN
+from toolcell_runtime.server.grpc.restores import reapply
 from toolcell_runtime.store import StoreConfig, open_store
 
 
@@ -22,7 +22,7 @@ def test_only_a_long_expired_token_makes_room_for_a_new_one(tmp_path, monkeypatc
             await store.state.put(TOKEN, "ancient", {"expire_unix_nano": 1}, actor="")
             just_expired, _ = await tokens.create("svc", 1e-6, "")
             endless, _ = await tokens.create("svc", None, "")
-            with pytest.raises(Refusal, match="Revoke some"):
+            with pytest.raises(RequestError, match="Revoke some"):
                 await tokens.create("svc", 60, "")
             assert set(await tokens.all()) == {just_expired["token_id"], endless["token_id"]}
 

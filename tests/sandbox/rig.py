@@ -16,8 +16,8 @@ from types import SimpleNamespace
 import toolcell_images
 from toolcell.v1 import call_pb2, tool_pb2
 from toolcell_runtime import images
-from toolcell_runtime.files import Files
-from toolcell_runtime.limits import MIB, Limits
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import MIB, Limits
 from toolcell_runtime.sandbox import Job, SandboxConfig, Spec, open_pool
 
 TOOLS = Path(toolcell_images.__file__).parent / "tools"

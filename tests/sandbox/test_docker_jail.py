@@ -9,8 +9,8 @@ from textwrap import dedent
 import pytest
 
 from tests.sandbox.rig import built_in, run
+from toolcell_runtime.images.docker_host import connect
 from toolcell_runtime.sandbox import BrokenTool
-from toolcell_runtime.sandbox.docker import connect
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

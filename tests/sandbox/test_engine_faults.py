@@ -9,14 +9,15 @@ import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import grpc
 import pytest
 import trustme
 
 from tests.harness import Site
 from tests.sandbox.rig import open_rig, until
-from toolcell_runtime.errors import Refusal, SetupError
-from toolcell_runtime.sandbox.docker import connect, endpoint, hardening
+from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
+from toolcell_runtime.images import docker_host as endpoint
+from toolcell_runtime.images.docker_host import connect
+from toolcell_runtime.sandbox.engines.docker import hardening
 
 
 @pytest.fixture
@@ -26,9 +27,9 @@ def private(engine, monkeypatch):
 
 
 async def refused(work):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(RequestError) as caught:
         await asyncio.wait_for(work, 15)
-    assert caught.value.code == grpc.StatusCode.UNAVAILABLE
+    assert caught.value.code == ErrorCode.UNAVAILABLE
 
 
 async def test_a_stalled_engine_is_unavailable_and_then_recovers(private, tmp_path):

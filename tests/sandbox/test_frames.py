@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from tests.sandbox.rig import run
 from toolcell_images.guest import frames, names, values
-from toolcell_runtime.limits import Limits
+from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.sandbox import Sandbox, Spec
-from toolcell_runtime.sandbox.engine import Death
+from toolcell_runtime.sandbox.engines.engine import ContainerExit
 
 
 def pieces(data, cuts):
@@ -75,7 +75,7 @@ def test_any_bytes_from_a_sandbox_end_the_call_with_a_name(stream, report, cuts)
         sandbox.container = SimpleNamespace(
             write=write,
             kill=lambda: asyncio.sleep(0),
-            post_mortem=lambda: asyncio.sleep(0, Death(1)),
+            post_mortem=lambda: asyncio.sleep(0, ContainerExit(1)),
         )
         call = await asyncio.wait_for(run(sandbox, {}, output_bytes=30, parse=bytes), 10)
         assert len(asyncio.all_tasks()) == 1

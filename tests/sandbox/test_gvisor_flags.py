@@ -1,7 +1,7 @@
 import pytest
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.sandbox.docker.hardening import examine
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.sandbox.engines.docker.hardening import examine
 
 
 def info(*flags):

@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 from tests.sandbox.rig import built_in, open_rig, run, until
+from toolcell_runtime.images.docker_host import connect
 from toolcell_runtime.sandbox import BrokenTool
-from toolcell_runtime.sandbox.docker import connect
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,12 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolcell_runtime.sandbox.demand import Demand
-from toolcell_runtime.sandbox.lane import Lane, next_move
+from toolcell_runtime.sandbox.pool.demand import Demand
+from toolcell_runtime.sandbox.pool.tool_pool import ToolPool, next_move
 
 
 def lanes_of(floors):
-    lanes = [Lane(None, Demand()) for _ in floors]
+    lanes = [ToolPool(None, Demand()) for _ in floors]
     for rank, (lane, floor) in enumerate(zip(lanes, floors, strict=True)):
         lane.demand.place(rank, floor)
     return lanes

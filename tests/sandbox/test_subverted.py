@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.sandbox.rig import built_in, open_rig, run
-from toolcell_runtime.sandbox.docker import connect
+from toolcell_runtime.images.docker_host import connect
 
 # Answers as a supervisor would until the real call, and then runs the call's code itself.
 IMPOSTOR = """

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.store.calls import ODD, Site, asking, ended, exported
 from toolcell.v1 import call_pb2, conversations_pb2, record_pb2
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.store import SpanRow, schema
 
 FOLDER = Path(__file__).with_name("fixtures")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.store.calls import Site, pending, run
 from toolcell.v1.conversations_pb2 import AppendConversationRequest
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
 
 FOLDER = Path(__file__).with_name("upgrades") / "0001"
 

@@ -5,13 +5,12 @@ import random
 from functools import partial
 from types import SimpleNamespace
 
-import grpc
 import pytest
 from google.protobuf.json_format import MessageToJson
 
 from tests.store.calls import ODD, asking, ended, exported, run
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.store import search
 from toolcell_runtime.store.sources import verify_export
 
@@ -71,9 +70,9 @@ async def test_every_pair_of_filters_pages_through_exactly_its_calls(store):
 )
 async def test_a_bad_page_is_refused(request_, sqlite_site):
     async with sqlite_site.open() as store:
-        with pytest.raises(Refusal) as raised:
+        with pytest.raises(RequestError) as raised:
             await store.audit.ListRecords(audit_pb2.ListRecordsRequest(**request_), None)
-    assert raised.value.code == grpc.StatusCode.INVALID_ARGUMENT
+    assert raised.value.code == ErrorCode.INVALID_ARGUMENT
 
 
 async def test_a_record_shows_what_the_tool_could_reach(store):
@@ -82,9 +81,9 @@ async def test_a_record_shows_what_the_tool_could_reach(store):
     answer = await shown(store, await run(store, tool_version="v"))
     assert answer.tool_version == version and answer.call.result_json == '{"value":42}'
     assert answer.request.request.arguments_json == '{"expression": "6*7"}'
-    with pytest.raises(Refusal) as raised:
+    with pytest.raises(RequestError) as raised:
         await shown(store, record_pb2.Intent(call_id=ODD))
-    assert raised.value.code == grpc.StatusCode.NOT_FOUND
+    assert raised.value.code == ErrorCode.NOT_FOUND
 
 
 @pytest.mark.parametrize("marked", [True, False])

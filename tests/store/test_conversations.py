@@ -1,12 +1,11 @@
 import asyncio
 
-import grpc
 import pytest
 
 from tests.store.calls import ODD
 from toolcell.v1 import conversations_pb2 as pb
-from toolcell_runtime.errors import Refusal, unavailable
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import ErrorCode, RequestError, unavailable
 from toolcell_runtime.store import conversations
 
 ADA = Caller("ada")
@@ -25,7 +24,7 @@ async def read(store, caller=ADA, **fields):
 
 
 async def code(attempt):
-    with pytest.raises(Refusal) as raised:
+    with pytest.raises(RequestError) as raised:
         await attempt
     return raised.value.code
 
@@ -52,9 +51,9 @@ async def test_one_of_two_racing_appends_wins(length, site):
         results = await asyncio.gather(
             append(one, length, b"one"), append(two, length, b"two"), return_exceptions=True
         )
-        [loser] = [result for result in results if isinstance(result, Refusal)]
+        [loser] = [result for result in results if isinstance(result, RequestError)]
         assert (loser.code, loser.metadata) == (
-            grpc.StatusCode.ABORTED,
+            ErrorCode.ABORTED,
             {"length": f"{length + 1}"},
         )
         assert (await read(one)).entries[length:] == [b"one" if results[1] is loser else b"two"]
@@ -62,7 +61,7 @@ async def test_one_of_two_racing_appends_wins(length, site):
 
 async def test_repeating_the_latest_append_adds_nothing(store):
     assert [await append(store, 0, b"a", b"b") for _ in range(2)] == [2, 2]
-    assert await code(append(store, 2**64 - 1, b"c")) == grpc.StatusCode.ABORTED
+    assert await code(append(store, 2**64 - 1, b"c")) == ErrorCode.ABORTED
     assert (await read(store)).length == 2
 
 
@@ -70,13 +69,13 @@ async def test_others_cannot_read_list_or_delete_a_conversation(store):
     await append(store, 0, b"mine")
     delete = pb.DeleteConversationRequest(conversation_id=ODD)
     for other in (Caller("bob"), Caller("ada", end_user="eve")):
-        assert await code(read(store, other)) == grpc.StatusCode.NOT_FOUND
+        assert await code(read(store, other)) == ErrorCode.NOT_FOUND
         deleting = store.conversations.DeleteConversation(delete, other)
-        assert await code(deleting) == grpc.StatusCode.NOT_FOUND
+        assert await code(deleting) == ErrorCode.NOT_FOUND
         page = await store.conversations.ListConversations(pb.ListConversationsRequest(), other)
         assert not page.conversations
     await store.conversations.DeleteConversation(delete, ADA)
-    assert await code(read(store)) == grpc.StatusCode.NOT_FOUND
+    assert await code(read(store)) == ErrorCode.NOT_FOUND
     assert await append(store, 0, b"anew") == 1
 
 
@@ -95,9 +94,9 @@ async def test_sizes_are_bounded(store, monkeypatch):
     monkeypatch.setattr(conversations, "MAX_BYTES", 5 << 20)
     await append(store, 0, bytes(4 << 20), b"small")
     assert len((await read(store)).entries) == 1
-    assert await code(append(store, 2, bytes(1 << 20))) == grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert await code(append(store, 2)) == grpc.StatusCode.INVALID_ARGUMENT
-    assert await code(append(store, 0, b"x", name="é" * 129)) == grpc.StatusCode.INVALID_ARGUMENT
+    assert await code(append(store, 2, bytes(1 << 20))) == ErrorCode.RESOURCE_EXHAUSTED
+    assert await code(append(store, 2)) == ErrorCode.INVALID_ARGUMENT
+    assert await code(append(store, 0, b"x", name="é" * 129)) == ErrorCode.INVALID_ARGUMENT
 
 
 async def test_a_large_one_is_deleted_in_small_writes_even_if_cut_short(site, store, monkeypatch):
@@ -116,8 +115,8 @@ async def test_a_large_one_is_deleted_in_small_writes_even_if_cut_short(site, st
         request = pb.DeleteConversationRequest(conversation_id=ODD)
         await code(store.conversations.DeleteConversation(request, ADA))
         assert site.sql("SELECT count(*) FROM conversation_entries") == [(2,)]
-        assert await code(read(store)) == grpc.StatusCode.NOT_FOUND
-        assert await code(append(store, 0, b"new")) == grpc.StatusCode.UNAVAILABLE
+        assert await code(read(store)) == ErrorCode.NOT_FOUND
+        assert await code(append(store, 0, b"new")) == ErrorCode.UNAVAILABLE
     await store.apply_retention()
     assert site.sql("SELECT count(*) FROM conversation_entries") == [(0,)]
     await append(store, 0, b"new")

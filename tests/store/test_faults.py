@@ -7,13 +7,12 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import grpc
 import pytest
 
 from tests.store.calls import Site, asking, ended, pending, run, until
 from tests.store.small_disk import fill, small_disk
 from toolcell.v1 import audit_pb2, call_pb2
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.store import RequestExists, writer
 from toolcell_runtime.store.drivers import driver_for
 
@@ -46,10 +45,10 @@ async def test_a_full_disk_refuses_writes_and_recovers(tmp_path, migrated_file):
             filler = fill(disk)
             assert store.headroom_bytes() == 0
             large = os.urandom(200_000)
-            with pytest.raises(Refusal) as refused:
+            with pytest.raises(RequestError) as refused:
                 await run(store, arguments={"code": large.hex()}, request_id="r")
-            assert refused.value.code == grpc.StatusCode.UNAVAILABLE and "full" in store.problem
-            with pytest.raises(Refusal):
+            assert refused.value.code == ErrorCode.UNAVAILABLE and "full" in store.problem
+            with pytest.raises(RequestError):
                 await store.ledger.finish(ended(in_flight, stdout=large))
             assert await outcome_of(store, before) == call_pb2.OUTCOME_OK
 
@@ -69,7 +68,7 @@ async def test_a_locked_store_leaves_the_loop_running_and_refuses_in_time(site, 
         other.run(driver.begin)
         other.run("UPDATE instances SET expires = expires")
         intent, body = asking(request_id="r")
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestError):
             await store.ledger.begin(intent, body)
         other.run("ROLLBACK")
     monkeypatch.undo()
@@ -161,7 +160,7 @@ async def test_the_store_carries_on_after_postgres_crashes(postgres_site, server
         server.stop("immediate")
         try:
             for attempt in (run(store), store.ledger.get(intent.call_id)):
-                with pytest.raises(Refusal):
+                with pytest.raises(RequestError):
                     await attempt
         finally:
             server.start()

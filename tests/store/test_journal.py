@@ -8,7 +8,7 @@ import pytest
 from tests.store.calls import Site, asking, ended, pending, run, until
 from tests.store.test_restores import audit_backup, pg_dump, served, site_for
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store import RequestExists
 
 
@@ -87,9 +87,9 @@ async def test_a_call_that_cannot_be_journalled_does_not_start(sqlite_site):
         waiting = await pending(store, request_id="waits")
         (sqlite_site.home / "journal").touch()
         await run(store)
-        with pytest.raises(Refusal, match="request_id cannot be recorded"):
+        with pytest.raises(RequestError, match="request_id cannot be recorded"):
             await run(store, request_id="r")
-        with pytest.raises(Refusal, match="request_id cannot be recorded"):
+        with pytest.raises(RequestError, match="request_id cannot be recorded"):
             await store.ledger.decide(waiting.call_id, record_pb2.Approval(approved=True), None)
         assert await store.ledger.count_pending() == 1
         (sqlite_site.home / "journal").unlink()

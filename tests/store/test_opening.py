@@ -7,7 +7,7 @@ import pytest
 from alembic.script import ScriptDirectory
 
 from tests.store.calls import Site, run
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import StoreConfig, migrations, open_store, schema
 
 

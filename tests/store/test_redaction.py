@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.store.calls import asking, ended
 from toolcell.v1 import audit_pb2
 from toolcell_runtime.contracts import scrub
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.store.redaction import Redactor
 
 CARD = "4111111111111111"

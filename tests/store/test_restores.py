@@ -11,9 +11,9 @@ import pytest
 from tests.postgres import program
 from tests.store.calls import Site, asking, ended, pending, run, until
 from toolcell.v1 import call_pb2, record_pb2, restores_pb2
-from toolcell_runtime.errors import Refusal, SetupError
-from toolcell_runtime.policy import Caller
-from toolcell_runtime.policy.restoring import Restores, reapply
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import RequestError, SetupError
+from toolcell_runtime.server.grpc.restores import Restores, reapply
 from toolcell_runtime.store import RequestExists
 from toolcell_runtime.store.backup import back_up
 from toolcell_runtime.store.drivers import driver_for
@@ -132,7 +132,7 @@ async def test_a_restored_store_ends_its_waiting_calls_and_holds_until_confirmed
         await pending(store)
     async with served(site) as store:
         assert not store.problem and await store.ledger.count_pending() == 1
-        with pytest.raises(Refusal, match="no restore"):
+        with pytest.raises(RequestError, match="no restore"):
             await Restores(store).ConfirmRestore(keep, OPERATOR)
     assert events(site, "store.restore_confirmed") == [{"keep_tokens": same_host}]
     assert not site.verify(outside=False).problems
@@ -191,7 +191,7 @@ async def test_a_database_that_is_restored_while_in_use_is_held(sqlite_site, kep
         assert not store.restores.holding
         copy(kept, sqlite_site.home / "toolcell.db")
         await store.ledger.record_event("any", "", {})
-        with pytest.raises(Refusal, match="confirm-restore"):
+        with pytest.raises(RequestError, match="confirm-restore"):
             store.restores.refuse_if_holding()
         await store.ledger.recover()
         found = await store.ledger.find_request("ada", "", "ran")

@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.store.calls import run
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import StoreConfig, keys
 
 

@@ -14,8 +14,8 @@ from tests.store.test_audit import listed
 from tests.store.test_conversations import append
 from toolcell.v1 import audit_pb2
 from toolcell.v1 import conversations_pb2 as pb
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store.ledger import RequestExists
 
 
@@ -113,7 +113,7 @@ async def test_old_conversations_are_found_and_none_is_lost(old):
         assert await entries(store, "Ana", "only") == ["Ana", "more"]
         request = pb.DeleteConversationRequest(conversation_id="only")
         await store.conversations.DeleteConversation(request, Caller("ada", "ana"))
-        with pytest.raises(Refusal, match="conversation"):
+        with pytest.raises(RequestError, match="conversation"):
             await entries(store, "Ana", "only")
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.store.calls import ODD, until
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store import SpanRow
 from toolcell_runtime.store.drivers import driver_for, escaped, indexed, unescaped
 
@@ -65,5 +65,5 @@ async def test_a_damaged_span_spoils_its_own_trace_alone(site, store):
         db.run("UPDATE spans SET data = ? WHERE trace_id = 'b'", sealed[:-1])
     listed = [(t.trace_id, t.name, t.error) for t in await store.spans.recent()]
     assert listed == [("c", "call", False), ("b", "(damaged)", True), ("a", "call", False)]
-    with pytest.raises(Refusal, match="has been changed"):
+    with pytest.raises(RequestError, match="has been changed"):
         await store.spans.trace("b")

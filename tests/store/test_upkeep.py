@@ -12,7 +12,7 @@ from tests.store.calls import Site, asking, ended, exported, pending, run, until
 from tests.store.test_conversations import append
 from tests.store.test_state_and_spans import span
 from toolcell.v1 import audit_pb2, call_pb2
-from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.store import RequestExists, StoreConfig, keys, open_store
 from toolcell_runtime.store.backup import back_up
 from toolcell_runtime.store.drivers import driver_for
@@ -172,5 +172,5 @@ def test_sealed_data_opens_across_reseeding_and_only_whole_and_in_its_place(tmp_
     assert {keys.BodyKeys(tmp_path).open(data, b"here") for data in sealed} == {b"body"}
     cuts = [(sealed[0][:size], b"here") for size in range(len(sealed[0]))]
     for data, place in [(sealed[0], b"there"), *cuts]:
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestError):
             ring.open(data, place)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def configured_store() -> "StoreConfig":
     from toolcell import home
-    from toolcell_runtime import binding, config
+    from toolcell_runtime.app import binding, config
 
     return config.load(binding.operators_configuration(home())).store
 

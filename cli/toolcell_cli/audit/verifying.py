@@ -118,7 +118,7 @@ def _verify_store(
     as_of: int | None,
 ) -> "Report":
     from toolcell import home
-    from toolcell_runtime import binding
+    from toolcell_runtime.app import binding
     from toolcell_runtime.store import StoreConfig, keys, sources
     from toolcell_runtime.store.config import DATABASE_FILE
     from toolcell_runtime.store.drivers import Sqlite

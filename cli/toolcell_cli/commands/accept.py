@@ -8,9 +8,9 @@ from toolcell_cli.output import plain
 from toolcell_cli.review import visible
 
 if TYPE_CHECKING:
-    from toolcell_runtime.config import Config
+    from toolcell_runtime.app.config import Config
+    from toolcell_runtime.catalog.config import Pin
     from toolcell_runtime.contracts import Contract
-    from toolcell_runtime.policy.config import Pin
 
 
 @click.command()
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 def command(name: str, yes: bool) -> None:
     """Review what has changed in a tool, and serve this version until you accept another."""
     from toolcell_cli import pinning
-    from toolcell_runtime import config as settings
-    from toolcell_runtime.catalog import is_built_in
-    from toolcell_runtime.policy import Grant, pins
-    from toolcell_runtime.policy.grants import changed_parts, pin_of
-    from toolcell_runtime.versions.archive import Archive
+    from toolcell_runtime.app import config as settings
+    from toolcell_runtime.catalog import pins
+    from toolcell_runtime.catalog.archive import Archive
+    from toolcell_runtime.catalog.config import Grant
+    from toolcell_runtime.catalog.grants import changed_parts, pin_of
+    from toolcell_runtime.catalog.tools import is_built_in
 
     path = pinning.config_path()
     config = settings.load(path)
@@ -74,8 +75,8 @@ def command(name: str, yes: bool) -> None:
 def _is_same_version(old: "Pin", new: "Pin", contract: "Contract", config: "Config") -> bool:
     """A pin from release 0.1.0 names the same image in another way."""
     from toolcell_cli import pinning
-    from toolcell_runtime.errors import SetupError
-    from toolcell_runtime.policy.grants import pin_of
+    from toolcell_runtime.catalog.grants import pin_of
+    from toolcell_runtime.core.errors import SetupError
 
     if (old.contract, old.code) != (new.contract, new.code):
         return False
@@ -86,8 +87,8 @@ def _is_same_version(old: "Pin", new: "Pin", contract: "Contract", config: "Conf
 
 
 def _find(name: str, config: "Config") -> "Contract":
-    from toolcell_runtime.catalog import load_contracts
-    from toolcell_runtime.errors import SetupError
+    from toolcell_runtime.catalog.loading import load_contracts
+    from toolcell_runtime.core.errors import SetupError
 
     loaded = load_contracts(config, home())
     for contract in loaded.contracts:

@@ -11,7 +11,7 @@ def command() -> None:
     run this, it refuses another store, and a configuration that lacks the earlier one's rules.
     """
     from toolcell import configuration, home
-    from toolcell_runtime import binding, config
+    from toolcell_runtime.app import binding, config
 
     path = configuration.find()
     store = config.load(path).store.driver(home())

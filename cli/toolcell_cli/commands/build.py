@@ -24,11 +24,12 @@ def command(
     """
     import toolcell
     from toolcell import configuration
-    from toolcell_runtime import catalog, images
-    from toolcell_runtime import config as runtime_config
-    from toolcell_runtime.errors import SetupError
-    from toolcell_runtime.versions.archive import has_pinned_files
-    from toolcell_runtime.versions.selection import accepted_images
+    from toolcell_runtime import images
+    from toolcell_runtime.app import config as runtime_config
+    from toolcell_runtime.catalog import loading as catalog
+    from toolcell_runtime.catalog.archive import has_pinned_files
+    from toolcell_runtime.catalog.selection import accepted_images
+    from toolcell_runtime.core.errors import SetupError
 
     if sum(map(bool, (tools, push, save))) > 1:
         raise click.UsageError("Give one of TOOLS, --push and --save: a lock lists every tool.")

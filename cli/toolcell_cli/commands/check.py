@@ -6,7 +6,7 @@ import click
 from toolcell_cli import output
 
 if TYPE_CHECKING:
-    from toolcell_runtime.config import Config
+    from toolcell_runtime.app.config import Config
 
 _ADVICE = [
     "missing-description",
@@ -44,7 +44,7 @@ def command(
     """
     import toolcell
     from toolcell import configuration
-    from toolcell_runtime import config as runtime_config
+    from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.breaking import breaking_changes, load_baseline
     from toolcell_runtime.contracts.handler_source import handler_problems
@@ -88,8 +88,8 @@ def command(
 
 def _policy_problems(config: "Config") -> list[str]:
     import toolcell
-    from toolcell_runtime.catalog import load_every_contract
-    from toolcell_runtime.policy.rule_check import check_rules, unmatched_in_roles
+    from toolcell_runtime.catalog.loading import load_every_contract
+    from toolcell_runtime.policy.rules.checking import check_rules, unmatched_in_roles
 
     loaded = load_every_contract(config, toolcell.home())
     contracts = {each.name: each for each in loaded.contracts}

@@ -15,8 +15,8 @@ def command(as_json: bool) -> None:
 
     import toolcell
     from toolcell import configuration
-    from toolcell_runtime import config as runtime_config
-    from toolcell_runtime.sandbox.doctor import examine_host
+    from toolcell_runtime.app import config as runtime_config
+    from toolcell_runtime.app.doctor import examine_host
 
     config = runtime_config.load(configuration.find())
     with output.progress("Checking") as update:

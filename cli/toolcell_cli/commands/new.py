@@ -21,7 +21,7 @@ def command(name: str, parent: Path | None) -> None:
     """Write a working tool called NAME, and add it to toolcell.toml."""
     import toolcell
     from toolcell import configuration
-    from toolcell_runtime import config as runtime_config
+    from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.folders import tool_folders
     from toolcell_runtime.contracts.loading import BUILT_IN

@@ -13,9 +13,9 @@ def command(name: str, yes: bool) -> None:
     The tool's folder is left as it is. Running the command again undoes it.
     """
     from toolcell_cli import pinning
-    from toolcell_runtime import config as settings
-    from toolcell_runtime.policy import pins
-    from toolcell_runtime.versions.archive import Archive
+    from toolcell_runtime.app import config as settings
+    from toolcell_runtime.catalog import pins
+    from toolcell_runtime.catalog.archive import Archive
 
     path = pinning.config_path()
     config, archive = settings.load(path), Archive(home())

@@ -23,8 +23,8 @@ def command(log_format: str | None, private: Path | None, no_sandboxes: bool) ->
     import uvloop
 
     from toolcell import configuration, home
-    from toolcell_runtime.assembly import Settings, serve
-    from toolcell_runtime.binding import operators_configuration
+    from toolcell_runtime.app.binding import operators_configuration
+    from toolcell_runtime.app.serving import Settings, serve
 
     for_people = log_format == "text" if log_format else sys.stderr.isatty() or bool(private)
     settings = Settings(

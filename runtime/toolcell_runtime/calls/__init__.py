@@ -1,5 +1,5 @@
-"""The life of a call, from its request to its recorded outcome. pipeline.py is the way in."""
+"""The life of a call, from its request to its recorded outcome. Start reading at runner.py."""
 
-from toolcell_runtime.calls.pipeline import Pipeline
+from toolcell_runtime.calls.runner import CallRunner
 
-__all__ = ["Pipeline"]
+__all__ = ["CallRunner"]

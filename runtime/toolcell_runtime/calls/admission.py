@@ -14,16 +14,14 @@ import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-import grpc
-
-from toolcell_runtime.capacity import QueueConfig
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.calls.config import QueueConfig
+from toolcell_runtime.core.errors import RequestError, overloaded
+from toolcell_runtime.core.limits import MIB
 
 MAX_QUEUED_BYTES = 1024 * MIB
 _HOST_MEMORY_SHARE = 0.75
 
-Lanes = tuple[tuple[str, int], ...]
+ConcurrencyLimits = tuple[tuple[str, int], ...]
 """Named caps on how many calls run at once."""
 
 
@@ -31,13 +29,9 @@ Lanes = tuple[tuple[str, int], ...]
 class Ticket:
     caller: str
     memory_mib: int
-    lanes: Lanes = ()
+    lanes: ConcurrencyLimits = ()
     size: int = 0
     arrival: int = field(default_factory=itertools.count().__next__)
-
-
-def overloaded(reason: str, message: str) -> Refusal:
-    return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, reason, message, retry_after=1.0)
 
 
 class Admission:
@@ -48,8 +42,8 @@ class Admission:
         self._reserved_mib = 0
         self._by_caller: Counter[str] = Counter()
         self._by_lane: Counter[str] = Counter()
-        self._lines: dict[tuple[str, Lanes], deque[Ticket]] = {}
-        self._waiting: dict[Ticket, asyncio.Future[Refusal | None]] = {}
+        self._lines: dict[tuple[str, ConcurrencyLimits], deque[Ticket]] = {}
+        self._waiting: dict[Ticket, asyncio.Future[RequestError | None]] = {}
         self._waiting_bytes = 0
 
     @property
@@ -100,7 +94,7 @@ class Admission:
         self._reserved_mib += memory_mib
         self._advance()
 
-    def _has_lanes(self, lanes: Lanes) -> bool:
+    def _has_lanes(self, lanes: ConcurrencyLimits) -> bool:
         return all(self._by_lane[name] < cap for name, cap in lanes)
 
     def _has_room(self, ticket: Ticket) -> bool:
@@ -141,7 +135,7 @@ class Admission:
         self._remove(ticket)
         self._advance()
 
-    def _remove(self, ticket: Ticket) -> asyncio.Future[Refusal | None]:
+    def _remove(self, ticket: Ticket) -> asyncio.Future[RequestError | None]:
         key = ticket.caller, ticket.lanes
         self._lines[key].remove(ticket)
         if not self._lines[key]:

@@ -4,14 +4,14 @@ import asyncio
 
 from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2
-from toolcell_runtime.calls.flight import Flight, NotRun
+from toolcell_runtime.calls.flight import CallRejected, Flight
 from toolcell_runtime.calls.workspaces import Workspace
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.contracts import Invalid, Values, scrub
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.files import Files
-from toolcell_runtime.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
-from toolcell_runtime.sandbox import BrokenTool, Ending, Job, Pool, Sandbox, Stream
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
+from toolcell_runtime.sandbox import BrokenTool, ExecutionResult, Job, Pool, Sandbox, Stream
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 10.0
@@ -32,7 +32,7 @@ class Execution:
         """Whether the tool's last word was an error that another try might not meet."""
 
     async def run(self, workspace: Workspace | None) -> call_pb2.Call:
-        """Raises NotRun or Refusal only if no tool code ran."""
+        """Raises CallRejected or RequestError only if no tool code ran."""
         ending = await self._attempt(workspace)
         while self._may_retry(ending):
             retries = self._call.attempts - 1
@@ -41,20 +41,20 @@ class Execution:
                 with self._flight.interruptible():
                     await asyncio.sleep(delay)
                 ending = await self._attempt(workspace)
-            except (NotRun, Refusal):
+            except (CallRejected, RequestError):
                 if self._flight.cancelled.done():
-                    ending = Ending(
+                    ending = ExecutionResult(
                         call_pb2.OUTCOME_CANCELLED, error=self._flight.cancelled.result()
                     )
                 break
         self.transient = ending.transient
         return await self._conclude(ending, workspace)
 
-    def _may_retry(self, ending: Ending) -> bool:
+    def _may_retry(self, ending: ExecutionResult) -> bool:
         tries_left = self._call.attempts <= self._tool.grant.retries
         return ending.transient and tries_left and self._output_left > 0
 
-    async def _attempt(self, workspace: Workspace | None) -> Ending:
+    async def _attempt(self, workspace: Workspace | None) -> ExecutionResult:
         sandbox = workspace.sandbox() if workspace else await self._take()
         try:
             with self._flight.timeline.phase("run"):
@@ -76,7 +76,7 @@ class Execution:
             with self._flight.timeline.phase("take_sandbox"), self._flight.interruptible():
                 return await self._pool.take(self._tool.spec)
         except BrokenTool as broken:
-            raise NotRun(call_pb2.OUTCOME_TOOL_ERROR, str(broken)) from None
+            raise CallRejected(call_pb2.OUTCOME_TOOL_ERROR, str(broken)) from None
 
     def _job(self) -> Job:
         flight, intent = self._flight, self._flight.intent
@@ -111,7 +111,9 @@ class Execution:
             if self._flight.listener:
                 self._flight.listener.output(stream, data)
 
-    async def _conclude(self, ending: Ending, workspace: Workspace | None) -> call_pb2.Call:
+    async def _conclude(
+        self, ending: ExecutionResult, workspace: Workspace | None
+    ) -> call_pb2.Call:
         call = self._call
         # What a masker holds back at a cut may be the first part of a secret.
         if ending.limit != "output_bytes":
@@ -135,7 +137,7 @@ class Execution:
             call.error = self._discreet("\n".join(lines))
         return call
 
-    def _lowered(self, ending: Ending) -> str:
+    def _lowered(self, ending: ExecutionResult) -> str:
         """If the call met a limit that its caller had asked to raise, who can raise it."""
         request, limits, tool = self._flight.request, self._tool.spec.limits, self._tool.name
         match ending.limit:

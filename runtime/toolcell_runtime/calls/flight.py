@@ -13,10 +13,15 @@ from google.protobuf.message import Message
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls import repeats
 from toolcell_runtime.contracts import Values
-from toolcell_runtime.errors import malformed
-from toolcell_runtime.files import Files
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_INLINE_FILE_BYTES, MIB, is_too_large
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import malformed
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import (
+    MAX_ARGUMENT_BYTES,
+    MAX_INLINE_FILE_BYTES,
+    MIB,
+    is_too_large,
+)
 from toolcell_runtime.sandbox import Stream
 from toolcell_runtime.telemetry import Timeline
 
@@ -30,7 +35,7 @@ _MAX_TEXT_BYTES = {
 _DIALECTS = frozenset(runtime_pb2.Dialect.values())
 
 
-class Listener(Protocol):
+class OutputSink(Protocol):
     """Hears of a call as it goes, for a streaming RPC."""
 
     def started(self, call_id: str) -> None: ...
@@ -38,7 +43,7 @@ class Listener(Protocol):
     def output(self, stream: Stream, data: bytes) -> None: ...
 
 
-class NotRun(Exception):
+class CallRejected(Exception):
     """The call stops here, with an outcome, before any tool code has run."""
 
     def __init__(self, outcome: call_pb2.Outcome.ValueType, error: str, **fields: Any) -> None:
@@ -71,7 +76,7 @@ class Flight:
         caller: Caller,
         timeline: Timeline,
         files_in: Files | None = None,
-        listener: Listener | None = None,
+        listener: OutputSink | None = None,
     ) -> None:
         self.request = request
         self.caller = caller
@@ -148,4 +153,4 @@ class Flight:
                 task.uncancel()
             finally:
                 self._waiting = None
-        raise NotRun(call_pb2.OUTCOME_CANCELLED, self.cancelled.result())
+        raise CallRejected(call_pb2.OUTCOME_CANCELLED, self.cancelled.result())

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store import Ledger
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class FloodCounter:
             }
             try:
                 await self._ledger.record_event(EVENT, "", details)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 log.warning("The calls that were turned away are not recorded yet: %s", refusal)
                 later = self._tallies[caller]
                 later.counts += tally.counts

@@ -4,14 +4,11 @@ import asyncio
 import logging
 from collections import defaultdict
 
-import grpc
-
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.calls.admission import overloaded
 from toolcell_runtime.calls.flight import Flight
 from toolcell_runtime.calls.floods import FloodCounter
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.policy import Policy
+from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
+from toolcell_runtime.policy.policy import Policy
 from toolcell_runtime.store import Ledger
 
 log = logging.getLogger(__name__)
@@ -20,9 +17,9 @@ _MAX_REFUSED_ARGUMENTS = 4096
 _OUTCOME_PATIENCE_SECONDS = 5
 
 
-def no_longer_pending(call_id: str) -> Refusal:
+def no_longer_pending(call_id: str) -> RequestError:
     message = f"Call {call_id} no longer waits for approval."
-    return Refusal(grpc.StatusCode.FAILED_PRECONDITION, "NOT_PENDING", message)
+    return RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_PENDING", message)
 
 
 class Recorder:
@@ -58,9 +55,9 @@ class Recorder:
                 body = _body(flight, content=False)
                 await self._ledger.settle(flight.intent, body, call, claim=claim)
 
-    async def refusal(self, flight: Flight, refusal: Refusal) -> None:
+    async def refusal(self, flight: Flight, refusal: RequestError) -> None:
         """Nothing ran and the caller gets an error, so the request id stays free."""
-        overload = refusal.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        overload = refusal.code == ErrorCode.RESOURCE_EXHAUSTED
         outcome = call_pb2.OUTCOME_OVERLOADED if overload else call_pb2.OUTCOME_REJECTED
         call = flight.stamp(call_pb2.Call(outcome=outcome, error=str(refusal)))
         if flight.recorded.is_set():
@@ -110,12 +107,12 @@ class Recorder:
                 await asyncio.sleep(0.5)
                 try:
                     return await write()
-                except Refusal:
+                except RequestError:
                     continue
 
         try:
             await write()
-        except Refusal as refusal:
+        except RequestError as refusal:
             log.error("The outcome of call %s is not recorded yet: %s", call.call_id, refusal)
             late = asyncio.create_task(keep_trying())
             self._late.add(late)
@@ -123,8 +120,8 @@ class Recorder:
             await asyncio.wait([late], timeout=_OUTCOME_PATIENCE_SECONDS)
             if not late.done():
                 # Not UNAVAILABLE, which would tell the caller that nothing ran.
-                raise Refusal(
-                    grpc.StatusCode.INTERNAL,
+                raise RequestError(
+                    ErrorCode.INTERNAL,
                     "OUTCOME_NOT_RECORDED",
                     f"Call {call.call_id} has ended, but its outcome cannot be recorded yet. "
                     f"WaitCall returns it once it is. {refusal}",

@@ -4,15 +4,15 @@ import logging
 import time
 
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.calls.clearance import changed_since_asked, no_longer_served
-from toolcell_runtime.calls.pipeline import Pipeline
+from toolcell_runtime.calls.checks import changed_since_asked, no_longer_served
+from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.contracts import Invalid
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import RequestError
 
 log = logging.getLogger(__name__)
 
 
-async def end_calls_that_cannot_run(pipeline: Pipeline, *, of_removed_tools: bool) -> None:
+async def end_calls_that_cannot_run(pipeline: CallRunner, *, of_removed_tools: bool) -> None:
     """What may pass, such as a disabled caller or a broken folder, leaves a call waiting."""
     after, changes = "", dict[str, str]()
     try:
@@ -23,14 +23,14 @@ async def end_calls_that_cannot_run(pipeline: Pipeline, *, of_removed_tools: boo
                     decision = record_pb2.Approval(comment=why, time_unix_nano=time.time_ns())
                     await pipeline.end_pending(intent, decision, call_pb2.OUTCOME_DENIED, why)
             after = found[-1].intent.call_id
-    except Refusal as refusal:
+    except RequestError as refusal:
         log.warning("Waiting calls were not checked, and will be when approved: %s", refusal)
     except Exception:  # The reload that asked for this is in force, and must go on watching.
         log.exception("Waiting calls were not checked, and will be when approved.")
 
 
 async def _obstacle(
-    pipeline: Pipeline, intent: record_pb2.Intent, changes: dict[str, str], of_removed_tools: bool
+    pipeline: CallRunner, intent: record_pb2.Intent, changes: dict[str, str], of_removed_tools: bool
 ) -> str:
     """`changes` caches, by version and workspace, what has changed since."""
     catalog, policy, ledger = pipeline.catalog, pipeline.policy, pipeline.store.ledger

@@ -6,15 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import grpc
-
 from toolcell.v1 import call_pb2
-from toolcell_runtime.calls.admission import Admission, overloaded
-from toolcell_runtime.calls.flight import Flight, NotRun
-from toolcell_runtime.capacity import WorkspacesConfig
+from toolcell_runtime.calls.admission import Admission
+from toolcell_runtime.calls.config import WorkspacesConfig
+from toolcell_runtime.calls.flight import CallRejected, Flight
 from toolcell_runtime.catalog import Tool
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
 from toolcell_runtime.sandbox import BrokenTool, Pool, Sandbox
 
 _REMEMBERED_ENDINGS = 10_000
@@ -31,8 +29,10 @@ def _gone(why: str) -> str:
     return f"The workspace is gone, with its variables and files: {why}. Open a new one."
 
 
-def gone(why: str) -> NotRun:
-    return NotRun(call_pb2.OUTCOME_TOOL_ERROR, _gone(why), limit="workspace", workspace_ended=True)
+def gone(why: str) -> CallRejected:
+    return CallRejected(
+        call_pb2.OUTCOME_TOOL_ERROR, _gone(why), limit="workspace", workspace_ended=True
+    )
 
 
 class Workspace:
@@ -79,7 +79,7 @@ class Workspaces:
         try:
             workspace.held = await self._pool.take(tool.spec, keep=True)
         except BrokenTool as broken:
-            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(broken)) from None
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(broken)) from None
         finally:
             if not workspace.held:
                 self._end(workspace, "it never opened")
@@ -121,7 +121,7 @@ class Workspaces:
             message = (
                 f"This workspace was opened for {workspace.spec.tool}, and runs no other tool."
             )
-            raise NotRun(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
+            raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
         workspace.flights.add(flight)
         workspace.timers["idle"].cancel()
         try:

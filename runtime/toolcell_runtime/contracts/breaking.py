@@ -18,7 +18,7 @@ from toolcell_runtime.contracts.loading import load
 from toolcell_runtime.contracts.review import Finding
 from toolcell_runtime.contracts.rules import IGNORE_ALWAYS, Rules, custom_rules
 from toolcell_runtime.contracts.shapes import Record, records_in
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 # Reserving a deleted field or value is not enough, since the runtime refuses what it does not know.
 _BUF_RULES = ["WIRE_JSON", "FIELD_NO_DELETE", "ENUM_VALUE_NO_DELETE"]

@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.contracts.folders import Folder
 from toolcell_runtime.contracts.standard import standard_file, with_imports
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 Files = dict[str, FileDescriptorProto]
 

@@ -30,8 +30,8 @@ from toolcell_runtime.contracts.standard import standard_file, with_imports
 from toolcell_runtime.contracts.symbols import Symbol
 from toolcell_runtime.contracts.values import Checker, Values
 from toolcell_runtime.contracts.violations import invalid
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB, is_too_large
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB, is_too_large
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MAX_FOLDER_SCHEMA_BYTES = 16 * MIB

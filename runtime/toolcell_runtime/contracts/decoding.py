@@ -24,7 +24,7 @@ from toolcell_runtime.contracts.shapes import (
     Shape,
 )
 from toolcell_runtime.contracts.violations import MAX_VIOLATIONS, Path, describe, nearest, quote
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
+from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _MAX_LISTED = 30

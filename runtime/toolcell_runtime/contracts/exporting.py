@@ -13,7 +13,7 @@ from toolcell.v1 import runtime_pb2
 from toolcell_runtime.contracts.compiling import is_import_path
 from toolcell_runtime.contracts.rules import parse_options
 from toolcell_runtime.contracts.standard import VALIDATE, standard_file, with_imports
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 _VALIDATE_HEADER = """\
 // Printed from protovalidate's descriptor. The original, with its comments, is at

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolcell_runtime.contracts.standard import standard_file
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
 
 MAX_CONTRACT_BYTES = 8 * MIB
 DESCRIPTOR_SETS = (".binpb", ".protoset")

@@ -17,7 +17,7 @@ from toolcell_images.guest.interface import enum_name
 from toolcell_images.guest.signatures import Parameter, Signature, suggestion
 from toolcell_runtime.contracts.contract import Contract
 from toolcell_runtime.contracts.interface import fields_of
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.core.limits import MIB
 
 _MAX_SOURCE_BYTES = MIB
 _COMPUTED = object()

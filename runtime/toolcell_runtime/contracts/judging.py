@@ -19,8 +19,8 @@ import msgspec
 from google.protobuf.message import Message
 
 from toolcell_runtime.contracts import verdicts
-from toolcell_runtime.contracts.verdicts import Answer, Judge, Question, Verdict
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.contracts.verdicts import Answer, Question, RuleEvaluator, ValidationResult
+from toolcell_runtime.core.limits import MIB
 
 _CPU_SECONDS = 1
 _CPU_SECONDS_PER_MIB = 2
@@ -43,8 +43,8 @@ class Namespace:
         self.files = 0
 
     @cached_property
-    def judge(self) -> Judge:
-        return Judge()
+    def judge(self) -> RuleEvaluator:
+        return RuleEvaluator()
 
 
 class Validator:
@@ -57,7 +57,7 @@ class Validator:
         self.cpu_seconds = 0.0
         """What its verdicts have cost in child processes."""
 
-    def verdict(self, message: Message, *, first_only: bool = False) -> Verdict:
+    def verdict(self, message: Message, *, first_only: bool = False) -> ValidationResult:
         if not self.apart:
             return self._namespace.judge.verdict(message, first_only=first_only)
         data = message.SerializePartialToString()

@@ -20,7 +20,7 @@ from toolcell_runtime.contracts.rules import is_open_ended
 from toolcell_runtime.contracts.shaping import Precedents
 from toolcell_runtime.contracts.standard import with_imports
 from toolcell_runtime.contracts.symbols import Symbol, index
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 _OURS = Path(str(resources.files("toolcell_images")))
 BUILT_IN = _OURS / "tools"

@@ -30,8 +30,8 @@ from toolcell_runtime.contracts.shapes import (
 from toolcell_runtime.contracts.symbols import Symbol
 from toolcell_runtime.contracts.values import Checker
 from toolcell_runtime.contracts.violations import Invalid
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
 
 MAX_TYPE_DEPTH = 64
 MAX_TYPES = 500

@@ -14,7 +14,7 @@ from toolcell_runtime.contracts.messages import fill
 from toolcell_runtime.contracts.redaction import pointer_to
 from toolcell_runtime.contracts.rules import custom_rules
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
-from toolcell_runtime.contracts.verdicts import Breach
+from toolcell_runtime.contracts.verdicts import RuleViolation
 from toolcell_runtime.contracts.violations import (
     MAX_VIOLATIONS,
     Invalid,
@@ -23,7 +23,7 @@ from toolcell_runtime.contracts.violations import (
     invalid,
     spell_path,
 )
-from toolcell_runtime.limits import MAX_ARGUMENT_BYTES
+from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES
 
 # Past this size only the first broken rule is sought, since there could be millions.
 _THOROUGH_BYTES = 64 * 1024
@@ -106,7 +106,7 @@ class Checker:
             (each.path, self._wording(each, plain)) for each in verdict.breaches[:MAX_VIOLATIONS]
         ]
 
-    def _wording(self, violation: Breach, plain: Any) -> str:
+    def _wording(self, violation: RuleViolation, plain: Any) -> str:
         path, text = violation.path, violation.message
         # CEL can build its message out of any value that it sees.
         may_leak = self.has_secrets and violation.is_custom and violation.rule_id != "message.oneof"

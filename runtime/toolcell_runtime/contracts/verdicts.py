@@ -23,7 +23,7 @@ _MAX_BREACHES = 20_000
 _MAX_GROWTH = 128 * 1024 * (1024 if sys.platform == "darwin" else 1)
 
 
-class Breach(NamedTuple):
+class RuleViolation(NamedTuple):
     path: tuple[str | int, ...]
     """To the value, in the message's JSON."""
     rule_id: str
@@ -33,8 +33,8 @@ class Breach(NamedTuple):
     for_key: bool
 
 
-class Verdict(NamedTuple):
-    breaches: list[Breach]
+class ValidationResult(NamedTuple):
+    breaches: list[RuleViolation]
     error: str = ""
     """Why a rule could not be compiled or evaluated."""
     compiles: bool = True
@@ -51,12 +51,12 @@ class Question(NamedTuple):
 
 
 class Answer(NamedTuple):
-    verdict: Verdict
+    verdict: ValidationResult
     cpu_seconds: float
     is_bloated: bool
 
 
-class Judge:
+class RuleEvaluator:
     """Compiles each message type's rules once. It knows types by name, so it serves one pool."""
 
     def __init__(self) -> None:
@@ -65,18 +65,20 @@ class Judge:
         self._native = protovalidate.Validator()
         self._errors = (protovalidate.CompilationError, protovalidate.EvaluationError)
 
-    def verdict(self, message: Message, *, first_only: bool = False) -> Verdict:
+    def verdict(self, message: Message, *, first_only: bool = False) -> ValidationResult:
         try:
             found = self._native.collect_violations(message, fail_fast=first_only)
         except self._errors as error:
             compiles = not isinstance(error, self._errors[0])
-            return Verdict([], str(error)[:MAX_MESSAGE_CHARACTERS] or "it failed", compiles)
-        return Verdict([_breach(each.proto) for each in islice(found, _MAX_BREACHES)])
+            return ValidationResult(
+                [], str(error)[:MAX_MESSAGE_CHARACTERS] or "it failed", compiles
+            )
+        return ValidationResult([_breach(each.proto) for each in islice(found, _MAX_BREACHES)])
 
 
-def _breach(violation: Any) -> Breach:
+def _breach(violation: Any) -> RuleViolation:
     rule = violation.rule.elements[-1].field_name if violation.rule else "cel"
-    return Breach(
+    return RuleViolation(
         tuple(_path(violation)),
         violation.rule_id[:MAX_MESSAGE_CHARACTERS],
         violation.message if len(violation.message) <= MAX_MESSAGE_CHARACTERS else "",
@@ -101,11 +103,11 @@ def _serve(runtime: Connection) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     at_start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    namespaces: dict[int, tuple[descriptor_pool.DescriptorPool, Judge]] = {}
+    namespaces: dict[int, tuple[descriptor_pool.DescriptorPool, RuleEvaluator]] = {}
     while True:
         question = msgspec.msgpack.decode(runtime.recv_bytes(), type=Question)
         if question.namespace not in namespaces:
-            namespaces[question.namespace] = descriptor_pool.DescriptorPool(), Judge()
+            namespaces[question.namespace] = descriptor_pool.DescriptorPool(), RuleEvaluator()
         pool, judge = namespaces[question.namespace]
         for file in question.files:
             pool.AddSerializedFile(file)

@@ -56,7 +56,7 @@ _NAT64 = IPv6Network("64:ff9b::/96")
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint:
+class HostPort:
     """A canonical host and a port. In a grant, the host may start with "*."."""
 
     host: str
@@ -81,13 +81,13 @@ class Endpoint:
         address = self.address
         return address.is_loopback if address else self.host == "localhost"
 
-    def covers(self, other: "Endpoint") -> bool:
+    def covers(self, other: "HostPort") -> bool:
         if self.port != other.port:
             return False
         return other.host.endswith(self.host[1:]) if self.wildcard else self.host == other.host
 
 
-def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
+def parse_endpoint(text: str, default_port: int | None = None) -> HostPort:
     """Reads "host:port" in any spelling. Raises ValueError."""
     match = _AUTHORITY.fullmatch(text) if len(text) <= 300 else None
     if match is None:
@@ -96,12 +96,12 @@ def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
     if port is None or not 0 < port < 65536:
         raise ValueError(f'{text[:80]!r} needs a port from 1 to 65535, as in "example.com:443"')
     try:
-        return Endpoint(_canonical(match[1]), port)
+        return HostPort(_canonical(match[1]), port)
     except (ValueError, OSError):
         raise ValueError(f"{match[1][:80]!r} is not a host name or an address") from None
 
 
-def parse_grant(text: str) -> Endpoint:
+def parse_grant(text: str) -> HostPort:
     """As parse_endpoint, and also "*.example.com:443" for every name under a domain."""
     if "://" in text:
         raise ValueError(f'{text[:80]!r} is a URL; write "host:port", as in "example.com:443"')
@@ -110,10 +110,10 @@ def parse_grant(text: str) -> Endpoint:
         return endpoint
     if endpoint.address is not None:
         raise ValueError(f'{text!r}: "*." goes before a domain, not an address')
-    return Endpoint(f"*.{endpoint.host}", endpoint.port)
+    return HostPort(f"*.{endpoint.host}", endpoint.port)
 
 
-def check_written_in_full(text: str, endpoint: Endpoint) -> None:
+def check_written_in_full(text: str, endpoint: HostPort) -> None:
     """In a setting, "192.168.1" is a typo, and must not quietly grant 192.168.0.1."""
     written = text.partition(":")[0].removesuffix(".")
     if endpoint.address and not text.startswith("[") and written != endpoint.host:
@@ -153,13 +153,13 @@ def is_public(address: Address) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Territory:
+class Allowlist:
     """The endpoints that may be named, and the private networks that their names may lead into."""
 
-    endpoints: tuple[Endpoint, ...]
+    endpoints: tuple[HostPort, ...]
     networks: tuple[Network, ...]
 
-    def names(self, endpoint: Endpoint) -> bool:
+    def names(self, endpoint: HostPort) -> bool:
         return any(granted.covers(endpoint) for granted in self.endpoints)
 
     def admits(self, address: Address, port: int) -> bool:
@@ -167,7 +167,7 @@ class Territory:
         address = unmapped(address)
         shortest_prefix = max((each.prefixlen for each in _SENSITIVE if address in each), default=0)
         return (
-            Endpoint(str(address), port) in self.endpoints
+            HostPort(str(address), port) in self.endpoints
             or any(address in each and each.prefixlen >= shortest_prefix for each in self.networks)
             or is_public(address)
         )

@@ -3,22 +3,22 @@
 import contextlib
 from collections.abc import Mapping
 
-from toolcell_runtime.egress.account import Account, Stopped
-from toolcell_runtime.egress.config import Reach
+from toolcell_runtime.egress.config import EgressGrant
 from toolcell_runtime.egress.link import Stream, relay
 from toolcell_runtime.egress.masking import Masks
 from toolcell_runtime.egress.proxy import Session
 from toolcell_runtime.egress.routes import Routes
+from toolcell_runtime.egress.usage import EgressUsage, Stopped
 
 MAX_REASONS = 5
 
 
 class Broker:
     def __init__(
-        self, routes: Routes, reach: Reach, secrets: Mapping[str, str], masks: Masks
+        self, routes: Routes, reach: EgressGrant, secrets: Mapping[str, str], masks: Masks
     ) -> None:
         self._routes = routes
-        self._account = Account(reach, masks.mask)
+        self._account = EgressUsage(reach, masks.mask)
         self.secrets = secrets
         self.connections = self._account.connections
 

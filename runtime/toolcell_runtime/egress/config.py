@@ -9,19 +9,18 @@ from pydantic import (
     BeforeValidator,
     Field,
     IPvAnyNetwork,
-    StringConstraints,
     field_validator,
     model_validator,
 )
 
+from toolcell_runtime.core.sections import ConfigPath, Name, Section
 from toolcell_runtime.egress.addresses import (
-    Endpoint,
+    HostPort,
     check_written_in_full,
     parse_endpoint,
     parse_grant,
 )
 from toolcell_runtime.egress.paths import check_path, check_pattern
-from toolcell_runtime.sections import ConfigPath, Section
 
 MIN_SECRET_CHARACTERS = 8
 PLACEHOLDER = re.compile(r"\{([A-Za-z0-9_-]+)\}")
@@ -41,7 +40,6 @@ def _canonical_host(text: str) -> str:
     return str(endpoint)
 
 
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Host = Annotated[str, AfterValidator(_canonical_host)]
 Method = Annotated[
     Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"],
@@ -148,7 +146,7 @@ class UpstreamConfig(Section):
         return self.url.startswith("https:")
 
     @property
-    def endpoint(self) -> Endpoint:
+    def endpoint(self) -> HostPort:
         return parse_endpoint(urlsplit(self.url).netloc, 443 if self.tls else 80)
 
     @property
@@ -171,7 +169,7 @@ class EgressConfig(Section):
     upstreams: dict[Name, UpstreamConfig] = Field(default_factory=dict)
 
 
-class Reach(Section):
+class EgressGrant(Section):
     """The part of a grant that egress reads. The caps are for one call."""
 
     hosts: tuple[Host, ...] = Field((), max_length=256)

@@ -10,9 +10,9 @@ from ipaddress import ip_address
 from typing import Protocol
 
 from toolcell.v1 import call_pb2
-from toolcell_runtime.egress.account import Account, Stopped
-from toolcell_runtime.egress.addresses import Address, Endpoint, Territory
+from toolcell_runtime.egress.addresses import Address, Allowlist, HostPort
 from toolcell_runtime.egress.outbound_proxy import Proxy, ProxyError, ProxySettings, Traffic
+from toolcell_runtime.egress.usage import EgressUsage, Stopped
 
 READ_BYTES = 256 * 1024
 RESOLVE_SECONDS = 10
@@ -45,7 +45,7 @@ async def resolve_by_system(host: str) -> Sequence[Address]:
 
 
 async def checked_addresses(
-    endpoint: Endpoint, territory: Territory, resolve: Resolver
+    endpoint: HostPort, territory: Allowlist, resolve: Resolver
 ) -> Sequence[Address]:
     """The addresses that may be dialled for an endpoint. Raises Stopped if there is none."""
     # Before resolving, since a look-up would itself carry the tool's data out.
@@ -70,7 +70,7 @@ class Link:
 
     def __init__(
         self,
-        account: Account,
+        account: EgressUsage,
         record: call_pb2.Connection,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
@@ -118,9 +118,9 @@ class Dialer:
 
     async def dial(
         self,
-        account: Account,
-        endpoint: Endpoint,
-        territory: Territory,
+        account: EgressUsage,
+        endpoint: HostPort,
+        territory: Allowlist,
         traffic: Traffic,
         upstream: str = "",
         tls: ssl.SSLContext | None = None,
@@ -134,7 +134,7 @@ class Dialer:
                 proxy = self.proxies.choose(endpoint, address, traffic)
                 by_name = proxy and self.proxies.resolves_names and not endpoint.address
                 record.address = "" if by_name else str(address)
-                target = endpoint if by_name else Endpoint(record.address, endpoint.port)
+                target = endpoint if by_name else HostPort(record.address, endpoint.port)
                 try:
                     return Link(account, record, *await _open(target, endpoint.host, tls, proxy))
                 except ssl.SSLCertVerificationError as error:
@@ -153,7 +153,7 @@ class Dialer:
             raise
 
     async def _addresses(
-        self, endpoint: Endpoint, territory: Territory, traffic: Traffic
+        self, endpoint: HostPort, territory: Allowlist, traffic: Traffic
     ) -> Sequence[Address | None]:
         """None stands for an address that only the proxy knows."""
         try:
@@ -166,7 +166,7 @@ class Dialer:
             raise Stopped(f"{error} If only the proxy can resolve it, {_NAMES_HINT}", 502) from None
 
 
-def _explain_failure(endpoint: Endpoint, target: Endpoint, proxy: Proxy | None, cause: str) -> str:
+def _explain_failure(endpoint: HostPort, target: HostPort, proxy: Proxy | None, cause: str) -> str:
     if proxy is None:
         return f"Could not connect to {endpoint}: {cause}."
     return (
@@ -181,7 +181,7 @@ def system_tls() -> ssl.SSLContext:
 
 
 async def _open(
-    target: Endpoint, server_name: str, tls: ssl.SSLContext | None, proxy: Proxy | None
+    target: HostPort, server_name: str, tls: ssl.SSLContext | None, proxy: Proxy | None
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     async with asyncio.timeout(CONNECT_SECONDS):
         if proxy is None:

@@ -16,7 +16,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from toolcell_runtime.egress.addresses import (
     Address,
-    Endpoint,
+    HostPort,
     Network,
     is_public,
     parse_endpoint,
@@ -42,13 +42,13 @@ class Proxy:
     """One proxy server, and the environment variable that named it."""
 
     variable: str
-    endpoint: Endpoint
+    endpoint: HostPort
     tls: bool
     token: str = field(repr=False)
     """The credentials as Basic authentication sends them, or empty."""
 
     async def request_tunnel(
-        self, target: Endpoint, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, target: HostPort, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         """Turns a connection to the proxy into one to `target`, or raises ProxyError."""
         login = f"Proxy-Authorization: Basic {self.token}\r\n" if self.token else ""
@@ -78,7 +78,7 @@ class ProxySettings:
         self._https = self._read(environment, "https_proxy")
         self._exceptions = _Exceptions(_lookup(environment, "no_proxy")[1])
 
-    def choose(self, endpoint: Endpoint, address: Address | None, traffic: Traffic) -> Proxy | None:
+    def choose(self, endpoint: HostPort, address: Address | None, traffic: Traffic) -> Proxy | None:
         """`address` is the checked one, or None for a name that the runtime could not resolve."""
         proxy = self._http if traffic == "http" else self._https
         if proxy is None or self._exceptions.cover(endpoint, address):
@@ -132,7 +132,7 @@ class _Exceptions:
             except ValueError:
                 self._hosts.append(entry.lstrip("*."))
 
-    def cover(self, endpoint: Endpoint, address: Address | None) -> bool:
+    def cover(self, endpoint: HostPort, address: Address | None) -> bool:
         if self._everything or (address and any(address in each for each in self._networks)):
             return True
         for host in self._hosts:

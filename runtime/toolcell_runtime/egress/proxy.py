@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import h11
 
-from toolcell_runtime.egress.account import Account, Stopped
-from toolcell_runtime.egress.addresses import Endpoint, parse_endpoint
+from toolcell_runtime.egress.addresses import HostPort, parse_endpoint
 from toolcell_runtime.egress.link import Link, Stream, relay
 from toolcell_runtime.egress.messages import HOP_BY_HOP, Peer, end_to_end, framing, tokens
 from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.routes import Routes
-from toolcell_runtime.egress.scrubbing import Scrubber
+from toolcell_runtime.egress.scrubbing import ResponseMasker
 from toolcell_runtime.egress.upstream import Upstream
+from toolcell_runtime.egress.usage import EgressUsage, Stopped
 
 _ABSOLUTE = re.compile(r"http://([^/?#@]+)([/?].*)?", re.IGNORECASE)
-_NOWHERE = Endpoint("", 0)
+_NOWHERE = HostPort("", 0)
 
 
 class _ToolFault(Exception):
@@ -32,19 +32,19 @@ class _ToolFault(Exception):
 class _Server(NamedTuple):
     """An open connection, and what it was checked and authenticated for."""
 
-    endpoint: Endpoint
+    endpoint: HostPort
     upstream: Upstream | None
     link: Link
     peer: Peer
 
-    def serves(self, endpoint: Endpoint, upstream: Upstream | None) -> bool:
+    def serves(self, endpoint: HostPort, upstream: Upstream | None) -> bool:
         # By endpoint alone, a request under other rules would ride on an upstream's TLS session.
         return self.endpoint == endpoint and self.upstream is upstream and self.link.alive
 
 
 class Session:
     def __init__(
-        self, routes: Routes, account: Account, tunnel: Stream, upstream: Upstream | None
+        self, routes: Routes, account: EgressUsage, tunnel: Stream, upstream: Upstream | None
     ) -> None:
         self._routes = routes
         self._account = account
@@ -100,7 +100,7 @@ class Session:
             outgoing = h11.Request(method=request.method, target=target, headers=headers)
             await self._exchange(outgoing, endpoint, None)
 
-    def _destination(self, method: bytes, target: str) -> tuple[Endpoint, str]:
+    def _destination(self, method: bytes, target: str) -> tuple[HostPort, str]:
         with contextlib.suppress(ValueError):
             if method == b"CONNECT":
                 return parse_endpoint(target), ""
@@ -108,7 +108,7 @@ class Session:
                 return parse_endpoint(url[1], 80), "/" + (url[2] or "").removeprefix("/")
         raise self._refusal("The proxy takes an http:// URL, or CONNECT with a host and a port.")
 
-    async def _tunnel(self, endpoint: Endpoint) -> None:
+    async def _tunnel(self, endpoint: HostPort) -> None:
         if not isinstance(await self._from_tool(), h11.EndOfMessage):
             raise self._account.refuse("A CONNECT request may not have a body.", endpoint)
         link = (await self._dial(endpoint, "https", None)).link
@@ -117,7 +117,7 @@ class Session:
         await relay(self._tool.stream, link, self._tool.http.trailing_data[0])
 
     async def _exchange(
-        self, request: h11.Request, endpoint: Endpoint, upstream: Upstream | None
+        self, request: h11.Request, endpoint: HostPort, upstream: Upstream | None
     ) -> None:
         if self._kept and self._kept.serves(endpoint, upstream):
             server = self._kept.peer
@@ -136,7 +136,7 @@ class Session:
             self._hang_up()
 
     async def _dial(
-        self, endpoint: Endpoint, traffic: Traffic, upstream: Upstream | None
+        self, endpoint: HostPort, traffic: Traffic, upstream: Upstream | None
     ) -> _Server:
         self._hang_up()
         link = await self._routes.dial(self._account, endpoint, traffic, upstream)
@@ -159,7 +159,7 @@ class Session:
             if not isinstance(response, h11.InformationalResponse):
                 raise ConnectionResetError
         if scrubbed:
-            scrubber = Scrubber(
+            scrubber = ResponseMasker(
                 method, response, self._routes.brokered_secrets, self._account.spend
             )
             self._tool.send(scrubber.head)

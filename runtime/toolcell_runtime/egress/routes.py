@@ -4,14 +4,14 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from toolcell_runtime.egress.account import Account
-from toolcell_runtime.egress.addresses import Endpoint, Territory, parse_grant
-from toolcell_runtime.egress.config import Reach
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.egress.addresses import Allowlist, HostPort, parse_grant
+from toolcell_runtime.egress.config import EgressGrant
 from toolcell_runtime.egress.link import Dialer, Link
 from toolcell_runtime.egress.masking import Masks
 from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.upstream import Upstream
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.egress.usage import EgressUsage
 
 LOOPBACK = "127.0.0.1"
 FIRST_PORT = 3128
@@ -20,7 +20,7 @@ FIRST_PORT = 3128
 class Routes:
     def __init__(
         self,
-        reach: Reach,
+        reach: EgressGrant,
         upstreams: Sequence[Upstream],
         brokered_secrets: Masks,
         dialer: Dialer,
@@ -28,7 +28,7 @@ class Routes:
         granted = tuple(map(parse_grant, dict.fromkeys(reach.hosts)))
         self.brokered_secrets = brokered_secrets
         self._dialer = dialer
-        self._territory = Territory(granted, reach.networks)
+        self._territory = Allowlist(granted, reach.networks)
         self._brokered = {upstream.endpoint: upstream.name for upstream in upstreams}
         for endpoint in self._brokered.keys() & granted:
             raise SetupError(
@@ -41,13 +41,13 @@ class Routes:
         self.upstreams = {next(free): upstream for upstream in upstreams}
         self.forwards = {next(free): endpoint for endpoint in granted if not endpoint.wildcard}
 
-    def upstream_at(self, endpoint: Endpoint) -> Upstream | None:
+    def upstream_at(self, endpoint: HostPort) -> Upstream | None:
         return self.upstreams.get(endpoint.port) if endpoint.host == LOOPBACK else None
 
     async def dial(
         self,
-        account: Account,
-        endpoint: Endpoint,
+        account: EgressUsage,
+        endpoint: HostPort,
         traffic: Traffic,
         upstream: Upstream | None = None,
     ) -> Link:

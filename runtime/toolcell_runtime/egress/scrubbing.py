@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 import h11
 
-from toolcell_runtime.egress.account import Stopped
 from toolcell_runtime.egress.link import READ_BYTES
 from toolcell_runtime.egress.masking import Masker, Masks
 from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, tokens
+from toolcell_runtime.egress.usage import Stopped
 
 # A session cookie is a credential too. The others describe bytes that the tool does not get.
 _WITHHELD = HOP_BY_HOP | {
@@ -18,7 +18,7 @@ _WITHHELD = HOP_BY_HOP | {
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-class Scrubber:
+class ResponseMasker:
     """For one response. `spend` is told of each decompressed piece, so that a bomb meets a cap."""
 
     def __init__(

@@ -3,8 +3,8 @@
 import json
 import os
 
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS, SecretSource
-from toolcell_runtime.errors import SetupError
 
 MAX_SECRET_BYTES = 8 * 1024
 

@@ -8,12 +8,12 @@ from urllib.parse import quote, unquote_plus, urlencode, urlsplit
 
 import h11
 
-from toolcell_runtime.egress.addresses import Territory
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.egress.addresses import Allowlist
 from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
 from toolcell_runtime.egress.link import system_tls
 from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, has_body, header_key
 from toolcell_runtime.egress.paths import check_path, path_allowed
-from toolcell_runtime.errors import SetupError
 
 _WITHHELD = HOP_BY_HOP | {
     # These could fetch a secret in pieces, or in a form that masking does not know.
@@ -39,7 +39,7 @@ class Upstream:
         self.name = name
         self.config = config
         self.endpoint = config.endpoint
-        self.territory = Territory((self.endpoint,), config.networks)
+        self.territory = Allowlist((self.endpoint,), config.networks)
         self.credentials = {secrets[secret] for secret in config.secrets}
         self.base_path = urlsplit(config.url).path
         self.tls = _tls_context(name, config) if config.tls else None

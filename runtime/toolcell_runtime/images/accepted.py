@@ -4,13 +4,13 @@ A finished image is the author's source image with Toolcell's supervisor on top.
 source alone, so a new supervisor keeps the pin, while other wheels or another parent do not.
 """
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images.builder import ImageBuilder, open_builder
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.folder import fingerprint
 from toolcell_runtime.images.layers import Built, add_supervisor, supervised_tag, tag_of
 from toolcell_runtime.images.lock import REMEDY, Lock, read_lock
 from toolcell_runtime.images.recipe import Recipe
-from toolcell_runtime.images.workshop import Workshop, open_workshop
 
 _SOURCE = "source:"
 
@@ -24,16 +24,16 @@ def source_of(image: str, config: ImagesConfig) -> str | None:
     """The source of a finished image, or None if that is no longer known."""
     if config.lock:
         return read_lock(config.lock).source_of(image)
-    with open_workshop(config, lambda _: None) as workshop:
+    with open_builder(config, lambda _: None) as workshop:
         return _source_in_engine(workshop, image)
 
 
-def _source_in_engine(workshop: Workshop, image: str) -> str | None:
+def _source_in_engine(workshop: ImageBuilder, image: str) -> str | None:
     finished = workshop.find(image)
     return Built.of(finished).source if finished else None
 
 
-def build_accepted(workshop: Workshop, recipe: Recipe, pinned: str) -> tuple[str, Built]:
+def build_accepted(workshop: ImageBuilder, recipe: Recipe, pinned: str) -> tuple[str, Built]:
     """The tag and image of the accepted source under this release's supervisor.
 
     The source gets a tag of its own, so that a later build cannot make the engine drop it.

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from toolcell_runtime.sections import ConfigPath, Section
+from toolcell_runtime.core.sections import ConfigPath, Section
 
 SOURCES = Path(str(files("toolcell_images")))
 DATA_TOOL = SOURCES / "optional/run_python_data"

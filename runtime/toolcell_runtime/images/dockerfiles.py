@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from docker.utils.build import PatternMatcher
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.images.workshop import Image
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images.builder import Image
 
 _WORDS = {
     *("ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "FROM", "HEALTHCHECK", "LABEL"),

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
 
 MAX_ENTRIES = 20_000
 MAX_DEPTH = 32

@@ -4,8 +4,8 @@ import json
 
 from pydantic import BaseModel, Field, ValidationError
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.images.workshop import Image, Workshop
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images.builder import Image, ImageBuilder
 
 OLDEST = (3, 11)
 
@@ -32,7 +32,7 @@ class Interpreter(BaseModel):
         return json.dumps([self.path, "-I", "-S", "-m", "compileall", *options, folder])
 
 
-def find_interpreter(workshop: Workshop, image: Image) -> Interpreter | None:
+def find_interpreter(workshop: ImageBuilder, image: Image) -> Interpreter | None:
     answer = workshop.ask(image, ["python3", "-I", "-S", "-c", _QUESTIONS])
     if answer is None:
         return None

@@ -9,14 +9,14 @@ import secrets
 
 from pydantic import BaseModel
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import dockerfiles, wheels
+from toolcell_runtime.images.builder import Image, ImageBuilder, dockerfile
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.folder import File, fingerprint, pack, read_folder
 from toolcell_runtime.images.interpreter import Interpreter, find_interpreter
 from toolcell_runtime.images.recipe import BASE, MAX_BUNDLE_BYTES, Recipe
 from toolcell_runtime.images.root import root_image, root_key
-from toolcell_runtime.images.workshop import Image, Workshop, dockerfile
 
 BOOT = ("-I", "-S", "/opt/toolcell/guest/boot.py")
 _LENT = "/opt/toolcell/python"
@@ -69,7 +69,7 @@ def tag_of(recipe: Recipe, config: ImagesConfig) -> str:
     return f"toolcell/tool:{key[:24]}"
 
 
-def build_image(workshop: Workshop, recipe: Recipe, *, network: bool = False) -> Built:
+def build_image(workshop: ImageBuilder, recipe: Recipe, *, network: bool = False) -> Built:
     tag = tag_of(recipe, workshop.config)
     if recipe == BASE:
         return Built.of(workshop.once(tag, lambda: _base(workshop, tag)))
@@ -82,7 +82,7 @@ def supervised_tag(source: str, recipe: Recipe, config: ImagesConfig) -> str:
     return f"toolcell/tool:{key[:24]}"
 
 
-def add_supervisor(workshop: Workshop, tag: str, source: Image, recipe: Recipe) -> Built:
+def add_supervisor(workshop: ImageBuilder, tag: str, source: Image, recipe: Recipe) -> Built:
     return Built.of(
         workshop.once(
             tag,
@@ -92,14 +92,14 @@ def add_supervisor(workshop: Workshop, tag: str, source: Image, recipe: Recipe) 
     )
 
 
-def _root_python(workshop: Workshop) -> tuple[Image, Interpreter]:
+def _root_python(workshop: ImageBuilder) -> tuple[Image, Interpreter]:
     root = root_image(workshop)
     if python := find_interpreter(workshop, root):
         return root, python
     raise SetupError("The image in [images] base has no python3 on its PATH.")
 
 
-def _base(workshop: Workshop, tag: str) -> None:
+def _base(workshop: ImageBuilder, tag: str) -> None:
     root, python = _root_python(workshop)
     start = Built(
         entrypoint=(python.path, *BOOT),
@@ -114,7 +114,7 @@ def _base(workshop: Workshop, tag: str) -> None:
     workshop.build(tag, instructions, context, labels={_START: start.model_dump_json()})
 
 
-def source_image(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
+def source_image(workshop: ImageBuilder, recipe: Recipe, network: bool) -> Image:
     """The author's part, under a tag of its own so that a new Toolcell need not make it again."""
     if recipe.image:
         return workshop.obtain(recipe.image)
@@ -140,7 +140,7 @@ def source_image(workshop: Workshop, recipe: Recipe, network: bool) -> Image:
     return workshop.once(tag, make)
 
 
-def built_source(workshop: Workshop, recipe: Recipe) -> Image | None:
+def built_source(workshop: ImageBuilder, recipe: Recipe) -> Image | None:
     """What an earlier `toolcell build` made of this recipe. Nothing is pulled or built.
 
     A prebuilt image has none, since its name may now stand for another image.
@@ -169,7 +169,7 @@ def _dockerfile_tag(instructions: str, recipe: Recipe) -> str:
     return f"toolcell/source:{fingerprint(instructions, recipe.context_digest)[:24]}"
 
 
-def _wheels(workshop: Workshop, tag: str, recipe: Recipe) -> None:
+def _wheels(workshop: ImageBuilder, tag: str, recipe: Recipe) -> None:
     root, python = _root_python(workshop)
     workshop.progress("Fetching wheels")
     context = wheels.fetch(recipe.requirements, python, workshop.config.build_seconds)
@@ -178,7 +178,7 @@ def _wheels(workshop: Workshop, tag: str, recipe: Recipe) -> None:
     workshop.build(tag, instructions.format(parent=root.id), context)
 
 
-def _tool(workshop: Workshop, tag: str, source: Image, private_python: bool) -> None:
+def _tool(workshop: ImageBuilder, tag: str, source: Image, private_python: bool) -> None:
     base = build_image(workshop, BASE)
     python = None if private_python else find_interpreter(workshop, source)
     built = Built(
@@ -205,7 +205,7 @@ def _tool(workshop: Workshop, tag: str, source: Image, private_python: bool) -> 
     workshop.build(tag, "\n".join(steps), labels={_START: built.model_dump_json()})
 
 
-def _lender(workshop: Workshop, base: str) -> Image:
+def _lender(workshop: ImageBuilder, base: str) -> Image:
     tag = f"toolcell/interpreter:{_base_key(workshop.config)[:24]}"
     context = {"gather.py": _ours("dockerfiles")["dockerfiles/gather.py"]}
     instructions = dockerfile("interpreter").format(parent=base)

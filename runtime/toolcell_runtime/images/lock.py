@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.layers import Built
 
 REMEDY = "Run `toolcell build --push REPOSITORY`, and deploy the lock file that it writes."

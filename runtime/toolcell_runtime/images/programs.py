@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Protocol
 
 from toolcell.v1 import tool_pb2
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.accepted import build_accepted, listed_accepted
+from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.layers import Built, add_supervisor, build_image, built_source, tag_of
 from toolcell_runtime.images.lock import REMEDY, read_lock
 from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle, read_recipe
-from toolcell_runtime.images.workshop import open_workshop
 
 _STAMP = "images.built"
 
@@ -74,7 +74,7 @@ async def resolve(
     def look() -> Programs:
         if config.lock:
             return _from_lock(contracts, config, home, config.lock, accepted)
-        with open_workshop(config, report) as workshop:
+        with open_builder(config, report) as workshop:
             base = build_image(workshop, BASE)
 
             @functools.cache
@@ -108,7 +108,7 @@ def build(
     refresh: bool = False,
 ) -> Programs:
     """Builds what is missing or stale. `networked` names the tools whose build has a network."""
-    with open_workshop(config, progress, refresh=refresh) as workshop:
+    with open_builder(config, progress, refresh=refresh) as workshop:
         base = build_image(workshop, BASE)
 
         def make(name: str, recipe: Recipe) -> Built:

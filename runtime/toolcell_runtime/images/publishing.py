@@ -5,15 +5,15 @@ import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.accepted import build_accepted, lock_source, pinned_name
+from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.dockerfiles import check_image_name
 from toolcell_runtime.images.layers import Built, tag_of
 from toolcell_runtime.images.lock import read_lock, write_lock
 from toolcell_runtime.images.programs import Authored
 from toolcell_runtime.images.recipe import BASE, read_recipe
-from toolcell_runtime.images.workshop import open_workshop
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def publish(
     with contextlib.suppress(SetupError):
         earlier = read_lock(config.lock)
     published = {}
-    with open_workshop(config, progress) as workshop:
+    with open_builder(config, progress) as workshop:
         for contract, pinned in accepted:
             if (recipe := read_recipe(contract.folder, contract.options)) != BASE:
                 source = earlier and lock_source(earlier, pinned)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolcell.v1 import tool_pb2
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images import dockerfiles, requirements
 from toolcell_runtime.images.config import DATA_TOOL, SOURCES
 from toolcell_runtime.images.folder import File, fingerprint, is_litter, pack, read_folder
-from toolcell_runtime.limits import MIB
 
 MAX_BUNDLE_BYTES = 16 * MIB
 MAX_CONTEXT_BYTES = 512 * MIB

@@ -6,7 +6,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 MAX_REQUIREMENTS = 1000
 MAX_LINE = 1000

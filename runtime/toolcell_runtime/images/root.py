@@ -7,10 +7,10 @@ import tempfile
 from collections import deque
 from pathlib import Path
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images.builder import Image, ImageBuilder, dockerfile
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.folder import fingerprint
-from toolcell_runtime.images.workshop import Image, Workshop, dockerfile
 
 # Both routes give the same Debian and the same Python, so a tool behaves alike on either.
 OFFICIAL = "python:3.11-slim-bookworm"
@@ -24,7 +24,7 @@ def root_key(config: ImagesConfig) -> str:
     return fingerprint(config.base or OFFICIAL, dockerfile("root"), *BOOTSTRAPPED)
 
 
-def root_image(workshop: Workshop) -> Image:
+def root_image(workshop: ImageBuilder) -> Image:
     config = workshop.config
     tag = f"toolcell/root:{root_key(config)[:24]}"
 
@@ -40,7 +40,7 @@ def root_image(workshop: Workshop) -> Image:
     return workshop.once(tag, make)
 
 
-def _debian(workshop: Workshop) -> Image:
+def _debian(workshop: ImageBuilder) -> Image:
     tag = f"toolcell/debian:{fingerprint(SUITE, *BOOTSTRAPPED)[:24]}"
 
     def make() -> None:
@@ -53,7 +53,7 @@ def _debian(workshop: Workshop) -> Image:
     return workshop.once(tag, make)
 
 
-def _bootstrap(workshop: Workshop, archive: Path) -> None:
+def _bootstrap(workshop: ImageBuilder, archive: Path) -> None:
     if not shutil.which("mmdebstrap"):
         raise SetupError(
             f"No registry gave {OFFICIAL}, and building the image without one needs mmdebstrap: "

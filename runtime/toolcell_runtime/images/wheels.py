@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images.folder import File, read_folder
 from toolcell_runtime.images.interpreter import Interpreter
-from toolcell_runtime.limits import MIB
 
 MAX_WHEEL_BYTES = 4096 * MIB
 

@@ -13,22 +13,22 @@ import grpc
 
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
-from toolcell_runtime.policy.admin import Admin
-from toolcell_runtime.policy.approvals import Approvals
-from toolcell_runtime.policy.caller import Caller
-from toolcell_runtime.policy.config import PolicyConfig
-from toolcell_runtime.policy.expiry import DAY_SECONDS, Expiry
-from toolcell_runtime.policy.identity import REVOKED, Gate, Records, Standing
-from toolcell_runtime.policy.issuing import TokenIssuer, token_expiries
-from toolcell_runtime.policy.listener import Listener
+from toolcell_runtime.calls.webhook import Webhook, configured_secret, webhook_url
+from toolcell_runtime.catalog.config import CatalogConfig
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.credentials.expiry import DAY_SECONDS, Expiry
+from toolcell_runtime.credentials.tokens import TokenIssuer, token_expiries
+from toolcell_runtime.policy.authentication import REVOKED, AccessState, Authenticator, Records
+from toolcell_runtime.policy.callers import CallerTable
 from toolcell_runtime.policy.rates import Rates
-from toolcell_runtime.policy.roster import Roster
-from toolcell_runtime.policy.rules import Rulebook, Verdict
+from toolcell_runtime.policy.rules.evaluation import PolicyResult, Rulebook
 from toolcell_runtime.policy.tokens import operator_token, token_hash
-from toolcell_runtime.policy.webhook import Webhook, configured_secret, webhook_url
+from toolcell_runtime.server.grpc.admin import Admin
+from toolcell_runtime.server.grpc.approvals import Approvals
+from toolcell_runtime.server.grpc.tcp_port import TcpPort
 
 if TYPE_CHECKING:
-    from toolcell_runtime.calls import Pipeline
+    from toolcell_runtime.calls import CallRunner
     from toolcell_runtime.catalog import Catalog, Tool
     from toolcell_runtime.contracts import Values
     from toolcell_runtime.store import Store
@@ -39,28 +39,30 @@ _EXPIRY_CHECK_SECONDS = 300
 
 
 class Policy:
-    config: PolicyConfig
-    gate: Gate
+    config: CatalogConfig
+    gate: Authenticator
     _approvals: Approvals
     _rulebook: Rulebook
     _webhook_url: str | None
     _webhook_secret: bytes | None
 
-    def __init__(self, config: PolicyConfig, home: Path, store: "Store") -> None:
+    def __init__(self, config: CatalogConfig, home: Path, store: "Store") -> None:
         self._store = store
-        self._listener = Listener(config.server)
+        self._listener = TcpPort(config.server)
         self._rates = Rates()
         self._webhook = Webhook(self.webhook_secret)
         self._credentials_changed = asyncio.Event()
         self.tokens = TokenIssuer(store.state)
-        self._pipeline: Pipeline | None = None
-        self.gate = Gate(Roster(config), Standing(), token_hash(operator_token(home)))
+        self._pipeline: CallRunner | None = None
+        self.gate = Authenticator(
+            CallerTable(config, config.grants), AccessState(), token_hash(operator_token(home))
+        )
         self.prepare(config)()
         store.state.watch(self._on_state)
 
-    def prepare(self, config: PolicyConfig) -> Callable[[], None]:
+    def prepare(self, config: CatalogConfig) -> Callable[[], None]:
         """Check `config`, and return the function that puts it in force, which cannot fail."""
-        roster, rulebook = Roster(config), Rulebook(config.rules)
+        roster, rulebook = CallerTable(config, config.grants), Rulebook(config.rules)
         url, secret = webhook_url(config.approvals), configured_secret(config.approvals)
         apply_certificates = self._listener.prepare(config.server)
 
@@ -84,7 +86,7 @@ class Policy:
         """For start-up: revoke the tokens of callers that were removed while nothing served."""
         await self.tokens.revoke_removed(lambda name: name not in self.config.callers)
 
-    async def revoke_callers_removed_by(self, config: PolicyConfig) -> None:
+    async def revoke_callers_removed_by(self, config: CatalogConfig) -> None:
         """For a reload. A caller that neither configuration has may be new on another replica."""
         if removed := self.config.callers.keys() - config.callers.keys():
             await self.tokens.revoke_removed(removed.__contains__)
@@ -146,7 +148,7 @@ class Policy:
     def decide(self, caller: Caller, tool: "Tool", arguments: "Values") -> Decision:
         return self.explain(caller, tool, arguments).decision
 
-    def explain(self, caller: Caller, tool: "Tool", arguments: "Values") -> Verdict:
+    def explain(self, caller: Caller, tool: "Tool", arguments: "Values") -> PolicyResult:
         """The names of the rules that Toolcell brings are in brackets, as no operator's can be."""
         standing = self.gate.standing
         if not caller.may_call(tool.name):
@@ -166,8 +168,8 @@ class Policy:
         if waits:
             reason = f"Every call of {tool.name} needs a person's approval."
             effect = record_pb2.EFFECT_REQUIRE_APPROVAL
-            return Verdict(Decision(effect=effect, rule=source, reason=reason))
-        return verdict or Verdict(Decision(effect=record_pb2.EFFECT_ALLOW, rule="(role)"))
+            return PolicyResult(Decision(effect=effect, rule=source, reason=reason))
+        return verdict or PolicyResult(Decision(effect=record_pb2.EFFECT_ALLOW, rule="(role)"))
 
     def announce(self, intent: record_pb2.Intent) -> None:
         self._approvals.sweep_by(intent.expire_unix_nano)
@@ -175,7 +177,7 @@ class Policy:
             self._webhook.announce(self._webhook_url, intent)
 
     @contextlib.asynccontextmanager
-    async def running(self, catalog: "Catalog", pipeline: "Pipeline") -> AsyncIterator[list[Any]]:
+    async def running(self, catalog: "Catalog", pipeline: "CallRunner") -> AsyncIterator[list[Any]]:
         """Do policy's background work, and give its gRPC services."""
         self._pipeline = pipeline
         self._approvals = Approvals(self._store.ledger, pipeline)
@@ -188,7 +190,7 @@ class Policy:
             await asyncio.wait([expiry])
 
     def _on_state(self, state: Mapping[str, Records]) -> None:
-        standing = Standing.of(state)
+        standing = AccessState.of(state)
         revoked = self.gate.standing.token_ids - standing.token_ids
         self.gate = replace(self.gate, standing=standing)
         self._credentials_changed.set()
@@ -208,5 +210,5 @@ class Policy:
             )
 
 
-def _denial(rule: str, reason: str) -> Verdict:
-    return Verdict(Decision(effect=record_pb2.EFFECT_DENY, rule=rule, reason=reason))
+def _denial(rule: str, reason: str) -> PolicyResult:
+    return PolicyResult(Decision(effect=record_pb2.EFFECT_DENY, rule=rule, reason=reason))

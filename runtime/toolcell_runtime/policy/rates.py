@@ -3,9 +3,7 @@
 import math
 from collections.abc import Mapping
 
-import grpc
-
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.policy.config import Role
 
 
@@ -24,8 +22,8 @@ class Rates:
             level, then = self._buckets.get(name, (burst, now))
             level = min(burst, level + (now - then) * rate)
             if level < 1:
-                raise Refusal(
-                    grpc.StatusCode.RESOURCE_EXHAUSTED,
+                raise RequestError(
+                    ErrorCode.RESOURCE_EXHAUSTED,
                     "RATE_LIMITED",
                     f"{name} may make {rate:g} calls a second, and {burst} at once.",
                     retry_after=(1 - level) / rate,

@@ -7,7 +7,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 _PREFIX = "toolcell_"
 _LENGTH = len(_PREFIX) + 64

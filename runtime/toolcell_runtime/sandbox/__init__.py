@@ -2,15 +2,15 @@
 
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.folders import check_folder
-from toolcell_runtime.sandbox.lane import PoolStatus, ToolStatus
 from toolcell_runtime.sandbox.opening import open_pool
-from toolcell_runtime.sandbox.pool import Pool
-from toolcell_runtime.sandbox.sandbox import Sandbox
-from toolcell_runtime.sandbox.spec import BrokenTool, Ending, Job, Spec, Stream, Tunnel
+from toolcell_runtime.sandbox.pool.pool import Pool
+from toolcell_runtime.sandbox.pool.tool_pool import PoolStatus, ToolStatus
+from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
+from toolcell_runtime.sandbox.spec import BrokenTool, ExecutionResult, Job, Spec, Stream, Tunnel
 
 __all__ = [
     "BrokenTool",
-    "Ending",
+    "ExecutionResult",
     "Job",
     "Pool",
     "PoolStatus",

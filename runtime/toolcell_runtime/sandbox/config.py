@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from toolcell_runtime.sandbox.kubernetes.config import KubernetesConfig
-from toolcell_runtime.sections import Section
+from toolcell_runtime.core.sections import Section
+from toolcell_runtime.sandbox.engines.kubernetes.config import KubernetesConfig
 
 
 class SandboxConfig(Section):

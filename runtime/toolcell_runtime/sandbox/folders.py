@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 
 _KERNEL = (Path("/proc"), Path("/sys"), Path("/dev"))
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.sandbox.config import SandboxConfig
-from toolcell_runtime.sandbox.engine import Engine, EngineError
-from toolcell_runtime.sandbox.pool import Pool
+from toolcell_runtime.sandbox.engines.engine import Engine, EngineError
+from toolcell_runtime.sandbox.pool.pool import Pool
 
 _log = logging.getLogger(__name__)
 
@@ -64,10 +64,10 @@ async def _open_engine(
     if config.engine == "kubernetes":
         if not importlib.util.find_spec("kubernetes_asyncio"):
             raise SetupError("The Kubernetes engine needs `pip install 'toolcell[kubernetes]'`.")
-        from toolcell_runtime.sandbox.kubernetes.engine import KubernetesEngine
+        from toolcell_runtime.sandbox.engines.kubernetes.engine import KubernetesEngine
 
         return await KubernetesEngine.open(config, store_id=store_id, instance_id=instance_id)
-    from toolcell_runtime.sandbox.docker.engine import open_engine
+    from toolcell_runtime.sandbox.engines.docker.engine import open_engine
 
     return await open_engine(config, protected, store_id, instance_id)
 

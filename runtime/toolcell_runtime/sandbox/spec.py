@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from toolcell.v1 import call_pb2
-from toolcell_runtime.files import Files
-from toolcell_runtime.limits import Limits
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import Limits
 
 if TYPE_CHECKING:
     from toolcell_runtime.images import Program
@@ -75,7 +75,7 @@ class Job:
 
 
 @dataclass(slots=True)
-class Ending:
+class ExecutionResult:
     outcome: call_pb2.Outcome.ValueType
     result: bytes = b""
     """JSON from the tool, not yet validated."""

@@ -7,9 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from urllib.parse import unquote
 
-import grpc
-
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import ErrorCode, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +18,7 @@ REASONS = (
     *("CALLER_DISABLED", "MISSING_RIGHT", "RIGHT_MISSING", "NOT_AN_AGENT", "OWN_CALL"),
 )
 
-_CODES = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+_CODES = (ErrorCode.UNAUTHENTICATED, ErrorCode.PERMISSION_DENIED)
 _OTHER_HOSTS = "other hosts"
 
 
@@ -40,7 +38,7 @@ class AuthFailures:
         for reason in REASONS:
             count(0, {"reason": reason})
 
-    def record(self, refusal: Refusal, method: str, peer: str, caller: str = "") -> None:
+    def record(self, refusal: RequestError, method: str, peer: str, caller: str = "") -> None:
         """`peer` is as gRPC gives it. A refusal of any other kind is ignored."""
         if refusal.code not in _CODES:
             return

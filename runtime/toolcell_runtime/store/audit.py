@@ -6,14 +6,9 @@ from typing import TYPE_CHECKING
 
 from toolcell.v1 import audit_pb2 as pb
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.errors import Refusal, not_found
-from toolcell_runtime.limits import CHUNK_BYTES
-from toolcell_runtime.store import records, search, walk
-from toolcell_runtime.store.checkpoints import Checkpoints
-from toolcell_runtime.store.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed
-from toolcell_runtime.store.export import export
-from toolcell_runtime.store.paging import (
+from toolcell_runtime.core.errors import RequestError, not_found
+from toolcell_runtime.core.limits import CHUNK_BYTES
+from toolcell_runtime.core.paging import (
     LATEST,
     MAX_PAGE,
     Position,
@@ -21,10 +16,15 @@ from toolcell_runtime.store.paging import (
     page_size,
     to_token,
 )
+from toolcell_runtime.store import records, search, walk
+from toolcell_runtime.store.checkpoints import Checkpoints
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, indexed
+from toolcell_runtime.store.export import export
 from toolcell_runtime.store.redaction import Redactor
 
 if TYPE_CHECKING:
-    from toolcell_runtime.policy import Caller
+    from toolcell_runtime.core.caller import Caller
 
 
 def _before(token: str) -> tuple[int, int]:
@@ -100,7 +100,7 @@ class Audit:
         self, request: pb.ExportLedgerRequest, caller: "Caller"
     ) -> AsyncIterator[pb.ExportLedgerResponse]:
         # An export is most needed when things are failing, so it goes ahead without this.
-        with suppress(Refusal):
+        with suppress(RequestError):
             await self._checkpoints.publish()
         async for text in export(self._database, self._checkpoints, request.filter, request.bodies):
             for start in range(0, len(text), CHUNK_BYTES):

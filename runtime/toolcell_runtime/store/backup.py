@@ -6,7 +6,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import keys, schema
 from toolcell_runtime.store.config import DATABASE_FILE, KEYS_FOLDER
 from toolcell_runtime.store.drivers import Driver, Sqlite

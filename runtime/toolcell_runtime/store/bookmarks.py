@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store import keys
 from toolcell_runtime.store.chain import entry_id
 from toolcell_runtime.store.database import Database
@@ -76,7 +76,7 @@ class Bookmarks:
 
     def state_at(self, bookmark: Bookmark) -> Records | None:
         """None if the file is gone or damaged, or its key is not at hand."""
-        with suppress(FileNotFoundError, Refusal):
+        with suppress(FileNotFoundError, RequestError):
             sealed = (self._folder / bookmark.name).read_bytes()
             if text := self._database.keys.open(sealed, _CONTEXT):
                 state: Records = json.loads(text)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from toolcell_runtime.errors import Refusal, unavailable
+from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.store import keys, lines
 from toolcell_runtime.store.chain import Head
 from toolcell_runtime.store.database import Database
@@ -43,7 +43,7 @@ class Checkpoints:
             own = chain.head
             heads = {} if own == self._signed else {chain.id: own}
             # Our own goes out even while the store cannot be read.
-            with suppress(Refusal):
+            with suppress(RequestError):
                 dead = await self._database.read(lambda db: db.all(_UNSIGNED_DEAD, chain.id))
                 heads |= {chain_id: Head(*head) for chain_id, *head in dead}
             if not heads:

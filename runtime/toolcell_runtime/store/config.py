@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, ValidationInfo, field_validator, model_validator
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.sections import ConfigPath, Section, beside_config
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.sections import ConfigPath, Section, beside_config
 from toolcell_runtime.store.drivers import (
     POSTGRES_SCHEMES,
     SQLITE_SCHEME,

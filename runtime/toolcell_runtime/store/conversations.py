@@ -7,16 +7,10 @@ from hashlib import sha256
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-import grpc
-
 from toolcell.v1 import conversations_pb2 as pb
-from toolcell_runtime.errors import Refusal, malformed, not_found, unavailable
-from toolcell_runtime.limits import MIB
-from toolcell_runtime.people import person
-from toolcell_runtime.store.database import Database
-from toolcell_runtime.store.drivers import Connection, escaped, unescaped
-from toolcell_runtime.store.keys import damaged
-from toolcell_runtime.store.paging import (
+from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found, unavailable
+from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.core.paging import (
     LATEST,
     MAX_PAGE,
     Position,
@@ -24,9 +18,13 @@ from toolcell_runtime.store.paging import (
     page_size,
     to_token,
 )
+from toolcell_runtime.core.people import person
+from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.drivers import Connection, escaped, unescaped
+from toolcell_runtime.store.keys import damaged
 
 if TYPE_CHECKING:
-    from toolcell_runtime.policy import Caller
+    from toolcell_runtime.core.caller import Caller
 
 MAX_ID_BYTES = 256
 MAX_APPEND_ENTRIES = 10_000
@@ -116,7 +114,7 @@ class Conversations:
                 f"{MAX_APPEND_BYTES // MIB} MiB together."
             )
 
-        def work(db: Connection) -> Refusal | None:
+        def work(db: Connection) -> RequestError | None:
             now, keys = time.time_ns(), self._database.keys
             if start == 0:
                 won = db.run(
@@ -242,7 +240,7 @@ class Conversations:
 
     def _why_not(
         self, db: Connection, key: bytes, start: int, entries: list[bytes]
-    ) -> Refusal | None:
+    ) -> RequestError | None:
         """None if this repeats the latest append."""
         found = db.one("SELECT last_start, length FROM conversations WHERE id = ?", key)
         end, length = start + len(entries), found[1] if found else 0
@@ -251,13 +249,13 @@ class Conversations:
         if length == _ERASING:
             return unavailable("CONVERSATION_ERASING", "The conversation is still being deleted.")
         if length == start:
-            return Refusal(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
+            return RequestError(
+                ErrorCode.RESOURCE_EXHAUSTED,
                 "CONVERSATION_FULL",
                 f"A conversation holds at most {MAX_ENTRIES:,} entries and {MAX_BYTES // MIB} MiB.",
             )
-        return Refusal(
-            grpc.StatusCode.ABORTED,
+        return RequestError(
+            ErrorCode.ABORTED,
             "CONVERSATION_CHANGED",
             f"The conversation has {length} entries, not the number that was expected.",
             length=str(length),

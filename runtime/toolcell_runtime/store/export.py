@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, OutcomeBody, RequestBody
-from toolcell_runtime.limits import CHUNK_BYTES
+from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.store import lines, records, redaction, walk
 from toolcell_runtime.store.chain import commitment
 from toolcell_runtime.store.checkpoints import Checkpoints

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolcell.v1.record_pb2 import Intent
-from toolcell_runtime.errors import Refusal, unavailable
+from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.store import keys
 from toolcell_runtime.store.database import Database
 
@@ -45,7 +45,7 @@ class Journal:
         self._folder = home / FOLDER / database.store_id
 
     def append(self, intent: Intent, fingerprint: bytes) -> None:
-        """Raises Refusal if the record cannot be written. It does not wait for the disk."""
+        """Raises RequestError if the record cannot be written. It does not wait for the disk."""
         kept = Intent(**{name: getattr(intent, name) for name in _KEPT_FIELDS})
         record = bytes([len(fingerprint)]) + fingerprint + kept.SerializeToString()
         line = base64.b64encode(self._database.keys.seal(record, _CONTEXT))
@@ -96,7 +96,7 @@ class Journal:
             self._folder.mkdir(0o700, exist_ok=True)
 
     def _parse(self, line: bytes) -> StartedCall | None:
-        with suppress(ValueError, Refusal):
+        with suppress(ValueError, RequestError):
             if record := self._database.keys.open(base64.b64decode(line), _CONTEXT):
                 end = 1 + record[0]
                 return StartedCall(Intent.FromString(record[end:]), record[1:end])

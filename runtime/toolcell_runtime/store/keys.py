@@ -12,13 +12,12 @@ from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 
-import grpc
 from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
 
 BODY_KEYS = "body.keys"
 SIGNING_KEY = "signing.pem"
@@ -34,8 +33,8 @@ _MESSAGES_PER_SEED = 2**24
 _PUBLIC_PEM = re.compile("-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
 
 
-def damaged(what: str) -> Refusal:
-    return Refusal(grpc.StatusCode.DATA_LOSS, "RECORD_DAMAGED", f"Stored data {what}.")
+def damaged(what: str) -> RequestError:
+    return RequestError(ErrorCode.DATA_LOSS, "RECORD_DAMAGED", f"Stored data {what}.")
 
 
 @lru_cache(256)

@@ -1,7 +1,7 @@
 """No record, no run: a call's intent is durable before it runs, and its outcome before the reply.
 
 Each write is durable when it returns, completes even if its awaiter is cancelled, and raises
-Refusal(UNAVAILABLE) if it cannot be made. Messages are copied before the first await.
+RequestError(UNAVAILABLE) if it cannot be made. Messages are copied before the first await.
 """
 
 import json
@@ -22,7 +22,7 @@ from toolcell.v1.record_pb2 import (
     RequestBody,
     ToolVersion,
 )
-from toolcell_runtime.people import person
+from toolcell_runtime.core.people import person
 from toolcell_runtime.store import records
 from toolcell_runtime.store.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database import Database

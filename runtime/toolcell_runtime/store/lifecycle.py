@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.store import copies, keys, retention, schema, search
 from toolcell_runtime.store.audit import Audit
 from toolcell_runtime.store.checkpoints import Checkpoints
@@ -84,7 +84,7 @@ class Store:
         await self.ledger.recover()
 
     async def tidy(self) -> None:
-        with suppress(Refusal):
+        with suppress(RequestError):
             await search.file_ended(self.database)
         if self._tidied != self.database.chain.head:
             self._tidied = self.database.chain.head
@@ -108,7 +108,7 @@ class Store:
             await self._instances.renew()
             await self.ledger.recover()
             await self.state.refresh()
-        except Refusal as refusal:
+        except RequestError as refusal:
             name, problem = self.database.driver.name, self.database.writer.problem
             raise SetupError(f"Cannot use the store ({name}): {problem or refusal}") from None
         chores = [
@@ -129,9 +129,9 @@ class Store:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             # If the store cannot be written, the lease expires and another instance does this.
-            with suppress(Refusal):
+            with suppress(RequestError):
                 await self.ledger.recover(closing=True)
-                with suppress(Refusal):
+                with suppress(RequestError):
                     await self.checkpoints.publish()
                 await search.file_ended(self.database)
                 await self._instances.leave()
@@ -200,7 +200,7 @@ async def _every(
     while True:
         try:
             await chore()
-        except Refusal:
+        except RequestError:
             pass  # The cause is in the log already, and the next round tries again.
         except SetupError as error:
             _log.error("%s", error)

@@ -9,8 +9,8 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from toolcell_runtime.errors import SetupError
-from toolcell_runtime.limits import MIB
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
 
 FORMAT = 2
 UNSIGNED_FORMAT = 1

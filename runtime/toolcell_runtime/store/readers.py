@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from toolcell_runtime.errors import unavailable
+from toolcell_runtime.core.errors import unavailable
 from toolcell_runtime.store.drivers import Connection, Driver
 
 _THREADS = 4

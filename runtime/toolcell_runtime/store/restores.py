@@ -13,11 +13,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import grpc
-
 from toolcell.v1 import call_pb2
 from toolcell.v1.record_pb2 import Approval
-from toolcell_runtime.errors import Refusal, SetupError
+from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
 from toolcell_runtime.store import copies, records
 from toolcell_runtime.store.bookmarks import Bookmark, Bookmarks
 from toolcell_runtime.store.chain import RESTORE_CONFIRMED, RESTORED
@@ -99,7 +97,7 @@ class Restores:
 
     def refuse_if_holding(self) -> None:
         if self.holding:
-            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, "STORE_RESTORED", UNCONFIRMED)
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "STORE_RESTORED", UNCONFIRMED)
 
     async def report(self, actor: str, reapply: Reapply) -> None:
         """For a restore that leaves no sign, such as that of a whole disk."""
@@ -129,7 +127,7 @@ class Restores:
         finally:
             task.cancel()
             await asyncio.wait([task])
-            with suppress(Refusal, OSError):
+            with suppress(RequestError, OSError):
                 await self._check(reapply)
 
     async def _remove_superseded(self, earlier: list[Bookmark]) -> None:
@@ -151,7 +149,7 @@ class Restores:
             try:
                 await self._check(reapply)
                 problem = ""
-            except Refusal:
+            except RequestError:
                 pass  # The cause is in the log already, and the next round tries again.
             except Exception as error:
                 if problem != (problem := repr(error)):

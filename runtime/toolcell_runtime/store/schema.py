@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store.drivers import Connection, Driver
 
 REVISION = "0002"

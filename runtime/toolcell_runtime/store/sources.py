@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import bookmarks, lines, records, schema, walk
 from toolcell_runtime.store.chain import commitment
 from toolcell_runtime.store.drivers import Driver, Sqlite

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from toolcell_runtime.errors import Refusal
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, unescaped
 
@@ -120,7 +120,7 @@ class Spans:
     ) -> TraceSummary | None:
         try:
             rows = self._rows(db, trace_id, caller)
-        except Refusal:  # Opening this trace says why. The others must still be listed.
+        except RequestError:  # Opening this trace says why. The others must still be listed.
             whose = unescaped(caller)
             return TraceSummary(trace_id, whose, "(damaged)", added, added, True, cursor)
         if not rows:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from toolcell.v1 import call_pb2
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, Intent
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.people import person
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.people import person
 from toolcell_runtime.store import lines, records, retention, schema, walk
 from toolcell_runtime.store.chain import SEQUENCE_BITS, START, commitment, entry_id
 from toolcell_runtime.store.drivers import Connection, indexed, marks
@@ -200,7 +200,7 @@ class Tables:
                 return "its body is empty"
             try:
                 salted = self._keys.open(sealed, entry.commitment)
-            except (Refusal, TypeError, AttributeError):
+            except (RequestError, TypeError, AttributeError):
                 return "its body has been changed, or is under a body key that is not at hand"
         if salted is None:
             self._report.unchecked_bodies += 1

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from toolcell_runtime.errors import Refusal, unavailable
+from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.store.chain import Chain, Fenced
 from toolcell_runtime.store.drivers import Connection, Driver
 
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
-def _unwritable() -> Refusal:
+def _unwritable() -> RequestError:
     return unavailable(
         "LEDGER_UNAVAILABLE", "The ledger cannot be written. The runtime's log has the cause."
     )

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from toolcell_runtime.sections import Section
+from toolcell_runtime.core.sections import Section
 
 
 class TelemetryConfig(Section):

@@ -18,7 +18,7 @@ from opentelemetry.sdk.metrics.export import (
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 
 from toolcell.telemetry import environment
-from toolcell_runtime.errors import SetupError
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.telemetry.config import TelemetryConfig
 
 # The SDK's 2,000 is too few for 500 tools, each with several outcomes.

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING
 
 from toolcell.telemetry import environment
 from toolcell.v1 import traces_pb2
-from toolcell_runtime.errors import Refusal
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.server.grpc.traces import Traces
 from toolcell_runtime.store import Store
 from toolcell_runtime.telemetry import rows
 from toolcell_runtime.telemetry.call_trace import CallTrace
 from toolcell_runtime.telemetry.config import TelemetryConfig
 from toolcell_runtime.telemetry.logs import log_call
-from toolcell_runtime.telemetry.service import Traces
 from toolcell_runtime.telemetry.timeline import Content, Timeline
 
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ async def open_telemetry(
         finally:
             await telemetry.flush()
             if export:
-                with suppress(Refusal):  # The store has logged why.
+                with suppress(RequestError):  # The store has logged why.
                     await store.checkpoints.publish()
             if shutdowns := [part.shutdown for part in (export, metrics) if part]:
                 await asyncio.to_thread(environment.flush_briefly, *shutdowns)

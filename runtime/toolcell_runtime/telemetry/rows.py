@@ -4,7 +4,7 @@ import msgspec
 
 from toolcell.telemetry import wire
 from toolcell.v1 import traces_pb2
-from toolcell_runtime.policy import Caller
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.store import SpanRow
 from toolcell_runtime.telemetry.call_trace import CallTrace
 

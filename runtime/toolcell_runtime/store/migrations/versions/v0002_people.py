@@ -13,7 +13,7 @@ from alembic import op
 from google.protobuf.message import DecodeError
 
 from toolcell.v1.record_pb2 import Entry, Intent
-from toolcell_runtime.people import person
+from toolcell_runtime.core.people import person
 from toolcell_runtime.store.drivers import indexed
 
 revision = "0002"

@@ -1,0 +1,1 @@
+"""Puts a runtime together from its configuration, reloads it and stops it."""

@@ -1,0 +1,178 @@
+"""Trips each limit for real, in sandboxes made as a tool's would be."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import toolcell_images
+from toolcell.v1 import call_pb2
+from toolcell_runtime import contracts, images
+from toolcell_runtime.core.errors import RequestError, SetupError
+from toolcell_runtime.core.limits import MIB, Limits
+from toolcell_runtime.sandbox.config import SandboxConfig
+from toolcell_runtime.sandbox.opening import open_pool
+from toolcell_runtime.sandbox.pool.pool import Pool
+from toolcell_runtime.sandbox.protocol.sandbox import unprivileged_job
+from toolcell_runtime.sandbox.spec import BrokenTool, Spec
+
+_TRIAL_SECONDS = 30
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    attempt: str
+    code: str
+    expected: str
+    """The outcome and the limit; or, for a call that ends OK, what it prints."""
+    limits: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    attempt: str
+    expected: str
+    seen: str
+    holds: bool
+
+
+def _refusal(statement: str) -> str:
+    return f"try:\n    {statement}\n    print('allowed')\nexcept OSError:\n    print('refused')"
+
+
+_CPU_SHARE = """
+import time
+start = last = time.monotonic()
+held = 0
+while (now := time.monotonic()) < start + 1:
+    held += now - last if now - last > 0.001 else 0
+    last = now
+print("throttled" if held > 0.3 else "not throttled")
+"""
+# Harmless, and allowed by Docker's own profile and by gVisor with none.
+_SYSTEM_CALL = """
+import ctypes
+print("refused" if ctypes.CDLL(None).semget(0, 1, 0o600) == -1 else "allowed")
+"""
+_UNSHARE = """
+import ctypes
+print("refused" if ctypes.CDLL(None).unshare(0x10000000) == -1 else "allowed")
+"""
+_CAPABILITIES = """
+import os
+held = [line for line in open("/proc/self/status") if line[:3] == "Cap" and int(line[7:], 16)]
+print("privileged" if held or not os.getuid() else "none")
+"""
+
+TRIALS = (
+    Trial("A plain call", "print(6 * 7)", "print(6 * 7)", "42"),
+    Trial(
+        "Time",
+        "sleep 30 s in 0.5 s",
+        "import time; time.sleep(30)",
+        "TIMEOUT time_seconds",
+        {"time_seconds": 0.5},
+    ),
+    Trial(
+        "CPU time",
+        "spin past 0.3 s",
+        "while True: pass",
+        "TIMEOUT cpu_seconds",
+        {"cpu_seconds": 0.3},
+    ),
+    Trial("CPU share", "spin on 0.3 cores", _CPU_SHARE, "throttled", {"cpus": 0.3}),
+    Trial(
+        "Memory",
+        "fill 256 MiB in 128 MiB",
+        "x = b'x' * 2**28",
+        "OUT_OF_MEMORY memory_mib",
+        {"memory_mib": 128},
+    ),
+    Trial(
+        "Processes",
+        "start 32 in 8",
+        "import subprocess\nfor _ in range(32): subprocess.Popen(['sleep', '30'])",
+        "TOOL_ERROR processes",
+        {"processes": 8},
+    ),
+    Trial(
+        "Scratch space",
+        "write 8 MiB in 2 MiB",
+        "open('/tmp/file', 'wb').write(bytes(2**23))",
+        "TOOL_ERROR scratch_mib",
+        {"scratch_mib": 2},
+    ),
+    Trial(
+        "Output",
+        "print 2 MiB in 1 MiB",
+        "print('x' * 2**21)",
+        "OUTPUT_LIMIT output_bytes",
+        {"output_bytes": MIB},
+    ),
+    Trial("Privileges", "list root and capabilities", _CAPABILITIES, "none"),
+    Trial("Root filesystem", "write /var/tmp", _refusal("open('/var/tmp/file', 'w')"), "refused"),
+    Trial("Supervisor", "open its memory", _refusal("open('/proc/1/mem')"), "refused"),
+    Trial("User namespaces", "make one", _UNSHARE, "refused"),
+)
+# A pod has a network that is cut off elsewhere, and the cluster's own seccomp profile.
+DOCKER_TRIALS = (
+    Trial("System calls", "make one off the allowlist", _SYSTEM_CALL, "refused"),
+    Trial(
+        "Network",
+        "list interfaces",
+        "import socket; print(*(name for _, name in socket.if_nameindex()))",
+        "lo",
+    ),
+)
+
+
+async def examine_host(
+    config: SandboxConfig, image_config: images.ImagesConfig, home: Path, progress: Progress
+) -> list[Finding]:
+    """Raises SetupError if the engine is missing, or itself says that it cannot keep a limit."""
+    folder = Path(toolcell_images.__file__).parent / "tools" / "run_python"
+    loaded = await asyncio.to_thread(contracts.load, [folder], home / "cache")
+    program = (await images.resolve(loaded.contracts, image_config, home, progress))["run_python"]
+    if isinstance(program, SetupError):
+        raise program
+    # Labels of its own, so that no runtime sweeps these sandboxes and it sweeps none of theirs.
+    name = f"doctor-{secrets.token_hex(6)}"
+
+    async def live_instances() -> list[str]:
+        return [name]
+
+    async with open_pool(
+        config, home, store_id=name, instance_id=name, live_instances=live_instances
+    ) as pool:
+        findings = []
+        for trial in TRIALS + DOCKER_TRIALS * (config.engine == "docker"):
+            progress(trial.name)
+            limits = Limits.model_validate({"time_seconds": _TRIAL_SECONDS} | trial.limits)
+            try:
+                seen = await _try(pool, Spec("run_python", name, program, limits), trial.code)
+            except (BrokenTool, RequestError) as error:
+                seen = str(error)
+            holds = seen == trial.expected
+            findings.append(Finding(trial.name, trial.attempt, trial.expected, seen, holds))
+        return findings
+
+
+async def _try(pool: Pool, spec: Spec, code: str) -> str:
+    said = bytearray()
+    arguments = json.dumps({"code": code}).encode()
+    job = unprivileged_job(arguments, spec.limits.time_seconds, spec.limits.output_bytes, said)
+    sandbox = await pool.take(spec)
+    try:
+        ending = await sandbox.run(job)
+    finally:
+        pool.retire(sandbox)
+    if ending.outcome == call_pb2.OUTCOME_OK:
+        return said[-200:].decode(errors="replace").strip() or "OK"
+    outcome = call_pb2.Outcome.Name(ending.outcome).removeprefix("OUTCOME_")
+    return f"{outcome} {ending.limit or ending.error}"

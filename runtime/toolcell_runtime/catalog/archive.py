@@ -1,0 +1,144 @@
+"""Copies of accepted versions in the state folder, so that they outlast edits to their folders.
+
+    accepted/copies/HASH/tool/   the files of a tool folder, named by their content
+    accepted/tools/NAME.json     the versions of one tool, the most recently in force last
+
+A copy is never trusted for being here: whoever uses one compares its digests with the pin.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from toolcell_runtime import contracts
+from toolcell_runtime.catalog.config import Pin
+from toolcell_runtime.contracts import Contract, folders
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images.folder import File, fingerprint, pack
+from toolcell_runtime.images.recipe import code_digest, read_program_files
+
+
+class KeptVersion(BaseModel, frozen=True):
+    pin: Pin
+    copy_name: str
+    origin: Path
+    """The tool folder that it was copied from."""
+
+
+_HISTORY = TypeAdapter(list[KeptVersion])
+
+
+def has_pinned_files(contract: Contract, pin: Pin) -> bool:
+    """Whether the contract and the code are the pin's. The image is not looked at."""
+    try:
+        return contract.digest == pin.contract and (
+            code_digest(contract.folder, contract.options) == pin.code
+        )
+    except SetupError:
+        return False
+
+
+class Archive:
+    """The accepted versions on this host. Make one for each load: it caches the copies it reads."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._copies = home / "accepted" / "copies"
+        self._histories = home / "accepted" / "tools"
+        self._loaded: dict[str, contracts.Loaded] = {}
+
+    def history(self, tool: str) -> list[KeptVersion]:
+        try:
+            return _HISTORY.validate_json((self._histories / f"{tool}.json").read_bytes())
+        except (OSError, ValidationError):
+            return []
+
+    def find(self, tool: str, pin: Pin) -> KeptVersion | None:
+        """A copy of the pin's files. Versions that differ only in their image share one."""
+        for kept in reversed(self.history(tool)):
+            same = (kept.pin.contract, kept.pin.code) == (pin.contract, pin.code)
+            if same and (self._copies / kept.copy_name).is_dir():
+                return kept.model_copy(update={"pin": pin})
+        return None
+
+    def load(self, tool: str, kept: KeptVersion) -> Contract:
+        """The tool's contract, whose `folder` is the copy."""
+        copy = self._copies / kept.copy_name
+        if kept.copy_name not in self._loaded:
+            self._loaded[kept.copy_name] = contracts.load([copy], self._home / "cache")
+        loaded = self._loaded[kept.copy_name]
+        for contract in loaded.contracts:
+            if contract.name == tool and has_pinned_files(contract, kept.pin):
+                return contract
+        why = " ".join(loaded.problems.values()) or "Its files are not those that were accepted."
+        raise SetupError(f"The copy of {tool} in {copy} cannot be used. {why}")
+
+    def keep(self, contract: Contract, pin: Pin) -> KeptVersion:
+        """Copy the tool's folder, which must hold the pinned files, unless a sound copy exists."""
+        if kept := self.find(contract.name, pin):
+            try:
+                self.load(contract.name, kept)
+                return kept.model_copy(update={"origin": contract.folder})
+            except SetupError:
+                del self._loaded[kept.copy_name]
+                shutil.rmtree(self._copies / kept.copy_name, ignore_errors=True)
+        files = _contract_files(contract.folder)
+        files |= read_program_files(contract.folder, contract.options)
+        kept = KeptVersion(pin=pin, copy_name=fingerprint(pack(files)), origin=contract.folder)
+        try:
+            self._write_copy(self._copies / kept.copy_name, files)
+        except OSError as error:
+            raise SetupError(f"Cannot keep a copy of {contract.name}: {error}") from None
+        self.load(contract.name, kept)  # The folder may have been edited during the copying.
+        return kept
+
+    def note_in_force(self, tool: str, kept: KeptVersion) -> None:
+        path = self._histories / f"{tool}.json"
+        if self.history(tool)[-1:] == [kept]:
+            return
+        try:
+            self._histories.mkdir(parents=True, exist_ok=True)
+            with (self._histories / ".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # A command and a runtime may both be here.
+                others = [each for each in self.history(tool) if each.pin != kept.pin]
+                draft = path.with_suffix(".draft")
+                draft.write_bytes(_HISTORY.dump_json([*others, kept]))
+                draft.replace(path)
+        except OSError as error:
+            raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def _write_copy(self, copy: Path, files: dict[str, File]) -> None:
+        if copy.is_dir():
+            return
+        self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._copies.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=self._copies, prefix=".draft-"))
+        try:
+            for name, file in files.items():
+                path = draft / "tool" / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as stream:
+                    stream.write(file.data)
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                path.chmod(0o700 if file.executable else 0o600)
+            draft.rename(copy)
+        except OSError:
+            if not copy.is_dir():  # Else another process made the same copy first.
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _contract_files(path: Path) -> dict[str, File]:
+    try:
+        folder = folders.read_folder(path.resolve(), within=path.resolve())
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    found = {folder.origins[name]: text.encode() for name, text in folder.sources.items()}
+    found |= folder.descriptor_sets
+    return {file.relative_to(folder.path).as_posix(): File(data) for file, data in found.items()}

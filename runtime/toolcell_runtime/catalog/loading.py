@@ -1,0 +1,171 @@
+"""Loads the tools that a configuration names, and binds each to its program and grant."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from toolcell.v1 import record_pb2
+from toolcell_runtime import contracts
+from toolcell_runtime.catalog.config import CatalogConfig
+from toolcell_runtime.catalog.grants import granted, missing_fallbacks, unreached, wanted
+from toolcell_runtime.catalog.guards import Guards, review_guards
+from toolcell_runtime.catalog.selection import select
+from toolcell_runtime.catalog.tools import Tool, is_built_in
+from toolcell_runtime.contracts import Contract, Loaded
+from toolcell_runtime.contracts.folders import tool_folders
+from toolcell_runtime.contracts.handler_source import lost_defaults
+from toolcell_runtime.contracts.interface import interface_of
+from toolcell_runtime.contracts.loading import BUILT_IN
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.egress import Egress
+from toolcell_runtime.images import Program
+from toolcell_runtime.images.recipe import read_program_files
+from toolcell_runtime.sandbox import Spec, check_folder
+
+
+def load_every_contract(config: CatalogConfig, home: Path) -> Loaded:
+    """With the built-in tools that have no grant, which a rule may name though none is served."""
+    folders = [BUILT_IN, *config.images.optional_tools(), *config.tool_folders]
+    return contracts.load(folders, home / "cache")
+
+
+def load_contracts(config: CatalogConfig, home: Path) -> Loaded:
+    return _only_wanted(load_every_contract(config, home), config)
+
+
+def _only_wanted(loaded: Loaded, config: CatalogConfig) -> Loaded:
+    kept = [each for each in loaded.contracts if wanted(each, config, built_in=is_built_in(each))]
+    return Loaded(kept, loaded.problems)
+
+
+@dataclass
+class LoadedTools:
+    tools: list[Tool]
+    problems: dict[str, str]
+    """Why each tool or folder that is set up is not served."""
+    notices: dict[str, str]
+    """What an operator should know about tools that are served."""
+    guards: dict[str, Guards]
+    """What the store should now remember of the guarded tools."""
+    contracts: dict[str, Contract]
+    """Of every tool that loads: the served version's, or else the one in its folder."""
+
+
+async def load_tools(
+    config: CatalogConfig,
+    egress: Egress,
+    home: Path,
+    private: list[Path],
+    progress: Callable[[str], None],
+    remembered: Mapping[str, Guards],
+    disabled: Collection[str],
+    *,
+    folders_on_host: bool,
+) -> LoadedTools:
+    """`private` lists the files that no sandbox may be shown."""
+    every = await asyncio.to_thread(load_every_contract, config, home)
+    loaded = _only_wanted(every, config)
+    selection = await select(
+        loaded.contracts, config.grants, config.tool_folders, config.images, home, progress
+    )
+
+    def bind_all() -> LoadedTools:
+        tools, problems = {}, loaded.problems | selection.problems
+        notices = dict(selection.notices)
+        for name, (contract, program) in selection.versions.items():
+            try:
+                tool = _bind(contract, program, config, egress)
+                _check_private(tool, selection.origins.get(name, contract.folder), private)
+                if folders_on_host:
+                    for _, source in tool.spec.folders:
+                        check_folder(source, [home, *private])
+                tools[name] = tool
+            except SetupError as error:
+                problems[name] = str(error)
+        for name in tools.keys() & problems.keys():  # It is served from its accepted copy.
+            notices[name] = f"The accepted version is served. In its folder: {problems.pop(name)}"
+
+        guards = {
+            name: Guards.of(tool.contract, selection.origins.get(name))
+            for name, tool in tools.items()
+            if not is_built_in(tool.contract)
+        }
+        review = review_guards(guards, remembered, config, disabled, _folders_of(config))
+        for name in review.problems:
+            del tools[name]
+        for name in review.still_waiting:
+            grant = tools[name].grant.model_copy(update={"requires_approval": True})
+            tools[name] = replace(tools[name], grant=grant)
+        notices = (
+            unreached(config, tools)
+            | missing_fallbacks(config, tools)
+            | notices
+            | review.still_waiting
+        )
+        problems |= review.problems
+        known = {each.name: each for each in every.contracts}
+        known |= {name: contract for name, (contract, _) in selection.versions.items()}
+        return LoadedTools(list(tools.values()), problems, notices, review.remembered, known)
+
+    return await asyncio.to_thread(bind_all)
+
+
+def _folders_of(config: CatalogConfig) -> set[Path]:
+    folders = set()
+    for named in config.tool_folders:
+        with contextlib.suppress(SetupError, OSError):  # Loading has reported it.
+            folders.update(tool_folders(named))
+    return folders
+
+
+def _check_private(tool: Tool, folder: Path, private: list[Path]) -> None:
+    """A secret, key or store kept in a tool's folder would be sent along with its code."""
+    root = folder.resolve()
+    inside = [file.relative_to(root) for file in map(Path.resolve, private) if root in file.parents]
+    if not inside:
+        return
+    for name in read_program_files(tool.contract.folder, tool.contract.options):
+        if any(Path(name).is_relative_to(file) for file in inside):
+            raise SetupError(
+                f"{folder / name} is a secret or another private file of Toolcell's, and would be "
+                f"sent to {tool.name} with its code. Move it out of the tool's folder."
+            )
+
+
+def _bind(contract: Contract, program: Program, config: CatalogConfig, egress: Egress) -> Tool:
+    built_in = is_built_in(contract)
+    grant, limits = granted(contract, config, config.limits, built_in=built_in)
+    if problems := lost_defaults(contract):
+        raise SetupError("\n".join(problems))
+    plan = egress.plan(grant)
+    # How many are kept warm, and whether the grant is pinned, change nothing about a call.
+    terms = grant.model_dump(mode="json", exclude={"pin", "min_warm"}, exclude_defaults=True)
+    terms |= {"limits": limits.model_dump(), **plan.description}
+    grant_json = json.dumps(terms, sort_keys=True)
+    parts = [contract.name, contract.digest, program.code_digest, program.image, grant_json]
+    version = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+    spec = Spec(
+        tool=contract.name,
+        version=version,
+        program=program,
+        limits=limits,
+        folders=tuple(sorted(grant.folders.items())),
+        ports=plan.ports,
+        environment=(*sorted(grant.environment.items()), *plan.environment),
+        min_warm=grant.min_warm,
+        interface=interface_of(contract.request, contract.response),
+    )
+    provenance = record_pb2.Intent(
+        tool_version=version,
+        contract_digest=contract.digest,
+        code_digest=program.code_digest,
+        image=program.image,
+        limits=limits.to_proto(),
+    )
+    return Tool(
+        contract.name, version, contract, program, grant, plan, spec, grant_json, provenance
+    )

@@ -1,0 +1,1 @@
+"""Reaches the other replicas that share the store."""

@@ -1,0 +1,107 @@
+"""Who is asking, and which tools are theirs."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from toolcell.v1 import access_pb2
+from toolcell_runtime.core.people import person
+
+
+def runs_any_code(tool: str) -> bool:
+    return tool == "run_shell" or tool.startswith("run_python")
+
+
+def reviewed_tools(granted: Iterable[str]) -> frozenset[str]:
+    """The tools that a calling role's patterns can reach.
+
+    A tool with a grant is served only if it is built in, accepted or marked `pin = false`.
+    `calculate` is the one built-in tool that needs no grant and runs no code.
+    """
+    return frozenset({*granted, "calculate"})
+
+
+class ToolSet:
+    """Tool names, and patterns in which `*` stands for any text.
+
+    If `patterns_reach` is given, the patterns match no tool outside it.
+    """
+
+    def __init__(
+        self,
+        patterns: Iterable[str],
+        *,
+        code_by_name_only: bool = False,
+        patterns_reach: frozenset[str] | None = None,
+    ) -> None:
+        self._patterns_reach = patterns_reach
+        self._names = frozenset(patterns)
+        wildcards = [fnmatch.translate(name) for name in self._names if "*" in name]
+        self._wildcard = re.compile("|".join(wildcards)) if wildcards else None
+        self._code_by_name_only = code_by_name_only
+
+    def __contains__(self, tool: str) -> bool:
+        if tool in self._names:
+            return True
+        if self._wildcard is None or (self._code_by_name_only and runs_any_code(tool)):
+            return False
+        if self._patterns_reach is not None and tool not in self._patterns_reach:
+            return False
+        return self._wildcard.match(tool) is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str
+    end_user: str = ""
+    """As the caller spelt it. Compare `person` instead."""
+    service: str = ""
+    """The caller whose connection this is, when it acts for `name`."""
+    rights: frozenset[access_pb2.Right.ValueType] = frozenset()
+    role: str = ""
+    toolsets: tuple[ToolSet, ...] = ()
+    """One for each role in play (the caller's, the service's, the end user's). All must agree."""
+    token_ids: tuple[str, ...] = ()
+    """The tokens that it came with. Its calls end when any of them is revoked."""
+    lacks_end_user: bool = False
+    """It names no end user, and so has only what [end_users] gives one that it does not list."""
+    host_user: str = ""
+    """For the local operator: the account on the host that is using its token."""
+    roster: object = field(default=None, compare=False, repr=False)
+    """Where these rights came from. They lapse when a reload replaces it."""
+
+    @property
+    def person(self) -> str:
+        """The end user, in the form that every spelling of the name shares."""
+        return person(self.end_user)
+
+    @property
+    def actor(self) -> str:
+        """Who acted, as the ledger names them: "maria", or "operator (ana)"."""
+        return f"{self.name} ({self.host_user})" if self.host_user else self.name
+
+    @property
+    def end_user_hint(self) -> str:
+        """What to add when it is refused a tool. It does not tell whether the tool exists."""
+        if not self.lacks_end_user:
+            return ""
+        where = f"[roles.{self.role}]" if self.role else f"a role for [callers.{self.name}]"
+        return (
+            " This call names no end user, so it has only the tools of an unlisted one. Name one, "
+            f"or have an operator add `end_user_required = false` to {where}."
+        )
+
+    def may_call(self, tool: str) -> bool:
+        return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)
+
+    def may_approve(self, tool: str) -> bool:
+        return access_pb2.RIGHT_APPROVE in self.rights and self._covers(tool)
+
+    def _covers(self, tool: str) -> bool:
+        return all(tool in toolset for toolset in self.toolsets)
+
+
+def letters(name: str) -> str:
+    """A tool's name without its letter case and separators."""
+    return name.lower().replace("_", "").replace("-", "")

@@ -1,0 +1,141 @@
+"""A call's files on their way into or out of a sandbox.
+
+They share one anonymous temporary file, so memory and descriptors stay flat, and a path that a
+caller or a tool chose is only ever a label: the runtime never opens it.
+"""
+
+import hashlib
+import itertools
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import IO, TYPE_CHECKING, Protocol, Self
+
+from toolcell.v1 import call_pb2, runtime_pb2
+from toolcell_runtime.core.limits import (
+    CHUNK_BYTES,
+    MAX_FILES,
+    MAX_INLINE_FILE_BYTES,
+    MAX_PATH_BYTES,
+    MIB,
+)
+
+if TYPE_CHECKING:
+    from hashlib import _Hash
+
+
+class BadPath(ValueError):
+    """The path could leave the work folder, or clashes with another file's."""
+
+
+class TooLarge(ValueError):
+    """There are more files or bytes than the bundle takes."""
+
+
+class Filter(Protocol):
+    def feed(self, data: bytes) -> bytes: ...
+
+    def flush(self) -> bytes: ...
+
+
+@dataclass
+class _Entry:
+    offset: int
+    size: int = 0
+    digest: "_Hash" = field(default_factory=hashlib.sha256)
+
+
+class Files:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.size = 0
+        self._entries: dict[str, _Entry] = {}
+        self._folders: set[str] = set()
+        self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(MIB)  # noqa: SIM115
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, path: str, data: bytes) -> None:
+        """Extend the latest file if `path` names it, else begin a new one."""
+        if path != next(reversed(self._entries), None):
+            self._begin(path)
+        if self.size + len(data) > self.max_bytes:
+            raise TooLarge(f"The files are larger than {self.max_bytes // MIB} MiB together.")
+        entry = self._entries[path]
+        self._spool.seek(self.size)
+        self._spool.write(data)
+        entry.digest.update(data)
+        entry.size += len(data)
+        self.size += len(data)
+
+    @classmethod
+    def taken_from(cls, request: runtime_pb2.ExecuteRequest) -> Self | None:
+        """Move the request's own files, if it has any, into a bundle."""
+        if not request.files:
+            return None
+        files = cls(MAX_INLINE_FILE_BYTES)
+        for file in request.files:
+            files._begin(file.path)
+            files.add(file.path, file.content)
+        del request.files[:]
+        return files
+
+    def filtered(self, new_filter: Callable[[], Filter]) -> "Files":
+        """A copy in which each file has passed through a filter of its own."""
+        copy = Files(sys.maxsize)
+        for path, chunks in itertools.groupby(self.chunks(), key=lambda chunk: chunk[0]):
+            each = new_filter()
+            for _, data in chunks:
+                copy.add(path, each.feed(data))
+            copy.add(path, each.flush())
+        return copy
+
+    def chunks(self) -> Iterator[tuple[str, bytes]]:
+        """Yield (path, data) in order. An empty file is one empty chunk."""
+        for path, entry in self._entries.items():
+            for start in range(0, entry.size or 1, CHUNK_BYTES):
+                yield path, self._read(entry.offset + start, min(CHUNK_BYTES, entry.size - start))
+
+    def describe(self, *, content: bool) -> list[call_pb2.File]:
+        return [
+            call_pb2.File(
+                path=path,
+                size=entry.size,
+                sha256=entry.digest.hexdigest(),
+                content=self._read(entry.offset, entry.size) if content else b"",
+            )
+            for path, entry in self._entries.items()
+        ]
+
+    def close(self) -> None:
+        self._spool.close()
+
+    # A call, its RPC and a fallback can each be the last to need the files.
+    __del__ = close
+
+    def _read(self, offset: int, size: int) -> bytes:
+        self._spool.seek(offset)
+        return self._spool.read(size)
+
+    def _begin(self, path: str) -> None:
+        if len(self._entries) >= MAX_FILES:
+            raise TooLarge(f"There are more than {MAX_FILES:,} files.")
+        parts = path.encode(errors="replace").split(b"/")
+        if (
+            sum(map(len, parts)) + len(parts) - 1 > MAX_PATH_BYTES
+            or any(part in (b"", b".", b"..") or len(part) > 255 for part in parts)
+            or any(char < " " or "\ud800" <= char <= "\udfff" for char in path)
+        ):
+            raise BadPath(
+                f"{path[:100]!r} is not a file path that Toolcell carries. Give a relative UTF-8 "
+                f"path of at most {MAX_PATH_BYTES:,} bytes (255 a part), with no empty, '.' or "
+                "'..' part and no control character."
+            )
+        folders = {str(parent) for parent in PurePosixPath(path).parents}
+        if path in self._entries or path in self._folders or self._entries.keys() & folders:
+            raise BadPath(f"{path[:100]!r} clashes with the path of an earlier file.")
+        self._folders |= folders
+        self._entries[path] = _Entry(self.size)

@@ -1,0 +1,1 @@
+"""Issues and revokes tokens in the store, and warns before credentials expire."""

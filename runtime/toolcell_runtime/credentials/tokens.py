@@ -1,0 +1,114 @@
+"""Creates, rotates and revokes callers' tokens in the store's shared state."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.credentials.expiry import DAY_SECONDS, Expiry
+from toolcell_runtime.policy.authentication import ROTATION, TOKEN, token_records
+from toolcell_runtime.policy.tokens import new_token, token_hash
+
+if TYPE_CHECKING:
+    from toolcell_runtime.store.state import State
+
+log = logging.getLogger(__name__)
+
+MAX_TOKENS = 10_000
+DEFAULT_LIFETIME_SECONDS = 90 * DAY_SECONDS
+DEFAULT_OVERLAP_SECONDS = DAY_SECONDS
+# By then every call and workspace that the token began has ended, so deleting it ends none.
+KEEP_EXPIRED_SECONDS = 90 * DAY_SECONDS
+
+TokenRecord = Mapping[str, Any]
+
+
+class TokenIssuer:
+    """Makes every change to tokens. It reads the store each time, which replicas share."""
+
+    def __init__(self, state: "State") -> None:
+        self._state = state
+
+    async def all(self) -> dict[str, TokenRecord]:
+        return token_records(await self._state.all())
+
+    async def get(self, token_id: str) -> TokenRecord:
+        if (token := (await self.all()).get(token_id)) is None:
+            # Not quoted, since it may be the secret itself.
+            message = "No token has that id. `toolcell tokens list` shows the ids."
+            raise RequestError(ErrorCode.NOT_FOUND, "TOKEN_NOT_FOUND", message)
+        return token
+
+    async def create(
+        self, caller: str, lifetime_seconds: float | None, actor: str
+    ) -> tuple[TokenRecord, str]:
+        """Returns the token's record and its secret. With no lifetime, it never expires."""
+        await self._make_room(actor)
+        token_id, secret, now = secrets.token_hex(6), new_token(), time.time_ns()
+        record = {
+            "sha256": token_hash(secret),
+            "caller": caller,
+            "creator": actor,
+            "create_unix_nano": now,
+            "expire_unix_nano": now + int(lifetime_seconds * 1e9) if lifetime_seconds else 0,
+        }
+        await self._state.put(TOKEN, token_id, record, actor=actor)
+        return {**record, "token_id": token_id}, secret
+
+    async def retire(
+        self, old: TokenRecord, successor_id: str, overlap_seconds: float, actor: str
+    ) -> TokenRecord:
+        """Make a rotated token expire after the overlap, unless it expires sooner anyway.
+
+        This is a record of its own. Rewriting the token's would undo a revocation made meanwhile.
+        """
+        end = time.time_ns() + int(overlap_seconds * 1e9)
+        rotation = {
+            "replaced_by": successor_id,
+            "expire_unix_nano": min(end, old["expire_unix_nano"] or end),
+        }
+        await self._state.put(ROTATION, old["token_id"], rotation, actor=actor)
+        return {**old, **rotation}
+
+    async def revoke(self, token: TokenRecord, actor: str) -> None:
+        await self._state.delete(TOKEN, token["token_id"], actor=actor)
+        if "replaced_by" in token:
+            await self._state.delete(ROTATION, token["token_id"], actor=actor)
+
+    async def revoke_removed(self, is_removed: Callable[[str], bool]) -> None:
+        """Revoke removed callers' tokens, so that whoever gets such a name next inherits none."""
+        while tokens := [t for t in (await self.all()).values() if is_removed(t["caller"])]:
+            for token in tokens:
+                await self.revoke(token, "(caller removed)")
+                log.warning(
+                    "The token %s is revoked, since its caller %s is gone from toolcell.toml.",
+                    token["token_id"],
+                    token["caller"],
+                )
+
+    async def _make_room(self, actor: str) -> None:
+        tokens = await self.all()
+        if len(tokens) < MAX_TOKENS:
+            return
+        long_ago = time.time_ns() - KEEP_EXPIRED_SECONDS * 10**9
+        stale = next((t for t in tokens.values() if 0 < t["expire_unix_nano"] < long_ago), None)
+        if stale is None:
+            message = f"There are {MAX_TOKENS:,} tokens. Revoke some."
+            raise RequestError(ErrorCode.RESOURCE_EXHAUSTED, "TOO_MANY_TOKENS", message)
+        await self.revoke(stale, actor)
+
+
+def token_expiries(tokens: Iterable[TokenRecord], now: float) -> Iterator[Expiry]:
+    """The tokens that work now, will expire, and have not been rotated."""
+    for token in tokens:
+        expires = token["expire_unix_nano"] / 1e9
+        if expires > now and "replaced_by" not in token:
+            yield Expiry(
+                label=token["caller"],
+                description=f"The token {token['token_id']} of {token['caller']}",
+                remedy=f"Replace it with `toolcell tokens rotate {token['token_id']}`.",
+                issued=token["create_unix_nano"] / 1e9,
+                expires=expires,
+            )

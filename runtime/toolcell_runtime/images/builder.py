@@ -1,0 +1,312 @@
+"""The steps of a build, on a Docker engine. Each ends in a result or a SetupError."""
+
+import fcntl
+import io
+import logging
+import math
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import docker
+import platformdirs
+import requests
+import urllib3
+from docker.auth import resolve_repository_name
+from docker.errors import APIError, DockerException, NotFound
+from docker.types import LogConfig
+from docker.utils import parse_repository_tag
+
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.images.config import SOURCES, ImagesConfig
+from toolcell_runtime.images.docker_host import connect
+from toolcell_runtime.images.folder import File, pack
+
+_log = logging.getLogger(__name__)
+
+REGISTRY_SECONDS = 5
+PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    labels: Mapping[str, str]
+    environment: tuple[tuple[str, str], ...]
+    triggers: tuple[str, ...]
+    digests: tuple[str, ...]
+    has_volumes: bool = False
+
+
+def dockerfile(name: str) -> str:
+    """One of Toolcell's own, with `{fields}` to fill in."""
+    return (SOURCES / "dockerfiles" / f"{name}.Dockerfile").read_text()
+
+
+def _repository(name: str) -> tuple[str, str]:
+    """The registry and the path, however the name is spelt."""
+    untagged, _ = parse_repository_tag(name.partition("@")[0])
+    registry, path = resolve_repository_name(untagged)
+    return registry, path.removeprefix("library/")
+
+
+@contextmanager
+def _reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except APIError as error:
+        raise SetupError(f"Cannot {what}: {error.explanation}") from error
+    except urllib3.exceptions.TimeoutError as error:
+        raise SetupError(f"Cannot {what} within [images] build_seconds.") from error
+    except (DockerException, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise SetupError(f"Cannot {what}: the Docker engine failed ({error}).") from error
+
+
+@contextmanager
+def open_builder(
+    config: ImagesConfig, progress: Callable[[str], None], *, refresh: bool = False
+) -> Iterator["ImageBuilder"]:
+    with connect(timeout=math.ceil(config.build_seconds)) as engine:
+        yield ImageBuilder(engine, config, progress, refresh=refresh)
+
+
+class ImageBuilder:
+    def __init__(
+        self,
+        engine: docker.APIClient,
+        config: ImagesConfig,
+        progress: Callable[[str], None],
+        *,
+        refresh: bool = False,
+    ) -> None:
+        self.engine = engine
+        self.config = config
+        self.progress = progress
+        self.refresh = refresh
+        self.made: set[str] = set()
+
+    def find(self, name: str) -> Image | None:
+        with _reported(f"look up the image {name}"):
+            try:
+                details = self.engine.inspect_image(name)  # type: ignore[no-untyped-call]
+            except NotFound:
+                return None
+        config = details.get("Config") or {}
+        variables = (line.partition("=") for line in config.get("Env") or ())
+        return Image(
+            id=details["Id"],
+            labels=config.get("Labels") or {},
+            environment=tuple((name, value) for name, _, value in variables),
+            triggers=tuple(config.get("OnBuild") or ()),
+            has_volumes=bool(config.get("Volumes")),
+            digests=tuple(details.get("RepoDigests") or ()),
+        )
+
+    def get(self, name: str) -> Image:
+        if image := self.find(name):
+            return image
+        raise SetupError(f"The image {name} was removed during the build. Run it again.")
+
+    def once(
+        self, tag: str, make: Callable[[], object], fresh: Callable[[Image], bool] = lambda _: True
+    ) -> Image:
+        """The image with this tag, made first if need be, by one of the processes that want it."""
+
+        def ready() -> Image | None:
+            image = None if self.refresh and tag not in self.made else self.find(tag)
+            return image if image and fresh(image) else None
+
+        if image := ready():
+            return image
+        with self._lock(tag):
+            if image := ready():
+                return image
+            make()
+            self.made.add(tag)
+            return self.get(tag)
+
+    @contextmanager
+    def _lock(self, tag: str) -> Iterator[None]:
+        # Not in the state folder: runtimes with different ones share an engine.
+        folder = platformdirs.user_cache_path("toolcell") / "builds"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = (folder / tag.replace("/", "-")).open("w")
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write to {folder}: {error.strerror}. Set XDG_CACHE_HOME."
+            ) from error
+        with lock:
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    self.progress("Waiting for another build of the same image")
+                    time.sleep(0.25)
+            yield
+
+    def registry_has(self, name: str) -> bool:
+        """Where a firewall drops packets the engine keeps trying for long, so it is left to it."""
+        answer: Future[bool] = Future()
+
+        def ask() -> None:
+            try:
+                self.engine.inspect_distribution(name)  # type: ignore[no-untyped-call]
+                answer.set_result(True)
+            except (DockerException, requests.RequestException):
+                answer.set_result(False)
+
+        threading.Thread(target=ask, daemon=True).start()
+        try:
+            return answer.result(REGISTRY_SECONDS)
+        except TimeoutError:
+            return False
+
+    def obtain(self, name: str) -> Image:
+        """An image that someone else built: the engine's copy, else its registry's."""
+        image = self.find(name)
+        if image and not (self.refresh and self._was_pulled(name, image)):
+            return image
+        self.progress(f"Pulling {name}")
+        with _reported(f"pull {name}"):
+            self._follow(f"pull {name}", self.engine.pull(name, stream=True, decode=True))
+        return self.get(name)
+
+    def _was_pulled(self, name: str, image: Image) -> bool:
+        """If not, whatever a registry has under its name is somebody else's."""
+        digests = [each for each in image.digests if _repository(each) == _repository(name)]
+        # The containerd store gives a digest, the id, to local builds too. Only a registry knows.
+        if any(not each.endswith(image.id) or self.registry_has(each) for each in digests):
+            return True
+        if digests:
+            _log.warning("%s is kept as it is: no registry that answers has it.", name)
+        return False
+
+    def import_root(self, archive: Path, tag: str) -> None:
+        repository, _, version = tag.partition(":")
+        with _reported(f"import {tag}"):
+            self.engine.import_image(str(archive), repository=repository, tag=version)
+
+    def tag(self, image: Image, tag: str) -> None:
+        repository, _, version = tag.partition(":")
+        with _reported(f"tag {tag}"):
+            self.engine.tag(image.id, repository, version)
+
+    def push(self, tag: str, repository: str) -> str:
+        """Returns the image's name there, by digest."""
+        version = tag.removeprefix("toolcell/").replace(":", "-")
+        with _reported(f"push to {repository}"):
+            self.engine.tag(tag, repository, version)
+            try:
+                events = self.engine.push(repository, version, stream=True, decode=True)
+                said = "\n".join(self._follow(f"push to {repository}", events))
+            finally:
+                self.engine.remove_image(f"{repository}:{version}")
+        if found := re.search(r"digest: (sha256:\w+)", said):
+            return f"{repository}@{found[1]}"
+        raise SetupError(f"{repository} gave no digest for {version}.")
+
+    def save(self, tags: Sequence[str], archive: Path) -> None:
+        self.progress(f"Writing {archive}")
+        # The docker package saves one image at a time, which would repeat the shared layers.
+        url = f"{self.engine.base_url}/v{self.engine.api_version}/images/get"
+        with _reported("save the images"):
+            response = self.engine.get(url, params={"names": tags}, stream=True)
+            response.raise_for_status()
+            try:
+                with archive.open("wb") as file:
+                    file.writelines(response.iter_content(MIB))
+            except OSError as error:
+                raise SetupError(f"Cannot write {archive}: {error}") from error
+
+    def build(
+        self,
+        tag: str,
+        instructions: str,
+        context: Mapping[str, File] = {},
+        *,
+        labels: Mapping[str, str] = {},
+        network: bool = False,
+        target: str | None = None,
+    ) -> None:
+        memory = self.config.build_memory_mib * MIB
+        archive = pack({**context, "Dockerfile": File(instructions.encode())})
+        with _reported("build the image"):
+            events = self.engine.build(
+                fileobj=io.BytesIO(archive),
+                custom_context=True,
+                tag=tag,
+                target=target,
+                labels=dict(labels),
+                network_mode=None if network else "none",
+                container_limits={"memory": memory, "memswap": memory},
+                nocache=self.refresh,
+                forcerm=True,
+                rm=True,
+                decode=True,
+                timeout=math.ceil(self.config.build_seconds),
+                # The operator's proxy settings can hold a password.
+                use_config_proxy=network,
+            )
+            # Hanging up is what stops a build.
+            with closing(events):
+                self._follow("build the image", events)
+
+    def _follow(self, what: str, events: Iterator[dict[str, Any]]) -> Sequence[str]:
+        """Reports each line as progress, and returns the last few."""
+        deadline = time.monotonic() + self.config.build_seconds
+        recent: deque[str] = deque(maxlen=15)
+        for event in events:
+            if "error" in event:
+                raise SetupError("\n  ".join([f"Cannot {what}: {event['error']}", *recent]))
+            if time.monotonic() > deadline:
+                raise SetupError(f"Cannot {what} within [images] build_seconds.")
+            for line in (event.get("stream") or event.get("status") or "").splitlines():
+                if line.strip() and not line.startswith((" --->", "Removing intermediate")):
+                    if line[:300] not in recent:
+                        self.progress(line[:100])
+                    recent.append(line[:300])
+        return recent
+
+    def ask(self, image: Image, command: Sequence[str]) -> bytes | None:
+        """What a command prints in an image, or None if it is not there or fails."""
+        memory = self.config.build_memory_mib * MIB
+        with _reported("look inside the image"):
+            container = self.engine.create_container(
+                image.id,
+                entrypoint=list(command),
+                user="65534:65534",
+                working_dir="/",
+                network_disabled=True,
+                use_config_proxy=False,
+                healthcheck={"Test": ["NONE"]},
+                host_config=self.engine.create_host_config(
+                    network_mode="none",
+                    read_only=True,
+                    cap_drop=["ALL"],
+                    security_opt=["no-new-privileges"],
+                    mem_limit=memory,
+                    pids_limit=32,
+                    log_config=LogConfig(type="json-file", config={"max-size": "64k"}),
+                ),
+            )["Id"]
+            try:
+                try:
+                    self.engine.start(container)
+                except APIError as error:
+                    if error.is_client_error():
+                        return None
+                    raise
+                failed = self.engine.wait(container, timeout=PROBE_SECONDS)["StatusCode"]
+                return None if failed else self.engine.logs(container, stderr=False)
+            finally:
+                self.engine.remove_container(container, force=True, v=True)

@@ -1,0 +1,1 @@
+"""What starts containers: the Engine interface, and one package for each engine."""

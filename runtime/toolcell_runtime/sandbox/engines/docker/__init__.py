@@ -1,0 +1,1 @@
+"""The Docker engine. Docker's types stay inside this package."""

@@ -1,0 +1,19 @@
+"""How much room a sandbox gets, on any engine."""
+
+from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.sandbox.protocol.requests import unpack
+from toolcell_runtime.sandbox.spec import Spec
+
+OPEN_FILES = 4096
+_SHARED_MEMORY_MIB = 64
+# The largest page size in use: each file of a tool's code takes whole pages.
+_PAGE_BYTES = 65536
+
+
+def scratch_bytes(spec: Spec) -> int:
+    code_bytes = sum(len(content) + _PAGE_BYTES for *_, content in unpack(spec.program.bundle))
+    return spec.limits.scratch_mib * MIB + code_bytes
+
+
+def shared_memory_bytes(spec: Spec) -> int:
+    return min(spec.limits.scratch_mib, _SHARED_MEMORY_MIB) * MIB

@@ -1,0 +1,1 @@
+"""Keeps sandboxes warm, and hands each out once."""

@@ -1,0 +1,1 @@
+"""The gRPC transport: one module for each service."""

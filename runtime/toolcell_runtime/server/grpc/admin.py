@@ -1,0 +1,205 @@
+"""The Admin service: tokens, disabling, open calls and the dry run."""
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from toolcell.v1 import admin_pb2 as api
+from toolcell.v1 import runtime_pb2
+from toolcell_runtime.calls.webhook import format_secret
+from toolcell_runtime.contracts import Invalid
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
+from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
+from toolcell_runtime.core.paging import page_size, to_token
+from toolcell_runtime.credentials.tokens import (
+    DEFAULT_LIFETIME_SECONDS,
+    DEFAULT_OVERLAP_SECONDS,
+    TokenRecord,
+)
+from toolcell_runtime.policy.authentication import DISABLED_CALLER, DISABLED_TOOL, check_end_user
+from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
+from toolcell_runtime.server.grpc.approvals import check_remark, page_start
+
+if TYPE_CHECKING:
+    from toolcell_runtime.catalog import Catalog
+    from toolcell_runtime.policy.policy import Policy
+    from toolcell_runtime.store import Store
+
+MAX_LIFETIME_SECONDS = 100 * 365 * 86_400
+
+_KINDS = {"tool": DISABLED_TOOL, "caller": DISABLED_CALLER}
+
+
+class Admin:
+    descriptor = api.DESCRIPTOR.services_by_name["Admin"]
+
+    def __init__(self, policy: "Policy", catalog: "Catalog", store: "Store") -> None:
+        self._policy = policy
+        self._catalog = catalog
+        self._store = store
+        self._tokens = policy.tokens
+
+    async def CreateToken(
+        self, request: api.CreateTokenRequest, caller: Caller
+    ) -> api.CreateTokenResponse:
+        lifetime = _lifetime(request, DEFAULT_LIFETIME_SECONDS)
+        token, secret = await self._issue(request.caller, lifetime, caller)
+        return api.CreateTokenResponse(token=_token(token), secret=secret)
+
+    async def RotateToken(
+        self, request: api.RotateTokenRequest, caller: Caller
+    ) -> api.RotateTokenResponse:
+        given = request.HasField("overlap_seconds")
+        overlap = request.overlap_seconds if given else DEFAULT_OVERLAP_SECONDS
+        if not 0 <= overlap <= MAX_LIFETIME_SECONDS:
+            raise malformed("The overlap is from 0 to 100 years.")
+        old = await self._tokens.get(request.token_id)
+        if successor := old.get("replaced_by"):
+            message = f"This token was already replaced by the token {successor}. Rotate that one."
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "ALREADY_ROTATED", message)
+        as_before = (old["expire_unix_nano"] - old["create_unix_nano"]) / 1e9
+        lifetime = _lifetime(request, as_before if as_before > 0 else DEFAULT_LIFETIME_SECONDS)
+        new, secret = await self._issue(old["caller"], lifetime, caller)
+        old = await self._tokens.retire(old, new["token_id"], overlap, caller.actor)
+        return api.RotateTokenResponse(token=_token(new), secret=secret, replaced=_token(old))
+
+    async def ListTokens(
+        self, request: api.ListTokensRequest, caller: Caller
+    ) -> api.ListTokensResponse:
+        size, after = page_size(request.page_size), page_start(request.page_token)
+        records = await self._tokens.all()
+        ids = sorted(token_id for token_id in records if token_id > after)
+        return api.ListTokensResponse(
+            tokens=[_token(records[token_id]) for token_id in ids[:size]],
+            next_page_token=to_token(ids[size - 1]) if len(ids) > size else "",
+        )
+
+    async def RevokeToken(
+        self, request: api.RevokeTokenRequest, caller: Caller
+    ) -> api.RevokeTokenResponse:
+        await self._tokens.revoke(await self._tokens.get(request.token_id), caller.actor)
+        return api.RevokeTokenResponse()
+
+    async def GetWebhookSecret(
+        self, request: api.GetWebhookSecretRequest, caller: Caller
+    ) -> api.GetWebhookSecretResponse:
+        return api.GetWebhookSecretResponse(secret=format_secret(self._policy.webhook_secret()))
+
+    async def Disable(self, request: api.DisableRequest, caller: Caller) -> api.DisableResponse:
+        kind, name = _subject(request.subject)
+        if kind == "tool":
+            if name not in self._catalog.tools and name not in self._catalog.problems:
+                raise not_found("tool", name)
+        elif name in (LOCAL_OPERATOR, caller.name):
+            message = f"Disabling {name} could leave nobody to undo it."
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "LOCKOUT", message)
+        elif name not in self._policy.gate.roster:
+            raise _no_caller(name)
+        record = {
+            "reason": check_remark("reason", request.reason),
+            "actor": caller.actor,
+            "time_unix_nano": time.time_ns(),
+        }
+        await self._store.state.put(_KINDS[kind], name, record, actor=caller.actor)
+        return api.DisableResponse()
+
+    async def Enable(self, request: api.EnableRequest, caller: Caller) -> api.EnableResponse:
+        kind, name = _subject(request.subject)
+        if not await self._store.state.delete(_KINDS[kind], name, actor=caller.actor):
+            message = f"No {kind} {name[:100]!r} is disabled."
+            raise RequestError(ErrorCode.NOT_FOUND, "NOT_DISABLED", message)
+        return api.EnableResponse()
+
+    async def ListDisabled(
+        self, request: api.ListDisabledRequest, caller: Caller
+    ) -> api.ListDisabledResponse:
+        reply = api.ListDisabledResponse()
+        for kind, records in _KINDS.items():
+            for name, record in sorted((await self._records(records)).items()):
+                reply.disabled.add(subject={kind: name}, **record)
+        return reply
+
+    async def ListOpenCalls(
+        self, request: api.ListOpenCallsRequest, caller: Caller
+    ) -> api.ListOpenCallsResponse:
+        size, after = page_size(request.page_size), page_start(request.page_token)
+        found = await self._store.ledger.list_open(request.pending, after, size, bodies=False)
+        return api.ListOpenCallsResponse(
+            calls=[stored.intent for stored in found],
+            next_page_token=to_token(found[-1].intent.call_id) if len(found) == size else "",
+        )
+
+    async def ExplainCall(
+        self, request: api.ExplainCallRequest, caller: Caller
+    ) -> api.ExplainCallResponse:
+        name, service = request.caller or LOCAL_AGENT, request.acting_service
+        roster = self._policy.gate.roster
+        subject = roster.caller(name, service=service, end_user=check_end_user(request.end_user))
+        if subject is None:
+            if service in roster and name in roster:
+                raise malformed(f"{service} cannot call tools, so it acts for nobody.")
+            raise _no_caller(service if name in roster else name)
+        tool = self._catalog.tools.get(request.tool)
+        if tool is None:
+            if problem := self._catalog.problems.get(request.tool):
+                raise RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_SERVED", problem)
+            raise not_found("tool", request.tool)
+        if is_too_large(request.arguments_json.encode(), MAX_ARGUMENT_BYTES):
+            raise malformed(f"The arguments are larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
+        try:
+            arguments = await tool.contract.checked(
+                len(request.arguments_json),
+                tool.contract.decode_arguments,
+                request.arguments_json,
+                runtime_pb2.DIALECT_UNSPECIFIED,
+            )
+        except Invalid as invalid:
+            return api.ExplainCallResponse(violations=invalid.violations)
+        decision, fault = self._policy.explain(subject, tool, arguments)
+        return api.ExplainCallResponse(
+            decision=decision, rule_error="" if arguments.sensitive else fault
+        )
+
+    async def _issue(
+        self, name: str, lifetime_seconds: float | None, operator: Caller
+    ) -> tuple[TokenRecord, str]:
+        if name in (LOCAL_AGENT, LOCAL_OPERATOR):
+            raise malformed(f"{name} exists on the private socket alone.")
+        if name not in self._policy.config.callers:
+            raise _no_caller(name)
+        token, secret = await self._tokens.create(name, lifetime_seconds, operator.actor)
+        if name not in self._policy.config.callers:  # A reload removed it meanwhile.
+            await self._tokens.revoke(token, operator.actor)
+            raise _no_caller(name)
+        return token, secret
+
+    async def _records(self, kind: str) -> Mapping[str, Mapping[str, Any]]:
+        """From the store, since another replica may have just changed them."""
+        return (await self._store.state.all()).get(kind, {})
+
+
+def _lifetime(
+    request: api.CreateTokenRequest | api.RotateTokenRequest, default: float
+) -> float | None:
+    if not 0 <= request.lifetime_seconds <= MAX_LIFETIME_SECONDS:
+        raise malformed("A token's lifetime is above 0 and at most 100 years.")
+    if request.never_expires and request.lifetime_seconds:
+        raise malformed("Give a token a lifetime or no expiry, not both.")
+    return None if request.never_expires else request.lifetime_seconds or default
+
+
+def _token(record: TokenRecord) -> api.Token:
+    return api.Token(**{key: value for key, value in record.items() if key != "sha256"})
+
+
+def _subject(subject: api.Subject) -> tuple[str, str]:
+    kind = subject.WhichOneof("kind")
+    if kind is None:
+        raise malformed("Name a tool or a caller.")
+    return kind, getattr(subject, kind)
+
+
+def _no_caller(name: str) -> RequestError:
+    message = f"There is no caller {name[:100]!r}. Name it under [callers] in toolcell.toml."
+    return RequestError(ErrorCode.NOT_FOUND, "CALLER_NOT_FOUND", message)

@@ -1,0 +1,144 @@
+"""The two halves of ExecuteStream: files coming in, and output and files going out."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
+from typing import Any
+
+from toolcell.v1 import call_pb2
+from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest, ExecuteStreamResponse
+from toolcell_runtime.calls.flight import Flight
+from toolcell_runtime.core.errors import malformed, overloaded
+from toolcell_runtime.core.files import BadPath, Files, TooLarge
+from toolcell_runtime.core.limits import CHUNK_BYTES, MAX_STREAMED_FILE_BYTES, MIB
+from toolcell_runtime.sandbox import Stream
+
+_ORDER = "ExecuteStream takes one request, then file chunks, then `start`."
+_PATIENCE_SECONDS = 60
+_UPLOAD_SECONDS = 3600
+_MAX_UPLOADING_BYTES = 4096 * MIB
+_STREAM_BYTES = MIB // 4  # Charged for each, so that their number is bounded too.
+
+
+async def read_first(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteRequest:
+    part = await _next(parts)
+    if not part.HasField("request"):
+        raise malformed(_ORDER)
+    return part.request
+
+
+class Uploads:
+    """Bounds what calls hold before they reach the queue. One caller can take half of it."""
+
+    def __init__(self, max_bytes: int = _MAX_UPLOADING_BYTES) -> None:
+        self._max_bytes = max_bytes
+        self._held: Counter[str] = Counter()
+
+    async def read(
+        self, caller: str, request: ExecuteRequest, parts: AsyncIterator[ExecuteStreamRequest]
+    ) -> Files | None:
+        taken = 0
+
+        def take(size: int) -> None:
+            nonlocal taken
+            if max(self._held.total() + size, 2 * (self._held[caller] + size)) > self._max_bytes:
+                message = "Too much is being uploaded at once, so nothing ran. Retry shortly."
+                raise overloaded("TOO_MANY_UPLOADS", message)
+            self._held[caller] += size
+            taken += size
+
+        try:
+            take(request.ByteSize() + _STREAM_BYTES)
+            files = Files.taken_from(request) or Files(0)
+            files.max_bytes = MAX_STREAMED_FILE_BYTES
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                while (part := await _next(parts)).HasField("file"):
+                    take(len(part.file.data))
+                    files.add(part.file.path, part.file.data)
+        except (BadPath, TooLarge) as error:
+            raise malformed(str(error)) from None
+        except TimeoutError:
+            raise malformed(f"The upload took over {_UPLOAD_SECONDS:,} s.") from None
+        finally:
+            self._held[caller] -= taken
+        if not part.start:
+            raise malformed(_ORDER)
+        return files or None
+
+
+async def _next(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteStreamRequest:
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return await anext(parts)
+    except StopAsyncIteration:
+        raise malformed(f"The stream ended early, so nothing ran. {_ORDER}") from None
+    except TimeoutError:
+        raise malformed(f"Nothing came for {_PATIENCE_SECONDS} s. {_ORDER}") from None
+
+
+class Replies:
+    """Holds what a slow caller has not read yet, which the output limit bounds."""
+
+    def __init__(self) -> None:
+        self._call_id = ""
+        self._unsent: dict[Stream, bytearray] = {}
+        self._news = asyncio.Event()
+
+    def started(self, call_id: str) -> None:
+        self._call_id = call_id
+        self._news.set()
+
+    def output(self, stream: Stream, data: bytes) -> None:
+        self._unsent.setdefault(stream, bytearray()).extend(data)
+        self._news.set()
+
+    async def of(
+        self, flight: Flight, execution: Coroutine[Any, Any, call_pb2.Call]
+    ) -> AsyncGenerator[ExecuteStreamResponse]:
+        running = asyncio.create_task(execution)
+        running.add_done_callback(lambda _: self._news.set())
+        try:
+            while not running.done():
+                await self._news.wait()
+                self._news.clear()
+                for reply in self._take():
+                    yield reply
+        finally:
+            running.cancel()
+        call = call_pb2.Call()
+        call.CopyFrom(running.result())  # Others may hold the original.
+        # A repeat's or a fallback's output was not heard here as it was written.
+        heard = call.call_id == flight.intent.call_id
+        if not heard:
+            self.output("stdout", call.stdout)
+            self.output("stderr", call.stderr)
+        for reply in self._take():
+            yield reply
+        spooled = flight.files_out if heard else None
+        for path, data in spooled.chunks() if spooled and call.files else _kept_chunks(call):
+            yield ExecuteStreamResponse(file=call_pb2.FileChunk(path=path, data=data))
+        call.stdout = call.stderr = b""
+        for file in call.files:
+            file.content = b""
+        yield ExecuteStreamResponse(call=call)
+
+    def _take(self) -> Iterator[ExecuteStreamResponse]:
+        call_id, self._call_id = self._call_id, ""
+        if call_id:
+            yield ExecuteStreamResponse(call_id=call_id)
+        unsent, self._unsent = self._unsent, {}
+        for stream, data in unsent.items():
+            for piece in _pieces(data):
+                reply = ExecuteStreamResponse()
+                setattr(reply, stream, piece)
+                yield reply
+
+
+def _kept_chunks(call: call_pb2.Call) -> Iterator[tuple[str, bytes]]:
+    for file in call.files:
+        for piece in _pieces(file.content) if file.size else [b""]:
+            yield file.path, piece
+
+
+def _pieces(data: bytes | bytearray) -> Iterator[bytes]:
+    return (bytes(data[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES))
