@@ -1,4 +1,4 @@
-# Toolcell on one host. docs/deploy.md has the steps.
+# Toolcell on one host. docs/guides/deploy.md has the steps.
 x-hardened: &hardened
   user: "${TOOLCELL_UID:?set it to the user who owns tls/key.pem}"
   read_only: true

@@ -1,4 +1,4 @@
-# The runtime. docs/deploy.md has the steps, and the three Secrets that it needs.
+# The runtime. docs/guides/deploy.md has the steps, and the three Secrets that it needs.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: toolcell

@@ -1,4 +1,4 @@
-"""Run a model's tool loop against a Toolcell runtime. See docs/agents.md."""
+"""Run a model's tool loop against a Toolcell runtime. See docs/guides/agents.md."""
 
 from toolcell_orchestrator.agent.async_agent import AsyncAgent
 from toolcell_orchestrator.agent.sync_agent import Agent

@@ -1,4 +1,4 @@
-"""Follows docs/tools.md, and the ways in which `toolcell new` meets an existing project."""
+"""Follows docs/guides/tools.md, and the ways in which `toolcell new` meets an existing project."""
 
 import os
 import re
@@ -15,7 +15,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MU
 
 
 def test_the_tutorial_leads_from_new_to_a_typed_call(tmp_path):
-    tutorial = (DOCS / "tools.md").read_text().split("\n## ")[1]
+    tutorial = (DOCS / "guides/tools.md").read_text().split("\n## ")[1]
     path = f"{Path(TOOLCELL).parent}:{os.environ['PATH']}"
     printed = ""
     with serving(tmp_path, "[sandbox]\nwarm = 2\n", {"PATH": path}) as runtime:

@@ -10,12 +10,14 @@ from tests.harness import serving
 from toolcell_runtime.app.config import Config
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")])
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
 
 def test_the_examples_in_the_readme_and_the_api_page_run(tmp_path):
-    blocks = BLOCK.findall((ROOT / "README.md").read_text() + (ROOT / "docs/api.md").read_text())
+    blocks = BLOCK.findall(
+        (ROOT / "README.md").read_text() + (ROOT / "docs/reference/api.md").read_text()
+    )
     for _, title, text in blocks:
         if title:
             (tmp_path / title).parent.mkdir(parents=True, exist_ok=True)

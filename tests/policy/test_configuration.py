@@ -87,7 +87,7 @@ def test_a_grant_for_another_spelling_of_a_tool_is_refused(name):
 
 @pytest.mark.parametrize("page", ["policy.md", "approvals.md"])
 def test_the_documented_settings_load(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    text = (Path(__file__).parents[2] / "docs/guides" / page).read_text()
     examples = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     assert examples
     for example in examples:

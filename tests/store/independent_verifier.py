@@ -1,4 +1,4 @@
-"""A verifier written from docs/ledger-format.md. It must import nothing from Toolcell."""
+"""A verifier written from docs/reference/ledger-format.md. It must import nothing from Toolcell."""
 
 import base64
 import json

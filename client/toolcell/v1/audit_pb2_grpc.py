@@ -97,7 +97,7 @@ class AuditServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExportLedger(self, request, context):
-        """Streams the ledger in the form of docs/ledger-format.md, which can be verified offline.
+        """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
 
         DATA_LOSS  a body is not what the chain committed to. Export without bodies.
         """

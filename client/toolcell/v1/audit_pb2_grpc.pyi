@@ -48,7 +48,7 @@ class AuditStub:
     ListEvents: _grpc.UnaryUnaryMultiCallable[_audit_pb2.ListEventsRequest, _audit_pb2.ListEventsResponse]
     """Lists changes of configuration, credentials and keys, newest first."""
     ExportLedger: _grpc.UnaryStreamMultiCallable[_audit_pb2.ExportLedgerRequest, _audit_pb2.ExportLedgerResponse]
-    """Streams the ledger in the form of docs/ledger-format.md, which can be verified offline.
+    """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
 
       DATA_LOSS  a body is not what the chain committed to. Export without bodies.
     """
@@ -75,7 +75,7 @@ class AuditAsyncStub(AuditStub):
     ListEvents: _aio.UnaryUnaryMultiCallable[_audit_pb2.ListEventsRequest, _audit_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists changes of configuration, credentials and keys, newest first."""
     ExportLedger: _aio.UnaryStreamMultiCallable[_audit_pb2.ExportLedgerRequest, _audit_pb2.ExportLedgerResponse]  # type: ignore[assignment]
-    """Streams the ledger in the form of docs/ledger-format.md, which can be verified offline.
+    """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
 
       DATA_LOSS  a body is not what the chain committed to. Export without bodies.
     """
@@ -123,7 +123,7 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
         request: _audit_pb2.ExportLedgerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_audit_pb2.ExportLedgerResponse], _abc.AsyncIterator[_audit_pb2.ExportLedgerResponse]]:
-        """Streams the ledger in the form of docs/ledger-format.md, which can be verified offline.
+        """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
 
           DATA_LOSS  a body is not what the chain committed to. Export without bodies.
         """

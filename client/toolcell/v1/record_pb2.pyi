@@ -53,7 +53,7 @@ Global___Effect: _TypeAlias = Effect  # noqa: Y015
 @_typing.final
 class Entry(_message.Message):
     """One link of a hash chain in the ledger. Each runtime instance writes a chain of its own.
-    docs/ledger-format.md says how entries are hashed, signed and exported.
+    docs/reference/ledger-format.md says how entries are hashed, signed and exported.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

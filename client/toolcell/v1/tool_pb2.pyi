@@ -126,7 +126,7 @@ Global___Needs: _TypeAlias = Needs  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
-    """The bounds on one call. Zero means the runtime's default, which docs/limits.md lists."""
+    """The bounds on one call. Zero means the runtime's default, which docs/reference/limits.md lists."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -42,7 +42,7 @@ DEFAULT_INSTRUCTIONS = (
 
 
 class ModelSettings(BaseModel):
-    """One model, and how to talk to it. docs/agents.md describes each setting."""
+    """One model, and how to talk to it. docs/guides/agents.md describes each setting."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

@@ -1,4 +1,4 @@
-"""What a model is told about a finished call. `report` is public: see docs/own-loop.md."""
+"""What a model is told about a finished call. `report` is public: see docs/guides/own-loop.md."""
 
 from toolcell_orchestrator.observation.results import report
 

@@ -1,4 +1,4 @@
-"""Writes the ledger out in the form of docs/ledger-format.md."""
+"""Writes the ledger out in the form of docs/reference/ledger-format.md."""
 
 from collections.abc import AsyncIterator
 from functools import partial

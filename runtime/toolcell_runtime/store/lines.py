@@ -1,4 +1,4 @@
-"""The lines of export and checkpoint files, as docs/ledger-format.md describes them."""
+"""The lines of export and checkpoint files, as docs/reference/ledger-format.md describes them."""
 
 import json
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The examples in docs/agents.md work as they are written."""
+"""The examples in docs/guides/agents.md work as they are written."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.orchestrator.scripted import call
 from toolcell_orchestrator.core.settings import AgentSettings, named_settings
 
-MANUAL = (Path(__file__).parents[3] / "docs/agents.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/guides/agents.md").read_text()
 
 
 def example(language):

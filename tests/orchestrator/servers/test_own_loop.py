@@ -1,4 +1,4 @@
-"""Runs the code of docs/own-loop.md."""
+"""Runs the code of docs/guides/own-loop.md."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 from tests.orchestrator.scripted import APIS, Say, call
 
-PAGE = Path(__file__).parents[3] / "docs" / "own-loop.md"
+PAGE = Path(__file__).parents[3] / "docs/guides/own-loop.md"
 OPENING, *LOOPS = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)
 
 

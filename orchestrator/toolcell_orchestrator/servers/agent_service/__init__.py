@@ -1,1 +1,1 @@
-"""The toolcell.v1.Agent gRPC service. See docs/agent-service.md."""
+"""The toolcell.v1.Agent gRPC service. See docs/guides/agent-service.md."""

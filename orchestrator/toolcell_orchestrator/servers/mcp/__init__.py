@@ -1,1 +1,1 @@
-"""The runtime's tools over the Model Context Protocol. See docs/mcp.md."""
+"""The runtime's tools over the Model Context Protocol. See docs/guides/mcp.md."""
