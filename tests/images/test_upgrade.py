@@ -8,11 +8,11 @@ import subprocess
 
 import pytest
 
+from tests.catalog.test_versions import answer, approve, run, settled
 from tests.harness import Site, serving
 from tests.images.folders import write_tool
 from tests.images.test_build import INTERFACES, built
 from tests.images.wheelhouse import only_from, wheel
-from tests.policy.test_versions import answer, approve, run, settled
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.accepted import listed_accepted
 from toolcell_runtime.images.config import SOURCES, ImagesConfig

@@ -269,5 +269,5 @@ def test_the_alert_rules_use_only_series_and_labels_that_the_runtime_serves(rt, 
     [group] = yaml.safe_load(ALERTS.read_text())["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"toolcell_\w+", rule["expr"])}
     served = {name for sample in samples(rt) for name in (sample.name, *sample.labels)}
-    # This runtime has no TLS. tests/policy/test_expiry.py reads that gauge from one that has.
+    # This runtime has no TLS. tests/credentials/test_expiry.py reads that gauge from one that has.
     assert used - served == {"toolcell_certificate_expiry_timestamp_seconds"}

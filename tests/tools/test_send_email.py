@@ -6,7 +6,7 @@ import trustme
 
 from tests.egress.servers import server_context
 from tests.harness import serving
-from tests.toolkit.mail import mail_server
+from tests.tools.mail import mail_server
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 
 MESSAGE = {"to": ["ana@SHOP.test"], "subject": "Grüße", "body": "One\n.\nFrom us 😀\n"}

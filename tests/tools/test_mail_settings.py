@@ -3,8 +3,8 @@ import smtplib
 import pytest
 from toolcell_tool import ToolError
 
-from tests.toolkit.mail import mail_server
-from tests.toolkit.modules import tool_module
+from tests.tools.mail import mail_server
+from tests.tools.modules import tool_module
 
 read_settings = tool_module("send_email", "mail_settings").read_settings
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.toolkit.modules import tool_module
+from tests.tools.modules import tool_module
 
 arithmetic = tool_module("calculate", "arithmetic")
 expression = tool_module("calculate", "expression")

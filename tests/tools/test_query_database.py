@@ -6,7 +6,7 @@ from toolcell_tool import ToolError
 
 from tests.egress.built import built_and_serving
 from tests.postgres import postgres
-from tests.toolkit.modules import tool_module
+from tests.tools.modules import tool_module
 
 CONFIG = """
 [secrets]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.toolkit.modules import tool_module
+from tests.tools.modules import tool_module
 
 statement = tool_module("query_database", "statement")
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.handlers.conftest import write_tool
+from tests.guest.conftest import write_tool
 from tests.harness import Site
 from toolcell_runtime.contracts.handler_source import handler_problems
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toolcell_tool import ToolError
 
-from tests.toolkit.modules import tool_module
+from tests.tools.modules import tool_module
 
 granted = tool_module("files", "granted")
 listing = tool_module("files", "listing")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.handlers.conftest import write_tool
+from tests.guest.conftest import write_tool
 from tests.harness import serving
 
 VAT = "def run(amount, rate=0.2): return {'total': amount * (1 + rate)}"

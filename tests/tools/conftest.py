@@ -10,7 +10,7 @@ import trustme
 
 from tests.egress.built import built_and_serving
 from tests.egress.servers import http_server, server_context
-from tests.toolkit.mail import mail_server
+from tests.tools.mail import mail_server
 
 CONFIG = """
 [secrets]

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trustme
 
+from tests.credentials.test_credentials import metric
 from tests.harness import eventually, serving
 from tests.policy.shop import free_port
-from tests.policy.test_credentials import metric
 from toolcell_runtime.credentials.expiry import Expiry
 from toolcell_runtime.policy.config import Server
 from toolcell_runtime.server.grpc.tcp_port import TcpPort
