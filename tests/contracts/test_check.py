@@ -5,9 +5,9 @@ import pytest
 from tests.contracts.authoring import FIELDS, proto, write
 from tests.harness import Site
 from toolcell_runtime.contracts import load
-from toolcell_runtime.contracts.breaking import breaking_changes, load_baseline
+from toolcell_runtime.contracts.lint.breaking import breaking_changes, load_baseline
+from toolcell_runtime.contracts.lint.quality import review
 from toolcell_runtime.contracts.loading import BUILT_IN
-from toolcell_runtime.contracts.review import review
 
 
 def string(comment, name="unit", options=""):

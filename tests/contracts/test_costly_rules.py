@@ -7,7 +7,8 @@ import pytest
 
 from tests.contracts.authoring import proto, write
 from tests.contracts.test_loading import ENDLESS
-from toolcell_runtime.contracts import Invalid, decoding, judging, load, shaping
+from toolcell_runtime.contracts import Invalid, load, shape_builder
+from toolcell_runtime.contracts.validation import decoder, validator
 
 PREDEFINED = """extend buf.validate.StringRules {
   optional bool short = 50000 [(buf.validate.predefined).cel = {expression: "size(this) < 3"}];
@@ -73,13 +74,13 @@ async def test_an_endless_rule_fails_its_own_call_and_holds_up_no_other(costly):
 
 async def test_a_child_that_died_while_idle_fails_no_call(costly):
     await check(costly["pattern"], "ok")
-    judging._idle[-1].process.kill()
-    judging._idle[-1].process.wait()
+    validator._idle[-1].process.kill()
+    validator._idle[-1].process.wait()
     assert (await check(costly["pattern"], "ok")).plain == {"a": "ok"}
 
 
 def test_a_folder_has_one_budget_for_all_its_tools(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(shaping, "_FOLDER_CPU_SECONDS", 0)
+    monkeypatch.setattr(shape_builder, "_FOLDER_CPU_SECONDS", 0)
     for name in "AB":
         write(tmp_path, proto(name, rule('string.pattern = "a"')), f"{name}.proto")
     loaded = load([tmp_path], cache)
@@ -88,7 +89,7 @@ def test_a_folder_has_one_budget_for_all_its_tools(tmp_path, cache, monkeypatch)
 
 
 def test_fields_that_are_left_out_count_as_work(costly, monkeypatch):
-    monkeypatch.setattr(decoding, "_MAX_FIELD_VISITS", 1000)
+    monkeypatch.setattr(decoder, "_MAX_FIELD_VISITS", 1000)
     assert costly["wide"].decode_arguments('{"rows": [{}, {}]}').plain == {"rows": [{}, {}]}
     with pytest.raises(Invalid, match="with those left out"):
         costly["wide"].decode_arguments(json.dumps({"rows": [{}] * 6}))

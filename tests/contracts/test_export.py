@@ -7,9 +7,9 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tests.contracts.authoring import proto, write
 from tests.harness import Site
 from toolcell.v1.runtime_pb2 import ExportContractResponse
-from toolcell_runtime.contracts.exporting import gather
-from toolcell_runtime.contracts.rules import parse_options
-from toolcell_runtime.contracts.standard import VALIDATE, standard_file
+from toolcell_runtime.contracts.protos.export import gather
+from toolcell_runtime.contracts.protos.options import parse_options
+from toolcell_runtime.contracts.protos.standard import VALIDATE, standard_file
 from toolcell_runtime.core.errors import SetupError
 
 

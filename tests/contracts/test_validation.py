@@ -3,7 +3,7 @@ import json
 import pytest
 
 from toolcell.v1 import runtime_pb2 as api
-from toolcell_runtime.contracts import Invalid, nearest, redact, scrub
+from toolcell_runtime.contracts import Invalid, nearest, redact, redact_text
 
 MIB = 1024 * 1024
 
@@ -212,7 +212,10 @@ def test_sensitive_values_are_redacted_and_scrubbed(tools):
     assert shown["user"] == "ada"
     assert shown["pins"] == shown["others"]["a/~"]["password"] == "[redacted]"
     text = 'ada: hun"ter, "hun\\"ter", 4321'
-    assert scrub(text, values.json, values.sensitive) == 'ada: [redacted], "[redacted]", [redacted]'
+    assert (
+        redact_text(text, values.json, values.sensitive)
+        == 'ada: [redacted], "[redacted]", [redacted]'
+    )
     assert redact(b"{not json", [""]) == redact(b"{}", ["/gone"]) == b'"[redacted]"'
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.guest.conftest import write_tool
 from tests.harness import Site
-from toolcell_runtime.contracts.handler_source import handler_problems
+from toolcell_runtime.contracts.lint.handlers import handler_problems
 
 REQUEST = "double amount = 1; repeated string tags = 2;"
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.store.calls import asking, ended
 from toolcell.v1 import audit_pb2
-from toolcell_runtime.contracts import scrub
+from toolcell_runtime.contracts import redact_text
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.store.redaction import Redactor
 
@@ -38,7 +38,7 @@ def redacted(arguments, **outcome):
     ],
 )
 def test_an_error_loses_the_secret_and_nothing_else(secret, text, expected):
-    assert scrub(text, json.dumps({"pin": secret}).encode(), ["/pin"]) == (expected or text)
+    assert redact_text(text, json.dumps({"pin": secret}).encode(), ["/pin"]) == (expected or text)
 
 
 @pytest.mark.parametrize("card", ["41", "4", "amount", "note", '"', ",", "e", "pay eve 41", "null"])

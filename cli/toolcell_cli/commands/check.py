@@ -46,10 +46,10 @@ def command(
     from toolcell import configuration
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
-    from toolcell_runtime.contracts.breaking import breaking_changes, load_baseline
-    from toolcell_runtime.contracts.handler_source import handler_problems
+    from toolcell_runtime.contracts.lint.breaking import breaking_changes, load_baseline
+    from toolcell_runtime.contracts.lint.handlers import handler_problems
+    from toolcell_runtime.contracts.lint.quality import MAX_TOOLS, Finding, review
     from toolcell_runtime.contracts.loading import BUILT_IN
-    from toolcell_runtime.contracts.review import MAX_TOOLS, Finding, review
 
     config = None if folders else runtime_config.load(configuration.find())
     named = config.tool_folders if config else folders

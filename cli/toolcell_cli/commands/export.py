@@ -24,7 +24,7 @@ def command(tools: tuple[str, ...], out: Path, as_json: bool) -> None:
     from toolcell.v1.runtime_pb2 import ExportContractRequest
     from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
     from toolcell_cli.connection import connect
-    from toolcell_runtime.contracts.exporting import gather
+    from toolcell_runtime.contracts.protos.export import gather
 
     with connect() as client:
         runtime = client.service(ToolRuntimeStub)

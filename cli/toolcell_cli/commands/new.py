@@ -23,8 +23,8 @@ def command(name: str, parent: Path | None) -> None:
     from toolcell import configuration
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
-    from toolcell_runtime.contracts.folders import tool_folders
     from toolcell_runtime.contracts.loading import BUILT_IN
+    from toolcell_runtime.contracts.protos.folders import tool_folders
 
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
         raise click.BadParameter(

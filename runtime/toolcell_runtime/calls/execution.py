@@ -7,7 +7,7 @@ from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.flight import CallRejected, Flight
 from toolcell_runtime.calls.workspaces import Workspace
 from toolcell_runtime.catalog import Tool
-from toolcell_runtime.contracts import Invalid, Values, scrub
+from toolcell_runtime.contracts import Invalid, Values, redact_text
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
@@ -174,7 +174,7 @@ class Execution:
     def _discreet(self, error: str) -> str:
         """Without the tool's secrets or the call's sensitive arguments."""
         error = self._tool.plan.mask(error.encode(errors="replace")).decode(errors="replace")
-        return scrub(error, self._arguments.json, self._flight.sensitive_arguments)
+        return redact_text(error, self._arguments.json, self._flight.sensitive_arguments)
 
     def _masked_files(self) -> Files | None:
         files = self._flight.files_out

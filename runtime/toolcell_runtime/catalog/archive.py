@@ -16,7 +16,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from toolcell_runtime import contracts
 from toolcell_runtime.catalog.config import Pin
-from toolcell_runtime.contracts import Contract, folders
+from toolcell_runtime.contracts import Contract
+from toolcell_runtime.contracts.protos import folders
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.folder import File, fingerprint, pack
 from toolcell_runtime.images.recipe import code_digest, read_program_files

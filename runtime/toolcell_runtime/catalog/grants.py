@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.catalog.config import CatalogConfig, Grant, Pin
-from toolcell_runtime.core.caller import ToolSet, letters, reviewed_tools, runs_any_code
+from toolcell_runtime.contracts.names import normalized_name
+from toolcell_runtime.core.caller import ToolSet, reviewed_tools, runs_any_code
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.images import pinned_name
@@ -146,11 +147,11 @@ def unmatched(config: CatalogConfig, tools: set[str]) -> dict[str, str]:
 
     A name that is plainly meant for a tool that exists is a SetupError.
     """
-    spelt = {letters(tool): tool for tool in tools}
+    spelt = {normalized_name(tool): tool for tool in tools}
     missing = {}
     for name in config.grants:
         if name not in tools:
             missing[name] = f"[grants.{name}] names the tool {name}, and there is none."
-            if meant := spelt.get(letters(name)):
+            if meant := spelt.get(normalized_name(name)):
                 raise SetupError(f"{missing[name]} Write {meant}.")
     return missing

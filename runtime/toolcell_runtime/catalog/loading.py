@@ -16,10 +16,10 @@ from toolcell_runtime.catalog.guards import Guards, review_guards
 from toolcell_runtime.catalog.selection import select
 from toolcell_runtime.catalog.tools import Tool, is_built_in
 from toolcell_runtime.contracts import Contract, Loaded
-from toolcell_runtime.contracts.folders import tool_folders
-from toolcell_runtime.contracts.handler_source import lost_defaults
 from toolcell_runtime.contracts.interface import interface_of
+from toolcell_runtime.contracts.lint.handlers import lost_defaults
 from toolcell_runtime.contracts.loading import BUILT_IN
+from toolcell_runtime.contracts.protos.folders import tool_folders
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.images import Program

@@ -16,7 +16,7 @@ from tomlkit.items import InlineTable
 
 from toolcell_runtime.catalog.config import Pin
 from toolcell_runtime.contracts import Contract
-from toolcell_runtime.contracts.standard import standard_file
+from toolcell_runtime.contracts.protos.standard import standard_file
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images.recipe import read_program_files

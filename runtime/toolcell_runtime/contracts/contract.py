@@ -17,23 +17,23 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import runtime_pb2, tool_pb2
 from toolcell.v1.record_pb2 import ContractFile
-from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, adapt
-from toolcell_runtime.contracts.judging import Validator
-from toolcell_runtime.contracts.messages import to_plain
-from toolcell_runtime.contracts.parsing import parse
-from toolcell_runtime.contracts.redaction import unchecked_pointers
+from toolcell_runtime.contracts.json_schema.dialects import ANTHROPIC_STRICT, adapt
+from toolcell_runtime.contracts.json_schema.writer import PLAIN, compact, schema_of
+from toolcell_runtime.contracts.names import TOOL_NAME, tool_name
+from toolcell_runtime.contracts.protos.standard import standard_file, with_imports
+from toolcell_runtime.contracts.protos.symbols import Symbol
 from toolcell_runtime.contracts.scalars import Unfit
-from toolcell_runtime.contracts.schema import PLAIN, compact, schema_of
+from toolcell_runtime.contracts.shape_builder import Precedents, Shaper
 from toolcell_runtime.contracts.shapes import Record
-from toolcell_runtime.contracts.shaping import Precedents, Shaper
-from toolcell_runtime.contracts.standard import standard_file, with_imports
-from toolcell_runtime.contracts.symbols import Symbol
-from toolcell_runtime.contracts.values import Checker, Values
-from toolcell_runtime.contracts.violations import invalid
+from toolcell_runtime.contracts.validation.json_parser import parse
+from toolcell_runtime.contracts.validation.messages import to_plain
+from toolcell_runtime.contracts.validation.redaction import unchecked_pointers
+from toolcell_runtime.contracts.validation.validator import Validator
+from toolcell_runtime.contracts.validation.values import Checker, Values
+from toolcell_runtime.contracts.validation.violations import invalid
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB, is_too_large
 
-TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MAX_FOLDER_SCHEMA_BYTES = 16 * MIB
 _MAX_INLINE_BYTES = 16 * 1024
 _HANDLER = re.compile(r"\w+(\.\w+)*:\w+")
@@ -78,11 +78,6 @@ def _record(file: FileDescriptorProto, source: str) -> ContractFile:
 @cache
 def _standard_record(name: str) -> ContractFile:
     return _record(standard_file(name) or FileDescriptorProto(), "")
-
-
-def tool_name(method: str, options: tool_pb2.ToolOptions) -> str:
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", method)
-    return options.name or words.lower()
 
 
 class Contract:

@@ -12,14 +12,15 @@ from google.protobuf import descriptor_pool
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from toolcell.v1 import tool_pb2
-from toolcell_runtime.contracts.compiling import Files, compile_folders, read_descriptor_sets
-from toolcell_runtime.contracts.contract import Contract, Definitions, tool_name
-from toolcell_runtime.contracts.folders import Folder, read_folder, tool_folders
-from toolcell_runtime.contracts.judging import Namespace, Validator
-from toolcell_runtime.contracts.rules import is_open_ended
-from toolcell_runtime.contracts.shaping import Precedents
-from toolcell_runtime.contracts.standard import with_imports
-from toolcell_runtime.contracts.symbols import Symbol, index
+from toolcell_runtime.contracts.contract import Contract, Definitions
+from toolcell_runtime.contracts.names import tool_name
+from toolcell_runtime.contracts.protos.compiler import Files, compile_folders, read_descriptor_sets
+from toolcell_runtime.contracts.protos.folders import Folder, read_folder, tool_folders
+from toolcell_runtime.contracts.protos.options import is_open_ended
+from toolcell_runtime.contracts.protos.standard import with_imports
+from toolcell_runtime.contracts.protos.symbols import Symbol, index
+from toolcell_runtime.contracts.shape_builder import Precedents
+from toolcell_runtime.contracts.validation.validator import Namespace, Validator
 from toolcell_runtime.core.errors import SetupError
 
 _OURS = Path(str(resources.files("toolcell_images")))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from toolcell_runtime.contracts.rules import Rules
+from toolcell_runtime.contracts.protos.options import Rules
 
 MAX_DEPTH = 32
 """Levels of JSON. A level of Struct is three messages deep, and protobuf parsers stop at 100."""

@@ -100,8 +100,3 @@ class Caller:
 
     def _covers(self, tool: str) -> bool:
         return all(tool in toolset for toolset in self.toolsets)
-
-
-def letters(name: str) -> str:
-    """A tool's name without its letter case and separators."""
-    return name.lower().replace("_", "").replace("-", "")

@@ -13,7 +13,7 @@ import msgspec
 
 from toolcell.v1.call_pb2 import Call, Connection
 from toolcell.v1.record_pb2 import RequestBody
-from toolcell_runtime.contracts.redaction import (
+from toolcell_runtime.contracts.validation.redaction import (
     MIN_DISTINCT,
     REDACTED,
     redact,

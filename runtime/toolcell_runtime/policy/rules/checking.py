@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from toolcell_runtime.contracts import Contract, nearest
-from toolcell_runtime.contracts.contract import TOOL_NAME
-from toolcell_runtime.core.caller import ToolSet, letters
+from toolcell_runtime.contracts.names import TOOL_NAME, normalized_name
+from toolcell_runtime.core.caller import ToolSet
 from toolcell_runtime.policy.config import LOCAL_AGENT, PolicyConfig, Rule
 from toolcell_runtime.policy.rules.expressions import compile_rule, new_environment, tree_of
 from toolcell_runtime.policy.rules.inference import Fault, Inference, Note, suggestion
@@ -106,7 +106,7 @@ class _OneRule:
             f"{suggestion(entry.strip('*'), self._tools)}"
         )
         if is_pattern:  # It may be meant for tools that are yet to come.
-            refused = bool(_matching([letters(entry)], map(letters, self._tools)))
+            refused = bool(_matching([normalized_name(entry)], map(normalized_name, self._tools)))
         else:
             refused = not self._may_be_unloaded or bool(nearest(entry, self._tools))
         if refused and self._is_new:

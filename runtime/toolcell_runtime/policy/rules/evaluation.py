@@ -11,7 +11,7 @@ from toolcell.v1.record_pb2 import Decision
 from toolcell_runtime.core.caller import Caller, ToolSet
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.policy.config import Rule
-from toolcell_runtime.policy.rules import spelling
+from toolcell_runtime.policy.rules import end_user
 from toolcell_runtime.policy.rules.expressions import (
     TEXT_VARIABLES,
     compile_rule,
@@ -44,7 +44,7 @@ class _Compiled(NamedTuple):
     tools: ToolSet
     test: "cel.Expression"
     exact_test: "cel.Expression | None"
-    """The second reading of a rule that has two. See `spelling`."""
+    """The second reading of a rule that has two. See `end_user`."""
 
 
 class Rulebook:
@@ -54,7 +54,7 @@ class Rulebook:
         self._rules: list[_Compiled] = []
         self._by_tool: dict[str, list[_Compiled]] = {}
         if rules:
-            self._cel = new_environment(*spelling.functions())
+            self._cel = new_environment(*end_user.functions())
             self._rules = [self._compile(rule) for rule in rules]
 
     def first_match(self, caller: Caller, tool: str, arguments: "Values") -> PolicyResult | None:
@@ -79,11 +79,11 @@ class Rulebook:
 
     def _compile(self, rule: Rule) -> _Compiled:
         written = compile_rule(self._cel, rule)
-        rewriter, exact_test = spelling.Rewriter(exact=False), None
+        rewriter, exact_test = end_user.Rewriter(exact=False), None
         try:
             test = edited(self._cel, written, rewriter.rewrite)
             if rewriter.is_ambiguous:
-                exact_test = edited(self._cel, written, spelling.Rewriter(exact=True).rewrite)
+                exact_test = edited(self._cel, written, end_user.Rewriter(exact=True).rewrite)
         except (DecodeError, RuntimeError):  # Protobuf reads at most 100 levels of the tree.
             raise SetupError(
                 f"The rule {rule.name} has a `when` that is nested too deeply. Split it in two."

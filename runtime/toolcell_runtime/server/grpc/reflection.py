@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 from toolcell.v1 import access_pb2
 from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.contracts import Contract
-from toolcell_runtime.contracts.standard import generated_file
+from toolcell_runtime.contracts.protos.standard import generated_file
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.server.grpc.dispatch import RpcDispatcher
 

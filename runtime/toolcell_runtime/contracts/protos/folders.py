@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolcell_runtime.contracts.standard import standard_file
+from toolcell_runtime.contracts.protos.standard import standard_file
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 

@@ -1,8 +1,7 @@
 """How a broken contract is put to a model: the path, what was given and what is wanted."""
 
-import difflib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -26,17 +25,6 @@ class Invalid(Exception):
 
 def invalid(message: str) -> Invalid:
     return Invalid([call_pb2.Violation(message=message)])
-
-
-def nearest(name: str, names: Iterable[str]) -> list[str]:
-    """Up to three of the names that this one may be a slip for, best first."""
-    folded: dict[str, list[str]] = {}
-    for each in names:
-        folded.setdefault(each.casefold(), []).append(each)
-    given = name[:_MAX_QUOTED].casefold()
-    close = difflib.get_close_matches(given, folded)
-    close += [each for each in folded if len(given) > 2 and given in each and each not in close]
-    return [each for match in close for each in folded[match]][:3]
 
 
 def spell_path(path: Path) -> str:

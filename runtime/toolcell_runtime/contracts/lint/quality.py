@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from toolcell_runtime.contracts.contract import Contract
-from toolcell_runtime.contracts.dialects import OPENAI_STRICT
+from toolcell_runtime.contracts.json_schema.dialects import OPENAI_STRICT
 from toolcell_runtime.contracts.shapes import Choice, Field, Record, Scalar, element, records_in
 
 MAX_TOOLS = 40

@@ -5,9 +5,8 @@ from collections import Counter
 from typing import Any
 
 from toolcell.v1 import runtime_pb2
-from toolcell_runtime.contracts.decoding import wanted
-from toolcell_runtime.contracts.dialects import OPENAI_STRICT, STRICT
-from toolcell_runtime.contracts.keywords import Annotations
+from toolcell_runtime.contracts.json_schema.dialects import OPENAI_STRICT, STRICT
+from toolcell_runtime.contracts.json_schema.keywords import Annotations
 from toolcell_runtime.contracts.scalars import DURATION, KINDS
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
@@ -23,7 +22,8 @@ from toolcell_runtime.contracts.shapes import (
     element,
     records_in,
 )
-from toolcell_runtime.contracts.violations import quote
+from toolcell_runtime.contracts.validation.decoder import wanted
+from toolcell_runtime.contracts.validation.violations import quote
 
 Schema = dict[str, Any]
 

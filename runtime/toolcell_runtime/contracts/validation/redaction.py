@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus
 import msgspec
 
 from toolcell_runtime.contracts.shapes import Choice, Record, Scalar
-from toolcell_runtime.contracts.violations import Path
+from toolcell_runtime.contracts.validation.violations import Path
 
 REDACTED = "[redacted]"
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
@@ -42,7 +42,7 @@ def redact(data: bytes, pointers: Iterable[str]) -> bytes:
         return msgspec.json.encode(REDACTED)
 
 
-def scrub(text: str, data: bytes, pointers: Iterable[str]) -> str:
+def redact_text(text: str, data: bytes, pointers: Iterable[str]) -> str:
     """The text without the values at these pointers, whether bare or quoted in it."""
     return replace(text, spellings(data, pointers)) if text else text
 

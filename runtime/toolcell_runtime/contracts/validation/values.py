@@ -8,14 +8,14 @@ import msgspec
 from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2
-from toolcell_runtime.contracts.decoding import Abandoned, Decoder
-from toolcell_runtime.contracts.judging import OverBudget, Validator
-from toolcell_runtime.contracts.messages import fill
-from toolcell_runtime.contracts.redaction import pointer_to
-from toolcell_runtime.contracts.rules import custom_rules
+from toolcell_runtime.contracts.protos.options import custom_rules
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
-from toolcell_runtime.contracts.verdicts import RuleViolation
-from toolcell_runtime.contracts.violations import (
+from toolcell_runtime.contracts.validation.decoder import Abandoned, Decoder
+from toolcell_runtime.contracts.validation.evaluator import RuleViolation
+from toolcell_runtime.contracts.validation.messages import fill
+from toolcell_runtime.contracts.validation.redaction import pointer_to
+from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
+from toolcell_runtime.contracts.validation.violations import (
     MAX_VIOLATIONS,
     Invalid,
     Path,

@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from toolcell_runtime.contracts.protos.standard import VALIDATE, with_imports
 from toolcell_runtime.contracts.scalars import shortest_float32
-from toolcell_runtime.contracts.standard import VALIDATE, with_imports
 
 Rules = dict[str, Any]
 

@@ -8,10 +8,9 @@ from typing import Any
 from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from toolcell_runtime.contracts import rules as protovalidate
-from toolcell_runtime.contracts.decoding import Decoder
-from toolcell_runtime.contracts.judging import OverBudget, Validator
-from toolcell_runtime.contracts.rules import Rules, read_options
+from toolcell_runtime.contracts.protos import options as protovalidate
+from toolcell_runtime.contracts.protos.options import Rules, read_options
+from toolcell_runtime.contracts.protos.symbols import Symbol
 from toolcell_runtime.contracts.scalars import KINDS
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
@@ -27,9 +26,10 @@ from toolcell_runtime.contracts.shapes import (
     Shape,
     element,
 )
-from toolcell_runtime.contracts.symbols import Symbol
-from toolcell_runtime.contracts.values import Checker
-from toolcell_runtime.contracts.violations import Invalid
+from toolcell_runtime.contracts.validation.decoder import Decoder
+from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
+from toolcell_runtime.contracts.validation.values import Checker
+from toolcell_runtime.contracts.validation.violations import Invalid
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 

@@ -18,8 +18,13 @@ from typing import Any
 import msgspec
 from google.protobuf.message import Message
 
-from toolcell_runtime.contracts import verdicts
-from toolcell_runtime.contracts.verdicts import Answer, Question, RuleEvaluator, ValidationResult
+from toolcell_runtime.contracts.validation import evaluator
+from toolcell_runtime.contracts.validation.evaluator import (
+    Answer,
+    Question,
+    RuleEvaluator,
+    ValidationResult,
+)
 from toolcell_runtime.core.limits import MIB
 
 _CPU_SECONDS = 1
@@ -55,7 +60,7 @@ class Validator:
         self.apart = apart
         """Whether a verdict may take seconds, so that the event loop must not wait for one."""
         self.cpu_seconds = 0.0
-        """What its verdicts have cost in child processes."""
+        """What its evaluator have cost in child processes."""
 
     def verdict(self, message: Message, *, first_only: bool = False) -> ValidationResult:
         if not self.apart:
@@ -75,7 +80,7 @@ class Validator:
                 child.close()
         self.cpu_seconds += answer.cpu_seconds if answer else budget
         if not answer:
-            memory = verdicts.MAX_MEMORY_BYTES // MIB
+            memory = evaluator.MAX_MEMORY_BYTES // MIB
             raise OverBudget(f"need more than {budget:.0f} s of CPU time or {memory} MiB of memory")
         return answer.verdict
 
@@ -87,7 +92,7 @@ class _Child:
         with theirs:
             # What it prints as it dies may quote a value. It ends with the runtime's end of stdin.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", verdicts.__file__],
+                [sys.executable, "-P", evaluator.__file__],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -4,10 +4,10 @@ import math
 import re
 from typing import Any
 
-from toolcell_runtime.contracts.dialects import ANTHROPIC_STRICT, OPENAI_STRICT, STRICT
-from toolcell_runtime.contracts.rules import Rules, custom_rules
+from toolcell_runtime.contracts.json_schema.dialects import ANTHROPIC_STRICT, OPENAI_STRICT, STRICT
+from toolcell_runtime.contracts.protos.options import Rules, custom_rules
 from toolcell_runtime.contracts.scalars import TEXT_MESSAGES
-from toolcell_runtime.contracts.violations import quote
+from toolcell_runtime.contracts.validation.violations import quote
 
 # Rule: its keyword, if JSON Schema has one, and its wording.
 _RULES = {

@@ -11,12 +11,12 @@ from typing import Any
 
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from toolcell_runtime.contracts.compiling import read_descriptor_sets
 from toolcell_runtime.contracts.contract import Contract
-from toolcell_runtime.contracts.folders import Folder
+from toolcell_runtime.contracts.lint.quality import Finding
 from toolcell_runtime.contracts.loading import load
-from toolcell_runtime.contracts.review import Finding
-from toolcell_runtime.contracts.rules import IGNORE_ALWAYS, Rules, custom_rules
+from toolcell_runtime.contracts.protos.compiler import read_descriptor_sets
+from toolcell_runtime.contracts.protos.folders import Folder
+from toolcell_runtime.contracts.protos.options import IGNORE_ALWAYS, Rules, custom_rules
 from toolcell_runtime.contracts.shapes import Record, records_in
 from toolcell_runtime.core.errors import SetupError
 

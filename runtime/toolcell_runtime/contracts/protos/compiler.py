@@ -18,8 +18,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from google.protobuf.message import DecodeError
 
 from toolcell.v1 import tool_pb2
-from toolcell_runtime.contracts.folders import Folder
-from toolcell_runtime.contracts.standard import standard_file, with_imports
+from toolcell_runtime.contracts.protos.folders import Folder
+from toolcell_runtime.contracts.protos.standard import standard_file, with_imports
 from toolcell_runtime.core.errors import SetupError
 
 Files = dict[str, FileDescriptorProto]

@@ -8,7 +8,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from toolcell_runtime.contracts.parsing import TOO_DEEP, parse
+from toolcell_runtime.contracts.names import nearest
 from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, Unfit, read_double
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
@@ -23,7 +23,8 @@ from toolcell_runtime.contracts.shapes import (
     Scalar,
     Shape,
 )
-from toolcell_runtime.contracts.violations import MAX_VIOLATIONS, Path, describe, nearest, quote
+from toolcell_runtime.contracts.validation.json_parser import TOO_DEEP, parse
+from toolcell_runtime.contracts.validation.violations import MAX_VIOLATIONS, Path, describe, quote
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")

@@ -10,9 +10,9 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorS
 from google.protobuf.message import Message
 
 from toolcell.v1 import runtime_pb2
-from toolcell_runtime.contracts.compiling import is_import_path
-from toolcell_runtime.contracts.rules import parse_options
-from toolcell_runtime.contracts.standard import VALIDATE, standard_file, with_imports
+from toolcell_runtime.contracts.protos.compiler import is_import_path
+from toolcell_runtime.contracts.protos.options import parse_options
+from toolcell_runtime.contracts.protos.standard import VALIDATE, standard_file, with_imports
 from toolcell_runtime.core.errors import SetupError
 
 _VALIDATE_HEADER = """\

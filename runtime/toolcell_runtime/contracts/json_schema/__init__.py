@@ -1,0 +1,1 @@
+"""Describes message types to models, as JSON Schema in each provider's dialect."""

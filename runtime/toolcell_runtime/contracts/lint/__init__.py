@@ -1,0 +1,1 @@
+"""What `toolcell check` reports: poor descriptions, unfit handlers and breaking changes."""
