@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
+from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store import StoreConfig, keys, open_store
 from toolcell_runtime.store.drivers import driver_for
 from toolcell_runtime.store.sources import verify_store
@@ -92,7 +93,7 @@ async def pending(store, **fields):
 async def exported(store, path, bodies=False, **wanted):
     request = audit_pb2.ExportLedgerRequest(filter=wanted, bodies=bodies)
     path.write_bytes(
-        b"".join([part.data async for part in store.audit.ExportLedger(request, None)])
+        b"".join([part.data async for part in Audit(store.audit).ExportLedger(request, None)])
     )
     return path
 

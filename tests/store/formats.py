@@ -13,6 +13,7 @@ from pathlib import Path
 from tests.store.calls import ODD, Site, asking, ended, exported
 from toolcell.v1 import call_pb2, conversations_pb2, record_pb2
 from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.store import SpanRow, schema
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -46,7 +47,7 @@ async def _write(site: Site, export: Path) -> None:
         await first.state.put("tokens", ODD, {"role": "agent"}, actor="root")
         await first.spans.add([SPAN])
         turns = conversations_pb2.AppendConversationRequest(conversation_id=ODD, entries=TURNS)
-        await first.conversations.AppendConversation(turns, Caller("ada"))
+        await Conversations(first.conversations).AppendConversation(turns, Caller("ada"))
     async with site.open() as second:
         await second.ledger.decide(PAID.call_id, APPROVAL, None)
         await second.ledger.finish(PAID_CALL, sensitive=["/receipt"])

@@ -11,6 +11,7 @@ from google.protobuf.json_format import MessageToJson
 from tests.store.calls import ODD, asking, ended, exported, run
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
 from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store import search
 from toolcell_runtime.store.sources import verify_export
 
@@ -20,7 +21,7 @@ OUTCOMES = [call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_OK, call_pb2.OUTCOME_
 async def listed(store, **wanted):
     request, found = audit_pb2.ListRecordsRequest(filter=wanted, page_size=7), []
     while True:
-        page = await store.audit.ListRecords(request, None)
+        page = await Audit(store.audit).ListRecords(request, None)
         found += [record.intent.call_id for record in page.records]
         if not page.next_page_token:
             return found
@@ -28,7 +29,9 @@ async def listed(store, **wanted):
 
 
 async def shown(store, intent):
-    return await store.audit.GetRecord(audit_pb2.GetRecordRequest(call_id=intent.call_id), None)
+    return await Audit(store.audit).GetRecord(
+        audit_pb2.GetRecordRequest(call_id=intent.call_id), None
+    )
 
 
 async def test_every_pair_of_filters_pages_through_exactly_its_calls(store):
@@ -71,7 +74,7 @@ async def test_every_pair_of_filters_pages_through_exactly_its_calls(store):
 async def test_a_bad_page_is_refused(request_, sqlite_site):
     async with sqlite_site.open() as store:
         with pytest.raises(RequestError) as raised:
-            await store.audit.ListRecords(audit_pb2.ListRecordsRequest(**request_), None)
+            await Audit(store.audit).ListRecords(audit_pb2.ListRecordsRequest(**request_), None)
     assert raised.value.code == ErrorCode.INVALID_ARGUMENT
 
 
@@ -132,13 +135,13 @@ async def test_arguments_that_never_parsed_are_withheld_whole(store):
 async def test_events_page_newest_first(store):
     await store.ledger.record_event("config.loaded", ODD, {"path": ODD})
     await store.state.put("tokens", "ci", {"role": "agent"}, actor="root")
-    first = await store.audit.ListEvents(audit_pb2.ListEventsRequest(page_size=2), None)
+    first = await Audit(store.audit).ListEvents(audit_pb2.ListEventsRequest(page_size=2), None)
     assert [(e.event.kind, e.event.actor) for e in first.entries] == [
         ("tokens.put", "root"),
         ("config.loaded", ODD),
     ]
     request = audit_pb2.ListEventsRequest(page_token=first.next_page_token)
-    rest = await store.audit.ListEvents(request, None)
+    rest = await Audit(store.audit).ListEvents(request, None)
     assert [e.event.kind for e in rest.entries] == ["key.signing", "key.body"]
 
 

@@ -13,6 +13,7 @@ from tests.store.calls import Site, asking, ended, pending, run, until
 from tests.store.small_disk import fill, small_disk
 from toolcell.v1 import audit_pb2, call_pb2
 from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store import RequestExists, writer
 from toolcell_runtime.store.drivers import driver_for
 
@@ -32,7 +33,7 @@ async def outcome_of(store, intent):
 
 
 async def event_kinds(store):
-    page = await store.audit.ListEvents(audit_pb2.ListEventsRequest(), None)
+    page = await Audit(store.audit).ListEvents(audit_pb2.ListEventsRequest(), None)
     return [entry.event.kind for entry in page.entries]
 
 

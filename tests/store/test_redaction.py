@@ -10,6 +10,7 @@ from tests.store.calls import asking, ended
 from toolcell.v1 import audit_pb2
 from toolcell_runtime.contracts import redact_text
 from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store.redaction import Redactor
 
 CARD = "4111111111111111"
@@ -90,10 +91,10 @@ async def test_an_auditor_can_ask_for_a_masked_argument_and_that_is_recorded(sto
 
     async def ask(unmask):
         request = audit_pb2.GetRecordRequest(call_id=intent.call_id, unmask=unmask)
-        answer = await store.audit.GetRecord(request, Caller("grace"))
+        answer = await Audit(store.audit).GetRecord(request, Caller("grace"))
         arguments = json.loads(answer.request.request.arguments_json)
         assert (arguments["card"], arguments["pin"]) == (HIDDEN, HIDDEN)
-        events = await store.audit.ListEvents(audit_pb2.ListEventsRequest(), None)
+        events = await Audit(store.audit).ListEvents(audit_pb2.ListEventsRequest(), None)
         asked = [e.event.actor for e in events.entries if e.event.kind == "arguments.unmasked"]
         return arguments["note"], answer.masked, asked
 

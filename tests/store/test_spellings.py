@@ -16,6 +16,7 @@ from toolcell.v1 import audit_pb2
 from toolcell.v1 import conversations_pb2 as pb
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.store.ledger import RequestExists
 
 
@@ -56,13 +57,17 @@ async def found(store, end_user, request_id):
 
 async def entries(store, end_user, name):
     request = pb.ReadConversationRequest(conversation_id=name)
-    reply = await store.conversations.ReadConversation(request, Caller("ada", end_user))
+    reply = await Conversations(store.conversations).ReadConversation(
+        request, Caller("ada", end_user)
+    )
     return [entry.decode() for entry in reply.entries]
 
 
 async def conversations(store, end_user):
     request = pb.ListConversationsRequest()
-    reply = await store.conversations.ListConversations(request, Caller("ada", end_user))
+    reply = await Conversations(store.conversations).ListConversations(
+        request, Caller("ada", end_user)
+    )
     return sorted(each.conversation_id for each in reply.conversations)
 
 
@@ -112,7 +117,7 @@ async def test_old_conversations_are_found_and_none_is_lost(old):
         await append(store, 1, b"more", name="only", caller=Caller("ada", "ana"))
         assert await entries(store, "Ana", "only") == ["Ana", "more"]
         request = pb.DeleteConversationRequest(conversation_id="only")
-        await store.conversations.DeleteConversation(request, Caller("ada", "ana"))
+        await Conversations(store.conversations).DeleteConversation(request, Caller("ada", "ana"))
         with pytest.raises(RequestError, match="conversation"):
             await entries(store, "Ana", "only")
 

@@ -13,6 +13,7 @@ from tests.store.test_conversations import append
 from tests.store.test_state_and_spans import span
 from toolcell.v1 import audit_pb2, call_pb2
 from toolcell_runtime.core.errors import RequestError, SetupError
+from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store import RequestExists, StoreConfig, keys, open_store
 from toolcell_runtime.store.backup import back_up
 from toolcell_runtime.store.drivers import driver_for
@@ -39,7 +40,7 @@ async def test_retention_erases_ended_calls_bodies_and_the_ledger_still_verifies
             call_pb2.OUTCOME_OK,
         )
         request = audit_pb2.GetRecordRequest(call_id=old[0].call_id)
-        assert (await store.audit.GetRecord(request, None)).erased
+        assert (await Audit(store.audit).GetRecord(request, None)).erased
         assert not (await store.ledger.get(waiting.call_id)).erased
         with pytest.raises(RequestExists):
             await run(store, request_id="0")

@@ -29,11 +29,14 @@ from toolcell_runtime.sandbox import open_pool
 from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.grpc import health
 from toolcell_runtime.server.grpc import restores as restoring
+from toolcell_runtime.server.grpc.audit import Audit
+from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.server.grpc.dispatch import RpcDispatcher
 from toolcell_runtime.server.grpc.peer import peer_server
 from toolcell_runtime.server.grpc.reflection import mount_reflection
 from toolcell_runtime.server.grpc.status import Status, add_gauges
 from toolcell_runtime.server.grpc.tool_runtime import ToolRuntime
+from toolcell_runtime.server.grpc.traces import Traces
 from toolcell_runtime.server.grpc.typed import TypedMethods
 from toolcell_runtime.store import open_store
 from toolcell_runtime.telemetry import open_telemetry, set_up_logging
@@ -165,8 +168,9 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> CallRunner:
         ToolRuntime(pipeline),
         Status(pipeline, reloader),
         restoring.Restores(store),
-        *store.services(),
-        *telemetry.services(),
+        Audit(store.audit),
+        Conversations(store.conversations),
+        Traces(telemetry, store.spans, config.telemetry.reported_spans_per_minute),
         *await stack.enter_async_context(policy.running(reloader.catalog, pipeline)),
     ]
     description = "Requests refused for their credential or rights."

@@ -1,30 +1,20 @@
-"""The Conversations service."""
+"""Stores conversations: append-only lists of encrypted entries, each private to its owner."""
 
 import json
 import time
 from collections.abc import Iterable
 from hashlib import sha256
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
-from toolcell.v1 import conversations_pb2 as pb
+from toolcell.v1.conversations_pb2 import Conversation
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found, unavailable
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.core.paging import (
-    LATEST,
-    MAX_PAGE,
-    Position,
-    from_token,
-    page_size,
-    to_token,
-)
+from toolcell_runtime.core.paging import LATEST, MAX_PAGE
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 from toolcell_runtime.store.keys import damaged
-
-if TYPE_CHECKING:
-    from toolcell_runtime.core.caller import Caller
 
 MAX_ID_BYTES = 256
 MAX_APPEND_ENTRIES = 10_000
@@ -33,18 +23,18 @@ MAX_ENTRIES = 1_000_000
 MAX_BYTES = 1024 * MIB
 PAGE_BYTES = 3 * MIB
 _ERASING = -1
-"""As a conversation's length."""
+"""The length of a conversation that is being deleted."""
 
 
 def _digest(*parts: str) -> bytes:
     return sha256(json.dumps(parts).encode()).digest()
 
 
-def _owner(caller: "Caller") -> bytes:
+def _owner(caller: Caller) -> bytes:
     return _digest(caller.name, person(caller.end_user))
 
 
-def _new_key(caller: "Caller", conversation_id: str) -> bytes:
+def _new_key(caller: Caller, conversation_id: str) -> bytes:
     if not 1 <= len(conversation_id.encode()) <= MAX_ID_BYTES:
         raise malformed(f"conversation_id must have 1 to {MAX_ID_BYTES} bytes.")
     return _digest(caller.name, person(caller.end_user), conversation_id)
@@ -96,17 +86,18 @@ def _fitting(sizes: Iterable[int]) -> int:
     return sum(total <= PAGE_BYTES or not at for at, total in enumerate(accumulate(sizes)))
 
 
-class Conversations:
-    descriptor = pb.DESCRIPTOR.services_by_name["Conversations"]
+class ConversationLog:
+    """The store's conversations. Only the caller and end user who began one can reach it."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def AppendConversation(
-        self, request: pb.AppendConversationRequest, caller: "Caller"
-    ) -> pb.AppendConversationResponse:
-        key = await self._key(caller, request.conversation_id)
-        entries, start = list(request.entries), min(request.expected_length, MAX_ENTRIES + 1)
+    async def append(
+        self, caller: Caller, conversation_id: str, expected_length: int, entries: list[bytes]
+    ) -> int:
+        """Returns the new length. Of two appends that expect the same length, one is refused."""
+        key = await self._key(caller, conversation_id)
+        start = min(expected_length, MAX_ENTRIES + 1)
         size, end = sum(map(len, entries)), start + len(entries)
         if not 1 <= len(entries) <= MAX_APPEND_ENTRIES or size > MAX_APPEND_BYTES:
             raise malformed(
@@ -121,7 +112,7 @@ class Conversations:
                     "INSERT INTO conversations"
                     " (id, owner, name, length, size, created, updated, last_start)"
                     " VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING",
-                    *(key, _owner(caller), escaped(request.conversation_id)),
+                    *(key, _owner(caller), escaped(conversation_id)),
                     *(end, size, now, now),
                 )
             else:
@@ -143,71 +134,59 @@ class Conversations:
 
         if refusal := await self._database.write(work):
             raise refusal
-        return pb.AppendConversationResponse(length=end)
+        return end
 
-    async def ReadConversation(
-        self, request: pb.ReadConversationRequest, caller: "Caller"
-    ) -> pb.ReadConversationResponse:
-        key = await self._key(caller, request.conversation_id)
-        count, start = page_size(request.page_size, MAX_PAGE), min(request.skip, MAX_ENTRIES)
-        if request.page_token:
-            start = min(from_token(request.page_token, tuple[Position])[0], MAX_ENTRIES)
+    async def read(
+        self, caller: Caller, conversation_id: str, start: int, count: int
+    ) -> tuple[list[bytes], int]:
+        """Returns up to `count` entries, as many as fit a page, and the conversation's length."""
+        key, start = await self._key(caller, conversation_id), min(start, MAX_ENTRIES)
 
-        def read(db: Connection) -> pb.ReadConversationResponse:
+        def read(db: Connection) -> tuple[list[bytes], int]:
             length = db.value("SELECT length FROM conversations WHERE id = ?", key)
             if length is None or length == _ERASING:
-                raise not_found("conversation", request.conversation_id)
+                raise not_found("conversation", conversation_id)
             sizes = db.all(
                 "SELECT length(data) FROM conversation_entries"
                 " WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position",
                 *(key, start, min(start + count, length)),
             )
             end = start + _fitting(size for (size,) in sizes)
-            return pb.ReadConversationResponse(
-                entries=self._entries(db, key, start, end),
-                next_page_token=to_token(end) if start < end < length else "",
-                length=length,
-            )
+            return self._entries(db, key, start, end), length
 
         return await self._database.read(read)
 
-    async def ListConversations(
-        self, request: pb.ListConversationsRequest, caller: "Caller"
-    ) -> pb.ListConversationsResponse:
-        count, before = page_size(request.page_size), (LATEST, b"")
-        if request.page_token:
-            before = from_token(request.page_token, tuple[Position, bytes])
+    async def recent(
+        self, caller: Caller, before: tuple[int, bytes], count: int
+    ) -> list[tuple[tuple[int, bytes], Conversation]]:
+        """Most recently changed first, each with the value of `before` that lists the rest."""
         await self._adopt(caller)
         rows = await self._database.read(
             lambda db: db.all(
                 "SELECT updated, id, name, length, created FROM conversations"
                 " WHERE owner = ? AND (updated, id) < (?, ?)"
                 " ORDER BY updated DESC, id DESC LIMIT ?",
-                *(_owner(caller), *before, count + 1),
+                *(_owner(caller), *before, count),
             )
         )
-        return pb.ListConversationsResponse(
-            conversations=[
-                pb.Conversation(
+        return [
+            (
+                (updated, key),
+                Conversation(
                     conversation_id=unescaped(name),
                     length=length,
                     create_unix_nano=created,
                     update_unix_nano=updated,
-                )
-                for updated, _, name, length, created in rows[:count]
-            ],
-            next_page_token=to_token(*rows[count - 1][:2]) if len(rows) > count else "",
-        )
+                ),
+            )
+            for updated, key, name, length, created in rows
+        ]
 
-    async def DeleteConversation(
-        self, request: pb.DeleteConversationRequest, caller: "Caller"
-    ) -> pb.DeleteConversationResponse:
-        key = await self._key(caller, request.conversation_id)
-        if not await erase(self._database, key):
-            raise not_found("conversation", request.conversation_id)
-        return pb.DeleteConversationResponse()
+    async def delete(self, caller: Caller, conversation_id: str) -> None:
+        if not await erase(self._database, await self._key(caller, conversation_id)):
+            raise not_found("conversation", conversation_id)
 
-    async def _key(self, caller: "Caller", conversation_id: str) -> bytes:
+    async def _key(self, caller: Caller, conversation_id: str) -> bytes:
         """The key of the person's conversation with this id, or the key that a new one gets.
 
         Format 0001 made keys from the name as it was spelt, and the entries are encrypted for their
@@ -225,7 +204,7 @@ class Conversations:
         spelt = _digest(caller.name, caller.end_user, conversation_id)
         return spelt if spelt in keys else next(iter(keys), new)
 
-    async def _adopt(self, caller: "Caller") -> None:
+    async def _adopt(self, caller: Caller) -> None:
         """Gives the person the conversations that format 0001 stored for this spelling.
 
         The migration did so for each spelling that had made a call. It could not know the others.

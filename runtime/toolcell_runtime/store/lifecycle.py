@@ -8,10 +8,10 @@ from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.store import copies, keys, retention, schema, search
-from toolcell_runtime.store.audit import Audit
+from toolcell_runtime.store.audit import AuditLog
 from toolcell_runtime.store.checkpoints import Checkpoints
 from toolcell_runtime.store.config import StoreConfig
-from toolcell_runtime.store.conversations import Conversations
+from toolcell_runtime.store.conversations import ConversationLog
 from toolcell_runtime.store.database import Database
 from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.instances import Instances
@@ -45,7 +45,7 @@ class Store:
             database, self.ledger, self.state, self._journal, home, is_backup=is_backup
         )
         self.spans = Spans(database, keep=config.max_spans > 0)
-        self.conversations = Conversations(database)
+        self.conversations = ConversationLog(database)
         self.private_paths = [keys_folder]
         """What no sandbox may be given."""
         if isinstance(database.driver, Sqlite):
@@ -56,7 +56,7 @@ class Store:
         self._instances = Instances(database, config.lease_seconds)
         self.keyring = Keyring(database, keys_folder)
         self.checkpoints = Checkpoints(database, self.keyring, config.checkpoint_file)
-        self.audit = Audit(database, self.checkpoints)
+        self.audit = AuditLog(database, self.checkpoints)
         if config.checkpoint_file:
             self.private_paths.append(config.checkpoint_file)
 
@@ -75,9 +75,6 @@ class Store:
     def headroom_bytes(self) -> int | None:
         """Free space on the store's disk, or None if that is on another machine."""
         return self.database.driver.headroom_bytes()
-
-    def services(self) -> list[object]:
-        return [self.audit, self.conversations]
 
     async def _keep_lease(self) -> None:
         await self._instances.renew()

@@ -19,7 +19,6 @@ from toolcell.telemetry import environment
 from toolcell.v1 import traces_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
-from toolcell_runtime.server.grpc.traces import Traces
 from toolcell_runtime.store import Store
 from toolcell_runtime.telemetry import rows
 from toolcell_runtime.telemetry.call_trace import CallTrace
@@ -57,10 +56,6 @@ class Telemetry:
         self._flushes: set[asyncio.Task[None]] = set()
         self._flushing = asyncio.Lock()
         self._store_failing = False
-        self._service = Traces(self, store, config.reported_spans_per_minute)
-
-    def services(self) -> list[Traces]:
-        return [self._service]
 
     def timeline(self, rpc_method: str, metadata: Mapping[str, str]) -> Timeline:
         return Timeline(rpc_method, metadata, self._accept)

@@ -1,37 +1,34 @@
-"""The Traces service."""
+"""The Traces service: takes spans that clients report, and reads stored traces back."""
 
 import asyncio
 import re
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from toolcell.telemetry import wire
 from toolcell.v1 import access_pb2, traces_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
-from toolcell_runtime.store import Store
+from toolcell_runtime.core.paging import LATEST, Position, from_token, page_size, to_token
+from toolcell_runtime.store import Spans
 from toolcell_runtime.store.spans import MAX_TRACE_ROWS
-from toolcell_runtime.telemetry import rows
+from toolcell_runtime.telemetry import Telemetry, rows
 
-if TYPE_CHECKING:
-    from toolcell_runtime.telemetry.recorder import Telemetry
-
+MAX_LISTED_TRACES = 200
 MAX_REPLY_SPANS = 5000
 MAX_REPLY_BYTES = 3 * 2**20
 MAX_AHEAD_NS = 3600 * 10**9
 
 _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 _SPAN_ID = re.compile(r"(?!0{16})[0-9a-f]{16}")
-_PAGE_TOKEN = re.compile(r"[0-9]{0,18}")
 
 
 class Traces:
     descriptor = traces_pb2.DESCRIPTOR.services_by_name["Traces"]
 
-    def __init__(self, telemetry: "Telemetry", store: Store, spans_per_minute: int) -> None:
+    def __init__(self, telemetry: Telemetry, spans: Spans, spans_per_minute: int) -> None:
         self._telemetry = telemetry
-        self._store = store
+        self._spans = spans
         self._spans_per_minute = spans_per_minute
         self._reported: Counter[str] = Counter()
         self._minute_ends = 0.0
@@ -42,28 +39,20 @@ class Traces:
         if len(request.spans) > wire.MAX_SPANS:
             raise malformed(f"Report at most {wire.MAX_SPANS} spans at a time.")
         for index, span in enumerate(request.spans):
-            if problem := _problem(span):
+            if problem := _span_problem(span):
                 raise malformed(f"spans[{index}]: {problem}.")
-        self._charge(caller.name, len(request.spans))
+        self._check_rate(caller.name, len(request.spans))
         await self._telemetry.report(request.spans, caller)
         return traces_pb2.ReportSpansResponse()
 
     async def ListTraces(
         self, request: traces_pb2.ListTracesRequest, caller: Caller
     ) -> traces_pb2.ListTracesResponse:
-        whose = _visible(caller, request.caller)
-        if request.page_size < 0:
-            raise malformed("page_size cannot be negative.")
-        if not _PAGE_TOKEN.fullmatch(request.page_token):
-            raise malformed("page_token is not one that ListTraces gave.")
-        size = min(request.page_size or 50, 200)
+        whose = _readable_caller(caller, request.caller)
+        size, token = min(page_size(request.page_size), MAX_LISTED_TRACES), request.page_token
+        before = from_token(token, tuple[Position])[0] if token else LATEST
         await self._telemetry.flush()
-        found = await self._store.spans.recent(
-            caller=whose,
-            before=int(request.page_token) if request.page_token else None,
-            limit=size + 1,
-            errors_only=request.errors_only,
-        )
+        found = await self._spans.recent(whose, before, size + 1, request.errors_only)
         return traces_pb2.ListTracesResponse(
             traces=[
                 traces_pb2.TraceSummary(
@@ -76,18 +65,18 @@ class Traces:
                 )
                 for summary in found[:size]
             ],
-            next_page_token=str(found[size - 1].cursor) if len(found) > size else "",
+            next_page_token=to_token(found[size - 1].cursor) if len(found) > size else "",
         )
 
     async def GetTrace(
         self, request: traces_pb2.GetTraceRequest, caller: Caller
     ) -> traces_pb2.GetTraceResponse:
-        whose = _visible(caller, request.caller)
+        whose = _readable_caller(caller, request.caller)
         trace_id = request.trace_id.strip().lower()
         if not _TRACE_ID.fullmatch(trace_id):
             raise malformed(f"A trace id is 32 hex digits, not {request.trace_id[:100]!r}.")
         await self._telemetry.flush()
-        found = await self._store.spans.trace(trace_id, caller=whose)
+        found = await self._spans.trace(trace_id, caller=whose)
         if not found:
             raise not_found("trace", trace_id)
         reply = traces_pb2.GetTraceResponse(truncated=len(found) >= MAX_TRACE_ROWS)
@@ -102,7 +91,7 @@ class Traces:
             await asyncio.sleep(0)  # A long trace must not hold up calls.
         return reply
 
-    def _charge(self, name: str, count: int) -> None:
+    def _check_rate(self, name: str, count: int) -> None:
         now = time.monotonic()
         if now >= self._minute_ends:
             self._reported.clear()
@@ -118,7 +107,7 @@ class Traces:
         self._reported[name] += count
 
 
-def _visible(caller: Caller, asked: str) -> str | None:
+def _readable_caller(caller: Caller, asked: str) -> str | None:
     """Whose spans to read. None is everyone's."""
     if access_pb2.RIGHT_AUDIT in caller.rights:
         return asked or None
@@ -131,7 +120,7 @@ def _visible(caller: Caller, asked: str) -> str | None:
     return caller.name
 
 
-def _problem(span: traces_pb2.Span) -> str | None:
+def _span_problem(span: traces_pb2.Span) -> str | None:
     if span.ByteSize() > wire.MAX_SPAN_BYTES:
         return f"a span is at most {wire.MAX_SPAN_BYTES} bytes"
     if not _TRACE_ID.fullmatch(span.trace_id):

@@ -1,0 +1,57 @@
+"""The Audit service: the ledger's records, events, exports and checkpoints."""
+
+from collections.abc import AsyncIterator
+
+from toolcell.v1 import audit_pb2 as pb
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.limits import CHUNK_BYTES
+from toolcell_runtime.core.paging import LATEST, MAX_PAGE, Position, from_token, page_size, to_token
+from toolcell_runtime.store import AuditLog
+
+
+class Audit:
+    descriptor = pb.DESCRIPTOR.services_by_name["Audit"]
+
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+
+    async def ListRecords(
+        self, request: pb.ListRecordsRequest, caller: Caller
+    ) -> pb.ListRecordsResponse:
+        count = page_size(request.page_size)
+        found = await self._log.records(request.filter, _cursor(request.page_token), count + 1)
+        return pb.ListRecordsResponse(
+            records=[record for _, record in found[:count]],
+            next_page_token=to_token(*found[count - 1][0]) if len(found) > count else "",
+        )
+
+    async def GetRecord(self, request: pb.GetRecordRequest, caller: Caller) -> pb.GetRecordResponse:
+        return await self._log.record(request.call_id, caller.name if request.unmask else None)
+
+    async def ListEvents(
+        self, request: pb.ListEventsRequest, caller: Caller
+    ) -> pb.ListEventsResponse:
+        count = page_size(request.page_size)
+        found = await self._log.events(_cursor(request.page_token), count + 1)
+        return pb.ListEventsResponse(
+            entries=[entry for _, entry in found[:count]],
+            next_page_token=to_token(*found[count - 1][0]) if len(found) > count else "",
+        )
+
+    async def ExportLedger(
+        self, request: pb.ExportLedgerRequest, caller: Caller
+    ) -> AsyncIterator[pb.ExportLedgerResponse]:
+        async for text in self._log.export(request.filter, request.bodies):
+            for start in range(0, len(text), CHUNK_BYTES):
+                yield pb.ExportLedgerResponse(data=text[start : start + CHUNK_BYTES])
+
+    async def CreateCheckpoint(
+        self, request: pb.CreateCheckpointRequest, caller: Caller
+    ) -> AsyncIterator[pb.CreateCheckpointResponse]:
+        latest = await self._log.checkpoint()
+        for start in range(0, len(latest), MAX_PAGE):
+            yield pb.CreateCheckpointResponse(checkpoints=latest[start : start + MAX_PAGE])
+
+
+def _cursor(token: str) -> tuple[int, int]:
+    return from_token(token, tuple[Position, Position]) if token else (LATEST, LATEST)
