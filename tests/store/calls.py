@@ -12,7 +12,7 @@ from toolcell.v1 import audit_pb2, call_pb2, record_pb2
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store import StoreConfig, keys, open_store
 from toolcell_runtime.store.drivers import driver_for
-from toolcell_runtime.store.sources import verify_store
+from toolcell_runtime.store.verification.sources import verify_store
 
 ODD = "a\x00b \\x00 %s ? ' \" é 😀 \u202e\r\n"
 

@@ -14,7 +14,8 @@ from tests.store.small_disk import fill, small_disk
 from toolcell.v1 import audit_pb2, call_pb2
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.server.grpc.audit import Audit
-from toolcell_runtime.store import RequestExists, writer
+from toolcell_runtime.store import RequestExists
+from toolcell_runtime.store.database import writer
 from toolcell_runtime.store.drivers import driver_for
 
 

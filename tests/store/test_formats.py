@@ -10,7 +10,7 @@ from tests.store.calls import ODD, Site, run
 from tests.store.test_audit import listed, shown
 from tests.store.test_conversations import read
 from toolcell_runtime.store import schema
-from toolcell_runtime.store.sources import verify_export
+from toolcell_runtime.store.verification.sources import verify_export
 
 
 def schema_of(path):

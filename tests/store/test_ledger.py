@@ -4,7 +4,8 @@ import pytest
 
 from tests.store.calls import ODD, asking, ended, pending, run
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.store import RequestExists, records
+from toolcell_runtime.store import RequestExists
+from toolcell_runtime.store.ledger import records
 
 YES = record_pb2.Approval(approver="grace", approved=True)
 

@@ -11,7 +11,7 @@ from toolcell.v1 import audit_pb2
 from toolcell_runtime.contracts import redact_text
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.server.grpc.audit import Audit
-from toolcell_runtime.store.redaction import Redactor
+from toolcell_runtime.store.ledger.redaction import Redactor
 
 CARD = "4111111111111111"
 HIDDEN = "[redacted]"

@@ -15,8 +15,8 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.server.grpc.restores import Restores, reapply
 from toolcell_runtime.store import RequestExists
-from toolcell_runtime.store.backup import back_up
 from toolcell_runtime.store.drivers import driver_for
+from toolcell_runtime.store.restore.backup import back_up
 
 OPERATOR = Caller("operator")
 TOKEN = {"caller": "ada", "create_unix_nano": 1, "expire_unix_nano": 0}

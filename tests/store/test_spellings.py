@@ -17,7 +17,7 @@ from toolcell.v1 import conversations_pb2 as pb
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.server.grpc.conversations import Conversations
-from toolcell_runtime.store.ledger import RequestExists
+from toolcell_runtime.store.ledger.ledger import RequestExists
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from toolcell.v1 import audit_pb2, call_pb2
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store import RequestExists, StoreConfig, keys, open_store
-from toolcell_runtime.store.backup import back_up
 from toolcell_runtime.store.drivers import driver_for
-from toolcell_runtime.store.sources import verify_export
+from toolcell_runtime.store.restore.backup import back_up
+from toolcell_runtime.store.verification.sources import verify_export
 
 INSTANT = 1e-12
 

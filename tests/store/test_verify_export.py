@@ -15,8 +15,8 @@ from tests.store import independent_verifier
 from tests.store.calls import ODD, Site, exported, first_problem, run
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.store import chain
-from toolcell_runtime.store.sources import verify_export
+from toolcell_runtime.store.database import chain
+from toolcell_runtime.store.verification.sources import verify_export
 
 ENTRIES = 14
 

@@ -11,8 +11,8 @@ from tests.store import formats
 from tests.store.calls import Site, exported, first_problem, pending, run
 from tests.store.test_restores import served
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.store.chain import entry_id
-from toolcell_runtime.store.sources import verify_export
+from toolcell_runtime.store.database.chain import entry_id
+from toolcell_runtime.store.verification.sources import verify_export
 
 APPROVED = record_pb2.Approval(approved=True)
 
@@ -181,7 +181,7 @@ async def test_a_store_verifies_while_it_is_written(site):
 
 
 async def test_the_first_chain_after_an_upgrade_vouches_for_all_earlier_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolcell_runtime.store.chain._VOUCHED_FOR", 1)
+    monkeypatch.setattr("toolcell_runtime.store.database.chain._VOUCHED_FOR", 1)
     home = shutil.copytree(formats.FOLDER / "0001", tmp_path / "home")
     (home / "toolcell.db").write_bytes(gzip.decompress((home / "toolcell.db.gz").read_bytes()))
     site = Site(home, f"sqlite:///{home}/toolcell.db")

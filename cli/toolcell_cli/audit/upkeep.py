@@ -80,7 +80,7 @@ def rotate_key(kind: str, folder: Path | None) -> None:
 def backup(folder: Path, with_keys: bool) -> None:
     """Copy a SQLite store, even while it is in use, to a new FOLDER."""
     from toolcell import home
-    from toolcell_runtime.store.backup import back_up
+    from toolcell_runtime.store.restore.backup import back_up
 
     config = configured_store()
     keys = config.keys_folder(home())

@@ -14,7 +14,7 @@ from toolcell_cli.output import json_option, plain, print_json, progress
 
 if TYPE_CHECKING:
     from toolcell.v1.audit_pb2 import RecordFilter
-    from toolcell_runtime.store.verification import Report
+    from toolcell_runtime.store.verification.verifier import Report
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SHOWN = 20
@@ -100,7 +100,8 @@ def _verify_export(
     as_of: int | None,
 ) -> "Report":
     from toolcell import home
-    from toolcell_runtime.store import keys, sources
+    from toolcell_runtime.store import keys
+    from toolcell_runtime.store.verification import sources
 
     if wanted.ListFields():
         raise click.UsageError("An export is verified whole. Give the filter to `audit export`.")
@@ -119,9 +120,10 @@ def _verify_store(
 ) -> "Report":
     from toolcell import home
     from toolcell_runtime.app import binding
-    from toolcell_runtime.store import StoreConfig, keys, sources
+    from toolcell_runtime.store import StoreConfig, keys
     from toolcell_runtime.store.config import DATABASE_FILE
     from toolcell_runtime.store.drivers import Sqlite
+    from toolcell_runtime.store.verification import sources
 
     if source:
         path = source / DATABASE_FILE if source.is_dir() else source

@@ -1,11 +1,11 @@
 """What outlives a process: the ledger, shared state, spans and conversations."""
 
-from toolcell_runtime.store.audit import AuditLog
+from toolcell_runtime.store.audit.log import AuditLog
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.conversations import ConversationLog
-from toolcell_runtime.store.ledger import Ledger, RequestExists
+from toolcell_runtime.store.ledger.ledger import Ledger, RequestExists
+from toolcell_runtime.store.ledger.records import Stored
 from toolcell_runtime.store.lifecycle import Store, open_store
-from toolcell_runtime.store.records import Stored
 from toolcell_runtime.store.spans import SpanRow, Spans, TraceSummary
 from toolcell_runtime.store.state import State
 

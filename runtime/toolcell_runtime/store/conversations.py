@@ -12,7 +12,7 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 from toolcell_runtime.store.keys import damaged
 

@@ -7,18 +7,20 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError, SetupError
-from toolcell_runtime.store import copies, keys, retention, schema, search
-from toolcell_runtime.store.audit import AuditLog
-from toolcell_runtime.store.checkpoints import Checkpoints
+from toolcell_runtime.store import keys, retention, schema
+from toolcell_runtime.store.audit.checkpoints import Checkpoints
+from toolcell_runtime.store.audit.log import AuditLog
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.conversations import ConversationLog
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
+from toolcell_runtime.store.database.keyring import Keyring, missing_keys, used_body_keys
+from toolcell_runtime.store.database.leases import Instances
 from toolcell_runtime.store.drivers import Driver, Sqlite
-from toolcell_runtime.store.instances import Instances
-from toolcell_runtime.store.journal import Journal
-from toolcell_runtime.store.keyring import Keyring, missing_keys, used_body_keys
-from toolcell_runtime.store.ledger import Ledger
-from toolcell_runtime.store.restores import UNCONFIRMED, Restores
+from toolcell_runtime.store.ledger import search
+from toolcell_runtime.store.ledger.journal import Journal
+from toolcell_runtime.store.ledger.ledger import Ledger
+from toolcell_runtime.store.restore import copies
+from toolcell_runtime.store.restore.restores import UNCONFIRMED, Restores
 from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
 

@@ -6,11 +6,11 @@ from functools import partial
 
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.store import conversations
-from toolcell_runtime.store.chain import SEQUENCE_BITS, entry_id
 from toolcell_runtime.store.config import StoreConfig
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.chain import SEQUENCE_BITS, entry_id
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, marks
-from toolcell_runtime.store.records import PENDING, RUNNING
+from toolcell_runtime.store.ledger.records import PENDING, RUNNING
 
 ERASED = "bodies.erased"
 

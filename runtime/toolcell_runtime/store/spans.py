@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from toolcell_runtime.core.errors import RequestError
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, unescaped
 
 MAX_TRACE_ROWS = 5000

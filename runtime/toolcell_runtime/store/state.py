@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 
 Records = dict[str, dict[str, dict[str, Any]]]

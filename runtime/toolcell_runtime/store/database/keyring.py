@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import keys
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection
 
 

@@ -10,9 +10,9 @@ from toolcell.v1.audit_pb2 import Record, RecordFilter
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed, marks
-from toolcell_runtime.store.records import ENTRY_COLUMNS, ENTRY_JOINS, PENDING, RUNNING
+from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, PENDING, RUNNING
 
 # Small, since a call's write may have to wait behind one batch.
 _FILING_BATCH = 64

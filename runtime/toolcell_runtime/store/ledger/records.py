@@ -13,7 +13,7 @@ from toolcell.v1.record_pb2 import (
     RequestBody,
     ToolVersion,
 )
-from toolcell_runtime.store.chain import SALT_BYTES
+from toolcell_runtime.store.database.chain import SALT_BYTES
 from toolcell_runtime.store.drivers import Connection, Row, indexed
 from toolcell_runtime.store.keys import BodyKeys
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store import keys
-from toolcell_runtime.store.chain import entry_id
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.chain import entry_id
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Driver
 from toolcell_runtime.store.state import Records
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from toolcell.v1.record_pb2 import Intent
 from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.store import keys
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 
 FOLDER = "journal"
 KEPT_DAYS = 7

@@ -16,13 +16,14 @@ from typing import Any
 from toolcell.v1 import call_pb2
 from toolcell.v1.record_pb2 import Approval
 from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
-from toolcell_runtime.store import copies, records
-from toolcell_runtime.store.bookmarks import Bookmark, Bookmarks
-from toolcell_runtime.store.chain import RESTORE_CONFIRMED, RESTORED
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.chain import RESTORE_CONFIRMED, RESTORED
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection
-from toolcell_runtime.store.journal import Journal
-from toolcell_runtime.store.ledger import Ledger
+from toolcell_runtime.store.ledger import records
+from toolcell_runtime.store.ledger.journal import Journal
+from toolcell_runtime.store.ledger.ledger import Ledger
+from toolcell_runtime.store.restore import copies
+from toolcell_runtime.store.restore.bookmarks import Bookmark, Bookmarks
 from toolcell_runtime.store.state import Records, State
 
 UNCONFIRMED = (

@@ -7,12 +7,13 @@ from functools import partial
 from toolcell.v1.audit_pb2 import GetRecordResponse, Record, RecordFilter
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import RequestError, not_found
-from toolcell_runtime.store import records, search, walk
-from toolcell_runtime.store.checkpoints import Checkpoints
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.audit import scan
+from toolcell_runtime.store.audit.checkpoints import Checkpoints
+from toolcell_runtime.store.audit.export import export
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
-from toolcell_runtime.store.export import export
-from toolcell_runtime.store.redaction import Redactor
+from toolcell_runtime.store.ledger import records, search
+from toolcell_runtime.store.ledger.redaction import Redactor
 
 Cursor = tuple[int, int]
 """An entry's time and id, which place it in a list that runs from newest to oldest."""
@@ -58,7 +59,7 @@ class AuditLog:
     async def checkpoint(self) -> list[str]:
         """Publishes checkpoints now, and returns the latest of each chain."""
         await self._checkpoints.publish()
-        return [c.checkpoint for c in await self._database.read(walk.chains) if c.checkpoint]
+        return [c.checkpoint for c in await self._database.read(scan.chains) if c.checkpoint]
 
     def _read_record(self, call_id: str, unmask: bool, db: Connection) -> GetRecordResponse:
         if not (record := search.record(db, call_id)):

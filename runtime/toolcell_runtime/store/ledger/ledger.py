@@ -23,13 +23,13 @@ from toolcell.v1.record_pb2 import (
     ToolVersion,
 )
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store import records
-from toolcell_runtime.store.chain import SALT_BYTES, commitment
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, marks
-from toolcell_runtime.store.journal import Journal, StartedCall
-from toolcell_runtime.store.records import PENDING, RUNNING, Stored
-from toolcell_runtime.store.redaction import Redactor
+from toolcell_runtime.store.ledger import records
+from toolcell_runtime.store.ledger.journal import Journal, StartedCall
+from toolcell_runtime.store.ledger.records import PENDING, RUNNING, Stored
+from toolcell_runtime.store.ledger.redaction import Redactor
 from toolcell_runtime.store.schema import REVISION
 
 _INSERT_CALL = (

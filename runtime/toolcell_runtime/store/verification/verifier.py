@@ -14,7 +14,8 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.store import chain, lines
+from toolcell_runtime.store.audit import lines
+from toolcell_runtime.store.database import chain
 
 MAX_PROBLEMS = 1000
 

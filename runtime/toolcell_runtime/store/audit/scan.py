@@ -7,9 +7,9 @@ from google.protobuf.message import DecodeError
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.store import search
-from toolcell_runtime.store.chain import entry_id
+from toolcell_runtime.store.database.chain import entry_id
 from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.ledger import search
 
 PAGE = 250
 

@@ -1,10 +1,10 @@
 """What each part of an open store works with."""
 
-from toolcell_runtime.store.chain import Chain
+from toolcell_runtime.store.database.chain import Chain
+from toolcell_runtime.store.database.readers import Readers
+from toolcell_runtime.store.database.writer import Writer
 from toolcell_runtime.store.drivers import Driver
 from toolcell_runtime.store.keys import BodyKeys
-from toolcell_runtime.store.readers import Readers
-from toolcell_runtime.store.writer import Writer
 
 
 class Database:

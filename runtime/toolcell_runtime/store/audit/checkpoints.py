@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError, unavailable
-from toolcell_runtime.store import keys, lines
-from toolcell_runtime.store.chain import Head
-from toolcell_runtime.store.database import Database
-from toolcell_runtime.store.keyring import Keyring
+from toolcell_runtime.store import keys
+from toolcell_runtime.store.audit import lines
+from toolcell_runtime.store.database.chain import Head
+from toolcell_runtime.store.database.database import Database
+from toolcell_runtime.store.database.keyring import Keyring
 
 _UNSIGNED_DEAD = (
     "SELECT id, sequence, head FROM instances"

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 
 _log = logging.getLogger(__name__)

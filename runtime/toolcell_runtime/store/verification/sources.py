@@ -12,12 +12,21 @@ from google.protobuf.message import DecodeError, Message
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.store import bookmarks, lines, records, schema, walk
-from toolcell_runtime.store.chain import commitment
+from toolcell_runtime.store import schema
+from toolcell_runtime.store.audit import lines, scan
+from toolcell_runtime.store.database.chain import commitment
 from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.keys import BodyKeys
-from toolcell_runtime.store.tables import Tables
-from toolcell_runtime.store.verification import Link, PublicKeys, Report, Verifier, signature_flaw
+from toolcell_runtime.store.ledger import records
+from toolcell_runtime.store.restore import bookmarks
+from toolcell_runtime.store.verification.tables import Tables
+from toolcell_runtime.store.verification.verifier import (
+    Link,
+    PublicKeys,
+    Report,
+    Verifier,
+    signature_flaw,
+)
 
 
 @contextmanager
@@ -77,7 +86,7 @@ class _ExportSource:
                 digest = bytes.fromhex(line.digest)
                 yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, None)
             else:
-                entry = walk.parse(line.data) or Entry()
+                entry = scan.parse(line.data) or Entry()
                 digest, flaw = sha256(line.data).digest(), self._flaw(line, entry)
                 yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, entry, flaw)
 
@@ -152,7 +161,7 @@ def verify_store(
                     witness = "a bookmark in the state folder"
                     verifier.expect(mark.chain, mark.sequence, bytes.fromhex(mark.hash), witness)
                 db.run(driver.snapshot)
-                chains = walk.chains(db)
+                chains = scan.chains(db)
                 for chain in chains:
                     if chain.checkpoint:
                         line = lines.parse(chain.checkpoint)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from toolcell_runtime.core.errors import RequestError, unavailable
-from toolcell_runtime.store.chain import Chain, Fenced
+from toolcell_runtime.store.database.chain import Chain, Fenced
 from toolcell_runtime.store.drivers import Connection, Driver
 
 WAIT_SECONDS = 10

@@ -7,12 +7,13 @@ from hashlib import sha256
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, OutcomeBody, RequestBody
 from toolcell_runtime.core.limits import CHUNK_BYTES
-from toolcell_runtime.store import lines, records, redaction, walk
-from toolcell_runtime.store.chain import commitment
-from toolcell_runtime.store.checkpoints import Checkpoints
-from toolcell_runtime.store.database import Database
+from toolcell_runtime.store.audit import lines, scan
+from toolcell_runtime.store.audit.checkpoints import Checkpoints
+from toolcell_runtime.store.database.chain import commitment
+from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.keys import BodyKeys, damaged
+from toolcell_runtime.store.ledger import records, redaction
 
 
 async def export(
@@ -28,7 +29,7 @@ async def export(
 
 async def _contents(database: Database, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
     """Each chain is given as far as it went when the export began."""
-    chains = await database.read(walk.chains)
+    chains = await database.read(scan.chains)
     keys = database.keys if bodies else None
     yield lines.encode(lines.Header(lines.FORMAT, database.store_id, lines.view(wanted))) + b"\n"
     yield "".join(f"{chain.checkpoint}\n" for chain in chains if chain.checkpoint).encode()
@@ -40,11 +41,11 @@ async def _contents(database: Database, wanted: RecordFilter, bodies: bool) -> A
 
 
 def _next_lines(
-    chain: walk.StoredChain, done: int, wanted: RecordFilter, keys: BodyKeys | None, db: Connection
+    chain: scan.StoredChain, done: int, wanted: RecordFilter, keys: BodyKeys | None, db: Connection
 ) -> tuple[bytes, int]:
     """Also returns the sequence of the last entry that they hold."""
     text, last = bytearray(), chain.length
-    for stored in walk.page(db, chain.number, done, wanted, chain.length):
+    for stored in scan.page(db, chain.number, done, wanted, chain.length):
         place = chain.id, stored.sequence, stored.hash.hex()
         line: lines.Line
         if stored.wanted:

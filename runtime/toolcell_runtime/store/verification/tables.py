@@ -12,13 +12,15 @@ from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, Intent
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store import lines, records, retention, schema, walk
-from toolcell_runtime.store.chain import SEQUENCE_BITS, START, commitment, entry_id
+from toolcell_runtime.store import retention, schema
+from toolcell_runtime.store.audit import lines, scan
+from toolcell_runtime.store.database.chain import SEQUENCE_BITS, START, commitment, entry_id
 from toolcell_runtime.store.drivers import Connection, indexed, marks
 from toolcell_runtime.store.keys import BodyKeys
-from toolcell_runtime.store.ledger import call_columns, request_hash
-from toolcell_runtime.store.replay import Replay
-from toolcell_runtime.store.verification import Link, Report
+from toolcell_runtime.store.ledger import records
+from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
+from toolcell_runtime.store.verification.replay import Replay
+from toolcell_runtime.store.verification.verifier import Link, Report
 
 # With these outcomes nothing ran, so the call may have given up its request id.
 _NEVER_RAN = (
@@ -71,15 +73,15 @@ class Tables:
         self._replay = Replay()
         self._accounted_for: Counter[str] = Counter()
 
-    def links(self, chain: walk.StoredChain) -> Iterator[Link]:
+    def links(self, chain: scan.StoredChain) -> Iterator[Link]:
         length, head = START
-        while page := walk.page(self._db, chain.number, length, self._wanted):
+        while page := scan.page(self._db, chain.number, length, self._wanted):
             calls = self._calls(page)
             for stored in page:
                 entry = stored.entry or Entry()
                 self._replay.add(entry)
                 # Checked for every entry, as this is what the filter itself relies on.
-                flaw = self._row_flaw(stored, entry, calls.get(indexed(walk.call_id(entry))))
+                flaw = self._row_flaw(stored, entry, calls.get(indexed(scan.call_id(entry))))
                 if stored.wanted:
                     flaw = self._body_flaw(stored, entry) or flaw
                 place = chain.id, stored.sequence, stored.hash
@@ -102,7 +104,7 @@ class Tables:
             if (surplus := found - self._accounted_for[name]) > 0:
                 self._report.add(f"{name} has rows that no entry accounts for: {surplus:,}")
 
-    def _check_instance(self, chain: walk.StoredChain, length: int, head: bytes) -> None:
+    def _check_instance(self, chain: scan.StoredChain, length: int, head: bytes) -> None:
         """An export ends where this row says, and a dead chain is signed as it says."""
         checkpoint = lines.parse(chain.checkpoint) if chain.checkpoint else None
         signed = (chain.id, 0)
@@ -114,8 +116,8 @@ class Tables:
         elif (length, head, *signed) != (chain.length, chain.head, chain.id, chain.checkpointed):
             self._report.add("the table instances does not agree with its chain", chain.id, length)
 
-    def _calls(self, page: list[walk.StoredEntry]) -> dict[str, _CallRow]:
-        ids = [indexed(walk.call_id(stored.entry)) for stored in page]
+    def _calls(self, page: list[scan.StoredEntry]) -> dict[str, _CallRow]:
+        ids = [indexed(scan.call_id(stored.entry)) for stored in page]
         request = "request_key" if self._revision == "0001" else "request_hash"
         rows = self._db.all(
             f"SELECT entry, approval_entry, outcome_entry, outcome, instance, filed, {request},"
@@ -125,7 +127,7 @@ class Tables:
         )
         return {row[7]: _CallRow._make((*row[:7], row[7:])) for row in rows}
 
-    def _row_flaw(self, stored: walk.StoredEntry, entry: Entry, call: _CallRow | None) -> str:
+    def _row_flaw(self, stored: scan.StoredEntry, entry: Entry, call: _CallRow | None) -> str:
         self._accounted_for["entries"] += 1
         self._accounted_for["bodies"] += stored.has_body and bool(entry.commitment)
         subject = entry.WhichOneof("subject")
@@ -144,7 +146,7 @@ class Tables:
         agrees = self._call_agrees(stored.id, entry, call)
         return "" if agrees else "the table of calls does not agree with it"
 
-    def _definition_flaw(self, stored: walk.StoredEntry, table: str, key: str) -> str:
+    def _definition_flaw(self, stored: scan.StoredEntry, table: str, key: str) -> str:
         """Otherwise `audit show` could be made to give another version's grant or contract."""
         self._accounted_for[table] += 1
         listed = self._db.value(f"SELECT entry FROM {table} WHERE id = ?", indexed(key))
@@ -182,11 +184,11 @@ class Tables:
             )
         if call.outcome == call_pb2.OUTCOME_CANCELLED:
             data = self._db.value("SELECT data FROM entries WHERE id = ?", call.outcome_entry)
-            ending = walk.parse(data) if isinstance(data, bytes) else None
+            ending = scan.parse(data) if isinstance(data, bytes) else None
             return ending is not None and not ending.outcome.attempts
         return call.outcome in _NEVER_RAN
 
-    def _body_flaw(self, stored: walk.StoredEntry, entry: Entry) -> str:
+    def _body_flaw(self, stored: scan.StoredEntry, entry: Entry) -> str:
         if not entry.commitment:
             return ""
         if not stored.has_body:

@@ -1,0 +1,1 @@
+"""What auditors get from the ledger: records, signed checkpoints and exports."""

@@ -1,0 +1,1 @@
+"""The open database: its writer and readers, and this instance's hash chain, lease and keys."""

@@ -1,0 +1,1 @@
+"""Records calls, and reads them back."""

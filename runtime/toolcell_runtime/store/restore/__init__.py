@@ -1,0 +1,1 @@
+"""Makes backups, and detects that a store has been restored from one."""
