@@ -42,24 +42,42 @@ DEFAULT_INSTRUCTIONS = (
 
 
 class ModelSettings(BaseModel):
-    """One model, and how to talk to it. docs/guides/agents.md describes each setting."""
+    """One model, and how to talk to it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str
+    """`openai:NAME`, `openai-chat:NAME` or `anthropic:NAME`. An agent that names none uses its
+    delegator's model, or else `TOOLCELL_MODEL`."""
     base_url: HttpUrl | None = None
+    """The address of the model's API. If unset, the provider's."""
     api_key_env: Annotated[str, Field(min_length=1)] | None = None
+    """The environment variable that holds the API key. If unset, the provider's usual key is sent
+    to the provider, and no key to any other address."""
     stream: bool = True
+    """Whether replies are streamed."""
     strict: bool = False
+    """Has the provider enforce the tools' schemas too. Tools beyond Anthropic's limits for strict
+    mode are offered without it."""
     react: bool = False
+    """Describes tools and reads calls as plain text, for a model that has no tool calling."""
     images: bool = True
+    """Shows the model the images that tools make."""
     cache: bool = True
+    """Asks Anthropic to cache the prompt. OpenAI caches without being asked."""
     parallel_calls: bool = True
+    """With `false`, the model is asked for one call a turn, and any further calls run in order."""
     context_tokens: Annotated[int, Field(ge=1000)] = 128_000
+    """The size of the model's context window."""
     max_output_tokens: PositiveInt | None = None
+    """The longest reply. If unset, the provider's default or, for Anthropic, the lesser of 16,000
+    and a quarter of the window."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3
+    """How many times a failed request to the model is retried."""
     request_seconds: PositiveFloat = 600
+    """How long the provider may be silent before a request fails."""
     options: dict[str, JsonValue] = {}
+    """Fields added unchanged to each request, such as `{ reasoning = { effort = "low" } }`."""
 
     @field_validator("model")
     @classmethod
@@ -100,19 +118,39 @@ class AgentSettings(ModelSettings):
     """A model with its instructions, tools and budgets."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,60}$")] = "assistant"
+    """The agent's name. Only for Python: in toolcell.toml, the table's heading names the agent."""
     description: str = ""
+    """What the agent is for. An agent that delegates to it reads this."""
     instructions: str = DEFAULT_INSTRUCTIONS
+    """The system prompt. The default tells the model to use tools, ask for missing arguments and
+    answer from the results."""
     tools: tuple[str, ...] | None = None
+    """The only tools that the agent can call. If unset, all of the caller's or, for a delegate, its
+    delegator's."""
     tool_choice: str = "auto"
+    """`auto`, `none`, `required` or a tool's name. The last two apply until the first results."""
     max_tools: Annotated[int, Field(ge=1, le=128)] = 15
+    """With more tools than this, the model first chooses a category of tools."""
     workspace: Annotated[str, Field(min_length=1)] | None = None
+    """The tool whose calls share one sandbox, and so keep their files and variables."""
     delegates: tuple["AgentSettings", ...] = ()
+    """The agents that this one can hand tasks to. In toolcell.toml, list their names. In Python,
+    give dicts of settings, each with a `name`."""
     fallback: ModelSettings | None = None
+    """The model that takes over when retries are used up: a model's name, or a table of its
+    settings. It inherits none of the agent's."""
     max_turns: PositiveInt = 25
+    """The most replies from the model in one run."""
     max_tokens: PositiveInt | None = None
+    """The most input and output tokens in one run, including summaries and delegates. They are
+    estimated if the server reports none."""
     max_seconds: PositiveFloat = 1800
+    """The longest that one run may take."""
     max_repeats: PositiveInt = 3
+    """A run stops after this many turns in a row with no new call or result."""
     max_result_chars: Annotated[int, Field(ge=400, le=1_000_000)] = 16_000
+    """The most characters of one result that the model sees. It sees fewer when its window is small
+    or a turn has many calls."""
 
     @property
     def key_variables(self) -> set[str]:

@@ -21,10 +21,15 @@ READ_AT_START = ("sandbox", "store", "telemetry")
 
 class Config(CatalogConfig, EgressConfig):
     queue: QueueConfig = QueueConfig()
+    """How many calls one runtime runs at once, and how many may wait for a turn."""
     workspaces: WorkspacesConfig = WorkspacesConfig()
+    """Limits on workspaces: sandboxes that a caller keeps for several calls."""
     sandbox: SandboxConfig = SandboxConfig()
+    """The container engine and the pool of warm sandboxes. A change needs a restart."""
     store: StoreConfig = StoreConfig()
+    """The database, its keys and how long data is kept. A change needs a restart."""
     telemetry: TelemetryConfig = TelemetryConfig()
+    """Metrics and logs. Export is set by the `OTEL_*` variables. A change needs a restart."""
 
 
 def load(path: Path | None) -> Config:

@@ -21,8 +21,11 @@ from toolcell_runtime.policy import PolicyConfig
 
 class Pin(Section):
     image: str
+    """Identifies the accepted image."""
     contract: str
+    """The digest of the accepted contract."""
     code: str
+    """The digest of the accepted code."""
 
 
 def _folder_source(source: str, info: ValidationInfo) -> str:
@@ -37,17 +40,32 @@ FolderSource = Annotated[str, StringConstraints(min_length=1), AfterValidator(_f
 
 class Grant(EgressGrant):
     folders: dict[Name, FolderSource] = Field(default_factory=dict)
+    """Folders to mount read-only at `/data/NAME`, by name. Each is a path on the host or, on
+    Kubernetes, a volume claim written as `"claim:CLAIM"`."""
     limits: Limits = Limits()
-    """Only the keys that were written count. `granted` lays them over the defaults."""
+    """Raises or lowers this tool's limits. Keys that are left out come from `[limits]`."""
     environment: dict[VariableName, str] = Field(default_factory=dict)
+    """Environment variables for the tool. The ledger records them unencrypted, so never put a
+    secret here."""
     retries: int = Field(0, ge=0, le=10)
+    """How many more times to run the tool after a transient error. Set it only for a tool that is
+    safe to repeat."""
     fallback: Name | Literal[""] = ""
+    """A tool to call with the same arguments if the error is still transient after the retries.
+    That call is checked like any other."""
     min_warm: int = Field(0, ge=0, le=1000)
+    """How many warm sandboxes to keep ready for this tool at all times."""
     max_concurrency: int | None = Field(None, ge=1)
+    """The most calls of this tool that run at once on each replica. Other tools' calls do not wait
+    behind them."""
     build_network: bool = False
+    """Lets the build of the tool's Dockerfile use the network."""
     requires_approval: bool | None = None
-    """None leaves it to the contract."""
+    """`true` makes every call wait for approval, and `false` waives the contract's request for it.
+    If unset, the contract decides."""
     pin: Pin | Literal[False] | None = None
+    """The version of the tool that this grant is for, as written by `toolcell accept`. `false`
+    applies the grant to whatever is in the tool's folder. Required except for built-in tools."""
 
     @field_validator("environment")
     @classmethod
@@ -76,6 +94,10 @@ class CatalogConfig(PolicyConfig):
     """All that loading the tools reads. Roles and rules say which tools are guarded."""
 
     grants: dict[Name, Grant] = Field(default_factory=dict)
+    """What the tool of this name may use. A tool with no grant has no network, secret or folder."""
     tool_folders: tuple[ConfigPath, ...] = ()
+    """Where your tools are. Each entry is a tool folder, or a folder of tool folders."""
     limits: Limits = Limits()
+    """The default limits of each call."""
     images: ImagesConfig = ImagesConfig()
+    """How sandbox images are built and found."""

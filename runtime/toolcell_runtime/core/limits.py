@@ -29,12 +29,20 @@ class Limits(Section):
     """The `[limits]` section, and a grant's `limits`. Call.limit holds one of these names."""
 
     time_seconds: float = Field(30, gt=0, le=86_400)
+    """How long a call may run. Past it, the outcome is `TIMEOUT`."""
     cpu_seconds: float = Field(30, gt=0, le=86_400 * 64)
+    """The CPU time of all the call's processes together. Past it, the outcome is `TIMEOUT`."""
     cpus: float = Field(1, ge=0.01, le=1024)
+    """How many cores the call may use. A tool that wants more is slowed down."""
     memory_mib: int = Field(512, ge=32, le=MIB)
+    """Memory, including scratch files. There is no swap. Past it, the outcome is
+    `OUT_OF_MEMORY`."""
     processes: int = Field(128, ge=8, le=32_768)
+    """Processes and threads. Past it, starting another fails."""
     scratch_mib: int = Field(256, ge=1, le=MIB)
+    """Space for files in `/tmp` and the work folder. Past it, writes fail."""
     output_bytes: int = Field(4 * MIB, ge=1, le=32 * MIB)
+    """The size of stdout and stderr together. Past it, the outcome is `OUTPUT_LIMIT`."""
 
     def to_proto(self) -> tool_pb2.Limits:
         return tool_pb2.Limits(**self.model_dump())

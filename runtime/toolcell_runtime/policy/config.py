@@ -39,9 +39,15 @@ def _is_loopback(host: str) -> bool:
 
 class Server(Section):
     listen: str | None = None
+    """The TCP address to serve on, as `HOST:PORT`. If unset, only the private socket is served. A
+    change needs a restart."""
     certificate: ConfigPath | None = None
+    """A PEM file with the server's TLS certificate. Required unless the host is loopback."""
     key: ConfigPath | None = None
+    """A PEM file with the certificate's private key."""
     client_ca: ConfigPath | None = None
+    """Turns on mutual TLS: every TCP client must show a certificate signed by an authority in this
+    PEM file."""
 
     @model_validator(mode="after")
     def _is_safe(self) -> Self:
@@ -61,11 +67,17 @@ class Server(Section):
 
 class Role(Section):
     rights: frozenset[Literal["call", "approve", "audit", "operate"]] = frozenset({"call"})
+    """What callers with this role may do."""
     tools: tuple[ToolPattern, ...] | None = None
+    """The tools that the role's callers see and call, or approve. `*` matches any text. Required
+    with the right `call`. Otherwise it defaults to all tools."""
     calls_per_second: float = Field(1000, gt=0, le=1_000_000)
+    """The rate limit of each caller, on each replica. Only for a role with the right `call`."""
     burst: int | None = Field(None, ge=1, le=10_000_000)
+    """How many calls a caller may make at once after a pause. If unset, two seconds' worth."""
     end_user_required: bool = True
-    """Whether [end_users] also narrows the calls that name no end user."""
+    """Whether `[end_users]` also restricts calls that name no end user. Set it to `false` for a
+    caller that acts for itself."""
 
     @model_validator(mode="after")
     def _has_no_limit_that_would_not_hold(self) -> Self:
@@ -98,23 +110,40 @@ class Role(Section):
 
 class CallerEntry(Section):
     role: Name
+    """The name of the caller's role."""
     certificate_name: str | None = Field(None, min_length=1)
+    """Under mutual TLS, a client that sends no token is this caller if its certificate has this
+    subject alternative name. If the certificate has none, its common name is compared."""
 
 
 class Rule(Section):
     name: Name
+    """The rule's name, which is recorded with each decision."""
     tools: tuple[ToolPattern, ...] = Field(("*",), min_length=1)
+    """The tools that the rule applies to. `*` matches any text."""
     when: str = Field("true", max_length=10_000)
+    """A CEL expression, with the strings extension. The rule decides a call for which it is
+    true."""
     effect: Literal["allow", "deny", "require_approval"]
+    """What happens to a call that the rule matches."""
     reason: str = Field("", max_length=1000)
+    """What the model or the approver is told. If empty, they are told the rule's name."""
 
 
 class ApprovalsConfig(Section):
     expire_seconds: float = Field(86_400, gt=0, le=30 * 86_400)
+    """A call that nobody decides in this time ends as `DENIED`. A change does not affect calls that
+    are already waiting."""
     max_per_caller: int = Field(1000, ge=1)
+    """The most calls of one caller that wait for approval. The next gets `RESOURCE_EXHAUSTED`."""
     webhook: str | None = None
+    """A URL that is sent a POST for each call that starts to wait."""
     webhook_env: VariableName | None = None
+    """The environment variable that holds the webhook's URL. Use it instead of `webhook` when the
+    URL is a secret."""
     webhook_secret_env: VariableName | None = None
+    """The environment variable that holds the webhook's signing secret: at least 24 random bytes in
+    base64, with or without `whsec_`. If unset, one is derived from the ledger's signing key."""
 
     @model_validator(mode="after")
     def _has_one_webhook(self) -> Self:
@@ -127,11 +156,17 @@ class ApprovalsConfig(Section):
 
 class PolicyConfig(Section):
     server: Server = Server()
+    """Serves the runtime over TCP, as well as on its private socket."""
     roles: dict[Name, Role] = Field(default_factory=dict)
+    """A named set of rights, tools and rate limits."""
     callers: dict[CallerName, CallerEntry] = Field(default_factory=dict)
+    """A service or person that may connect, with a token or a client certificate."""
     end_users: dict[str, Name] = Field(default_factory=dict)
+    """The role of each end user, by name. `"*"` stands for everyone who is not listed."""
     rules: tuple[Rule, ...] = Field((), max_length=1000)
+    """Rules on a call's arguments. They are tried in order, and the first that matches decides."""
     approvals: ApprovalsConfig = ApprovalsConfig()
+    """Calls that wait for a person's approval."""
 
     @model_validator(mode="after")
     def _names_are_sound(self) -> Self:

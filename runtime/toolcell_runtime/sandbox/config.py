@@ -10,13 +10,19 @@ from toolcell_runtime.sandbox.engines.kubernetes.config import KubernetesConfig
 
 class SandboxConfig(Section):
     engine: Literal["docker", "kubernetes"] = "docker"
-    runtime: str = Field("", description='An OCI runtime that the engine knows, such as "runsc".')
-    warm: int = Field(32, ge=0, le=4096, description="Warm containers, of all tools together.")
-    parallel_starts: int = Field(4, ge=1, le=256, description="Containers started at once.")
-    start_seconds: float = Field(
-        60, gt=0, le=3600, description="The longest wait for a container and its imports."
-    )
+    """What runs the sandboxes. Kubernetes needs the package's `kubernetes` extra."""
+    runtime: str = ""
+    """An OCI runtime that Docker knows, such as `"runsc"` for gVisor, or a RuntimeClass on
+    Kubernetes. If empty, the engine's default."""
+    warm: int = Field(32, ge=0, le=4096)
+    """The most warm sandboxes, for all tools together. With 0, every call waits for one to
+    start."""
+    parallel_starts: int = Field(4, ge=1, le=256)
+    """How many sandboxes may be starting at once."""
+    start_seconds: float = Field(60, gt=0, le=3600)
+    """The longest wait for a sandbox to start, and for a handler's imports."""
     kubernetes: KubernetesConfig = KubernetesConfig()
+    """Settings for `engine = "kubernetes"`."""
 
     @model_validator(mode="after")
     def _names_its_engine(self) -> Self:

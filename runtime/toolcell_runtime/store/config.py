@@ -23,16 +23,31 @@ KeyId = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{16}$", to_lower=T
 
 class StoreConfig(Section):
     url: str = Field(default="", repr=False)
+    """`sqlite:///PATH` or `postgresql://USER@HOST/DATABASE`. An absolute path makes four slashes.
+    If empty, `toolcell.db` in the state folder. Keep SQLite on a local disk, since its locks do not
+    work over a network file system."""
     url_file: ConfigPath | None = None
+    """A file that holds the URL, to keep a password out of toolcell.toml. A relative SQLite path in
+    it starts at that file's folder."""
     keys: ConfigPath | None = None
+    """The folder of encryption and signing keys. If unset, `keys` beside the SQLite file. Required
+    for PostgreSQL."""
     retired_body_keys: tuple[KeyId, ...] = ()
+    """The ids of body keys that you removed from `body.keys` on purpose."""
     lease_seconds: float = Field(default=15, ge=1, le=3600)
+    """A runtime that is silent for this long counts as dead, and another cleans up after it."""
     checkpoint_seconds: float = Field(default=60, ge=0.1, le=86_400)
+    """The time between signed checkpoints of the ledger."""
     checkpoint_file: ConfigPath | None = None
+    """A file to append each checkpoint to."""
     body_days: float | None = Field(default=None, gt=0, le=36_500)
+    """How many days to keep calls' arguments, results, output and files. If unset, forever."""
     conversation_days: float | None = Field(default=None, gt=0, le=36_500)
+    """How many days to keep a conversation after its last change. If unset, forever."""
     span_days: float = Field(default=30, gt=0, le=36_500)
+    """How many days to keep spans."""
     max_spans: int = Field(default=200_000, ge=0, le=2**40)
+    """The most spans to keep. A call and its phases count as one."""
 
     @field_validator("url")
     @classmethod

@@ -10,10 +10,11 @@ class TelemetryConfig(Section):
     """Whether each call gets a line in the log."""
 
     prometheus_port: int | None = Field(default=None, ge=1, le=65535)
-    """Serves /metrics on this port."""
+    """Serves `/metrics` on this port. If unset, it is not served."""
 
     prometheus_host: str = "127.0.0.1"
-    """The endpoint has no authentication, so it is on loopback unless this says otherwise."""
+    """The address on which `/metrics` is served. The endpoint has no authentication."""
 
     reported_spans_per_minute: int = Field(default=30_000, ge=0)
-    """For each caller, so that one cannot quickly push the others' spans out of the store."""
+    """How many spans each caller may report to each runtime, so that one cannot quickly push the
+    others' spans out of the store."""

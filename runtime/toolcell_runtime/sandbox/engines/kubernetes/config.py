@@ -34,22 +34,31 @@ TolerationKey = Literal["key", "operator", "value", "effect", "tolerationSeconds
 
 class KubernetesConfig(Section):
     kubeconfig: ConfigPath | None = None
-    """Default: the pod's service account, else the file that kubectl reads."""
+    """The kubeconfig file. If unset, the pod's service account is used, or else kubectl's file."""
     context: str | None = None
+    """The context to use in the kubeconfig file. If unset, its current one."""
     namespace: str | None = Field(None, pattern=r"^[a-z0-9-]{1,63}$")
+    """The namespace for sandbox pods. If unset, the service account's or the context's. A runtime
+    in a pod must use its own namespace."""
     canaries: list[Annotated[str, AfterValidator(_checked)]] = Field([], max_length=16)
-    """Listeners that any pod can reach unless a policy stops it. Default: the API server."""
+    """Listeners, as `IP:PORT`, that any pod can reach unless a NetworkPolicy stops it. A sandbox
+    that reaches one is refused. If empty, the API server's Service. Required for a runtime outside
+    the cluster."""
     policy_seconds: float = Field(10, ge=0, le=120)
-    """How long a NetworkPolicy may take to hold for a new pod."""
+    """How long a NetworkPolicy may take to apply to a new pod."""
     silence_seconds: int = Field(60, ge=5, le=3600)
     """A pod ends when it has not heard from its runtime for this long."""
     cpu_request: float = Field(0.05, ge=0.001)
-    """The cores that the scheduler sets aside for a pod, which mostly waits."""
+    """The cores that the scheduler sets aside for a pod. Its memory request equals its limit."""
     seccomp_profile: str | None = None
-    """A profile on each node, by its path in the kubelet's folder. Default: RuntimeDefault."""
+    """A seccomp profile on each node, by its path in the kubelet's seccomp folder. If unset,
+    `RuntimeDefault`."""
     image_pull_secrets: tuple[str, ...] = ()
+    """The names of the Secrets with which sandbox images are pulled."""
     node_selector: dict[str, str] = Field(default_factory=dict)
+    """The `nodeSelector` of each sandbox pod."""
     tolerations: tuple[dict[TolerationKey, str | int], ...] = ()
+    """The `tolerations` of each sandbox pod."""
 
     def canary_addresses(self) -> list[tuple[str, int]]:
         if self.canaries:
