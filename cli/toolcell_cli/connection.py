@@ -1,4 +1,4 @@
-"""Gives a command a runtime: the one that is serving, else one of its own."""
+"""Connects a command to the serving runtime, or starts a temporary one if none is serving."""
 
 import os
 import secrets
@@ -27,38 +27,41 @@ def connect(
 
 
 def operator_token() -> str | None:
-    """TOOLCELL_TOKEN, else the local operator's, which is never sent over a network."""
+    """TOOLCELL_TOKEN, else the local operator's token, which is never sent over a network."""
     if token := os.environ.get("TOOLCELL_TOKEN"):
         return token
     path = home() / "operator.token"
-    local = (os.environ.get("TOOLCELL_ADDRESS") or "unix:").startswith("unix:")
-    return path.read_text().strip() if local and path.exists() else None
+    return path.read_text().strip() if runtime_is_local() and path.exists() else None
+
+
+def runtime_is_local() -> bool:
+    return (os.environ.get("TOOLCELL_ADDRESS") or "unix:").startswith("unix:")
 
 
 @contextmanager
 def runtime_address(sandboxes: bool = True) -> Iterator[str]:
     if named := os.environ.get("TOOLCELL_ADDRESS"):
         yield named
-    elif _answers(path := default_socket(home())):
+    elif _accepts_connections(path := default_socket(home())):
         configuration.require_served()
         yield f"unix:{path}"
     else:
-        with _own_runtime(sandboxes) as address:
+        with _temporary_runtime(sandboxes) as address:
             yield address
 
 
 def is_serving() -> bool:
     """Whether a command would use a serving runtime, rather than start one of its own."""
-    return bool(os.environ.get("TOOLCELL_ADDRESS")) or _answers(default_socket(home()))
+    return bool(os.environ.get("TOOLCELL_ADDRESS")) or _accepts_connections(default_socket(home()))
 
 
-def _answers(path: Path) -> bool:
+def _accepts_connections(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(path)) == 0
 
 
 @contextmanager
-def _own_runtime(sandboxes: bool) -> Iterator[str]:
+def _temporary_runtime(sandboxes: bool) -> Iterator[str]:
     """A runtime that stops when its stdin closes, so that it cannot outlive this process."""
     import subprocess
 
@@ -76,7 +79,7 @@ def _own_runtime(sandboxes: bool) -> Iterator[str]:
         assert process.stdin and process.stdout
         try:
             if not process.stdout.readline():
-                raise click.exceptions.Exit(1)  # It has said why on stderr.
+                raise click.exceptions.Exit(1)  # The runtime printed the cause on stderr.
             yield f"unix:{path}"
         finally:
             process.stdin.close()

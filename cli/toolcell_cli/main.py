@@ -11,11 +11,11 @@ import click
 from toolcell_cli import commands
 from toolcell_cli.output import plain
 
-# gRPC's C core would otherwise write its own chatter to the user's terminal.
+# gRPC's C core would otherwise write its own log lines to the user's terminal.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
-class _Commands(click.Group):
+class _LazyCommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         modules = pkgutil.iter_modules(commands.__path__)
         return sorted(module.name.replace("_", "-") for module in modules)
@@ -26,24 +26,25 @@ class _Commands(click.Group):
         module = importlib.import_module(f"{commands.__name__}.{cmd_name.replace('-', '_')}")
         command: click.Command = module.command
         command.name = cmd_name
-        _unabridge(command)
+        _keep_full_summary(command)
         return command
 
 
-def _unabridge(command: click.Command) -> None:
-    """In a list of commands, click wraps a summary that is given, and cuts one that it derives."""
+def _keep_full_summary(command: click.Command) -> None:
+    """Stops click from truncating the one-line summaries in its list of commands."""
     command.short_help = command.get_short_help_str(limit=200)
     if isinstance(command, click.Group):
         for each in command.commands.values():
-            _unabridge(each)
+            _keep_full_summary(each)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="toolcell")
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The toolcell.toml to use. Default: TOOLCELL_CONFIG, this folder's, the state folder's.",
+    help="The toolcell.toml to use. Default: TOOLCELL_CONFIG, else the file in the current "
+    "folder, else the one in the state folder.",
 )
 def toolcell(config: Path | None) -> None:
     """Run each LLM tool call in a fresh container, with proof of what ran."""

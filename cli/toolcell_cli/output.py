@@ -1,26 +1,52 @@
-"""Writes to the terminal. Text from users and tools is shown, never obeyed."""
+"""Prints to the terminal. Control characters in users' and tools' text are always escaped."""
 
 import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
 
 import click
 
-# Controls but tab and newline (CRLF too), the marks that reorder text, and lone surrogates.
+# Control characters other than tab and line ends, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile(
     r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the output as JSON.")
 
 
 def plain(text: str | bytes) -> str:
-    """The text with every character that a terminal would act on spelt out."""
+    """Escapes every character that a terminal would treat as a command."""
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class CommandError(click.ClickException):
+    """Ends a command with exit status 1 and a message, which may quote untrusted text."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(plain(message))
+
+
+def utc_time(unix_nano: int) -> str:
+    return f"{datetime.fromtimestamp(unix_nano // 10**9, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def local_time(unix_nano: int) -> str:
+    return f"{datetime.fromtimestamp(unix_nano / 1e9):%Y-%m-%d %H:%M:%S}"
+
+
+def message_to_dict(message: Any, *, defaults: bool = False) -> dict[str, Any]:
+    """A protobuf message as JSON values. With `defaults`, fields that hold zero are included."""
+    from google.protobuf.json_format import MessageToDict
+
+    return MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=defaults
+    )
 
 
 def print_json(value: object) -> None:
@@ -38,7 +64,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(str(cell))) for cell in row))
-    # A pipe has no width to fit, and its reader wants ids whole.
+    # Piped output is not wrapped, so that scripts get whole ids.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 

@@ -1,7 +1,7 @@
-"""Shows a stranger's text to a person who is about to vouch for it.
+"""Prints untrusted text for a person to review before approving it.
 
-Nothing is cut or hidden, and every line of it stands behind a bar, so that it cannot pass for
-Toolcell's own words, not even by wrapping at the terminal's edge.
+Nothing is truncated or hidden. Each line, wrapped ones included, starts with a marker, so that the
+text cannot be mistaken for Toolcell's own output.
 """
 
 import base64
@@ -9,10 +9,11 @@ import json
 import re
 import shutil
 import sys
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from toolcell_cli.output import utc_time
 
 if TYPE_CHECKING:
     from toolcell.v1.approvals_pb2 import PendingCall
@@ -28,21 +29,21 @@ _LATIN = re.compile("[A-Za-z]")
 
 
 def visible(line: str) -> str:
-    """The line with anything unseen, and look-alike letters in Latin words, as <U+XXXX>."""
-    line = re.sub(r"\w+", _unmix, _BLANK.sub(lambda found: _spell(found[0]), line))
+    """Writes invisible characters, and Greek or Cyrillic letters in Latin words, as <U+XXXX>."""
+    line = re.sub(r"\w+", _escape_lookalikes, _BLANK.sub(lambda found: _code_point(found[0]), line))
     if line.isprintable():
         return line
-    return "".join(char if char.isprintable() else _spell(char) for char in line)
+    return "".join(char if char.isprintable() else _code_point(char) for char in line)
 
 
-def _spell(char: str) -> str:
+def _code_point(char: str) -> str:
     return f"<U+{ord(char):04X}>"
 
 
-def _unmix(word: re.Match[str]) -> str:
+def _escape_lookalikes(word: re.Match[str]) -> str:
     if word[0].isascii() or not _LATIN.search(word[0]):
         return word[0]
-    return _GREEK_OR_CYRILLIC.sub(lambda found: _spell(found[0]), word[0])
+    return _GREEK_OR_CYRILLIC.sub(lambda found: _code_point(found[0]), word[0])
 
 
 def print_quoted(text: str) -> None:
@@ -55,10 +56,6 @@ def print_quoted(text: str) -> None:
     click.echo("\n".join(_BAR + line for line in lines))
 
 
-def moment(unix_nano: int) -> str:
-    return f"{datetime.fromtimestamp(unix_nano // 10**9, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
 def summary(call: "PendingCall") -> str:
     through = f" through {call.acting_service}" if call.acting_service else ""
     return f"{call.tool}, called by {call.caller}{through} ({call.call_id})"
@@ -67,7 +64,7 @@ def summary(call: "PendingCall") -> str:
 def print_pending(call: "PendingCall") -> None:
     click.secho(summary(call), bold=True)
     click.echo(f"Rule {call.rule}: {visible(call.reason)}")
-    click.echo(f"Made {moment(call.create_unix_nano)}, expires {moment(call.expire_unix_nano)}")
+    click.echo(f"Made {utc_time(call.create_unix_nano)}, expires {utc_time(call.expire_unix_nano)}")
     if call.workspace_id:
         click.echo("It runs in a workspace, with the files and state that earlier calls left.")
     if call.end_user:
@@ -101,8 +98,8 @@ def pending_json(call: "PendingCall") -> dict[str, Any]:
     names = ["call_id", "tool", "tool_version", "caller", "end_user", "acting_service", "rule"]
     names += ["reason", "trace_id", "conversation_id", "workspace_id"]
     return {name: getattr(call, name) for name in names} | {
-        "created": moment(call.create_unix_nano),
-        "expires": moment(call.expire_unix_nano),
+        "created": utc_time(call.create_unix_nano),
+        "expires": utc_time(call.expire_unix_nano),
         "arguments": json.loads(call.arguments_json),
         "sensitive": list(call.sensitive),
         "files": [

@@ -16,6 +16,8 @@ _OPERATIONS: dict[str, Kind] = {"invoke_agent": "agent", "chat": "model", "execu
 
 @dataclass(frozen=True)
 class Step:
+    """One row of the waterfall: a span, its indentation and the position of its bar."""
+
     span: Span
     depth: int
     kind: Kind
@@ -70,7 +72,7 @@ def lay_out(spans: Sequence[Span]) -> list[Step]:
 
 
 def _order(span: Span) -> tuple[bool, int]:
-    """A call's sequel follows its first phases, though its wait counts from the call's arrival."""
+    """Sorts by start, but puts a call's "continue" span last: it starts when the call arrived."""
     return span.name == "continue" and not span.reporter, span.start_unix_nano
 
 
@@ -85,7 +87,7 @@ def _tree(spans: Sequence[Span]) -> Iterable[tuple[Span, int]]:
     for index, span in enumerate(spans):
         children[by_id.get((span.caller, span.parent_span_id))].append(index)
     seen = set()
-    # After the roots come any spans whose parents form a ring.
+    # After the roots come any spans whose parents form a cycle.
     for root in [*children[None], *range(len(spans))]:
         stack = [(root, 0)]
         while stack:

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from tests.store.calls import Site, exported, run
 from tests.store.test_verify_export import dump
-from toolcell_cli.audit.verifying import verify
+from toolcell_cli.audit.verify import verify
 from toolcell_runtime.store.verification.sources import verify_export
 
 FORMAT_1 = Path(__file__).with_name("exports") / "format-1"

@@ -1,4 +1,4 @@
-"""The options that choose calls."""
+"""The options that filter calls, shared by `audit list`, `audit export` and `audit verify`."""
 
 import functools
 import re
@@ -9,11 +9,17 @@ from typing import Any
 
 import click
 
+from toolcell import Outcome
+from toolcell.v1 import call_pb2
+from toolcell.v1.audit_pb2 import RecordFilter
+
+OUTCOME_NUMBERS = {Outcome.from_proto(number): number for number in call_pb2.Outcome.values()}
+
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _LAST_NANO = 2**63 - 1
 
 
-def moment(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def parse_time(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
     text = text.strip().upper()
@@ -30,18 +36,17 @@ def moment(context: click.Context, option: click.Parameter, text: str | None) ->
     return min(max(round(seconds * 1e6) * 1000, 1), _LAST_NANO)
 
 
-def _outcome(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def _parse_outcome(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
-    from toolcell.v1.call_pb2 import Outcome
+    if (
+        name := text.strip().upper().replace("-", "_").removeprefix("OUTCOME_")
+    ) not in OUTCOME_NUMBERS:
+        raise click.BadParameter(f"choose one of {', '.join(OUTCOME_NUMBERS)}.")
+    return OUTCOME_NUMBERS[Outcome(name)]
 
-    known = {outcome_name(number): number for number in Outcome.values()}
-    if (name := text.strip().upper().replace("-", "_").removeprefix("OUTCOME_")) not in known:
-        raise click.BadParameter(f"choose one of {', '.join(known)}.")
-    return known[name]
 
-
-def _text(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+def _check_text(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
     # An unset shell variable must not widen a search or an export to every call.
     if text == "":
         raise click.BadParameter("it is empty.")
@@ -50,21 +55,15 @@ def _text(context: click.Context, option: click.Parameter, text: str | None) -> 
     return text
 
 
-def outcome_name(number: Any) -> str:
-    from toolcell.v1.call_pb2 import Outcome
-
-    return Outcome.Name(number).removeprefix("OUTCOME_") if number else "RUNNING"
-
-
 _OPTIONS = {
-    "caller": ("--caller", _text, "NAME", "Calls by this caller."),
-    "end_user": ("--end-user", _text, "NAME", "Calls made for this end user."),
-    "tool": ("--tool", _text, "NAME", "Calls of this tool."),
-    "outcome": ("--outcome", _outcome, "NAME", "Such as OK, DENIED, PENDING_APPROVAL or RUNNING."),
-    "since_unix_nano": ("--since", moment, "TIME", "From this ISO time, or so long ago (2h, 7d)."),
-    "until_unix_nano": ("--until", moment, "TIME", "Before this ISO time, or so long ago."),
-    "trace_id": ("--trace", _text, "ID", "Calls in this trace."),
-    "conversation_id": ("--conversation", _text, "ID", "Calls in this conversation."),
+    "caller": ("--caller", _check_text, "NAME", "Calls by this caller."),
+    "end_user": ("--end-user", _check_text, "NAME", "Calls made for this end user."),
+    "tool": ("--tool", _check_text, "NAME", "Calls of this tool."),
+    "outcome": ("--outcome", _parse_outcome, "NAME", "Calls with this outcome, such as DENIED."),
+    "since_unix_nano": ("--since", parse_time, "TIME", "Calls since an ISO time or an age (2h)."),
+    "until_unix_nano": ("--until", parse_time, "TIME", "Calls before an ISO time or an age (7d)."),
+    "trace_id": ("--trace", _check_text, "ID", "Calls in this trace."),
+    "conversation_id": ("--conversation", _check_text, "ID", "Calls in this conversation."),
 }
 
 
@@ -72,13 +71,11 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options, and passes them on as one RecordFilter named `wanted`."""
 
     @functools.wraps(command)
-    def gathered(**given: Any) -> None:
-        from toolcell.v1.audit_pb2 import RecordFilter
-
+    def with_filter(**given: Any) -> None:
         wanted = RecordFilter(**{name: given.pop(name) for name in _OPTIONS})
         command(wanted=wanted, **given)
 
-    result: Callable[..., None] = gathered
+    result: Callable[..., None] = with_filter
     for name, (flag, callback, metavar, text) in reversed(_OPTIONS.items()):
         result = click.option(flag, name, callback=callback, metavar=metavar, help=text)(result)
     return result

@@ -1,16 +1,16 @@
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 
 @click.command()
 def command() -> None:
-    """Serve the state folder under this folder's toolcell.toml, or under none, from now on.
+    """Switch the state folder to the current toolcell.toml, or to having none.
 
-    A state folder remembers the configuration and the store that it was served with. Until you
-    run this, it refuses another store, and a configuration that lacks the earlier one's rules.
+    A state folder remembers the configuration and the store that it was served with. Until you run
+    this, it refuses a different store, and any configuration that lacks the earlier one's rules.
     """
-    from toolcell import configuration, home
     from toolcell_runtime.app import binding, config
 
     path = configuration.find()

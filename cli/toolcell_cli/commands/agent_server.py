@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from toolcell_cli.listening import listen_options, log_warnings
+from toolcell_cli.server_options import listen_options, log_warnings
 
 
 @click.command()
@@ -12,14 +12,14 @@ from toolcell_cli.listening import listen_options, log_warnings
     type=click.IntRange(1),
     default=64,
     show_default=True,
-    help="Runs at once. More are refused.",
+    help="The most runs in progress at once. Further runs are refused.",
 )
 @click.option(
     "--drain-seconds",
     type=click.FloatRange(0),
     default=25,
     show_default=True,
-    help="How long SIGTERM lets runs finish.",
+    help="How many seconds runs get to finish after SIGTERM.",
 )
 def command(
     listen: str | None,
@@ -42,7 +42,7 @@ def command(
 
     log_warnings()
     port, agents = ListenAddress.parse(listen, certificate, key), configured_agents()
-    # Never a runtime of its own: callers must reach the same one, to wait for their approvals.
+    # Never a temporary runtime: callers must reach the same one to wait for their approvals.
     runtime = Endpoint(None, {}).address
     with reporting(runtime, "toolcell-agent-server"):
         uvloop.run(

@@ -2,12 +2,13 @@ import sys
 
 import click
 
-from toolcell.v1 import admin_pb2, call_pb2
+from toolcell import Outcome
+from toolcell.v1 import admin_pb2
 from toolcell.v1 import approvals_pb2 as api
+from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
-from toolcell_cli.connection import connect
-from toolcell_cli.operating import admin, keep_stdout_private, pages
-from toolcell_cli.output import json_option, plain, print_json, progress
+from toolcell_cli.operator_api import make_stdout_private, operator_stub, pages
+from toolcell_cli.output import CommandError, json_option, print_json, progress
 from toolcell_cli.review import pending_json, print_pending, summary
 
 
@@ -20,8 +21,8 @@ def command() -> None:
 @json_option
 def list_(as_json: bool) -> None:
     """Show each waiting call with its exact arguments."""
-    with connect(operator=True, sandboxes=False) as client:
-        listing = pages(client.service(ApprovalsStub).ListApprovals, api.ListApprovalsRequest())
+    with operator_stub(ApprovalsStub) as approvals:
+        listing = pages(approvals.ListApprovals, api.ListApprovalsRequest())
         calls = [call for page in listing for call in page.calls]
     if as_json:
         print_json([pending_json(call) for call in calls])
@@ -37,9 +38,9 @@ def list_(as_json: bool) -> None:
 @json_option
 def show(call_id: str, as_json: bool) -> None:
     """Show one waiting call, with the contents of its files."""
-    with connect(operator=True, sandboxes=False) as client:
+    with operator_stub(ApprovalsStub) as approvals:
         request = api.GetApprovalRequest(call_id=call_id)
-        call = client.service(ApprovalsStub).GetApproval(request).call
+        call = approvals.GetApproval(request).call
     if as_json:
         print_json(pending_json(call))
     else:
@@ -48,41 +49,44 @@ def show(call_id: str, as_json: bool) -> None:
 
 @command.command()
 @click.argument("call_id")
-@click.option("--comment", default="", help="For the record.")
-@click.option("--yes", "-y", is_flag=True, help="On a terminal, do not show the call and ask.")
+@click.option("--comment", default="", help="A comment to record in the ledger.")
+@click.option(
+    "--yes", "-y", is_flag=True, help="Do not show the call and ask for confirmation first."
+)
 def approve(call_id: str, comment: str, yes: bool) -> None:
-    """Let a waiting call run, once."""
-    with connect(operator=True) as client:
-        approvals = client.service(ApprovalsStub)
+    """Approve a waiting call, run it once, and print its outcome."""
+    with operator_stub(ApprovalsStub, sandboxes=True) as approvals:
         if sys.stdin.isatty() and not yes:
             call = approvals.GetApproval(api.GetApprovalRequest(call_id=call_id)).call
             print_pending(call)
             click.confirm(f"Approve {summary(call)}?", abort=True)
-        # It waits, since a runtime started for this command would take the call down with it.
+        # Wait for the call: a temporary runtime would cancel it when this command exits.
         request = api.ApproveCallRequest(call_id=call_id, comment=comment, wait=True)
         with progress("Running the call"):
             reply = approvals.ApproveCall(request)
     if reply.error:
-        raise click.ClickException(f"The call did not run. {plain(reply.error)}")
-    outcome = call_pb2.Outcome.Name(reply.outcome).removeprefix("OUTCOME_")
+        raise CommandError(f"The call did not run. {reply.error}")
+    outcome = Outcome.from_proto(reply.outcome)
     click.echo(f"Approved. Its outcome is {outcome}, and the result goes to its caller.")
 
 
 @command.command()
 @click.argument("call_id")
-@click.option("--comment", default="", help="For the record, and for the model that asked.")
+@click.option(
+    "--comment", default="", help="A comment for the ledger and for the model that made the call."
+)
 def deny(call_id: str, comment: str) -> None:
-    """End a waiting call without running it."""
-    with connect(operator=True, sandboxes=False) as client:
+    """Deny a waiting call, so that it never runs."""
+    with operator_stub(ApprovalsStub) as approvals:
         request = api.DenyCallRequest(call_id=call_id, comment=comment)
-        client.service(ApprovalsStub).DenyCall(request)
+        approvals.DenyCall(request)
     click.echo("Denied.")
 
 
 @command.command("webhook-secret")
 def webhook_secret() -> None:
-    """Print the secret with which a receiver checks the webhook's signatures."""
-    with admin() as stub:
+    """Print the secret that verifies the signatures of the approvals webhook."""
+    with operator_stub(AdminStub) as stub:
         reply = stub.GetWebhookSecret(admin_pb2.GetWebhookSecretRequest())
-    keep_stdout_private()
+    make_stdout_private()
     click.echo(reply.secret)

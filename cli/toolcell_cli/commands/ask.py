@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
+from toolcell_cli.agent_session import agent_options, open_session, print_stop_reason
 from toolcell_cli.output import json_option, print_json
-from toolcell_cli.talking import agent_options, explain_stop, open_session
 
 _PAUSED = 3
 
@@ -17,10 +17,10 @@ _PAUSED = 3
 def command(
     words: tuple[str, ...], conversation: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Ask a model, which can call your tools.
+    """Ask a model one question. The model can call your tools.
 
-    QUESTION "-" is read from stdin. With --conversation and no QUESTION, a run that was paused or
-    killed goes on. Exits with 3 if a call waits for approval, and with 1 if there is no answer.
+    If QUESTION is "-", it is read from stdin. With --conversation and no QUESTION, an interrupted
+    run is resumed. Exits with 3 if a call waits for approval, and with 1 if there is no answer.
     """
     question = " ".join(words) if words else None
     if question == "-":
@@ -40,7 +40,7 @@ def command(
         print_json(msgspec.to_builtins(result) | {"usage": usage})
     if not result.completed:
         stored = shlex.quote(result.conversation_id)
-        explain_stop(
+        print_stop_reason(
             result, f"the same options and no question: toolcell ask --conversation {stored}"
         )
         sys.exit(_PAUSED if result.pending else 1)

@@ -2,7 +2,7 @@
 
 import click
 
-from toolcell_cli.audit import reading, restoring, upkeep, verifying
+from toolcell_cli.audit import maintenance, records, restore, verify
 
 
 @click.group()
@@ -11,17 +11,17 @@ def command() -> None:
 
 
 for each in (
-    reading.list_calls,
-    reading.show,
-    reading.events,
-    reading.export,
-    reading.checkpoint,
-    verifying.verify,
-    upkeep.keygen,
-    upkeep.public_key,
-    upkeep.rotate_key,
-    upkeep.backup,
-    restoring.report_restore,
-    restoring.confirm_restore,
+    records.list_calls,
+    records.show,
+    records.events,
+    records.export,
+    records.checkpoint,
+    verify.verify,
+    maintenance.keygen,
+    maintenance.public_key,
+    maintenance.rotate_key,
+    maintenance.backup,
+    restore.report_restore,
+    restore.confirm_restore,
 ):
     command.add_command(each)

@@ -2,28 +2,31 @@ from pathlib import Path
 
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 
 @click.command()
 @click.argument("tools", nargs=-1)
-@click.option("--refresh", is_flag=True, help="Build everything anew, from the newest packages.")
-@click.option("--push", metavar="REPOSITORY", help="Push the images, and write [images] lock.")
+@click.option("--refresh", is_flag=True, help="Rebuild every image with the newest packages.")
+@click.option(
+    "--push",
+    metavar="REPOSITORY",
+    help="Push the images to this repository, and write the lock file that [images] names.",
+)
 @click.option(
     "--save",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Save the images to an archive, and write [images] lock.",
+    help="Save the images to this archive, and write the lock file that [images] names.",
 )
 @output.json_option
 def command(
     tools: tuple[str, ...], refresh: bool, push: str | None, save: Path | None, as_json: bool
 ) -> None:
-    """Build the images of the tools that would be served, or of TOOLS.
+    """Build the container images of all served tools, or only of TOOLS.
 
-    What has not changed is skipped. A runtime that is serving picks up the result.
+    Images that are up to date are skipped. A running runtime starts to use the new ones by itself.
     """
-    import toolcell
-    from toolcell import configuration
     from toolcell_runtime import images
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.catalog import loading as catalog
@@ -34,8 +37,7 @@ def command(
     if sum(map(bool, (tools, push, save))) > 1:
         raise click.UsageError("Give one of TOOLS, --push and --save: a lock lists every tool.")
     config = runtime_config.load(configuration.find())
-    home = toolcell.home()
-    loaded = catalog.load_contracts(config, home)
+    loaded = catalog.load_contracts(config, home())
     problems = dict(loaded.problems)
     contracts = loaded.contracts
     if tools:
@@ -52,7 +54,7 @@ def command(
             (networked if reviewed or tools else withheld).add(contract.name)
     with output.progress("Building") as update:
         programs = images.build(
-            contracts, config.images, home, update, networked=networked, refresh=refresh
+            contracts, config.images, home(), update, networked=networked, refresh=refresh
         )
 
     built = {}
@@ -68,7 +70,7 @@ def command(
             built[name] = program.image
     if (push or save) and not problems:
         with output.progress("Publishing") as update:
-            accepted = accepted_images(contracts, config.grants, config.tool_folders, home)
+            accepted = accepted_images(contracts, config.grants, config.tool_folders, home())
             images.publish(
                 contracts, config.images, update, repository=push, archive=save, accepted=accepted
             )

@@ -1,4 +1,5 @@
 import codecs
+import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
-    help="The tool's running time, in seconds.",
+    help="Lower the tool's time limit to this many seconds.",
 )
-@click.option("--request-id", help="Makes the call safe to repeat.")
+@click.option(
+    "--request-id", help="An id that makes the call safe to repeat: it runs at most once."
+)
 @click.option("--end-user", help="The end user that the call is for.")
 @click.option(
     "--file",
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
 @click.option(
     "--save",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Save the files that the tool makes in this folder. None is overwritten.",
+    help="Save the files that the tool makes in this folder. Existing files are kept.",
 )
 @output.json_option
 def command(
@@ -55,13 +58,13 @@ def command(
     """
     from toolcell import Call, FileChunk, Output
     from toolcell_cli.connection import connect
-    from toolcell_cli.saving import Saver
+    from toolcell_cli.file_saver import FileSaver
 
-    text, sources = _read(arguments), {file.name: file for file in files}
+    text, sources = _read_arguments(arguments), {file.name: file for file in files}
     if len(sources) < len(files):
         raise click.BadParameter("Two of the files have the same name.", param_hint="--file")
-    streams = {name: _Stream(name, as_json) for name in ("stdout", "stderr")}
-    with connect(end_user=end_user) as client, Saver(save) as saver:
+    streams = {name: _OutputStream(name, as_json) for name in ("stdout", "stderr")}
+    with connect(end_user=end_user) as client, FileSaver(save) as saver:
         events = client.stream(tool, text, files=sources, timeout=timeout, request_id=request_id)
         for event in events:
             if isinstance(event, Output):
@@ -70,15 +73,15 @@ def command(
                 saver.write(event.path, event.data)
             elif isinstance(event, Call):
                 call = event
-        kept = {name: stream.close() for name, stream in streams.items()}
+        captured = {name: stream.close() for name, stream in streams.items()}
         if as_json:
-            output.print_json(_as_json(call) | kept | {"files": saver.places})
+            output.print_json(_as_json(call) | captured | {"files": saver.saved_paths})
         else:
-            _summarise(call, saver.places)
+            _print_outcome(call, saver.saved_paths)
     sys.exit(call.outcome != "OK")
 
 
-def _read(arguments: str) -> str:
+def _read_arguments(arguments: str) -> str:
     try:
         if arguments == "-":
             return sys.stdin.buffer.read().decode("utf-8-sig")
@@ -93,17 +96,17 @@ def _read(arguments: str) -> str:
         ) from None
 
 
-class _Stream:
-    """A pipe gets the tool's exact bytes, and a terminal gets them as harmless text."""
+class _OutputStream:
+    """Forwards stdout or stderr: exact to a pipe, escaped to a terminal, or captured for JSON."""
 
-    def __init__(self, name: str, keep: bool) -> None:
+    def __init__(self, name: str, capture: bool) -> None:
         self._target = getattr(sys, name)
-        self._kept = bytearray() if keep else None
+        self._captured = bytearray() if capture else None
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
 
     def write(self, data: bytes, final: bool = False) -> None:
-        if self._kept is not None:
-            self._kept += data
+        if self._captured is not None:
+            self._captured += data
         elif self._target.isatty():
             self._target.write(output.plain(self._decoder.decode(data, final)))
         else:
@@ -112,14 +115,14 @@ class _Stream:
 
     def close(self) -> str:
         self.write(b"", final=True)
-        return (self._kept or b"").decode(errors="backslashreplace")
+        return (self._captured or b"").decode(errors="backslashreplace")
 
 
-def _summarise(call: "Call", places: dict[str, str | None]) -> None:
-    # All that run_python and run_shell return is the status that this command exits with.
+def _print_outcome(call: "Call", saved_paths: dict[str, str | None]) -> None:
+    # run_python and run_shell return only their exit code, which is not worth printing when 0.
     if call.result is not None and call.result != {"exit_code": 0}:
         output.print_json(call.result)
-    for path, place in places.items():
+    for path, place in saved_paths.items():
         note = f"saved as {place}" if place else "not saved (use --save FOLDER)"
         click.echo(output.plain(f"File {path}: {note}"), err=True)
     if call.outcome == "PENDING_APPROVAL":
@@ -130,16 +133,10 @@ def _summarise(call: "Call", places: dict[str, str | None]) -> None:
 
 
 def _as_json(call: "Call") -> dict[str, Any]:
-    from google.protobuf.json_format import MessageToDict
-
-    def plain(message: Any) -> dict[str, Any]:
-        return MessageToDict(
-            message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-        )
-
+    to_dict = functools.partial(output.message_to_dict, defaults=True)
     names = "call_id tool outcome result error limit exit_code trace_id sandbox_id attempts"
     return {name: getattr(call, name) for name in [*names.split(), "fallback_for"]} | {
-        "violations": [plain(each) for each in call.violations],
-        "connections": [plain(each) for each in call.connections],
-        "usage": plain(call.usage) | {"peak_memory_bytes": call.usage.peak_memory_bytes},
+        "violations": [to_dict(each) for each in call.violations],
+        "connections": [to_dict(each) for each in call.connections],
+        "usage": to_dict(call.usage) | {"peak_memory_bytes": call.usage.peak_memory_bytes},
     }

@@ -1,22 +1,22 @@
 import click
 
 from toolcell.v1 import admin_pb2 as api
+from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell_cli.connection import connect
-from toolcell_cli.operating import admin, pages
-from toolcell_cli.output import json_option, print_json, print_table
-from toolcell_cli.review import moment
+from toolcell_cli.operator_api import operator_stub, pages
+from toolcell_cli.output import json_option, print_json, print_table, utc_time
 
 
 @click.group()
 def command() -> None:
-    """List and cancel anyone's open calls."""
+    """List and cancel the unfinished calls of any caller."""
 
 
 @command.command("list")
 @json_option
 def list_(as_json: bool) -> None:
     """List the calls that are running or wait for approval, on every replica."""
-    with admin() as stub:
+    with operator_stub(AdminStub) as stub:
         rows = [
             {
                 "call_id": intent.call_id,
@@ -24,7 +24,7 @@ def list_(as_json: bool) -> None:
                 "tool": intent.tool,
                 "caller": intent.caller,
                 "end_user": intent.end_user,
-                "since": moment(intent.time_unix_nano),
+                "since": utc_time(intent.time_unix_nano),
             }
             for state in ("running", "pending")
             for page in pages(

@@ -6,17 +6,17 @@ from typing import Any
 
 import click
 
+from toolcell_cli.agent_session import agent_options, open_session, print_stop_reason
 from toolcell_cli.output import plain
-from toolcell_cli.talking import agent_options, explain_stop, open_session
 
 
 @click.command()
 @agent_options
 def command(conversation: str | None, **options: Any) -> None:
-    """Talk with a model, which can call your tools.
+    """Chat with a model that can call your tools.
 
-    The conversation is stored. Ctrl-C stops an answer, /resume goes on with one that stopped, and
-    /exit or Ctrl-D leaves.
+    The conversation is stored. Ctrl-C interrupts an answer, /resume continues it, and /exit or
+    Ctrl-D quits.
     """
     from toolcell_orchestrator import ModelError
 
@@ -36,7 +36,7 @@ def command(conversation: str | None, **options: Any) -> None:
                 click.echo(f"Error: {plain(str(error))}\n/resume tries again.", err=True)
             else:
                 if not result.completed:
-                    explain_stop(result, "/resume. Any other message withdraws the call.")
+                    print_stop_reason(result, "/resume. Any other message withdraws the call.")
 
 
 def _read_line() -> str | None:

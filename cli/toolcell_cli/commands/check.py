@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 if TYPE_CHECKING:
@@ -24,10 +25,20 @@ _ADVICE = [
 @click.option(
     "--against",
     type=click.Path(exists=True, path_type=Path),
-    help="The deployed contracts: a `toolcell export`, a descriptor set or a folder of tools.",
+    help="Report breaking changes from these deployed contracts: a `toolcell export`, a "
+    "descriptor set or a folder of tools.",
 )
-@click.option("--ignore", multiple=True, type=click.Choice(_ADVICE), help="A rule to leave out.")
-@click.option("--max-tools", type=click.IntRange(1), help="The most for one prompt. Default 40.")
+@click.option(
+    "--ignore",
+    multiple=True,
+    type=click.Choice(_ADVICE),
+    help="Skip this kind of finding. Can be repeated.",
+)
+@click.option(
+    "--max-tools",
+    type=click.IntRange(1),
+    help="Report when there are more tools than this. Default: 40.",
+)
 @output.json_option
 def command(
     folders: tuple[Path, ...],
@@ -36,14 +47,13 @@ def command(
     max_tools: int | None,
     as_json: bool,
 ) -> None:
-    """Check the contracts in FOLDERS, or in toolcell.toml's tool_folders.
+    """Check the tool contracts in FOLDERS, or in toolcell.toml's tool_folders.
 
-    Finds what would not load, handlers that do not fit their contracts, what makes models choose
-    badly and what would break deployed clients. With no FOLDERS, it also finds rules and roles that
-    do not fit the tools. It runs no tool, needs no Docker, and exits with 1 if it finds anything.
+    It reports contracts that do not load, handlers that do not match their contracts, descriptions
+    that confuse models, and changes that would break deployed clients. With no FOLDERS, it also
+    checks rules and roles against the tools. It runs no tool, needs no Docker, and exits with 1 if
+    it finds anything.
     """
-    import toolcell
-    from toolcell import configuration
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.lint.breaking import breaking_changes, load_baseline
@@ -53,7 +63,7 @@ def command(
 
     config = None if folders else runtime_config.load(configuration.find())
     named = config.tool_folders if config else folders
-    cache = toolcell.home() / "cache"
+    cache = home() / "cache"
     loaded = load([BUILT_IN, *named], cache)
     built_in = [each for each in loaded.contracts if each.folder.is_relative_to(BUILT_IN)]
     own = [each for each in loaded.contracts if each not in built_in]
@@ -87,11 +97,10 @@ def command(
 
 
 def _policy_problems(config: "Config") -> list[str]:
-    import toolcell
     from toolcell_runtime.catalog.loading import load_every_contract
     from toolcell_runtime.policy.rules.checking import check_rules, unmatched_in_roles
 
-    loaded = load_every_contract(config, toolcell.home())
+    loaded = load_every_contract(config, home())
     contracts = {each.name: each for each in loaded.contracts}
     rules = check_rules(config, contracts, loaded.problems)
     return [*rules.errors, *rules.warnings.values(), *unmatched_in_roles(config, contracts)]

@@ -1,5 +1,3 @@
-"""toolcell console"""
-
 import socket
 from contextlib import suppress
 
@@ -10,9 +8,12 @@ from toolcell_cli.connection import operator_token, runtime_address
 
 @click.command()
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. Default: any free one."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    help="The port to listen on, at 127.0.0.1. Default: any free port.",
 )
-@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@click.option("--no-browser", is_flag=True, help="Print the link without opening a browser.")
 def command(port: int, no_browser: bool) -> None:
     """Open traces, calls, approvals and pool health in a browser."""
 

@@ -1,22 +1,22 @@
 import click
 
 from toolcell.v1 import admin_pb2 as api
-from toolcell_cli.operating import admin, subject
-from toolcell_cli.output import json_option, print_json, print_table
-from toolcell_cli.review import moment
+from toolcell.v1.admin_pb2_grpc import AdminStub
+from toolcell_cli.operator_api import operator_stub, subject
+from toolcell_cli.output import json_option, print_json, print_table, utc_time
 
 
 @click.command()
 @click.argument("kind", type=click.Choice(["tool", "caller"]), required=False)
 @click.argument("name", required=False)
-@click.option("--reason", default="", help="For operators and the record.")
+@click.option("--reason", default="", help="Why, for other operators and the ledger.")
 @json_option
 def command(kind: str | None, name: str | None, reason: str, as_json: bool) -> None:
-    """Stop a tool or a caller now, running calls included.
+    """Disable a tool or a caller, and cancel its running calls.
 
-    Prints all that is disabled; with no arguments, that is all it does.
+    It then lists everything that is disabled. With no arguments, it only lists.
     """
-    with admin(sandboxes=kind == "tool") as stub:
+    with operator_stub(AdminStub, sandboxes=kind == "tool") as stub:
         if kind:
             stub.Disable(api.DisableRequest(subject=subject(kind, name), reason=reason))
         disabled = stub.ListDisabled(api.ListDisabledRequest()).disabled
@@ -25,7 +25,7 @@ def command(kind: str | None, name: str | None, reason: str, as_json: bool) -> N
             "kind": entry.subject.WhichOneof("kind"),
             "name": entry.subject.tool or entry.subject.caller,
             "actor": entry.actor,
-            "since": moment(entry.time_unix_nano),
+            "since": utc_time(entry.time_unix_nano),
             "reason": entry.reason,
         }
         for entry in disabled

@@ -1,26 +1,26 @@
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 
 @click.command()
 @output.json_option
 def command(as_json: bool) -> None:
-    """Trip each limit for real on this host, and show whether it held.
+    """Test that each sandbox limit is enforced on this host.
 
-    Uses the engine and runtime that toolcell.toml names. Exits with 1 if anything did not hold.
+    It starts real sandboxes, with the engine and container runtime that toolcell.toml names, and
+    tries to exceed each limit. Exits with 1 if any check fails.
     """
     import asyncio
     from dataclasses import asdict
 
-    import toolcell
-    from toolcell import configuration
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.app.doctor import examine_host
 
     config = runtime_config.load(configuration.find())
     with output.progress("Checking") as update:
-        findings = asyncio.run(examine_host(config.sandbox, config.images, toolcell.home(), update))
+        findings = asyncio.run(examine_host(config.sandbox, config.images, home(), update))
     if as_json:
         output.print_json([asdict(finding) for finding in findings])
     else:

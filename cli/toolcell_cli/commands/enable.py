@@ -1,14 +1,15 @@
 import click
 
 from toolcell.v1 import admin_pb2 as api
-from toolcell_cli.operating import admin, subject
+from toolcell.v1.admin_pb2_grpc import AdminStub
+from toolcell_cli.operator_api import operator_stub, subject
 
 
 @click.command()
 @click.argument("kind", type=click.Choice(["tool", "caller"]))
 @click.argument("name")
 def command(kind: str, name: str) -> None:
-    """Undo `toolcell disable`."""
-    with admin() as stub:
+    """Enable a tool or a caller that was disabled."""
+    with operator_stub(AdminStub) as stub:
         stub.Enable(api.EnableRequest(subject=subject(kind, name)))
     click.echo("Enabled.")

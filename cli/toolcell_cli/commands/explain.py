@@ -4,7 +4,8 @@ import click
 
 from toolcell.v1 import admin_pb2 as api
 from toolcell.v1 import record_pb2
-from toolcell_cli.operating import admin
+from toolcell.v1.admin_pb2_grpc import AdminStub
+from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import json_option, plain, print_json
 
 
@@ -18,9 +19,9 @@ from toolcell_cli.output import json_option, plain, print_json
 def command(
     tool: str, arguments: str, caller: str, end_user: str, service: str, as_json: bool
 ) -> None:
-    """Say what policy would do with a call, and by which rule. Nothing runs.
+    """Show what policy would decide for a call, and by which rule, without running it.
 
-    ARGUMENTS is a JSON object. The exit status is 0 only if the call would run at once.
+    ARGUMENTS is a JSON object. The exit status is 0 only if the call would run without approval.
     """
     request = api.ExplainCallRequest(
         tool=tool,
@@ -29,7 +30,7 @@ def command(
         end_user=end_user,
         acting_service=service,
     )
-    with admin(sandboxes=True) as stub:
+    with operator_stub(AdminStub, sandboxes=True) as stub:
         reply = stub.ExplainCall(request)
     decision = reply.decision
     effect = record_pb2.Effect.Name(decision.effect).removeprefix("EFFECT_").lower()

@@ -16,9 +16,9 @@ from toolcell_cli import output
 )
 @output.json_option
 def command(tools: tuple[str, ...], out: Path, as_json: bool) -> None:
-    """Write what a stub generator needs, for TOOLS or for every tool that is served.
+    """Export the .proto files of all served tools, or only of TOOLS, to generate clients.
 
-    That is their .proto files with all imports, Toolcell's own API, and the whole of it again as
+    The export includes their imports and Toolcell's own API, both as source files and compiled into
     descriptors.binpb.
     """
     from toolcell.v1.runtime_pb2 import ExportContractRequest
@@ -34,13 +34,13 @@ def command(tools: tuple[str, ...], out: Path, as_json: bool) -> None:
     is_earlier_export = (out / "descriptors.binpb").exists()
     if not is_earlier_export and (taken := next((n for n in files if (out / n).exists()), None)):
         message = f"{out / taken} exists and is not from an export. Choose another --out."
-        raise click.ClickException(output.plain(message))
+        raise output.CommandError(message)
     try:
         for name, data in files.items():
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (out / name).write_bytes(data)
     except OSError as error:
-        raise click.ClickException(output.plain(f"Cannot write the export: {error}")) from None
+        raise output.CommandError(f"Cannot write the export: {error}") from None
     paths = sorted(str(out / name) for name in files)
     if as_json:
         output.print_json({"files": paths})

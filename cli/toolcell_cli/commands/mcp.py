@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from toolcell_cli.listening import listen_options, log_warnings
+from toolcell_cli.server_options import listen_options, log_warnings
 
 
 @click.command()
@@ -13,7 +13,7 @@ from toolcell_cli.listening import listen_options, log_warnings
     type=click.FloatRange(0),
     default=600,
     show_default=True,
-    help="How long a call may wait for approval before it is withdrawn.",
+    help="How many seconds a call may wait for approval before it is withdrawn.",
 )
 def command(
     listen: str | None, certificate: Path | None, key: Path | None, approval_seconds: float

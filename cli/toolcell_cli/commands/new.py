@@ -6,6 +6,7 @@ from string import Template
 
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 
@@ -18,9 +19,7 @@ from toolcell_cli import output
     help="Where to make the tool's folder. Default: tools/ in this folder.",
 )
 def command(name: str, parent: Path | None) -> None:
-    """Write a working tool called NAME, and add it to toolcell.toml."""
-    import toolcell
-    from toolcell import configuration
+    """Create a working example tool called NAME, and add it to toolcell.toml."""
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.loading import BUILT_IN
@@ -33,27 +32,27 @@ def command(name: str, parent: Path | None) -> None:
         )
     folder = (parent or Path("tools")) / name
     if folder.exists():
-        raise click.ClickException(output.plain(f"{folder} exists. Choose another name."))
+        raise output.CommandError(f"{folder} exists. Choose another name.")
     config = configuration.find() or Path(configuration.FILE_NAME).absolute()
     listed = list(runtime_config.load(config).tool_folders) if config.exists() else []
-    cache = toolcell.home() / "cache"
+    cache = home() / "cache"
     for contract in load([BUILT_IN, *listed], cache).contracts:
         if contract.name == name:
             message = f"There is a tool named {name} at {contract.place}. Choose another name."
-            raise click.ClickException(output.plain(message))
+            raise output.CommandError(message)
 
     try:
         _write_tool(folder, name)
         if problem := load([BUILT_IN, *listed, folder], cache).problems.get(str(folder)):
             shutil.rmtree(folder)
-            raise click.ClickException(output.plain(f"Choose another name. {problem}"))
+            raise output.CommandError(f"Choose another name. {problem}")
         covered = (path for each in listed if each.is_dir() for path in tool_folders(each))
         if not any(folder.samefile(path) for path in covered):
             if not config.exists():
-                configuration.trust(config, toolcell.home())
+                configuration.trust(config, home())
             _register(folder.resolve(), config)
     except OSError as error:
-        raise click.ClickException(output.plain(f"Cannot write the tool: {error}")) from None
+        raise output.CommandError(f"Cannot write the tool: {error}") from None
     click.echo(output.plain(f"Wrote {folder}, which {config} now serves. Try it:\n"))
     click.echo(f"""  toolcell call {name} '{{"text": "to be or not to be"}}'""")
 
@@ -78,8 +77,10 @@ def _write_tool(folder: Path, name: str) -> None:
 
 
 def _register(folder: Path, config: Path) -> None:
-    """Keeps the file's comments and layout, and replaces it in one step under a serving runtime."""
+    """Adds the folder to tool_folders, keeping the file's comments and layout."""
     import tomlkit
+
+    from toolcell_runtime.core.atomic import replacing
 
     base = config.parent.resolve()
     entry = folder.relative_to(base) if folder.is_relative_to(base) else folder
@@ -87,8 +88,5 @@ def _register(folder: Path, config: Path) -> None:
     config.touch()
     document = tomlkit.parse(config.read_bytes().decode("utf-8-sig"))
     document.setdefault("tool_folders", []).append(entry.as_posix())
-    draft = config.with_name(f".{config.name}.new")
-    draft.touch(0o600)
-    draft.write_bytes(tomlkit.dumps(document).encode())
-    shutil.copymode(config, draft)
-    draft.replace(config)
+    with replacing(config) as file:
+        file.write(tomlkit.dumps(document).encode())

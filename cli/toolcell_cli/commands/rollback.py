@@ -6,38 +6,43 @@ from toolcell_cli.output import plain
 
 @click.command()
 @click.argument("name", metavar="TOOL")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask, even if guards are lost.")
+@click.option(
+    "--yes",
+    "-y",
+    is_flag=True,
+    help="Do not ask for confirmation, even if the earlier version has fewer safeguards.",
+)
 def command(name: str, yes: bool) -> None:
     """Serve the version of TOOL that was accepted before the present one.
 
     The tool's folder is left as it is. Running the command again undoes it.
     """
-    from toolcell_cli import pinning
+    from toolcell_cli import tool_versions
     from toolcell_runtime.app import config as settings
     from toolcell_runtime.catalog import pins
     from toolcell_runtime.catalog.archive import Archive
 
-    path = pinning.config_path()
+    path = tool_versions.config_path()
     config, archive = settings.load(path), Archive(home())
     pin = config.grants[name].pin if name in config.grants else None
     if not pin:
         raise click.ClickException(
             plain(f"{name} is not pinned in {path}. Only what `toolcell accept` pins has versions.")
         )
-    earlier = [kept for kept in archive.history(name) if kept.pin != pin]
+    earlier = [archived for archived in archive.history(name) if archived.pin != pin]
     if not earlier:
         raise click.ClickException(f"This host has no earlier accepted version of {name}.")
-    kept = earlier[-1]
-    contract = archive.load(name, kept)
-    pinning.program_of(contract, config, kept.pin)
-    pinning.check_grant(contract, kept.pin, config)
+    archived = earlier[-1]
+    contract = archive.load(name, archived)
+    tool_versions.resolve_program(contract, config, archived.pin)
+    tool_versions.check_grant(contract, archived.pin, config)
 
-    present = pinning.accepted_contract(archive, name, pin)
-    pinning.check_rules_fit(present, contract, config)
+    present = tool_versions.accepted_contract(archive, name, pin)
+    tool_versions.check_rules_fit(present, contract, config)
     if present:
-        pinning.print_differences(present, contract)
-    if pinning.print_dropped_guards(present, contract) and not yes:
+        tool_versions.print_differences(present, contract)
+    if tool_versions.print_dropped_guards(present, contract) and not yes:
         click.confirm(f"Roll {name} back all the same?", abort=True)
-    pins.write_pin(path, name, kept.pin)
-    archive.note_in_force(name, kept)
+    pins.write_pin(path, name, archived.pin)
+    archive.note_in_force(name, archived)
     click.echo(plain(f"Pinned {name} to its previous version in {path}."))

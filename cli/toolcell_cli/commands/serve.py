@@ -3,6 +3,7 @@ from pathlib import Path
 
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 
@@ -10,29 +11,28 @@ from toolcell_cli import output
 @click.option(
     "--log-format",
     type=click.Choice(["text", "json"]),
-    help="Default: text on a terminal, else JSON.",
+    help="The format of the log. Default: text on a terminal, else JSON.",
 )
 @click.option("--private", type=click.Path(path_type=Path), hidden=True)
 @click.option("--no-sandboxes", is_flag=True, hidden=True)
 def command(log_format: str | None, private: Path | None, no_sandboxes: bool) -> None:
-    """Run the runtime.
+    """Start the runtime, and serve calls until it is stopped.
 
     It listens on a socket in the state folder that only you can open, and reloads toolcell.toml
     and the tools when they change. SIGTERM lets running calls finish; Ctrl-C cancels them.
     """
     import uvloop
 
-    from toolcell import configuration, home
     from toolcell_runtime.app.binding import operators_configuration
     from toolcell_runtime.app.serving import Settings, serve
 
-    for_people = log_format == "text" if log_format else sys.stderr.isatty() or bool(private)
+    text_logs = log_format == "text" if log_format else sys.stderr.isatty() or bool(private)
     settings = Settings(
         home=home(),
         config_path=operators_configuration(home()) if no_sandboxes else configuration.find(),
         progress=output.progress,
         announce=lambda line: click.echo(output.plain(line)),
-        json_logs=not for_people,
+        json_logs=not text_logs,
         private_socket=private,
         sandboxes=not no_sandboxes,
     )

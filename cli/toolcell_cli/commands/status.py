@@ -2,7 +2,11 @@ import sys
 
 import click
 
+from toolcell import home
+from toolcell.v1 import status_pb2, status_pb2_grpc
 from toolcell_cli import output
+from toolcell_cli.connection import is_serving
+from toolcell_cli.operator_api import operator_stub
 
 
 @click.command()
@@ -15,21 +19,15 @@ from toolcell_cli import output
 def command(preview: bool, as_json: bool) -> None:
     """Show the queue, the pools, and why any tool is not served.
 
-    Exits 1 if no runtime is serving, or if anything is wrong with the one that is.
+    Exits with 1 if no runtime is serving, or if the runtime reports a problem.
     """
-    from google.protobuf.json_format import MessageToDict
-
-    from toolcell import home
-    from toolcell.v1 import status_pb2, status_pb2_grpc
-    from toolcell_cli.connection import connect, is_serving
-
     if not preview and not is_serving():
         raise click.ClickException(
             f"No runtime is serving from {home()}. Start one with `toolcell serve`. To see what it "
             "would serve, and why any tool would not be, run `toolcell status --preview`."
         )
-    with connect(operator=True) as client:
-        status = client.service(status_pb2_grpc.StatusStub).GetStatus(status_pb2.GetStatusRequest())
+    with operator_stub(status_pb2_grpc.StatusStub, sandboxes=True) as stub:
+        status = stub.GetStatus(status_pb2.GetStatusRequest())
     problems = [
         ("The runtime", "It is stopping, and refuses new calls." if status.stopping else ""),
         ("The engine", status.engine_problem),
@@ -41,11 +39,7 @@ def command(preview: bool, as_json: bool) -> None:
     ]
     problems = [(name, problem) for name, problem in problems if problem]
     if as_json:
-        output.print_json(
-            MessageToDict(
-                status, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-            )
-        )
+        output.print_json(output.message_to_dict(status, defaults=True))
     else:
         click.echo(
             f"{status.running} running, {status.queued} queued, {status.workspaces} workspaces\n"

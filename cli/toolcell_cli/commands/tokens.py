@@ -1,32 +1,35 @@
 import click
 
 from toolcell.v1 import admin_pb2 as api
-from toolcell_cli.operating import admin, keep_stdout_private, pages
-from toolcell_cli.output import json_option, print_json, print_table
-from toolcell_cli.review import moment
+from toolcell.v1.admin_pb2_grpc import AdminStub
+from toolcell_cli.operator_api import make_stdout_private, operator_stub, pages
+from toolcell_cli.output import json_option, print_json, print_table, utc_time
 
 _DAYS = click.FloatRange(0, min_open=True)
 _no_expiry_option = click.option(
-    "--no-expiry", is_flag=True, help="Make it work until it is revoked."
+    "--no-expiry", is_flag=True, help="Keep the token valid until it is revoked."
 )
 
 
 @click.group()
 def command() -> None:
-    """Make, list, rotate and revoke callers' tokens."""
+    """Create, list, rotate and revoke callers' tokens."""
 
 
 @command.command()
 @click.argument("caller")
-@click.option("--days", type=_DAYS, help="How long it works. Default: 90.")
+@click.option("--days", type=_DAYS, help="How many days the token is valid. Default: 90.")
 @_no_expiry_option
 @json_option
 def create(caller: str, days: float | None, no_expiry: bool, as_json: bool) -> None:
-    """Make a token for a caller in toolcell.toml. Only the token goes to stdout."""
+    """Create a token for a CALLER named in toolcell.toml.
+
+    Only the token is printed to stdout, and it cannot be shown again.
+    """
     request = api.CreateTokenRequest(
         caller=caller, lifetime_seconds=(days or 0) * 86_400, never_expires=no_expiry
     )
-    with admin() as stub:
+    with operator_stub(AdminStub) as stub:
         reply = stub.CreateToken(request)
     _print_new(reply.token, reply.secret, as_json)
 
@@ -36,26 +39,31 @@ def create(caller: str, days: float | None, no_expiry: bool, as_json: bool) -> N
 @click.option(
     "--overlap-hours",
     type=click.FloatRange(0),
-    help="How much longer the old token works. 0 ends it now. Default: 24.",
+    help="How many more hours the old token is valid. 0 ends it now. Default: 24.",
 )
 @click.option(
-    "--days", type=_DAYS, help="How long the new token works. Default: as the old one, else 90."
+    "--days",
+    type=_DAYS,
+    help="How many days the new token is valid. Default: the old token's lifetime, else 90.",
 )
 @_no_expiry_option
 @json_option
 def rotate(
     token_id: str, overlap_hours: float | None, days: float | None, no_expiry: bool, as_json: bool
 ) -> None:
-    """Replace a token, and keep its calls and workspaces. Only the new token goes to stdout."""
+    """Replace a token, without ending its calls and workspaces.
+
+    Only the new token is printed to stdout.
+    """
     request = api.RotateTokenRequest(
         token_id=token_id,
         lifetime_seconds=(days or 0) * 86_400,
         never_expires=no_expiry,
         overlap_seconds=None if overlap_hours is None else overlap_hours * 3600,
     )
-    with admin() as stub:
+    with operator_stub(AdminStub) as stub:
         reply = stub.RotateToken(request)
-    end = moment(reply.replaced.expire_unix_nano)
+    end = utc_time(reply.replaced.expire_unix_nano)
     click.echo(f"The old token, {reply.replaced.token_id}, works until {end}.", err=True)
     _print_new(reply.token, reply.secret, as_json)
 
@@ -64,7 +72,7 @@ def rotate(
 @json_option
 def list_(as_json: bool) -> None:
     """List the tokens that have not been revoked."""
-    with admin() as stub:
+    with operator_stub(AdminStub) as stub:
         listing = pages(stub.ListTokens, api.ListTokensRequest())
         tokens = [token for page in listing for token in page.tokens]
     rows = [_row(token) for token in sorted(tokens, key=lambda token: token.create_unix_nano)]
@@ -79,21 +87,21 @@ def list_(as_json: bool) -> None:
 @command.command()
 @click.argument("token_id")
 def revoke(token_id: str) -> None:
-    """End a token for good, with its running calls, waiting calls and workspaces.
+    """Revoke a token, and end its running calls, waiting calls and workspaces.
 
     To replace a token that has not leaked, use `toolcell tokens rotate`, which keeps those.
     """
-    with admin() as stub:
+    with operator_stub(AdminStub) as stub:
         stub.RevokeToken(api.RevokeTokenRequest(token_id=token_id))
     click.echo("Revoked.")
 
 
 def _print_new(token: api.Token, secret: str, as_json: bool) -> None:
-    keep_stdout_private()
+    make_stdout_private()
     if as_json:
         print_json(_row(token) | {"secret": secret})
         return
-    end = moment(token.expire_unix_nano) if token.expire_unix_nano else "it is revoked"
+    end = utc_time(token.expire_unix_nano) if token.expire_unix_nano else "it is revoked"
     click.echo(f"Token {token.token_id} works until {end}, and cannot be shown again:", err=True)
     click.echo(secret)
 
@@ -103,7 +111,7 @@ def _row(token: api.Token) -> dict[str, str | None]:
         "token_id": token.token_id,
         "caller": token.caller,
         "creator": token.creator,
-        "created": moment(token.create_unix_nano),
-        "expires": moment(token.expire_unix_nano) if token.expire_unix_nano else None,
+        "created": utc_time(token.create_unix_nano),
+        "expires": utc_time(token.expire_unix_nano) if token.expire_unix_nano else None,
         "replaced_by": token.replaced_by or None,
     }

@@ -1,13 +1,10 @@
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from toolcell import Dialect, Tool
 from toolcell_cli import output
-
-if TYPE_CHECKING:
-    from toolcell import Tool
-
-_FORMATS = ["plain", "openai", "openai-strict", "anthropic", "anthropic-strict", "mcp"]
+from toolcell_cli.connection import connect
 
 
 @click.command()
@@ -15,14 +12,12 @@ _FORMATS = ["plain", "openai", "openai-strict", "anthropic", "anthropic-strict",
 @click.option(
     "--format",
     "dialect",
-    type=click.Choice(_FORMATS, case_sensitive=False),
-    help="Print the definitions as JSON, ready for that API.",
+    type=click.Choice([dialect.value for dialect in Dialect], case_sensitive=False),
+    help="Print the tools' definitions as JSON, in the form that this API takes.",
 )
 @output.json_option
 def command(names: tuple[str, ...], dialect: str | None, as_json: bool) -> None:
     """List the tools that you can call, or only NAMES."""
-    from toolcell_cli.connection import connect
-
     with connect() as client:
         tools = client.list_tools(dialect or "plain")
     if unknown := set(names) - {tool.name for tool in tools}:
@@ -34,7 +29,7 @@ def command(names: tuple[str, ...], dialect: str | None, as_json: bool) -> None:
         output.print_table(["TOOL", "ARGUMENTS", "DESCRIPTION"], map(_row, tools))
 
 
-def _row(tool: "Tool") -> tuple[Any, ...]:
+def _row(tool: Tool) -> tuple[Any, ...]:
     required = tool.input_schema.get("required", [])
     fields = tool.input_schema.get("properties", {})
     arguments = ", ".join(name if name in required else f"[{name}]" for name in fields)

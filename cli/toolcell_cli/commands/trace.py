@@ -1,15 +1,12 @@
-"""toolcell trace"""
-
 import sys
 from collections.abc import Sequence
-from datetime import datetime
 
 import click
 
 from toolcell.v1 import traces_pb2, traces_pb2_grpc
 from toolcell_cli import waterfall
-from toolcell_cli.connection import connect
-from toolcell_cli.output import json_option, plain, print_json, print_table
+from toolcell_cli.operator_api import operator_stub
+from toolcell_cli.output import json_option, local_time, plain, print_json, print_table
 
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "connection": "yellow"}
 _CALLS_WITH_PHASES = 4
@@ -18,18 +15,21 @@ _CALLS_WITH_PHASES = 4
 @click.command()
 @click.argument("trace_id", required=False)
 @click.option("--list", "listing", is_flag=True, help="List recent traces instead.")
-@click.option("--errors", is_flag=True, help="Only traces in which something failed.")
-@click.option("--caller", default="", help="Only this caller's spans.")
-@click.option("--phases", is_flag=True, help="Show each call's phases, however many calls.")
+@click.option("--errors", is_flag=True, help="Show only traces in which something failed.")
+@click.option("--caller", default="", help="Show only this caller's spans.")
+@click.option(
+    "--phases",
+    is_flag=True,
+    help="Show the phases of each call, even in a trace with more than 4 calls.",
+)
 @json_option
 def command(
     trace_id: str | None, listing: bool, errors: bool, caller: str, phases: bool, as_json: bool
 ) -> None:
-    """Draw a trace as a waterfall: the latest, or TRACE_ID."""
+    """Show the latest trace, or TRACE_ID, as a waterfall chart."""
     if trace_id and (listing or errors):
         raise click.UsageError("--list and --errors choose traces, so they take no TRACE_ID.")
-    with connect(operator=True, sandboxes=False) as client:
-        traces = client.service(traces_pb2_grpc.TracesStub)
+    with operator_stub(traces_pb2_grpc.TracesStub) as traces:
         if not trace_id:
             request = traces_pb2.ListTracesRequest(
                 page_size=30 if listing else 1, caller=caller, errors_only=errors
@@ -61,7 +61,7 @@ def draw(steps: Sequence[waterfall.Step], *, phases: bool, truncated: bool) -> N
     console = Console(width=None if sys.stdout.isatty() else 110, highlight=False)
     start, length = waterfall.extent([step.span for step in steps])
     callers = sorted({step.span.caller for step in steps})
-    facts = f"  {_when(start)}  {waterfall.duration(length)}  {_line(', '.join(callers))}"
+    facts = f"  {local_time(start)}  {waterfall.duration(length)}  {_line(', '.join(callers))}"
     console.print(Text.assemble((f"Trace {steps[0].span.trace_id}", "bold"), (facts, "dim")), "\n")
 
     footnotes = []
@@ -82,7 +82,7 @@ def draw(steps: Sequence[waterfall.Step], *, phases: bool, truncated: bool) -> N
         colour = "red" if step.span.error else _COLOURS.get(step.kind, "green")
         label.stylize("dim" if step.kind == "phase" else "")
         note.stylize("red" if step.span.error else "dim")
-        # The mark comes first, where a reporter's own text cannot stand.
+        # The mark is in the first column, where a reporter's text cannot imitate it.
         mark = ("* " if step.span.reporter else "  ", "dim")
         bar = (_bar(step, bar_width), colour)
         line = Text.assemble(mark, label, f" {step.duration:>9}  ", bar, "  ", note)
@@ -113,7 +113,7 @@ def _list(recent: Sequence[traces_pb2.TraceSummary], as_json: bool) -> None:
         [
             (
                 summary.trace_id,
-                _when(summary.start_unix_nano),
+                local_time(summary.start_unix_nano),
                 waterfall.duration(summary.end_unix_nano - summary.start_unix_nano),
                 summary.caller,
                 "yes" if summary.error else "",
@@ -130,10 +130,6 @@ def _fields(message: traces_pb2.Span | traces_pb2.TraceSummary) -> dict[str, obj
     if "attributes" in fields:
         fields["attributes"] = dict(sorted(fields["attributes"].items()))
     return fields
-
-
-def _when(unix_nano: int) -> str:
-    return f"{datetime.fromtimestamp(unix_nano / 1e9):%Y-%m-%d %H:%M:%S}"
 
 
 def _line(text: str) -> str:

@@ -2,19 +2,18 @@ from pathlib import Path
 
 import click
 
+from toolcell import configuration, home
 from toolcell_cli import output
 
 
 @click.command()
-@click.option("--forget", is_flag=True, help="Take the trust back.")
+@click.option("--forget", is_flag=True, help="Stop trusting the file.")
 def command(forget: bool) -> None:
-    """Obey this folder's toolcell.toml from now on.
+    """Trust the toolcell.toml in the current folder.
 
-    That file can give tools your secrets, folders and network, so one that is merely found in the
-    current folder may only name tools until you have trusted it.
+    That file can give tools your secrets, folders and network. Until you trust it, a toolcell.toml
+    found in the current folder may only set tool_folders.
     """
-    from toolcell import configuration, home
-
     path = Path.cwd() / configuration.FILE_NAME
     if forget:
         configuration.trust_mark(home(), path).unlink(missing_ok=True)

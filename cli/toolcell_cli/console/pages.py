@@ -19,19 +19,18 @@ from toolcell.v1 import (
     approvals_pb2_grpc,
     audit_pb2,
     audit_pb2_grpc,
-    call_pb2,
     status_pb2,
     status_pb2_grpc,
     traces_pb2,
     traces_pb2_grpc,
 )
-from toolcell_cli.console import text
+from toolcell_cli.audit.filters import OUTCOME_NUMBERS
+from toolcell_cli.console import jinja
 from toolcell_cli.console.run import Run
 
 MAX_FORM_BYTES = 32 * 1024
 RPC_SECONDS = 30
 
-OUTCOMES = {text.outcome(number): number for number in call_pb2.Outcome.values()}
 PERIODS = {"15 minutes": 900, "hour": 3600, "day": 86_400, "week": 7 * 86_400}
 
 _HTTP_STATUS = {
@@ -44,9 +43,11 @@ _HTTP_STATUS = {
 
 
 class Pages:
+    """The request handlers, one for each route. They keep no state between requests."""
+
     def __init__(self, client: AsyncClient, base: str) -> None:
         self._base = base
-        self._templates = text.environment(base)
+        self._templates = jinja.environment(base)
         self._traces = client.service(traces_pb2_grpc.TracesStub)
         self._audit = client.service(audit_pb2_grpc.AuditStub)
         self._approvals = client.service(approvals_pb2_grpc.ApprovalsStub)
@@ -71,19 +72,21 @@ class Pages:
         )
 
     async def runs(self, request: Request) -> Response:
-        if trace_id := _asked(request, "trace"):
+        if trace_id := _query_value(request, "trace"):
             return RedirectResponse(f"{self._base}/runs/{quote(trace_id, safe='')}", 303)
         query = traces_pb2.ListTracesRequest(
-            caller=_asked(request, "caller"),
-            errors_only=bool(_asked(request, "failed")),
-            page_token=_asked(request, "page"),
+            caller=_query_value(request, "caller"),
+            errors_only=bool(_query_value(request, "failed")),
+            page_token=_query_value(request, "page"),
         )
         page = await self._traces.ListTraces(query, RPC_SECONDS)
-        return await self._page(request, "runs", traces=page.traces, older=_next(request, page))
+        return await self._page(
+            request, "runs", traces=page.traces, older=_next_page_link(request, page)
+        )
 
     async def run(self, request: Request) -> Response:
         query = traces_pb2.GetTraceRequest(
-            trace_id=request.path_params["trace_id"], caller=_asked(request, "caller")
+            trace_id=request.path_params["trace_id"], caller=_query_value(request, "caller")
         )
         found = await self._traces.GetTrace(query, RPC_SECONDS)
         run = Run(found.spans)
@@ -96,21 +99,23 @@ class Pages:
 
     async def calls(self, request: Request) -> Response:
         chosen = audit_pb2.RecordFilter(
-            tool=_asked(request, "tool"),
-            caller=_asked(request, "caller"),
-            trace_id=_asked(request, "trace").lower(),
-            outcome=_choice(request, "outcome", OUTCOMES),
+            tool=_query_value(request, "tool"),
+            caller=_query_value(request, "caller"),
+            trace_id=_query_value(request, "trace").lower(),
+            outcome=_choice(request, "outcome", OUTCOME_NUMBERS),
         )
         if seconds := _choice(request, "period", PERIODS):
             chosen.since_unix_nano = time.time_ns() - seconds * 10**9
-        query = audit_pb2.ListRecordsRequest(filter=chosen, page_token=_asked(request, "page"))
+        query = audit_pb2.ListRecordsRequest(
+            filter=chosen, page_token=_query_value(request, "page")
+        )
         page = await self._audit.ListRecords(query, RPC_SECONDS)
         return await self._page(
             request,
             "calls",
             records=page.records,
-            older=_next(request, page),
-            outcomes=OUTCOMES,
+            older=_next_page_link(request, page),
+            outcomes=OUTCOME_NUMBERS,
             periods=PERIODS,
         )
 
@@ -122,10 +127,10 @@ class Pages:
         return response
 
     async def approvals(self, request: Request) -> Response:
-        query = approvals_pb2.ListApprovalsRequest(page_token=_asked(request, "page"))
+        query = approvals_pb2.ListApprovalsRequest(page_token=_query_value(request, "page"))
         page = await self._approvals.ListApprovals(query, RPC_SECONDS)
         return await self._page(
-            request, "approvals", calls=page.calls, whole=False, more=_next(request, page)
+            request, "approvals", calls=page.calls, whole=False, more=_next_page_link(request, page)
         )
 
     async def approval(self, request: Request) -> Response:
@@ -175,18 +180,18 @@ class Pages:
         return HTMLResponse(template.render(asked=request.query_params, waiting=waiting, **values))
 
 
-def _asked(request: Request, name: str) -> str:
+def _query_value(request: Request, name: str) -> str:
     return request.query_params.get(name, "").strip()
 
 
-def _choice(request: Request, name: str, choices: dict[str, Any]) -> Any:
-    asked = _asked(request, name)
+def _choice(request: Request, name: str, choices: dict[Any, Any]) -> Any:
+    asked = _query_value(request, name)
     if asked and asked not in choices:
         raise HTTPException(400, f"The {name} must be one of: {', '.join(choices)}.")
     return choices.get(asked)
 
 
-def _next(request: Request, page: Any) -> str:
+def _next_page_link(request: Request, page: Any) -> str:
     if not page.next_page_token:
         return ""
     return "?" + urlencode({**request.query_params, "page": page.next_page_token})

@@ -25,6 +25,8 @@ class CallCard:
 
 
 class Run:
+    """A summary of one trace, computed once for the template."""
+
     def __init__(self, spans: Sequence[Span]) -> None:
         steps = waterfall.lay_out(spans)
         self.start, self.length = waterfall.extent(spans)
@@ -35,8 +37,8 @@ class Run:
         self.turns = [step for step in steps if step.kind == "model"]
         self.calls = [step for step in steps if step.kind == "call"]
         self.rows = [s for s in steps if s.kind != "phase" or s.width >= _VISIBLE_SHARE]
-        self.model_time = _covered(step.span for step in self.turns)
-        self.tool_time = _covered(step.span for step in self.calls)
+        self.model_time = _elapsed(step.span for step in self.turns)
+        self.tool_time = _elapsed(step.span for step in self.calls)
         self.input_tokens = self._tokens("gen_ai.usage.input_tokens")
         self.output_tokens = self._tokens("gen_ai.usage.output_tokens")
         phases = defaultdict(list)
@@ -53,7 +55,7 @@ class Run:
         return sum(int(count) for count in counts if count.isdecimal())
 
 
-def _covered(spans: Iterable[Span]) -> int:
+def _elapsed(spans: Iterable[Span]) -> int:
     """Nanoseconds in which any of the spans was under way, so that parallel ones count once."""
     total = reached = 0
     for start, end in sorted((span.start_unix_nano, span.end_unix_nano) for span in spans):

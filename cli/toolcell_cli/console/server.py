@@ -10,7 +10,7 @@ import click
 import uvicorn
 
 from toolcell import AsyncClient
-from toolcell_cli.console.gate import Gate
+from toolcell_cli.console.login import LoginMiddleware
 from toolcell_cli.console.pages import Pages
 
 
@@ -20,14 +20,14 @@ async def serve(
     origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     def signed_in() -> None:
-        click.echo(f"Signed in. For another browser: {origin}{gate.login_path}")
+        click.echo(f"Signed in. For another browser: {origin}{app.login_path}")
 
     async with AsyncClient(address, token=token) as client:
-        gate = Gate(lambda base: Pages(client, base).app(), signed_in)
-        link = origin + gate.login_path
+        app = LoginMiddleware(lambda base: Pages(client, base).app(), signed_in)
+        link = origin + app.login_path
         click.echo(f"The console is at {link}\nThe link works once. Ctrl-C stops the console.")
         config = uvicorn.Config(
-            gate,
+            app,
             log_level="warning",
             lifespan="off",
             ws="none",

@@ -1,24 +1,23 @@
-"""The commands that work on the store's own files, with no runtime."""
+"""The `toolcell audit` commands for keys and backups. They use the store's files directly."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from toolcell import home
+
 if TYPE_CHECKING:
     from toolcell_runtime.store import StoreConfig
 
 
 def configured_store() -> "StoreConfig":
-    from toolcell import home
     from toolcell_runtime.app import binding, config
 
     return config.load(binding.operators_configuration(home())).store
 
 
 def keys_folder(named: Path | None = None) -> Path:
-    from toolcell import home
-
     return named or configured_store().keys_folder(home())
 
 
@@ -33,7 +32,7 @@ _keys_option = click.option(
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 def keygen(folder: Path) -> None:
-    """Make a keys folder for replicas to share. Keys that it has already are kept."""
+    """Create the store's keys in FOLDER, for replicas to share. Existing keys are kept."""
     from toolcell_runtime.store import keys
 
     keys.make_missing(folder)
@@ -43,7 +42,7 @@ def keygen(folder: Path) -> None:
 @click.command("public-key")
 @_keys_option
 def public_key(folder: Path | None) -> None:
-    """Print the public keys, past ones too, that verify checkpoints."""
+    """Print the public keys that verify checkpoints, including earlier ones."""
     from toolcell_runtime.store import keys
 
     found = keys.trusted_keys(keys_folder(folder))
@@ -54,7 +53,10 @@ def public_key(folder: Path | None) -> None:
 @click.argument("kind", type=click.Choice(["signing", "body"], case_sensitive=False))
 @_keys_option
 def rotate_key(kind: str, folder: Path | None) -> None:
-    """Replace the signing key, or add a new body key. Running instances take it up."""
+    """Replace the key that signs checkpoints, or the key that encrypts call bodies.
+
+    Earlier bodies stay readable. Running runtimes use the new key without a restart.
+    """
     from toolcell_runtime.store import keys
 
     if kind == "body":
@@ -79,7 +81,6 @@ def rotate_key(kind: str, folder: Path | None) -> None:
 )
 def backup(folder: Path, with_keys: bool) -> None:
     """Copy a SQLite store, even while it is in use, to a new FOLDER."""
-    from toolcell import home
     from toolcell_runtime.store.restore.backup import back_up
 
     config = configured_store()

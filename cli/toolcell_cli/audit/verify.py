@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from toolcell_cli.audit.filters import filter_options, moment
-from toolcell_cli.audit.reading import when
-from toolcell_cli.audit.upkeep import configured_store, keys_folder
-from toolcell_cli.output import json_option, plain, print_json, progress
+from toolcell import home
+from toolcell_cli.audit.filters import filter_options, parse_time
+from toolcell_cli.audit.maintenance import configured_store, keys_folder
+from toolcell_cli.connection import runtime_is_local
+from toolcell_cli.output import json_option, plain, print_json, progress, utc_time
 
 if TYPE_CHECKING:
     from toolcell.v1.audit_pb2 import RecordFilter
@@ -22,21 +23,28 @@ _SHOWN = 20
 
 @click.command()
 @click.argument("source", required=False, type=click.Path(exists=True, path_type=Path))
-@click.option("--public-key", type=_FILE, help="The keys to trust. Default: the store's own.")
+@click.option(
+    "--public-key", type=_FILE, help="A file of public keys to trust. Default: the store's own."
+)
 @click.option(
     "--checkpoints",
     type=_FILE,
     multiple=True,
-    help="Checkpoints kept outside the store. Repeatable. Default: store.checkpoint_file.",
+    help="A file of checkpoints kept outside the store. Can be repeated. Default: "
+    "store.checkpoint_file.",
 )
 @click.option(
     "--as-of",
-    callback=moment,
+    callback=parse_time,
     metavar="TIME",
     help="When the export or backup was begun. Later checkpoints are left out.",
 )
-@click.option("--filtered", is_flag=True, help="Accept an export that withholds entries.")
-@click.option("--require-covered", is_flag=True, help="Fail if an entry has no outside checkpoint.")
+@click.option("--filtered", is_flag=True, help="Accept an export that was made with a filter.")
+@click.option(
+    "--require-covered",
+    is_flag=True,
+    help="Fail unless checkpoints kept outside the store cover every entry.",
+)
 @filter_options
 @json_option
 def verify(
@@ -52,7 +60,8 @@ def verify(
     """Check that nothing in the ledger was changed, dropped or reordered.
 
     SOURCE is an export, a backup folder or a SQLite file; the default is the configured store.
-    Chains are always checked whole: a filter chooses the calls whose bodies and coverage count.
+    Chains are always checked whole: filters only limit which calls have their bodies and
+    checkpoint coverage checked. Exits with 1 if it finds a problem.
     """
     seconds = as_of and max(as_of // 10**9, 1)
     with progress("Verifying"):
@@ -81,10 +90,6 @@ def verify(
         raise click.exceptions.Exit(1)
 
 
-def _runtime_is_remote() -> bool:
-    return not (os.environ.get("TOOLCELL_ADDRESS") or "unix:").startswith("unix:")
-
-
 def _is_sqlite(path: Path) -> bool:
     if not path.is_file():
         return False  # Reading a pipe would use up its start.
@@ -99,7 +104,6 @@ def _verify_export(
     wanted: "RecordFilter",
     as_of: int | None,
 ) -> "Report":
-    from toolcell import home
     from toolcell_runtime.store import keys
     from toolcell_runtime.store.verification import sources
 
@@ -118,7 +122,6 @@ def _verify_store(
     wanted: "RecordFilter",
     as_of: int | None,
 ) -> "Report":
-    from toolcell import home
     from toolcell_runtime.app import binding
     from toolcell_runtime.store import StoreConfig, keys
     from toolcell_runtime.store.config import DATABASE_FILE
@@ -128,7 +131,7 @@ def _verify_store(
     if source:
         path = source / DATABASE_FILE if source.is_dir() else source
         config = StoreConfig(url=f"sqlite:///{path}")
-    elif _runtime_is_remote() and not configured_store().model_fields_set:
+    elif not runtime_is_local() and not configured_store().model_fields_set:
         raise click.UsageError(
             "TOOLCELL_ADDRESS names a runtime whose store may not be this machine's. Run `toolcell "
             "audit export -o FILE` and verify FILE, or name a state folder."
@@ -144,7 +147,7 @@ def _verify_store(
     else:
         folder = config.keys_folder(home())
         trusted = keys.read_public_keys(public_key or folder / keys.PUBLIC_KEYS)
-        # A backup holds no body key unless asked to, but its original may be at hand.
+        # A backup usually has no body key, so use that of the store it was copied from.
         if source and not (folder / keys.BODY_KEYS).exists():
             config = binding.original_of(driver, home()) or config
             folder = config.keys_folder(home())
@@ -179,9 +182,9 @@ def _print(report: "Report") -> None:
         if count is not None:
             click.echo(f"{count:>12,} {label}")
     if report.export_time:
-        click.echo(f"The export was signed at {when(report.export_time * 10**9)}.")
+        click.echo(f"The export was signed at {utc_time(report.export_time * 10**9)}.")
     for seconds in sorted(report.restores):
-        at = when(seconds * 10**9)
+        at = utc_time(seconds * 10**9)
         click.echo(f"The store was restored at {at}. It lacks what was written after its backup.")
     for what in report.not_checked:
         click.echo(f"Not checked: {what}.")

@@ -1,4 +1,4 @@
-"""Saves the files that a tool made, inside one folder and over nothing."""
+"""Saves the files that a tool returns, for `toolcell call --save`."""
 
 import itertools
 from pathlib import Path
@@ -7,19 +7,21 @@ from typing import BinaryIO, Self
 import click
 
 
-class Saver:
+class FileSaver:
+    """Writes streamed file chunks. It never writes outside its folder or overwrites a file."""
+
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
-        self.places: dict[str, str | None] = {}
-        """Where each of the tool's files went. None if there is no folder to save in."""
+        self.saved_paths: dict[str, str | None] = {}
+        """Where each file was saved, by its path in the sandbox. None without a folder."""
 
     def write(self, path: str, data: bytes) -> None:
         try:
-            if path not in self.places:
+            if path not in self.saved_paths:
                 self.__exit__()
                 self._file = self._create(self._folder, path) if self._folder else None
-                self.places[path] = self._file.name if self._file else None
+                self.saved_paths[path] = self._file.name if self._file else None
             if self._file:
                 self._file.write(data)
         except OSError as error:
@@ -31,12 +33,12 @@ class Saver:
         if not wanted.parent.resolve().is_relative_to(folder.resolve()):
             raise click.ClickException(f"The tool's file {path!r} would land outside {folder}.")
         wanted.parent.mkdir(parents=True, exist_ok=True)
-        place = wanted
+        candidate = wanted
         for copy in itertools.count(1):
             try:
-                return place.open("xb")
+                return candidate.open("xb")
             except FileExistsError:
-                place = wanted.with_name(f"{wanted.stem}-{copy}{wanted.suffix}")
+                candidate = wanted.with_name(f"{wanted.stem}-{copy}{wanted.suffix}")
         raise AssertionError("count never ends")
 
     def __enter__(self) -> Self:

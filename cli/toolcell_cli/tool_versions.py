@@ -1,4 +1,4 @@
-"""What `toolcell accept` and `toolcell rollback` share: showing and checking a version."""
+"""Shows and checks a version of a tool, for `toolcell accept` and `toolcell rollback`."""
 
 import asyncio
 from pathlib import Path
@@ -28,8 +28,8 @@ def config_path() -> Path:
     raise click.ClickException("There is no toolcell.toml here to write a pin in.")
 
 
-def program_of(contract: Contract, config: Config, pin: Pin | None = None) -> Program:
-    """With the image that was last built or, given a pin, with the one that it names."""
+def resolve_program(contract: Contract, config: Config, pin: Pin | None = None) -> Program:
+    """The tool's program, with the image that `pin` names, or else the one last built."""
     accepted = {contract.name: pin.image} if pin else {}
     with progress("Finding its image") as update:
         resolving = images.resolve([contract], config.images, home(), update, accepted)
@@ -40,10 +40,10 @@ def program_of(contract: Contract, config: Config, pin: Pin | None = None) -> Pr
 
 
 def accepted_contract(archive: Archive, tool: str, pin: Pin) -> Contract | None:
-    """None if this host has no sound copy of it."""
-    kept = archive.find(tool, pin)
+    """The pinned version's contract, or None if this host has no intact copy of it."""
+    archived = archive.find(tool, pin)
     try:
-        return archive.load(tool, kept) if kept else None
+        return archive.load(tool, archived) if archived else None
     except SetupError:
         return None
 
@@ -73,7 +73,7 @@ def print_differences(before: Contract | None, after: Contract) -> None:
 
 
 def print_dropped_guards(before: Contract | None, after: Contract) -> bool:
-    """Returns whether `after` drops any."""
+    """Prints each safeguard that `after` removes, and returns whether there are any."""
     dropped = Guards.of(before).dropped_in(Guards.of(after)) if before else []
     for guard in dropped:
         click.secho(f"This version drops {visible(guard)}.", bold=True)

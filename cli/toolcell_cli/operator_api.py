@@ -1,23 +1,25 @@
-"""What the commands that an operator runs have in common."""
+"""Calls the runtime's services with the operator's token."""
 
 import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from toolcell.v1.admin_pb2 import Subject
-from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell_cli.connection import connect
+
+Stub = TypeVar("Stub")
 
 
 @contextmanager
-def admin(sandboxes: bool = False) -> Iterator[Any]:
+def operator_stub(stub: Callable[[Any], Stub], sandboxes: bool = False) -> Iterator[Stub]:
+    """Connects to one service. `sandboxes` says whether a temporary runtime must load the tools."""
     with connect(operator=True, sandboxes=sandboxes) as client:
-        yield client.service(AdminStub)
+        yield client.service(stub)
 
 
 def pages(rpc: Callable[[Any], Any], request: Any) -> Iterator[Any]:
@@ -29,9 +31,9 @@ def pages(rpc: Callable[[Any], Any], request: Any) -> Iterator[Any]:
         request.page_token = page.next_page_token
 
 
-def keep_stdout_private() -> None:
-    """The file that a shell makes for `> app.token` is usually readable by everyone."""
-    with suppress(OSError):  # It is somebody else's, who chose its mode.
+def make_stdout_private() -> None:
+    """If stdout is a file, as with `> app.token`, makes it readable only by its owner."""
+    with suppress(OSError):  # Another user owns the file.
         if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
             os.fchmod(sys.stdout.fileno(), 0o600)
 

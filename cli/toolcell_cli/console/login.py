@@ -1,4 +1,4 @@
-"""Lets in only the browser that the console's user signed in.
+"""Restricts the console to the browser that opened its login link.
 
 - The Host must be a loopback name, so a site cannot reach the console by rebinding its DNS.
 - A login link works once, and gives a session cookie.
@@ -34,7 +34,9 @@ _HEADERS = {
 }
 
 
-class Gate:
+class LoginMiddleware:
+    """Wraps the console's ASGI app: applies the rules above, and adds security headers."""
+
     def __init__(self, make_app: Callable[[str], ASGIApp], on_login: Callable[[], None]) -> None:
         self._base = f"/{secrets.token_urlsafe(12)}"
         self._session = secrets.token_urlsafe(32)
@@ -61,9 +63,9 @@ class Gate:
         if method not in ("GET", "HEAD") and request.headers.get("origin") != f"http://{host}":
             return PlainTextResponse("This request came from another site.", 403)
         logging_in = (method, request.scope["path"]) == ("GET", "/login")
-        if logging_in and _same(request.query_params.get("token", ""), self._login):
+        if logging_in and _matches_secret(request.query_params.get("token", ""), self._login):
             return self._log_in()
-        if _same(request.cookies.get(COOKIE, ""), self._session):
+        if _matches_secret(request.cookies.get(COOKIE, ""), self._session):
             return self._app
         return PlainTextResponse(
             "Open the latest link that `toolcell console` printed. Each link works once.", 401
@@ -78,5 +80,5 @@ class Gate:
         return response
 
 
-def _same(given: str, secret: str) -> bool:
+def _matches_secret(given: str, secret: str) -> bool:
     return given.isascii() and secrets.compare_digest(given, secret)

@@ -1,4 +1,4 @@
-"""What the commands that serve other callers share."""
+"""The options and logging that `toolcell mcp` and `toolcell agent-server` share."""
 
 import logging
 from collections.abc import Callable
@@ -14,22 +14,24 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def listen_options(instead: str) -> Callable[[F], F]:
-    listen = click.option("--listen", metavar="HOST:PORT", help=instead)
+def listen_options(listen_help: str) -> Callable[[F], F]:
+    listen = click.option("--listen", metavar="HOST:PORT", help=listen_help)
     certificate = click.option(
-        "--certificate", type=_PEM, help="A PEM file, for TLS. Required unless HOST is loopback."
+        "--certificate",
+        type=_PEM,
+        help="The TLS certificate, as a PEM file. Required unless HOST is loopback.",
     )
     key = click.option("--key", type=_PEM, help="The certificate's private key.")
     return lambda command: listen(certificate(key(command)))
 
 
-class _Plain(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return plain(super().formatMessage(record))
 
 
 def log_warnings() -> None:
-    """To stderr. A warning can quote a provider or a caller."""
+    """Logs warnings to stderr, escaped because they can quote a provider or a caller."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Plain("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -1,4 +1,4 @@
-"""What `ask` and `chat` share: their options, a run shown live, and approval on the spot."""
+"""Runs an agent in the terminal, for `toolcell ask` and `toolcell chat`."""
 
 import os
 import sys
@@ -7,9 +7,14 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+import grpc
 
+from toolcell import Client, RpcError
+from toolcell.v1 import approvals_pb2 as api
+from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 from toolcell_cli.connection import operator_token, runtime_address
-from toolcell_cli.output import plain
+from toolcell_cli.output import CommandError, plain
+from toolcell_cli.review import print_pending
 
 if TYPE_CHECKING:
     from toolcell_orchestrator import (
@@ -28,23 +33,52 @@ _OPTIONS = (
     click.option(
         "--model",
         metavar="API:NAME",
-        help="openai:NAME, openai-chat:NAME or anthropic:NAME. Default: TOOLCELL_MODEL.",
+        help="The model: openai:NAME, openai-chat:NAME or anthropic:NAME. Default: TOOLCELL_MODEL.",
     ),
     click.option(
-        "--base-url", metavar="URL", help="Default: TOOLCELL_BASE_URL, or the provider's."
+        "--base-url",
+        metavar="URL",
+        help="The URL of the model's API. Default: TOOLCELL_BASE_URL, else the provider's own.",
     ),
     click.option(
-        "--api-key-env", metavar="VARIABLE", help="Holds the key. Without it, --base-url gets none."
+        "--api-key-env",
+        metavar="VARIABLE",
+        help="The environment variable that holds the API key. Without this option, no key is "
+        "sent to --base-url.",
     ),
     click.option("--agent", "name", metavar="NAME", help="Use [agents.NAME] from toolcell.toml."),
-    click.option("--tools", metavar="A,B", help="The tools to offer. Default: all of yours."),
+    click.option(
+        "--tools", metavar="A,B", help="The tools to offer. Default: all that you can call."
+    ),
     click.option("--instructions", metavar="TEXT", help="Replace the system prompt."),
-    click.option("--conversation", metavar="ID", help="Store under this id, or go on with it."),
+    click.option(
+        "--conversation",
+        metavar="ID",
+        help="Store the conversation under this id, or continue the one that has it.",
+    ),
     click.option("--workspace", is_flag=True, help="Keep run_python's state between calls."),
-    click.option("--react", is_flag=True, help="For a model that cannot call tools natively."),
-    click.option("--max-turns", type=int, metavar="N", help="Model turns a question. Default 25."),
-    click.option("--context-tokens", type=int, metavar="N", help="The model's window."),
-    click.option("--no-stream", is_flag=True, help="Ask for each reply whole."),
+    click.option(
+        "--react",
+        is_flag=True,
+        help="Describe the tools in the prompt, for a model without native tool calls.",
+    ),
+    click.option(
+        "--max-turns",
+        type=int,
+        metavar="N",
+        help="The most model turns for one question. Default: 25.",
+    ),
+    click.option(
+        "--context-tokens",
+        type=int,
+        metavar="N",
+        help="The size of the model's context window, in tokens.",
+    ),
+    click.option(
+        "--no-stream",
+        is_flag=True,
+        help="Request whole replies from the model instead of streaming them.",
+    ),
 )
 
 
@@ -85,7 +119,7 @@ def open_session(
         ):
             yield Session(agent, address)
     except (ConversationError, ModelError) as error:
-        raise click.ClickException(plain(str(error))) from None
+        raise CommandError(str(error)) from None
 
 
 @contextmanager
@@ -101,6 +135,8 @@ def _runtime_without_keys(settings: "AgentSettings") -> Iterator[str]:
 
 
 class Session:
+    """Prints an agent's runs as they happen, and asks the user about calls that need approval."""
+
     def __init__(self, agent: "Agent", address: str) -> None:
         self.agent, self._address = agent, address
         self._mid_line = False
@@ -108,20 +144,22 @@ class Session:
     def answer(
         self, prompt: str | None, conversation: "Conversation | str | None", *, quiet: bool = False
     ) -> "RunResult[Any]":
-        """Runs until the model answers, or until a call waits that the user does not decide on."""
-        # A pipe cannot take back the text of a turn that is retried, so it gets the answer alone.
+        """Runs until the model answers, or until the user postpones an approval."""
+        # A pipe gets only the final answer, since streamed text may be from a turn that is retried.
         live = sys.stdout.isatty() and not quiet
         while True:
-            result = self._show(prompt, conversation, live)
-            if not (result.pending and sys.stdin.isatty() and self._review(result.pending)):
+            result = self._stream_run(prompt, conversation, live)
+            if not (
+                result.pending and sys.stdin.isatty() and self._ask_for_approvals(result.pending)
+            ):
                 break
             prompt, conversation = None, conversation or result.conversation_id
-        said = live and result.turns and result.stop_reason != "REFUSED"
-        if result.text and not (said or quiet):
+        already_printed = live and result.turns and result.stop_reason != "REFUSED"
+        if result.text and not (already_printed or quiet):
             click.echo(plain(result.text))
         return result
 
-    def _show(
+    def _stream_run(
         self, prompt: str | None, conversation: "Conversation | str | None", live: bool
     ) -> "RunResult[Any]":
         from toolcell_orchestrator import RunResult, TextDelta
@@ -132,7 +170,7 @@ class Session:
                     if isinstance(event, RunResult):
                         return event
                     if not isinstance(event, TextDelta):
-                        self._note(event)
+                        self._print_event(event)
                     elif live and event.text and event.agent == self.agent.settings.name:
                         click.echo(plain(event.text), nl=False)
                         self._mid_line = not event.text.endswith("\n")
@@ -145,7 +183,7 @@ class Session:
             click.echo()
         self._mid_line = False
 
-    def _note(self, event: "Event") -> None:
+    def _print_event(self, event: "Event") -> None:
         from toolcell_orchestrator import Compacted, Retrying, ToolFinished, ToolStarted
         from toolcell_orchestrator.core.truncation import truncate_text
 
@@ -166,18 +204,11 @@ class Session:
         line = plain(truncate_text(line, _LINE_CHARS)).replace("\n", " ")
         click.secho(speaker + line, fg=colour, err=True)
 
-    def _review(self, waiting: list["PendingApproval"]) -> bool:
-        """Asks the user about each call. Returns whether none waits any more.
+    def _ask_for_approvals(self, waiting: list["PendingApproval"]) -> bool:
+        """Asks the user to approve or deny each call. Returns whether all were decided.
 
-        The approver's credential stays in this client: the agent's never has it.
+        It uses a separate client, so that the agent never holds the approver's token.
         """
-        import grpc
-
-        from toolcell import Client, RpcError
-        from toolcell.v1 import approvals_pb2 as api
-        from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
-        from toolcell_cli.review import print_pending
-
         with Client(self._address, token=operator_token()) as operator:
             approvals = operator.service(ApprovalsStub)
             for call_id in (pending.call_id for pending in waiting):
@@ -210,13 +241,13 @@ class Session:
 
 
 def _discard_typed_ahead() -> None:
-    """What was typed before the call was shown is no answer to it."""
+    """Keeps keys pressed before the call was shown from counting as an answer."""
     import termios
 
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
-def explain_stop(result: "RunResult[Any]", resume_with: str) -> None:
+def print_stop_reason(result: "RunResult[Any]", resume_with: str) -> None:
     lines = [f"Stopped: {result.detail}"]
     lines += (f"  toolcell approvals approve {pending.call_id}" for pending in result.pending)
     if result.pending:

@@ -1,15 +1,15 @@
-"""The templates' environment: every value is escaped, and every hidden character spelt out."""
+"""The Jinja environment for the console. It escapes HTML and shows invisible characters."""
 
 import json
 import re
-from datetime import datetime
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from toolcell.v1 import call_pb2, record_pb2
-from toolcell_cli import review, waterfall
+from toolcell import Outcome
+from toolcell.v1 import record_pb2
+from toolcell_cli import output, review, waterfall
 
 MAX_SHOWN = 200_000
 
@@ -38,11 +38,11 @@ def environment(base: str) -> Environment:
         duration=waterfall.duration,
         effect=lambda effect: record_pb2.Effect.Name(effect).removeprefix("EFFECT_"),
         fields=fields,
-        outcome=outcome,
+        outcome=Outcome.from_proto,
         percent=lambda share: f"{share * 100:.3f}%",
         segment=lambda text: quote(text, safe=""),
         tone=lambda name: _TONES.get(name, "bad"),
-        when=lambda nanos: f"{datetime.fromtimestamp(nanos / 1e9):%Y-%m-%d %H:%M:%S}",
+        when=output.local_time,
     )
     return templates
 
@@ -60,16 +60,12 @@ def clipped(value: str | bytes, most: int = MAX_SHOWN) -> str:
 
 
 def fields(json_text: str) -> list[tuple[str, str]]:
-    """A JSON object's members, with strings as they read. Anything else is given whole."""
+    """A JSON object's members as (name, readable value). Any other text is returned whole."""
     try:
         members = json.loads(json_text or "{}").items()
         return [(name, _readable(value)) for name, value in members]
     except (ValueError, AttributeError, RecursionError):
         return [("as sent", json_text)]
-
-
-def outcome(number: call_pb2.Outcome.ValueType) -> str:
-    return call_pb2.Outcome.Name(number).removeprefix("OUTCOME_") if number else "RUNNING"
 
 
 def _decoded(value: str | bytes) -> str:

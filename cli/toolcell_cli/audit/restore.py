@@ -1,34 +1,30 @@
-"""The commands that follow a restore."""
+"""The `toolcell audit` commands to run after restoring the store from a backup."""
 
 import click
+
+from toolcell.v1 import restores_pb2 as api
+from toolcell.v1.restores_pb2_grpc import RestoresStub
+from toolcell_cli.operator_api import operator_stub
 
 
 @click.command("report-restore")
 def report_restore() -> None:
-    """Say that the store was put back from a snapshot, which a runtime cannot notice.
+    """Tell the runtime that the store was restored from a disk snapshot.
 
-    Calls that wait for approval end, and no call is served until confirm-restore.
+    A runtime cannot detect that kind of restore itself. Calls that wait for approval are ended, and
+    no call is served until `toolcell audit confirm-restore`.
     """
-    from toolcell.v1 import restores_pb2 as api
-    from toolcell.v1.restores_pb2_grpc import RestoresStub
-    from toolcell_cli.connection import connect
-
-    with connect(operator=True, sandboxes=False) as client:
-        client.service(RestoresStub).ReportRestore(api.ReportRestoreRequest())
+    with operator_stub(RestoresStub) as restores:
+        restores.ReportRestore(api.ReportRestoreRequest())
     click.echo("Recorded. No call is served until `toolcell audit confirm-restore`.")
 
 
 @click.command("confirm-restore")
 @click.option("--keep-tokens", is_flag=True, help="Keep the backup's tokens. Default: revoke them.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 def confirm_restore(keep_tokens: bool, yes: bool) -> None:
     """Let a store that was restored from a backup or a copy serve calls again."""
-    from toolcell.v1 import restores_pb2 as api
-    from toolcell.v1.restores_pb2_grpc import RestoresStub
-    from toolcell_cli.connection import connect
-
-    with connect(operator=True, sandboxes=False) as client:
-        restores = client.service(RestoresStub)
+    with operator_stub(RestoresStub) as restores:
         restore = restores.GetRestore(api.GetRestoreRequest())
         revocations = (
             "Revoking and disabling done since the backup, as known here, has been done again."

@@ -1,39 +1,38 @@
-"""The commands that ask a runtime, with their user's rights."""
+"""The `toolcell audit` commands that read the ledger through a runtime."""
 
-import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import click
 
-from toolcell_cli.audit.filters import filter_options, outcome_name
-from toolcell_cli.output import json_option, plain, print_json, print_table
-
-if TYPE_CHECKING:
-    from toolcell.v1.audit_pb2 import GetRecordResponse, RecordFilter
-    from toolcell.v1.audit_pb2_grpc import AuditStub
+from toolcell import Outcome
+from toolcell.v1 import audit_pb2 as api
+from toolcell.v1.audit_pb2_grpc import AuditStub
+from toolcell_cli.audit.filters import filter_options
+from toolcell_cli.operator_api import operator_stub
+from toolcell_cli.output import (
+    json_option,
+    message_to_dict,
+    plain,
+    print_json,
+    print_table,
+    utc_time,
+)
 
 _MASKED = "An ordinary argument repeats a sensitive value. --unmask shows that argument whole."
 _limit_option = click.option(
-    "--limit", "-n", type=click.IntRange(1, 100_000), default=20, help="How many. Default 20."
+    "--limit",
+    "-n",
+    type=click.IntRange(1, 100_000),
+    default=20,
+    help="The most to list. Default: 20.",
 )
 
 
-@contextmanager
-def _audit() -> Iterator["AuditStub"]:
-    from toolcell.v1.audit_pb2_grpc import AuditStub
-    from toolcell_cli.connection import connect
-
-    with connect(operator=True, sandboxes=False) as client:
-        yield client.service(AuditStub)
-
-
-def _pages(method: Callable[[Any], Any], request: Any, field: str, limit: int) -> list[Any]:
+def _fetch_up_to(method: Callable[[Any], Any], request: Any, field: str, limit: int) -> list[Any]:
     found: list[Any] = []
     while True:
         request.page_size = limit - len(found)
@@ -47,18 +46,8 @@ def _pages(method: Callable[[Any], Any], request: Any, field: str, limit: int) -
             return found
 
 
-def _as_json(message: Any) -> dict[str, Any]:
-    from google.protobuf.json_format import MessageToDict
-
-    return MessageToDict(message, preserving_proto_field_name=True)
-
-
-def when(unix_nano: int) -> str:
-    return f"{datetime.fromtimestamp(unix_nano // 10**9, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
-def _line(text: str) -> str:
-    """A caller's text must not pass for another row or field."""
+def _one_line(text: str) -> str:
+    """Escapes line ends, so that a caller's text cannot imitate another row or field."""
     return plain(text).replace("\r", "\\r").replace("\n", "\\n")
 
 
@@ -66,20 +55,20 @@ def _line(text: str) -> str:
 @filter_options
 @_limit_option
 @json_option
-def list_calls(wanted: "RecordFilter", limit: int, as_json: bool) -> None:
+def list_calls(wanted: api.RecordFilter, limit: int, as_json: bool) -> None:
     """List calls, newest first."""
-    from toolcell.v1.audit_pb2 import ListRecordsRequest
-
-    with _audit() as audit:
-        records = _pages(audit.ListRecords, ListRecordsRequest(filter=wanted), "records", limit)
+    with operator_stub(AuditStub) as audit:
+        records = _fetch_up_to(
+            audit.ListRecords, api.ListRecordsRequest(filter=wanted), "records", limit
+        )
     if as_json:
-        return print_json([_as_json(record) for record in records])
+        return print_json([message_to_dict(record) for record in records])
     rows = [
         (
-            when(record.intent.time_unix_nano),
+            utc_time(record.intent.time_unix_nano),
             record.intent.call_id,
-            *map(_line, (record.intent.caller, record.intent.end_user, record.intent.tool)),
-            outcome_name(record.outcome.outcome),
+            *map(_one_line, (record.intent.caller, record.intent.end_user, record.intent.tool)),
+            Outcome.from_proto(record.outcome.outcome),
             f"{record.outcome.usage.wall_seconds:.3f}" if record.outcome.HasField("usage") else "",
         )
         for record in records
@@ -96,17 +85,15 @@ def list_calls(wanted: "RecordFilter", limit: int, as_json: bool) -> None:
 )
 @json_option
 def show(call_id: str, unmask: bool, as_json: bool) -> None:
-    """Show all that is known of one call. Sensitive values are redacted."""
-    from toolcell.v1.audit_pb2 import GetRecordRequest
-
-    with _audit() as audit:
-        request = GetRecordRequest(call_id=plain(call_id).strip().lower(), unmask=unmask)
+    """Show the full record of one call. Sensitive values are redacted."""
+    with operator_stub(AuditStub) as audit:
+        request = api.GetRecordRequest(call_id=plain(call_id).strip().lower(), unmask=unmask)
         answer = audit.GetRecord(request)
     if as_json:
-        return print_json(_as_json(answer))
-    for label, text in _facts(answer):
+        return print_json(message_to_dict(answer))
+    for label, text in _labelled_fields(answer):
         if text:
-            click.echo(f"{label:<14}{_line(text)}")
+            click.echo(f"{label:<14}{_one_line(text)}")
     call = answer.call
     for label, output in (("error", call.error), ("stdout", call.stdout), ("stderr", call.stderr)):
         if output:
@@ -114,14 +101,14 @@ def show(call_id: str, unmask: bool, as_json: bool) -> None:
     return None
 
 
-def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
+def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]:
     def pairs(message: Any) -> str:
-        return " ".join(f"{name}={value}" for name, value in _as_json(message).items())
+        return " ".join(f"{name}={value}" for name, value in message_to_dict(message).items())
 
     record, intent, outcome = answer.record, answer.record.intent, answer.record.outcome
     yield from {
         "call": intent.call_id,
-        "time": when(intent.time_unix_nano),
+        "time": utc_time(intent.time_unix_nano),
         "caller": intent.caller,
         "end user": intent.end_user,
         "through": intent.acting_service,
@@ -149,12 +136,12 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
         approval = record.approval
         verdict = "approved" if approval.approved else "not approved"
         by = f" by {approval.approver}" if approval.approver else ""
-        yield "approval", f"{verdict}{by} at {when(approval.time_unix_nano)} {approval.comment}"
+        yield "approval", f"{verdict}{by} at {utc_time(approval.time_unix_nano)} {approval.comment}"
     yield from (("file in", pairs(file)) for file in answer.request.request.files)
     yield "sandbox", outcome.sandbox_id
     for connection in outcome.connections:
         yield "connection" if connection.allowed else "refused", pairs(connection)
-    yield "outcome", outcome_name(outcome.outcome)
+    yield "outcome", Outcome.from_proto(outcome.outcome)
     yield "limit hit", outcome.limit
     yield "exit code", str(outcome.exit_code) if outcome.HasField("exit_code") else ""
     yield "attempts", str(outcome.attempts) if outcome.attempts > 1 else ""
@@ -170,14 +157,17 @@ def _facts(answer: "GetRecordResponse") -> Iterator[tuple[str, str]]:
 @json_option
 def events(limit: int, as_json: bool) -> None:
     """List changes of configuration, credentials and keys, newest first."""
-    from toolcell.v1.audit_pb2 import ListEventsRequest
-
-    with _audit() as audit:
-        entries = _pages(audit.ListEvents, ListEventsRequest(), "entries", limit)
+    with operator_stub(AuditStub) as audit:
+        entries = _fetch_up_to(audit.ListEvents, api.ListEventsRequest(), "entries", limit)
     if as_json:
-        return print_json([_as_json(entry) for entry in entries])
+        return print_json([message_to_dict(entry) for entry in entries])
     rows = [
-        (when(e.time_unix_nano), _line(e.event.kind), _line(e.event.actor), e.event.details_json)
+        (
+            utc_time(e.time_unix_nano),
+            _one_line(e.event.kind),
+            _one_line(e.event.actor),
+            e.event.details_json,
+        )
         for e in entries
     ]
     return print_table(["TIME", "EVENT", "BY", "DETAILS"], rows)
@@ -185,7 +175,7 @@ def events(limit: int, as_json: bool) -> None:
 
 @click.command()
 @filter_options
-@click.option("--bodies", is_flag=True, help="Add arguments, results and output.")
+@click.option("--bodies", is_flag=True, help="Include each call's arguments, result and output.")
 @click.option(
     "--output",
     "-o",
@@ -193,31 +183,26 @@ def events(limit: int, as_json: bool) -> None:
     help="A new file to write. Default: standard output.",
 )
 @click.option("--json", "as_json", is_flag=True, hidden=True)
-def export(wanted: "RecordFilter", bodies: bool, output: Path | None, as_json: bool) -> None:
+def export(wanted: api.RecordFilter, bodies: bool, output: Path | None, as_json: bool) -> None:
     """Write the ledger as JSON lines that anyone can verify with the public key."""
-    from toolcell.v1.audit_pb2 import ExportLedgerRequest
-
-    with _destination(output) as file, _audit() as audit:
-        for part in audit.ExportLedger(ExportLedgerRequest(filter=wanted, bodies=bodies)):
+    with _destination(output) as file, operator_stub(AuditStub) as audit:
+        for part in audit.ExportLedger(api.ExportLedgerRequest(filter=wanted, bodies=bodies)):
             file.write(part.data)
 
 
 @contextmanager
 def _destination(path: Path | None) -> Iterator[IO[bytes]]:
-    """A private file that appears only when it is whole."""
+    """Standard output, or a new file with mode 0600 that appears only once it is complete."""
+    from toolcell_runtime.core.atomic import replacing
+
     if path is None:
         yield sys.stdout.buffer
         return
     if path.exists():
         raise click.ClickException(f"{path} exists. Name a new file.")
     try:
-        descriptor, draft = tempfile.mkstemp(prefix=f"{path.name}.partial-", dir=path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                yield file
-            os.rename(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing(path) as file:
+            yield file
     except OSError as error:
         raise click.ClickException(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -225,9 +210,10 @@ def _destination(path: Path | None) -> Iterator[IO[bytes]]:
 @click.command()
 @click.option("--json", "as_json", is_flag=True, hidden=True)
 def checkpoint(as_json: bool) -> None:
-    """Sign a checkpoint now, and print every chain's latest as JSON lines to keep elsewhere."""
-    from toolcell.v1.audit_pb2 import CreateCheckpointRequest
+    """Sign a checkpoint now, and print the latest checkpoint of every chain.
 
-    with _audit() as audit:
-        for part in audit.CreateCheckpoint(CreateCheckpointRequest()):
+    The output is JSON lines. Keep it outside the store, for `toolcell audit verify --checkpoints`.
+    """
+    with operator_stub(AuditStub) as audit:
+        for part in audit.CreateCheckpoint(api.CreateCheckpointRequest()):
             click.echo(plain("\n".join(part.checkpoints)))
