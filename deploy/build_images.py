@@ -45,12 +45,12 @@ def dependencies() -> Recipe:
 def main(tag: str) -> None:
     try:
         config = runtime_config.load(configuration.find()).images
-        with output.progress("Building") as update, open_builder(config, update) as workshop:
-            parent = source_image(workshop, dependencies(), network=False)
+        with output.progress("Building") as update, open_builder(config, update) as builder:
+            parent = source_image(builder, dependencies(), network=False)
             context = own_wheel()
             text = (ROOT / "deploy/Dockerfile").read_text().format(parent=parent.id)
             for target in ("runtime", "orchestrator"):
-                workshop.build(f"toolcell-{target}:{tag}", text, context, target=target)
+                builder.build(f"toolcell-{target}:{tag}", text, context, target=target)
                 click.echo(f"toolcell-{target}:{tag}")
     except SetupError as error:
         raise click.ClickException(output.plain(str(error))) from error

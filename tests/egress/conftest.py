@@ -1,19 +1,19 @@
 import pytest
 
 from tests.egress.servers import http_server
-from toolcell_runtime.egress import link
+from toolcell_runtime.egress import connections
 
 
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch):
     """Even if a rule under test is broken, nothing beyond loopback is dialled."""
-    connect = link._connect
+    connect = connections._connect
 
     def guarded(address, *rest):
         assert address == "127.0.0.1"
         return connect(address, *rest)
 
-    monkeypatch.setattr(link, "_connect", guarded)
+    monkeypatch.setattr(connections, "_connect", guarded)
 
 
 @pytest.fixture

@@ -7,9 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolcell_runtime.egress.addresses import Allowlist, is_public, parse_endpoint, parse_grant
-from toolcell_runtime.egress.link import checked_addresses
-from toolcell_runtime.egress.usage import Stopped
+from toolcell_runtime.egress.addresses import (
+    Allowlist,
+    is_public,
+    parse_endpoint,
+    parse_host_pattern,
+)
+from toolcell_runtime.egress.connections import checked_addresses
+from toolcell_runtime.egress.usage import EgressError
 
 
 @pytest.mark.parametrize(
@@ -42,7 +47,7 @@ def test_every_spelling_has_one_canonical_host(spelling, host):
 )
 def test_a_malformed_host_is_refused(text):
     with pytest.raises(ValueError):
-        parse_grant(text)
+        parse_host_pattern(text)
 
 
 @given(st.text() | st.text("0123456789abcfx.:[]-。", max_size=20))
@@ -87,16 +92,16 @@ def test_an_ordinary_address_is_public(address):
     ],
 )
 def test_a_wildcard_covers_only_names_under_its_domain(host, covered):
-    assert parse_grant("*.example.com:443").covers(parse_endpoint(host)) == covered
+    assert parse_host_pattern("*.example.com:443").covers(parse_endpoint(host)) == covered
 
 
 async def check(answers, hosts=(), networks=()):
     async def resolve(host):
         return [ip_address(answer) for answer in answers]
 
-    granted = tuple(map(parse_grant, ("db.test:5432", *hosts)))
-    territory = Allowlist(granted, tuple(map(ip_network, networks)))
-    return [str(address) for address in await checked_addresses(granted[0], territory, resolve)]
+    granted = tuple(map(parse_host_pattern, ("db.test:5432", *hosts)))
+    allowlist = Allowlist(granted, tuple(map(ip_network, networks)))
+    return [str(address) for address in await checked_addresses(granted[0], allowlist, resolve)]
 
 
 async def test_a_granted_name_leads_to_a_private_address_only_if_that_is_granted():
@@ -104,5 +109,5 @@ async def test_a_granted_name_leads_to_a_private_address_only_if_that_is_granted
     assert await check(["10.0.0.5"], networks=["10.0.0.0/24"]) == ["10.0.0.5"]
     assert await check(["10.0.0.5", "11.0.0.1"]) == ["11.0.0.1"]
     for grant in ({}, {"hosts": ["10.0.0.5:80"]}, {"networks": ["10.0.1.0/24"]}):
-        with pytest.raises(Stopped, match="private"):
+        with pytest.raises(EgressError, match="private"):
             await check(["10.0.0.5", "::ffff:10.0.0.5"], **grant)

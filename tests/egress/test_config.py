@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from tests.egress.tunnels import plan_for
+from tests.egress.tunnels import policy_for
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant
 
@@ -17,27 +17,27 @@ def secrets(monkeypatch):
 
 
 def test_a_plan_tells_the_tool_its_ports_and_no_secret():
-    plan = plan_for(CONFIG, upstreams=["my-api"], hosts=["DB.test:5432"], secrets=["other"])
-    environment = dict(plan.environment)
-    assert environment["https_proxy"] == f"http://127.0.0.1:{plan.ports[0]}"
-    assert environment["TOOLCELL_UPSTREAM_MY_API"] == f"http://127.0.0.1:{plan.ports[1]}/v1"
-    assert environment["TOOLCELL_PORT_DB_TEST_5432"] == str(plan.ports[2])
-    assert plan.description["upstreams"]["my-api"]["secrets"] == ["key"]
-    assert "-secret" not in repr((environment, plan.description))
-    assert plan.open().secrets == {"other": "other-secret"}
+    policy = policy_for(CONFIG, upstreams=["my-api"], hosts=["DB.test:5432"], secrets=["other"])
+    environment = dict(policy.environment)
+    assert environment["https_proxy"] == f"http://127.0.0.1:{policy.ports[0]}"
+    assert environment["TOOLCELL_UPSTREAM_MY_API"] == f"http://127.0.0.1:{policy.ports[1]}/v1"
+    assert environment["TOOLCELL_PORT_DB_TEST_5432"] == str(policy.ports[2])
+    assert policy.description["upstreams"]["my-api"]["secrets"] == ["key"]
+    assert "-secret" not in repr((environment, policy.description))
+    assert policy.open().secrets == {"other": "other-secret"}
 
 
 def test_a_tool_cannot_test_guesses_of_secrets_that_it_does_not_hold():
     egress, text = Egress(EgressConfig.model_validate(CONFIG)), b"first-secret other-secret"
-    assert egress.plan(EgressGrant(secrets=["other"])).mask(text) == b"first-secret [secret]"
+    assert egress.policy_for(EgressGrant(secrets=["other"])).mask(text) == b"first-secret [secret]"
     assert egress.mask(text) == b"[secret] [secret]"
 
 
 @pytest.mark.parametrize("saved", [b"%s", b"%s\n", b"\xef\xbb\xbf%s\r\n", b"\n %s \n\n"])
 def test_a_secret_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "key").write_bytes(saved % b"file-secret")
-    plan = plan_for({"secrets": {"key": {"file": tmp_path / "key"}}}, secrets=["key"])
-    assert plan.open().secrets == {"key": "file-secret"}
+    policy = policy_for({"secrets": {"key": {"file": tmp_path / "key"}}}, secrets=["key"])
+    assert policy.open().secrets == {"key": "file-secret"}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_secret_file_reads_the_same_however_it_was_saved(tmp_path, saved):
 def test_an_unusable_secret_is_explained_without_its_value(tmp_path, content, cause):
     (tmp_path / "key").write_bytes(content)
     with pytest.raises(SetupError, match=cause) as raised:
-        plan_for(CONFIG | {"secrets": {"key": {"file": tmp_path / "key"}}})
+        policy_for(CONFIG | {"secrets": {"key": {"file": tmp_path / "key"}}})
     assert "file-secret" not in str(raised.value)
 
 
@@ -81,7 +81,7 @@ def test_an_unsafe_upstream_is_refused(change, cause):
 
 
 @pytest.mark.parametrize(
-    ("reach", "cause"),
+    ("grant", "cause"),
     [
         ({"secrets": ["missing"]}, "secrets.missing"),
         ({"upstreams": ["missing"]}, "upstreams.missing"),
@@ -90,6 +90,6 @@ def test_an_unsafe_upstream_is_refused(change, cause):
         ({"hosts": ["a-b.test:1", "a.b.test:1"]}, "TOOLCELL_PORT_A_B_TEST_1"),
     ],
 )
-def test_a_grant_that_cannot_work_is_explained(reach, cause):
+def test_a_grant_that_cannot_work_is_explained(grant, cause):
     with pytest.raises(SetupError, match=cause):
-        plan_for(CONFIG, **reach)
+        policy_for(CONFIG, **grant)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolcell_runtime.egress.masking import MASK, Masker, Masks
+from toolcell_runtime.egress.masks import MASK, Masker, Masks
 from toolcell_runtime.egress.secrets import MAX_SECRET_BYTES
 
 SECRET = "sk-Zq8/x+Y <é>&'\"\\ 😀~7Kd93mQ0pLr5Tn2Vb6Wc1Xe4Yg8Zh0Aj3Bk?>?>"

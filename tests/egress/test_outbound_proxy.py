@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.egress.company_proxy import company_proxy
 from tests.egress.servers import http_server, server_context
-from tests.egress.tunnels import parse, plan_for, request, talk
+from tests.egress.tunnels import parse, policy_for, request, talk
 from tests.harness import serving
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant, link
+from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant, connections
 from toolcell_runtime.egress.addresses import parse_endpoint
 from toolcell_runtime.egress.config import ProxyConfig
 from toolcell_runtime.egress.outbound_proxy import ProxySettings
@@ -38,13 +38,13 @@ def proxy(monkeypatch):
 
 async def test_every_way_out_goes_through_the_proxy_to_the_checked_address(proxy, server):
     host = f"api.test:{server.port}"
-    plan = plan_for(hosts=[host], networks=LOOPBACK)
+    policy = policy_for(hosts=[host], networks=LOOPBACK)
     for attempt in (
-        (plan.ports[0], request(f"http://{host}/a")),
-        (plan.ports[0], request(host, method="CONNECT"), request("/a")),
-        (plan.ports[1], request("/a")),
+        (policy.ports[0], request(f"http://{host}/a")),
+        (policy.ports[0], request(host, method="CONNECT"), request("/a")),
+        (policy.ports[1], request("/a")),
     ):
-        assert b'"target": "/a"' in await talk(plan.open(), *attempt)
+        assert b'"target": "/a"' in await talk(policy.open(), *attempt)
     assert proxy.targets == [server.host] * 3
     assert all(f"Proxy-Authorization: Basic {TOKEN}\r\n" in head for head in proxy.heads)
     assert not any("Proxy-Authorization" in seen.headers for seen in server.requests)
@@ -52,8 +52,8 @@ async def test_every_way_out_goes_through_the_proxy_to_the_checked_address(proxy
 
 async def test_what_a_server_says_first_is_not_lost(proxy, server):
     proxy.greeting = b"220 mail.test\r\n"
-    plan = plan_for(hosts=[server.host])
-    assert await talk(plan.open(), plan.ports[1]) == proxy.greeting
+    policy = policy_for(hosts=[server.host])
+    assert await talk(policy.open(), policy.ports[1]) == proxy.greeting
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -62,7 +62,7 @@ def test_an_upstreams_certificate_is_checked_through_the_proxy(
 ):
     ca = trustme.CA()
     ca.cert_pem.write_to_path(pem := tmp_path / "ca.pem")
-    monkeypatch.setattr(link, "system_tls", lambda: ssl.create_default_context(cafile=pem))
+    monkeypatch.setattr(connections, "system_tls", lambda: ssl.create_default_context(cafile=pem))
     with (
         http_server(server_context(ca, "api.test")) as api,
         company_proxy(server_context(ca, "127.0.0.1") if scheme == "https" else None) as used,
@@ -70,9 +70,9 @@ def test_an_upstreams_certificate_is_checked_through_the_proxy(
         monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://{used.host}")
         for name, status in (("api.test", 200), ("other.test", 502)):
             upstream = {"url": f"https://{name}:{api.port}", "ca": pem, "networks": LOOPBACK}
-            plan = plan_for({"upstreams": {"api": upstream}}, upstreams=["api"])
+            policy = policy_for({"upstreams": {"api": upstream}}, upstreams=["api"])
             # On the runtime's own loop, since each loop has its own TLS inside TLS.
-            response = parse(uvloop.run(talk(plan.open(), plan.ports[1], request("/"))))
+            response = parse(uvloop.run(talk(policy.open(), policy.ports[1], request("/"))))
             assert response.status == status
     assert "certificate was rejected" in response.reason
     assert (used.targets, proxy.targets) == ([api.host] * 2, [])
@@ -87,8 +87,10 @@ async def test_the_proxy_hears_of_nothing_that_the_grant_refuses(proxy, server, 
         ("api", LOOPBACK, 200),
     ):
         assert proxy.targets == []
-        plan = plan_for(config, hosts=[f"api.test:{server.port}"], networks=networks)
-        raw = await talk(plan.open(), plan.ports[0], request(f"http://{name}.test:{server.port}"))
+        policy = policy_for(config, hosts=[f"api.test:{server.port}"], networks=networks)
+        raw = await talk(
+            policy.open(), policy.ports[0], request(f"http://{name}.test:{server.port}")
+        )
         assert parse(raw).status == status
     assert proxy.targets == [f"api.test:{server.port}" if resolves_names else server.host]
 
@@ -99,8 +101,8 @@ async def test_a_name_that_cannot_be_checked_goes_to_the_proxy_only_if_it_is_tru
 
     async def fetch(**settings):
         egress = Egress(EgressConfig(proxy=settings), unknown)
-        plan = egress.plan(EgressGrant(hosts=[host]))
-        return parse(await talk(plan.open(), plan.ports[0], request(f"http://{host}")))
+        policy = egress.policy_for(EgressGrant(hosts=[host]))
+        return parse(await talk(policy.open(), policy.ports[0], request(f"http://{host}")))
 
     host = f"api.test:{server.port}"
     assert "resolves_names = true" in (await fetch()).reason
@@ -120,9 +122,9 @@ async def test_a_name_that_cannot_be_checked_goes_to_the_proxy_only_if_it_is_tru
 )
 async def test_a_refusal_by_the_proxy_is_explained_and_not_bypassed(proxy, server, answer, cause):
     proxy.answer = answer.encode()
-    plan = plan_for(hosts=[server.host])
-    broker = plan.open()
-    raw = (await talk(broker, plan.ports[0], request(server.url))).decode()
+    policy = policy_for(hosts=[server.host])
+    broker = policy.open()
+    raw = (await talk(broker, policy.ports[0], request(server.url))).decode()
     assert cause in raw and "NO_PROXY" in broker.refusals()
     assert not any(secret in f"{raw}{broker.connections}" for secret in (PASSWORD, TOKEN))
     assert server.requests == []
@@ -130,8 +132,8 @@ async def test_a_refusal_by_the_proxy_is_explained_and_not_bypassed(proxy, serve
 
 async def test_an_exception_is_dialled_directly(proxy, server, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    plan = plan_for(hosts=[server.host])
-    assert parse(await talk(plan.open(), plan.ports[0], request(server.url))).status == 200
+    policy = policy_for(hosts=[server.host])
+    assert parse(await talk(policy.open(), policy.ports[0], request(server.url))).status == 200
     assert proxy.targets == []
 
 
@@ -170,9 +172,9 @@ def test_loopback_and_a_private_database_are_not_sent_to_another_machine():
 
 def test_an_unusable_variable_stops_only_tools_that_would_connect(proxy, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", f"socks5://{LOGIN}@{proxy.host}")
-    plan_for()
+    policy_for()
     with pytest.raises(SetupError, match="HTTPS_PROXY must be") as raised:
-        plan_for(hosts=["api.test:443"])
+        policy_for(hosts=["api.test:443"])
     assert "word@" not in str(raised.value).replace("password@", "")
 
 

@@ -5,7 +5,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 from pydantic import ValidationError
 
-from tests.egress.tunnels import parse, plan_for, request, talk
+from tests.egress.tunnels import parse, policy_for, request, talk
 from toolcell_runtime.catalog.config import Grant
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import EgressConfig, EgressGrant
@@ -57,9 +57,9 @@ def test_a_mistyped_address_does_not_grant_another(host):
 
 
 def test_networks_without_hosts_are_refused():
-    plan_for(hosts=["db.test:1"], networks=["10.0.0.0/8"])
+    policy_for(hosts=["db.test:1"], networks=["10.0.0.0/8"])
     with pytest.raises(SetupError, match="no hosts"):
-        plan_for(networks=["10.0.0.0/8"])
+        policy_for(networks=["10.0.0.0/8"])
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_networks_without_hosts_are_refused():
     ],
 )
 def test_a_wide_range_does_not_grant_the_runtimes_own_machine(address, wide, exact):
-    assert not Allowlist((), (ip_network(wide),)).admits(ip_address(address), 80)
-    assert Allowlist((), (ip_network(exact),)).admits(ip_address(address), 80)
+    assert not Allowlist((), (ip_network(wide),)).allows_address(ip_address(address), 80)
+    assert Allowlist((), (ip_network(exact),)).allows_address(ip_address(address), 80)
 
 
 def test_a_secret_is_known_under_another_name(monkeypatch):
@@ -83,24 +83,27 @@ def test_a_secret_is_known_under_another_name(monkeypatch):
         | {name: {"env": "TWO"} for name in ("a-b", "a_b")},
         "upstreams": {"api": {"url": "https://api.test", "basic_auth": LOGIN}},
     }
-    plan_for(config, upstreams=["api"], secrets=["a-b"])
+    policy_for(config, upstreams=["api"], secrets=["a-b"])
     with pytest.raises(SetupError, match="hands it to the tool"):
-        plan_for(config, upstreams=["api"], secrets=["copy"])
+        policy_for(config, upstreams=["api"], secrets=["copy"])
     with pytest.raises(SetupError, match="both be TOOLCELL_SECRET_A_B"):
-        plan_for(config, secrets=["a-b", "a_b"])
+        policy_for(config, secrets=["a-b", "a_b"])
 
 
 def test_a_secret_file_saved_by_powershell_is_read(tmp_path):
     (tmp_path / "key").write_text("file-secret\r\n", encoding="utf-16")
-    plan = plan_for({"secrets": {"key": {"file": tmp_path / "key"}}}, secrets=["key"])
-    assert plan.open().secrets == {"key": "file-secret"}
+    policy = policy_for({"secrets": {"key": {"file": tmp_path / "key"}}}, secrets=["key"])
+    assert policy.open().secrets == {"key": "file-secret"}
 
 
 async def test_a_fixed_parameter_or_header_holds_in_any_spelling(server):
     api = {"url": server.url, "query": {"shop_id": "7"}, "headers": {"host": "shop.test"}}
-    plan = plan_for({"upstreams": {"api": api}}, upstreams=["api"])
+    policy = policy_for({"upstreams": {"api": api}}, upstreams=["api"])
     for query, status in (("shop.id=8", 403), (".method=PUT", 403), ("shop.name=a", 200)):
-        assert parse(await talk(plan.open(), plan.ports[1], request(f"/?{query}"))).status == status
+        assert (
+            parse(await talk(policy.open(), policy.ports[1], request(f"/?{query}"))).status
+            == status
+        )
     assert [seen.headers.get_all("Host") for seen in server.requests] == [["shop.test"]]
 
 

@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from tests.egress.servers import http_server, reply, server_context
-from tests.egress.tunnels import parse, plan_for, request, talk
+from tests.egress.tunnels import parse, policy_for, request, talk
 
 SECRET = "sk-live/4f9Qz+81LmXw"
 KEY = SECRET.encode()
@@ -21,14 +21,14 @@ def secret(monkeypatch):
 
 
 class Api:
-    def __init__(self, url, reach=None, **settings):
+    def __init__(self, url, grant=None, **settings):
         upstream = {"url": f"{url}/v1", "headers": {"X-Api-Key": "{key}"}} | settings
         config = {"secrets": {"key": {"env": "TEST_KEY"}}, "upstreams": {"api": upstream}}
-        self.plan = plan_for(config, upstreams=["api"], **reach or {})
-        self.broker = self.plan.open()
+        self.policy = policy_for(config, upstreams=["api"], **grant or {})
+        self.broker = self.policy.open()
 
     async def send(self, *args, **options):
-        raw = await talk(self.broker, self.plan.ports[1], request(*args, **options))
+        raw = await talk(self.broker, self.policy.ports[1], request(*args, **options))
         assert KEY[:8] not in raw
         assert SECRET[:8] not in str(self.broker.connections)
         return parse(raw)
@@ -101,16 +101,16 @@ async def test_only_granted_methods_pass(server):
 
 
 async def test_there_is_no_tunnel_to_an_upstream_even_under_a_wildcard(server):
-    reach = {"hosts": [f"*.test:{server.port}"], "networks": ["127.0.0.0/8"]}
-    api = Api(f"https://api.test:{server.port}", reach)
+    grant = {"hosts": [f"*.test:{server.port}"], "networks": ["127.0.0.0/8"]}
+    api = Api(f"https://api.test:{server.port}", grant)
     for host, status in (("api.test", 403), ("API.test.", 403), ("www.test", 200)):
         connect = request(f"{host}:{server.port}", method="CONNECT")
-        assert parse(await talk(api.broker, api.plan.ports[0], connect)).status == status
+        assert parse(await talk(api.broker, api.policy.ports[0], connect)).status == status
 
 
 async def test_an_upstreams_connection_serves_no_request_that_passed_by_its_rules(server):
     api = Api(server.url, paths=["/a"])
-    proxy, port = api.plan.ports
+    proxy, port = api.policy.ports
     granted = request(f"http://127.0.0.1:{port}/v1/a")
     raw = await talk(api.broker, proxy, granted, granted, request(f"{server.url}/admin"))
     assert [seen.target for seen in server.requests] == ["/v1/a", "/v1/a"]
@@ -122,10 +122,10 @@ async def test_an_upstreams_connection_serves_no_request_that_passed_by_its_rule
 async def test_two_upstreams_on_one_server_share_no_connection(server):
     """Each may have its own CA and client certificate."""
     upstreams = {name: {"url": f"{server.url}/{name}"} for name in ("one", "two")}
-    plan = plan_for({"upstreams": upstreams}, upstreams=list(upstreams))
-    broker, urls = plan.open(), dict(plan.environment)
+    policy = policy_for({"upstreams": upstreams}, upstreams=list(upstreams))
+    broker, urls = policy.open(), dict(policy.environment)
     requests = [request(urls[f"TOOLCELL_UPSTREAM_{name}"]) for name in ("ONE", "TWO")]
-    await talk(broker, plan.ports[0], *requests)
+    await talk(broker, policy.ports[0], *requests)
     assert [seen.target for seen in server.requests] == ["/one", "/two"]
     assert [each.upstream for each in broker.connections] == ["one", "two"]
 
@@ -139,7 +139,7 @@ async def test_a_body_cannot_swallow_the_next_request(server):
     api = Api(server.url, methods=["GET", "POST"])
     assert (await api.send("/v1/a", "Content-Length: 1", body="x")).status == 403
     post = request("/v1/a", "Content-Length: 1", method="POST", body="x")
-    await talk(api.broker, api.plan.ports[1], post + request("/v1/a"))
+    await talk(api.broker, api.policy.ports[1], post + request("/v1/a"))
     assert len({seen.peer_port for seen in server.requests}) == 2
 
 

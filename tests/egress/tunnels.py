@@ -33,7 +33,7 @@ class Tunnel:
         self.closed = True
 
 
-def plan_for(config=None, lookups=None, **reach):
+def policy_for(config=None, lookups=None, **grant):
     """Every name leads to loopback, and is noted in `lookups`."""
 
     async def resolve(host):
@@ -41,7 +41,9 @@ def plan_for(config=None, lookups=None, **reach):
             lookups.append(host)
         return [ip_address("127.0.0.1")]
 
-    return Egress(EgressConfig.model_validate(config or {}), resolve).plan(EgressGrant(**reach))
+    return Egress(EgressConfig.model_validate(config or {}), resolve).policy_for(
+        EgressGrant(**grant)
+    )
 
 
 async def talk(broker, port, *pieces):

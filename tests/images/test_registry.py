@@ -37,13 +37,13 @@ def registry(tmp_path):
 
 
 @pytest.fixture
-def workshop():
-    with open_builder(ImagesConfig(), print) as workshop:
-        yield workshop
+def builder():
+    with open_builder(ImagesConfig(), print) as builder:
+        yield builder
 
 
 def test_pushed_images_are_locked_by_digest_and_a_registrys_image_can_be_the_root(
-    registry, tmp_path, workshop, monkeypatch
+    registry, tmp_path, builder, monkeypatch
 ):
     site = Site(tmp_path, '[images]\nlock = "images.lock.json"')
     assert "toolcell build --push" in site.cli("tools").stderr
@@ -54,27 +54,27 @@ def test_pushed_images_are_locked_by_digest_and_a_registrys_image_can_be_the_roo
     assert "run_python" in site.cli("tools").stdout
 
     monkeypatch.setattr(root, "OFFICIAL", entry["image"])
-    assert workshop.registry_has(entry["image"])
+    assert builder.registry_has(entry["image"])
     try:
-        made = root.root_image(workshop)
-        assert workshop.ask(made, ["ls", "/opt/toolcell"]) == b"guest\npod\n"
+        made = root.root_image(builder)
+        assert builder.run(made, ["ls", "/opt/toolcell"]) == b"guest\npod\n"
     finally:
-        subprocess.run(["docker", "rmi", *workshop.made, entry["image"]], capture_output=True)
+        subprocess.run(["docker", "rmi", *builder.built_tags, entry["image"]], capture_output=True)
 
 
 @pytest.mark.parametrize("store", ["classic", "containerd"])
 @pytest.mark.parametrize("origin", ["pulled", "built", "retagged"])
-def test_a_refresh_pulls_only_what_was_pulled(registry, workshop, monkeypatch, store, origin):
+def test_a_refresh_pulls_only_what_was_pulled(registry, builder, monkeypatch, store, origin):
     repository, tag = f"{registry}/parent", f"toolcell/test:{secrets.token_hex(6)}"
     name = f"{repository}:{tag.removeprefix('toolcell/').replace(':', '-')}"
 
     def make(target, whose):
-        workshop.build(
+        builder.build(
             target, "FROM scratch\nCOPY a /", {"a": File(tag.encode())}, labels={"whose": whose}
         )
-        return workshop.get(target).id
+        return builder.get(target).id
 
-    def as_in_containerd(name, find=workshop.find):
+    def as_in_containerd(name, find=builder.find):
         """There an image's id is its digest, even if no registry has ever seen it."""
         image = find(name)
         digest = next(iter(image.digests), f"{repository}@{image.id}")
@@ -82,29 +82,31 @@ def test_a_refresh_pulls_only_what_was_pulled(registry, workshop, monkeypatch, s
 
     made = [make(tag, "older")]
     try:
-        older = workshop.push(tag, repository)
+        older = builder.push(tag, repository)
         made.append(make(tag, "newer"))
-        workshop.push(tag, repository)
+        builder.push(tag, repository)
         if origin == "pulled":
-            workshop.engine.tag(workshop.obtain(older).id, *name.rsplit(":", 1))
+            builder.engine.tag(builder.find_or_pull(older).id, *name.rsplit(":", 1))
         else:
             made.append(make(name, "ours"))
         if origin == "retagged":
-            workshop.engine.tag(name, *tag.split(":"))
-            workshop.obtain(workshop.push(tag, f"{registry}/another"))
+            builder.engine.tag(name, *tag.split(":"))
+            builder.find_or_pull(builder.push(tag, f"{registry}/another"))
         if store == "containerd":
-            monkeypatch.setattr(workshop, "find", as_in_containerd)
-        workshop.refresh = True
-        assert workshop.obtain(name).labels["whose"] == ("newer" if origin == "pulled" else "ours")
+            monkeypatch.setattr(builder, "find", as_in_containerd)
+        builder.refresh = True
+        assert builder.find_or_pull(name).labels["whose"] == (
+            "newer" if origin == "pulled" else "ours"
+        )
     finally:
         subprocess.run(["docker", "rmi", "--force", *made], capture_output=True)
 
 
-def test_a_silent_registry_is_given_up_on_and_a_missing_bootstrap_is_named(workshop, monkeypatch):
+def test_a_silent_registry_is_given_up_on_and_a_missing_bootstrap_is_named(builder, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(root, "OFFICIAL", f"127.0.0.1:{silent.getsockname()[1]}/python")
         monkeypatch.setattr(root, "SUITE", "never-built")
         monkeypatch.setattr("toolcell_runtime.images.builder.REGISTRY_SECONDS", 0.2)
         monkeypatch.setenv("PATH", "")
         with pytest.raises(SetupError, match=r"^[^\n]*apt-get install mmdebstrap[^\n]*$"):
-            root.root_image(workshop)
+            root.root_image(builder)

@@ -14,9 +14,9 @@ from tests.images.folders import write_tool
 from tests.images.test_build import INTERFACES, built
 from tests.images.wheelhouse import only_from, wheel
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.images.accepted import listed_accepted
+from toolcell_runtime.images.accepted import find_accepted_in_lock
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
-from toolcell_runtime.images.layers import Built, supervised_tag
+from toolcell_runtime.images.layers import BuiltImage, supervised_tag
 from toolcell_runtime.images.lock import read_lock, write_lock
 from toolcell_runtime.images.recipe import Recipe
 
@@ -111,7 +111,7 @@ def test_a_lock_gives_the_accepted_image_however_its_pin_names_it(tmp_path):
     def publish(**sources):
         start = {"entrypoint": (), "python": (3, 11), "launcher": "", "environment": ()}
         images = {
-            supervised_tag(source, recipe, config): Built(image=image, source=source, **start)
+            supervised_tag(source, recipe, config): BuiltImage(image=image, source=source, **start)
             for image, source in sources.items()
         }
         write_lock(path, images, read_lock(path) if path.exists() else None)
@@ -121,9 +121,9 @@ def test_a_lock_gives_the_accepted_image_however_its_pin_names_it(tmp_path):
     publish(second="accepted")
     lock = publish(third="accepted", other="rebuilt")
     for pinned in ("first", "source:accepted"):
-        assert listed_accepted(lock, recipe, pinned, config).image == "third"
+        assert find_accepted_in_lock(lock, recipe, pinned, config).image == "third"
     with pytest.raises(SetupError, match="lacks the image that was accepted"):
-        listed_accepted(publish(other="rebuilt"), recipe, "first", config)
+        find_accepted_in_lock(publish(other="rebuilt"), recipe, "first", config)
 
 
 def test_a_routine_build_gives_no_network_to_a_dockerfile_that_nobody_accepted(tmp_path):

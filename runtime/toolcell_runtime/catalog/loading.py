@@ -141,7 +141,7 @@ def _bind(contract: Contract, program: Program, config: CatalogConfig, egress: E
     grant, limits = granted(contract, config, config.limits, built_in=built_in)
     if problems := lost_defaults(contract):
         raise SetupError("\n".join(problems))
-    plan = egress.plan(grant)
+    plan = egress.policy_for(grant)
     # How many are kept warm, and whether the grant is pinned, change nothing about a call.
     terms = grant.model_dump(mode="json", exclude={"pin", "min_warm"}, exclude_defaults=True)
     terms |= {"limits": limits.model_dump(), **plan.description}

@@ -2,7 +2,7 @@
 
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.egress.config import EgressConfig, EgressGrant
-from toolcell_runtime.egress.masking import Masker
+from toolcell_runtime.egress.masks import Masker
 from toolcell_runtime.egress.policy import Egress, EgressPolicy
 
 __all__ = ["Broker", "Egress", "EgressConfig", "EgressGrant", "EgressPolicy", "Masker"]

@@ -101,7 +101,7 @@ def parse_endpoint(text: str, default_port: int | None = None) -> HostPort:
         raise ValueError(f"{match[1][:80]!r} is not a host name or an address") from None
 
 
-def parse_grant(text: str) -> HostPort:
+def parse_host_pattern(text: str) -> HostPort:
     """As parse_endpoint, and also "*.example.com:443" for every name under a domain."""
     if "://" in text:
         raise ValueError(f'{text[:80]!r} is a URL; write "host:port", as in "example.com:443"')
@@ -159,10 +159,10 @@ class Allowlist:
     endpoints: tuple[HostPort, ...]
     networks: tuple[Network, ...]
 
-    def names(self, endpoint: HostPort) -> bool:
+    def allows_host(self, endpoint: HostPort) -> bool:
         return any(granted.covers(endpoint) for granted in self.endpoints)
 
-    def admits(self, address: Address, port: int) -> bool:
+    def allows_address(self, address: Address, port: int) -> bool:
         """Whether a granted name may lead to this address."""
         address = unmapped(address)
         shortest_prefix = max((each.prefixlen for each in _SENSITIVE if address in each), default=0)

@@ -18,7 +18,7 @@ from toolcell_runtime.egress.addresses import (
     HostPort,
     check_written_in_full,
     parse_endpoint,
-    parse_grant,
+    parse_host_pattern,
 )
 from toolcell_runtime.egress.paths import check_path, check_pattern
 
@@ -35,7 +35,7 @@ _FRAMING_HEADERS = ("connection", "content-length", "expect", "te", "transfer-en
 
 
 def _canonical_host(text: str) -> str:
-    endpoint = parse_grant(text)
+    endpoint = parse_host_pattern(text)
     check_written_in_full(text, endpoint)
     return str(endpoint)
 
@@ -181,5 +181,5 @@ class EgressGrant(Section):
 
     def covers_host(self, need: str) -> bool:
         """Whether a contract's "host:port" is granted. Raises ValueError if it is malformed."""
-        wanted = parse_grant(need)
-        return any(parse_grant(host).covers(wanted) for host in self.hosts)
+        wanted = parse_host_pattern(need)
+        return any(parse_host_pattern(host).covers(wanted) for host in self.hosts)

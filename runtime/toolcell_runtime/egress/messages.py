@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 import h11
 
-from toolcell_runtime.egress.link import Stream
+from toolcell_runtime.egress.connections import Stream
 
 MAX_HEAD_BYTES = 64 * 1024
 
@@ -55,7 +55,7 @@ def has_body(request: h11.Request) -> bool:
     return any(value != b"0" for _, value in framing(request))
 
 
-class Peer:
+class HttpPeer:
     """One side of an exchange. Writes wait for flush(), so that a small message is one frame."""
 
     def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:

@@ -76,12 +76,12 @@ class ProxySettings:
         """Why a variable cannot be used. It matters only to tools that are granted a host."""
         self._http = self._read(environment, "http_proxy")
         self._https = self._read(environment, "https_proxy")
-        self._exceptions = _Exceptions(_lookup(environment, "no_proxy")[1])
+        self._no_proxy = _NoProxy(_lookup(environment, "no_proxy")[1])
 
     def choose(self, endpoint: HostPort, address: Address | None, traffic: Traffic) -> Proxy | None:
         """`address` is the checked one, or None for a name that the runtime could not resolve."""
         proxy = self._http if traffic == "http" else self._https
-        if proxy is None or self._exceptions.cover(endpoint, address):
+        if proxy is None or self._no_proxy.covers(endpoint, address):
             return None
         if address is None:
             return proxy
@@ -118,7 +118,7 @@ class ProxySettings:
         return token
 
 
-class _Exceptions:
+class _NoProxy:
     """NO_PROXY: "*", domains, addresses and ranges. A domain covers the names under it."""
 
     def __init__(self, text: str) -> None:
@@ -132,7 +132,7 @@ class _Exceptions:
             except ValueError:
                 self._hosts.append(entry.lstrip("*."))
 
-    def cover(self, endpoint: HostPort, address: Address | None) -> bool:
+    def covers(self, endpoint: HostPort, address: Address | None) -> bool:
         if self._everything or (address and any(address in each for each in self._networks)):
             return True
         for host in self._hosts:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.egress.addresses import Allowlist, HostPort, parse_grant
+from toolcell_runtime.egress.addresses import Allowlist, HostPort, parse_host_pattern
 from toolcell_runtime.egress.config import EgressGrant
-from toolcell_runtime.egress.link import Dialer, Link
-from toolcell_runtime.egress.masking import Masks
+from toolcell_runtime.egress.connections import Connection, Dialer
+from toolcell_runtime.egress.masks import Masks
 from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.upstream import Upstream
 from toolcell_runtime.egress.usage import EgressUsage
@@ -20,20 +20,20 @@ FIRST_PORT = 3128
 class Routes:
     def __init__(
         self,
-        reach: EgressGrant,
+        grant: EgressGrant,
         upstreams: Sequence[Upstream],
-        brokered_secrets: Masks,
+        response_masks: Masks,
         dialer: Dialer,
     ) -> None:
-        granted = tuple(map(parse_grant, dict.fromkeys(reach.hosts)))
-        self.brokered_secrets = brokered_secrets
+        granted = tuple(map(parse_host_pattern, dict.fromkeys(grant.hosts)))
+        self.response_masks = response_masks
         self._dialer = dialer
-        self._territory = Allowlist(granted, reach.networks)
-        self._brokered = {upstream.endpoint: upstream.name for upstream in upstreams}
-        for endpoint in self._brokered.keys() & granted:
+        self._allowlist = Allowlist(granted, grant.networks)
+        self._upstream_names = {upstream.endpoint: upstream.name for upstream in upstreams}
+        for endpoint in self._upstream_names.keys() & granted:
             raise SetupError(
-                f"{endpoint} is the upstream {self._brokered[endpoint]}, and a tunnel to it would "
-                "pass by that upstream's rules. Remove it from hosts."
+                f"{endpoint} is the upstream {self._upstream_names[endpoint]}, and a tunnel to it "
+                "would pass by that upstream's rules. Remove it from hosts."
             )
         taken = {endpoint.port for endpoint in granted}
         free = (port for port in itertools.count(FIRST_PORT) if port not in taken)
@@ -46,25 +46,25 @@ class Routes:
 
     async def dial(
         self,
-        account: EgressUsage,
+        usage: EgressUsage,
         endpoint: HostPort,
         traffic: Traffic,
         upstream: Upstream | None = None,
-    ) -> Link:
+    ) -> Connection:
         if upstream is not None:
             return await self._dialer.dial(
-                account, endpoint, upstream.territory, traffic, upstream.name, upstream.tls
+                usage, endpoint, upstream.allowlist, traffic, upstream.name, upstream.tls
             )
-        if name := self._brokered.get(endpoint):
+        if name := self._upstream_names.get(endpoint):
             variable = variable_name("UPSTREAM", name)
-            raise account.refuse(f"{endpoint} is reached only at the URL in {variable}.", endpoint)
-        return await self._dialer.dial(account, endpoint, self._territory, traffic)
+            raise usage.refuse(f"{endpoint} is reached only at the URL in {variable}.", endpoint)
+        return await self._dialer.dial(usage, endpoint, self._allowlist, traffic)
 
     def environment(self) -> dict[str, str]:
         """How a tool finds the ports."""
         proxy = f"http://{LOOPBACK}:{self.proxy_port}"
         # The sandbox's own loopback stays usable, unless the runtime's was granted by that name.
-        granted = {endpoint.host for endpoint in self._territory.endpoints}
+        granted = {endpoint.host for endpoint in self._allowlist.endpoints}
         direct = [host for host in ("localhost", LOOPBACK) if host not in granted]
         if LOOPBACK in granted:  # Node would ask for a tunnel to an upstream, and be refused.
             direct += [f"{LOOPBACK}:{port}" for port in self.upstreams]

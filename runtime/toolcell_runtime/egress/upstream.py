@@ -11,11 +11,11 @@ import h11
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress.addresses import Allowlist
 from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
-from toolcell_runtime.egress.link import system_tls
+from toolcell_runtime.egress.connections import system_tls
 from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, has_body, header_key
 from toolcell_runtime.egress.paths import check_path, path_allowed
 
-_WITHHELD = HOP_BY_HOP | {
+_DROPPED_HEADERS = HOP_BY_HOP | {
     # These could fetch a secret in pieces, or in a form that masking does not know.
     *(b"range", b"if-range", b"request-range", b"x-range", b"x-amz-range", b"x-ms-range"),
     *(b"accept-encoding", b"accept-charset", b"a-im"),
@@ -39,7 +39,7 @@ class Upstream:
         self.name = name
         self.config = config
         self.endpoint = config.endpoint
-        self.territory = Allowlist((self.endpoint,), config.networks)
+        self.allowlist = Allowlist((self.endpoint,), config.networks)
         self.credentials = {secrets[secret] for secret in config.secrets}
         self.base_path = urlsplit(config.url).path
         self.tls = _tls_context(name, config) if config.tls else None
@@ -62,9 +62,11 @@ class Upstream:
                 f"upstreams.{name}.headers: a name or a value is not valid in HTTP. "
                 "Does a secret hold a line break?"
             ) from None
-        self._withheld = _WITHHELD.union(header_key(header) for header, _ in self._headers)
+        self._dropped_headers = _DROPPED_HEADERS.union(
+            header_key(header) for header, _ in self._headers
+        )
         if config.secrets:  # the tool may not act as another account
-            self._withheld |= {b"authorization", b"cookie"}
+            self._dropped_headers |= {b"authorization", b"cookie"}
         query = {parameter: filled(value) for parameter, value in config.query.items()}
         self._query = urlencode(query, quote_via=quote)
         self._reserved = {_parameter_key(name) for name in (*_METHOD_PARAMETERS, *query)}
@@ -83,7 +85,7 @@ class Upstream:
             raise ValueError("the query holds a fragment or a reserved parameter")
         headers = [
             (name, value)
-            for name, value in end_to_end(request, self._withheld)
+            for name, value in end_to_end(request, self._dropped_headers)
             if not header_key(name).startswith(b"x-forwarded-")
         ]
         if has_body(request):

@@ -9,7 +9,7 @@ from toolcell_runtime.egress.addresses import HostPort
 from toolcell_runtime.egress.config import EgressGrant
 
 
-class Stopped(Exception):
+class EgressError(Exception):
     """The broker goes no further with a connection. The message is for a model and the ledger.
 
     It never quotes a request or a response, which may hold secrets or sensitive arguments.
@@ -21,15 +21,15 @@ class Stopped(Exception):
 
 
 class EgressUsage:
-    def __init__(self, reach: EgressGrant, mask: Callable[[bytes], bytes]) -> None:
+    def __init__(self, grant: EgressGrant, mask: Callable[[bytes], bytes]) -> None:
         self.connections: list[call_pb2.Connection] = []
-        self._reach = reach
+        self._grant = grant
         self._mask = mask
         self._attempts = self._bytes = 0
 
     def begin(self, endpoint: HostPort, upstream: str = "") -> call_pb2.Connection:
-        """Records an attempt, which end() must follow, or raises Stopped at the cap."""
-        cap = self._reach.max_connections
+        """Records an attempt, which end() must follow, or raises EgressError at the cap."""
+        cap = self._grant.max_connections
         self._attempts += 1
         if self._attempts <= cap + 1:
             self.connections.append(
@@ -46,20 +46,20 @@ class EgressUsage:
         # One record stands for all of these, so that a tool cannot flood the ledger.
         reason = f"max_connections ({cap}) was reached; {self._attempts - cap} more refused."
         self.end(record, reason)
-        raise Stopped(reason)
+        raise EgressError(reason)
 
     def end(self, record: call_pb2.Connection, reason: str = "") -> None:
         record.reason = self._masked(reason)
         record.end_unix_nano = time.time_ns()
 
-    def refuse(self, reason: str, endpoint: HostPort, upstream: str = "") -> Stopped:
+    def refuse(self, reason: str, endpoint: HostPort, upstream: str = "") -> EgressError:
         self.end(self.begin(endpoint, upstream), reason)
-        return Stopped(reason)
+        return EgressError(reason)
 
-    def spend(self, size: int) -> None:
+    def count_bytes(self, size: int) -> None:
         self._bytes += size
-        if self._bytes > self._reach.max_traffic_mib * MIB:
-            raise Stopped(f"max_traffic_mib ({self._reach.max_traffic_mib}) was reached.")
+        if self._bytes > self._grant.max_traffic_mib * MIB:
+            raise EgressError(f"max_traffic_mib ({self._grant.max_traffic_mib}) was reached.")
 
     def _masked(self, text: str) -> str:
         return self._mask(text.encode()).decode()

@@ -3,7 +3,7 @@
 from toolcell_runtime.images.accepted import pinned_name, source_of
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.programs import Program, build, resolve, watched_files
-from toolcell_runtime.images.publishing import publish
+from toolcell_runtime.images.publisher import publish
 
 __all__ = [
     "ImagesConfig",

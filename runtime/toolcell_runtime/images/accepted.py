@@ -8,7 +8,7 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.builder import ImageBuilder, open_builder
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.folder import fingerprint
-from toolcell_runtime.images.layers import Built, add_supervisor, supervised_tag, tag_of
+from toolcell_runtime.images.layers import BuiltImage, add_supervisor, supervised_tag, tag_of
 from toolcell_runtime.images.lock import REMEDY, Lock, read_lock
 from toolcell_runtime.images.recipe import Recipe
 
@@ -24,35 +24,37 @@ def source_of(image: str, config: ImagesConfig) -> str | None:
     """The source of a finished image, or None if that is no longer known."""
     if config.lock:
         return read_lock(config.lock).source_of(image)
-    with open_builder(config, lambda _: None) as workshop:
-        return _source_in_engine(workshop, image)
+    with open_builder(config, lambda _: None) as builder:
+        return _source_in_engine(builder, image)
 
 
-def _source_in_engine(workshop: ImageBuilder, image: str) -> str | None:
-    finished = workshop.find(image)
-    return Built.of(finished).source if finished else None
+def _source_in_engine(builder: ImageBuilder, image: str) -> str | None:
+    finished = builder.find(image)
+    return BuiltImage.of(finished).source if finished else None
 
 
-def build_accepted(workshop: ImageBuilder, recipe: Recipe, pinned: str) -> tuple[str, Built]:
+def build_accepted(builder: ImageBuilder, recipe: Recipe, pinned: str) -> tuple[str, BuiltImage]:
     """The tag and image of the accepted source under this release's supervisor.
 
     The source gets a tag of its own, so that a later build cannot make the engine drop it.
     """
-    keeper = f"toolcell/accepted:{fingerprint(pinned)[:24]}"
-    if not (source := workshop.find(keeper)):
-        source_id = _named_source(pinned) or _source_in_engine(workshop, pinned)
-        if not source_id or not (source := workshop.find(source_id)):
+    kept_tag = f"toolcell/accepted:{fingerprint(pinned)[:24]}"
+    if not (source := builder.find(kept_tag)):
+        source_id = _named_source(pinned) or _source_in_engine(builder, pinned)
+        if not source_id or not (source := builder.find(source_id)):
             raise SetupError(f"The image that was accepted, {pinned}, is not in the engine.")
-        workshop.tag(source, keeper)
-    tag = tag_of(recipe, workshop.config)
-    latest = workshop.find(tag)
-    if latest and Built.of(latest).source == source.id:
-        return tag, Built.of(latest)
-    tag = supervised_tag(source.id, recipe, workshop.config)
-    return tag, add_supervisor(workshop, tag, source, recipe)
+        builder.tag(source, kept_tag)
+    tag = tag_of(recipe, builder.config)
+    latest = builder.find(tag)
+    if latest and BuiltImage.of(latest).source == source.id:
+        return tag, BuiltImage.of(latest)
+    tag = supervised_tag(source.id, recipe, builder.config)
+    return tag, add_supervisor(builder, tag, source, recipe)
 
 
-def listed_accepted(lock: Lock, recipe: Recipe, pinned: str, config: ImagesConfig) -> Built:
+def find_accepted_in_lock(
+    lock: Lock, recipe: Recipe, pinned: str, config: ImagesConfig
+) -> BuiltImage:
     """As `build_accepted`, for a runtime that has only the lock."""
     if source := lock_source(lock, pinned):
         for tag in (tag_of(recipe, config), supervised_tag(source, recipe, config)):

@@ -59,7 +59,7 @@ def _repository(name: str) -> tuple[str, str]:
 
 
 @contextmanager
-def _reported(what: str) -> Iterator[None]:
+def _as_setup_error(what: str) -> Iterator[None]:
     try:
         yield
     except APIError as error:
@@ -91,10 +91,10 @@ class ImageBuilder:
         self.config = config
         self.progress = progress
         self.refresh = refresh
-        self.made: set[str] = set()
+        self.built_tags: set[str] = set()
 
     def find(self, name: str) -> Image | None:
-        with _reported(f"look up the image {name}"):
+        with _as_setup_error(f"look up the image {name}"):
             try:
                 details = self.engine.inspect_image(name)  # type: ignore[no-untyped-call]
             except NotFound:
@@ -115,14 +115,17 @@ class ImageBuilder:
             return image
         raise SetupError(f"The image {name} was removed during the build. Run it again.")
 
-    def once(
-        self, tag: str, make: Callable[[], object], fresh: Callable[[Image], bool] = lambda _: True
+    def ensure(
+        self,
+        tag: str,
+        make: Callable[[], object],
+        is_current: Callable[[Image], bool] = lambda _: True,
     ) -> Image:
         """The image with this tag, made first if need be, by one of the processes that want it."""
 
         def ready() -> Image | None:
-            image = None if self.refresh and tag not in self.made else self.find(tag)
-            return image if image and fresh(image) else None
+            image = None if self.refresh and tag not in self.built_tags else self.find(tag)
+            return image if image and is_current(image) else None
 
         if image := ready():
             return image
@@ -130,7 +133,7 @@ class ImageBuilder:
             if image := ready():
                 return image
             make()
-            self.made.add(tag)
+            self.built_tags.add(tag)
             return self.get(tag)
 
     @contextmanager
@@ -171,13 +174,13 @@ class ImageBuilder:
         except TimeoutError:
             return False
 
-    def obtain(self, name: str) -> Image:
+    def find_or_pull(self, name: str) -> Image:
         """An image that someone else built: the engine's copy, else its registry's."""
         image = self.find(name)
         if image and not (self.refresh and self._was_pulled(name, image)):
             return image
         self.progress(f"Pulling {name}")
-        with _reported(f"pull {name}"):
+        with _as_setup_error(f"pull {name}"):
             self._follow(f"pull {name}", self.engine.pull(name, stream=True, decode=True))
         return self.get(name)
 
@@ -193,25 +196,25 @@ class ImageBuilder:
 
     def import_root(self, archive: Path, tag: str) -> None:
         repository, _, version = tag.partition(":")
-        with _reported(f"import {tag}"):
+        with _as_setup_error(f"import {tag}"):
             self.engine.import_image(str(archive), repository=repository, tag=version)
 
     def tag(self, image: Image, tag: str) -> None:
         repository, _, version = tag.partition(":")
-        with _reported(f"tag {tag}"):
+        with _as_setup_error(f"tag {tag}"):
             self.engine.tag(image.id, repository, version)
 
     def push(self, tag: str, repository: str) -> str:
         """Returns the image's name there, by digest."""
         version = tag.removeprefix("toolcell/").replace(":", "-")
-        with _reported(f"push to {repository}"):
+        with _as_setup_error(f"push to {repository}"):
             self.engine.tag(tag, repository, version)
             try:
                 events = self.engine.push(repository, version, stream=True, decode=True)
-                said = "\n".join(self._follow(f"push to {repository}", events))
+                output = "\n".join(self._follow(f"push to {repository}", events))
             finally:
                 self.engine.remove_image(f"{repository}:{version}")
-        if found := re.search(r"digest: (sha256:\w+)", said):
+        if found := re.search(r"digest: (sha256:\w+)", output):
             return f"{repository}@{found[1]}"
         raise SetupError(f"{repository} gave no digest for {version}.")
 
@@ -219,7 +222,7 @@ class ImageBuilder:
         self.progress(f"Writing {archive}")
         # The docker package saves one image at a time, which would repeat the shared layers.
         url = f"{self.engine.base_url}/v{self.engine.api_version}/images/get"
-        with _reported("save the images"):
+        with _as_setup_error("save the images"):
             response = self.engine.get(url, params={"names": tags}, stream=True)
             response.raise_for_status()
             try:
@@ -240,7 +243,7 @@ class ImageBuilder:
     ) -> None:
         memory = self.config.build_memory_mib * MIB
         archive = pack({**context, "Dockerfile": File(instructions.encode())})
-        with _reported("build the image"):
+        with _as_setup_error("build the image"):
             events = self.engine.build(
                 fileobj=io.BytesIO(archive),
                 custom_context=True,
@@ -277,10 +280,10 @@ class ImageBuilder:
                     recent.append(line[:300])
         return recent
 
-    def ask(self, image: Image, command: Sequence[str]) -> bytes | None:
+    def run(self, image: Image, command: Sequence[str]) -> bytes | None:
         """What a command prints in an image, or None if it is not there or fails."""
         memory = self.config.build_memory_mib * MIB
-        with _reported("look inside the image"):
+        with _as_setup_error("look inside the image"):
             container = self.engine.create_container(
                 image.id,
                 entrypoint=list(command),

@@ -31,7 +31,7 @@ def find() -> DockerHost:
     if host := os.environ.get("DOCKER_HOST"):
         verify = bool(os.environ.get("DOCKER_TLS_VERIFY"))
         if host.startswith("tcp://") and (verify or os.environ.get("DOCKER_TLS")):
-            return _secured(host, Path(os.environ.get("DOCKER_CERT_PATH") or folder), verify)
+            return _with_tls(host, Path(os.environ.get("DOCKER_CERT_PATH") or folder), verify)
         return DockerHost(host)
     name = os.environ.get("DOCKER_CONTEXT")
     try:
@@ -43,7 +43,7 @@ def find() -> DockerHost:
         context = json.loads((folder / "contexts/meta" / key / "meta.json").read_bytes())
         endpoint = context["Endpoints"]["docker"]
         if (keys := folder / "contexts/tls" / key / "docker").is_dir():
-            return _secured(endpoint["Host"], keys, not endpoint.get("SkipTLSVerify"))
+            return _with_tls(endpoint["Host"], keys, not endpoint.get("SkipTLSVerify"))
         return DockerHost(endpoint["Host"])
     except (OSError, ValueError, KeyError) as error:
         raise SetupError(
@@ -82,7 +82,7 @@ def connect(endpoint: DockerHost | None = None, *, timeout: int = 60) -> "docker
         raise SetupError(f"No Docker engine answers at {endpoint.host}. {remedy}") from error
 
 
-def _secured(host: str, folder: Path, verify: bool) -> DockerHost:
+def _with_tls(host: str, folder: Path, verify: bool) -> DockerHost:
     ca, certificate, key = (folder / name for name in ("ca.pem", "cert.pem", "key.pem"))
     identity = (str(certificate), str(key)) if certificate.exists() else None
     return DockerHost(host, True, verify, str(ca) if ca.exists() else None, identity)

@@ -15,7 +15,7 @@ from docker.utils.build import PatternMatcher
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.builder import Image
 
-_WORDS = {
+_KEYWORDS = {
     *("ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "FROM", "HEALTHCHECK", "LABEL"),
     *("MAINTAINER", "ONBUILD", "RUN", "SHELL", "STOPSIGNAL", "USER", "VOLUME", "WORKDIR"),
 }
@@ -59,7 +59,7 @@ def parse(text: str, path: Path) -> tuple[Instruction, ...]:
 
 def _instruction(line: str, where: str) -> Instruction:
     word, *rest = line.split(None, 1)
-    if word.upper() not in _WORDS or not rest:
+    if word.upper() not in _KEYWORDS or not rest:
         raise SetupError(
             f"{where}: {line[:60]!r} is not an instruction that Docker's classic builder takes. "
             "For BuildKit's features, build the image yourself and name it in the tool's `image`."
@@ -73,7 +73,7 @@ def reads_context(instructions: Sequence[Instruction]) -> bool:
     return any(word in ("ADD", "COPY") and "--from=" not in rest for word, rest in instructions)
 
 
-def ignoring(text: str) -> Callable[[str], bool]:
+def ignore_matcher(text: str) -> Callable[[str], bool]:
     """Whether a .dockerignore leaves this path, and all under it, out."""
     lines = [line.strip() for line in text.splitlines()]
     matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
@@ -119,7 +119,7 @@ def render(
 
 def _check_offline(line: str, network: bool) -> None:
     word, _, rest = " ".join(line.split()).partition(" ")
-    known = word.upper() in _WORDS - {"ADD", "ONBUILD"}
+    known = word.upper() in _KEYWORDS - {"ADD", "ONBUILD"}
     if not (network or known or (word.upper() == "ADD" and _LOCAL_ADD.fullmatch(rest))):
         raise SetupError(
             f"`{line[:80]}` could fetch a URL, and this build has no network. Use COPY, or have "

@@ -16,7 +16,7 @@ from toolcell_runtime.core.limits import MIB
 MAX_ENTRIES = 20_000
 MAX_DEPTH = 32
 
-_LITTER = re.compile(
+_EXCLUDED = re.compile(
     r"\.(git|hg|svn|env.*|\w+_cache|hypothesis|idea|vscode|DS_Store|dockerignore|#.*)"
     r"|__pycache__|toolcell\.toml|.*(\.pyc|\.sw[op]|~)"
 )
@@ -27,27 +27,27 @@ class File(NamedTuple):
     executable: bool = False
 
 
-def is_litter(path: str) -> bool:
+def is_excluded(path: str) -> bool:
     """What editors, version control and Python leave about, and the operator's own settings."""
-    return bool(_LITTER.fullmatch(path.rpartition("/")[2]))
+    return bool(_EXCLUDED.fullmatch(path.rpartition("/")[2]))
 
 
 def read_folder(
-    folder: Path, *, max_bytes: int, remedy: str, skip: Callable[[str], bool] = is_litter
+    folder: Path, *, max_bytes: int, remedy: str, skip: Callable[[str], bool] = is_excluded
 ) -> dict[str, File]:
     """Files by relative path. A link that stays inside the folder is read as what it names."""
     root = os.path.realpath(folder)
     files = {}
-    room = max_bytes
+    remaining = max_bytes
     try:
         for count, (name, path) in enumerate(_walk(root, root, "", skip)):
             if count == MAX_ENTRIES:
                 raise SetupError(f"{folder} has over {MAX_ENTRIES} files and folders. {remedy}")
             if path is None:
                 continue
-            files[name] = _read(path, room + 1)
-            room -= len(files[name].data)
-            if room < 0:
+            files[name] = _read(path, remaining + 1)
+            remaining -= len(files[name].data)
+            if remaining < 0:
                 raise SetupError(f"{folder} passes {max_bytes // MIB} MiB at {name}. {remedy}")
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
@@ -80,13 +80,15 @@ def _walk(
             yield from _walk(root, path, name + "/", skip)
 
 
-def _read(path: str, most: int) -> File:
+def _read(path: str, max_bytes: int) -> File:
     # Without O_NONBLOCK, opening a named pipe would wait for ever.
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as stream:
         status = os.fstat(stream.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise SetupError(f"{path} is not a regular file. Remove it from the tool's folder.")
-        return File(stream.read(min(most, status.st_size)), bool(status.st_mode & stat.S_IXUSR))
+        return File(
+            stream.read(min(max_bytes, status.st_size)), bool(status.st_mode & stat.S_IXUSR)
+        )
 
 
 def pack(files: Mapping[str, File]) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pip._vendor.packaging import markers, requirements
 
-_STARTS = {"subprocess.Popen", "os.exec", "os.posix_spawn", "os.system", "os.fork"}
+_PROCESS_EVENTS = {"subprocess.Popen", "os.exec", "os.posix_spawn", "os.system", "os.fork"}
 
 
 def main() -> None:
@@ -28,11 +28,11 @@ def main() -> None:
 
     requirements.Requirement.__init__ = parse_named  # type: ignore[method-assign, assignment]
 
-    def start_nothing(event: str, _: Any) -> None:
-        if event in _STARTS:
+    def refuse_processes(event: str, _: Any) -> None:
+        if event in _PROCESS_EVENTS:
             raise PermissionError("Toolcell lets pip start no program")
 
-    sys.addaudithook(start_nothing)
+    sys.addaudithook(refuse_processes)
     runpy.run_module("pip", run_name="__main__", alter_sys=True)
 
 

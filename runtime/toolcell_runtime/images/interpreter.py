@@ -9,7 +9,7 @@ from toolcell_runtime.images.builder import Image, ImageBuilder
 
 OLDEST = (3, 11)
 
-_QUESTIONS = """
+_PROBE = """
 import json, os, platform, sys
 print(json.dumps(dict(
     path=sys.executable, version=sys.version_info[:3], machine=os.uname().machine,
@@ -32,8 +32,8 @@ class Interpreter(BaseModel):
         return json.dumps([self.path, "-I", "-S", "-m", "compileall", *options, folder])
 
 
-def find_interpreter(workshop: ImageBuilder, image: Image) -> Interpreter | None:
-    answer = workshop.ask(image, ["python3", "-I", "-S", "-c", _QUESTIONS])
+def find_interpreter(builder: ImageBuilder, image: Image) -> Interpreter | None:
+    answer = builder.run(image, ["python3", "-I", "-S", "-c", _PROBE])
     if answer is None:
         return None
     try:

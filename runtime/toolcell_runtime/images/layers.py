@@ -19,15 +19,20 @@ from toolcell_runtime.images.recipe import BASE, MAX_BUNDLE_BYTES, Recipe
 from toolcell_runtime.images.root import root_image, root_key
 
 BOOT = ("-I", "-S", "/opt/toolcell/guest/boot.py")
-_LENT = "/opt/toolcell/python"
-LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT}/bin/python3")
+_PYTHON_HOME = "/opt/toolcell/python"
+PRIVATE_PYTHON = (
+    f"{_PYTHON_HOME}/lib/ld.so",
+    "--library-path",
+    f"{_PYTHON_HOME}/lib",
+    f"{_PYTHON_HOME}/bin/python3",
+)
 BASE_ALIAS = "toolcell-base"
 """The name that an author's FROM gives to the root image."""
 
-_START = "toolcell.start"
+_START_LABEL = "toolcell.start"
 
 
-class Built(BaseModel, frozen=True):
+class BuiltImage(BaseModel, frozen=True):
     """A finished image, and how a sandbox starts in it."""
 
     image: str = ""
@@ -38,12 +43,14 @@ class Built(BaseModel, frozen=True):
     source: str = ""
 
     @classmethod
-    def of(cls, image: Image) -> "Built":
-        return cls.model_validate_json(image.labels[_START]).model_copy(update={"image": image.id})
+    def of(cls, image: Image) -> "BuiltImage":
+        return cls.model_validate_json(image.labels[_START_LABEL]).model_copy(
+            update={"image": image.id}
+        )
 
 
 @functools.cache
-def _ours(*folders: str) -> dict[str, File]:
+def _packaged_files(*folders: str) -> dict[str, File]:
     return read_folder(
         SOURCES,
         max_bytes=MAX_BUNDLE_BYTES,
@@ -53,13 +60,13 @@ def _ours(*folders: str) -> dict[str, File]:
 
 
 def _guest() -> dict[str, File]:
-    return _ours("guest", "pod")
+    return _packaged_files("guest", "pod")
 
 
 @functools.cache
 def _base_key(config: ImagesConfig) -> str:
-    sources = pack(_guest()), pack(_ours("dockerfiles"))
-    return fingerprint(root_key(config), *sources, *Built.model_fields)
+    sources = pack(_guest()), pack(_packaged_files("dockerfiles"))
+    return fingerprint(root_key(config), *sources, *BuiltImage.model_fields)
 
 
 def tag_of(recipe: Recipe, config: ImagesConfig) -> str:
@@ -69,11 +76,11 @@ def tag_of(recipe: Recipe, config: ImagesConfig) -> str:
     return f"toolcell/tool:{key[:24]}"
 
 
-def build_image(workshop: ImageBuilder, recipe: Recipe, *, network: bool = False) -> Built:
-    tag = tag_of(recipe, workshop.config)
+def build_image(builder: ImageBuilder, recipe: Recipe, *, network: bool = False) -> BuiltImage:
+    tag = tag_of(recipe, builder.config)
     if recipe == BASE:
-        return Built.of(workshop.once(tag, lambda: _base(workshop, tag)))
-    return add_supervisor(workshop, tag, source_image(workshop, recipe, network), recipe)
+        return BuiltImage.of(builder.ensure(tag, lambda: _build_base(builder, tag)))
+    return add_supervisor(builder, tag, source_image(builder, recipe, network), recipe)
 
 
 def supervised_tag(source: str, recipe: Recipe, config: ImagesConfig) -> str:
@@ -82,26 +89,26 @@ def supervised_tag(source: str, recipe: Recipe, config: ImagesConfig) -> str:
     return f"toolcell/tool:{key[:24]}"
 
 
-def add_supervisor(workshop: ImageBuilder, tag: str, source: Image, recipe: Recipe) -> Built:
-    return Built.of(
-        workshop.once(
+def add_supervisor(builder: ImageBuilder, tag: str, source: Image, recipe: Recipe) -> BuiltImage:
+    return BuiltImage.of(
+        builder.ensure(
             tag,
-            lambda: _tool(workshop, tag, source, recipe.private_python),
-            fresh=lambda image: Built.of(image).source == source.id,
+            lambda: _build_tool(builder, tag, source, recipe.private_python),
+            is_current=lambda image: BuiltImage.of(image).source == source.id,
         )
     )
 
 
-def _root_python(workshop: ImageBuilder) -> tuple[Image, Interpreter]:
-    root = root_image(workshop)
-    if python := find_interpreter(workshop, root):
+def _root_python(builder: ImageBuilder) -> tuple[Image, Interpreter]:
+    root = root_image(builder)
+    if python := find_interpreter(builder, root):
         return root, python
     raise SetupError("The image in [images] base has no python3 on its PATH.")
 
 
-def _base(workshop: ImageBuilder, tag: str) -> None:
-    root, python = _root_python(workshop)
-    start = Built(
+def _build_base(builder: ImageBuilder, tag: str) -> None:
+    root, python = _root_python(builder)
+    start = BuiltImage(
         entrypoint=(python.path, *BOOT),
         python=python.version[:2],
         launcher="/opt/launcher",
@@ -111,36 +118,36 @@ def _base(workshop: ImageBuilder, tag: str) -> None:
         parent=root.id, compile=python.compile_step("/opt/toolcell")
     )
     context = {f"toolcell/{name}": file for name, file in _guest().items()}
-    workshop.build(tag, instructions, context, labels={_START: start.model_dump_json()})
+    builder.build(tag, instructions, context, labels={_START_LABEL: start.model_dump_json()})
 
 
-def source_image(workshop: ImageBuilder, recipe: Recipe, network: bool) -> Image:
+def source_image(builder: ImageBuilder, recipe: Recipe, network: bool) -> Image:
     """The author's part, under a tag of its own so that a new Toolcell need not make it again."""
     if recipe.image:
-        return workshop.obtain(recipe.image)
+        return builder.find_or_pull(recipe.image)
     if recipe.requirements:
-        tag = _wheels_tag(recipe, workshop.config)
-        return workshop.once(tag, lambda: _wheels(workshop, tag, recipe))
+        tag = _wheels_tag(recipe, builder.config)
+        return builder.ensure(tag, lambda: _build_wheels(builder, tag, recipe))
     instructions = dockerfiles.render(
         recipe.instructions,
-        lambda name: root_image(workshop) if name == BASE_ALIAS else workshop.obtain(name),
+        lambda name: root_image(builder) if name == BASE_ALIAS else builder.find_or_pull(name),
         network=network,
     )
     tag = _dockerfile_tag(instructions, recipe)
 
     def make() -> None:
         try:
-            workshop.build(tag, instructions, recipe.context, network=network)
+            builder.build(tag, instructions, recipe.context, network=network)
         except SetupError as error:
             if network or "returned a non-zero code" not in str(error):
                 raise
             hint = "The build had no network. If it needs one, grant `build_network = true`."
             raise SetupError(f"{error}\n{hint}") from error
 
-    return workshop.once(tag, make)
+    return builder.ensure(tag, make)
 
 
-def built_source(workshop: ImageBuilder, recipe: Recipe) -> Image | None:
+def built_source(builder: ImageBuilder, recipe: Recipe) -> Image | None:
     """What an earlier `toolcell build` made of this recipe. Nothing is pulled or built.
 
     A prebuilt image has none, since its name may now stand for another image.
@@ -148,16 +155,16 @@ def built_source(workshop: ImageBuilder, recipe: Recipe) -> Image | None:
     if recipe.image:
         return None
     if recipe.requirements:
-        return workshop.find(_wheels_tag(recipe, workshop.config))
+        return builder.find(_wheels_tag(recipe, builder.config))
     try:
         instructions = dockerfiles.render(
             recipe.instructions,
-            lambda name: root_image(workshop) if name == BASE_ALIAS else workshop.get(name),
+            lambda name: root_image(builder) if name == BASE_ALIAS else builder.get(name),
             network=True,
         )
     except SetupError:
         return None
-    return workshop.find(_dockerfile_tag(instructions, recipe))
+    return builder.find(_dockerfile_tag(instructions, recipe))
 
 
 def _wheels_tag(recipe: Recipe, config: ImagesConfig) -> str:
@@ -169,20 +176,20 @@ def _dockerfile_tag(instructions: str, recipe: Recipe) -> str:
     return f"toolcell/source:{fingerprint(instructions, recipe.context_digest)[:24]}"
 
 
-def _wheels(workshop: ImageBuilder, tag: str, recipe: Recipe) -> None:
-    root, python = _root_python(workshop)
-    workshop.progress("Fetching wheels")
-    context = wheels.fetch(recipe.requirements, python, workshop.config.build_seconds)
+def _build_wheels(builder: ImageBuilder, tag: str, recipe: Recipe) -> None:
+    root, python = _root_python(builder)
+    builder.progress("Fetching wheels")
+    context = wheels.fetch(recipe.requirements, python, builder.config.build_seconds)
     # Markers can leave nothing to install on Linux.
     instructions = dockerfile("wheels") if context else "FROM {parent}"
-    workshop.build(tag, instructions.format(parent=root.id), context)
+    builder.build(tag, instructions.format(parent=root.id), context)
 
 
-def _tool(workshop: ImageBuilder, tag: str, source: Image, private_python: bool) -> None:
-    base = build_image(workshop, BASE)
-    python = None if private_python else find_interpreter(workshop, source)
-    built = Built(
-        entrypoint=(*((python.path,) if python else LENT_PYTHON), *BOOT),
+def _build_tool(builder: ImageBuilder, tag: str, source: Image, private_python: bool) -> None:
+    base = build_image(builder, BASE)
+    python = None if private_python else find_interpreter(builder, source)
+    built = BuiltImage(
+        entrypoint=(*((python.path,) if python else PRIVATE_PYTHON), *BOOT),
         python=python.version[:2] if python else base.python,
         launcher=f"/.launcher-{secrets.token_hex(8)}",
         environment=source.environment,
@@ -192,8 +199,8 @@ def _tool(workshop: ImageBuilder, tag: str, source: Image, private_python: bool)
     if source.has_volumes or source.triggers:
         # No engine lets these two be turned off, so only the image's files are taken.
         steps = ["FROM scratch", f"COPY --from={source.id} / /"]
-    lender = base.image if python else _lender(workshop, base.image).id
-    supervisor = f"COPY --from={lender} /opt/toolcell/ /opt/toolcell/"
+    origin = base.image if python else _private_python_image(builder, base.image).id
+    supervisor = f"COPY --from={origin} /opt/toolcell/ /opt/toolcell/"
     # A pod starts through the launcher. Its name is random, so the author can have put no link in
     # its way, and none of the author's programs runs once it is there.
     launcher = f"COPY --from={base.image} /opt/launcher/ {built.launcher}/"
@@ -202,11 +209,11 @@ def _tool(workshop: ImageBuilder, tag: str, source: Image, private_python: bool)
     else:
         # Docker fails on a COPY after one that changed nothing, as the supervisor's may not.
         steps += [launcher, supervisor]
-    workshop.build(tag, "\n".join(steps), labels={_START: built.model_dump_json()})
+    builder.build(tag, "\n".join(steps), labels={_START_LABEL: built.model_dump_json()})
 
 
-def _lender(workshop: ImageBuilder, base: str) -> Image:
-    tag = f"toolcell/interpreter:{_base_key(workshop.config)[:24]}"
-    context = {"gather.py": _ours("dockerfiles")["dockerfiles/gather.py"]}
+def _private_python_image(builder: ImageBuilder, base: str) -> Image:
+    tag = f"toolcell/interpreter:{_base_key(builder.config)[:24]}"
+    context = {"gather.py": _packaged_files("dockerfiles")["dockerfiles/gather.py"]}
     instructions = dockerfile("interpreter").format(parent=base)
-    return workshop.once(tag, lambda: workshop.build(tag, instructions, context))
+    return builder.ensure(tag, lambda: builder.build(tag, instructions, context))

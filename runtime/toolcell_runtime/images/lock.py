@@ -7,14 +7,14 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.images.layers import Built
+from toolcell_runtime.images.layers import BuiltImage
 
 REMEDY = "Run `toolcell build --push REPOSITORY`, and deploy the lock file that it writes."
 
 
 class Lock(BaseModel):
     version: Literal[1]
-    images: dict[str, Built]
+    images: dict[str, BuiltImage]
     """By local tag, which is a hash of what went into the image."""
     earlier_sources: dict[str, str] = {}
     """The source image of each that an earlier lock listed. Pins and waiting calls name those."""
@@ -40,7 +40,7 @@ def read_lock(path: Path) -> Lock:
         ) from error
 
 
-def write_lock(path: Path, images: Mapping[str, Built], earlier: Lock | None = None) -> None:
+def write_lock(path: Path, images: Mapping[str, BuiltImage], earlier: Lock | None = None) -> None:
     lock = Lock(version=1, images=dict(sorted(images.items())))
     if earlier:
         lock.earlier_sources = dict(sorted(earlier.sources().items() - lock.sources().items()))

@@ -10,10 +10,16 @@ from typing import Protocol
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.images.accepted import build_accepted, listed_accepted
+from toolcell_runtime.images.accepted import build_accepted, find_accepted_in_lock
 from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.layers import Built, add_supervisor, build_image, built_source, tag_of
+from toolcell_runtime.images.layers import (
+    BuiltImage,
+    add_supervisor,
+    build_image,
+    built_source,
+    tag_of,
+)
 from toolcell_runtime.images.lock import REMEDY, read_lock
 from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle, read_recipe
 
@@ -39,7 +45,7 @@ class Program:
     """The id of the author's image, without the supervisor. Empty for a tool on the base image."""
 
 
-class Authored(Protocol):
+class ToolSource(Protocol):
     """The part of a contract that says how the tool runs."""
 
     @property
@@ -54,7 +60,7 @@ Programs = dict[str, Program | SetupError]
 
 
 async def resolve(
-    contracts: Sequence[Authored],
+    contracts: Sequence[ToolSource],
     config: ImagesConfig,
     home: Path,
     progress: Callable[[str], None],
@@ -74,20 +80,20 @@ async def resolve(
     def look() -> Programs:
         if config.lock:
             return _from_lock(contracts, config, home, config.lock, accepted)
-        with open_builder(config, report) as workshop:
-            base = build_image(workshop, BASE)
+        with open_builder(config, report) as builder:
+            base = build_image(builder, BASE)
 
             @functools.cache
-            def find(recipe: Recipe) -> Built:
-                if image := workshop.find(tag := tag_of(recipe, config)):
-                    return Built.of(image)
-                if source := built_source(workshop, recipe):  # Toolcell has been upgraded.
-                    return add_supervisor(workshop, tag, source, recipe)
+            def find(recipe: Recipe) -> BuiltImage:
+                if image := builder.find(tag := tag_of(recipe, config)):
+                    return BuiltImage.of(image)
+                if source := built_source(builder, recipe):  # Toolcell has been upgraded.
+                    return add_supervisor(builder, tag, source, recipe)
                 raise SetupError("Its image is missing or out of date. Run `toolcell build`.")
 
-            def image_for(name: str, recipe: Recipe) -> Built:
+            def image_for(name: str, recipe: Recipe) -> BuiltImage:
                 if name in accepted:
-                    return build_accepted(workshop, recipe, accepted[name])[1]
+                    return build_accepted(builder, recipe, accepted[name])[1]
                 return find(recipe)
 
             return _programs(contracts, home, base, image_for)
@@ -99,7 +105,7 @@ async def resolve(
 
 
 def build(
-    contracts: Sequence[Authored],
+    contracts: Sequence[ToolSource],
     config: ImagesConfig,
     home: Path,
     progress: Callable[[str], None],
@@ -108,15 +114,15 @@ def build(
     refresh: bool = False,
 ) -> Programs:
     """Builds what is missing or stale. `networked` names the tools whose build has a network."""
-    with open_builder(config, progress, refresh=refresh) as workshop:
-        base = build_image(workshop, BASE)
+    with open_builder(config, progress, refresh=refresh) as builder:
+        base = build_image(builder, BASE)
 
-        def make(name: str, recipe: Recipe) -> Built:
-            workshop.progress = lambda step: progress(f"{name}: {step}")
-            return build_image(workshop, recipe, network=name in networked)
+        def make(name: str, recipe: Recipe) -> BuiltImage:
+            builder.progress = lambda step: progress(f"{name}: {step}")
+            return build_image(builder, recipe, network=name in networked)
 
         programs = _programs(contracts, home, base, make)
-    if workshop.made:
+    if builder.built_tags:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         (home / _STAMP).touch()
     return programs
@@ -128,7 +134,7 @@ def watched_files(home: Path, config: ImagesConfig | None = None) -> list[Path]:
 
 
 def _from_lock(
-    contracts: Sequence[Authored],
+    contracts: Sequence[ToolSource],
     config: ImagesConfig,
     home: Path,
     path: Path,
@@ -136,29 +142,29 @@ def _from_lock(
 ) -> Programs:
     lock = read_lock(path)
 
-    def find(recipe: Recipe) -> Built:
+    def find(recipe: Recipe) -> BuiltImage:
         if built := lock.images.get(tag_of(recipe, config)):
             return built
         raise SetupError(f"{path} has no image for this release and these files. {REMEDY}")
 
-    def image_for(name: str, recipe: Recipe) -> Built:
+    def image_for(name: str, recipe: Recipe) -> BuiltImage:
         if name in accepted:
-            return listed_accepted(lock, recipe, accepted[name], config)
+            return find_accepted_in_lock(lock, recipe, accepted[name], config)
         return find(recipe)
 
     return _programs(contracts, home, find(BASE), image_for)
 
 
 def _programs(
-    contracts: Sequence[Authored],
+    contracts: Sequence[ToolSource],
     home: Path,
-    base: Built,
-    image_for: Callable[[str, Recipe], Built],
+    base: BuiltImage,
+    image_for: Callable[[str, Recipe], BuiltImage],
 ) -> Programs:
     state = home.resolve()
     bundle_of = functools.cache(read_bundle)
 
-    def program(contract: Authored) -> Program:
+    def program(contract: ToolSource) -> Program:
         folder, options = contract.folder, contract.options
         if state.is_relative_to(folder.resolve()):
             raise SetupError(

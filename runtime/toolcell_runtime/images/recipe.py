@@ -10,7 +10,7 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images import dockerfiles, requirements
 from toolcell_runtime.images.config import DATA_TOOL, SOURCES
-from toolcell_runtime.images.folder import File, fingerprint, is_litter, pack, read_folder
+from toolcell_runtime.images.folder import File, fingerprint, is_excluded, pack, read_folder
 
 MAX_BUNDLE_BYTES = 16 * MIB
 MAX_CONTEXT_BYTES = 512 * MIB
@@ -64,12 +64,12 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
     context = {}
     # A Dockerfile that copies nothing needs no new build when the handler changes.
     if dockerfiles.reads_context(instructions):
-        ignored = dockerfiles.ignoring(texts.get(".dockerignore", ""))
+        ignored = dockerfiles.ignore_matcher(texts.get(".dockerignore", ""))
         context = read_folder(
             folder,
             max_bytes=MAX_CONTEXT_BYTES,
             remedy="List what the build does not need in .dockerignore.",
-            skip=lambda path: is_litter(path) or ignored(path),
+            skip=lambda path: is_excluded(path) or ignored(path),
         )
     digest = fingerprint(
         *(part for name, f in context.items() for part in (name, str(f.executable), f.data))
@@ -92,7 +92,7 @@ def _read_code(folder: Path) -> dict[str, File]:
         max_bytes=MAX_BUNDLE_BYTES,
         remedy="Put packages in requirements.txt, and data in a granted folder or an image.",
         skip=lambda path: (
-            is_litter(path) or path in _NOT_CODE or path.endswith(".proto") or "/." in f"/{path}"
+            is_excluded(path) or path in _NOT_CODE or path.endswith(".proto") or "/." in f"/{path}"
         ),
     )
 

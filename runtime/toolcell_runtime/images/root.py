@@ -24,43 +24,43 @@ def root_key(config: ImagesConfig) -> str:
     return fingerprint(config.base or OFFICIAL, dockerfile("root"), *BOOTSTRAPPED)
 
 
-def root_image(workshop: ImageBuilder) -> Image:
-    config = workshop.config
+def root_image(builder: ImageBuilder) -> Image:
+    config = builder.config
     tag = f"toolcell/root:{root_key(config)[:24]}"
 
     def make() -> None:
         pulled = bool(config.base) or (
             not config.debian_mirror
-            and (workshop.find(OFFICIAL) is not None or workshop.registry_has(OFFICIAL))
+            and (builder.find(OFFICIAL) is not None or builder.registry_has(OFFICIAL))
         )
-        parent = workshop.obtain(config.base or OFFICIAL) if pulled else _debian(workshop)
+        parent = builder.find_or_pull(config.base or OFFICIAL) if pulled else _debian(builder)
         instructions = dockerfile("root").format(parent=parent.id, packages=" ".join(PACKAGES))
-        workshop.build(tag, instructions, network=pulled)
+        builder.build(tag, instructions, network=pulled)
 
-    return workshop.once(tag, make)
+    return builder.ensure(tag, make)
 
 
-def _debian(workshop: ImageBuilder) -> Image:
+def _debian(builder: ImageBuilder) -> Image:
     tag = f"toolcell/debian:{fingerprint(SUITE, *BOOTSTRAPPED)[:24]}"
 
     def make() -> None:
         with tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
             archive = Path(folder, "root.tar")
-            _bootstrap(workshop, archive)
-            workshop.progress("Importing Debian")
-            workshop.import_root(archive, tag)
+            _bootstrap(builder, archive)
+            builder.progress("Importing Debian")
+            builder.import_root(archive, tag)
 
-    return workshop.once(tag, make)
+    return builder.ensure(tag, make)
 
 
-def _bootstrap(workshop: ImageBuilder, archive: Path) -> None:
+def _bootstrap(builder: ImageBuilder, archive: Path) -> None:
     if not shutil.which("mmdebstrap"):
         raise SetupError(
             f"No registry gave {OFFICIAL}, and building the image without one needs mmdebstrap: "
             "run `sudo apt-get install mmdebstrap` (or `docker load` that image)."
         )
-    mirror = workshop.config.debian_mirror
-    workshop.progress("Bootstrapping Debian, once")
+    mirror = builder.config.debian_mirror
+    builder.progress("Bootstrapping Debian, once")
     command = [
         "mmdebstrap",
         "--variant=apt",
@@ -85,7 +85,7 @@ def _bootstrap(workshop: ImageBuilder, archive: Path) -> None:
         try:
             for line in process.stdout or ():
                 recent.append(line.rstrip())
-                workshop.progress(f"Bootstrapping Debian: {line.removeprefix('I: ').rstrip()}")
+                builder.progress(f"Bootstrapping Debian: {line.removeprefix('I: ').rstrip()}")
         except BaseException:
             process.terminate()
             raise

@@ -38,7 +38,7 @@ def fetch(requirements: Sequence[str], python: Interpreter, seconds: float) -> d
         except subprocess.TimeoutExpired as error:
             raise SetupError("Cannot fetch the wheels within [images] build_seconds.") from error
         if done.returncode:
-            said = [line[:300] for line in done.stderr.splitlines()[-6:]]
+            output = [line[:300] for line in done.stderr.splitlines()[-6:]]
             raise SetupError(
                 "\n  ".join(
                     [
@@ -46,7 +46,7 @@ def fetch(requirements: Sequence[str], python: Interpreter, seconds: float) -> d
                         "with no wheel needs a Dockerfile. pip said:".format(
                             *python.version[:2], python.machine
                         ),
-                        *said,
+                        *output,
                     ]
                 )
             )

@@ -10,22 +10,22 @@ from toolcell_runtime.images.accepted import build_accepted, lock_source, pinned
 from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.dockerfiles import check_image_name
-from toolcell_runtime.images.layers import Built, tag_of
+from toolcell_runtime.images.layers import BuiltImage, tag_of
 from toolcell_runtime.images.lock import read_lock, write_lock
-from toolcell_runtime.images.programs import Authored
+from toolcell_runtime.images.programs import ToolSource
 from toolcell_runtime.images.recipe import BASE, read_recipe
 
 log = logging.getLogger(__name__)
 
 
 def publish(
-    contracts: Iterable[Authored],
+    contracts: Iterable[ToolSource],
     config: ImagesConfig,
     progress: Callable[[str], None],
     *,
     repository: str | None = None,
     archive: Path | None = None,
-    accepted: Iterable[tuple[Authored, str]] = (),
+    accepted: Iterable[tuple[ToolSource, str]] = (),
 ) -> None:
     """Push these tools' images, or save them to an archive, and list them in `config.lock`.
 
@@ -41,21 +41,21 @@ def publish(
     with contextlib.suppress(SetupError):
         earlier = read_lock(config.lock)
     published = {}
-    with open_builder(config, progress) as workshop:
+    with open_builder(config, progress) as builder:
         for contract, pinned in accepted:
             if (recipe := read_recipe(contract.folder, contract.options)) != BASE:
                 source = earlier and lock_source(earlier, pinned)
                 try:
                     tag, _ = build_accepted(
-                        workshop, recipe, pinned_name(source) if source else pinned
+                        builder, recipe, pinned_name(source) if source else pinned
                     )
                 except SetupError as error:
                     log.warning("%s must be accepted again: %s", contract.name, error)
                 else:
                     tags.add(tag)
         for tag in sorted(tags):
-            name = workshop.push(tag, repository) if repository else tag
-            published[tag] = Built.of(workshop.get(tag)).model_copy(update={"image": name})
+            name = builder.push(tag, repository) if repository else tag
+            published[tag] = BuiltImage.of(builder.get(tag)).model_copy(update={"image": name})
         if archive:
-            workshop.save(sorted(tags), archive)
+            builder.save(sorted(tags), archive)
     write_lock(config.lock, published, earlier)

@@ -13,19 +13,19 @@ from typing import NamedTuple
 import h11
 
 from toolcell_runtime.egress.addresses import HostPort, parse_endpoint
-from toolcell_runtime.egress.link import Link, Stream, relay
-from toolcell_runtime.egress.messages import HOP_BY_HOP, Peer, end_to_end, framing, tokens
+from toolcell_runtime.egress.connections import Connection, Stream, relay
+from toolcell_runtime.egress.messages import HOP_BY_HOP, HttpPeer, end_to_end, framing, tokens
 from toolcell_runtime.egress.outbound_proxy import Traffic
+from toolcell_runtime.egress.responses import ResponseMasker
 from toolcell_runtime.egress.routes import Routes
-from toolcell_runtime.egress.scrubbing import ResponseMasker
 from toolcell_runtime.egress.upstream import Upstream
-from toolcell_runtime.egress.usage import EgressUsage, Stopped
+from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
 _ABSOLUTE = re.compile(r"http://([^/?#@]+)([/?].*)?", re.IGNORECASE)
-_NOWHERE = HostPort("", 0)
+_UNKNOWN_ENDPOINT = HostPort("", 0)
 
 
-class _ToolFault(Exception):
+class _ToolDisconnected(Exception):
     """The tool broke HTTP or hung up, which is not the server's failure."""
 
 
@@ -34,24 +34,24 @@ class _Server(NamedTuple):
 
     endpoint: HostPort
     upstream: Upstream | None
-    link: Link
-    peer: Peer
+    connection: Connection
+    peer: HttpPeer
 
     def serves(self, endpoint: HostPort, upstream: Upstream | None) -> bool:
         # By endpoint alone, a request under other rules would ride on an upstream's TLS session.
-        return self.endpoint == endpoint and self.upstream is upstream and self.link.alive
+        return self.endpoint == endpoint and self.upstream is upstream and self.connection.alive
 
 
-class Session:
+class HttpSession:
     def __init__(
-        self, routes: Routes, account: EgressUsage, tunnel: Stream, upstream: Upstream | None
+        self, routes: Routes, usage: EgressUsage, tunnel: Stream, upstream: Upstream | None
     ) -> None:
         self._routes = routes
-        self._account = account
+        self._usage = usage
         self._upstream = upstream
-        self._tool = Peer(h11.SERVER, tunnel)
+        self._tool = HttpPeer(h11.SERVER, tunnel)
         self._method = b""
-        self._kept: _Server | None = None
+        self._server: _Server | None = None
 
     async def run(self) -> None:
         try:
@@ -59,13 +59,13 @@ class Session:
                 await self._serve(request)
                 if not self._tool.start_next():
                     break
-        except Stopped as stop:
-            self._hang_up(str(stop))
-            await self._explain(stop)
-        except _ToolFault:
+        except EgressError as error:
+            self._close_server(str(error))
+            await self._send_error(error)
+        except _ToolDisconnected:
             pass
         finally:
-            self._hang_up()
+            self._close_server()
 
     async def _next_request(self) -> h11.Request | None:
         try:
@@ -90,7 +90,7 @@ class Session:
                 outgoing = upstream.prepare(request, target)
             except ValueError as error:
                 reason = f"The request to the upstream {upstream.name} was refused: {error}."
-                raise self._account.refuse(reason, upstream.endpoint, upstream.name) from None
+                raise self._usage.refuse(reason, upstream.endpoint, upstream.name) from None
             await self._exchange(outgoing, upstream.endpoint, upstream)
         elif request.method == b"CONNECT":
             await self._tunnel(endpoint)
@@ -110,17 +110,17 @@ class Session:
 
     async def _tunnel(self, endpoint: HostPort) -> None:
         if not isinstance(await self._from_tool(), h11.EndOfMessage):
-            raise self._account.refuse("A CONNECT request may not have a body.", endpoint)
-        link = (await self._dial(endpoint, "https", None)).link
+            raise self._usage.refuse("A CONNECT request may not have a body.", endpoint)
+        connection = (await self._dial(endpoint, "https", None)).connection
         self._tool.send(h11.Response(status_code=200, reason=b"Connected", headers=[]))
         await self._flush_to_tool()
-        await relay(self._tool.stream, link, self._tool.http.trailing_data[0])
+        await relay(self._tool.stream, connection, self._tool.http.trailing_data[0])
 
     async def _exchange(
         self, request: h11.Request, endpoint: HostPort, upstream: Upstream | None
     ) -> None:
-        if self._kept and self._kept.serves(endpoint, upstream):
-            server = self._kept.peer
+        if self._server and self._server.serves(endpoint, upstream):
+            server = self._server.peer
         else:
             traffic: Traffic = "https" if upstream and upstream.tls else "http"
             server = (await self._dial(endpoint, traffic, upstream)).peer
@@ -128,22 +128,22 @@ class Session:
         with contextlib.suppress(OSError):
             await self._pass_request(request, server)
         try:
-            await self._pass_response(request.method, server, scrubbed=upstream is not None)
+            await self._pass_response(request.method, server, masked=upstream is not None)
         except (OSError, h11.ProtocolError):
             reason = f"{endpoint} closed the connection early, or its response is not valid HTTP."
-            raise Stopped(reason, 502) from None
+            raise EgressError(reason, 502) from None
         if not server.start_next() or server.http.trailing_data[0]:
-            self._hang_up()
+            self._close_server()
 
     async def _dial(
         self, endpoint: HostPort, traffic: Traffic, upstream: Upstream | None
     ) -> _Server:
-        self._hang_up()
-        link = await self._routes.dial(self._account, endpoint, traffic, upstream)
-        self._kept = _Server(endpoint, upstream, link, Peer(h11.CLIENT, link))
-        return self._kept
+        self._close_server()
+        connection = await self._routes.dial(self._usage, endpoint, traffic, upstream)
+        self._server = _Server(endpoint, upstream, connection, HttpPeer(h11.CLIENT, connection))
+        return self._server
 
-    async def _pass_request(self, request: h11.Request, server: Peer) -> None:
+    async def _pass_request(self, request: h11.Request, server: HttpPeer) -> None:
         server.send(request)
         if self._tool.http.they_are_waiting_for_100_continue:
             self._tool.send(h11.InformationalResponse(status_code=100, headers=[]))
@@ -154,28 +154,28 @@ class Session:
         server.send(h11.EndOfMessage())  # without trailers, which were not checked
         await server.flush()
 
-    async def _pass_response(self, method: bytes, server: Peer, *, scrubbed: bool) -> None:
+    async def _pass_response(self, method: bytes, server: HttpPeer, *, masked: bool) -> None:
         while not isinstance(response := await server.receive(), h11.Response):
             if not isinstance(response, h11.InformationalResponse):
                 raise ConnectionResetError
-        if scrubbed:
-            scrubber = ResponseMasker(
-                method, response, self._routes.brokered_secrets, self._account.spend
+        if masked:
+            masker = ResponseMasker(
+                method, response, self._routes.response_masks, self._usage.count_bytes
             )
-            self._tool.send(scrubber.head)
+            self._tool.send(masker.head)
         else:
             headers = end_to_end(response, HOP_BY_HOP) + framing(response)
             status, reason = response.status_code, response.reason
             self._tool.send(h11.Response(status_code=status, reason=reason, headers=headers))
         while isinstance(event := await server.receive(self._flush_to_tool), h11.Data):
             data = bytes(event.data)
-            for count, piece in enumerate(scrubber.feed(data) if scrubbed else (data,)):
+            for count, piece in enumerate(masker.feed(data) if masked else (data,)):
                 if count:  # a small body can inflate for a long time, and other calls must run
                     await self._flush_to_tool()
                     await asyncio.sleep(0)
                 self._tool.send_data(piece)
-        if scrubbed:
-            self._tool.send_data(scrubber.finish())
+        if masked:
+            self._tool.send_data(masker.finish())
         self._tool.send(h11.EndOfMessage())
         await self._flush_to_tool()
 
@@ -183,32 +183,32 @@ class Session:
         try:
             return await self._tool.receive()
         except h11.RemoteProtocolError:
-            raise Stopped("The request's body is malformed or ended early.", 400) from None
+            raise EgressError("The request's body is malformed or ended early.", 400) from None
 
     async def _flush_to_tool(self) -> None:
         try:
             await self._tool.flush()
         except OSError:
-            raise _ToolFault from None
+            raise _ToolDisconnected from None
 
-    async def _explain(self, stop: Stopped) -> None:
+    async def _send_error(self, error: EgressError) -> None:
         if self._tool.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             # In the status line too, because that is all that clients show of a failed CONNECT.
-            reason = re.sub(r"[^ -~]", "?", str(stop)).encode()
+            reason = re.sub(r"[^ -~]", "?", str(error)).encode()
             headers = [(b"Connection", b"close"), (b"Toolcell-Refusal", reason)]
             headers.append((b"Content-Length", b"%d" % len(reason)))
-            self._tool.send(h11.Response(status_code=stop.status, reason=reason, headers=headers))
+            self._tool.send(h11.Response(status_code=error.status, reason=reason, headers=headers))
             if self._method != b"HEAD":
                 self._tool.send_data(reason)
         with contextlib.suppress(OSError):
             await self._tool.flush()
 
-    def _refusal(self, reason: str) -> Stopped:
+    def _refusal(self, reason: str) -> EgressError:
         if self._upstream is None:
-            return self._account.refuse(reason, _NOWHERE)
-        return self._account.refuse(reason, self._upstream.endpoint, self._upstream.name)
+            return self._usage.refuse(reason, _UNKNOWN_ENDPOINT)
+        return self._usage.refuse(reason, self._upstream.endpoint, self._upstream.name)
 
-    def _hang_up(self, reason: str = "") -> None:
-        if self._kept is not None:
-            self._kept.link.close(reason)
-            self._kept = None
+    def _close_server(self, reason: str = "") -> None:
+        if self._server is not None:
+            self._server.connection.close(reason)
+            self._server = None

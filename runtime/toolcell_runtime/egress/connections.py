@@ -12,7 +12,7 @@ from typing import Protocol
 from toolcell.v1 import call_pb2
 from toolcell_runtime.egress.addresses import Address, Allowlist, HostPort
 from toolcell_runtime.egress.outbound_proxy import Proxy, ProxyError, ProxySettings, Traffic
-from toolcell_runtime.egress.usage import EgressUsage, Stopped
+from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
 READ_BYTES = 256 * 1024
 RESOLVE_SECONDS = 10
@@ -26,7 +26,7 @@ _LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 _NAMES_HINT = "the operator can add `resolves_names = true` under [proxy] in toolcell.toml."
 
 
-class _Unresolved(Stopped):
+class _Unresolved(EgressError):
     """A granted name that the runtime's resolver does not know."""
 
 
@@ -45,12 +45,12 @@ async def resolve_by_system(host: str) -> Sequence[Address]:
 
 
 async def checked_addresses(
-    endpoint: HostPort, territory: Allowlist, resolve: Resolver
+    endpoint: HostPort, allowlist: Allowlist, resolve: Resolver
 ) -> Sequence[Address]:
-    """The addresses that may be dialled for an endpoint. Raises Stopped if there is none."""
+    """The addresses that may be dialled for an endpoint. Raises EgressError if there is none."""
     # Before resolving, since a look-up would itself carry the tool's data out.
-    if not territory.names(endpoint):
-        raise Stopped(f"{endpoint} is not among the hosts granted to this tool.")
+    if not allowlist.allows_host(endpoint):
+        raise EgressError(f"{endpoint} is not among the hosts granted to this tool.")
     if (address := endpoint.address) is not None:
         return [address]
     if endpoint.host == "localhost":
@@ -60,22 +60,24 @@ async def checked_addresses(
             found = await resolve(endpoint.host)
     except OSError:
         raise _Unresolved(f"{endpoint.host} could not be resolved.", 502) from None
-    if admitted := [address for address in found if territory.admits(address, endpoint.port)]:
+    if admitted := [
+        address for address in found if allowlist.allows_address(address, endpoint.port)
+    ]:
         return admitted
-    raise Stopped(f"{endpoint} leads to a private address outside the granted networks.")
+    raise EgressError(f"{endpoint} leads to a private address outside the granted networks.")
 
 
-class Link:
+class Connection:
     """Counts what it carries against the call's account, and ends its record when closed."""
 
     def __init__(
         self,
-        account: EgressUsage,
+        usage: EgressUsage,
         record: call_pb2.Connection,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
-        self._account = account
+        self._usage = usage
         self._record = record
         self._reader = reader
         self._writer = writer
@@ -86,14 +88,14 @@ class Link:
 
     async def read(self) -> bytes:
         data = await self._reader.read(READ_BYTES)
-        self._account.spend(len(data))
+        self._usage.count_bytes(len(data))
         self._record.bytes_received += len(data)
         return data
 
     async def write(self, data: bytes) -> None:
         if self._writer.is_closing():
             raise ConnectionResetError
-        self._account.spend(len(data))
+        self._usage.count_bytes(len(data))
         self._record.bytes_sent += len(data)
         self._writer.write(data)
         await self._writer.drain()
@@ -106,7 +108,7 @@ class Link:
         if not self._record.end_unix_nano:
             # Not close(), which would let a stalled peer keep the socket after the call.
             self._writer.transport.abort()
-            self._account.end(self._record, reason)
+            self._usage.end(self._record, reason)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,17 +120,17 @@ class Dialer:
 
     async def dial(
         self,
-        account: EgressUsage,
+        usage: EgressUsage,
         endpoint: HostPort,
-        territory: Allowlist,
+        allowlist: Allowlist,
         traffic: Traffic,
         upstream: str = "",
         tls: ssl.SSLContext | None = None,
-    ) -> Link:
-        record = account.begin(endpoint, upstream)
+    ) -> Connection:
+        record = usage.begin(endpoint, upstream)
         try:
-            account.spend(0)
-            addresses = await self._addresses(endpoint, territory, traffic)
+            usage.count_bytes(0)
+            addresses = await self._addresses(endpoint, allowlist, traffic)
             record.allowed = True
             for address in addresses:
                 proxy = self.proxies.choose(endpoint, address, traffic)
@@ -136,7 +138,9 @@ class Dialer:
                 record.address = "" if by_name else str(address)
                 target = endpoint if by_name else HostPort(record.address, endpoint.port)
                 try:
-                    return Link(account, record, *await _open(target, endpoint.host, tls, proxy))
+                    return Connection(
+                        usage, record, *await _open(target, endpoint.host, tls, proxy)
+                    )
                 except ssl.SSLCertVerificationError as error:
                     cause = f"its certificate was rejected ({error.verify_message})"
                     break
@@ -146,24 +150,26 @@ class Dialer:
                     cause = type(error).__name__
                 if by_name:  # the proxy has tried the name's other addresses
                     break
-            raise Stopped(_explain_failure(endpoint, target, proxy, cause), 502)
+            raise EgressError(_explain_failure(endpoint, target, proxy, cause), 502)
         except BaseException as error:
-            reason = str(error) if isinstance(error, Stopped) else "The call ended first."
-            account.end(record, reason)
+            reason = str(error) if isinstance(error, EgressError) else "The call ended first."
+            usage.end(record, reason)
             raise
 
     async def _addresses(
-        self, endpoint: HostPort, territory: Allowlist, traffic: Traffic
+        self, endpoint: HostPort, allowlist: Allowlist, traffic: Traffic
     ) -> Sequence[Address | None]:
         """None stands for an address that only the proxy knows."""
         try:
-            return await checked_addresses(endpoint, territory, self.resolve)
+            return await checked_addresses(endpoint, allowlist, self.resolve)
         except _Unresolved as error:
             if not self.proxies.choose(endpoint, None, traffic):
                 raise
             if self.proxies.resolves_names:
                 return [None]
-            raise Stopped(f"{error} If only the proxy can resolve it, {_NAMES_HINT}", 502) from None
+            raise EgressError(
+                f"{error} If only the proxy can resolve it, {_NAMES_HINT}", 502
+            ) from None
 
 
 def _explain_failure(endpoint: HostPort, target: HostPort, proxy: Proxy | None, cause: str) -> str:
@@ -210,7 +216,7 @@ async def _connect(
     return reader, writer
 
 
-async def relay(tool: Stream, link: Link, opening: bytes = b"") -> None:
+async def relay(tool: Stream, connection: Connection, opening: bytes = b"") -> None:
     """Carries bytes both ways until both sides have finished, or one fails."""
 
     async def pump(source: Stream, sink: Stream, data: bytes) -> None:
@@ -221,16 +227,16 @@ async def relay(tool: Stream, link: Link, opening: bytes = b"") -> None:
             sink.write_eof()
         except OSError:
             # A server that stopped listening may still have an answer on its way to the tool.
-            if source is link:
+            if source is connection:
                 raise
 
     try:
         async with asyncio.TaskGroup() as pumps:
-            pumps.create_task(pump(tool, link, opening))
-            pumps.create_task(pump(link, tool, b""))
-    except* Stopped as stops:
-        link.close(str(stops.exceptions[0]))
+            pumps.create_task(pump(tool, connection, opening))
+            pumps.create_task(pump(connection, tool, b""))
+    except* EgressError as errors:
+        connection.close(str(errors.exceptions[0]))
     except* OSError:
         pass
     finally:
-        link.close()
+        connection.close()

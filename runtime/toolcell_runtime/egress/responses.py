@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 
 import h11
 
-from toolcell_runtime.egress.link import READ_BYTES
-from toolcell_runtime.egress.masking import Masker, Masks
+from toolcell_runtime.egress.connections import READ_BYTES
+from toolcell_runtime.egress.masks import Masker, Masks
 from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, tokens
-from toolcell_runtime.egress.usage import Stopped
+from toolcell_runtime.egress.usage import EgressError
 
 # A session cookie is a credential too. The others describe bytes that the tool does not get.
-_WITHHELD = HOP_BY_HOP | {
+_DROPPED_HEADERS = HOP_BY_HOP | {
     *(b"set-cookie", b"set-cookie2", b"content-encoding", b"accept-ranges"),
     *(b"content-md5", b"digest", b"content-digest", b"repr-digest"),
 }
@@ -22,20 +22,24 @@ class ResponseMasker:
     """For one response. `spend` is told of each decompressed piece, so that a bomb meets a cap."""
 
     def __init__(
-        self, method: bytes, response: h11.Response, masks: Masks, spend: Callable[[int], None]
+        self,
+        method: bytes,
+        response: h11.Response,
+        masks: Masks,
+        count_bytes: Callable[[int], None],
     ) -> None:
         if response.status_code == 206:
-            raise Stopped("The upstream sent part of a response, which cannot be checked.", 502)
+            raise EgressError("The upstream sent part of a response, which cannot be checked.", 502)
         codings = [name for name in tokens(response, b"content-encoding") if name != b"identity"]
         if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
-            raise Stopped("The upstream used a content encoding that cannot be checked.", 502)
+            raise EgressError("The upstream used a content encoding that cannot be checked.", 502)
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if codings else None
         self._inflating = False
         self._masker = Masker(masks)
-        self._spend = spend
+        self._count_bytes = count_bytes
         headers = [
             (name, masks.mask(value))
-            for name, value in end_to_end(response, _WITHHELD)
+            for name, value in end_to_end(response, _DROPPED_HEADERS)
             if masks.mask(name) == name
         ]
         if not codings and (masks.empty or method == b"HEAD"):
@@ -54,9 +58,9 @@ class ResponseMasker:
             try:
                 piece = self._inflater.decompress(data, READ_BYTES)
             except zlib.error:
-                raise Stopped("The upstream's compressed response is corrupt.", 502) from None
+                raise EgressError("The upstream's compressed response is corrupt.", 502) from None
             self._inflating = not self._inflater.eof
-            self._spend(len(piece))
+            self._count_bytes(len(piece))
             yield self._masker.feed(piece)
             data = self._inflater.unconsumed_tail if self._inflating else self._inflater.unused_data
             if not data and not (self._inflating and piece):
@@ -65,5 +69,5 @@ class ResponseMasker:
     def finish(self) -> bytes:
         """Only for a body that is whole: the tail of a cut one could be the start of a secret."""
         if self._inflating:
-            raise Stopped("The upstream's compressed response ended early.", 502)
+            raise EgressError("The upstream's compressed response ended early.", 502)
         return self._masker.flush()

@@ -21,7 +21,7 @@ _LINE_BREAK = r"(?:\r?\n|(?:\\r)?\\n)?"
 # Base64 is wrapped at 60 columns or more, and a secret may go on in the next line.
 _WRAPPED_LINE = re.compile(rb"[A-Za-z0-9+/_-]{60}\r?\n")
 # No form spends more than this on one byte of a secret.
-_WIDEST_BYTE = 16
+_MAX_ENCODED_BYTE = 16
 
 
 def _literal(data: bytes) -> str:
@@ -64,7 +64,7 @@ def _forms(secret: str) -> Iterator[str]:
         )
 
 
-def _automata(secrets: list[str]) -> Iterator[Any]:
+def _matchers(secrets: list[str]) -> Iterator[Any]:
     """As few as RE2's size limit allows. Each takes time linear in the data."""
     import re2  # type: ignore[import-untyped]
 
@@ -90,8 +90,8 @@ class Masks:
         self.multiline = any("\n" in value for value in values)
         longest = max((len(value.encode()) for value in values), default=0)
         # Rounded up, so that it does not tell a secret's length.
-        self.window = _WIDEST_BYTE << max(6, longest.bit_length())
-        self._automata = list(_automata(values)) if values else []
+        self.window = _MAX_ENCODED_BYTE << max(6, longest.bit_length())
+        self._matchers = list(_matchers(values)) if values else []
 
     def mask(self, data: bytes) -> bytes:
         return data if self.empty else self.split(data, len(data))[0]
@@ -99,7 +99,7 @@ class Masks:
     def split(self, data: bytes, cut: int) -> tuple[bytes, bytes]:
         """Masks each secret that starts before `cut`. Returns that part, and the rest untouched."""
         parts, position = [], 0
-        spans = sorted(match.span() for each in self._automata for match in each.finditer(data))
+        spans = sorted(match.span() for each in self._matchers for match in each.finditer(data))
         for start, end in spans:
             if start >= max(cut, position):
                 break
