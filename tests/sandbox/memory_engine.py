@@ -31,9 +31,9 @@ def memory_spec(tool="tool", version="1", *, limits=None, **fields):
 
 
 @contextlib.asynccontextmanager
-async def memory_pool(engine, **settings):
+async def memory_pool(engine, *, keep_warm=True, **settings):
     """A pool on this engine. `settings` are those of the [sandbox] section."""
-    pool = Pool(engine, SandboxConfig(**settings))
+    pool = Pool(engine, SandboxConfig(**settings), keep_warm=keep_warm)
     try:
         yield pool
     finally:
@@ -176,7 +176,7 @@ class MemoryContainer:
         await self._engine.ping()
         self.die()
 
-    async def post_mortem(self):
+    async def exit_status(self):
         if not (self.exit.exit_code or self.exit.out_of_memory):
             raise EngineError("The in-memory engine dropped the sandbox's stream.")
         return self.exit

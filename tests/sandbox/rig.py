@@ -160,9 +160,7 @@ async def run(
 
 
 @asynccontextmanager
-async def open_rig(
-    home, kind="runc", *, store_id=None, instance_id=None, live=(), standing=True, **settings
-):
+async def open_rig(home, kind="runc", *, store_id=None, instance_id=None, live=(), **settings):
     store_id = store_id or uuid.uuid4().hex
 
     async def live_instances():
@@ -174,7 +172,6 @@ async def open_rig(
         store_id=store_id,
         instance_id=instance_id or uuid.uuid4().hex,
         live_instances=live_instances,
-        standing=standing,
     ) as pool:
         yield Rig(pool, kind, store_id)
 

@@ -112,7 +112,7 @@ async def test_an_images_own_settings_never_take_effect(rig, client):
         client.remove_image(image, force=True)
     assert call.stdout == b"65534 /tmp/work False libm.so.6\n"
     assert not [variable for variable in settings["Config"]["Env"] if "=" in variable]
-    assert sandbox.container.stream.last_words == b""  # The loader would have complained.
+    assert sandbox.container.stream.stderr_tail == b""  # The loader would have complained.
     assert [mount for mount in settings["Mounts"] if mount["Type"] == "volume"] == []
     assert "Health" not in settings["State"]
 

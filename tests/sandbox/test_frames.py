@@ -75,7 +75,7 @@ def test_any_bytes_from_a_sandbox_end_the_call_with_a_name(stream, report, cuts)
         sandbox.container = SimpleNamespace(
             write=write,
             kill=lambda: asyncio.sleep(0),
-            post_mortem=lambda: asyncio.sleep(0, ContainerExit(1)),
+            exit_status=lambda: asyncio.sleep(0, ContainerExit(1)),
         )
         call = await asyncio.wait_for(run(sandbox, {}, output_bytes=30, parse=bytes), 10)
         assert len(asyncio.all_tasks()) == 1

@@ -1,7 +1,6 @@
-"""The warm pool, on the machine's Docker engine."""
+"""The warm pool on the machine's Docker engine. Its decisions are in test_pool_logic.py."""
 
 import asyncio
-import dataclasses
 import uuid
 
 import pytest
@@ -46,56 +45,11 @@ async def test_20_calls_at_once_on_a_pool_of_3_all_finish_apart(tmp_path, client
     assert not containers(client, rig)
 
 
-async def test_a_burst_of_8_is_warm_by_default(tmp_path):
-    async with open_rig(tmp_path) as rig:
-        rig.pool.serve([rig.spec(), rig.spec("run_shell")])
-        await settled(rig, run_python=8, run_shell=1)
-        calls = await asyncio.gather(*(rig.python("pass") for _ in range(8)))
-    assert all(call.usage.warm for call in calls)
-
-
 async def test_warm_containers_keep_to_an_eighth_of_the_hosts_memory(tmp_path):
-    async with open_rig(tmp_path) as rig:
+    async with open_rig(tmp_path, warm=3) as rig:
         rig.pool.memory_bytes = 8 * 590 * 2**20
         rig.pool.serve([rig.tool("held = b'x' * 200 * 2**20\ndef handle(): pass")])
         await settled(rig, tool=2)
-        await asyncio.sleep(1)
-        assert rig.pool.status().tools["tool"][:2] == (2, 0)
-
-
-async def test_the_cap_goes_to_min_warm_and_then_to_tools_in_use(tmp_path):
-    async with open_rig(tmp_path, warm=3) as rig:
-        first, unused, rare, pinned = (
-            dataclasses.replace(rig.spec(), tool=name, min_warm=name == "pinned")
-            for name in ("first", "unused", "rare", "pinned")
-        )
-        rig.pool.serve([first, unused, rare, pinned])
-        await settled(rig, first=2, unused=0, rare=0, pinned=1)
-        for _ in range(3):
-            await rig.call(rare, {"code": "pass"})
-        await settled(rig, first=1, unused=0, rare=1, pinned=1)
-
-
-async def test_a_changed_tool_never_runs_on_a_stale_container(tmp_path, client):
-    async with open_rig(tmp_path, warm=1) as rig:
-        old, new = (rig.tool(f"def handle(): return {{'version': {n}}}") for n in (1, 2))
-        rig.pool.serve([old])
-        await settled(rig, tool=1)
-        stale = containers(client, rig)
-        rig.pool.serve([new])
-        assert (await rig.call(new)).result == {"version": 2}
-        await until(lambda: not stale & containers(client, rig))
-        assert (await rig.call(old)).result == {"version": 1}  # One admitted before the change.
-
-
-async def test_a_pool_that_is_not_standing_warms_only_on_a_hint(tmp_path, client):
-    async with open_rig(tmp_path, standing=False) as rig:
-        rig.pool.serve([rig.spec(min_warm=1)])
-        assert rig.status(rig.spec()).starting == 0
-        rig.pool.warm(rig.spec(min_warm=1))
-        await settled(rig, run_python=1)
-        assert (await rig.call(rig.spec(min_warm=1), {"code": "pass"})).usage.warm
-        await until(lambda: not containers(client, rig))
 
 
 async def test_dead_warm_containers_are_replaced_unseen(tmp_path, client):
@@ -114,19 +68,13 @@ async def test_dead_warm_containers_are_replaced_unseen(tmp_path, client):
         )
 
 
-async def test_a_tool_that_keeps_failing_backs_off_shows_and_recovers(tmp_path):
+async def test_a_tool_that_fails_to_load_shows_why_and_recovers(tmp_path):
     (data := tmp_path / "data").mkdir()
-    async with open_rig(tmp_path / "home", warm=2) as rig:
+    async with open_rig(tmp_path / "home", warm=1) as rig:
         source = "open('/data/in/needed')\ndef handle(): pass"
         spec = rig.tool(source, folders=(("in", str(data)),))
         rig.pool.serve([spec])
         assert "FileNotFoundError" in await until(lambda: rig.status(spec).problem)
-        lane = rig.pool._lanes[spec]
-        await until(lambda: lane.setbacks >= 3 and not lane.starting)
-        with pytest.raises(BrokenTool, match="needed"):
-            await rig.call(spec)
-        assert not lane.starting  # It was refused from memory.
-        assert (await rig.python("pass")).outcome == "OK"
         (data / "needed").touch()
         await until(lambda: not rig.status(spec).problem)
         assert (await rig.call(spec)).outcome == "OK"

@@ -32,7 +32,7 @@ CASES = {
     "endless nothing": ("while True: os.write(1, encode(STDOUT) * 9999)", "TOOL_ERROR", "flood"),
     "endless file": ("while True: send(FILE, b'a' + bytes(99999))", "OUTPUT_LIMIT", "1 MiB"),
     "escaping file": ("send(FILE, b'../a\\0x'); end()", "TOOL_ERROR", "not a file path"),
-    "ungranted port": ("send(OPEN, ID_AND_NUMBER.pack(1, 22))", "TOOL_ERROR", "cannot have"),
+    "ungranted port": ("send(OPEN, ID_AND_NUMBER.pack(1, 22))", "TOOL_ERROR", "wrong port"),
     "no credit": (
         "send(OPEN, ID_AND_NUMBER.pack(1, 3128)); send(DATA, ID.pack(1) + bytes(2**21))",
         "TOOL_ERROR",

@@ -1,4 +1,4 @@
-"""Trips each limit for real, in sandboxes made as a tool's would be."""
+"""`toolcell doctor`: checks that this host enforces each limit, by exceeding it in a sandbox."""
 
 import asyncio
 import json
@@ -8,23 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import toolcell_images
-from toolcell.v1 import call_pb2
+from toolcell import Outcome
 from toolcell_runtime import contracts, images
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.core.limits import MIB, Limits
-from toolcell_runtime.sandbox.config import SandboxConfig
-from toolcell_runtime.sandbox.opening import open_pool
-from toolcell_runtime.sandbox.pool.pool import Pool
+from toolcell_runtime.sandbox import BrokenTool, Pool, SandboxConfig, Spec, open_pool
 from toolcell_runtime.sandbox.protocol.sandbox import unprivileged_job
-from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 
-_TRIAL_SECONDS = 30
+_PROBE_SECONDS = 30
 
 Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Probe:
     name: str
     attempt: str
     code: str
@@ -42,7 +39,7 @@ class Finding:
     holds: bool
 
 
-def _refusal(statement: str) -> str:
+def _print_if_refused(statement: str) -> str:
     return f"try:\n    {statement}\n    print('allowed')\nexcept OSError:\n    print('refused')"
 
 
@@ -70,60 +67,65 @@ held = [line for line in open("/proc/self/status") if line[:3] == "Cap" and int(
 print("privileged" if held or not os.getuid() else "none")
 """
 
-TRIALS = (
-    Trial("A plain call", "print(6 * 7)", "print(6 * 7)", "42"),
-    Trial(
+PROBES = (
+    Probe("A plain call", "print(6 * 7)", "print(6 * 7)", "42"),
+    Probe(
         "Time",
         "sleep 30 s in 0.5 s",
         "import time; time.sleep(30)",
         "TIMEOUT time_seconds",
         {"time_seconds": 0.5},
     ),
-    Trial(
+    Probe(
         "CPU time",
         "spin past 0.3 s",
         "while True: pass",
         "TIMEOUT cpu_seconds",
         {"cpu_seconds": 0.3},
     ),
-    Trial("CPU share", "spin on 0.3 cores", _CPU_SHARE, "throttled", {"cpus": 0.3}),
-    Trial(
+    Probe("CPU share", "spin on 0.3 cores", _CPU_SHARE, "throttled", {"cpus": 0.3}),
+    Probe(
         "Memory",
         "fill 256 MiB in 128 MiB",
         "x = b'x' * 2**28",
         "OUT_OF_MEMORY memory_mib",
         {"memory_mib": 128},
     ),
-    Trial(
+    Probe(
         "Processes",
         "start 32 in 8",
         "import subprocess\nfor _ in range(32): subprocess.Popen(['sleep', '30'])",
         "TOOL_ERROR processes",
         {"processes": 8},
     ),
-    Trial(
+    Probe(
         "Scratch space",
         "write 8 MiB in 2 MiB",
         "open('/tmp/file', 'wb').write(bytes(2**23))",
         "TOOL_ERROR scratch_mib",
         {"scratch_mib": 2},
     ),
-    Trial(
+    Probe(
         "Output",
         "print 2 MiB in 1 MiB",
         "print('x' * 2**21)",
         "OUTPUT_LIMIT output_bytes",
         {"output_bytes": MIB},
     ),
-    Trial("Privileges", "list root and capabilities", _CAPABILITIES, "none"),
-    Trial("Root filesystem", "write /var/tmp", _refusal("open('/var/tmp/file', 'w')"), "refused"),
-    Trial("Supervisor", "open its memory", _refusal("open('/proc/1/mem')"), "refused"),
-    Trial("User namespaces", "make one", _UNSHARE, "refused"),
+    Probe("Privileges", "list root and capabilities", _CAPABILITIES, "none"),
+    Probe(
+        "Root filesystem",
+        "write /var/tmp",
+        _print_if_refused("open('/var/tmp/file', 'w')"),
+        "refused",
+    ),
+    Probe("Supervisor", "open its memory", _print_if_refused("open('/proc/1/mem')"), "refused"),
+    Probe("User namespaces", "make one", _UNSHARE, "refused"),
 )
 # A pod has a network that is cut off elsewhere, and the cluster's own seccomp profile.
-DOCKER_TRIALS = (
-    Trial("System calls", "make one off the allowlist", _SYSTEM_CALL, "refused"),
-    Trial(
+DOCKER_PROBES = (
+    Probe("System calls", "make one off the allowlist", _SYSTEM_CALL, "refused"),
+    Probe(
         "Network",
         "list interfaces",
         "import socket; print(*(name for _, name in socket.if_nameindex()))",
@@ -135,7 +137,7 @@ DOCKER_TRIALS = (
 async def examine_host(
     config: SandboxConfig, image_config: images.ImagesConfig, home: Path, progress: Progress
 ) -> list[Finding]:
-    """Raises SetupError if the engine is missing, or itself says that it cannot keep a limit."""
+    """Raises SetupError if the engine is missing, or reports that it cannot enforce a limit."""
     folder = Path(toolcell_images.__file__).parent / "tools" / "run_python"
     loaded = await asyncio.to_thread(contracts.load, [folder], home / "cache")
     program = (await images.resolve(loaded.contracts, image_config, home, progress))["run_python"]
@@ -151,28 +153,27 @@ async def examine_host(
         config, home, store_id=name, instance_id=name, live_instances=live_instances
     ) as pool:
         findings = []
-        for trial in TRIALS + DOCKER_TRIALS * (config.engine == "docker"):
-            progress(trial.name)
-            limits = Limits.model_validate({"time_seconds": _TRIAL_SECONDS} | trial.limits)
+        for probe in PROBES + DOCKER_PROBES * (config.engine == "docker"):
+            progress(probe.name)
+            limits = Limits.model_validate({"time_seconds": _PROBE_SECONDS} | probe.limits)
             try:
-                seen = await _try(pool, Spec("run_python", name, program, limits), trial.code)
+                seen = await _run_probe(pool, Spec("run_python", name, program, limits), probe.code)
             except (BrokenTool, RequestError) as error:
                 seen = str(error)
-            holds = seen == trial.expected
-            findings.append(Finding(trial.name, trial.attempt, trial.expected, seen, holds))
+            holds = seen == probe.expected
+            findings.append(Finding(probe.name, probe.attempt, probe.expected, seen, holds))
         return findings
 
 
-async def _try(pool: Pool, spec: Spec, code: str) -> str:
-    said = bytearray()
+async def _run_probe(pool: Pool, spec: Spec, code: str) -> str:
+    output = bytearray()
     arguments = json.dumps({"code": code}).encode()
-    job = unprivileged_job(arguments, spec.limits.time_seconds, spec.limits.output_bytes, said)
+    job = unprivileged_job(arguments, spec.limits.time_seconds, spec.limits.output_bytes, output)
     sandbox = await pool.take(spec)
     try:
-        ending = await sandbox.run(job)
+        result = await sandbox.run(job)
     finally:
         pool.retire(sandbox)
-    if ending.outcome == call_pb2.OUTCOME_OK:
-        return said[-200:].decode(errors="replace").strip() or "OK"
-    outcome = call_pb2.Outcome.Name(ending.outcome).removeprefix("OUTCOME_")
-    return f"{outcome} {ending.limit or ending.error}"
+    if (outcome := Outcome.from_proto(result.outcome)) == Outcome.OK:
+        return output[-200:].decode(errors="replace").strip() or "OK"
+    return f"{outcome} {result.limit or result.error}"

@@ -138,7 +138,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> CallRunner:
             store_id=store.restores.label,
             instance_id=store.instance_id,
             live_instances=store.live_instances,
-            standing=shared,
+            keep_warm=shared,
             connect=settings.sandboxes,
             protected=lambda: [*reloader.private_files(), *store.private_paths],
         )

@@ -1,10 +1,10 @@
-"""Single-use containers, started before the call."""
+"""Runs each call in a single-use container that was started ahead of it."""
 
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.folders import check_folder
-from toolcell_runtime.sandbox.opening import open_pool
-from toolcell_runtime.sandbox.pool.pool import Pool
-from toolcell_runtime.sandbox.pool.tool_pool import PoolStatus, ToolStatus
+from toolcell_runtime.sandbox.lifecycle import open_pool
+from toolcell_runtime.sandbox.pool.pool import Pool, PoolStatus
+from toolcell_runtime.sandbox.pool.tool_pool import ToolStatus
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import BrokenTool, ExecutionResult, Job, Spec, Stream, Tunnel
 

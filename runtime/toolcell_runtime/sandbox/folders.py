@@ -1,13 +1,15 @@
-"""Which of the host's folders may be shown to a tool."""
+"""Checks that a folder of the host is safe to mount in a sandbox."""
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from toolcell_runtime.core.errors import SetupError
 
 _KERNEL = (Path("/proc"), Path("/sys"), Path("/dev"))
+
+ProtectedPaths = Callable[[], Iterable[Path]]
 
 
 def check_folder(source: str | Path, protected: Iterable[Path]) -> Path:
@@ -24,11 +26,9 @@ def check_folder(source: str | Path, protected: Iterable[Path]) -> Path:
         raise refuse("there is no such folder.")
     for own in map(Path.resolve, protected):
         if folder.is_relative_to(own) or own.is_relative_to(folder):
-            raise refuse(
-                f"it overlaps {own}, which is Toolcell's own. Grant a folder apart from it."
-            )
+            raise refuse(f"it overlaps {own}, which is Toolcell's own. Grant a folder outside it.")
     if any(folder.is_relative_to(place) for place in _KERNEL):
-        raise refuse("it is the kernel's, not data.")
+        raise refuse("it is one of the kernel's file systems.")
     pending = [str(folder)]
     while pending:
         try:
@@ -43,7 +43,7 @@ def check_folder(source: str | Path, protected: Iterable[Path]) -> Path:
         except FileNotFoundError:
             continue
         except PermissionError as error:
-            # What others can enter, the sandbox can, and it could hold anything.
+            # A sandbox can enter a folder that others may enter, even one that we cannot list.
             if os.stat(error.filename).st_mode & stat.S_IXOTH:
                 raise refuse(f"{error.filename} cannot be listed, so cannot be checked.") from None
     return folder

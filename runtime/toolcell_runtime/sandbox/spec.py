@@ -1,8 +1,11 @@
-"""What a sandbox is made from, what it is asked to do, and how that ended."""
+"""What a sandbox is made from (Spec), is asked to do (Job), and returns (ExecutionResult)."""
 
 import asyncio
+import io
+import tarfile
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from toolcell.v1 import call_pb2
@@ -16,7 +19,7 @@ Stream = Literal["stdout", "stderr"]
 
 
 class BrokenTool(Exception):
-    """The tool cannot be made ready, through its own fault or its grant's. No call ran."""
+    """The tool cannot be loaded, because of its code, its image or its grant. No call ran."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,27 @@ class Spec:
     ports: tuple[int, ...] = ()
     """Loopback listeners, whose connections reach `Job.on_connection`."""
     environment: tuple[tuple[str, str], ...] = ()
-    """Never secret: a waiting sandbox holds it."""
+    """Must hold no secret, since a sandbox gets it before any call is authorised."""
     min_warm: int = 0
     interface: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
     """The contract's types, which `version` covers. If empty, the handler takes and gives JSON."""
 
     def __hash__(self) -> int:
-        # Hashed on every call, and these two all but decide the rest.
+        # Hashed on every call, and specs that share these two are nearly always equal.
         return hash((self.tool, self.version))
+
+
+@lru_cache(maxsize=32)
+def unpack_bundle(bundle: bytes) -> list[tuple[str, int, bytes]]:
+    """Each file's name, mode and content. Done here to spare each sandbox importing tarfile."""
+    if not bundle:
+        return []
+    with tarfile.open(fileobj=io.BytesIO(bundle), mode="r:") as archive:
+        return [
+            (member.name, member.mode, file.read())
+            for member in archive
+            if (file := archive.extractfile(member))
+        ]
 
 
 class Tunnel(Protocol):

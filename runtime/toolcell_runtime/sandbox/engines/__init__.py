@@ -1,1 +1,6 @@
-"""What starts containers: the Engine interface, and one package for each engine."""
+"""What starts containers. To add an engine:
+
+1. Implement `Engine` and `Container` (engine.py) in a new package here.
+2. Add its name to `SandboxConfig.engine`, and a case to `open_engine` (selection.py).
+3. Run the containment tests on it, as tests/deploy/test_engine_suite.py does for Kubernetes.
+"""

@@ -1,4 +1,4 @@
-"""The seam between the pool and whatever runs containers.
+"""The interface between the pool and whatever runs containers.
 
 An engine starts a hardened container whose PID 1 is the supervisor, and carries bytes to and from
 it. It knows nothing of calls.
@@ -25,7 +25,7 @@ class ContainerExit:
 
     exit_code: int | None
     out_of_memory: bool = False
-    last_words: str = ""
+    stderr_tail: str = ""
     """The end of the supervisor's own stderr."""
 
 
@@ -52,7 +52,7 @@ class Container(Protocol):
     async def kill(self) -> None:
         """Return once nothing runs in it, without the supervisor's help."""
 
-    async def post_mortem(self) -> ContainerExit:
+    async def exit_status(self) -> ContainerExit:
         """Why the stream ended. EngineError if the engine, not the container, was the cause."""
 
     async def remove(self) -> None:
@@ -74,13 +74,16 @@ class Engine(Protocol):
         """Raise EngineError, within a few seconds, unless the engine answers."""
 
     async def owners(self) -> Mapping[str, str]:
-        """The id of each container with this store's label, and the instance that started it.
-
-        The instance is "" for one of this instance's own whose start or removal failed.
-        """
+        """The id of each container with this store's label, and its `owner_of`."""
 
     async def sweep(self, container_id: str) -> None:
         """Remove a container, if it still exists."""
 
     async def close(self) -> None:
         """Remove every container of this instance, those of unfinished starts included."""
+
+
+def owner_of(labels: Mapping[str, str], own_labels: Mapping[str, str], *, held: bool) -> str:
+    """The instance that started a container, or "" if it is ours and a start or removal failed."""
+    owner = labels.get(INSTANCE_LABEL, "")
+    return "" if owner == own_labels[INSTANCE_LABEL] and not held else owner

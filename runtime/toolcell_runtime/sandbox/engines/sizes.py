@@ -1,8 +1,7 @@
-"""How much room a sandbox gets, on any engine."""
+"""The sizes of a sandbox's writable folders and its limit on open files, on any engine."""
 
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.sandbox.protocol.requests import unpack
-from toolcell_runtime.sandbox.spec import Spec
+from toolcell_runtime.sandbox.spec import Spec, unpack_bundle
 
 OPEN_FILES = 4096
 _SHARED_MEMORY_MIB = 64
@@ -11,8 +10,8 @@ _PAGE_BYTES = 65536
 
 
 def scratch_bytes(spec: Spec) -> int:
-    code_bytes = sum(len(content) + _PAGE_BYTES for *_, content in unpack(spec.program.bundle))
-    return spec.limits.scratch_mib * MIB + code_bytes
+    code = unpack_bundle(spec.program.bundle)
+    return spec.limits.scratch_mib * MIB + sum(len(content) + _PAGE_BYTES for *_, content in code)
 
 
 def shared_memory_bytes(spec: Spec) -> int:

@@ -1,10 +1,11 @@
-"""The warm pool: one cap on waiting containers, shared between tools by recent demand.
+"""The warm pool: starts sandboxes ahead of calls, and gives each to one call.
 
 The rules it keeps:
 - A sandbox leaves by `take` once and never comes back.
 - It has just answered a ping when it is taken. So a dead container or a stalled engine is met
   while nothing has run, and costs the caller a short wait or UNAVAILABLE, never UNKNOWN.
-- A start that a call waits for begins at once. Refill and teardown wait for a lull.
+- A start that a call waits for begins at once. Refills and removals wait for a pause in calls,
+  so that they do not compete with a call for the CPU.
 - An idle pool sets no timer.
 """
 
@@ -13,131 +14,142 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Coroutine, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from toolcell_runtime.core.errors import unavailable
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engines.engine import Engine, EngineError
 from toolcell_runtime.sandbox.pool.demand import Demand
 from toolcell_runtime.sandbox.pool.health import Health
-from toolcell_runtime.sandbox.pool.tool_pool import PoolStatus, ToolPool, next_move
+from toolcell_runtime.sandbox.pool.sizing import warm_targets
+from toolcell_runtime.sandbox.pool.tool_pool import ToolPool, ToolStatus
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 
 _log = logging.getLogger(__name__)
 
-_LULL_SECONDS = 0.025
+_PAUSE_SECONDS = 0.025
 _LONGEST_DELAY_SECONDS = 0.25
-_PATIENCE_SECONDS = 1.0
-_PINGS_MISSED = 3
-# Half of what running calls leave free by default.
+_HEALTH_CHECK_SECONDS = 1.0
+_PING_WAITS = 3
+# For warm sandboxes: half of the memory that running calls leave free by default.
 _HOST_MEMORY_SHARE = 0.125
 
 
+class PoolStatus(NamedTuple):
+    engine_problem: str
+    tools: dict[str, ToolStatus]
+
+
 class Pool:
-    def __init__(self, engine: Engine, config: SandboxConfig, *, standing: bool = True) -> None:
-        self._standing = standing
+    """All the sandboxes of one runtime. `open_pool` owns it, and sizing.py decides its size."""
+
+    def __init__(self, engine: Engine, config: SandboxConfig, *, keep_warm: bool = True) -> None:
+        self._keep_warm = keep_warm
         self.memory_bytes = engine.memory_bytes
-        self.health = Health(engine, self._tend)
+        self.health = Health(engine, self._reconcile)
         self._engine = engine
         self._config = config
         self._loop = asyncio.get_running_loop()
-        self._lanes: dict[Spec, ToolPool] = {}
-        self._wanted: deque[ToolPool] = deque()
+        self._tools: dict[Spec, ToolPool] = {}
+        self._start_queue: deque[ToolPool] = deque()
         self._taken: dict[Sandbox, ToolPool] = {}
         self._retired: deque[Sandbox] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
         self._starting = self._removing = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._pause_timer: asyncio.TimerHandle | None = None
+        self._retry_timer: asyncio.TimerHandle | None = None
         self._last_call = self._delayed_since = 0.0
         self._closed = False
 
     def serve(self, specs: Sequence[Spec]) -> None:
         """Name the tools now served, most wanted first."""
-        by_tool = {lane.spec.tool: lane for lane in self._lanes.values() if lane.served}
-        for lane in by_tool.values():
-            lane.served = False
+        by_name = {tool.spec.tool: tool for tool in self._tools.values() if tool.served}
+        for tool in by_name.values():
+            tool.served = False
         for rank, spec in enumerate(specs):
-            lane = self._lane(spec)
-            lane.served = True
-            if earlier := by_tool.get(spec.tool):
-                lane.demand, lane.hits, lane.misses = earlier.demand, earlier.hits, earlier.misses
-            lane.demand.place(rank, spec.min_warm)
-        self._tend()
+            tool = self._tool_pool(spec)
+            tool.served = True
+            if earlier := by_name.get(spec.tool):
+                tool.demand, tool.hits, tool.misses = earlier.demand, earlier.hits, earlier.misses
+            tool.demand.configure(rank, spec.min_warm)
+        self._reconcile()
 
     def warm(self, spec: Spec) -> None:
-        """A call is likely soon."""
-        lane = self._lanes.get(spec)
-        if lane and lane.served:
-            lane.demand.hint(time.monotonic())
-            self._tend()
+        """Hint that a call is likely soon, so that a sandbox is started for it."""
+        tool = self._tools.get(spec)
+        if tool and tool.served:
+            tool.demand.record_hint(time.monotonic())
+            self._reconcile()
 
     def expect(self, spec: Spec) -> None:
         """`take` is about to be called: begin its ping now, to overlap the work in between."""
         self._last_call = time.monotonic()
-        if lane := self._lanes.get(spec):
-            for sandbox in lane.ready:
-                if not sandbox.proven:
+        if tool := self._tools.get(spec):
+            for sandbox in tool.ready:
+                if not sandbox.recently_pinged:
                     sandbox.ping()
                     return
 
     async def take(self, spec: Spec, *, keep: bool = False) -> Sandbox:
-        """Raises RequestError(UNAVAILABLE) in bounded time, or BrokenTool."""
+        """A live sandbox, to be given to `retire` afterwards. With `keep` it serves many calls.
+
+        Raises RequestError(UNAVAILABLE) in bounded time, or BrokenTool.
+        """
         self.health.require()
-        lane = self._lane(spec)
+        tool = self._tool_pool(spec)
         self._last_call = now = time.monotonic()
-        lane.demand.record(now)
-        lane.busy += 1
+        tool.demand.record_call(now)
+        tool.busy += 1
         try:
             while True:
-                sandbox = lane.ready.popleft() if lane.ready else await self._wait(lane)
+                sandbox = tool.ready.popleft() if tool.ready else await self._wait_for_start(tool)
                 sandbox.on_death = None
-                if await self._answers(sandbox):
+                if await self._answers_ping(sandbox):
                     break
         except BaseException:
-            lane.busy -= 1
+            tool.busy -= 1
             raise
         finally:
-            self._tend_in_a_lull()
-        lane.hits += sandbox.warm
-        lane.misses += not sandbox.warm
+            self._reconcile_in_pause()
+        tool.hits += sandbox.warm
+        tool.misses += not sandbox.warm
         sandbox.keep = keep
-        self._taken[sandbox] = lane
+        self._taken[sandbox] = tool
         return sandbox
 
     def retire(self, sandbox: Sandbox) -> None:
-        if lane := self._taken.pop(sandbox, None):
-            lane.busy -= 1
+        if tool := self._taken.pop(sandbox, None):
+            tool.busy -= 1
             self._last_call = time.monotonic()
             self._discard(sandbox)
 
     def status(self) -> PoolStatus:
-        tools = {spec.tool: lane.status() for spec, lane in self._lanes.items() if lane.served}
+        tools = {spec.tool: tool.status() for spec, tool in self._tools.items() if tool.served}
         return PoolStatus(self.health.problem, tools)
 
     async def close(self) -> None:
         """Stop all work. The engine's own `close` removes the containers."""
         self._closed = True
         self.health.close()
-        for lane in self._lanes.values():
-            lane.refuse(unavailable("SHUTTING_DOWN", "The runtime is stopping."))
-        for pending in (self._timer, self._alarm, *self._tasks):
-            if pending:
-                pending.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for tool in self._tools.values():
+            tool.fail_waiters(unavailable("SHUTTING_DOWN", "The runtime is stopping."))
+        for timer in filter(None, (self._pause_timer, self._retry_timer)):
+            timer.cancel()
+        await self._tasks.cancel()
 
-    def _lane(self, spec: Spec) -> ToolPool:
-        if not (lane := self._lanes.get(spec)):
-            lane = self._lanes[spec] = ToolPool(spec, Demand(self._standing))
-        return lane
+    def _tool_pool(self, spec: Spec) -> ToolPool:
+        if not (tool := self._tools.get(spec)):
+            tool = self._tools[spec] = ToolPool(spec, Demand(self._keep_warm))
+        return tool
 
-    async def _answers(self, sandbox: Sandbox) -> bool:
+    async def _answers_ping(self, sandbox: Sandbox) -> bool:
         try:
-            for _ in range(_PINGS_MISSED):
+            for _ in range(_PING_WAITS):
                 pong = sandbox.ping()
-                if not pong or (await asyncio.wait((pong,), timeout=_PATIENCE_SECONDS))[0]:
+                if not pong or (await asyncio.wait((pong,), timeout=_HEALTH_CHECK_SECONDS))[0]:
                     if sandbox.alive:
                         return True
                     break
@@ -149,166 +161,175 @@ class Pool:
         self._discard(sandbox)
         return False
 
-    async def _wait(self, lane: ToolPool) -> Sandbox:
+    async def _wait_for_start(self, tool: ToolPool) -> Sandbox:
         began = time.monotonic()
-        if lane.failure and began < lane.rests_until:
-            raise _refusal(lane.failure)
+        if tool.failure and began < tool.retry_at:
+            raise _error_for_caller(tool.failure)
         waiter: asyncio.Future[Sandbox] = self._loop.create_future()
-        lane.waiters.append(waiter)
-        self._wanted.append(lane)
-        self._tend()
+        tool.waiters.append(waiter)
+        self._start_queue.append(tool)
+        self._reconcile()
         try:
-            while not (await asyncio.wait((waiter,), timeout=_PATIENCE_SECONDS))[0]:
+            while not (await asyncio.wait((waiter,), timeout=_HEALTH_CHECK_SECONDS))[0]:
                 await self.health.check()
                 self.health.require()
-                # Later than a start's own limit, whose failure says more.
+                # Longer than a start's own time limit, whose error names the cause.
                 if time.monotonic() - began > self._config.start_seconds + 5:
                     raise unavailable("NO_SANDBOX", "Nothing ran: no sandbox started in time.")
         except BaseException:
             if not waiter.done():
-                lane.waiters.remove(waiter)
+                tool.waiters.remove(waiter)
             elif not waiter.exception():
-                self._offer(lane, waiter.result())
+                self._offer(tool, waiter.result())
             raise
         return waiter.result()
 
-    def _offer(self, lane: ToolPool, sandbox: Sandbox) -> None:
-        if lane.waiters:
-            lane.waiters.popleft().set_result(sandbox)
+    def _offer(self, tool: ToolPool, sandbox: Sandbox) -> None:
+        if tool.waiters:
+            tool.waiters.popleft().set_result(sandbox)
             return
 
-        def replace(_: Sandbox) -> None:
-            lane.ready.remove(sandbox)
-            lane.back_off(time.monotonic())
+        def replace() -> None:
+            tool.ready.remove(sandbox)
+            tool.back_off(time.monotonic())
             self._discard(sandbox)
 
         sandbox.warm = True
         sandbox.on_death = replace
-        lane.ready.append(sandbox)
+        tool.ready.append(sandbox)
 
     def _discard(self, sandbox: Sandbox) -> None:
         sandbox.alive = False
         sandbox.on_death = None
         self._retired.append(sandbox)
-        self._tend_in_a_lull()
+        self._reconcile_in_pause()
 
-    def _tend_in_a_lull(self) -> None:
-        if not self._timer and not self._closed:
+    def _reconcile_in_pause(self) -> None:
+        if not self._pause_timer and not self._closed:
             self._delayed_since = time.monotonic()
-            self._timer = self._loop.call_later(_LULL_SECONDS, self._look_for_a_lull)
+            self._pause_timer = self._loop.call_later(_PAUSE_SECONDS, self._check_for_pause)
 
-    def _look_for_a_lull(self) -> None:
-        now = time.monotonic()
-        wait = min(self._last_call + _LULL_SECONDS, self._delayed_since + _LONGEST_DELAY_SECONDS)
-        if wait - now > 0.001:
-            self._timer = self._loop.call_later(wait - now, self._look_for_a_lull)
+    def _check_for_pause(self) -> None:
+        due = min(self._last_call + _PAUSE_SECONDS, self._delayed_since + _LONGEST_DELAY_SECONDS)
+        if (wait := due - time.monotonic()) > 0.001:
+            self._pause_timer = self._loop.call_later(wait, self._check_for_pause)
         else:
-            self._timer = None
-            self._tend()
+            self._pause_timer = None
+            self._reconcile()
 
-    def _tend(self) -> None:
+    def _reconcile_after_task(self) -> None:
+        if self._start_queue or time.monotonic() > self._last_call + _PAUSE_SECONDS:
+            self._reconcile()
+        else:
+            self._reconcile_in_pause()
+
+    def _reconcile(self) -> None:
+        """Remove used sandboxes, start those that calls wait for, and then refill."""
         if self._closed:
             return
         slots = self._config.parallel_starts
         while self._retired and self._removing < 2 * slots:
             self._removing += 1
-            self._spawn(self._remove(self._retired.popleft()))
-        # Starts wait on teardown, so that dead containers cannot pile up.
-        while self._starting < slots and len(self._retired) < slots and not self.health.problem:
-            if not (lane := self._next_to_start()):
-                break
-            lane.starting += 1
-            self._starting += 1
-            self._spawn(self._start(lane))
+            self._tasks.start(self._remove(self._retired.popleft()))
+        # Starts wait for removals, so that used containers cannot pile up.
+        if len(self._retired) >= slots or self.health.problem:
+            return
+        while self._starting < slots and (tool := self._next_waiting()):
+            self._begin_start(tool)
+        if self._starting < slots:
+            self._drop_unserved()
+            self._resize(slots - self._starting)
 
-    def _next_to_start(self) -> ToolPool | None:
-        while self._wanted:
-            if (lane := self._wanted.popleft()).supply < 0:
-                return lane
+    def _next_waiting(self) -> ToolPool | None:
+        """The tool whose call has waited longest with no start under way for it."""
+        while self._start_queue:
+            if (tool := self._start_queue.popleft()).spare < 0:
+                return tool
+        # A call whose start failed has left the queue, and still waits.
+        return next((tool for tool in self._tools.values() if tool.spare < 0), None)
+
+    def _drop_unserved(self) -> None:
+        for tool in [tool for tool in self._tools.values() if not tool.served]:
+            while tool.ready:
+                self._discard(tool.ready.pop())
+            if not (tool.busy or tool.starting):
+                del self._tools[tool.spec]
+
+    def _resize(self, starts: int) -> None:
         now = time.monotonic()
-        lanes = self._served_lanes()
-        if needy := next((lane for lane in self._lanes.values() if lane.supply < 0), None):
-            return needy
-        if resting := [lane.rests_until for lane in lanes if lane.rests_until > now]:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = self._loop.call_later(min(resting) - now + 0.01, self._tend)
+        tools = [tool for tool in self._tools.values() if tool.served]
         memory = self.memory_bytes * _HOST_MEMORY_SHARE or math.inf
-        grow, shrink = next_move(lanes, self._config.warm, memory, now)
-        if shrink:
-            self._discard(shrink.ready.pop())
-        return grow
+        counts = [tool.counts(starts, now) for tool in tools]
+        targets = warm_targets(counts, self._config.warm, memory, starts)
+        for tool, target in zip(tools, targets, strict=True):
+            while tool.spare > target:
+                self._discard(tool.ready.pop())
+            while tool.spare < target:
+                self._begin_start(tool)
+        if retries := [tool.retry_at for tool in tools if tool.retry_at > now]:
+            if self._retry_timer:
+                self._retry_timer.cancel()
+            self._retry_timer = self._loop.call_later(min(retries) - now + 0.01, self._reconcile)
 
-    def _served_lanes(self) -> list[ToolPool]:
-        """Clears away the others as they fall idle."""
-        for lane in [lane for lane in self._lanes.values() if not lane.served]:
-            while lane.ready:
-                self._discard(lane.ready.pop())
-            if not (lane.busy or lane.starting):
-                del self._lanes[lane.spec]
-        return [lane for lane in self._lanes.values() if lane.served]
+    def _begin_start(self, tool: ToolPool) -> None:
+        tool.starting += 1
+        self._starting += 1
+        self._tasks.start(self._start(tool))
 
-    async def _start(self, lane: ToolPool) -> None:
-        sandbox = Sandbox(lane.spec)
+    async def _start(self, tool: ToolPool) -> None:
+        sandbox = Sandbox(tool.spec)
         try:
             await sandbox.start(self._engine)
-            lane.footprint = await sandbox.prepare(self._config.start_seconds)
+            tool.bytes_each = await sandbox.load(self._config.start_seconds)
         except Exception as error:
             if sandbox.id:
                 self._discard(sandbox)
-            await self._note_failure(lane, error)
+            await self._handle_failure(tool, error)
         else:
-            lane.stumbled = False
-            if lane.failure:
-                lane.failure, lane.setbacks, lane.rests_until = None, 0, 0.0
+            tool.start_was_retried = False
+            if tool.failure:
+                tool.failure, tool.backoffs, tool.retry_at = None, 0, 0.0
             if sandbox.alive:
-                self._offer(lane, sandbox)
+                self._offer(tool, sandbox)
             else:
                 self._discard(sandbox)
-                await self._note_failure(lane, BrokenTool(f"{lane.spec.tool} ended as it loaded."))
+                await self._handle_failure(
+                    tool, BrokenTool(f"{tool.spec.tool} exited while loading.")
+                )
         finally:
-            lane.starting -= 1
+            tool.starting -= 1
             self._starting -= 1
-        self._tend_now_or_in_a_lull()
+        self._reconcile_after_task()
 
-    async def _note_failure(self, lane: ToolPool, error: Exception) -> None:
+    async def _handle_failure(self, tool: ToolPool, error: Exception) -> None:
         if not isinstance(error, BrokenTool):
             await self.health.check()
-            if not self.health.problem and not lane.stumbled:
-                # One start can fail by chance, and those who wait are better served by another.
-                lane.stumbled = True
-                _log.warning("A sandbox for %s did not start: %s", lane.spec.tool, error)
+            if not self.health.problem and not tool.start_was_retried:
+                # A start can fail by chance, so try once more before failing the waiting calls.
+                tool.start_was_retried = True
+                _log.warning("A sandbox for %s did not start: %s", tool.spec.tool, error)
                 return
         if not self.health.problem:
-            if str(error) != str(lane.failure):
+            if str(error) != str(tool.failure):
                 expected = isinstance(error, BrokenTool | EngineError)
-                _log.error("%s cannot start: %s", lane.spec.tool, error, exc_info=not expected)
-            lane.failure = error
-            lane.back_off(time.monotonic())
-        lane.refuse(_refusal(error))
+                _log.error("%s cannot start: %s", tool.spec.tool, error, exc_info=not expected)
+            tool.failure = error
+            tool.back_off(time.monotonic())
+        tool.fail_waiters(_error_for_caller(error))
 
     async def _remove(self, sandbox: Sandbox) -> None:
         try:
             await sandbox.container.remove()
         except EngineError as error:
-            _log.warning("Sandbox %s is left for the sweep: %s", sandbox.id[:12], error)
+            _log.warning(
+                "Sandbox %s could not be removed, and will be retried: %s", sandbox.id[:12], error
+            )
         finally:
             self._removing -= 1
-        self._tend_now_or_in_a_lull()
-
-    def _tend_now_or_in_a_lull(self) -> None:
-        if self._wanted or time.monotonic() > self._last_call + _LULL_SECONDS:
-            self._tend()
-        else:
-            self._tend_in_a_lull()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._reconcile_after_task()
 
 
-def _refusal(failure: Exception) -> Exception:
+def _error_for_caller(failure: Exception) -> Exception:
     if isinstance(failure, BrokenTool):
         return BrokenTool(str(failure))
     return unavailable("NO_SANDBOX", f"Nothing ran: no sandbox could be started. {failure}")

@@ -1,4 +1,4 @@
-"""One call's frames, from its files going in to its END. No frame is trusted.
+"""Sends and receives the frames of one call, from its input files to its END frame.
 
 The runtime keeps the time and counts the bytes itself. When it ends a call it sends STOP, and a
 supervisor that does not answer at once has its container killed from outside.
@@ -20,22 +20,24 @@ from toolcell_runtime.sandbox.spec import ExecutionResult, Job, Spec
 
 _STOP_SECONDS = 1.0
 _CHUNK_SECONDS = 10.0
-# Returning files is not the tool's running time, so long as they come at least this fast.
+# Time spent returning files does not count against the limit, if they come at least this fast.
 _FILE_BYTES_A_SECOND = 4 * MIB
-# Several times what a supervisor can send, and few enough to leave the loop to other calls.
-_FRAMES_AT_ONCE = 20_000
+# A rate limit: above what a supervisor sends, and low enough to leave the loop to other calls.
+_FRAME_BURST = 20_000
 _FRAMES_A_SECOND = 100_000
 
 _TUNNEL_KINDS = frozenset({frames.OPEN, frames.DATA, frames.EOF, frames.CREDIT, frames.RESET})
 
 
 class Exchange:
+    """Made by `Sandbox` for each call. It trusts no frame: a wrong one raises BadFrame."""
+
     def __init__(self, container: Container, spec: Spec, job: Job) -> None:
         self._loop = asyncio.get_running_loop()
-        self.settled: asyncio.Future[None] = self._loop.create_future()
-        self.report: EndFrame | None = None
-        self.imposed: ExecutionResult | None = None
-        """The runtime's own reason to end the call, which outranks the report."""
+        self.finished: asyncio.Future[None] = self._loop.create_future()
+        self.end_frame: EndFrame | None = None
+        self.forced_result: ExecutionResult | None = None
+        """The runtime's own reason to end the call, which overrides the END frame."""
         self.bad_path = ""
         self.tunnels: Tunnels | None = None
         self.started = self.ended = 0.0
@@ -43,8 +45,8 @@ class Exchange:
         self._spec = spec
         self._job = job
         self._seal = os.urandom(frames.SEAL_BYTES)
-        self._room = job.output_bytes
-        self._frames_left = _FRAMES_AT_ONCE
+        self._output_left = job.output_bytes
+        self._frames_left = _FRAME_BURST
         self._refilled = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -55,13 +57,13 @@ class Exchange:
             drained = asyncio.ensure_future(self._container.drain())
             try:
                 await asyncio.wait(
-                    (drained, self.settled), timeout=_CHUNK_SECONDS, return_when="FIRST_COMPLETED"
+                    (drained, self.finished), timeout=_CHUNK_SECONDS, return_when="FIRST_COMPLETED"
                 )
                 if not drained.done():
-                    self.impose(outcomes.unknown("The sandbox stopped taking the call's files."))
+                    self.stop(outcomes.unknown("The sandbox stopped taking the call's files."))
             finally:
                 drained.cancel()
-            if self.settled.done():
+            if self.finished.done():
                 return
 
     def begin(self, request: bytes) -> None:
@@ -69,41 +71,42 @@ class Exchange:
         self.started = self._refilled = time.monotonic()
         self._timer = self._loop.call_later(self._job.time_seconds, self._check_time)
 
-    def impose(self, ending: ExecutionResult) -> None:
-        if self.imposed or self.settled.done():
+    def stop(self, result: ExecutionResult) -> None:
+        """End the call with this result, whatever the sandbox goes on to report."""
+        if self.forced_result or self.finished.done():
             return
-        self.imposed = ending
+        self.forced_result = result
         if not self._timer:  # Nothing has run.
-            self.settle()
+            self.finish()
             return
         self._container.write(frames.encode(frames.STOP))
         self.ended = self.ended or time.monotonic()
         self._timer.cancel()
-        self._timer = self._loop.call_later(_STOP_SECONDS, self.settle)
+        self._timer = self._loop.call_later(_STOP_SECONDS, self.finish)
 
     def on_cancel(self, reason: "asyncio.Future[str]") -> None:
-        self.impose(outcomes.cancelled("Cancelled." if reason.cancelled() else reason.result()))
+        self.stop(outcomes.cancelled("Cancelled." if reason.cancelled() else reason.result()))
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         if self._timer:
             self._timer.cancel()
         self.ended = self.ended or time.monotonic()
-        if not self.settled.done():
-            self.settled.set_result(None)
+        if not self.finished.done():
+            self.finished.set_result(None)
 
     def receive(self, kind: int, payload: bytes) -> None:
-        if not self.started or self.report:
+        if not self.started or self.end_frame:
             raise BadFrame("a frame outside a call")
         self._frames_left -= 1
         if self._frames_left < 0:
-            self._refill()
+            self._refill_frame_budget()
         if kind == frames.END:
             body = frames.SEAL_BYTES + frames.REPORT.size
             if len(payload) < body or not payload.startswith(self._seal):
-                raise BadFrame("a report that is not its supervisor's")
+                raise BadFrame("an END frame that is not its supervisor's")
             fields = frames.REPORT.unpack_from(payload, frames.SEAL_BYTES)
-            self.report = EndFrame._make((*fields, payload[body:]))
-            self.settle()
+            self.end_frame = EndFrame._make((*fields, payload[body:]))
+            self.finish()
         elif kind in (frames.STDOUT, frames.STDERR):
             self._on_output(kind, payload)
         elif kind == frames.FILE:
@@ -111,27 +114,27 @@ class Exchange:
         elif kind in _TUNNEL_KINDS:
             if not self.tunnels:
                 self.tunnels = Tunnels(self._container, self._spec.ports, self._job.on_connection)
-            if not self.imposed:
+            if not self.forced_result:
                 self.tunnels.receive(kind, payload)
         else:
             raise BadFrame(f"a frame of unknown kind {kind}")
 
-    def _refill(self) -> None:
+    def _refill_frame_budget(self) -> None:
         now = time.monotonic()
         earned = int((now - self._refilled) * _FRAMES_A_SECOND)
-        if earned < _FRAMES_AT_ONCE:
+        if earned < _FRAME_BURST:
             raise BadFrame("a flood of frames")
-        self._frames_left, self._refilled = _FRAMES_AT_ONCE, now
+        self._frames_left, self._refilled = _FRAME_BURST, now
 
     def _on_output(self, kind: int, data: bytes) -> None:
-        if kept := data[: self._room]:
-            self._room -= len(kept)
+        if kept := data[: self._output_left]:
+            self._output_left -= len(kept)
             self._job.on_output("stdout" if kind == frames.STDOUT else "stderr", kept)
         if len(kept) < len(data):
-            self.impose(outcomes.too_much_output(self._job))
+            self.stop(outcomes.too_much_output(self._job))
 
     def _on_file(self, payload: bytes) -> None:
-        if self.imposed:
+        if self.forced_result:
             return
         self.ended = self.ended or time.monotonic()
         name, _, data = payload.partition(b"\0")
@@ -140,11 +143,9 @@ class Exchange:
         except BadPath as error:
             self.bad_path = self.bad_path or f"A file was not returned: {error}"
         except TooLarge:
-            self.impose(outcomes.too_many_files(self._job))
+            self.stop(outcomes.too_many_files(self._job))
         except OSError as error:
-            self.impose(
-                outcomes.unknown(f"The runtime could not hold the files: {error.strerror}.")
-            )
+            self.stop(outcomes.unknown(f"The runtime could not hold the files: {error.strerror}."))
 
     def _check_time(self) -> None:
         job = self._job
@@ -152,4 +153,4 @@ class Exchange:
         if (left := deadline - time.monotonic()) > 0:
             self._timer = self._loop.call_later(max(left, 0.001), self._check_time)
         else:
-            self.impose(outcomes.timeout(job))
+            self.stop(outcomes.timeout(job))

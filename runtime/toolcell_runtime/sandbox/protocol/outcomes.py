@@ -1,4 +1,4 @@
-"""Every ending has a name: from what the supervisor or the engine saw, to an outcome. Pure."""
+"""Turns what the supervisor or the engine reported into a call's outcome and message. Pure."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ _MAX_ERROR_BYTES = 16 * 1024
 
 
 class EndFrame(NamedTuple):
-    """An END frame. It is the sandbox's word, so it may be anything of the right shape."""
+    """The fields of an END frame. They come from the sandbox, so any value is possible."""
 
     verdict: int
     hits: int
@@ -32,42 +32,44 @@ class EndFrame(NamedTuple):
     body: bytes
 
 
-def of_report(report: EndFrame, limits: Limits, job: Job) -> ExecutionResult:
-    hits = report.hits
+def from_end_frame(end: EndFrame, limits: Limits, job: Job) -> ExecutionResult:
+    hits = end.hits
     if hits & frames.HIT_MEMORY:
-        ending = out_of_memory(limits)
+        result = out_of_memory(limits)
     elif hits & frames.HIT_CPU:
         error = f"The tool was stopped at its limit of {limits.cpu_seconds:g} s of CPU time."
-        ending = ExecutionResult(OUTCOME_TIMEOUT, error=error, limit="cpu_seconds")
+        result = ExecutionResult(OUTCOME_TIMEOUT, error=error, limit="cpu_seconds")
     elif hits & frames.HIT_TIME:
-        ending = timeout(job)
-    elif hits & frames.HIT_FILES and report.verdict == frames.RETURNED:
-        ending = too_many_files(job)
+        result = timeout(job)
+    elif hits & frames.HIT_FILES and end.verdict == frames.RETURNED:
+        result = too_many_files(job)
     else:
-        ending = _of_verdict(report)
+        result = _from_verdict(end)
         if hits & frames.HIT_SCRATCH:
-            _note(ending, "scratch_mib", f"{limits.scratch_mib:,} MiB of scratch space")
+            _add_limit(result, "scratch_mib", f"{limits.scratch_mib:,} MiB of scratch space")
         elif hits & frames.HIT_PROCESSES:
-            _note(ending, "processes", f"{limits.processes:,} processes and threads")
+            _add_limit(result, "processes", f"{limits.processes:,} processes and threads")
         elif hits & frames.HIT_FILES:
-            _note(ending, "files", _file_limits(job))
-    if report.exit_code >= 0:
-        ending.exit_code = report.exit_code
-    return ending
+            _add_limit(result, "files", _file_limits(job))
+    if end.exit_code >= 0:
+        result.exit_code = end.exit_code
+    return result
 
 
-def of_death(death: ContainerExit, limits: Limits) -> ExecutionResult:
-    if death.out_of_memory:
+def from_exit(exited: ContainerExit, limits: Limits) -> ExecutionResult:
+    if exited.out_of_memory:
         return out_of_memory(limits)
-    status = "" if death.exit_code is None else f" with status {death.exit_code}"
-    return failed(f"The sandbox ended{status} before the tool answered. {death.last_words}".strip())
+    status = "" if exited.exit_code is None else f" with status {exited.exit_code}"
+    return failed(
+        f"The sandbox ended{status} before the tool answered. {exited.stderr_tail}".strip()
+    )
 
 
 def failed(error: str) -> ExecutionResult:
     return ExecutionResult(OUTCOME_TOOL_ERROR, error=error)
 
 
-def garbled(what: str) -> ExecutionResult:
+def protocol_error(what: str) -> ExecutionResult:
     return failed(f"The sandbox broke the protocol, and was destroyed: it sent {what}.")
 
 
@@ -108,18 +110,18 @@ def _file_limits(job: Job) -> str:
     return f"{MAX_FILES:,} files and {job.files_out.max_bytes // MIB:,} MiB"
 
 
-def _of_verdict(report: EndFrame) -> ExecutionResult:
-    if report.verdict == frames.RETURNED:
-        return ExecutionResult(OUTCOME_OK, result=report.body, exit_code=0)
-    text = report.body[:_MAX_ERROR_BYTES].decode(errors="replace")
-    match report.verdict:
+def _from_verdict(end: EndFrame) -> ExecutionResult:
+    if end.verdict == frames.RETURNED:
+        return ExecutionResult(OUTCOME_OK, result=end.body, exit_code=0)
+    text = end.body[:_MAX_ERROR_BYTES].decode(errors="replace")
+    match end.verdict:
         case frames.FAILED | frames.FAILED_FOR_NOW:
-            transient = report.verdict == frames.FAILED_FOR_NOW
+            transient = end.verdict == frames.FAILED_FOR_NOW
             return ExecutionResult(
                 OUTCOME_TOOL_ERROR, error=text or "The tool failed.", transient=transient
             )
-        case frames.EXITED if report.exit_code:
-            return failed(f"The tool exited with status {report.exit_code}.")
+        case frames.EXITED if end.exit_code:
+            return failed(f"The tool exited with status {end.exit_code}.")
         case frames.EXITED:
             return failed("The tool exited before it returned a result.")
         case frames.UNFIT_RESULT:
@@ -129,10 +131,10 @@ def _of_verdict(report: EndFrame) -> ExecutionResult:
         case frames.LARGE_RESULT:
             error = f"The tool's result is over the limit of {MAX_RESULT_BYTES // MIB} MiB."
             return ExecutionResult(OUTCOME_OUTPUT_LIMIT, error=error, limit="result")
-    return garbled("an ending that was not asked for")
+    return protocol_error("an END frame with an unexpected verdict")
 
 
-def _note(ending: ExecutionResult, limit: str, amount: str) -> None:
-    ending.limit = ending.limit or limit
-    if ending.error:
-        ending.error = f"{ending.error.rstrip('.')}. It reached its limit of {amount}."
+def _add_limit(result: ExecutionResult, limit: str, amount: str) -> None:
+    result.limit = result.limit or limit
+    if result.error:
+        result.error = f"{result.error.rstrip('.')}. It reached its limit of {amount}."

@@ -1,16 +1,13 @@
-"""What the runtime tells a supervisor: its SETUP frame, and each CALL."""
+"""Builds the payloads of the SETUP and CALL frames."""
 
-import io
 import marshal
 import math
-import tarfile
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 from toolcell_images.guest import layout
 from toolcell_runtime.core.limits import MAX_FILES, MAX_RESULT_BYTES
-from toolcell_runtime.sandbox.spec import Job, Spec
+from toolcell_runtime.sandbox.spec import Job, Spec, unpack_bundle
 
 # Every Python 3 that an image may hold reads this version.
 _MARSHAL_VERSION = 4
@@ -22,8 +19,8 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
-# An image's own values of these name places that are read-only here.
-_PLACES = {"HOME": layout.SCRATCH, "TMPDIR": layout.SCRATCH, "TOOLCELL_TOOL_FOLDER": layout.CODE}
+# These override the image's own values, which would name folders that are read-only here.
+_PATHS = {"HOME": layout.SCRATCH, "TMPDIR": layout.SCRATCH, "TOOLCELL_TOOL_FOLDER": layout.CODE}
 
 
 def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
@@ -32,9 +29,9 @@ def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
     threads = dict.fromkeys(
         ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(math.ceil(limits.cpus))
     )
-    environment = _ENVIRONMENT | threads | dict(program.environment) | _PLACES
+    environment = _ENVIRONMENT | threads | dict(program.environment) | _PATHS
     return _marshal(
-        bundle=unpack(program.bundle),
+        bundle=unpack_bundle(program.bundle),
         handler=program.handler,
         interface=dict(spec.interface),
         command=list(program.command),
@@ -49,30 +46,17 @@ def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
     )
 
 
-def call_request(job: Job, *, keep: bool, rehearsal: bool) -> bytes:
+def call_request(job: Job, *, keep: bool, warm_up: bool) -> bytes:
     return _marshal(
         arguments=job.arguments,
         context=dict(job.context),
         secrets=dict(job.secrets),
         seconds=job.time_seconds,
-        max_files=0 if rehearsal else MAX_FILES,
+        max_files=0 if warm_up else MAX_FILES,
         max_file_bytes=job.files_out.max_bytes,
-        keep=keep or rehearsal,
-        rehearsal=rehearsal,
+        keep=keep or warm_up,
+        rehearsal=warm_up,
     )
-
-
-@lru_cache(maxsize=32)
-def unpack(bundle: bytes) -> list[tuple[str, int, bytes]]:
-    """Each file's name, mode and content. Done here to spare each sandbox importing tarfile."""
-    if not bundle:
-        return []
-    with tarfile.open(fileobj=io.BytesIO(bundle), mode="r:") as archive:
-        return [
-            (member.name, member.mode, file.read())
-            for member in archive
-            if (file := archive.extractfile(member))
-        ]
 
 
 def _marshal(**values: Any) -> bytes:

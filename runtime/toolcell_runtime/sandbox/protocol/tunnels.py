@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from toolcell_images.guest import frames
 from toolcell_images.guest.frames import BadFrame
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.sandbox.engines.engine import Container
 from toolcell_runtime.sandbox.spec import Tunnel
 
@@ -13,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 class Tunnels:
-    """One call's. Memory is bounded by a window for each of a bounded number."""
+    """One call's connections. Their number and each one's buffer are limited, and so is memory."""
 
     def __init__(
         self,
@@ -25,7 +26,7 @@ class Tunnels:
         self._ports = ports
         self._serve = serve
         self._open: dict[int, _Tunnel] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
 
     def receive(self, kind: int, payload: bytes) -> None:
         if len(payload) < frames.ID.size:
@@ -33,28 +34,24 @@ class Tunnels:
         (number,) = frames.ID.unpack_from(payload)
         if kind == frames.OPEN:
             self._accept(number, _second_number(payload))
-        elif tunnel := self._open.get(number):  # Else it crossed with our CLOSE.
+        elif tunnel := self._open.get(number):  # Otherwise we have just closed it.
             tunnel.receive(kind, payload)
 
     async def close(self) -> None:
         # A task that is cancelled before its first step would leave no record of the attempt.
         await asyncio.sleep(0)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
 
     def _accept(self, number: int, port: int) -> None:
         if port not in self._ports or number in self._open:
-            raise BadFrame("a connection that it cannot have")
+            raise BadFrame("a connection with a wrong port or id")
         if len(self._open) >= frames.MAX_OPEN_TUNNELS:
             raise BadFrame("too many connections")
         tunnel = _Tunnel(self._container, number, lambda: self._open.pop(number))
         self._open[number] = tunnel
-        task = asyncio.create_task(self._carry(port, tunnel))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._serve_and_close(port, tunnel))
 
-    async def _carry(self, port: int, tunnel: "_Tunnel") -> None:
+    async def _serve_and_close(self, port: int, tunnel: "_Tunnel") -> None:
         try:
             await self._serve(port, tunnel)
         except ConnectionError:
@@ -66,6 +63,8 @@ class Tunnels:
 
 
 class _Tunnel:
+    """A `Tunnel` with flow control: each side sends only the bytes that it has credit for."""
+
     def __init__(self, container: Container, number: int, release: Callable[[], object]) -> None:
         self._container = container
         self._number = number

@@ -7,23 +7,22 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import docker
-from docker.errors import APIError
 
 from toolcell_runtime.sandbox.engines.engine import EngineError
 
 T = TypeVar("T")
 
 
-class Rejected(EngineError):
-    """The engine answered, with an error."""
+class ApiError(EngineError):
+    """Docker answered with an error status."""
 
-    def __init__(self, error: APIError) -> None:
+    def __init__(self, error: docker.errors.APIError) -> None:
         super().__init__(f"Docker said: {error.explanation}")
         self.status = error.status_code
 
 
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """A daemon thread each, since one stuck on a stalled engine must hold up nothing, even exit."""
+    """Uses a new daemon thread, so that a call stuck on Docker blocks neither others nor exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -37,12 +36,12 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     return asyncio.wrap_future(future)
 
 
-async def ask(work: Callable[[], T], seconds: float) -> T:
+async def call_docker(work: Callable[[], T], seconds: float) -> T:
     try:
         async with asyncio.timeout(seconds):
             return await in_thread(work)
-    except APIError as error:
-        raise Rejected(error) from error
+    except docker.errors.APIError as error:
+        raise ApiError(error) from error
     except TimeoutError as error:
         raise EngineError(f"The Docker engine did not answer within {seconds:g} s.") from error
     except (OSError, docker.errors.DockerException) as error:

@@ -1,4 +1,4 @@
-"""A container's attach stream, on the event loop: no thread stands between a call and its tool."""
+"""A container's attach stream. It runs on the event loop, since a thread would slow each call."""
 
 import asyncio
 import ssl
@@ -12,18 +12,19 @@ from toolcell_runtime.sandbox.engines.engine import EngineError, Receiver
 
 _HEADER = struct.Struct("!BxxxI")
 _STDOUT = 1
-_LAST_WORDS_BYTES = 1000
+_STDERR_TAIL_BYTES = 1000
 
 
 class Attachment(asyncio.Protocol):
+    """Writes to the container's stdin, passes its stdout to a `Receiver`, and keeps its stderr."""
+
     def __init__(self, receiver: Receiver) -> None:
-        self.last_words = b""
-        self.ended = asyncio.Event()
-        self.writable = asyncio.Event()
-        self.writable.set()
+        self.stderr_tail = b""
+        self._writable = asyncio.Event()
+        self._writable.set()
         self._receiver = receiver
         self._decoder = Decoder(header=_HEADER)
-        self._greeting: bytes | None = b""
+        self._http_response: bytes | None = b""
         self._upgraded = asyncio.Event()
         self._transport: asyncio.Transport | None = None
 
@@ -35,7 +36,7 @@ class Attachment(asyncio.Protocol):
         else:
             url = urlsplit(endpoint.host)
             await loop.create_connection(
-                lambda: self, url.hostname or "localhost", url.port or 0, ssl=_context(endpoint)
+                lambda: self, url.hostname or "localhost", url.port or 0, ssl=_tls_context(endpoint)
             )
         self.write(
             f"POST /v{api_version}/containers/{container_id}/attach?stream=1&stdin=1&stdout=1"
@@ -43,12 +44,15 @@ class Attachment(asyncio.Protocol):
             "Content-Length: 0\r\n\r\n".encode()
         )
         await self._upgraded.wait()
-        if self.ended.is_set():
-            raise EngineError(f"Docker refused to attach: {self.last_words!r}")
+        if not self._transport:
+            raise EngineError(f"Docker refused to attach: {self.stderr_tail!r}")
 
     def write(self, data: bytes) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(data)
+
+    async def drain(self) -> None:
+        await self._writable.wait()
 
     def close(self) -> None:
         if self._transport:
@@ -58,37 +62,37 @@ class Attachment(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if self._greeting is not None:
-            self._greeting += data
-            head, complete, data = self._greeting.partition(b"\r\n\r\n")
+        if self._http_response is not None:
+            self._http_response += data
+            head, complete, data = self._http_response.partition(b"\r\n\r\n")
             if not complete:
                 return
             if head.split()[1:2] not in ([b"101"], [b"200"]):
-                self.last_words = data[:_LAST_WORDS_BYTES]
+                self.stderr_tail = data[:_STDERR_TAIL_BYTES]
                 self.close()
                 return
-            self._greeting = None
+            self._http_response = None
             self._upgraded.set()
         for stream, payload in self._decoder.feed(data):
             if stream == _STDOUT:
                 self._receiver.data_received(payload)
             else:
-                self.last_words = (self.last_words + payload)[-_LAST_WORDS_BYTES:]
+                self.stderr_tail = (self.stderr_tail + payload)[-_STDERR_TAIL_BYTES:]
 
     def pause_writing(self) -> None:
-        self.writable.clear()
+        self._writable.clear()
 
     def resume_writing(self) -> None:
-        self.writable.set()
+        self._writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
-        for event in (self.ended, self.writable, self._upgraded):
-            event.set()
+        self._writable.set()
+        self._upgraded.set()
         self._receiver.stream_ended()
 
 
-def _context(endpoint: DockerHost) -> ssl.SSLContext | None:
+def _tls_context(endpoint: DockerHost) -> ssl.SSLContext | None:
     if not endpoint.tls:
         return None
     context = ssl.create_default_context(cafile=endpoint.ca)

@@ -1,26 +1,26 @@
 """Sandboxes as Docker containers.
 
-Each removes itself when it exits, and exits when its stream closes, so even a runtime that is
-killed leaves only those that it had created and not yet started.
+A container exits when its stream closes, and Docker then removes it. So a runtime that is killed
+leaves only the containers that it had created and not yet started.
 """
 
 import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from http import HTTPStatus
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import docker
 
 from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.images.docker_host import DockerHost, connect, find
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engines.docker import hardening
-from toolcell_runtime.sandbox.engines.docker.api import Rejected, ask, in_thread
+from toolcell_runtime.sandbox.engines.docker.api import ApiError, call_docker, in_thread
 from toolcell_runtime.sandbox.engines.docker.attach import Attachment
 from toolcell_runtime.sandbox.engines.engine import (
     INSTANCE_LABEL,
@@ -29,39 +29,29 @@ from toolcell_runtime.sandbox.engines.engine import (
     ContainerExit,
     EngineError,
     Receiver,
+    owner_of,
 )
-from toolcell_runtime.sandbox.folders import check_folder
+from toolcell_runtime.sandbox.folders import ProtectedPaths, check_folder
 from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 
 _PING_SECONDS = 3
 _KILL_SECONDS = 10
 _REMOVE_SECONDS = 30
-# Leaving a container to exit by itself saves the engine a process, the one that would kill it.
+# How long a container gets to exit by itself, which spares Docker starting a process to kill it.
 _EXIT_SECONDS = 2
 _FOLDER_CHECK_SECONDS = 10
 
 
-async def open_engine(
-    config: SandboxConfig, protected: Callable[[], Iterable[Path]], store_id: str, instance_id: str
-) -> "DockerEngine":
-    endpoint = find()
-    client = await in_thread(lambda: connect(endpoint))
-    try:
-        host = hardening.examine(await ask(client.info, _REMOVE_SECONDS), config.runtime)
-    except EngineError as error:
-        raise SetupError(str(error)) from error
-    labels = {STORE_LABEL: store_id, INSTANCE_LABEL: instance_id}
-    return DockerEngine(client, endpoint, host, config, protected, labels)
-
-
 class DockerEngine:
+    """An `Engine` on one Docker daemon, which is known to enforce every limit."""
+
     def __init__(
         self,
         client: docker.APIClient,
         endpoint: DockerHost,
         host: hardening.Host,
         config: SandboxConfig,
-        protected: Callable[[], Iterable[Path]],
+        protected: ProtectedPaths,
         labels: Mapping[str, str],
     ) -> None:
         self.memory_bytes = host.memory_bytes
@@ -74,24 +64,35 @@ class DockerEngine:
         self._protected = protected
         self._labels = labels
         self._images: dict[str, Mapping[str, Any]] = {}
-        self._checked: dict[str, tuple[float, str]] = {}
-        self._starts: set[asyncio.Task[None]] = set()
+        self._checked_folders: dict[str, tuple[float, str]] = {}
+        self._starts = TaskSet()
+
+    @classmethod
+    async def open(
+        cls, config: SandboxConfig, labels: Mapping[str, str], protected: ProtectedPaths
+    ) -> Self:
+        endpoint = find()
+        client = await in_thread(lambda: connect(endpoint))
+        try:
+            host = hardening.examine(
+                await call_docker(client.info, _REMOVE_SECONDS), config.runtime
+            )
+        except EngineError as error:
+            raise SetupError(str(error)) from error
+        return cls(client, endpoint, host, config, protected, labels)
 
     async def start(self, spec: Spec, receiver: Receiver) -> "DockerContainer":
         settings = hardening.supervisor_settings(spec, self._host)
         container = DockerContainer(self, Attachment(receiver), settings)
         self.held[container.name] = container
         # Shielded, since the engine goes on with a request whether or not anyone waits for it.
-        task = asyncio.create_task(self._start(spec, container))
-        self._starts.add(task)
-        task.add_done_callback(self._starts.discard)
-        await asyncio.shield(task)
+        await asyncio.shield(self._starts.start(self._start(spec, container)))
         return container
 
     async def _start(self, spec: Spec, container: "DockerContainer") -> None:
         seconds = self._config.start_seconds
         try:
-            container.id = await ask(lambda: self._create(spec, container.name), seconds)
+            container.id = await call_docker(lambda: self._create(spec, container.name), seconds)
             try:
                 async with asyncio.timeout(seconds):
                     await container.stream.open(
@@ -99,13 +100,13 @@ class DockerEngine:
                     )
             except OSError as error:
                 raise EngineError("The Docker engine does not answer.") from error
-            await ask(lambda: self.client.start(container.id), seconds)
+            await call_docker(lambda: self.client.start(container.id), seconds)
         except Exception as error:
             container.stream.close()
             del self.held[container.name]
-            if isinstance(error, Rejected) and container.id:
+            if isinstance(error, ApiError) and container.id:
                 await self.sweep(container.id)
-            if isinstance(error, Rejected) and error.status == HTTPStatus.BAD_REQUEST:
+            if isinstance(error, ApiError) and error.status == HTTPStatus.BAD_REQUEST:
                 raise BrokenTool(f"{spec.tool} could not be started. {error}") from error
             raise
 
@@ -115,7 +116,7 @@ class DockerEngine:
         try:
             if image not in self._images:
                 self._images[image] = client.inspect_image(image).get("Config") or {}
-            folders = {name: self._folder(source) for name, source in spec.folders}
+            folders = {name: self._check_folder(source) for name, source in spec.folders}
             labels = {**self._labels, TOOL_LABEL: spec.tool}
             body = hardening.container(spec, self._host, self._images[image], folders, labels)
             created = client.create_container_from_config(body, name)
@@ -128,24 +129,21 @@ class DockerEngine:
             raise EngineError(f"Docker cannot enforce a limit: {' '.join(dropped)}")
         return str(created["Id"])
 
-    def _folder(self, source: str) -> str:
-        until, path = self._checked.get(source, (0.0, ""))
+    def _check_folder(self, source: str) -> str:
+        until, path = self._checked_folders.get(source, (0.0, ""))
         if time.monotonic() > until:
             path = str(check_folder(source, self._protected()))
-            self._checked[source] = (time.monotonic() + _FOLDER_CHECK_SECONDS, path)
+            self._checked_folders[source] = (time.monotonic() + _FOLDER_CHECK_SECONDS, path)
         return path
 
     async def ping(self) -> None:
-        await ask(self.client.ping, _PING_SECONDS)
+        await call_docker(self.client.ping, _PING_SECONDS)
 
     async def owners(self) -> Mapping[str, str]:
         owners = {}
         for found in await self._list(STORE_LABEL):
-            owner = found["Labels"].get(INSTANCE_LABEL, "")
             held = any(name.lstrip("/") in self.held for name in found["Names"] or ())
-            owners[found["Id"]] = (
-                "" if owner == self._labels[INSTANCE_LABEL] and not held else owner
-            )
+            owners[found["Id"]] = owner_of(found["Labels"], self._labels, held=held)
         return owners
 
     async def sweep(self, container_id: str, seconds: float = _REMOVE_SECONDS) -> None:
@@ -158,7 +156,7 @@ class DockerEngine:
                         raise
                     self.client.wait(container_id, int(seconds), "removed")
 
-        await ask(remove, seconds)
+        await call_docker(remove, seconds)
 
     async def close(self) -> None:
         try:
@@ -169,21 +167,22 @@ class DockerEngine:
             await asyncio.gather(*self._starts, return_exceptions=True)
             await asyncio.gather(*(self.sweep(c["Id"]) for c in await self._list(INSTANCE_LABEL)))
         finally:
-            for task in self._starts:
-                task.cancel()
             for container in self.held.values():
                 container.stream.close()
             self.client.close()
+            await self._starts.cancel()
 
     async def _list(self, label: str) -> list[dict[str, Any]]:
         wanted = [f"{key}={self._labels[key]}" for key in {STORE_LABEL, label}]
-        found = await ask(
+        found = await call_docker(
             lambda: self.client.containers(all=True, filters={"label": wanted}), _REMOVE_SECONDS
         )
         return list(found)
 
 
 class DockerContainer:
+    """A `Container`. Its name is chosen first, so that the sweep can tell it from an orphan."""
+
     def __init__(
         self, engine: DockerEngine, stream: Attachment, settings: Mapping[str, object]
     ) -> None:
@@ -191,33 +190,29 @@ class DockerContainer:
         self.name = f"toolcell-{secrets.token_hex(8)}"
         self.settings = settings
         self.stream = stream
+        self.write = stream.write
+        self.drain = stream.drain
         self._engine = engine
         self._client = engine.client
-
-    def write(self, data: bytes) -> None:
-        self.stream.write(data)
-
-    async def drain(self) -> None:
-        await self.stream.writable.wait()
 
     async def kill(self) -> None:
         self.stream.close()
         await self._engine.sweep(self.id, _KILL_SECONDS)
 
-    async def post_mortem(self) -> ContainerExit:
+    async def exit_status(self) -> ContainerExit:
         # A supervisor may have closed its stream and lived on.
         await self.kill()
-        events = await ask(self._events, _KILL_SECONDS)
-        # The supervisor exits with 0 only when its stream is closed, and that was not our doing.
+        events = await call_docker(self._events, _KILL_SECONDS)
+        # The supervisor exits with 0 only when its stream is closed, and we did not close it.
         exit_code = int(events.get("die", {}).get("exitCode", 0))
         if not exit_code and "oom" not in events:
             raise EngineError("The Docker engine dropped the sandbox's stream.")
         return ContainerExit(
-            exit_code, "oom" in events, self.stream.last_words.decode(errors="replace")
+            exit_code, "oom" in events, self.stream.stderr_tail.decode(errors="replace")
         )
 
     def _events(self) -> dict[str, Mapping[str, str]]:
-        """The engine's recent events outlive the container, where its state does not."""
+        """Docker keeps a removed container's events, but not its state."""
         now = self._client.info()["SystemTime"]
         until: Any = f"{datetime.fromisoformat(now).timestamp():.6f}"  # The API takes fractions.
         found = self._client.events(1, until, {"container": self.id}, decode=True)
@@ -227,11 +222,11 @@ class DockerContainer:
         self.stream.close()
         try:
             try:
-                await ask(
+                await call_docker(
                     lambda: self._client.wait(self.id, _EXIT_SECONDS, "removed"), _EXIT_SECONDS
                 )
             except EngineError as error:
-                if not (isinstance(error, Rejected) and error.status == HTTPStatus.NOT_FOUND):
+                if not (isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND):
                     await self._engine.sweep(self.id)
         finally:
             self._engine.held.pop(self.name, None)

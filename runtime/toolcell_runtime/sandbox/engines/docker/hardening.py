@@ -1,4 +1,4 @@
-"""The whole jail: what an engine must be able to enforce, and each container's settings. Pure."""
+"""All of a container's isolation settings, and the check that Docker can enforce them. Pure."""
 
 import posixpath
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from toolcell_images.guest import layout
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.sandbox.engines import sizes as room
+from toolcell_runtime.sandbox.engines import sizes
 from toolcell_runtime.sandbox.engines.docker import seccomp
 from toolcell_runtime.sandbox.spec import Spec
 
@@ -122,8 +122,8 @@ def container(
             "Tmpfs": {
                 # An image's VOLUME would be unlimited, writable space on the host's disk.
                 **dict.fromkeys(volumes, "ro,size=4096"),
-                layout.SCRATCH: f"{_WRITABLE},exec,size={room.scratch_bytes(spec)}",
-                "/dev/shm": f"{_WRITABLE},noexec,size={room.shared_memory_bytes(spec)}",
+                layout.SCRATCH: f"{_WRITABLE},exec,size={sizes.scratch_bytes(spec)}",
+                "/dev/shm": f"{_WRITABLE},noexec,size={sizes.shared_memory_bytes(spec)}",
             },
             "Mounts": [
                 {
@@ -144,7 +144,7 @@ def container(
             # If the host itself runs out of memory, a sandbox goes before the runtime does.
             "OomScoreAdj": 500,
             "Ulimits": [
-                {"Name": "nofile", "Soft": room.OPEN_FILES, "Hard": room.OPEN_FILES},
+                {"Name": "nofile", "Soft": sizes.OPEN_FILES, "Hard": sizes.OPEN_FILES},
                 # Of all values, only 1 also stops a dump from being piped to the host's handler.
                 {"Name": "core", "Soft": 1, "Hard": 1},
             ],

@@ -31,7 +31,7 @@ class ApiError(EngineError):
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def _as_engine_errors() -> Iterator[None]:
     try:
         yield
     except aiohttp.WSServerHandshakeError as error:
@@ -56,14 +56,16 @@ class Pods:
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not config.kubeconfig:
                 loader.load_incluster_config(settings)
-                usual = _OWN_NAMESPACE.read_text().strip()
+                default_namespace = _OWN_NAMESPACE.read_text().strip()
             else:
                 file = str(config.kubeconfig) if config.kubeconfig else None
                 found = await loader.load_kube_config(
                     file, config.context, settings, persist_config=False
                 )
-                usual = (found.current_context or {})["context"].get("namespace", "default")
-            return cls(settings, config.namespace or usual)
+                default_namespace = (found.current_context or {})["context"].get(
+                    "namespace", "default"
+                )
+            return cls(settings, config.namespace or default_namespace)
         except (loader.ConfigException, OSError) as error:
             raise SetupError(
                 f"Cannot find the cluster ({error}). Run in a pod with a service account token, "
@@ -74,20 +76,20 @@ class Pods:
         await self._session.close()
 
     async def create(self, pod: Json) -> None:
-        await self._ask("POST", "", json=pod)
+        await self._json("POST", "", json=pod)
 
     async def get(self, name: str) -> Json | None:
-        return await self._ask("GET", f"/{name}", missing_ok=True) or None
+        return await self._json("GET", f"/{name}", missing_ok=True) or None
 
     async def labels(self, selector: str, limit: int = 0) -> dict[str, Mapping[str, str]]:
         """Of the pods that are not already being deleted, by name."""
         query = {"labelSelector": selector, "limit": limit}
-        found = await self._ask("GET", "", params=query, accept=_ONLY_METADATA)
+        found = await self._json("GET", "", params=query, accept=_ONLY_METADATA)
         pods = (pod["metadata"] for pod in found.get("items") or ())
         return {pod["name"]: pod["labels"] for pod in pods if "deletionTimestamp" not in pod}
 
     async def delete(self, name: str) -> None:
-        await self._ask("DELETE", f"/{name}", missing_ok=True)
+        await self._json("DELETE", f"/{name}", missing_ok=True)
 
     async def watch(self, name: str) -> AsyncGenerator[Json]:
         """The pod as it is now and after each change, until it is gone."""
@@ -107,7 +109,7 @@ class Pods:
 
     async def attach(self, name: str, container: str) -> aiohttp.ClientWebSocketResponse:
         query = {"container": container, "stdin": "true", "stdout": "true", "stderr": "true"}
-        with _reported():
+        with _as_engine_errors():
             async with asyncio.timeout(REQUEST_SECONDS):
                 socket: aiohttp.ClientWebSocketResponse = await self._session.ws_connect(
                     f"{self._url}/{name}/attach",
@@ -118,9 +120,9 @@ class Pods:
                 )
         return socket
 
-    async def _ask(self, method: str, path: str, *, missing_ok: bool = False, **more: Any) -> Json:
+    async def _json(self, method: str, path: str, *, missing_ok: bool = False, **more: Any) -> Json:
         try:
-            with _reported():
+            with _as_engine_errors():
                 async with (
                     asyncio.timeout(REQUEST_SECONDS),
                     self._request(method, path, **more) as response,
@@ -135,13 +137,13 @@ class Pods:
     async def _request(
         self, method: str, path: str, accept: str = "application/json", **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        with _reported():
+        with _as_engine_errors():
             options = await self._options(accept) | more
             async with self._session.request(method, self._url + path, **options) as response:
                 if response.status >= 400:
                     is_json = response.content_type == "application/json"
-                    said = (await response.json()).get("message") if is_json else response.reason
-                    raise ApiError(response.status, str(said))
+                    message = (await response.json()).get("message") if is_json else response.reason
+                    raise ApiError(response.status, str(message))
                 yield response
 
     async def _options(self, accept: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import ssl
 import tempfile
 from collections import deque
 
-import aiohttp
+from aiohttp import ClientError, ClientWebSocketResponse, WSMsgType
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -27,26 +27,28 @@ def make_identity() -> tuple[ssl.SSLContext, str]:
     context.num_tickets = 0
     # The ssl module reads keys from files alone.
     password = ssl.RAND_bytes(32).hex().encode()
-    sealed = key.private_bytes(
+    encrypted_key = key.private_bytes(
         serialization.Encoding.PEM,
         serialization.PrivateFormat.PKCS8,
         serialization.BestAvailableEncryption(password),
     )
     with tempfile.NamedTemporaryFile() as file:
-        file.write(sealed + certificate)
+        file.write(encrypted_key + certificate)
         file.flush()
         context.load_cert_chain(file.name, password=password)
     return context, certificate.decode()
 
 
 class Channel:
+    """One pod's encrypted stream. While idle it sends heartbeats, without which the pod exits."""
+
     def __init__(
-        self, socket: aiohttp.ClientWebSocketResponse, context: ssl.SSLContext, pulse_seconds: float
+        self, socket: ClientWebSocketResponse, context: ssl.SSLContext, heartbeat_seconds: float
     ) -> None:
-        self.last_words = b""
+        self.stderr_tail = b""
         """The end of the relay's stderr."""
         self._socket = socket
-        self._pulse_seconds = pulse_seconds
+        self._heartbeat_seconds = heartbeat_seconds
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._queue: deque[memoryview] = deque()
@@ -58,7 +60,7 @@ class Channel:
     async def handshake(self) -> None:
         try:
             await self._socket.send_bytes(_STDIN + b"\n")
-            while await self._take():
+            while await self._receive():
                 try:
                     self._tls.do_handshake()
                 except ssl.SSLWantReadError:
@@ -66,13 +68,13 @@ class Channel:
                 else:
                     self._sender = asyncio.create_task(self._send())
                     return
-        except (OSError, aiohttp.ClientError) as error:
+        except (OSError, ClientError) as error:
             raise EngineError(f"The pod's channel could not be secured ({error}).") from error
         raise self.ended_early()
 
     def ended_early(self) -> EngineError:
-        said = self.last_words.decode(errors="replace").strip()
-        return EngineError(f"The pod's channel closed as it started. {said}".strip())
+        stderr = self.stderr_tail.decode(errors="replace").strip()
+        return EngineError(f"The pod's channel closed as it started. {stderr}".strip())
 
     async def read(self) -> bytes:
         """The next bytes, or b"" at the end."""
@@ -80,7 +82,7 @@ class Channel:
             try:
                 return self._tls.read(_CHUNK_BYTES)
             except ssl.SSLWantReadError:
-                if not await self._take():
+                if not await self._receive():
                     return b""
             except ssl.SSLError:
                 return b""
@@ -106,14 +108,14 @@ class Channel:
             async with asyncio.timeout(2):
                 await self._socket.close()
 
-    async def _take(self) -> bool:
+    async def _receive(self) -> bool:
         message = await self._socket.receive()
-        if message.type != aiohttp.WSMsgType.BINARY:
+        if message.type != WSMsgType.BINARY:
             return False
         if message.data[:1] == _STDOUT:
             self._incoming.write(memoryview(message.data)[1:])
         elif message.data[:1] == _STDERR:
-            self.last_words = (self.last_words + message.data[1:])[-1024:]
+            self.stderr_tail = (self.stderr_tail + message.data[1:])[-1024:]
         return True
 
     async def _flush(self) -> None:
@@ -125,18 +127,18 @@ class Channel:
             while True:
                 if not self._queue:
                     self._has_work.clear()
-                    pulse = asyncio.get_running_loop().call_later(
-                        self._pulse_seconds, self._has_work.set
+                    heartbeat = asyncio.get_running_loop().call_later(
+                        self._heartbeat_seconds, self._has_work.set
                     )
                     await self._has_work.wait()
-                    pulse.cancel()
+                    heartbeat.cancel()
                 chunk = self._queue.popleft() if self._queue else b""
                 self._tls.write(len(chunk).to_bytes(4) + chunk)
                 await self._flush()
                 self._queued_bytes -= len(chunk)
                 if self._queued_bytes <= _HIGH_WATER_BYTES:
                     self._has_room.set()
-        except (OSError, aiohttp.ClientError):
+        except (OSError, ClientError):
             return  # The reader sees the end too.
         finally:
             self._queue.clear()

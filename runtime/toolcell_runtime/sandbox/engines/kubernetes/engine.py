@@ -1,18 +1,19 @@
-"""Starts sandboxes as pods, and lets a tool into one only when it is seen to be cut off."""
+"""Starts sandboxes as pods. A tool runs only once its pod is shown to have no network access."""
 
 import asyncio
 import contextlib
 import json
 import secrets
 from collections.abc import Mapping
+from typing import Self
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engines.engine import (
-    INSTANCE_LABEL,
     STORE_LABEL,
     EngineError,
     Receiver,
+    owner_of,
 )
 from toolcell_runtime.sandbox.engines.kubernetes.api import Json, Pods
 from toolcell_runtime.sandbox.engines.kubernetes.channel import Channel, make_identity
@@ -25,23 +26,23 @@ _STILL_STARTING = (None, "ContainerCreating")
 
 
 class KubernetesEngine:
+    """An `Engine` whose containers are the pods of one namespace."""
+
     memory_bytes = 0
 
-    def __init__(self, pods: Pods, config: SandboxConfig, store_id: str, instance_id: str) -> None:
+    def __init__(self, pods: Pods, config: SandboxConfig, labels: Mapping[str, str]) -> None:
         self._pods = pods
         self._config = config
-        self._labels = {STORE_LABEL: store_id, INSTANCE_LABEL: instance_id}
-        self._store = f"{STORE_LABEL}={store_id}"
-        self._own = f"{self._store},{INSTANCE_LABEL}={instance_id}"
+        self._labels = labels
+        self._store_selector = f"{STORE_LABEL}={labels[STORE_LABEL]}"
+        self._own_selector = ",".join(f"{key}={value}" for key, value in labels.items())
         self._held: set[str] = set()
         self._context, self._certificate = make_identity()
 
     @classmethod
-    async def open(
-        cls, config: SandboxConfig, *, store_id: str, instance_id: str
-    ) -> "KubernetesEngine":
+    async def open(cls, config: SandboxConfig, labels: Mapping[str, str]) -> Self:
         pods = await Pods.connect(config.kubernetes)
-        engine = cls(pods, config, store_id, instance_id)
+        engine = cls(pods, config, labels)
         try:
             await engine.ping()
         except EngineError as error:
@@ -63,15 +64,15 @@ class KubernetesEngine:
             self._held.add(name)
             undo.push_async_callback(self._discard, name)
             await self._pods.create(manifest)
-            await self._running(name)
+            await self._wait_until_running(name)
             socket = await self._pods.attach(name, "relay")
             channel = Channel(socket, self._context, self._config.kubernetes.silence_seconds / 4)
             undo.push_async_callback(channel.close)
-            await self._admit(channel)
+            await self._check_isolation(channel)
             undo.pop_all()
         return Pod(self._pods, name, channel, receiver, lambda: self._held.discard(name))
 
-    async def _running(self, name: str) -> None:
+    async def _wait_until_running(self, name: str) -> None:
         delay = "its node has not started it"
 
         def running(pod: Json) -> bool:
@@ -91,15 +92,15 @@ class KubernetesEngine:
             return bool(pod["status"]["phase"] == "Running")
 
         try:
-            # A little short of the pool's own deadline, so that the cause gets told.
+            # A little short of the pool's own deadline, so that the caller learns the cause.
             async with asyncio.timeout(self._config.start_seconds * 0.9):
                 if not await wait_until(self._pods, name, running):
                     raise EngineError("The pod was deleted before it ran.")
         except TimeoutError:
             raise EngineError(f"The pod did not run in time: {delay}") from None
 
-    async def _admit(self, channel: Channel) -> None:
-        """Raises unless the relay's findings allow the tool's image to start."""
+    async def _check_isolation(self, channel: Channel) -> None:
+        """Raises unless the relay found the pod's folders safe and its network cut off."""
         line = b""
         try:
             async with asyncio.timeout(self._config.start_seconds):
@@ -126,10 +127,10 @@ class KubernetesEngine:
             await self._check_canaries()
 
     async def _check_canaries(self) -> None:
-        """That a pod cannot reach an address shows nothing, unless something else can."""
-        doubt = "Cannot establish that sandbox pods are cut off from the network"
+        """A pod's failure to reach a canary proves isolation only if the runtime can reach it."""
+        unproven = "Cannot establish that sandbox pods are cut off from the network"
         if not (canaries := self._config.kubernetes.canary_addresses()):
-            raise EngineError(f"{doubt}: set [sandbox.kubernetes] canaries.")
+            raise EngineError(f"{unproven}: set [sandbox.kubernetes] canaries.")
         for host, port in canaries:
             try:
                 async with asyncio.timeout(_ANSWER_SECONDS):
@@ -137,7 +138,7 @@ class KubernetesEngine:
                 writer.close()
             except OSError as error:
                 raise EngineError(
-                    f"{doubt}: the runtime cannot reach the canary {host}:{port} either."
+                    f"{unproven}: the runtime cannot reach the canary {host}:{port} either."
                 ) from error
 
     async def _discard(self, name: str) -> None:
@@ -148,18 +149,15 @@ class KubernetesEngine:
     async def ping(self) -> None:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await self._pods.labels(self._own, limit=1)
+                await self._pods.labels(self._own_selector, limit=1)
         except TimeoutError:
             raise EngineError("Kubernetes does not answer.") from None
 
     async def owners(self) -> Mapping[str, str]:
-        pods = await self._pods.labels(self._store)
-        owners = {name: labels.get(INSTANCE_LABEL, "") for name, labels in pods.items()}
-        # One of ours that we no longer hold is one whose deletion failed.
-        own = self._labels[INSTANCE_LABEL]
+        pods = await self._pods.labels(self._store_selector)
         return {
-            name: "" if owner == own and name not in self._held else owner
-            for name, owner in owners.items()
+            name: owner_of(labels, self._labels, held=name in self._held)
+            for name, labels in pods.items()
         }
 
     async def sweep(self, container_id: str) -> None:
@@ -167,6 +165,6 @@ class KubernetesEngine:
 
     async def close(self) -> None:
         try:
-            await asyncio.gather(*map(self._discard, await self._pods.labels(self._own)))
+            await asyncio.gather(*map(self._discard, await self._pods.labels(self._own_selector)))
         finally:
             await self._pods.close()

@@ -1,4 +1,4 @@
-"""A sandbox pod. All its hardening stands here, and meets the restricted Pod Security profile.
+"""A pod's manifest, with all its hardening. It meets the restricted Pod Security profile.
 
 It has two containers. `relay` is trusted: see toolcell_images/pod/relay.py. `tool` has the tool's
 image, and starts in a static shell of ours. That sets the process limit, which a pod has no field
@@ -153,7 +153,7 @@ def _container(name: str, image: str, command: list[str], user: int) -> dict[str
     return {
         "name": name,
         "image": image,
-        # A name with no digest is of an image loaded onto the nodes: no registry speaks for it.
+        # A name with no digest is an image loaded onto the nodes, and must never be pulled.
         "imagePullPolicy": "IfNotPresent" if "@" in image else "Never",
         # Kubernetes reads $(NAME) and $$ in a command.
         "command": [word.replace("$", "$$") for word in command],

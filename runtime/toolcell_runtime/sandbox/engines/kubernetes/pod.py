@@ -9,7 +9,7 @@ from toolcell_runtime.sandbox.engines.engine import ContainerExit, EngineError, 
 from toolcell_runtime.sandbox.engines.kubernetes.api import Json, Pods
 from toolcell_runtime.sandbox.engines.kubernetes.channel import Channel
 
-STATUS_SECONDS = 20
+_STATUS_SECONDS = 20
 
 
 def states(pod: Json) -> dict[str, dict[str, Any]]:
@@ -27,6 +27,8 @@ async def wait_until(pods: Pods, name: str, done: Callable[[Json], bool]) -> Jso
 
 
 class Pod:
+    """A `Container`. It passes what the channel reads to the receiver until the stream ends."""
+
     def __init__(
         self,
         pods: Pods,
@@ -57,20 +59,20 @@ class Pod:
         # A deleted pod runs on until its node says otherwise.
         await self._stopped()
 
-    async def post_mortem(self) -> ContainerExit:
+    async def exit_status(self) -> ContainerExit:
         pod = await self._stopped()
         if pod is None or "deletionTimestamp" in pod["metadata"]:
             raise EngineError("The pod was deleted.")
         if reason := pod["status"].get("reason"):
             raise EngineError(f"The pod was stopped: {reason}. {pod['status'].get('message', '')}")
-        ending = states(pod).get("tool", {}).get("terminated", {})
-        if ending.get("reason") == "OOMKilled":
-            return ContainerExit(ending["exitCode"], out_of_memory=True)
+        state = states(pod).get("tool", {}).get("terminated", {})
+        if state.get("reason") == "OOMKilled":
+            return ContainerExit(state["exitCode"], out_of_memory=True)
         # A supervisor exits with 0 when its input ends, so the channel failed first.
-        if not ending.get("exitCode"):
-            said = self._channel.last_words.decode(errors="replace").strip()
-            raise EngineError(f"The pod's channel broke. {said}".strip())
-        return ContainerExit(ending["exitCode"])
+        if not state.get("exitCode"):
+            stderr = self._channel.stderr_tail.decode(errors="replace").strip()
+            raise EngineError(f"The pod's channel broke. {stderr}".strip())
+        return ContainerExit(state["exitCode"])
 
     async def remove(self) -> None:
         self._release()
@@ -83,7 +85,7 @@ class Pod:
             return pod["status"]["phase"] == "Failed" or "terminated" in states(pod).get("tool", {})
 
         try:
-            async with asyncio.timeout(STATUS_SECONDS):
+            async with asyncio.timeout(_STATUS_SECONDS):
                 return await wait_until(self._pods, self.id, stopped)
         except TimeoutError:
             raise EngineError(f"The node does not report that {self.id} has stopped.") from None
