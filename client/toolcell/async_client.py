@@ -13,7 +13,7 @@ from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
 
 
 class AsyncClient:
-    """Client, for asyncio: the same arguments and methods. Make it on the loop that uses it."""
+    """The asyncio form of Client, with the same methods. Create it on the loop that uses it."""
 
     def __init__(self, address: str | None = None, **credentials: Unpack[Credentials]) -> None:
         endpoint = Endpoint(address, credentials)

@@ -65,7 +65,7 @@ class Client:
         return Call.from_proto(self._runtime.GetCall(api.GetCallRequest(call_id=call_id)).call)
 
     def wait_call(self, call_id: str, *, timeout: float | None = None) -> Call:
-        """Wait until the call ends, approval included; after `timeout` return it as it stands."""
+        """Wait until the call ends, through any approval, or for `timeout` seconds at most."""
         request = api.WaitCallRequest(call_id=call_id, timeout_seconds=timeout)
         return Call.from_proto(self._runtime.WaitCall(request).call)
 
@@ -85,7 +85,7 @@ class Client:
         self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))
 
     def service(self, stub: Callable[[Any], _Stub]) -> _Stub:
-        """Any generated stub (Audit, Approvals, a tool's own) on this connection."""
+        """Bind any generated stub, such as AuditStub or a tool's own, to this connection."""
         return stub(self._channel)
 
     def close(self) -> None:

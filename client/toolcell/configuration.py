@@ -22,76 +22,77 @@ def find() -> Path | None:
 
 
 def is_named() -> bool:
-    """Whether the file was named, by --config or TOOLCELL_CONFIG, and not merely found."""
+    """Whether the user chose the file, with --config or TOOLCELL_CONFIG."""
     return bool(os.environ.get("TOOLCELL_CONFIG"))
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Parses the file. One that was only found in the current folder must be trusted first."""
     values = _parse(path)
     if path == Path.cwd() / FILE_NAME and not is_named() and not is_trusted(path, home()):
-        # The folder may be a stranger's, and this file can hand out any secret, folder and host.
-        powers = [f"it sets {key}" for key in values if key != "tool_folders"]
+        # The folder may come from anyone, and this file can grant any secret, folder and host.
+        reasons = [f"it sets {key}" for key in values if key != "tool_folders"]
         if (home() / FILE_NAME).exists():
-            powers.append("it would replace the one in the state folder")
-        if powers:
+            reasons.append("it would replace the one in the state folder")
+        if reasons:
             raise ConfigError(
-                f"{path} is not trusted yet, and {powers[0]}. If it is yours, or you have read it, "
-                "run `toolcell trust` once in this folder."
+                f"{path} is not trusted yet, and {reasons[0]}. If it is yours, or you have read "
+                "it, run `toolcell trust` once in this folder."
             )
     return values
 
 
 def trust(path: Path, state: Path) -> None:
-    """From now on, obey this file when it is found in the current folder, whatever it says."""
+    """Trusts this file, and any later edit of it, when it is found in the current folder."""
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    mark = trust_mark(state, path)
-    mark.parent.mkdir(exist_ok=True)
-    mark.write_bytes(bytes(path))
+    marker = trust_marker(state, path)
+    marker.parent.mkdir(exist_ok=True)
+    marker.write_bytes(bytes(path))
 
 
 def is_trusted(path: Path, state: Path) -> bool:
-    return path.parent.resolve() == state.resolve() or trust_mark(state, path).exists()
+    return path.parent.resolve() == state.resolve() or trust_marker(state, path).exists()
 
 
-def trust_mark(state: Path, path: Path) -> Path:
+def trust_marker(state: Path, path: Path) -> Path:
     # The folder is resolved and not the file, which could be a link to one that is trusted.
     return state / "trusted" / hashlib.sha256(bytes(path.parent.resolve())).hexdigest()
 
 
 def note_served(path: Path | None, state: Path) -> None:
-    """Say which file the serving runtime obeys, or will once it appears in its folder."""
-    _served_note(state).write_bytes(bytes(path or Path.cwd() / FILE_NAME))
+    """Records which file the serving runtime uses, or would use if one were created."""
+    _served_config_file(state).write_bytes(bytes(path or Path.cwd() / FILE_NAME))
 
 
 def was_last_served(path: Path | None, state: Path) -> bool:
     """Whether `toolcell serve` last ran from this state folder with this file."""
-    note = _served_note(state)
-    if path is None or not note.exists():
+    record = _served_config_file(state)
+    if path is None or not record.exists():
         return False
-    return path.resolve() == Path(os.fsdecode(note.read_bytes())).resolve()
+    return path.resolve() == Path(os.fsdecode(record.read_bytes())).resolve()
 
 
 def require_served() -> None:
-    """Refuse to use the serving runtime in place of the file that was named or is at hand.
+    """Raises ConfigError if the serving runtime uses another toolcell.toml than this command.
 
-    That file's rules, limits and tools would otherwise be ignored without a word.
+    Otherwise this command's rules, limits and tools would be silently ignored.
     """
-    mine, note = find(), _served_note(home())
-    if not mine or not note.exists():
+    wanted, record = find(), _served_config_file(home())
+    if not wanted or not record.exists():
         return
-    if mine == home() / FILE_NAME and not is_named():
+    if wanted == home() / FILE_NAME and not is_named():
         return
-    served = Path(os.fsdecode(note.read_bytes()))
-    # Agents are no concern of the runtime's.
-    if mine.resolve() != served.resolve() and _parse(mine).keys() - {"agents"}:
+    served = Path(os.fsdecode(record.read_bytes()))
+    # The runtime does not read [agents], so a file with only that is not ignored.
+    if wanted.resolve() != served.resolve() and _parse(wanted).keys() - {"agents"}:
         source = f"with {served}" if served.exists() else f"in {served.parent}"
         raise ConfigError(
-            f"The runtime that is serving was started {source}, so {mine} would not apply. "
+            f"The runtime that is serving was started {source}, so {wanted} would not apply. "
             "Stop it, run this command without that file, or set TOOLCELL_HOME to keep two apart."
         )
 
 
-def _served_note(state: Path) -> Path:
+def _served_config_file(state: Path) -> Path:
     return socket_folder(state) / "runtime.config"
 
 

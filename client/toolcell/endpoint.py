@@ -1,4 +1,4 @@
-"""Which runtime a client talks to, and as whom."""
+"""A client's address and credentials, from its arguments or the environment."""
 
 import ipaddress
 import os
@@ -51,6 +51,8 @@ class Credentials(TypedDict, total=False):
 
 
 class Endpoint:
+    """Opens channels to one runtime, and gives the metadata that identifies the caller."""
+
     def __init__(self, address: str | None, credentials: Credentials) -> None:
         if unknown := credentials.keys() - Credentials.__annotations__.keys():
             raise TypeError(f"Unexpected argument {min(unknown)!r}.")
@@ -77,7 +79,7 @@ class Endpoint:
             self._metadata += ((ACTING_FOR, _token(acting_for)),)
 
     def open(self, insecure: Callable[..., _Channel], secure: Callable[..., _Channel]) -> _Channel:
-        """Plain text is used only where the bytes cannot leave this machine."""
+        """Opens a channel. It uses TLS unless the address is a Unix socket or loopback."""
         if self.address.startswith("unix:"):
             return insecure(self.address, _OPTIONS)
         options = _OPTIONS + _NETWORK_OPTIONS

@@ -6,10 +6,6 @@ import grpc
 
 DOMAIN = "toolcell"
 
-# gRPC reports UNAVAILABLE both for "never connected" and for "cut off mid-call". Only its text
-# tells them apart, so whatever is not known to be the first is taken as the second.
-_NEVER_SENT = ("failed to connect", "connections to all backends failing", "errors resolving")
-
 
 class ConfigError(Exception):
     """A setting or a configuration file is wrong. The message says which, and how to fix it."""
@@ -36,10 +32,20 @@ class RpcError(Exception):
         self.metadata = metadata or {}
 
 
+def unreachable(address: str, cause: str) -> RpcError:
+    """The error for a request that was never sent, because no connection could be made."""
+    remedy = "Start one with `toolcell serve`, or name another with TOOLCELL_ADDRESS."
+    if not address.startswith("unix:"):
+        remedy += " If it serves TLS, set TOOLCELL_CA to its authority's PEM file."
+    message = f"No runtime answers at {address}. {remedy} ({cause})"
+    return RpcError(grpc.StatusCode.UNAVAILABLE, message, "UNREACHABLE")
+
+
 def translate(error: Any, address: str) -> RpcError:
-    """Read a failed sync or asyncio gRPC call."""
+    """Converts the error of a request that may have been sent, from a sync or asyncio channel."""
     from google.rpc import error_details_pb2, status_pb2
 
+    # Not grpcio-status: it would tie clients to a narrow range of grpcio and protobuf versions.
     info, retry, retry_after = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo(), None
     for key, value in error.trailing_metadata() or ():
         if key == "grpc-status-details-bin":
@@ -49,12 +55,6 @@ def translate(error: Any, address: str) -> RpcError:
     code, text = error.code(), error.details() or ""
     if info.reason or code != grpc.StatusCode.UNAVAILABLE:
         return RpcError(code, text, info.reason, retry_after, dict(info.metadata))
-    if any(words in text for words in _NEVER_SENT):
-        remedy = "Start one with `toolcell serve`, or name another with TOOLCELL_ADDRESS."
-        if not address.startswith("unix:") and "refused" not in text.lower():
-            remedy += " If it serves TLS, set TOOLCELL_CA to its authority's PEM file."
-        message = f"No runtime answers at {address}. {remedy} ({text})"
-        return RpcError(code, message, "UNREACHABLE")
     message = (
         f"The connection to {address} was lost, so the request may have been carried out. "
         f"Repeating a call with its request_id gives its outcome. ({text})"

@@ -12,7 +12,7 @@ from toolcell.errors import ConfigError
 
 # sun_path holds 104 bytes on macOS and 108 on Linux, with the terminator.
 _MAX_SOCKET_FOLDER_BYTES = 80
-# gRPC reads an address as a URI, and a list of them.
+# gRPC parses an address as a comma-separated list of URIs.
 _NOT_IN_AN_ADDRESS = frozenset("%?#,")
 
 
@@ -54,7 +54,7 @@ def default_socket(state: Path) -> Path:
 
 @contextmanager
 def claimed(socket: Path, remedy: str) -> Iterator[Path]:
-    """gRPC would take the socket from under a process that is serving on it."""
+    """Locks a socket's path, since gRPC would replace a socket that another process serves."""
     with socket.with_suffix(".lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -88,7 +88,7 @@ def _parts(
                 )
                 if len(data) < CHUNK_BYTES:
                     break
-    # gRPC shows a server a dropped connection as a clean end, so the end is said aloud.
+    # To a server, a dropped connection looks like the end of the stream, so mark the real end.
     yield runtime_pb2.ExecuteStreamRequest(start=True)
 
 

@@ -59,6 +59,8 @@ class Dialect(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool that the caller may call. proto/toolcell/v1/runtime.proto describes each field."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
@@ -71,7 +73,10 @@ class Tool:
     limits: tool_pb2.Limits
 
     def definition(self, dialect: Dialect | str) -> dict[str, Any]:
-        """As that API takes a tool (for OpenAI, Chat Completions). List in the same dialect."""
+        """The tool's definition in the form that the API takes (for OpenAI, Chat Completions).
+
+        Pass the dialect that was given to `list_tools`.
+        """
         named: dict[str, Any] = {"name": self.name, "description": self.description}
         match Dialect(dialect):
             case Dialect.OPENAI | Dialect.OPENAI_STRICT:
@@ -156,7 +161,7 @@ class Call:
             call.stdout,
             call.stderr,
             call.exit_code if call.HasField("exit_code") else None,
-            # A file whose bytes were streamed must not pass for an empty one.
+            # A file whose bytes were streamed is left out, so that it does not look empty.
             {file.path: file.content for file in call.files if file.content or not file.size},
             call.usage,
             call.trace_id,

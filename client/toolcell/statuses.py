@@ -1,4 +1,4 @@
-"""How Toolcell's servers fail an RPC: the sending side of `errors.translate`."""
+"""Ends an RPC with an error and its details. `errors.translate` is the client's side of it."""
 
 from typing import Any, NoReturn
 
@@ -28,5 +28,6 @@ async def fail(context: Any, error: RpcError, *details: Message) -> NoReturn:
 
 
 def clip(text: str, most_bytes: int) -> str:
+    """Truncates the text to a size in UTF-8, and adds "..." if it was longer."""
     data = text.encode(errors="replace")
     return data[:most_bytes].decode(errors="ignore") + ("..." if len(data) > most_bytes else "")

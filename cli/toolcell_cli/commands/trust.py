@@ -16,7 +16,7 @@ def command(forget: bool) -> None:
     """
     path = Path.cwd() / configuration.FILE_NAME
     if forget:
-        configuration.trust_mark(home(), path).unlink(missing_ok=True)
+        configuration.trust_marker(home(), path).unlink(missing_ok=True)
     elif path.exists():
         configuration.trust(path, home())
     else:

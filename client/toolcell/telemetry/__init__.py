@@ -14,19 +14,19 @@ from toolcell.telemetry.environment import capture_content
 
 __all__ = ["capture_content", "on_behalf_of", "reporting"]
 
-_served: ContextVar[str | None] = ContextVar("served_caller_token", default=None)
+_caller_token: ContextVar[str | None] = ContextVar("served_caller_token", default=None)
 
 
 @contextmanager
 def on_behalf_of(token: str | None) -> Iterator[None]:
     """Spans started inside belong to the caller with this token, whom this process serves."""
-    previous = _served.get()
-    _served.set(token)
+    previous = _caller_token.get()
+    _caller_token.set(token)
     try:
         yield
     finally:
         # Not `reset`, which raises if an async generator is closed from another task.
-        _served.set(previous)
+        _caller_token.set(previous)
 
 
 @contextmanager
@@ -42,5 +42,7 @@ def reporting(
     """
     from toolcell.telemetry.reporter import attached
 
-    with attached(service_name, {"address": address, "token": token, **connection}, _served.get):
+    with attached(
+        service_name, {"address": address, "token": token, **connection}, _caller_token.get
+    ):
         yield

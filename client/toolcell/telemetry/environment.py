@@ -45,7 +45,7 @@ def resource(service_name: str, **attributes: str) -> "Resource":
 
 
 def exporter_names(signal: Signal) -> set[str]:
-    """The standard default is OTLP to localhost. Here nothing leaves until somewhere is named."""
+    """The exporters to use. Unlike the standard, there is none until an endpoint is set."""
     if _setting("OTEL_SDK_DISABLED").lower() == "true":
         return set()
     variable = f"OTEL_{signal.upper()}_EXPORTER"
@@ -81,7 +81,7 @@ def span_exporters() -> list["SpanExporter"]:
 
 
 def flush_briefly(*flushes: Callable[[], object]) -> None:
-    """The SDK ignores a flush's timeout, so a dead collector would hold up the exit."""
+    """Runs the flushes with a time limit. The SDK ignores its own if a collector is down."""
     threads = [threading.Thread(target=flush, daemon=True) for flush in flushes]
     for thread in threads:
         thread.start()

@@ -21,7 +21,7 @@ from toolcell.v1 import traces_pb2, traces_pb2_grpc
 log = logging.getLogger(__name__)
 
 MAX_WAITING = 8192
-GATHER_SECONDS = 0.5
+BATCH_SECONDS = 0.5
 REPORT_SECONDS = 10
 
 Owner = Callable[[], str | None]
@@ -30,6 +30,7 @@ Owner = Callable[[], str | None]
 
 @contextmanager
 def attached(service_name: str, connection: dict[str, Any], owner: Owner) -> Iterator[None]:
+    """Adds a reporter to the process's tracer provider until the block ends."""
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(_own_provider(service_name))
     provider = trace.get_tracer_provider()
@@ -55,7 +56,7 @@ def _own_provider(service_name: str) -> TracerProvider:
 
 
 class _RecordAll(Sampler):
-    """Sampling thins the export alone: token metrics are counted from the reported spans."""
+    """Records even the spans that are not sampled, since token metrics count every span."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -82,6 +83,8 @@ class _RecordAll(Sampler):
 
 
 class _Reporter(SpanProcessor):
+    """Queues finished spans, and sends them in batches as the caller that each belongs to."""
+
     def __init__(self, connection: dict[str, Any], owner: Owner) -> None:
         self._owner = owner
         self._connection = connection
@@ -117,7 +120,7 @@ class _Reporter(SpanProcessor):
         while not self._closed or self._waiting:
             if not self._closed:
                 self._any_waiting.wait()
-                self._send_now.wait(GATHER_SECONDS)
+                self._send_now.wait(BATCH_SECONDS)
             self._any_waiting.clear()
             self._send_now.clear()
             by_owner = defaultdict(list)
@@ -143,13 +146,13 @@ class _Reporter(SpanProcessor):
 
 
 def _message(span: ReadableSpan) -> traces_pb2.Span:
-    """Fitted inside the runtime's bounds, since one span past them would fail its whole batch."""
+    """Converts a span, truncated to the runtime's limits so that it cannot fail its batch."""
     assert span.context and span.start_time and span.end_time
     message = traces_pb2.Span(
         trace_id=format_trace_id(span.context.trace_id),
         span_id=format_span_id(span.context.span_id),
         parent_span_id=format_span_id(span.parent.span_id) if span.parent else "",
-        name=_short(span.name) or "unnamed",
+        name=_truncate(span.name) or "unnamed",
         start_unix_nano=span.start_time,
         end_unix_nano=max(span.start_time, span.end_time),
         error=span.status.status_code is StatusCode.ERROR,
@@ -158,12 +161,12 @@ def _message(span: ReadableSpan) -> traces_pb2.Span:
         key: value for key, value in (span.attributes or {}).items() if key not in wire.CONTENT
     }
     for key, value in wire.as_text(wanted).items():
-        message.attributes[_short(key)] = _short(value)
+        message.attributes[_truncate(key)] = _truncate(value)
         if message.ByteSize() > wire.MAX_SPAN_BYTES:
-            del message.attributes[_short(key)]
+            del message.attributes[_truncate(key)]
     return message
 
 
-def _short(text: str) -> str:
+def _truncate(text: str) -> str:
     # A model can write a lone surrogate, which protobuf refuses.
     return text[: wire.MAX_TEXT].encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""What a reporter and the runtime agree on about spans."""
+"""The limits and encoding of reported spans, shared by the reporter and the runtime."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ CONTENT = frozenset(
         "gen_ai.tool.call.result",
     }
 )
-"""Never kept by the runtime, where they would escape the ledger's redaction and erasure."""
+"""Attributes that are never reported, since spans are not redacted or erased as the ledger is."""
 
 
 def as_text(attributes: Mapping[str, object]) -> dict[str, str]:

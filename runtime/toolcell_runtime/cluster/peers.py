@@ -7,8 +7,8 @@ replicas need no shared secret, and reading the store is not enough to pose as o
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -17,8 +17,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from toolcell.channels import connect_async
 from toolcell.endpoint import MAX_MESSAGE_BYTES
-from toolcell.errors import translate
+from toolcell.errors import RpcError, translate
 from toolcell.v1 import call_pb2, peer_pb2, peer_pb2_grpc, record_pb2, runtime_pb2, runtime_pb2_grpc
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.certificates import self_signed
@@ -56,7 +57,7 @@ class Peer:
     async def execute(
         self, request: runtime_pb2.ExecuteRequest, caller: Caller
     ) -> runtime_pb2.ExecuteResponse:
-        with self._translated():
+        async with self._connected():
             reply: runtime_pb2.ExecuteResponse = await self._runtime.Execute(
                 request, metadata=self._acting_as(caller)
             )
@@ -65,7 +66,7 @@ class Peer:
     async def close_workspace(
         self, request: runtime_pb2.CloseWorkspaceRequest, caller: Caller
     ) -> None:
-        with self._translated():
+        async with self._connected():
             await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller))
 
     async def execute_stream(
@@ -87,19 +88,20 @@ class Peer:
             except RequestError as refusal:
                 refused = refusal  # Raised here, gRPC would make it a bare cancellation.
 
-        call = self._runtime.ExecuteStream(parts(), metadata=self._acting_as(caller))
         try:
-            with self._translated():
-                async for reply in call:
-                    yield reply
+            async with self._connected():
+                call = self._runtime.ExecuteStream(parts(), metadata=self._acting_as(caller))
+                try:
+                    async for reply in call:
+                        yield reply
+                finally:
+                    call.cancel()
         except RequestError as refusal:
             raise refused or refusal from None
-        finally:
-            call.cancel()
 
     async def resume(self, call_id: str, approval: record_pb2.Approval) -> call_pb2.Call:
         request = peer_pb2.ResumeCallRequest(call_id=call_id, approval=approval)
-        with self._translated():
+        async with self._connected():
             call: call_pb2.Call = (
                 await self._peer.ResumeCall(request, metadata=self._identity)
             ).call
@@ -107,7 +109,7 @@ class Peer:
 
     async def cancel(self, call_id: str, reason: str) -> None:
         request = peer_pb2.EndCallRequest(call_id=call_id, reason=reason)
-        with self._translated():
+        async with self._connected():
             await self._peer.EndCall(request, metadata=self._identity, timeout=30)
 
     def _acting_as(self, caller: Caller) -> tuple[tuple[str, str | bytes], ...]:
@@ -121,12 +123,14 @@ class Peer:
         trace = [(key, heard[key]) for key in ("traceparent", "tracestate") if key in heard]
         return *self._identity, (CALLER, who.SerializeToString()), *trace
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[None]:
+        """Connects before the block sends anything, and raises RequestError for a failed RPC."""
         try:
+            await connect_async(self.channel, self._address)
             yield
-        except grpc.RpcError as failed:
-            error = translate(failed, self._address)
+        except (grpc.RpcError, RpcError) as failed:
+            error = failed if isinstance(failed, RpcError) else translate(failed, self._address)
             message = str(error)
             if error.reason == "UNREACHABLE":
                 message = (
