@@ -14,7 +14,14 @@ import toolcell
 import toolcell.v1
 from tests.harness import eventually, serving
 from tests.policy.shop import admin, free_port, refusal, token_for, tool_names, write_shop
-from toolcell.v1 import access_pb2, admin_pb2, traces_pb2, traces_pb2_grpc
+from toolcell.v1 import (
+    access_pb2,
+    admin_pb2,
+    restores_pb2,
+    restores_pb2_grpc,
+    traces_pb2,
+    traces_pb2_grpc,
+)
 
 CONFIG = """
 tool_folders = ["shop"]
@@ -120,10 +127,17 @@ def test_every_rpc_refuses_a_caller_without_its_right_and_admits_one_with_it(rt,
     assert admitted
     assert status_of(channel, path, None) == "UNAUTHENTICATED"
     assert status_of(channel, path, rt.tokens["nothing"]) == "PERMISSION_DENIED"
+    answers = {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}
+    if method.name in ("GetRestore", "ConfirmRestore"):
+        answers = {"FAILED_PRECONDITION"}  # There is no restore to get or confirm.
     for name, right in RIGHTS.items():
         status = status_of(channel, path, rt.tokens[name])
+        if (method.name, status) == ("ReportRestore", "OK"):
+            # The runtime, which the other tests share, refuses every token until this is done.
+            restores = rt.operator().service(restores_pb2_grpc.RestoresStub)
+            restores.ConfirmRestore(restores_pb2.ConfirmRestoreRequest(keep_tokens=True))
         if right in admitted:
-            assert status in ("OK", "INVALID_ARGUMENT", "NOT_FOUND"), name
+            assert status in answers, name
         else:
             assert status == "PERMISSION_DENIED", name
 
