@@ -9,7 +9,7 @@ TEST_PACKAGES := chromium curl docker-registry gcc libc6-dev mmdebstrap postgres
 GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev \
 	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
-.PHONY: run install test test-interop test-model test-cluster conformance soak bench lint stubs \
+.PHONY: run install test test-quick test-interop test-model test-cluster conformance soak bench lint stubs \
 	lock wheel deploy-images docker prerequisites
 
 run: install
@@ -37,6 +37,10 @@ docker:
 
 test: prerequisites install
 	$(PYTEST) --numprocesses 2 --dist loadfile
+
+# Needs no Docker, no root and no system package. tests/needs.py chooses the tests.
+test-quick: .venv/installed
+	$(PYTEST) --quick --quiet --numprocesses 2 --dist loadfile
 
 prerequisites:
 	@tests/prerequisites.sh $(TEST_PACKAGES)

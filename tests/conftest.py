@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.harness import serving
 
+pytest_plugins = ["tests.needs"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )

@@ -13,6 +13,8 @@ from toolcell_runtime.app import config as configs
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import keys, open_store
 
+pytestmark = pytest.mark.slow  # Each test creates a store, which takes a second.
+
 DENY = '[[rules]]\nname = "no-shell"\ntools = ["run_shell"]\neffect = "deny"\n'
 REVIEW = '[[rules]]\nname = "review"\ntools = ["calculate"]\neffect = "require_approval"\n'
 
@@ -131,7 +133,9 @@ async def test_a_file_that_is_not_trusted_is_never_obeyed_from_elsewhere(start, 
     assert binding.Binding.of(home).file(home) == tmp_path / "stranger/toolcell.toml"
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+@pytest.mark.parametrize(
+    "database", ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)]
+)
 async def test_a_misspelt_or_omitted_url_starts_no_empty_store(database, start, home, request):
     right, wrong = "sqlite:///data/calls.db", "sqlite:///dta/calls.db"
     if database == "postgres":

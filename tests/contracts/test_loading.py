@@ -174,6 +174,7 @@ def test_a_descriptor_set_loads_as_its_source_does(tmp_path, cache, forecast):
     assert (contract.digest, contract.input_schema()) == (forecast.digest, forecast.input_schema())
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.data())
 def test_a_damaged_descriptor_set_is_a_problem_and_never_a_crash(tmp_path_factory, tools, data):

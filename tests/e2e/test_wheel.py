@@ -12,6 +12,8 @@ import pytest
 
 from tests.harness import Site
 
+pytestmark = pytest.mark.slow  # The wheel is built.
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from toolcell_images.guest.handlers import Failure
 
+pytestmark = pytest.mark.slow  # Each test compiles a contract.
+
 TIME, SPAN = "google.protobuf.Timestamp", "google.protobuf.Duration"
 STRUCT, VALUE = "google.protobuf.Struct", "google.protobuf.Value"
 ID = "12345678-1234-5678-1234-567812345678"

@@ -5,6 +5,8 @@ import pytest
 from toolcell_images.guest.handlers import Failure
 from toolcell_runtime.contracts import Invalid
 
+pytestmark = pytest.mark.slow  # Each test compiles a contract.
+
 STRUCT = "google.protobuf.Struct"
 ID = "12345678-1234-5678-1234-567812345678"
 ITEM = {"kind": "a", "count": 7, "wait": "90s"}

@@ -8,6 +8,8 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.interpreter import Interpreter
 from toolcell_runtime.images.wheels import fetch
 
+pytestmark = pytest.mark.slow  # Each test runs pip.
+
 # No host that runs these tests is this one.
 ELSEWHERE = Interpreter(path="/python3", version=(3, 30, 1), machine="s390x", glibc="2.36")
 

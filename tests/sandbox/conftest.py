@@ -8,6 +8,9 @@ import pytest_asyncio
 from tests.engines import private_engine
 from tests.sandbox.rig import built_in, open_rig
 
+# gVisor is installed in the private engine only.
+RUNTIMES = ["runc", pytest.param("gvisor", marks=pytest.mark.root)]
+
 
 @pytest.fixture(scope="session")
 def engine():
@@ -16,7 +19,7 @@ def engine():
         yield engine
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["runc", "gvisor"])
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=RUNTIMES)
 async def rig(request, tmp_path_factory):
     gvisor = request.param == "gvisor"
     environment = request.getfixturevalue("engine").env if gvisor else {}

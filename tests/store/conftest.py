@@ -39,7 +39,7 @@ def postgres_site(tmp_path, server):
     return Site(tmp_path, url)
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
 def site(request):
     """An empty store, on each database in turn."""
     return request.getfixturevalue(f"{request.param}_site")

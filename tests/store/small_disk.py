@@ -1,24 +1,20 @@
-"""A real file system that is small enough to fill."""
+"""A real file system that is small enough to fill. Mounting it needs root."""
 
 import errno
-import os
 import subprocess
 from contextlib import contextmanager
 
 import pytest
 
-_AS_ROOT = [] if os.getuid() == 0 else ["sudo", "--non-interactive"]
-
 
 @contextmanager
 def small_disk(path):
     path.mkdir()
-    options = f"size=16m,mode=700,uid={os.getuid()}"
-    subprocess.run([*_AS_ROOT, "mount", "-t", "tmpfs", "-o", options, "tmpfs", path], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m,mode=700", "tmpfs", path], check=True)
     try:
         yield path
     finally:
-        subprocess.run([*_AS_ROOT, "umount", "--lazy", path], check=True)
+        subprocess.run(["umount", "--lazy", path], check=True)
 
 
 def fill(disk):

@@ -45,7 +45,7 @@ def old_postgres(old_sqlite, request, monkeypatch):
     return site
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
 def old(request):
     return request.getfixturevalue(f"old_{request.param}")
 

@@ -258,6 +258,7 @@ def test_a_prometheus_port_in_use_is_explained(tmp_path):
         assert site.cli("trace", "--list").returncode == 0
 
 
+@pytest.mark.slow
 def test_the_alert_rules_pass_promtool_and_fire_when_they_should():
     subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
     subprocess.run(

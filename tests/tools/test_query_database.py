@@ -58,7 +58,14 @@ def on_postgres(database, tmp_path_factory):
         yield rt.client()
 
 
-@pytest.fixture(params=["toolkit", "on_postgres"], ids=["sqlite", "postgres"])
+@pytest.fixture(
+    params=[
+        pytest.param("toolkit", id="sqlite", marks=pytest.mark.command),
+        pytest.param(
+            "on_postgres", id="postgres", marks=[pytest.mark.command, pytest.mark.postgres]
+        ),
+    ]
+)
 def query(request):
     call = request.getfixturevalue(request.param).call
     return lambda sql, **rest: call("query_database", {"sql": sql, **rest})
