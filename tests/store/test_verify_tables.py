@@ -181,7 +181,7 @@ async def test_a_store_verifies_while_it_is_written(site):
 
 
 async def test_the_first_chain_after_an_upgrade_vouches_for_all_earlier_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolcell_runtime.store.database.chain._VOUCHED_FOR", 1)
+    monkeypatch.setattr("toolcell_runtime.store.database.chain._RECORDED_HEADS", 1)
     home = shutil.copytree(formats.FOLDER / "0001", tmp_path / "home")
     (home / "toolcell.db").write_bytes(gzip.decompress((home / "toolcell.db.gz").read_bytes()))
     site = Site(home, f"sqlite:///{home}/toolcell.db")

@@ -1,4 +1,4 @@
-"""What outlives a process: the ledger, shared state, spans and conversations."""
+"""Everything that is kept in the database: the ledger, shared state, spans and conversations."""
 
 from toolcell_runtime.store.audit.log import AuditLog
 from toolcell_runtime.store.config import StoreConfig

@@ -34,21 +34,15 @@ def _owner(caller: Caller) -> bytes:
     return _digest(caller.name, person(caller.end_user))
 
 
-def _new_key(caller: Caller, conversation_id: str) -> bytes:
-    if not 1 <= len(conversation_id.encode()) <= MAX_ID_BYTES:
-        raise malformed(f"conversation_id must have 1 to {MAX_ID_BYTES} bytes.")
-    return _digest(caller.name, person(caller.end_user), conversation_id)
-
-
 def _context(key: bytes, position: int) -> bytes:
     """Binds an entry to its place, so that it cannot be moved to another conversation."""
     return key + position.to_bytes(8)
 
 
 async def erase(database: Database, key: bytes, unchanged_since: int = LATEST) -> bool:
-    """Hides it at once, and drops its entries in writes small enough for calls to come between.
+    """Hides a conversation at once, and deletes it in small writes that do not delay calls.
 
-    If that is cut short, its time of 0 makes retention finish the job.
+    Its update time becomes 0, so that retention finishes a deletion that was interrupted.
     """
 
     def hide(db: Connection) -> tuple[bool, bool]:
@@ -57,7 +51,7 @@ async def erase(database: Database, key: bytes, unchanged_since: int = LATEST) -
         return found, found and drop_some(db)
 
     def drop_some(db: Connection) -> bool:
-        # The row's lock keeps this from a new conversation that has taken the id since.
+        # Locks the row, and stops if a new conversation has taken the id since.
         if not db.run(
             f"UPDATE conversations SET size = 0 WHERE id = ? AND length = {_ERASING}", key
         ):
@@ -67,7 +61,7 @@ async def erase(database: Database, key: bytes, unchanged_since: int = LATEST) -
             f" ORDER BY position LIMIT {MAX_PAGE}",
             key,
         )
-        count = _fitting(size for _, size in rows)
+        count = _page_length(size for _, size in rows)
         if rows:
             sql = "DELETE FROM conversation_entries WHERE conversation = ? AND position <= ?"
             db.run(sql, key, rows[count - 1][0])
@@ -81,9 +75,14 @@ async def erase(database: Database, key: bytes, unchanged_since: int = LATEST) -
     return found
 
 
-def _fitting(sizes: Iterable[int]) -> int:
+def _page_length(sizes: Iterable[int]) -> int:
     """How many entries make a page. The first always does."""
     return sum(total <= PAGE_BYTES or not at for at, total in enumerate(accumulate(sizes)))
+
+
+def _summary(updated: int, name: str, length: int, created: int) -> Conversation:
+    times = {"create_unix_nano": created, "update_unix_nano": updated}
+    return Conversation(conversation_id=unescaped(name), length=length, **times)
 
 
 class ConversationLog:
@@ -108,7 +107,7 @@ class ConversationLog:
         def work(db: Connection) -> RequestError | None:
             now, keys = time.time_ns(), self._database.keys
             if start == 0:
-                won = db.run(
+                appended = db.run(
                     "INSERT INTO conversations"
                     " (id, owner, name, length, size, created, updated, last_start)"
                     " VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING",
@@ -116,13 +115,13 @@ class ConversationLog:
                     *(end, size, now, now),
                 )
             else:
-                won = end <= MAX_ENTRIES and db.run(
+                appended = end <= MAX_ENTRIES and db.run(
                     "UPDATE conversations SET length = ?, size = size + ?, updated = ?,"
                     " last_start = length WHERE id = ? AND length = ? AND size <= ?",
                     *(end, size, now, key, start, MAX_BYTES - size),
                 )
-            if not won:
-                return self._why_not(db, key, start, entries)
+            if not appended:
+                return self._append_error(db, key, start, entries)
             db.run_many(
                 "INSERT INTO conversation_entries (conversation, position, data) VALUES (?, ?, ?)",
                 (
@@ -151,7 +150,7 @@ class ConversationLog:
                 " WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position",
                 *(key, start, min(start + count, length)),
             )
-            end = start + _fitting(size for (size,) in sizes)
+            end = start + _page_length(size for (size,) in sizes)
             return self._entries(db, key, start, end), length
 
         return await self._database.read(read)
@@ -160,27 +159,14 @@ class ConversationLog:
         self, caller: Caller, before: tuple[int, bytes], count: int
     ) -> list[tuple[tuple[int, bytes], Conversation]]:
         """Most recently changed first, each with the value of `before` that lists the rest."""
-        await self._adopt(caller)
-        rows = await self._database.read(
-            lambda db: db.all(
-                "SELECT updated, id, name, length, created FROM conversations"
-                " WHERE owner = ? AND (updated, id) < (?, ?)"
-                " ORDER BY updated DESC, id DESC LIMIT ?",
-                *(_owner(caller), *before, count),
-            )
+        await self._migrate_owner(caller)
+        rows = await self._database.query(
+            "SELECT updated, id, name, length, created FROM conversations"
+            " WHERE owner = ? AND (updated, id) < (?, ?)"
+            " ORDER BY updated DESC, id DESC LIMIT ?",
+            *(_owner(caller), *before, count),
         )
-        return [
-            (
-                (updated, key),
-                Conversation(
-                    conversation_id=unescaped(name),
-                    length=length,
-                    create_unix_nano=created,
-                    update_unix_nano=updated,
-                ),
-            )
-            for updated, key, name, length, created in rows
-        ]
+        return [((updated, key), _summary(updated, *rest)) for updated, key, *rest in rows]
 
     async def delete(self, caller: Caller, conversation_id: str) -> None:
         if not await erase(self._database, await self._key(caller, conversation_id)):
@@ -192,35 +178,35 @@ class ConversationLog:
         Format 0001 made keys from the name as it was spelt, and the entries are encrypted for their
         key, so it stays. Where two spellings used one id, each finds its own conversation.
         """
-        new = _new_key(caller, conversation_id)
-        await self._adopt(caller)
-        rows = await self._database.read(
-            lambda db: db.all(
-                "SELECT id FROM conversations WHERE owner = ? AND name = ? ORDER BY created, id",
-                *(_owner(caller), escaped(conversation_id)),
-            )
+        if not 1 <= len(conversation_id.encode()) <= MAX_ID_BYTES:
+            raise malformed(f"conversation_id must have 1 to {MAX_ID_BYTES} bytes.")
+        new = _digest(caller.name, person(caller.end_user), conversation_id)
+        await self._migrate_owner(caller)
+        rows = await self._database.query(
+            "SELECT id FROM conversations WHERE owner = ? AND name = ? ORDER BY created, id",
+            *(_owner(caller), escaped(conversation_id)),
         )
         keys: list[bytes] = [key for (key,) in rows]
-        spelt = _digest(caller.name, caller.end_user, conversation_id)
-        return spelt if spelt in keys else next(iter(keys), new)
+        legacy = _digest(caller.name, caller.end_user, conversation_id)
+        return legacy if legacy in keys else next(iter(keys), new)
 
-    async def _adopt(self, caller: Caller) -> None:
+    async def _migrate_owner(self, caller: Caller) -> None:
         """Gives the person the conversations that format 0001 stored for this spelling.
 
         The migration did so for each spelling that had made a call. It could not know the others.
         """
-        spelt, owner = _digest(caller.name, caller.end_user), _owner(caller)
-        if spelt == owner:
+        legacy, owner = _digest(caller.name, caller.end_user), _owner(caller)
+        if legacy == owner:
             return
         sql = "SELECT 1 FROM conversations WHERE owner = ? LIMIT 1"
-        if await self._database.read(lambda db: db.one(sql, spelt)):
+        if await self._database.query(sql, legacy):
             update = "UPDATE conversations SET owner = ? WHERE owner = ?"
-            await self._database.write(lambda db: db.run(update, owner, spelt))
+            await self._database.execute(update, owner, legacy)
 
-    def _why_not(
+    def _append_error(
         self, db: Connection, key: bytes, start: int, entries: list[bytes]
     ) -> RequestError | None:
-        """None if this repeats the latest append."""
+        """Why an append was not made, or None if it only repeats the latest one."""
         found = db.one("SELECT last_start, length FROM conversations WHERE id = ?", key)
         end, length = start + len(entries), found[1] if found else 0
         if found == (start, end) and self._entries(db, key, start, end) == entries:

@@ -8,7 +8,7 @@ import sqlite3
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def indexed(text: str) -> str:
     return text if len(text) <= 200 else text[:200] + hashlib.sha256(text.encode()).hexdigest()
 
 
-def marks(values: Sequence[object]) -> str:
+def placeholders(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
@@ -47,18 +47,18 @@ class Connection:
     def __init__(self, raw: Any, placeholder: str) -> None:
         self.raw = raw
         self._cursor = raw.cursor()
-        self._spell = lru_cache(256)(lambda sql: sql.replace("?", placeholder))
+        self._with_placeholders = lru_cache(256)(lambda sql: sql.replace("?", placeholder))
 
     def run(self, sql: str, *values: object) -> int:
         """Returns how many rows changed."""
-        changed: int = self._cursor.execute(self._spell(sql), values).rowcount
+        changed: int = self._cursor.execute(self._with_placeholders(sql), values).rowcount
         return changed
 
     def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        self._cursor.executemany(self._spell(sql), rows)
+        self._cursor.executemany(self._with_placeholders(sql), rows)
 
     def all(self, sql: str, *values: object) -> list[Row]:
-        rows: list[Row] = self._cursor.execute(self._spell(sql), values).fetchall()
+        rows: list[Row] = self._cursor.execute(self._with_placeholders(sql), values).fetchall()
         return rows
 
     def one(self, sql: str, *values: object) -> Row | None:
@@ -73,6 +73,8 @@ class Connection:
 
 
 class Driver(ABC):
+    """Connects to one kind of database, and holds the pieces of SQL that are particular to it."""
+
     url: str
     name: str
     """For messages: it holds no password."""
@@ -89,16 +91,15 @@ class Driver(ABC):
     def connect(self) -> Connection:
         """A connection in autocommit mode whose commits are durable."""
 
-    @abstractmethod
-    def prepare(self) -> None:
-        """Make the database ready to be written, creating it where that is ours to do."""
+    def prepare(self) -> None:  # noqa: B027
+        """Make the database ready to be written. For a server, the operator has done that."""
 
-    @abstractmethod
-    def tidy(self, db: Connection) -> None:
-        """Do now the work that would otherwise fall on some call's commit."""
+    def tidy(self, db: Connection) -> None:  # noqa: B027
+        """Do maintenance that would otherwise slow a call's commit. A server does its own."""
 
-    @abstractmethod
-    def headroom_bytes(self) -> int | None: ...
+    def headroom_bytes(self) -> int | None:
+        """Free space on the database's disk, or None if that is on another machine."""
+        return None
 
 
 class Sqlite(Driver):
@@ -142,8 +143,7 @@ class Sqlite(Driver):
         with suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         deadline = time.monotonic() + LOCK_SECONDS
-        db = self.connect()
-        try:
+        with closing(self.connect()) as db:
             while True:
                 try:
                     db.all("PRAGMA journal_mode = WAL")
@@ -153,8 +153,6 @@ class Sqlite(Driver):
                     if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                         raise
                     time.sleep(0.01)
-        finally:
-            db.close()
 
     def tidy(self, db: Connection) -> None:
         db.all("PRAGMA wal_checkpoint(PASSIVE)")
@@ -210,15 +208,6 @@ class Postgres(Driver):
             " WHERE current_setting('synchronous_commit') = 'off'"
         )
         return Connection(raw, "%s")
-
-    def prepare(self) -> None:
-        """The operator creates the database."""
-
-    def tidy(self, db: Connection) -> None:
-        """The server checkpoints by itself."""
-
-    def headroom_bytes(self) -> None:
-        """The server's disk cannot be seen from here."""
 
 
 def driver_for(url: str) -> Driver:

@@ -42,12 +42,8 @@ def _cipher(key: bytes, header: bytes) -> AESGCM:
     return AESGCM(hmac.digest(key, header, "sha256"))
 
 
-def _key_id_in(header: bytes) -> str:
-    return header[len(_FORMAT) :][:_ID_BYTES].hex()
-
-
 class BodyKeys:
-    """The first key encrypts, and all of them decrypt."""
+    """Encrypts stored data with the first key in body.keys, and decrypts with any of them."""
 
     def __init__(self, folder: Path, retired: Collection[str] = ()) -> None:
         self.path = folder / BODY_KEYS
@@ -77,12 +73,12 @@ class BodyKeys:
     def open(self, sealed: bytes, context: bytes) -> bytes | None:
         """None if its key has been retired."""
         header = sealed[:_HEADER_BYTES]
-        key_id = _key_id_in(header)
-        # Another replica may have met a rotated key first.
+        key_id = header[len(_FORMAT) :][:_ID_BYTES].hex()
+        # Another replica may have started to use a rotated key before we loaded it.
         if not (key := self.keys.get(key_id) or self.read().get(key_id)):
             if key_id in self.retired:
                 return None
-            raise damaged(f"is encrypted with the body key {key_id}, which is not at hand")
+            raise damaged(f"is encrypted with the body key {key_id}, which is not in {BODY_KEYS}")
         rest = memoryview(sealed)[_HEADER_BYTES:]
         try:
             return _cipher(key, header).decrypt(rest[:_NONCE_BYTES], rest[_NONCE_BYTES:], context)
@@ -130,7 +126,7 @@ def make_missing(folder: Path) -> None:
     """Leaves a complete folder untouched, since it may be a read-only mount."""
     if (folder / BODY_KEYS).exists() and (folder / SIGNING_KEY).exists():
         return
-    with _changing(folder):
+    with _locked(folder):
         if not (folder / BODY_KEYS).exists():
             _add_body_key(folder)
         if not (folder / SIGNING_KEY).exists():
@@ -139,8 +135,8 @@ def make_missing(folder: Path) -> None:
 
 def rotate_body_key(folder: Path) -> str:
     """Returns the new key's id."""
-    BodyKeys(folder)
-    with _changing(folder):
+    BodyKeys(folder)  # Raises if the present file is missing or damaged.
+    with _locked(folder):
         _add_body_key(folder)
     return next(iter(BodyKeys(folder).keys))
 
@@ -148,8 +144,8 @@ def rotate_body_key(folder: Path) -> str:
 def rotate_signing_key(folder: Path) -> str:
     """Returns the new key's id. The old private key is destroyed, and its public key kept."""
     old = read_signing_key(folder).public_key()
-    with _changing(folder):
-        _publish(folder, old)
+    with _locked(folder):
+        _add_public_key(folder, old)
         return _replace_signing_key(folder)
 
 
@@ -160,7 +156,7 @@ def _add_body_key(folder: Path) -> None:
 
 def _replace_signing_key(folder: Path) -> str:
     key = Ed25519PrivateKey.generate()
-    _publish(folder, key.public_key())
+    _add_public_key(folder, key.public_key())
     pem = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -168,14 +164,14 @@ def _replace_signing_key(folder: Path) -> str:
     return key_id(key.public_key())
 
 
-def _publish(folder: Path, key: Ed25519PublicKey) -> None:
+def _add_public_key(folder: Path, key: Ed25519PublicKey) -> None:
     path = folder / PUBLIC_KEYS
     keys = (read_public_keys(path) if path.exists() else {}) | {key_id(key): key}
     _write(path, "".join(map(public_pem, keys.values())))
 
 
 @contextmanager
-def _changing(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -195,6 +191,7 @@ def private(path: str, flags: int) -> int:
 
 
 def _write(path: Path, text: str) -> None:
+    """Not `atomic.replacing`, which would give a new key the old file's permissions."""
     draft = path.with_suffix(".new")
     with open(draft, "w", opener=private) as file:
         file.write(text)

@@ -1,12 +1,14 @@
-"""Opens a store, keeps it in order while it is open, and closes it."""
+"""Opens a store, runs its background maintenance, and closes it."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError, SetupError
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import keys, retention, schema
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.log import AuditLog
@@ -14,7 +16,7 @@ from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.conversations import ConversationLog
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.database.keyring import Keyring, missing_keys, used_body_keys
-from toolcell_runtime.store.database.leases import Instances
+from toolcell_runtime.store.database.leases import Leases
 from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.ledger import search
 from toolcell_runtime.store.ledger.journal import Journal
@@ -34,6 +36,8 @@ _log = logging.getLogger(__name__)
 
 
 class Store:
+    """An open store and its parts. `open_store` makes one, and holds its lease until it closes."""
+
     def __init__(
         self, database: Database, config: StoreConfig, home: Path, is_backup: bool
     ) -> None:
@@ -48,92 +52,79 @@ class Store:
         )
         self.spans = Spans(database, keep=config.max_spans > 0)
         self.conversations = ConversationLog(database)
-        self.private_paths = [keys_folder]
-        """What no sandbox may be given."""
+        self.private_paths = [keys_folder, *filter(None, [config.checkpoint_file])]
+        """Files and folders that must never be mounted in a sandbox."""
         if isinstance(database.driver, Sqlite):
             self.private_paths.append(database.driver.path)
         self.database = database
         self._config = config
         self._tidied = database.chain.head
-        self._instances = Instances(database, config.lease_seconds)
+        self._leases = Leases(database, config.lease_seconds)
+        self.advertise = self._leases.advertise
+        self.live_instances = self._leases.live
+        self.headroom_bytes = database.driver.headroom_bytes
         self.keyring = Keyring(database, keys_folder)
         self.checkpoints = Checkpoints(database, self.keyring, config.checkpoint_file)
         self.audit = AuditLog(database, self.checkpoints)
-        if config.checkpoint_file:
-            self.private_paths.append(config.checkpoint_file)
 
     @property
     def problem(self) -> str:
         """Why no call can be recorded now, or "" if calls can."""
         return self.database.writer.problem or (UNCONFIRMED if self.restores.holding else "")
 
-    async def advertise(self, address: str) -> None:
-        await self._instances.advertise(address)
-
-    async def live_instances(self) -> dict[str, str]:
-        """The address of each, by id."""
-        return await self._instances.live()
-
-    def headroom_bytes(self) -> int | None:
-        """Free space on the store's disk, or None if that is on another machine."""
-        return self.database.driver.headroom_bytes()
-
     async def _keep_lease(self) -> None:
-        await self._instances.renew()
+        await self._leases.renew()
         await self.ledger.recover()
 
     async def tidy(self) -> None:
         with suppress(RequestError):
-            await search.file_ended(self.database)
+            await search.index_ended(self.database)
         if self._tidied != self.database.chain.head:
             self._tidied = self.database.chain.head
             await self.database.read(self.database.driver.tidy)
             # So that this write, and not a call's, pays for restarting SQLite's log.
-            await self._instances.renew()
+            await self._leases.renew()
 
     async def apply_retention(self) -> None:
-        await self._trim_spans()
+        await retention.trim_spans(self.database, self._config)
         await retention.apply(self.database, self._config)
         await asyncio.to_thread(self._journal.remove_old)
-
-    async def _trim_spans(self) -> None:
-        await retention.trim_spans(self.database, self._config)
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
         try:
             await self.checkpoints.check_file()
             await self.keyring.refresh()
-            await self._instances.renew()
+            await self._leases.renew()
             await self.ledger.recover()
             await self.state.refresh()
-        except RequestError as refusal:
+        except RequestError as error:
             name, problem = self.database.driver.name, self.database.writer.problem
-            raise SetupError(f"Cannot use the store ({name}): {problem or refusal}") from None
-        chores = [
+            raise SetupError(f"Cannot use the store ({name}): {problem or error}") from None
+        jobs = [
             (self._config.lease_seconds / 3, self._keep_lease),
             (_STATE_SECONDS, self.state.refresh),
             (_KEYS_SECONDS, self.keyring.refresh),
             (_TIDY_SECONDS, self.tidy),
             (self._config.checkpoint_seconds, self.checkpoints.publish),
-            (_SPANS_SECONDS, self._trim_spans),
+            (_SPANS_SECONDS, partial(retention.trim_spans, self.database, self._config)),
         ]
-        tasks = [asyncio.create_task(_every(*chore)) for chore in chores]
-        # At once too, as a runtime that serves one command never sees the hour out.
-        tasks.append(asyncio.create_task(_every(_RETENTION_SECONDS, self.apply_retention, first=0)))
+        tasks = TaskSet()
+        for seconds, job in jobs:
+            tasks.start(_every(seconds, job))
+        # Also at start-up, since a runtime that serves one command does not live for an hour.
+        tasks.start(_every(_RETENTION_SECONDS, self.apply_retention, first=0))
         try:
             yield
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await tasks.cancel()
             # If the store cannot be written, the lease expires and another instance does this.
             with suppress(RequestError):
                 await self.ledger.recover(closing=True)
                 with suppress(RequestError):
                     await self.checkpoints.publish()
-                await search.file_ended(self.database)
-                await self._instances.leave()
+                await search.index_ended(self.database)
+                await self._leases.release()
 
 
 @asynccontextmanager
@@ -193,16 +184,16 @@ def _check_checkpoint_file(file: Path | None, driver: Driver, keys_folder: Path)
 
 
 async def _every(
-    seconds: float, chore: Callable[[], Awaitable[object]], first: float | None = None
+    seconds: float, job: Callable[[], Awaitable[object]], first: float | None = None
 ) -> None:
     await asyncio.sleep(seconds if first is None else first)
     while True:
         try:
-            await chore()
+            await job()
         except RequestError:
             pass  # The cause is in the log already, and the next round tries again.
         except SetupError as error:
             _log.error("%s", error)
         except Exception:
-            _log.exception("The store's upkeep failed.")
+            _log.exception("The store's background maintenance failed.")
         await asyncio.sleep(seconds)

@@ -1,4 +1,4 @@
-"""Drops old bodies, spans and conversations, in small writes that calls can come between."""
+"""Deletes old bodies, spans and conversations, in small writes that do not delay calls."""
 
 import json
 import time
@@ -9,12 +9,19 @@ from toolcell_runtime.store import conversations
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, entry_id
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, marks
+from toolcell_runtime.store.drivers import Connection, placeholders
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING
 
 ERASED = "bodies.erased"
 
 _BATCH = 100
+# Each body, with whether its call is still open. A pending outcome directly follows its intent.
+_BODIES_AFTER = (
+    "SELECT b.entry, b.time, EXISTS (SELECT 1 FROM calls c"
+    " WHERE c.entry IN (b.entry, b.entry - 1) AND b.entry IN (c.entry, c.outcome_entry)"
+    f" AND c.outcome + 0 IN ({RUNNING}, {PENDING}))"
+    f" FROM bodies b WHERE b.entry > ? ORDER BY b.entry LIMIT {_BATCH}"
+)
 
 
 def _days_ago(days: float) -> int:
@@ -24,7 +31,7 @@ def _days_ago(days: float) -> int:
 async def apply(database: Database, config: StoreConfig) -> None:
     if config.body_days:
         await _erase_bodies(database, _days_ago(config.body_days))
-    # 1 finds those whose deletion was cut short.
+    # An interrupted deletion leaves an update time of 0, so a cutoff of 1 still finds it.
     days = config.conversation_days
     await _erase_conversations(database, max(_days_ago(days), 1) if days else 1)
 
@@ -56,32 +63,21 @@ async def _erase_bodies(database: Database, before: int) -> None:
     def erase(db: Connection, entries: list[int]) -> None:
         if not recorded:
             database.chain.append_event(db, ERASED, {"before": str(before)})
-        db.run(f"DELETE FROM bodies WHERE entry IN ({marks(entries)})", *entries)
+        db.run(f"DELETE FROM bodies WHERE entry IN ({placeholders(entries)})", *entries)
 
-    while rows := await database.read(partial(_bodies_after, cursor)):
+    while rows := await database.query(_BODIES_AFTER, cursor):
         if old := [entry for entry, at, is_open in rows if at < before and not is_open]:
             await database.write(partial(erase, entries=old))
             recorded = True
         cursor, at, _ = rows[-1]
         if at >= before:
-            # The rest of this chain is younger still.
+            # The rest of this chain is newer, so go on to the next chain.
             cursor = entry_id((cursor >> SEQUENCE_BITS) + 1, 0)
-
-
-def _bodies_after(cursor: int, db: Connection) -> list[tuple[int, int, bool]]:
-    """Each with whether its call is still open. A pending outcome follows its intent directly."""
-    return db.all(
-        "SELECT b.entry, b.time, EXISTS (SELECT 1 FROM calls c"
-        " WHERE c.entry IN (b.entry, b.entry - 1) AND b.entry IN (c.entry, c.outcome_entry)"
-        f" AND c.outcome + 0 IN ({RUNNING}, {PENDING}))"
-        f" FROM bodies b WHERE b.entry > ? ORDER BY b.entry LIMIT {_BATCH}",
-        cursor,
-    )
 
 
 async def _erase_conversations(database: Database, before: int) -> None:
     sql = f"SELECT id FROM conversations WHERE updated < ? LIMIT {_BATCH}"
-    while rows := await database.read(lambda db: db.all(sql, before)):
+    while rows := await database.query(sql, before):
         for (key,) in rows:
             await conversations.erase(database, key, unchanged_since=before)
 
@@ -93,8 +89,5 @@ async def trim_spans(database: Database, config: StoreConfig) -> None:
         rows = db.all(f"SELECT id, time FROM spans ORDER BY id LIMIT {_BATCH}")
         return [span_id for span_id, at in rows if span_id <= surplus or at < before]
 
-    def drop(db: Connection, ids: list[int]) -> None:
-        db.run(f"DELETE FROM spans WHERE id IN ({marks(ids)})", *ids)
-
-    while unwanted := await database.read(oldest_unwanted):
-        await database.write(partial(drop, ids=unwanted))
+    while ids := await database.read(oldest_unwanted):
+        await database.execute(f"DELETE FROM spans WHERE id IN ({placeholders(ids)})", *ids)

@@ -8,7 +8,7 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store.drivers import Connection, Driver
 
 REVISION = "0002"
-"""The newest migration. Revisions are numbered, so that a newer store can be told by its text."""
+"""The newest migration. A store with a higher number was written by a newer release."""
 
 VERSION_TABLE = "toolcell_version"
 
@@ -31,7 +31,7 @@ def make_current(driver: Driver) -> None:
     with closing(driver.connect()) as db:
         if revision(driver, db) == REVISION:
             return
-    # Another process, or the runtime would carry Alembic and SQLAlchemy in memory for good. The URL
+    # In a subprocess, so that Alembic and SQLAlchemy do not stay in the runtime's memory. The URL
     # may hold a password, so it stays off the command line.
     done = subprocess.run(
         [sys.executable, "-P", "-m", f"{__package__}.migrations"],

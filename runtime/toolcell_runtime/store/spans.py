@@ -3,17 +3,19 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, unescaped
 
 MAX_TRACE_ROWS = 5000
 
 _CONTEXT = b"span"
-# Calls' writes take their turn between these.
+# Small, since a call's write may have to wait behind one batch.
 _ROWS_PER_WRITE = 200
 
 
@@ -27,7 +29,7 @@ class SpanRow:
     end_ns: int
     error: bool
     caller: str
-    """Whose it is."""
+    """The caller that may read it."""
     reporter: str
     data: bytes
 
@@ -37,7 +39,7 @@ class TraceSummary:
     trace_id: str
     caller: str
     name: str
-    """That of the span that starts first."""
+    """The name of the span that starts first."""
     start_ns: int
     end_ns: int
     error: bool
@@ -50,14 +52,18 @@ _decode = msgspec.msgpack.Decoder(SpanRow).decode
 
 
 class Spans:
+    """The Store's spans. They are not part of the ledger, and retention deletes the oldest."""
+
     def __init__(self, database: Database, keep: bool) -> None:
         self._database = database
         self._keep = keep
 
     async def add(self, rows: Sequence[SpanRow]) -> None:
         """Plain inserts: a reporter can neither overwrite nor block another's span."""
+        sql = "INSERT INTO spans (time, trace_id, caller, error, data) VALUES (?, ?, ?, ?, ?)"
         for start in range(0, len(rows) if self._keep else 0, _ROWS_PER_WRITE):
-            await self._insert(rows[start : start + _ROWS_PER_WRITE])
+            values = [self._columns(row) for row in rows[start : start + _ROWS_PER_WRITE]]
+            await self._database.write(partial(Connection.run_many, sql=sql, rows=values))
 
     async def trace(self, trace_id: str, caller: str | None = None) -> list[SpanRow]:
         """In the order in which they were added."""
@@ -71,19 +77,16 @@ class Spans:
         limit: int = 50,
         errors_only: bool = False,
     ) -> list[TraceSummary]:
-        """One for each trace and caller. The latest added comes first: reporters choose times."""
+        """One for each trace and caller, latest added first, since reported times may be false."""
         error = " AND error = 1" if errors_only else ""
+        whose = [] if caller is None else [indexed(caller)]
         sql = (
             "SELECT id, time, trace_id, caller FROM spans s WHERE id < ?"
-            f"{error}{'' if caller is None else ' AND caller = ?'} AND id = (SELECT max(id)"
+            f"{error}{' AND caller = ?' * len(whose)} AND id = (SELECT max(id)"
             f" FROM spans WHERE trace_id = s.trace_id AND caller = s.caller{error})"
             " ORDER BY id DESC LIMIT ?"
         )
-        values = [
-            min(before or 2**62, 2**62),
-            *([] if caller is None else [indexed(caller)]),
-            limit,
-        ]
+        values = before or LATEST, *whose, limit
 
         def read(db: Connection) -> list[TraceSummary]:
             summaries = (self._summary(db, *found) for found in db.all(sql, *values))
@@ -91,28 +94,16 @@ class Spans:
 
         return await self._database.read(read)
 
-    async def _insert(self, rows: Sequence[SpanRow]) -> None:
-        now, seal = time.time_ns(), self._database.keys.seal
-        values = [
-            (now, indexed(s.trace_id), indexed(s.caller), int(s.error), seal(_encode(s), _CONTEXT))
-            for s in rows
-        ]
-        await self._database.write(
-            lambda db: db.run_many(
-                "INSERT INTO spans (time, trace_id, caller, error, data) VALUES (?, ?, ?, ?, ?)",
-                values,
-            )
-        )
+    def _columns(self, row: SpanRow) -> tuple[object, ...]:
+        data = self._database.keys.seal(_encode(row), _CONTEXT)
+        return time.time_ns(), indexed(row.trace_id), indexed(row.caller), int(row.error), data
 
     def _rows(self, db: Connection, trace_id: str, caller: str | None) -> list[SpanRow]:
         # "+ 0" keeps the planner from walking all of a caller's spans because they are in order.
-        whose = "" if caller is None else " AND caller = ?"
-        found = db.all(
-            f"SELECT data FROM spans WHERE trace_id = ?{whose}"
-            f" ORDER BY id + 0 LIMIT {MAX_TRACE_ROWS}",
-            *([trace_id] if caller is None else [trace_id, caller]),
-        )
-        opened = (self._database.keys.open(data, _CONTEXT) for (data,) in found)
+        values = [trace_id] if caller is None else [trace_id, caller]
+        where = "trace_id = ?" if caller is None else "trace_id = ? AND caller = ?"
+        sql = f"SELECT data FROM spans WHERE {where} ORDER BY id + 0 LIMIT {MAX_TRACE_ROWS}"
+        opened = (self._database.keys.open(data, _CONTEXT) for (data,) in db.all(sql, *values))
         return [_decode(data) for data in opened if data]
 
     def _summary(

@@ -15,6 +15,8 @@ _log = logging.getLogger(__name__)
 
 
 class State:
+    """The shared records, cached in memory. All replicas see changes in the same order."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._version = -1
@@ -54,7 +56,7 @@ class State:
 
         seen = self._version
         if found := await self._database.read(read):
-            # A lower version is a restored database, unless this read was merely overtaken.
+            # A lower version is a restored database, unless a change was applied during this read.
             self._apply(*found, even_older=seen == self._version)
 
     async def _change(

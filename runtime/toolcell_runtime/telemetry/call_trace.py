@@ -1,6 +1,6 @@
 """One call's timings and facts, and the spans that they stand for.
 
-A call is stored as this one small value. Its ten or so spans are only made for a reader or a
+A call is stored as this one small value. Its ten or so spans are only connection for a reader or a
 collector, and their ids are derived, so both see the same ones.
 """
 
@@ -47,19 +47,19 @@ class Connection(msgspec.Struct, gc=False):
     end: int
 
     @classmethod
-    def of(cls, made: call_pb2.Connection) -> Self:
+    def of(cls, connection: call_pb2.Connection) -> Self:
         # The reason can quote a tool's request, so it stays in the ledger.
         return cls(
-            made.host[:_MAX_TEXT],
-            made.port,
-            made.address,
-            made.upstream,
-            made.allowed,
-            bool(made.reason),
-            made.bytes_sent,
-            made.bytes_received,
-            made.start_unix_nano,
-            made.end_unix_nano,
+            connection.host[:_MAX_TEXT],
+            connection.port,
+            connection.address,
+            connection.upstream,
+            connection.allowed,
+            bool(connection.reason),
+            connection.bytes_sent,
+            connection.bytes_received,
+            connection.start_unix_nano,
+            connection.end_unix_nano,
         )
 
     def attributes(self) -> Attributes:
@@ -115,6 +115,11 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
             return self.status
         return "" if self.outcome in _NOT_FAILURES else self.outcome
 
+    @property
+    def rpc_attributes(self) -> Attributes:
+        method, status = self.rpc_method, self.status
+        return {"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": status}
+
     def spans(self) -> list[Span]:
         """The call's own span, then its phases, then each connection under the run that made it."""
         spans = [self._root()]
@@ -122,8 +127,8 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
             span_id = self._child_id(len(spans))
             spans.append(Span(span_id, self.span_id, name, "INTERNAL", start, max(start, end), {}))
         runs = [span for span in spans if span.name == "run"]
-        for made in self.connections:
-            start = made.start or self.start
+        for connection in self.connections:
+            start = connection.start or self.start
             within = (run.span_id for run in runs if run.start <= start <= run.end)
             spans.append(
                 Span(
@@ -132,8 +137,8 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
                     "connect",
                     "CLIENT",
                     start,
-                    max(start, made.end),
-                    made.attributes(),
+                    max(start, connection.end),
+                    connection.attributes(),
                 )
             )
         return spans
@@ -163,9 +168,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
             return Span(
                 self.span_id, self.parent_id, "continue", "INTERNAL", start, end, attributes
             )
-        attributes["rpc.system.name"] = "grpc"
-        attributes["rpc.method"] = self.rpc_method
-        attributes["rpc.status_code"] = self.status
+        attributes |= self.rpc_attributes
         return Span(
             self.span_id, self.parent_id, self.rpc_method, "SERVER", self.start, end, attributes
         )

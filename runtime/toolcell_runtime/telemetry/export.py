@@ -28,6 +28,8 @@ _STATUS = {False: Status(StatusCode.UNSET), True: Status(StatusCode.ERROR)}
 
 
 class SpanExport:
+    """Builds the SDK's spans from finished calls, following the configured sampler."""
+
     def __init__(self, resource: Resource, exporters: Sequence[SpanExporter]) -> None:
         self._resource = resource
         self._sampler = TracerProvider(resource=resource, shutdown_on_exit=False).sampler
@@ -42,7 +44,7 @@ class SpanExport:
             flags = TraceFlags(int(trace.flags, 16))
             remote = bool(trace.rpc_method)
             parent = SpanContext(trace_id, int(trace.parent_id, 16), remote, flags, state)
-        # The ledger does not keep whether a call was sampled, so its sequel goes by the trace id.
+        # Whether a call was sampled is not stored, so on resuming, the trace id decides.
         context = (
             set_span_in_context(NonRecordingSpan(parent)) if parent and parent.is_remote else None
         )
@@ -75,7 +77,7 @@ class SpanExport:
                 processor.on_end(readable)
 
     def send_checkpoint(self, line: str) -> None:
-        """Never sampled out: in the collector it is beyond the reach of whoever has the store."""
+        """Always exported, since the collector's copy is safe from whoever can edit the store."""
         now, ids = time.time_ns(), RandomIdGenerator()
         span = ReadableSpan(
             "toolcell.ledger.checkpoint",
@@ -95,8 +97,7 @@ class SpanExport:
 
 
 class _Paced(SpanExporter):
-    """An exporter encodes a batch in pure Python. Left alone, it would make the event loop wait
-    out the interpreter's 5 ms switch interval at every system call until it was done."""
+    """Makes an exporter release the GIL as it encodes, or the loop would stall 5 ms at a time."""
 
     def __init__(self, exporter: SpanExporter) -> None:
         self._exporter = exporter

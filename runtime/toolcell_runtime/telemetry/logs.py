@@ -15,7 +15,7 @@ Mask = Callable[[bytes], bytes]
 
 _calls = logging.getLogger("toolcell_runtime.calls")
 _OURS = ("toolcell", "toolcell_runtime")
-# Callers and tools choose some of the text, which must not forge a line or drive a terminal.
+# Callers and tools choose some of the text, which must not forge a line or hold terminal escapes.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -48,7 +48,7 @@ def log_call(trace: CallTrace) -> None:
     _calls.handle(record)
 
 
-class _Lines(logging.Formatter):
+class _MaskingFormatter(logging.Formatter):
     """Add fields to a line with `extra={"fields": {...}}`."""
 
     def __init__(self, mask: Mask) -> None:
@@ -72,7 +72,7 @@ class _Lines(logging.Formatter):
         return self._mask(str(value).encode(errors="backslashreplace")).decode(errors="replace")
 
 
-class JsonLines(_Lines):
+class JsonLines(_MaskingFormatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC),
@@ -83,7 +83,7 @@ class JsonLines(_Lines):
         return _escaped(msgspec.json.encode(line).decode())
 
 
-class TextLines(_Lines):
+class TextLines(_MaskingFormatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = self.entry(record)
         message = str(entry.pop("message", ""))

@@ -33,6 +33,8 @@ _TOKENS = {
 
 
 class Metrics:
+    """The instruments, owned by Telemetry. Labels that callers choose are limited in number."""
+
     def __init__(self, resource: Resource, readers: Sequence[MetricReader]) -> None:
         self._loop = asyncio.get_running_loop()
         self._provider = MeterProvider(
@@ -47,10 +49,6 @@ class Metrics:
         self._connections = counter(
             "toolcell.connections", "{connection}", "Tools' attempts to reach the outside."
         )
-        self._dropped = counter(
-            "toolcell.telemetry.dropped", "{record}", "Calls and spans that could not be kept."
-        )
-        self._dropped.add(0)
         self._tokens = {
             f"gen_ai.usage.{name}": counter(
                 f"gen_ai.client.inference.usage.{name}", "{token}", description
@@ -68,14 +66,7 @@ class Metrics:
         tool = trace.tool if trace.tool_version else "(unknown)"
         self._calls.add(1, {_TOOL: tool, "toolcell.outcome": trace.outcome or trace.status})
         if trace.rpc_method:
-            self._rpc_time.record(
-                max(0, trace.end - trace.start) / 1e9,
-                {
-                    "rpc.system.name": "grpc",
-                    "rpc.method": trace.rpc_method,
-                    "rpc.status_code": trace.status,
-                },
-            )
+            self._rpc_time.record(max(0, trace.end - trace.start) / 1e9, trace.rpc_attributes)
         for phase, start, end in trace.phases:
             seconds = max(0, end - start) / 1e9
             self._phase_time.record(seconds, {"toolcell.phase": phase})
@@ -83,10 +74,9 @@ class Metrics:
                 self._tool_time.record(seconds, {_TOOL: tool})
         if trace.sandbox_id and not trace.workspace_id:
             self._takes.add(1, {_TOOL: tool, "result": "hit" if trace.warm else "miss"})
-        for made in trace.connections:
-            self._connections.add(
-                1, {_TOOL: tool, "result": "allowed" if made.allowed else "refused"}
-            )
+        for connection in trace.connections:
+            result = "allowed" if connection.allowed else "refused"
+            self._connections.add(1, {_TOOL: tool, "result": result})
 
     def count_reported(self, span: traces_pb2.Span, caller: str) -> None:
         """Model turns are counted here, since an orchestrator may not live to be scraped."""
@@ -106,9 +96,6 @@ class Metrics:
         if span.error:
             labels = {**labels, "error.type": "_OTHER"}
         self._model_time.record((span.end_unix_nano - span.start_unix_nano) / 1e9, labels)
-
-    def count_dropped(self, count: int) -> None:
-        self._dropped.add(count)
 
     def counter(self, name: str, description: str, unit: str) -> Count:
         return self._meter.create_counter(name, unit, description).add
@@ -135,14 +122,14 @@ class Metrics:
         )
 
     def _model(self, reported: Mapping[str, str], caller: str) -> tuple[str, str]:
-        """Callers choose these labels, so each may bring in only so many."""
+        """Callers choose these labels, so each caller may add only a few."""
         model = (
             reported.get("gen_ai.provider.name", "")[:64],
             reported.get("gen_ai.request.model", "")[:128],
         )
         if model not in self._models:
-            brought = sum(name == caller for name in self._models.values())
-            if len(self._models) >= MAX_MODELS or brought >= MAX_MODELS_PER_CALLER:
+            added = sum(name == caller for name in self._models.values())
+            if len(self._models) >= MAX_MODELS or added >= MAX_MODELS_PER_CALLER:
                 return "_OTHER", "_OTHER"
             self._models[model] = caller
         return model

@@ -1,8 +1,7 @@
 """Turns finished calls into stored spans, exported spans, metrics and log lines.
 
-The work is done on the event loop, a moment after the reply and in slices that calls can come
-between. A thread would be worse: it would hold the GIL for 5 ms at a time. While no call has
-finished, nothing runs.
+The work is done on the event loop, shortly after the reply, in short slices so that calls are not
+delayed. A thread would hold the GIL for 5 ms at a time. An idle runtime does no work here.
 """
 
 import asyncio
@@ -19,6 +18,7 @@ from toolcell.telemetry import environment
 from toolcell.v1 import traces_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import Store
 from toolcell_runtime.telemetry import rows
 from toolcell_runtime.telemetry.call_trace import CallTrace
@@ -39,6 +39,11 @@ MAX_CONTENT_BYTES = 16 * 1024
 
 
 class Telemetry:
+    """Gives each call a Timeline, and processes finished ones in batches.
+
+    A call never waits for this or fails because of it. What cannot be kept is dropped and counted.
+    """
+
     def __init__(
         self,
         config: TelemetryConfig,
@@ -53,9 +58,12 @@ class Telemetry:
         self._capture = export is not None and environment.capture_content()
         self._waiting: deque[tuple[CallTrace, Sequence[bytes]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
-        self._flushes: set[asyncio.Task[None]] = set()
+        self._flushes = TaskSet()
         self._flushing = asyncio.Lock()
         self._store_failing = False
+        description = "Calls and spans that could not be kept."
+        self._count_dropped = self.counter("toolcell.telemetry.dropped", description, "{record}")
+        self._count_dropped(0, {})
 
     def timeline(self, rpc_method: str, metadata: Mapping[str, str]) -> Timeline:
         return Timeline(rpc_method, metadata, self._accept)
@@ -72,7 +80,7 @@ class Telemetry:
         return lambda amount, labels: None
 
     async def report(self, spans: Sequence[traces_pb2.Span], caller: Caller) -> None:
-        """Not exported: the reporter does that itself, and they would be counted twice."""
+        """Stores a client's spans. The client exports them itself, so that is not done here."""
         await self._store.spans.add([rows.of_report(span, caller) for span in spans])
         if self._metrics:
             for span in spans:
@@ -84,7 +92,7 @@ class Telemetry:
 
     def _accept(self, trace: CallTrace, content: Content | None) -> None:
         if len(self._waiting) >= MAX_WAITING:
-            self._count_dropped(1)
+            self._count_dropped(1, {})
             return
         # Taken now, since a batch of whole arguments and results could fill the memory.
         parts = (
@@ -95,10 +103,7 @@ class Telemetry:
             self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self._start_flush)
 
     def _start_flush(self) -> asyncio.Task[None]:
-        task = asyncio.create_task(self._flush(), context=contextvars.Context())
-        self._flushes.add(task)
-        task.add_done_callback(self._flushes.discard)
-        return task
+        return self._flushes.start(self._flush(), contextvars.Context())
 
     async def _flush(self) -> None:
         async with self._flushing:
@@ -117,7 +122,7 @@ class Telemetry:
                         self._publish(trace, content)
                 except Exception:
                     log.exception("The telemetry of call %s was lost.", trace.call_id)
-                    self._count_dropped(1)
+                    self._count_dropped(1, {})
                 if time.monotonic() > pause_at:
                     await asyncio.sleep(0)
                     pause_at = time.monotonic() + SLICE_SECONDS
@@ -129,7 +134,7 @@ class Telemetry:
                 if not self._store_failing:
                     log.warning("Spans are being dropped, since they cannot be stored: %s", error)
                 self._store_failing = True
-                self._count_dropped(len(batch))
+                self._count_dropped(len(batch), {})
             else:
                 self._store_failing = False
 
@@ -138,10 +143,6 @@ class Telemetry:
             log_call(trace)
         if self._export:
             self._export.send(trace, content)
-
-    def _count_dropped(self, count: int) -> None:
-        if self._metrics:
-            self._metrics.count_dropped(count)
 
 
 @asynccontextmanager

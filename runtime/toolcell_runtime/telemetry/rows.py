@@ -1,4 +1,4 @@
-"""Spans as the store keeps them. A row's owner and reporter are the runtime's word alone."""
+"""Converts spans to and from the store's rows. A reporter cannot choose a row's owner."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from toolcell.telemetry import wire
 from toolcell.v1 import traces_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.store import SpanRow
-from toolcell_runtime.telemetry.call_trace import CallTrace
+from toolcell_runtime.telemetry.call_trace import CallTrace, Span
 
 
 class _Reported(msgspec.Struct, tag="reported/1"):
@@ -50,31 +50,22 @@ def of_report(span: traces_pb2.Span, caller: Caller) -> SpanRow:
 
 def spans_in(row: SpanRow) -> list[traces_pb2.Span]:
     stored = _decode(row.data)
-    if isinstance(stored, _Reported):
-        reported = traces_pb2.Span(
-            trace_id=row.trace_id,
-            span_id=row.span_id,
-            parent_span_id=row.parent_id,
-            name=row.name,
-            start_unix_nano=row.start_ns,
-            end_unix_nano=row.end_ns,
-            error=row.error,
-            attributes=stored.attributes,
-            caller=row.caller,
-            reporter=row.reporter,
-        )
-        return [reported]
-    return [
-        traces_pb2.Span(
-            trace_id=row.trace_id,
-            span_id=span.span_id,
-            parent_span_id=span.parent_id,
-            name=span.name,
-            start_unix_nano=span.start,
-            end_unix_nano=span.end,
-            error=span.error,
-            attributes=wire.as_text(span.attributes),
-            caller=row.caller,
-        )
-        for span in stored.spans()
-    ]
+    if isinstance(stored, CallTrace):
+        return [_message(row, s, s.error, wire.as_text(s.attributes)) for s in stored.spans()]
+    span = Span(row.span_id, row.parent_id, row.name, "INTERNAL", row.start_ns, row.end_ns, {})
+    return [_message(row, span, row.error, stored.attributes)]
+
+
+def _message(row: SpanRow, span: Span, error: bool, attributes: dict[str, str]) -> traces_pb2.Span:
+    return traces_pb2.Span(
+        trace_id=row.trace_id,
+        span_id=span.span_id,
+        parent_span_id=span.parent_id,
+        name=span.name,
+        start_unix_nano=span.start,
+        end_unix_nano=span.end,
+        error=error,
+        attributes=attributes,
+        caller=row.caller,
+        reporter=row.reporter,
+    )

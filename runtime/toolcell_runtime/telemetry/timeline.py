@@ -1,17 +1,14 @@
-"""All that telemetry does on a call's path: make two ids, and read the clock."""
+"""The only telemetry on a call's path: it makes two ids, and reads the clock."""
 
 import random
 import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from time import time_ns
-from typing import TYPE_CHECKING
 
-from toolcell.v1 import call_pb2
+from toolcell import Outcome
+from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.telemetry.call_trace import CallTrace, Connection
-
-if TYPE_CHECKING:
-    from toolcell.v1 import record_pb2
 
 Content = Callable[[], tuple[bytes, bytes]]
 """Gives a call's arguments and result, redacted."""
@@ -25,9 +22,8 @@ _TRACEPARENT = re.compile(
 )
 _MAX_TRACESTATE = 512
 _MAX_NAME = 128
-_OUTCOMES = {number: name.removeprefix("OUTCOME_") for name, number in call_pb2.Outcome.items()}
 
-# Ids grant nothing, so they need not cost a system call.
+# Trace ids are not secrets, so a fast generator will do.
 _random = random.Random()
 
 
@@ -46,7 +42,7 @@ class _Phase:
 
 
 class Timeline:
-    """One call. An empty `rpc_method` marks one that goes on after its RPC, as after approval."""
+    """Times one call's phases. `rpc_method` is empty for a call that resumes after approval."""
 
     __slots__ = ("_deliver", "_trace", "finished", "span_id", "trace_id")
 
@@ -92,7 +88,7 @@ class Timeline:
 
     def finish(
         self,
-        intent: "record_pb2.Intent | None",
+        intent: record_pb2.Intent | None,
         call: call_pb2.Call | None,
         *,
         status: str = "OK",
@@ -116,7 +112,7 @@ class Timeline:
             # Answered without a call of its own: it repeated a request_id.
             trace.outcome = "REPEATED" if status == "OK" else ""
         else:
-            trace.outcome = _OUTCOMES[call.outcome] if call.outcome else ""
+            trace.outcome = Outcome.from_proto(call.outcome).value if call.outcome else ""
             trace.limit = call.limit
             trace.sandbox_id = call.sandbox_id
             if trace.sandbox_id:

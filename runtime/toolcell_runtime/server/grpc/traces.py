@@ -9,6 +9,7 @@ from toolcell.telemetry import wire
 from toolcell.v1 import access_pb2, traces_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
+from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.paging import LATEST, Position, from_token, page_size, to_token
 from toolcell_runtime.store import Spans
 from toolcell_runtime.store.spans import MAX_TRACE_ROWS
@@ -16,7 +17,7 @@ from toolcell_runtime.telemetry import Telemetry, rows
 
 MAX_LISTED_TRACES = 200
 MAX_REPLY_SPANS = 5000
-MAX_REPLY_BYTES = 3 * 2**20
+MAX_REPLY_BYTES = 3 * MIB
 MAX_AHEAD_NS = 3600 * 10**9
 
 _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
@@ -114,8 +115,8 @@ def _readable_caller(caller: Caller, asked: str) -> str | None:
     if asked not in ("", caller.name):
         raise RequestError(
             ErrorCode.PERMISSION_DENIED,
-            "RIGHT_MISSING",
-            "Reading another caller's traces takes the audit right.",
+            "MISSING_RIGHT",
+            "Reading another caller's traces requires the audit right.",
         )
     return caller.name
 

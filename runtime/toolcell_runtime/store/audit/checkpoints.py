@@ -1,4 +1,4 @@
-"""Signs the heads of chains, and sends them where whoever can change the store cannot reach."""
+"""Checkpoints: signed chain heads, kept outside the store so that a rewrite can be detected."""
 
 import asyncio
 import fcntl
@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpoints:
+    """Signs checkpoints and exports. Checkpoints go to the log, the file and any other sink."""
+
     def __init__(self, database: Database, keyring: Keyring, file: Path | None) -> None:
         self._database = database
         self._keyring = keyring
@@ -37,28 +39,25 @@ class Checkpoints:
         self._sinks.append(sink)
 
     async def publish(self) -> None:
-        """Covers this chain if it has grown, and the last entries of instances that have died."""
+        """Signs this chain if it has grown, and the unsigned chains of instances that died."""
         async with self._publishing:
             chain = self._database.chain
-            # Our own head comes from memory, so that we never sign what was changed under us.
+            # Our own head comes from memory, so that an edited store is never signed.
             own = chain.head
             heads = {} if own == self._signed else {chain.id: own}
-            # Our own goes out even while the store cannot be read.
+            # Our own is published even while the store cannot be read.
             with suppress(RequestError):
-                dead = await self._database.read(lambda db: db.all(_UNSIGNED_DEAD, chain.id))
+                dead = await self._database.query(_UNSIGNED_DEAD, chain.id)
                 heads |= {chain_id: Head(*head) for chain_id, *head in dead}
             if not heads:
                 return
             signed = [(self._sign(id_, head), head.sequence, id_) for id_, head in heads.items()]
-            # Out first: one that is marked as sent is not sent again.
+            # Sent before it is stored, since a stored checkpoint is never sent again.
             await self._send([line for line, *_ in signed])
-            await self._database.write(
-                lambda db: db.run_many(
-                    "UPDATE instances SET checkpoint = ?, checkpointed = ? WHERE id = ?", signed
-                )
-            )
+            sql = "UPDATE instances SET checkpoint = ?, checkpointed = ? WHERE id = ?"
+            await self._database.write(lambda db: db.run_many(sql, signed))
             self._signed = own
-            chain.vouch_next = True
+            chain.record_heads_next = True
 
     async def check_file(self) -> None:
         await self._send([])

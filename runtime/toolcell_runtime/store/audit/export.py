@@ -1,11 +1,13 @@
 """Writes the ledger out in the form of docs/reference/ledger-format.md."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, OutcomeBody, RequestBody
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.store.audit import lines, scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
@@ -19,7 +21,10 @@ from toolcell_runtime.store.ledger import records, redaction
 async def export(
     database: Database, checkpoints: Checkpoints, wanted: RecordFilter, bodies: bool
 ) -> AsyncIterator[bytes]:
-    """Whole lines, of which the last signs the rest."""
+    """Yields whole lines. The last one holds a signature of the others."""
+    # An export is most needed when things are failing, so it goes ahead without a checkpoint.
+    with suppress(RequestError):
+        await checkpoints.publish()
     digest = sha256()
     async for text in _contents(database, wanted, bodies):
         digest.update(text)
@@ -28,7 +33,7 @@ async def export(
 
 
 async def _contents(database: Database, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
-    """Each chain is given as far as it went when the export began."""
+    """Entries that are written after the export began are left out."""
     chains = await database.read(scan.chains)
     keys = database.keys if bodies else None
     yield lines.encode(lines.Header(lines.FORMAT, database.store_id, lines.view(wanted))) + b"\n"
@@ -49,11 +54,11 @@ def _next_lines(
         place = chain.id, stored.sequence, stored.hash.hex()
         line: lines.Line
         if stored.wanted:
-            line = lines.Given(*place, stored.data, lines.view(stored.entry or Entry()))
+            line = lines.FullEntry(*place, stored.data, lines.view(stored.entry or Entry()))
             if keys and stored.entry and (sealed := stored.sealed_body(db)):
                 _add_body(db, keys, line, stored.entry, sealed)
         else:
-            line = lines.Withheld(*place, sha256(stored.data).hexdigest())
+            line = lines.WithheldEntry(*place, sha256(stored.data).hexdigest())
         text += lines.encode(line) + b"\n"
         last = stored.sequence
         if len(text) > CHUNK_BYTES:
@@ -62,12 +67,12 @@ def _next_lines(
 
 
 def _add_body(
-    db: Connection, keys: BodyKeys, line: lines.Given, entry: Entry, sealed: bytes
+    db: Connection, keys: BodyKeys, line: lines.FullEntry, entry: Entry, sealed: bytes
 ) -> None:
-    """A body that holds a sensitive value cannot be opened to its commitment, only described."""
+    """A body with sensitive values is exported redacted, so its commitment cannot be checked."""
     if (salted := keys.open(sealed, entry.commitment)) is None:
         return
-    if commitment(salted) != entry.commitment:  # The signature must not vouch for such a body.
+    if commitment(salted) != entry.commitment:  # The signature must not cover such a body.
         raise damaged("is not the body that its entry commits to")
     body = records.parse_body(entry, salted)
     request = body if isinstance(body, RequestBody) else _request_of(db, keys, entry)

@@ -52,7 +52,7 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
     view: dict[str, Any]
 
 
-class Given(_Line, tag="entry"):
+class FullEntry(_Line, tag="entry"):
     chain: Hex
     sequence: Count
     hash: Hex
@@ -62,7 +62,7 @@ class Given(_Line, tag="entry"):
     redacted_body: dict[str, Any] | None = None
 
 
-class Withheld(_Line, tag="withheld"):
+class WithheldEntry(_Line, tag="withheld"):
     chain: Hex
     sequence: Count
     hash: Hex
@@ -80,13 +80,13 @@ class End(_Line, tag="end"):
         return f"toolcell-export-2\n{digest.hex()}\n{self.time}\n".encode()
 
 
-Line = Header | Checkpoint | Given | Withheld | End
+Line = Header | Checkpoint | FullEntry | WithheldEntry | End
 
 _decoder = msgspec.json.Decoder(Line)
 
 
 def encode(line: Line) -> bytes:
-    """In ASCII, so that nobody's text can drive a terminal or pass for a line end."""
+    """In ASCII, so that recorded text cannot hold terminal escapes or line separators."""
     data = msgspec.json.encode(line)
     if not data.isascii() or b"\x7f" in data:
         return json.dumps(json.loads(data), separators=(",", ":")).encode()
@@ -109,7 +109,7 @@ def parse(text: str) -> Line | str:
 def read(
     path: Path, digest: Callable[[bytes], object] | None = None
 ) -> Iterator[tuple[str, Line | str]]:
-    """Each line that is not blank, after where it is. `digest` is fed what an end line signs."""
+    """Yields each non-blank line's place and content. `digest` gets what the end line signs."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):

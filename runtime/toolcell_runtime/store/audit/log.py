@@ -1,12 +1,11 @@
 """Reads the ledger for auditors: search, single records, events and exports."""
 
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from functools import partial
 
 from toolcell.v1.audit_pb2 import GetRecordResponse, Record, RecordFilter
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.core.errors import RequestError, not_found
+from toolcell_runtime.core.errors import not_found
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.export import export
@@ -36,25 +35,21 @@ class AuditLog:
             "SELECT event_time, id, data FROM entries WHERE event_time IS NOT NULL"
             " AND (event_time, id) < (?, ?) ORDER BY event_time DESC, id DESC LIMIT ?"
         )
-        rows = await self._database.read(lambda db: db.all(sql, *before, count))
+        rows = await self._database.query(sql, *before, count)
         return [((time, id_), Entry.FromString(data)) for time, id_, data in rows]
 
     async def record(self, call_id: str, unmask_for: str | None = None) -> GetRecordResponse:
-        """`unmask_for` names a caller who is shown masked secrets, once that is recorded."""
+        """`unmask_for` names a caller who is shown masked arguments, once that is recorded."""
         unmask = unmask_for is not None
         answer = await self._database.read(partial(self._read_record, call_id, unmask))
         if unmask_for is not None and answer.masked:
-            event = "arguments.unmasked", {"call_id": call_id}, unmask_for
-            await self._database.write(lambda db: self._database.chain.append_event(db, *event))
+            details = {"call_id": call_id}
+            await self._database.record_event("arguments.unmasked", unmask_for, details)
             answer.masked = False
         return answer
 
-    async def export(self, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
-        # An export is most needed when things are failing, so it goes ahead without a checkpoint.
-        with suppress(RequestError):
-            await self._checkpoints.publish()
-        async for text in export(self._database, self._checkpoints, wanted, bodies):
-            yield text
+    def export(self, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
+        return export(self._database, self._checkpoints, wanted, bodies)
 
     async def checkpoint(self) -> list[str]:
         """Publishes checkpoints now, and returns the latest of each chain."""

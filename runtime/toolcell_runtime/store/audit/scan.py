@@ -1,4 +1,4 @@
-"""Walks the stored chains a page at a time, for export and for verification."""
+"""Reads the stored chains a page at a time, for export and for verification."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,10 +62,8 @@ def call_id(entry: Entry | None) -> str:
 
 
 def chains(db: Connection) -> list[StoredChain]:
-    sql = (
-        "SELECT number, id, sequence, head, checkpoint, checkpointed FROM instances ORDER BY number"
-    )
-    return [StoredChain(*row) for row in db.all(sql)]
+    columns = "number, id, sequence, head, checkpoint, checkpointed"
+    return [StoredChain(*row) for row in db.all(f"SELECT {columns} FROM instances ORDER BY number")]
 
 
 def page(

@@ -4,8 +4,8 @@ The rules:
 - Only the writer's thread calls in here, inside a transaction.
 - Every transaction ends by moving the instance's row from the old head to the new, if the row is
   still live. That one statement renews the lease and fences off an instance that has lost it.
-- A fenced instance joins again, on the record, before it writes anything else. What others did to
-  its calls in the meantime stands.
+- A fenced instance joins again, with an event that says so, before it writes anything else. The
+  outcomes that others gave its calls in the meantime are kept.
 """
 
 import json
@@ -28,7 +28,7 @@ DIVERGED = "chain.diverged"
 RESTORED = "store.restored"
 RESTORE_CONFIRMED = "store.restore_confirmed"
 
-_VOUCHED_FOR = 16
+_RECORDED_HEADS = 16
 
 
 class Head(NamedTuple):
@@ -52,8 +52,8 @@ def entry_id(number: int, sequence: int) -> int:
     return (number << SEQUENCE_BITS) + sequence
 
 
-def _vouches(db: Connection, number: int) -> bool:
-    """False for a chain of release 0.1.0."""
+def _records_heads(db: Connection, number: int) -> bool:
+    """Whether this chain records the heads of others. Those of release 0.1.0 do not."""
     data = db.value("SELECT data FROM entries WHERE id = ?", entry_id(number, 1))
     return Entry.FromString(data or b"").HasField("other_chains")
 
@@ -63,6 +63,8 @@ class Fenced(Exception):
 
 
 class Chain:
+    """Appends entries for one instance, each hashed with the one before. The Writer drives it."""
+
     def __init__(self, driver: Driver, lease_seconds: float) -> None:
         self.id = secrets.token_hex(16)
         self.address = ""
@@ -71,9 +73,10 @@ class Chain:
         """The last entry known to be committed."""
         self.divergences = 0
         """How often the store was found to lack what this instance had written."""
-        self.vouch_next = False
+        self.record_heads_next = False
         """Whether the next entry records the other chains' heads, as the first always does."""
-        self._base = self._tip = self._attempted = START
+        # The head when this transaction began, with its entries, and at the last COMMIT sent.
+        self._base = self._pending = self._attempted = START
         self._joined = False
         self._live = 1
         self._expiry = f"{driver.now} + {lease_seconds}"
@@ -84,22 +87,22 @@ class Chain:
 
     @property
     def next_id(self) -> int:
-        return entry_id(self.number, self._tip.sequence + 1)
+        return entry_id(self.number, self._pending.sequence + 1)
 
     def append(self, db: Connection, entry: Entry) -> int:
         """Returns the entry's id."""
         position = self.next_id
         entry.chain = self.id
-        entry.sequence = sequence = self._tip.sequence + 1
+        entry.sequence = sequence = self._pending.sequence + 1
         entry.time_unix_nano = now = time.time_ns()
-        if sequence == 1 or self.vouch_next:
-            self.vouch_next = False
+        if sequence == 1 or self.record_heads_next:
+            self.record_heads_next = False
             entry.other_chains.CopyFrom(self._other_chains(db, first=sequence == 1))
         data = entry.SerializeToString()
-        self._tip = Head(sequence, link(self._tip.hash, sha256(data).digest()))
+        self._pending = Head(sequence, link(self._pending.hash, sha256(data).digest()))
         db.run(
             "INSERT INTO entries (id, event_time, hash, data) VALUES (?, ?, ?, ?)",
-            *(position, now if entry.HasField("event") else None, self._tip.hash, data),
+            *(position, now if entry.HasField("event") else None, self._pending.hash, data),
         )
         return position
 
@@ -109,32 +112,32 @@ class Chain:
         text = json.dumps(dict(details), sort_keys=True, default=str)
         self.append(db, Entry(event=Event(kind=kind, actor=actor, details_json=text)))
 
-    def resign(self) -> None:
+    def release_lease(self) -> None:
         self._live = 0
 
-    def enter(self, db: Connection) -> None:
-        self._base = self._tip = self.head
+    def begin(self, db: Connection) -> None:
+        self._base = self._pending = self.head
         if not self._joined:
             self._join(db)
 
-    def leave(self, db: Connection) -> None:
-        if not db.run(self._advance, *self._tip, self._live, self.number, self._base.hash):
+    def prepare_commit(self, db: Connection) -> None:
+        if not db.run(self._advance, *self._pending, self._live, self.number, self._base.hash):
             self._joined = False
             raise Fenced("this instance's lease has ended")
         # Until the commit is confirmed it may or may not have happened, and only the row can tell.
-        self._attempted, self._joined = self._tip, False
+        self._attempted, self._joined = self._pending, False
 
     def committed(self) -> None:
-        self.head, self._joined = self._tip, True
+        self.head, self._joined = self._pending, True
 
     def _other_chains(self, db: Connection, first: bool) -> OtherChains:
-        """The chains that were written last. Each of those has vouched for earlier ones."""
+        """The heads of the chains written most recently, which in turn record earlier ones."""
         others = "SELECT id, sequence, head, number FROM instances WHERE sequence > 0 AND id <> ?"
-        rows = db.all(f"{others} ORDER BY expires DESC LIMIT {_VOUCHED_FOR}", self.id)
+        rows = db.all(f"{others} ORDER BY expires DESC LIMIT {_RECORDED_HEADS}", self.id)
         seen = OtherChains()
         # The store may have been edited, which is for `verify` to report and must not stop calls.
         with suppress(DecodeError, TypeError, ValueError):
-            if first and not any(_vouches(db, number) for *_, number in rows):
+            if first and not any(_records_heads(db, number) for *_, number in rows):
                 rows = db.all(others, self.id)
             for chain_id, sequence, head, _ in rows:
                 seen.heads.append(ChainHead(chain=chain_id, sequence=sequence, hash=head))
@@ -152,7 +155,7 @@ class Chain:
         [(self.number, sequence, stored)] = db.all(
             "SELECT number, sequence, head FROM instances WHERE id = ?", self.id
         )
-        self._base = self._tip = found = Head(sequence, stored)
+        self._base = self._pending = found = Head(sequence, stored)
         if found in (self.head, self._attempted):
             self.head = found
         else:

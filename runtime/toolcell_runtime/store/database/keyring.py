@@ -28,6 +28,8 @@ def missing_keys(path: Path, missing: Collection[str]) -> SetupError:
 
 
 class Keyring:
+    """Holds the keys in use. It refuses a keys folder that cannot decrypt the stored data."""
+
     signing: Ed25519PrivateKey
 
     def __init__(self, database: Database, folder: Path) -> None:
@@ -41,15 +43,15 @@ class Keyring:
         return derivation.derive(self.signing.private_bytes_raw())
 
     async def refresh(self) -> None:
-        """Takes up rotated keys. A key is on the record before anything depends on it."""
-        ring = self._database.keys
+        """Loads rotated keys. The ledger records each new key before it is used."""
+        body_keys = self._database.keys
         body, signing = await asyncio.to_thread(
-            lambda: (ring.read(), keys.read_signing_key(self._folder))
+            lambda: (body_keys.read(), keys.read_signing_key(self._folder))
         )
         signing_id = keys.key_id(signing.public_key())
         if self._in_use == (found := (signing_id, *body)):
             return
-        firsts = [
+        current_keys = [
             ("body", next(iter(body)), {}),
             ("signing", signing_id, {"public_key": keys.public_pem(signing.public_key())}),
         ]
@@ -57,18 +59,16 @@ class Keyring:
         def work(db: Connection) -> set[str]:
             # The row lock stops two replicas with different keys from both being first.
             db.run("UPDATE store SET state_version = state_version")
-            if missing := used_body_keys(db) - {*body, *ring.retired}:
+            if missing := used_body_keys(db) - {*body, *body_keys.retired}:
                 return missing
-            for purpose, key_id, details in firsts:
-                if db.run(
-                    "INSERT INTO used_keys VALUES (?, ?) ON CONFLICT DO NOTHING", key_id, purpose
-                ):
-                    self._database.chain.append_event(
-                        db, f"key.{purpose}", {"key": key_id, **details}
-                    )
+            for purpose, key_id, details in current_keys:
+                sql = "INSERT INTO used_keys VALUES (?, ?) ON CONFLICT DO NOTHING"
+                if db.run(sql, key_id, purpose):
+                    event = {"key": key_id, **details}
+                    self._database.chain.append_event(db, f"key.{purpose}", event)
             return set()
 
         if missing := await self._database.write(work):
-            raise missing_keys(ring.path, missing)
-        ring.use(body)
+            raise missing_keys(body_keys.path, missing)
+        body_keys.use(body)
         self.signing, self._in_use = signing, found

@@ -1,4 +1,4 @@
-"""The instances that share a store, and their leases."""
+"""Leases, by which the instances that share a store know which of them are alive."""
 
 import logging
 import time
@@ -9,28 +9,26 @@ from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 _log = logging.getLogger(__name__)
 
 
-class Instances:
+class Leases:
+    """Renews this instance's lease, and revokes the expired leases of others."""
+
     def __init__(self, database: Database, lease_seconds: float) -> None:
         self._database = database
         self._chain = database.chain
         self._lease_seconds = lease_seconds
         self._renewed = time.time()
-        self._patient_until = 0.0
+        self._grace_ends = 0.0
 
     async def advertise(self, address: str) -> None:
         self._chain.address = text = escaped(address)
-        await self._database.write(
-            lambda db: db.run("UPDATE instances SET address = ? WHERE id = ?", text, self._chain.id)
-        )
+        sql = "UPDATE instances SET address = ? WHERE id = ?"
+        await self._database.execute(sql, text, self._chain.id)
 
     async def live(self) -> dict[str, str]:
-        """Those whose lease has not been revoked, so that none is swept before it is fenced off."""
-        rows = await self._database.read(
-            lambda db: db.all("SELECT id, address FROM instances WHERE live = 1")
-        )
-        return {
-            id_: unescaped(text) for id_, text in [(self._chain.id, self._chain.address), *rows]
-        }
+        """Addresses by id. An instance is live until its lease is revoked, even if expired."""
+        rows = await self._database.query("SELECT id, address FROM instances WHERE live = 1")
+        own = self._chain.id, self._chain.address
+        return {instance_id: unescaped(address) for instance_id, address in (own, *rows)}
 
     async def renew(self) -> None:
         """Any write renews our lease. This one also revokes those that have expired."""
@@ -38,17 +36,17 @@ class Instances:
             _log.warning("The instance %s has let its lease expire.", instance_id)
         self._renewed = time.time()
 
-    async def leave(self) -> None:
+    async def release(self) -> None:
         """The last write: it gives up the lease."""
-        await self._database.write(lambda db: self._chain.resign())
+        await self._database.write(lambda db: self._chain.release_lease())
 
     def _revoke_expired(self, db: Connection) -> list[str]:
         # The wall clock, since it runs while a laptop sleeps. Whatever stopped us, sleep or an
         # outage of the database, probably stopped the others: they get one lease to come back.
         now = time.time()
         if now - self._renewed > self._lease_seconds * 2 / 3:
-            self._patient_until = now + self._lease_seconds
-        if now < self._patient_until:
+            self._grace_ends = now + self._lease_seconds
+        if now < self._grace_ends:
             return []
         driver = self._database.driver
         rows = db.all(

@@ -1,4 +1,4 @@
-"""Reads, on a few threads of their own, so that they wait for neither the writer nor the loop."""
+"""Runs reads on a few threads, so that they neither wait for writes nor block the event loop."""
 
 import asyncio
 import logging

@@ -34,7 +34,7 @@ class _Job:
     timer: asyncio.TimerHandle
 
 
-def _settle(job: _Job, result: object, error: Exception | None) -> None:
+def _resolve(job: _Job, result: object, error: Exception | None) -> None:
     job.timer.cancel()
     if job.done.done():
         return
@@ -44,13 +44,15 @@ def _settle(job: _Job, result: object, error: Exception | None) -> None:
         job.done.set_result(result)
 
 
-def _give_up(done: asyncio.Future[Any]) -> None:
+def _time_out(done: asyncio.Future[Any]) -> None:
     if not done.done():
         _log.error("A write to the store has taken more than %d seconds.", WAIT_SECONDS)
         done.set_exception(_unwritable())
 
 
 class Writer:
+    """Owns the connection that writes. Writes that are waiting share one transaction."""
+
     def __init__(self, driver: Driver, chain: Chain) -> None:
         self.problem = ""
         """Why the latest write failed, or "" if it did not."""
@@ -72,7 +74,7 @@ class Writer:
         if self._closed:
             raise _unwritable()
         done: asyncio.Future[_T] = self._loop.create_future()
-        timer = self._loop.call_later(WAIT_SECONDS, _give_up, done)
+        timer = self._loop.call_later(WAIT_SECONDS, _time_out, done)
         self._jobs.put(_Job(work, done, time.monotonic() + WAIT_SECONDS, timer))
         return done
 
@@ -101,9 +103,9 @@ class Writer:
             db = self._db = self._db or self._driver.connect()
             db.run(self._driver.begin)
             began = True
-            self._chain.enter(db)
+            self._chain.begin(db)
             results = [job.work(db) for job in jobs]
-            self._chain.leave(db)
+            self._chain.prepare_commit(db)
             committing = True
             db.run("COMMIT")
         except Exception as error:
@@ -122,7 +124,7 @@ class Writer:
             self.problem = ""
             _log.warning("The store can be written again.")
         for job, result in zip(jobs, results, strict=True):
-            self._loop.call_soon_threadsafe(_settle, job, result, None)
+            self._loop.call_soon_threadsafe(_resolve, job, result, None)
 
     def _roll_back(self) -> bool:
         """Returns whether the connection still works."""
@@ -135,12 +137,12 @@ class Writer:
         return True
 
     def _fail(self, jobs: list[_Job], error: Exception) -> None:
-        ours = not isinstance(error, self._driver.error | Fenced)
-        if not ours and self.problem != str(error):
+        is_bug = not isinstance(error, self._driver.error | Fenced)
+        if not is_bug and self.problem != str(error):
             self.problem = str(error)
             _log.error("The store (%s) cannot be written: %s", self._driver.name, error)
         for job in jobs:
-            self._loop.call_soon_threadsafe(_settle, job, None, error if ours else _unwritable())
+            self._loop.call_soon_threadsafe(_resolve, job, None, error if is_bug else _unwritable())
 
     def _disconnect(self) -> None:
         if self._db:

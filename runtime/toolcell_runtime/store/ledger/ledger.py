@@ -1,4 +1,4 @@
-"""No record, no run: a call's intent is durable before it runs, and its outcome before the reply.
+"""Records calls: the intent is durable before a call runs, and the outcome before the reply.
 
 Each write is durable when it returns, completes even if its awaiter is cancelled, and raises
 RequestError(UNAVAILABLE) if it cannot be made. Messages are copied before the first await.
@@ -25,7 +25,7 @@ from toolcell.v1.record_pb2 import (
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed, marks
+from toolcell_runtime.store.drivers import Connection, indexed, placeholders
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.ledger.journal import Journal, StartedCall
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING, Stored
@@ -48,7 +48,7 @@ _LOST = (
     "The runtime lost this call before its outcome was recorded. The tool may have run.",
 )
 _NEVER_RAN = call_pb2.OUTCOME_CANCELLED, "The ledger did not confirm the call in time. Nothing ran."
-_FORGOTTEN = (
+_LOST_IN_RESTORE = (
     "This call was started after the backup from which the store was restored, so its arguments "
     "and outcome are lost. The tool may have run, and will not run again for this request_id."
 )
@@ -72,18 +72,20 @@ def call_columns(intent: Intent, revision: str = REVISION) -> tuple[object, ...]
 
 
 class Ledger:
+    """The Store's record of calls. A request_id belongs to one call, across all replicas."""
+
     def __init__(self, database: Database, journal: Journal) -> None:
         self._database = database
         self._journal = journal
         self._chain = database.chain
         self._running: dict[str, RequestBody | None] = {}
-        """The calls that this process answers for, with the body of those that hold a secret."""
+        """The calls that run in this process, with the request if it has sensitive values."""
         self._deciding: list[str] = []
         self._on_lost: list[Callable[[str], object]] = []
 
     async def begin(self, intent: Intent, body: RequestBody) -> None:
         """Records the call as running here. Raises RequestExists if its request_id is taken."""
-        work = self._recording(intent, body, None, claim=True)
+        work = self._insertion(intent, body, None, claim=True)
         self._running[intent.call_id] = body if body.sensitive else None
         try:
             if holder := await self._database.write(work):
@@ -96,7 +98,7 @@ class Ledger:
         self, intent: Intent, body: RequestBody, call: Call, *, claim: bool = True
     ) -> None:
         """Records a call that does not run now: one that is refused, or waits for approval."""
-        if holder := await self._database.write(self._recording(intent, body, call, claim)):
+        if holder := await self._database.write(self._insertion(intent, body, call, claim)):
             raise RequestExists(holder)
 
     async def finish(
@@ -105,7 +107,7 @@ class Ledger:
         """Records the outcome. Safe to repeat. `release` frees the request_id, as nothing ran.
 
         False if the call was marked UNKNOWN while this instance had lost its lease. That outcome
-        stands, since a caller may have seen it, and this one is kept beside it as evidence.
+        is kept, since a caller may have seen it, and this one is recorded as late.
         """
         call_id = indexed(call.call_id)
         entry, data = self._outcome(call, self._running.get(call.call_id), sensitive)
@@ -121,9 +123,9 @@ class Ledger:
             self._append(db, entry, data)
             return in_time
 
-        stands = await self._database.write(work)
+        recorded = await self._database.write(work)
         self._running.pop(call.call_id, None)
-        return stands
+        return recorded
 
     async def decide(self, call_id: str, approval: Approval, call: Call | None) -> bool:
         """Ends a pending call as `call`, or with None makes it run here. False if not pending."""
@@ -151,12 +153,14 @@ class Ledger:
 
         self._deciding.append(call_id)
         try:
-            won = await self._database.write(work)
+            found = await self._database.write(work)
         finally:
             self._deciding.remove(call_id)
-        if won and call is None:
-            self._running[call_id] = won[0].body if won[0].body and won[0].body.sensitive else None
-        return bool(won)
+        if found and call is None:
+            self._running[call_id] = (
+                found[0].body if found[0].body and found[0].body.sensitive else None
+            )
+        return bool(found)
 
     async def record_forgotten(self, calls: Sequence[StartedCall]) -> bool:
         """Records as UNKNOWN each call that the store lacks, unless its request_id is taken.
@@ -167,17 +171,19 @@ class Ledger:
         def work(db: Connection) -> bool:
             complete = True
             ids = [indexed(intent.call_id) for intent, _ in calls]
-            known = db.all(f"SELECT call_id FROM calls WHERE call_id IN ({marks(ids)})", *ids)
-            lacking = set(ids) - {call_id for (call_id,) in known}
+            known = db.all(
+                f"SELECT call_id FROM calls WHERE call_id IN ({placeholders(ids)})", *ids
+            )
+            missing = set(ids) - {call_id for (call_id,) in known}
             for intent, fingerprint in calls:
-                if indexed(intent.call_id) not in lacking:
+                if indexed(intent.call_id) not in missing:
                     continue
                 call = records.bare_call(intent)
-                call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _FORGOTTEN
+                call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _LOST_IN_RESTORE
                 # Marked as withheld, so that the record does not claim that it had no arguments.
                 body = RequestBody(fingerprint=fingerprint, sensitive=[""])
                 body.request.tool, body.request.request_id = intent.tool, intent.request_id
-                if holder := self._recording(intent, body, call, claim=True)(db):
+                if holder := self._insertion(intent, body, call, claim=True)(db):
                     sql = "SELECT outcome FROM calls WHERE call_id = ? AND request_hash IS NOT NULL"
                     complete &= db.value(sql, holder) not in (None, RUNNING)
             return complete
@@ -219,7 +225,7 @@ class Ledger:
     async def record_versions(
         self, versions: Sequence[ToolVersion], files: Iterable[ContractFile] = ()
     ) -> None:
-        """Each version, and each file that they name, is chained only the first time."""
+        """Records the versions and contract files that the ledger does not have yet."""
         entries = {("tool_versions", each.version): Entry(tool_version=each) for each in versions}
         distinct = {file.digest: file for file in files}
         entries |= {("contract_files", key): Entry(contract_file=f) for key, f in distinct.items()}
@@ -237,14 +243,14 @@ class Ledger:
         return await self._database.read(lambda db: records.tool_version(db, version))
 
     async def record_event(self, kind: str, actor: str, details: Mapping[str, Any]) -> None:
-        await self._database.write(lambda db: self._chain.append_event(db, kind, details, actor))
+        await self._database.record_event(kind, actor, details)
 
     def on_lost(self, callback: Callable[[str], object]) -> None:
         """Called with the id of each call here that another instance has marked UNKNOWN."""
         self._on_lost.append(callback)
 
     async def recover(self, *, closing: bool = False) -> None:
-        """Ends each running call that nobody answers for.
+        """Ends each call that is recorded as running, but that no live instance is running.
 
         A revoked instance's calls may have run, and so may ours when we are closing. Otherwise one
         of ours is here because its start was committed after being reported as failed.
@@ -281,10 +287,10 @@ class Ledger:
         if db.run(end, call.outcome, self._chain.next_id, call_id, owner):
             self._append(db, *self._outcome(call, None, ()))
 
-    def _recording(
+    def _insertion(
         self, intent: Intent, body: RequestBody, call: Call | None, claim: bool
     ) -> Callable[[Connection], str | None]:
-        """The work gives the id of the call that holds the request_id, if another does."""
+        """Builds the write of a new call. It returns the call that has the request_id, if any."""
         entry, data = Entry(intent=intent), body.SerializeToString()
         entry.intent.time_unix_nano = intent.time_unix_nano or time.time_ns()
         columns = call_columns(entry.intent)
@@ -317,9 +323,9 @@ class Ledger:
     ) -> tuple[Entry, bytes]:
         entry = Entry(outcome=records.outcome_of(call))
         if call.connections and (sensitive or (request and request.sensitive)):
-            # The chain is in the clear, and a tool chooses the hosts that it asks for.
+            # Entries are not encrypted, and a tool chooses the hosts that it asks for.
             redactor = Redactor(request or RequestBody(), call, sensitive)
-            redactor.scrub_connections(entry.outcome.connections)
+            redactor.redact_connections(entry.outcome.connections)
         return entry, OutcomeBody(call=call, sensitive=sensitive).SerializeToString()
 
     def _append(self, db: Connection, entry: Entry, body: bytes) -> None:

@@ -37,6 +37,8 @@ _ERASED = "The result and output of this call have been erased by the store's re
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    """A call as the ledger has it."""
+
     intent: Intent
     body: RequestBody | None
     """None once retention has erased it."""
@@ -110,13 +112,13 @@ def tool_version(db: Connection, version: str) -> ToolVersion | None:
 
 
 def _stored(keys: BodyKeys | None, row: Row) -> Stored:
-    asked, decided, ended, instance_id, *sealed = row
-    first = Entry.FromString(asked)
+    intent_data, approval_data, outcome_data, instance_id, *sealed = row
+    first = Entry.FromString(intent_data)
     request = open_body(keys, first, sealed[0]) if keys else None
     erased = keys is not None and request is None
     outcome = OutcomeBody(call=bare_call(first.intent))
-    if ended:
-        last = Entry.FromString(ended)
+    if outcome_data:
+        last = Entry.FromString(outcome_data)
         if keys and (data := open_body(keys, last, sealed[1])) is not None:
             outcome.ParseFromString(data)
         else:
@@ -127,7 +129,7 @@ def _stored(keys: BodyKeys | None, row: Row) -> Stored:
         intent=first.intent,
         body=None if request is None else RequestBody.FromString(request),
         call=outcome.call,
-        approval=Entry.FromString(decided).approval if decided else None,
+        approval=Entry.FromString(approval_data).approval if approval_data else None,
         instance_id=instance_id,
         sensitive=tuple(outcome.sensitive),
         erased=erased,

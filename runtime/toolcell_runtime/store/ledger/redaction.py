@@ -43,7 +43,7 @@ class Redactor:
         """Without its fingerprint, against which a short value could be guessed."""
         body = RequestBody(request=self._request.request, sensitive=self._request.sensitive)
         sought = {each for each in self._secrets if len(each) >= MIN_DISTINCT}
-        body.request.arguments_json = _cleaned(self.ordinary_arguments, sought, _in_argument)
+        body.request.arguments_json = _redact_json(self.ordinary_arguments, sought, _clean_argument)
         self._files(body.request.files)
         return body
 
@@ -55,10 +55,10 @@ class Redactor:
         call.stdout, call.stderr = self._bytes(call.stdout), self._bytes(call.stderr)
         self._files(call.files)
         self._fields(call.violations, "path", "message")
-        self.scrub_connections(call.connections)
+        self.redact_connections(call.connections)
         return call
 
-    def scrub_connections(self, connections: Sequence[Connection]) -> None:
+    def redact_connections(self, connections: Sequence[Connection]) -> None:
         self._fields(connections, "host", "reason")
 
     def _result(self, text: str) -> str:
@@ -67,14 +67,14 @@ class Redactor:
         # What the arguments show anyway, such as an amount that the result repeats, stays.
         shown = set(_values(_parsed(self.request().request.arguments_json)))
 
-        def clean(value: Any, scrub: Callable[[str], str]) -> Any:
+        def clean(value: Any, hide: Callable[[str], str]) -> Any:
             if value in shown:
                 return value
             if isinstance(value, str):
-                return scrub(value)
+                return hide(value)
             return REDACTED if str(value).removesuffix(".0") in self._secrets else value
 
-        return _cleaned(text, self._secrets, clean)
+        return _redact_json(text, self._secrets, clean)
 
     def _bytes(self, data: bytes) -> bytes:
         text = replace(data.decode(errors="surrogateescape"), self._secrets)
@@ -89,34 +89,34 @@ class Redactor:
 
     def _fields(self, messages: Sequence[Any], *names: str) -> None:
         places = [(message, name) for message in messages for name in names]
-        scrub = replacer(self._secrets, "\n".join(getattr(*place) for place in places))
+        hide = replacer(self._secrets, "\n".join(getattr(*place) for place in places))
         for place in places:
-            setattr(*place, scrub(getattr(*place)))
+            setattr(*place, hide(getattr(*place)))
 
 
-def _in_argument(value: Any, scrub: Callable[[str], str]) -> Any:
+def _clean_argument(value: Any, hide: Callable[[str], str]) -> Any:
     if not isinstance(value, str):
         return value
-    rest = (scrubbed := scrub(value)).replace(REDACTED, "")
-    return scrubbed if any(map(str.isalnum, rest)) else value
+    rest = (redacted := hide(value)).replace(REDACTED, "")
+    return redacted if any(map(str.isalnum, rest)) else value
 
 
-def _cleaned(
+def _redact_json(
     text: str, secrets: Collection[str], clean: Callable[[Any, Callable[[str], str]], Any]
 ) -> str:
     """The JSON with `clean` applied to each string, number and key, except the fields' names."""
     if not secrets or not isinstance(fields := _parsed(text), dict):
         return replace(text, secrets) if text != f'"{REDACTED}"' else text
-    scrub = replacer(secrets, "\n".join(map(str, _values(fields))))
+    hide = replacer(secrets, "\n".join(map(str, _values(fields))))
 
     def walk(node: Any) -> Any:
         if isinstance(node, list):
             return list(map(walk, node))
         if not isinstance(node, dict):
-            return node if node is None or isinstance(node, bool) else clean(node, scrub)
+            return node if node is None or isinstance(node, bool) else clean(node, hide)
         entries: dict[str, Any] = {}
         for position, (key, item) in enumerate(node.items(), 1):
-            name = clean(key, scrub)
+            name = clean(key, hide)
             while name in entries:  # Keys that are redacted alike must not replace each other.
                 name = f"{name} ({position})"
             entries[name] = walk(item)

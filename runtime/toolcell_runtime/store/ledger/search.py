@@ -1,7 +1,7 @@
 """Finds calls by who, what, when and how they ended.
 
-The search indexes hold only calls that are filed. Filing is done in batches once a call has ended,
-off its path. A search reads the few unfiled calls as well, so it never lags.
+Calls are added to the search indexes in batches after they end, which keeps that work off a call's
+path. The column `filed` is 1 for those. A search also scans the few others, so it is never stale.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,35 +11,35 @@ from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, Row, indexed, marks
+from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
 from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, PENDING, RUNNING
 
 # Small, since a call's write may have to wait behind one batch.
-_FILING_BATCH = 64
+_INDEX_BATCH = 64
 _NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
 _STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower, "end_user": person}
 
 
-async def file_ended(database: Database) -> None:
+async def index_ended(database: Database) -> None:
     ended = (
         f"SELECT entry FROM calls WHERE filed = 0 AND outcome NOT IN ({RUNNING}, {PENDING})"
-        f" LIMIT {_FILING_BATCH}"
+        f" LIMIT {_INDEX_BATCH}"
     )
     sql = f"UPDATE calls SET filed = 1 WHERE entry IN ({ended} {database.driver.skip_locked})"
-    if await database.read(lambda db: db.one(ended)):
-        while await database.write(lambda db: db.run(sql)) == _FILING_BATCH:
+    if await database.query(ended):
+        while await database.execute(sql) == _INDEX_BATCH:
             pass
 
 
-def _conditions(wanted: RecordFilter, searching: bool) -> tuple[str, list[object]]:
+def _conditions(wanted: RecordFilter, use_indexes: bool) -> tuple[str, list[object]]:
     """Columns are wrapped in an expression where their index must not be used.
 
     SQLite keeps no statistics here, and would prefer two broad filters to one narrow one.
     """
     narrow = next((name for name in _NARROWEST_FIRST if getattr(wanted, name)), None)
     broad = ("caller", "tool", "outcome") if narrow in (None, "end_user") else ()
-    leading = (narrow, *broad) if searching else ()
-    terms = [f"{narrow} <> ''"] if narrow and searching else []
+    leading = (narrow, *broad) if use_indexes else ()
+    terms = [f"{narrow} <> ''"] if narrow and use_indexes else []
     values: list[object] = []
     for name in (*_NARROWEST_FIRST, "caller", "tool"):
         if text := getattr(wanted, name):
@@ -56,18 +56,19 @@ def _conditions(wanted: RecordFilter, searching: bool) -> tuple[str, list[object
 def page(
     db: Connection, wanted: RecordFilter, before: tuple[int, int], count: int
 ) -> list[tuple[tuple[int, int], Record]]:
-    """Newest first, each after its place in that order."""
+    """Newest first, each with the value of `before` that lists the rest."""
     bounded = RecordFilter()
     bounded.CopyFrom(wanted)
     # As the index's upper bound, so that a late page costs no more than the first.
     bounded.until_unix_nano = min(wanted.until_unix_nano or LATEST, before[0] + 1)
     halves: list[str] = []
     values: list[object] = []
-    for filed in (0, 1):
-        where, arguments = _conditions(bounded, searching=bool(filed))
+    for is_indexed in (0, 1):
+        where, arguments = _conditions(bounded, use_indexes=bool(is_indexed))
         halves.append(
-            f"SELECT * FROM (SELECT time, entry FROM calls WHERE filed = {filed} AND {where}"
-            f" AND (time < ? OR entry < ?) ORDER BY time DESC, entry DESC LIMIT ?) AS half{filed}"
+            f"SELECT * FROM (SELECT time, entry FROM calls WHERE filed = {is_indexed} AND {where}"
+            " AND (time < ? OR entry < ?) ORDER BY time DESC, entry DESC LIMIT ?)"
+            f" AS half{is_indexed}"
         )
         values += [*arguments, *before, count]
     rows = db.all(
@@ -89,8 +90,8 @@ def record(db: Connection, call_id: str) -> Record | None:
 def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> set[str]:
     if not call_ids or not wanted.ListFields():
         return set(call_ids)
-    where, values = _conditions(wanted, searching=False)
-    sql = f"SELECT call_id FROM calls WHERE call_id IN ({marks(call_ids)}) AND {where}"
+    where, values = _conditions(wanted, use_indexes=False)
+    sql = f"SELECT call_id FROM calls WHERE call_id IN ({placeholders(call_ids)}) AND {where}"
     found = {call_id for (call_id,) in db.all(sql, *map(indexed, call_ids), *values)}
     return {call_id for call_id in call_ids if indexed(call_id) in found}
 

@@ -1,11 +1,11 @@
 """Copies a SQLite store while it is in use."""
 
-import os
 import shutil
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from toolcell_runtime.core.atomic import sync
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import keys, schema
 from toolcell_runtime.store.config import DATABASE_FILE, KEYS_FOLDER
@@ -15,7 +15,7 @@ from toolcell_runtime.store.drivers import Driver, Sqlite
 def back_up(driver: Driver, keys_folder: Path, target: Path, *, with_secrets: bool) -> None:
     """Makes `target`, laid out as a state folder. It appears only once it is whole.
 
-    VACUUM INTO leaves the copy out of WAL mode, by which `copies` knows it as a backup.
+    VACUUM INTO leaves the copy out of WAL mode, which is how `copies` recognises a backup.
     """
     if not isinstance(driver, Sqlite):
         raise SetupError(
@@ -38,18 +38,10 @@ def back_up(driver: Driver, keys_folder: Path, target: Path, *, with_secrets: bo
                     with open(draft / KEYS_FOLDER / name, "wb", opener=keys.private) as copy:
                         copy.write((keys_folder / name).read_bytes())
                 for path in (*draft.rglob("*"), draft):
-                    _sync(path)
+                    sync(path)
                 draft.rename(target)
-                _sync(target.parent)
+                sync(target.parent)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     except (driver.error, OSError) as error:
         raise SetupError(f"Cannot back up {driver.name} to {target}: {error}") from None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

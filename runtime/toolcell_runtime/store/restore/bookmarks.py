@@ -1,6 +1,6 @@
-"""Files in the state folder that say how far each instance got, and what the state was by then.
+"""Bookmarks: files in the state folder with each instance's last entry and shared state.
 
-A store that lacks a bookmarked entry has gone back in time. The position is in the file's name, so
+A store that lacks a bookmarked entry has been restored. The position is in the file's name, so
 copying an older state folder over this one cannot overwrite it.
 """
 
@@ -47,7 +47,7 @@ class Bookmark:
 
 
 def of_database(home: Path, store_id: str, driver: Driver) -> list[Bookmark]:
-    """Those that were made while this very database was served, and not a copy of it."""
+    """The bookmarks made for this database, without those made for a copy of it."""
     return [each for each in _listed(home / FOLDER / store_id) if each.database == _digest(driver)]
 
 
@@ -75,7 +75,7 @@ class Bookmarks:
         return _listed(self._folder)
 
     def state_at(self, bookmark: Bookmark) -> Records | None:
-        """None if the file is gone or damaged, or its key is not at hand."""
+        """None if the file is gone or damaged, or its key is missing."""
         with suppress(FileNotFoundError, RequestError):
             sealed = (self._folder / bookmark.name).read_bytes()
             if text := self._database.keys.open(sealed, _CONTEXT):

@@ -32,7 +32,7 @@ UNCONFIRMED = (
 )
 
 Reapply = Callable[[State, Records], Awaitable[None]]
-"""Given the later state that a bookmark kept, takes away again what had been taken away by then."""
+"""Repeats the revocations found in a later state, which a bookmark kept."""
 
 _LOCATION = "store", "location"
 _HOLD = "restore", "unconfirmed"
@@ -69,7 +69,7 @@ class Restores:
         self._divergences = 0
         self._records: Records = {}
         self._changed = asyncio.Event()
-        self._busy = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._recording = False
         state.watch(self._on_state)
 
@@ -82,17 +82,17 @@ class Restores:
     def holding(self) -> bool:
         """Whether calls must be refused. It is true from the first sign, before any record."""
         diverged = self._database.chain.divergences != self._divergences
-        unreplayed = self._restored != self._replayed
+        unreplayed = self._restored_at != self._replayed
         return diverged or self._recording or unreplayed or self.unconfirmed is not None
 
     @property
     def label(self) -> str:
-        """Marks the store's sandboxes. A copy has its own, or it would sweep the original's."""
-        restored = self._restored
+        """Labels the store's sandboxes. A copy gets its own, so as not to remove the original's."""
+        restored = self._restored_at
         return f"{self._database.store_id}-{restored}" if restored else self._database.store_id
 
     @property
-    def _restored(self) -> int:
+    def _restored_at(self) -> int:
         """When the latest restore was noticed, in nanoseconds since the Unix epoch, or 0."""
         return int((self._record(*_LOCATION) or {}).get("restored", 0))
 
@@ -105,7 +105,7 @@ class Restores:
         await self._check(reapply, reporter=actor)
 
     async def confirm(self, actor: str, details: Mapping[str, Any]) -> None:
-        async with self._busy:
+        async with self._lock:
             await self._end_waiting_calls()
             await self._ledger.record_event(RESTORE_CONFIRMED, actor, details)
             await self._state.delete(*_HOLD, actor=actor)
@@ -132,7 +132,7 @@ class Restores:
                 await self._check(reapply)
 
     async def _remove_superseded(self, earlier: list[Bookmark]) -> None:
-        """The latest that names an entry stays, since our own chain may never get one."""
+        """Removes earlier bookmarks but the latest, since our own chain may never get an entry."""
         ours = [each for each in earlier if each.database == self._bookmarks.database_digest]
         latest = next((each for each in reversed(ours) if each.sequence), None)
         if latest is not None and await self._database.read(latest.is_in):
@@ -157,28 +157,29 @@ class Restores:
                     _log.exception("Cannot check whether the store has been restored.")
 
     async def _check(self, reapply: Reapply, reporter: str = "") -> None:
-        async with self._busy:
+        async with self._lock:
             divergences = self._database.chain.divergences
             # Listed before the store is read, since each is made after its entry is committed.
             bookmarks = self._bookmarks.all()
-            here, lost = await self._database.read(lambda db: self._look(db, bookmarks))
-            if lost or here != (self._record(*_LOCATION) or {}).get("location"):
+            location, lost = await self._database.read(lambda db: self._inspect(db, bookmarks))
+            if lost or location != (self._record(*_LOCATION) or {}).get("location"):
                 await self._state.refresh()  # Another replica may have dealt with it already.
             known = self._record(*_LOCATION) or {}
             lost = [each for each in lost if each.time_unix_nano > known.get("restored", 0)]
+            moved = location != known.get("location", location)
             signs = {
                 f"{reporter} says so": bool(reporter),
                 "it is a backup or a dump": self._is_backup,
-                "it is a copy of the database that was served": here != known.get("location", here),
+                "it is a copy of the database that was served": moved,
                 "it lacks entries that were written to it": divergences != self._divergences
                 or any(each.database == self._bookmarks.database_digest for each in lost),
             }
             if found := [sign for sign, seen in signs.items() if seen]:
                 self._recording = True
-                await self._hold(found, here, lost, reapply)
+                await self._record_restore(found, location, lost, reapply)
                 self._is_backup, self._divergences, self._recording = False, divergences, False
             elif not known:
-                await self._state.put(*_LOCATION, {"location": here}, actor="")
+                await self._state.put(*_LOCATION, {"location": location}, actor="")
             else:
                 self._recording = False
             self._bookmarks.advance(self._records)
@@ -186,7 +187,7 @@ class Restores:
 
     async def _replay_journal(self) -> None:
         """Each state folder does this once for each restore, even one that is confirmed already."""
-        if (restored := self._restored) == self._replayed:
+        if (restored := self._restored_at) == self._replayed:
             return
         if restored and not self._journal.was_replayed(restored):
             calls, complete = self._journal.read(), True
@@ -197,28 +198,29 @@ class Restores:
             self._journal.mark_replayed(restored)
         self._replayed = restored
 
-    def _look(self, db: Connection, bookmarks: list[Bookmark]) -> tuple[str, list[Bookmark]]:
+    def _inspect(self, db: Connection, bookmarks: list[Bookmark]) -> tuple[str, list[Bookmark]]:
         lost = [bookmark for bookmark in bookmarks if not bookmark.is_in(db)]
         return copies.location(self._database.driver, db), lost
 
-    async def _hold(
-        self, signs: list[str], here: str, lost: list[Bookmark], reapply: Reapply
+    async def _record_restore(
+        self, signs: list[str], location: str, lost: list[Bookmark], reapply: Reapply
     ) -> None:
         """The signs are cleared last, so after a crash the next start does all of this again."""
         later = next(filter(None, map(self._bookmarks.state_at, reversed(lost))), None)
         details = {"signs": signs, "noticed_unix_nano": time.time_ns(), "reapplied": bool(later)}
-        lacking = {each.chain: each.sequence for each in lost}
+        lost_heads = {each.chain: each.sequence for each in lost}
         await self._state.put(*_HOLD, details, actor="")
-        await self._ledger.record_event(RESTORED, "", details | {"lost": lacking})
+        await self._ledger.record_event(RESTORED, "", details | {"lost": lost_heads})
         _log.warning("The store (%s) was restored: %s.", self._database.driver.name, signs[0])
         if later:
             await reapply(self._state, later)
         await self._end_waiting_calls()
-        await self._state.put(*_LOCATION, {"location": here, "restored": time.time_ns()}, actor="")
+        known = {"location": location, "restored": time.time_ns()}
+        await self._state.put(*_LOCATION, known, actor="")
         await self._database.write(lambda db: copies.unmark(self._database.driver, db))
 
     async def _end_waiting_calls(self) -> None:
-        """Each keeps its request_id. Those that were running end with their instance's lease."""
+        """Ends calls that wait for approval. Running calls end when their lease is revoked."""
         while waiting := await self._ledger.list_open(pending=True, bodies=False):
             for stored in waiting:
                 call = records.bare_call(stored.intent)

@@ -21,7 +21,7 @@ class _Change(NamedTuple):
     """Canonical JSON, or None if the record was deleted."""
 
     def follows(self, other: "_Change") -> bool:
-        """`other` was read first."""
+        """Whether this change was made after `other`, which was read before it."""
         if self.chain == other.chain:
             return True
         later_by = self.time_unix_nano - other.time_unix_nano
@@ -31,7 +31,7 @@ class _Change(NamedTuple):
 
 
 class Replay:
-    """Give it every entry, chain after chain. It keeps the last change to each record."""
+    """Rebuilds those tables from every entry, given chain after chain, to compare them."""
 
     def __init__(self) -> None:
         self._changes: dict[tuple[str, str], _Change] = {}

@@ -82,7 +82,7 @@ class _ExportSource:
                 self._report.add(f"{where} is {what}")
             elif isinstance(line, lines.End):
                 self._end = line
-            elif isinstance(line, lines.Withheld):
+            elif isinstance(line, lines.WithheldEntry):
                 digest = bytes.fromhex(line.digest)
                 yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, None)
             else:
@@ -110,9 +110,11 @@ class _ExportSource:
             )
         report.unchecked_bodies = self._redacted - report.redacted_bodies
 
-    def _flaw(self, line: lines.Given, entry: Entry) -> str:
+    def _flaw(self, line: lines.FullEntry, entry: Entry) -> str:
         if line.view != lines.view(entry):
-            return _newer(entry) or "it has been changed: its view is not what its data says"
+            return (
+                _unknown_fields(entry) or "it has been changed: its view is not what its data says"
+            )
         self._redacted += line.redacted_body is not None
         if line.body is None:
             self._report.omitted_bodies += bool(entry.commitment) and line.redacted_body is None
@@ -125,10 +127,10 @@ class _ExportSource:
             body = records.parse_body(entry, line.body.data)
         except DecodeError:
             return mismatch
-        return "" if line.body.view == lines.view(body) else _newer(body) or mismatch
+        return "" if line.body.view == lines.view(body) else _unknown_fields(body) or mismatch
 
 
-def _newer(message: Message) -> str:
+def _unknown_fields(message: Message) -> str:
     """So that a later release's export is not reported as tampered with."""
     known = copy.deepcopy(message)
     known.DiscardUnknownFields()
@@ -156,8 +158,8 @@ def verify_store(
                 raise SetupError(f"There is no Toolcell store in {driver.name}.")
             store_id = str(db.value("SELECT id FROM store"))
             with _verifier(keys, store_id, outside, as_of) as verifier:
-                marks = bookmarks.of_database(home, store_id, driver) if home else []
-                for mark in marks:
+                saved = bookmarks.of_database(home, store_id, driver) if home else []
+                for mark in saved:
                     witness = "a bookmark in the state folder"
                     verifier.expect(mark.chain, mark.sequence, bytes.fromhex(mark.hash), witness)
                 db.run(driver.snapshot)
@@ -170,12 +172,12 @@ def verify_store(
                 report = verifier.report
                 tables = Tables(db, body_keys, wanted or RecordFilter(), report)
                 verifier.check(link for chain in chains for link in tables.links(chain))
-                tables.check_the_rest()
+                tables.check_remaining_rows()
                 # SQLite numbers the chains without gaps, even those that no other vouches for.
                 if isinstance(driver, Sqlite) and chains and chains[-1].number > len(chains):
                     count = f"{len(chains):,} of the {chains[-1].number:,} chains"
                     report.add(f"the store holds only {count} that it has numbered")
-                if not marks and not report.covered:
+                if not saved and not report.covered:
                     report.not_checked.append(
                         "whether the newest chains or entries were removed. That takes the state "
                         "folder that served this store, or --checkpoints"

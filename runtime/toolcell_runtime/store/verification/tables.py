@@ -15,7 +15,7 @@ from toolcell_runtime.core.people import person
 from toolcell_runtime.store import retention, schema
 from toolcell_runtime.store.audit import lines, scan
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, START, commitment, entry_id
-from toolcell_runtime.store.drivers import Connection, indexed, marks
+from toolcell_runtime.store.drivers import Connection, indexed, placeholders
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
@@ -46,7 +46,7 @@ class _CallRow(NamedTuple):
     outcome_entry: int | None
     outcome: int
     instance: int
-    filed: int
+    indexed: int
     request_hash: bytes | None
     columns: tuple[object, ...]
     """As `call_columns` gives them."""
@@ -55,7 +55,7 @@ class _CallRow(NamedTuple):
 class Tables:
     """Gives each chain's links, with what is wrong in the rows that belong to each entry.
 
-    Once every chain has been read, `check_the_rest` finds the rows that belong to none. The
+    Once every chain has been read, `check_remaining_rows` finds the rows that belong to none. The
     connection must see one snapshot of the store throughout.
     """
 
@@ -89,7 +89,7 @@ class Tables:
             length, head = page[-1].sequence, page[-1].hash
         self._check_instance(chain, length, head)
 
-    def check_the_rest(self) -> None:
+    def check_remaining_rows(self) -> None:
         number = -1
         while first := self._db.value(
             "SELECT min(id) FROM entries WHERE id >= ?", entry_id(number + 1, 0)
@@ -105,7 +105,7 @@ class Tables:
                 self._report.add(f"{name} has rows that no entry accounts for: {surplus:,}")
 
     def _check_instance(self, chain: scan.StoredChain, length: int, head: bytes) -> None:
-        """An export ends where this row says, and a dead chain is signed as it says."""
+        """Exports and checkpoints of dead instances trust this row, so it must match the chain."""
         checkpoint = lines.parse(chain.checkpoint) if chain.checkpoint else None
         signed = (chain.id, 0)
         if isinstance(checkpoint, lines.Checkpoint):
@@ -122,7 +122,7 @@ class Tables:
         rows = self._db.all(
             f"SELECT entry, approval_entry, outcome_entry, outcome, instance, filed, {request},"
             " call_id, time, caller, end_user, tool, trace_id, conversation_id"
-            f" FROM calls WHERE call_id IN ({marks(ids)})",
+            f" FROM calls WHERE call_id IN ({placeholders(ids)})",
             *ids,
         )
         return {row[7]: _CallRow._make((*row[:7], row[7:])) for row in rows}
@@ -147,7 +147,7 @@ class Tables:
         return "" if agrees else "the table of calls does not agree with it"
 
     def _definition_flaw(self, stored: scan.StoredEntry, table: str, key: str) -> str:
-        """Otherwise `audit show` could be made to give another version's grant or contract."""
+        """A changed row would make `audit show` give another version's grant or contract."""
         self._accounted_for[table] += 1
         listed = self._db.value(f"SELECT entry FROM {table} WHERE id = ?", indexed(key))
         return "" if listed == stored.id else f"the table {table} does not agree with it"
@@ -161,7 +161,7 @@ class Tables:
                 (call.entry, call.columns) == (position, call_columns(entry.intent, self._revision))
                 and (call.outcome_entry is None) == (call.outcome == records.RUNNING)
                 and (runs_here or call.approval_entry is not None)
-                and call.filed in ((0,) if is_open else (0, 1))
+                and call.indexed in ((0,) if is_open else (0, 1))
                 and self._holds_request_id(entry.intent, call)
             )
         if entry.HasField("approval"):
@@ -173,7 +173,7 @@ class Tables:
         return current or waited or entry.outcome.late
 
     def _holds_request_id(self, intent: Intent, call: _CallRow) -> bool:
-        """Otherwise a repeat of the call would run again."""
+        """A call that may have run must keep its request id, or a repeat would run again."""
         if not intent.request_id:
             return call.request_hash is None
         if call.request_hash is not None:
@@ -193,7 +193,7 @@ class Tables:
             return ""
         if not stored.has_body:
             if entry.time_unix_nano >= self._erased_before:
-                return "its body is missing, and no erasure on the record accounts for that"
+                return "its body is missing, and no recorded erasure accounts for that"
             self._report.erased_bodies += 1
             return ""
         salted = None
@@ -203,7 +203,7 @@ class Tables:
             try:
                 salted = self._keys.open(sealed, entry.commitment)
             except (RequestError, TypeError, AttributeError):
-                return "its body has been changed, or is under a body key that is not at hand"
+                return "its body has been changed, or its body key is not among the keys given"
         if salted is None:
             self._report.unchecked_bodies += 1
             return ""

@@ -23,6 +23,8 @@ PublicKeys = Mapping[str, Ed25519PublicKey]
 
 
 class Link(NamedTuple):
+    """One entry of a chain, from a store or an export."""
+
     chain: str
     sequence: int
     hash: bytes
@@ -30,7 +32,7 @@ class Link(NamedTuple):
     entry: Entry | None
     """None if it is withheld."""
     flaw: str = ""
-    """What is wrong with something that hangs on the entry, such as its body."""
+    """What is wrong with something that belongs to the entry, such as its body."""
     wanted: bool = True
     """False if a filter leaves it out."""
 
@@ -64,6 +66,8 @@ class _Checked(NamedTuple):
 
 @dataclass
 class Report:
+    """What a verification found, and what it could not check."""
+
     store: str = ""
     keys: list[str] = field(default_factory=list)
     """The ids of the public keys that were trusted."""
@@ -100,12 +104,12 @@ class Report:
 
 
 class Verifier:
-    """Give it the store's id, then every checkpoint, and then the links."""
+    """Fills in a Report. Set its store's id, add every checkpoint, and then call `check`."""
 
     def __init__(self, keys: PublicKeys) -> None:
         self.report = Report(keys=list(keys))
         self._keys = keys
-        self._complaints: set[str] = set()
+        self._reported: set[str] = set()
         self._seen: dict[str, _Checked] = {}
         self._signed_by_others: set[str] = set()
         self._restored = self._confirmed = 0
@@ -124,23 +128,23 @@ class Verifier:
 
     def add_checkpoint(self, where: str, line: lines.Line | str, *, outside: bool) -> None:
         if not isinstance(line, lines.Checkpoint):
-            complaint = f"is not a checkpoint{f': {line}' if isinstance(line, str) else ''}"
+            problem = f"is not a checkpoint{f': {line}' if isinstance(line, str) else ''}"
         elif flaw := signature_flaw(self._keys, line.key, line.signature, line.message):
-            complaint = flaw
+            problem = flaw
         elif line.store != self.report.store:
-            complaint = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
+            problem = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
         else:
             if line.signer != line.chain:
                 self._signed_by_others.add(line.chain)
             row = line.chain, line.sequence, bytes.fromhex(line.hash), outside
             self._scratch.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
             return
-        if complaint not in self._complaints and len(self._complaints) < MAX_PROBLEMS:
-            self._complaints.add(complaint)
-            self.report.add(f"{where} {complaint}")
+        if problem not in self._reported and len(self._reported) < MAX_PROBLEMS:
+            self._reported.add(problem)
+            self.report.add(f"{where} {problem}")
 
     def expect(self, chain_id: str, sequence: int, hash_: bytes, witness: str) -> None:
-        """`witness` saw that the chain had this hash at this entry."""
+        """Requires the chain to have this hash at this entry. `witness` names who says so."""
         if 0 < sequence < 2**chain.SEQUENCE_BITS:
             row = chain_id, sequence, hash_, witness
             self._scratch.execute("INSERT OR IGNORE INTO heads VALUES (?, ?, ?, ?)", row)
@@ -203,7 +207,7 @@ class Verifier:
                     break
                 agreed = sequence
 
-    def _learn_from(self, entry: Entry) -> None:
+    def _note_entry(self, entry: Entry) -> None:
         if entry.HasField("other_chains"):
             self.report.vouching_chains += entry.sequence == 1
             for head in entry.other_chains.heads:
@@ -233,7 +237,7 @@ class Verifier:
             row = chain.entry_id(number, length), link.hash
             self._scratch.execute("INSERT INTO hashes VALUES (?, ?)", row)
             if link.entry is not None:
-                self._learn_from(link.entry)
+                self._note_entry(link.entry)
             if link.entry is not None and link.wanted:
                 last_given = length
             else:
