@@ -77,6 +77,7 @@ def test_only_its_caller_and_an_auditor_can_read_a_trace(rt):
     assert refusal(ben.ListTraces, ListTracesRequest(caller="ana")).code == denied
     request.caller = "ana"
     assert refusal(ben.GetTrace, request).code == denied
+    assert refusal(ben.GetTrace, request).reason == "MISSING_RIGHT"
 
 
 def test_knowing_a_trace_id_lets_a_reporter_neither_into_nor_see_anothers_view(rt):

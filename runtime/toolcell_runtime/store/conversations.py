@@ -81,8 +81,12 @@ def _page_length(sizes: Iterable[int]) -> int:
 
 
 def _summary(updated: int, name: str, length: int, created: int) -> Conversation:
-    times = {"create_unix_nano": created, "update_unix_nano": updated}
-    return Conversation(conversation_id=unescaped(name), length=length, **times)
+    return Conversation(
+        conversation_id=unescaped(name),
+        length=length,
+        create_unix_nano=created,
+        update_unix_nano=updated,
+    )
 
 
 class ConversationLog:

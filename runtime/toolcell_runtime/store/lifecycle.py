@@ -32,6 +32,7 @@ _KEYS_SECONDS = 10
 _SPANS_SECONDS = 30
 _RETENTION_SECONDS = 3600
 
+_Job = Callable[[], Awaitable[object]]
 _log = logging.getLogger(__name__)
 
 
@@ -101,7 +102,7 @@ class Store:
         except RequestError as error:
             name, problem = self.database.driver.name, self.database.writer.problem
             raise SetupError(f"Cannot use the store ({name}): {problem or error}") from None
-        jobs = [
+        jobs: list[tuple[float, _Job]] = [
             (self._config.lease_seconds / 3, self._keep_lease),
             (_STATE_SECONDS, self.state.refresh),
             (_KEYS_SECONDS, self.keyring.refresh),
@@ -113,7 +114,7 @@ class Store:
         for seconds, job in jobs:
             tasks.start(_every(seconds, job))
         # Also at start-up, since a runtime that serves one command does not live for an hour.
-        tasks.start(_every(_RETENTION_SECONDS, self.apply_retention, first=0))
+        tasks.start(_every(_RETENTION_SECONDS, self.apply_retention, at_once=True))
         try:
             yield
         finally:
@@ -183,10 +184,8 @@ def _check_checkpoint_file(file: Path | None, driver: Driver, keys_folder: Path)
         )
 
 
-async def _every(
-    seconds: float, job: Callable[[], Awaitable[object]], first: float | None = None
-) -> None:
-    await asyncio.sleep(seconds if first is None else first)
+async def _every(seconds: float, job: _Job, at_once: bool = False) -> None:
+    await asyncio.sleep(0 if at_once else seconds)
     while True:
         try:
             await job()

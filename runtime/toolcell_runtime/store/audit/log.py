@@ -38,13 +38,12 @@ class AuditLog:
         rows = await self._database.query(sql, *before, count)
         return [((time, id_), Entry.FromString(data)) for time, id_, data in rows]
 
-    async def record(self, call_id: str, unmask_for: str | None = None) -> GetRecordResponse:
-        """`unmask_for` names a caller who is shown masked arguments, once that is recorded."""
-        unmask = unmask_for is not None
+    async def record(self, call_id: str, unmasker: str | None = None) -> GetRecordResponse:
+        """`unmasker` names a caller who is shown masked arguments, once that is recorded."""
+        unmask = unmasker is not None
         answer = await self._database.read(partial(self._read_record, call_id, unmask))
-        if unmask_for is not None and answer.masked:
-            details = {"call_id": call_id}
-            await self._database.record_event("arguments.unmasked", unmask_for, details)
+        if unmasker is not None and answer.masked:
+            await self._database.record_event("arguments.unmasked", unmasker, {"call_id": call_id})
             answer.masked = False
         return answer
 

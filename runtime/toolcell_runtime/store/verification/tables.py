@@ -29,15 +29,11 @@ _NEVER_RAN = (
     call_pb2.OUTCOME_OVERLOADED,
     call_pb2.OUTCOME_REJECTED,
 )
-_COUNTED = {
-    "calls": "*",
-    "calls.approval_entry": "approval_entry",
-    "calls.outcome_entry": "outcome_entry",
-    "bodies": "*",
-    "tool_versions": "*",
-    "contract_files": "*",
-    "entries": "*",
-}
+# Tables and columns in which each value must belong to an entry.
+_COUNTED = (
+    *("calls", "calls.approval_entry", "calls.outcome_entry"),
+    *("bodies", "tool_versions", "contract_files", "entries"),
+)
 
 
 class _CallRow(NamedTuple):
@@ -99,8 +95,9 @@ class Tables:
                 self._report.add(f"the entries from id {first} on belong to no known chain")
         for problem in self._replay.differences(self._db):
             self._report.add(problem)
-        for name, column in _COUNTED.items():
-            found = self._db.value(f"SELECT count({column}) FROM {name.partition('.')[0]}")
+        for name in _COUNTED:
+            table, _, column = name.partition(".")
+            found = self._db.value(f"SELECT count({column or '*'}) FROM {table}")
             if (surplus := found - self._accounted_for[name]) > 0:
                 self._report.add(f"{name} has rows that no entry accounts for: {surplus:,}")
 
