@@ -18,6 +18,8 @@ _FIRST_ANSWER_SECONDS = 10
 
 @dataclass(frozen=True)
 class DockerHost:
+    """The address of a Docker engine, and the TLS settings for it."""
+
     host: str
     tls: bool = False
     verify: bool = True
@@ -33,6 +35,8 @@ def find() -> DockerHost:
         if host.startswith("tcp://") and (verify or os.environ.get("DOCKER_TLS")):
             return _with_tls(host, Path(os.environ.get("DOCKER_CERT_PATH") or folder), verify)
         return DockerHost(host)
+    # Not docker.ContextAPI, which finds no context without a config.json, drops TLS for a context
+    # that has only a CA, and takes a corrupt config.json to mean the local engine.
     name = os.environ.get("DOCKER_CONTEXT")
     try:
         if not name and (settings := folder / "config.json").exists():
@@ -53,7 +57,7 @@ def find() -> DockerHost:
 
 
 def connect(endpoint: DockerHost | None = None, *, timeout: int = 60) -> "docker.APIClient":
-    """A client of an engine that has just answered. Blocks."""
+    """Returns a client, after checking that the engine answers. Blocks."""
     import docker
     from docker.constants import MINIMUM_DOCKER_API_VERSION
 
