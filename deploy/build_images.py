@@ -1,7 +1,7 @@
 """Builds toolcell-runtime and toolcell-orchestrator from this checkout, at the locked versions.
 
-They stand on the sandboxes' root image and get their wheels from the host, so like a sandbox image
-they build where no container registry answers.
+They are based on the sandboxes' root image and get their wheels from the host, so they can be built
+without a container registry.
 """
 
 import subprocess

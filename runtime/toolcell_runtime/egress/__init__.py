@@ -1,4 +1,4 @@
-"""Everything that leaves a sandbox for the network, and the secrets that it may need there."""
+"""Controls sandboxes' outbound connections, and the secrets that those connections need."""
 
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.egress.config import EgressConfig, EgressGrant

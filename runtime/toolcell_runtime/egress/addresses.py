@@ -1,4 +1,4 @@
-"""Hosts and addresses, with no I/O. A host is parsed once, and that value is checked and used."""
+"""Parses and classifies hosts and addresses, without I/O. The value checked is the one dialled."""
 
 import re
 import socket
@@ -12,44 +12,35 @@ _AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[^\[\]:]+)(?::([0-9]{1,5}))?")
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 
-# Listed here because ipaddress.is_global differs between Python's patch releases.
-_NOT_PUBLIC = tuple(
-    ip_network(network)
-    for network in (
-        "0.0.0.0/8",
-        "10.0.0.0/8",
-        "100.64.0.0/10",
-        "127.0.0.0/8",
-        "168.63.129.16/32",  # Azure's host agent, in public address space
-        "169.254.0.0/16",
-        "172.16.0.0/12",
-        "192.0.0.0/24",
-        "192.0.2.0/24",
-        "192.88.99.0/24",
-        "192.168.0.0/16",
-        "198.18.0.0/15",
-        "198.51.100.0/24",
-        "203.0.113.0/24",
-        "224.0.0.0/3",
-        "2001::/23",
-        "2001:db8::/32",
-        "2002::/16",
-        "3fff::/20",
-    )
+# The runtime's own machine, and clouds' metadata services. Granting a wider range excludes these.
+_SENSITIVE = (
+    ip_network("0.0.0.0/8"),
+    ip_network("100.100.100.200/32"),
+    ip_network("127.0.0.0/8"),
+    ip_network("168.63.129.16/32"),  # Azure's host agent, in public address space
+    ip_network("169.254.0.0/16"),
+    ip_network("::/127"),
+    ip_network("fd00:ec2::/32"),
+    ip_network("fe80::/10"),
 )
-# The runtime's own machine, and clouds' metadata services. A wider range does not grant these.
-_SENSITIVE = tuple(
-    ip_network(network)
-    for network in (
-        "0.0.0.0/8",
-        "100.100.100.200/32",
-        "127.0.0.0/8",
-        "168.63.129.16/32",
-        "169.254.0.0/16",
-        "::/127",
-        "fd00:ec2::/32",
-        "fe80::/10",
-    )
+# Listed here because ipaddress.is_global differs between Python's patch releases.
+_NOT_PUBLIC = (
+    *_SENSITIVE,
+    ip_network("10.0.0.0/8"),
+    ip_network("100.64.0.0/10"),
+    ip_network("172.16.0.0/12"),
+    ip_network("192.0.0.0/24"),
+    ip_network("192.0.2.0/24"),
+    ip_network("192.88.99.0/24"),
+    ip_network("192.168.0.0/16"),
+    ip_network("198.18.0.0/15"),
+    ip_network("198.51.100.0/24"),
+    ip_network("203.0.113.0/24"),
+    ip_network("224.0.0.0/3"),
+    ip_network("2001::/23"),
+    ip_network("2001:db8::/32"),
+    ip_network("2002::/16"),
+    ip_network("3fff::/20"),
 )
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -88,7 +79,7 @@ class HostPort:
 
 
 def parse_endpoint(text: str, default_port: int | None = None) -> HostPort:
-    """Reads "host:port" in any spelling. Raises ValueError."""
+    """Parses "host:port" into its canonical form. Raises ValueError."""
     match = _AUTHORITY.fullmatch(text) if len(text) <= 300 else None
     if match is None:
         raise ValueError(f'{text[:80]!r} is not "host:port"')
@@ -114,7 +105,7 @@ def parse_host_pattern(text: str) -> HostPort:
 
 
 def check_written_in_full(text: str, endpoint: HostPort) -> None:
-    """In a setting, "192.168.1" is a typo, and must not quietly grant 192.168.0.1."""
+    """Rejects a shortened address: "192.168.1" is a typo, and must not grant 192.168.0.1."""
     written = text.partition(":")[0].removesuffix(".")
     if endpoint.address and not text.startswith("[") and written != endpoint.host:
         raise ValueError(
@@ -139,7 +130,7 @@ def _canonical(host: str) -> str:
 
 
 def unmapped(address: Address) -> Address:
-    """::ffff:a.b.c.d is a.b.c.d to the kernel."""
+    """Converts ::ffff:a.b.c.d to a.b.c.d, which is how the kernel treats it."""
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
@@ -154,7 +145,7 @@ def is_public(address: Address) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Allowlist:
-    """The endpoints that may be named, and the private networks that their names may lead into."""
+    """The hosts that a tool may connect to, and the private networks that they may resolve to."""
 
     endpoints: tuple[HostPort, ...]
     networks: tuple[Network, ...]
@@ -163,7 +154,7 @@ class Allowlist:
         return any(granted.covers(endpoint) for granted in self.endpoints)
 
     def allows_address(self, address: Address, port: int) -> bool:
-        """Whether a granted name may lead to this address."""
+        """Whether to connect to an address that a granted name resolved to."""
         address = unmapped(address)
         shortest_prefix = max((each.prefixlen for each in _SENSITIVE if address in each), default=0)
         return (

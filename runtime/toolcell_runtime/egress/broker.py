@@ -1,12 +1,10 @@
-"""One call's way out."""
+"""Proxies one call's outbound connections, checking each against the tool's grant."""
 
 import contextlib
 from collections.abc import Mapping
 
-from toolcell_runtime.egress.config import EgressGrant
 from toolcell_runtime.egress.connections import Stream, relay
 from toolcell_runtime.egress.http_session import HttpSession
-from toolcell_runtime.egress.masks import Masks
 from toolcell_runtime.egress.routes import Routes
 from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
@@ -14,13 +12,13 @@ MAX_REASONS = 5
 
 
 class Broker:
-    def __init__(
-        self, routes: Routes, grant: EgressGrant, secrets: Mapping[str, str], masks: Masks
-    ) -> None:
+    """Owned by one call. `secrets` go to the tool, and `connections` go to the ledger."""
+
+    def __init__(self, routes: Routes, usage: EgressUsage, secrets: Mapping[str, str]) -> None:
         self._routes = routes
-        self._usage = EgressUsage(grant, masks.mask)
+        self._usage = usage
         self.secrets = secrets
-        self.connections = self._usage.connections
+        self.connections = usage.connections
 
     async def serve(self, port: int, tunnel: Stream) -> None:
         """Serves a connection that the tool made to `port` on its loopback, then closes it."""
@@ -32,8 +30,6 @@ class Broker:
                 await HttpSession(routes, usage, tunnel, routes.upstreams.get(port)).run()
 
     def refusals(self) -> str:
-        """Why connections were refused or cut, for a model. Empty if none was."""
-        if not self.connections:
-            return ""
+        """Tells a model why connections were refused or cut off. Empty if none was."""
         reasons = dict.fromkeys(record.reason for record in self.connections if record.reason)
         return " ".join(list(reasons)[:MAX_REASONS])

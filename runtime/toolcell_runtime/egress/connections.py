@@ -1,4 +1,4 @@
-"""A connection from the broker to the outside: the only place where egress resolves and dials."""
+"""Outbound connections. This is the only place where egress resolves names and opens sockets."""
 
 import asyncio
 import functools
@@ -19,10 +19,9 @@ RESOLVE_SECONDS = 10
 CONNECT_SECONDS = 10
 
 Resolver = Callable[[str], Awaitable[Sequence[Address]]]
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
-
-
 _NAMES_HINT = "the operator can add `resolves_names = true` under [proxy] in toolcell.toml."
 
 
@@ -31,7 +30,7 @@ class _Unresolved(EgressError):
 
 
 class Stream(Protocol):
-    """A sandbox's Tunnel, or a Link."""
+    """A two-way byte stream: a tunnel from a sandbox, or an outbound Connection."""
 
     async def read(self) -> bytes: ...
     async def write(self, data: bytes, /) -> None: ...
@@ -48,7 +47,7 @@ async def checked_addresses(
     endpoint: HostPort, allowlist: Allowlist, resolve: Resolver
 ) -> Sequence[Address]:
     """The addresses that may be dialled for an endpoint. Raises EgressError if there is none."""
-    # Before resolving, since a look-up would itself carry the tool's data out.
+    # Checked before resolving, since a DNS query could itself carry the tool's data out.
     if not allowlist.allows_host(endpoint):
         raise EgressError(f"{endpoint} is not among the hosts granted to this tool.")
     if (address := endpoint.address) is not None:
@@ -68,19 +67,12 @@ async def checked_addresses(
 
 
 class Connection:
-    """Counts what it carries against the call's account, and ends its record when closed."""
+    """An outbound socket. Counts its bytes in the call's usage, and ends its record on close."""
 
-    def __init__(
-        self,
-        usage: EgressUsage,
-        record: call_pb2.Connection,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
+    def __init__(self, usage: EgressUsage, record: call_pb2.Connection, streams: _Streams) -> None:
         self._usage = usage
         self._record = record
-        self._reader = reader
-        self._writer = writer
+        self._reader, self._writer = streams
 
     @property
     def alive(self) -> bool:
@@ -129,7 +121,7 @@ class Dialer:
     ) -> Connection:
         record = usage.begin(endpoint, upstream)
         try:
-            usage.count_bytes(0)
+            usage.count_bytes(0)  # raises if the traffic limit has already been passed
             addresses = await self._addresses(endpoint, allowlist, traffic)
             record.allowed = True
             for address in addresses:
@@ -138,9 +130,7 @@ class Dialer:
                 record.address = "" if by_name else str(address)
                 target = endpoint if by_name else HostPort(record.address, endpoint.port)
                 try:
-                    return Connection(
-                        usage, record, *await _open(target, endpoint.host, tls, proxy)
-                    )
+                    return Connection(usage, record, await _open(target, endpoint.host, tls, proxy))
                 except ssl.SSLCertVerificationError as error:
                     cause = f"its certificate was rejected ({error.verify_message})"
                     break
@@ -159,7 +149,7 @@ class Dialer:
     async def _addresses(
         self, endpoint: HostPort, allowlist: Allowlist, traffic: Traffic
     ) -> Sequence[Address | None]:
-        """None stands for an address that only the proxy knows."""
+        """The addresses to try. None means that the proxy is to resolve the name."""
         try:
             return await checked_addresses(endpoint, allowlist, self.resolve)
         except _Unresolved as error:
@@ -188,7 +178,7 @@ def system_tls() -> ssl.SSLContext:
 
 async def _open(
     target: HostPort, server_name: str, tls: ssl.SSLContext | None, proxy: Proxy | None
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+) -> _Streams:
     async with asyncio.timeout(CONNECT_SECONDS):
         if proxy is None:
             return await _connect(target.host, target.port, tls, server_name)
@@ -204,9 +194,7 @@ async def _open(
         return reader, writer
 
 
-async def _connect(
-    host: str, port: int, tls: ssl.SSLContext | None, server_name: str
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _connect(host: str, port: int, tls: ssl.SSLContext | None, server_name: str) -> _Streams:
     reader, writer = await asyncio.open_connection(
         host, port, ssl=tls, server_hostname=server_name if tls else None, limit=READ_BYTES
     )
@@ -217,7 +205,7 @@ async def _connect(
 
 
 async def relay(tool: Stream, connection: Connection, opening: bytes = b"") -> None:
-    """Carries bytes both ways until both sides have finished, or one fails."""
+    """Copies bytes both ways until both sides finish or one fails. `opening` is sent first."""
 
     async def pump(source: Stream, sink: Stream, data: bytes) -> None:
         try:

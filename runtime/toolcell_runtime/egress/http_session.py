@@ -26,7 +26,7 @@ _UNKNOWN_ENDPOINT = HostPort("", 0)
 
 
 class _ToolDisconnected(Exception):
-    """The tool broke HTTP or hung up, which is not the server's failure."""
+    """The tool closed its connection, which must not be reported as the server's failure."""
 
 
 class _Server(NamedTuple):
@@ -38,11 +38,13 @@ class _Server(NamedTuple):
     peer: HttpPeer
 
     def serves(self, endpoint: HostPort, upstream: Upstream | None) -> bool:
-        # By endpoint alone, a request under other rules would ride on an upstream's TLS session.
+        # Comparing only endpoints would let a request reuse another upstream's TLS session.
         return self.endpoint == endpoint and self.upstream is upstream and self.connection.alive
 
 
 class HttpSession:
+    """One HTTP connection from a tool. Keeps at most one server connection open, for reuse."""
+
     def __init__(
         self, routes: Routes, usage: EgressUsage, tunnel: Stream, upstream: Upstream | None
     ) -> None:
@@ -159,9 +161,7 @@ class HttpSession:
             if not isinstance(response, h11.InformationalResponse):
                 raise ConnectionResetError
         if masked:
-            masker = ResponseMasker(
-                method, response, self._routes.response_masks, self._usage.count_bytes
-            )
+            masker = ResponseMasker(method, response, self._routes.response_masks, self._usage)
             self._tool.send(masker.head)
         else:
             headers = end_to_end(response, HOP_BY_HOP) + framing(response)

@@ -20,7 +20,7 @@ _BASE64_SIGNS = {"+": "-", "/": "_"}
 _LINE_BREAK = r"(?:\r?\n|(?:\\r)?\\n)?"
 # Base64 is wrapped at 60 columns or more, and a secret may go on in the next line.
 _WRAPPED_LINE = re.compile(rb"[A-Za-z0-9+/_-]{60}\r?\n")
-# No form spends more than this on one byte of a secret.
+# No encoding takes more bytes than this for one byte of a secret.
 _MAX_ENCODED_BYTE = 16
 
 
@@ -49,6 +49,7 @@ def _spellings(character: str) -> str:
 
 
 def _forms(secret: str) -> Iterator[str]:
+    """Patterns for the secret as escaped text, UTF-16, hex and Base64."""
     data = secret.encode()
     yield "".join(map(_spellings, secret))
     yield _literal(secret.encode("utf-16-le").rstrip(b"\0"))
@@ -65,7 +66,7 @@ def _forms(secret: str) -> Iterator[str]:
 
 
 def _matchers(secrets: list[str]) -> Iterator[Any]:
-    """As few as RE2's size limit allows. Each takes time linear in the data."""
+    """Compiles the secrets into as few patterns as RE2 allows. Each matches in linear time."""
     import re2  # type: ignore[import-untyped]
 
     options = re2.Options()
@@ -84,14 +85,16 @@ def _matchers(secrets: list[str]) -> Iterator[Any]:
 
 
 class Masks:
+    """The compiled patterns for a set of secrets. Immutable, so calls share one."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         values = sorted(set(secrets))
         self.empty = not values
         self.multiline = any("\n" in value for value in values)
         longest = max((len(value.encode()) for value in values), default=0)
-        # Rounded up, so that it does not tell a secret's length.
+        # How much of a stream to hold back. Rounded up, so as not to reveal a secret's length.
         self.window = _MAX_ENCODED_BYTE << max(6, longest.bit_length())
-        self._matchers = list(_matchers(values)) if values else []
+        self._matchers = list(_matchers(values)) if values else []  # avoids importing re2
 
     def mask(self, data: bytes) -> bytes:
         return data if self.empty else self.split(data, len(data))[0]

@@ -1,4 +1,4 @@
-"""HTTP/1.1 over a stream. Every message is parsed and written anew, never passed on as bytes."""
+"""HTTP/1.1 over a stream. Messages are parsed and serialised again, never forwarded as bytes."""
 
 from collections.abc import Awaitable, Callable
 
@@ -30,16 +30,18 @@ HOP_BY_HOP = frozenset(
 
 
 def header_key(name: bytes) -> bytes:
-    """CGI-style servers read X_Key and X.Key as X-Key."""
+    """Normalises a header's name, since CGI-style servers read X_Key and X.Key as X-Key."""
     return name.lower().replace(b"_", b"-").replace(b".", b"-")
 
 
 def tokens(message: h11.Request | h11.Response, name: bytes) -> list[bytes]:
+    """The comma-separated values of a header, in lower case."""
     values = b",".join(value for key, value in message.headers if key == name)
     return list(filter(None, map(bytes.strip, values.lower().split(b","))))
 
 
 def end_to_end(message: h11.Request | h11.Response, without: frozenset[bytes]) -> Headers:
+    """The headers to forward: all but those in `without` and those that Connection names."""
     dropped = without.union(tokens(message, b"connection"))
     return [item for item in message.headers.raw_items() if header_key(item[0]) not in dropped]
 
@@ -51,12 +53,8 @@ def framing(message: h11.Request | h11.Response) -> Headers:
     return [(b"Content-Length", b"%d" % int(size)) for size in tokens(message, b"content-length")]
 
 
-def has_body(request: h11.Request) -> bool:
-    return any(value != b"0" for _, value in framing(request))
-
-
 class HttpPeer:
-    """One side of an exchange. Writes wait for flush(), so that a small message is one frame."""
+    """The tool's or the server's end. Buffers until flush(), so a small message is one write."""
 
     def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)

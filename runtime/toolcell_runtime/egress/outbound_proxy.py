@@ -54,7 +54,7 @@ class Proxy:
         login = f"Proxy-Authorization: Basic {self.token}\r\n" if self.token else ""
         writer.write(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
         try:
-            # No further than the head, since a mail server's greeting may follow at once.
+            # Read only the head: the target's first bytes, such as a greeting, may follow at once.
             head = await reader.readuntil(b"\r\n\r\n")
         except (asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             head = b""
@@ -88,7 +88,7 @@ class ProxySettings:
         if unmapped(address).is_loopback:
             # A proxy on another machine would reach its own loopback, which nobody granted.
             return proxy if proxy.endpoint.loopback else None
-        # A database on the runtime's own network is not a web proxy's business.
+        # Raw TCP to a private address, such as a database, does not go through a web proxy.
         return None if traffic == "tcp" and not is_public(address) else proxy
 
     def _read(self, environment: Mapping[str, str], name: str) -> Proxy | None:
@@ -97,7 +97,7 @@ class ProxySettings:
             return None
         if parts := _URL.fullmatch(url):
             scheme = (parts["scheme"] or "http").lower()
-            token = self._note_login(parts["login"]) if parts["login"] else ""
+            token = self._register_login(parts["login"]) if parts["login"] else ""
             with contextlib.suppress(KeyError, ValueError):
                 endpoint = parse_endpoint(parts["host"], _PORTS[scheme])
                 return Proxy(variable, endpoint, scheme == "https", token)
@@ -107,7 +107,7 @@ class ProxySettings:
         )
         return None
 
-    def _note_login(self, login: str) -> str:
+    def _register_login(self, login: str) -> str:
         """Adds a login's forms to the secrets to mask, and returns its Basic token."""
         login = login.encode(errors="backslashreplace").decode()
         user, _, password = login.partition(":")

@@ -1,7 +1,7 @@
-"""Which request paths may go to an upstream.
+"""Decides which request paths may go to an upstream.
 
-Servers disagree on what an odd path means, so one that could mean two things is refused, not
-repaired. What passes is forwarded byte for byte.
+Servers disagree on what an unusual path means, so an ambiguous one is refused, not normalised.
+An allowed path is forwarded byte for byte.
 """
 
 import re

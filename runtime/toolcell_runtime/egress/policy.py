@@ -1,10 +1,9 @@
-"""Turns the configuration and a grant into what a tool can reach."""
+"""Turns the configuration and a tool's grant into that tool's egress policy."""
 
 import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress.broker import Broker
@@ -15,10 +14,11 @@ from toolcell_runtime.egress.outbound_proxy import ProxySettings
 from toolcell_runtime.egress.routes import Routes, variable_name
 from toolcell_runtime.egress.secrets import read_secret
 from toolcell_runtime.egress.upstream import Upstream
+from toolcell_runtime.egress.usage import EgressUsage
 
 
 class EgressPolicy:
-    """One tool's reach. Its ports, environment and description hold no secret value."""
+    """What one tool may connect to. `ports`, `environment` and `description` hold no secret."""
 
     def __init__(
         self, grant: EgressGrant, routes: Routes, secrets: Mapping[str, str], masks: Masks
@@ -29,24 +29,17 @@ class EgressPolicy:
         self._masks = masks
         self.ports = (routes.proxy_port, *routes.upstreams, *routes.forwards)
         self.environment = tuple(routes.environment().items())
-        self.description: dict[str, Any] = grant.model_dump(
-            mode="json", include=set(EgressGrant.model_fields)
-        )
+        self.description = grant.model_dump(mode="json", include=set(EgressGrant.model_fields))
         self.description["upstreams"] = {
-            upstream.name: {
-                **upstream.config.model_dump(
-                    mode="json", include={"url", "methods", "paths", "networks"}
-                ),
-                "secrets": sorted(upstream.config.secrets),
-            }
-            for upstream in routes.upstreams.values()
+            upstream.name: upstream.describe() for upstream in routes.upstreams.values()
         }
 
     def open(self) -> Broker:
-        return Broker(self._routes, self._grant, self._secrets, self._masks)
+        """Creates the broker for one call."""
+        return Broker(self._routes, EgressUsage(self._grant, self._masks.mask), self._secrets)
 
     def mask(self, data: bytes) -> bytes:
-        """Masks only what the tool may hold, or it could test guesses of other tools' secrets."""
+        """Masks this tool's own secrets. Masking others' would let it test guesses at them."""
         return self._masks.mask(data)
 
     def masker(self) -> Masker:
@@ -54,7 +47,7 @@ class EgressPolicy:
 
 
 class Egress:
-    """The secrets and upstreams of one configuration. Raises SetupError."""
+    """Loads one configuration's secrets and upstreams, and makes policies. Raises SetupError."""
 
     def __init__(self, config: EgressConfig, resolve: Resolver = resolve_by_system) -> None:
         self._config = config

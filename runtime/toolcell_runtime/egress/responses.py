@@ -1,14 +1,14 @@
-"""Makes an upstream's response safe for a sandbox: decoded, then masked, in head and body."""
+"""Masks secrets in an upstream's response, head and body, before it reaches a sandbox."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import h11
 
 from toolcell_runtime.egress.connections import READ_BYTES
 from toolcell_runtime.egress.masks import Masker, Masks
 from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, tokens
-from toolcell_runtime.egress.usage import EgressError
+from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
 # A session cookie is a credential too. The others describe bytes that the tool does not get.
 _DROPPED_HEADERS = HOP_BY_HOP | {
@@ -19,14 +19,10 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 class ResponseMasker:
-    """For one response. `spend` is told of each decompressed piece, so that a bomb meets a cap."""
+    """Decompresses and masks one response. Decompressed bytes count towards the traffic limit."""
 
     def __init__(
-        self,
-        method: bytes,
-        response: h11.Response,
-        masks: Masks,
-        count_bytes: Callable[[int], None],
+        self, method: bytes, response: h11.Response, masks: Masks, usage: EgressUsage
     ) -> None:
         if response.status_code == 206:
             raise EgressError("The upstream sent part of a response, which cannot be checked.", 502)
@@ -36,7 +32,7 @@ class ResponseMasker:
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if codings else None
         self._inflating = False
         self._masker = Masker(masks)
-        self._count_bytes = count_bytes
+        self._usage = usage
         headers = [
             (name, masks.mask(value))
             for name, value in end_to_end(response, _DROPPED_HEADERS)
@@ -60,14 +56,14 @@ class ResponseMasker:
             except zlib.error:
                 raise EgressError("The upstream's compressed response is corrupt.", 502) from None
             self._inflating = not self._inflater.eof
-            self._count_bytes(len(piece))
+            self._usage.count_bytes(len(piece))
             yield self._masker.feed(piece)
             data = self._inflater.unconsumed_tail if self._inflating else self._inflater.unused_data
             if not data and not (self._inflating and piece):
                 return
 
     def finish(self) -> bytes:
-        """Only for a body that is whole: the tail of a cut one could be the start of a secret."""
+        """Returns the held-back end. Call it only for a complete body: a cut may split a secret."""
         if self._inflating:
             raise EgressError("The upstream's compressed response ended early.", 502)
         return self._masker.flush()

@@ -18,22 +18,20 @@ FIRST_PORT = 3128
 
 
 class Routes:
+    """One tool's ports: the HTTP proxy, one for each upstream, and one for each exact host."""
+
     def __init__(
-        self,
-        grant: EgressGrant,
-        upstreams: Sequence[Upstream],
-        response_masks: Masks,
-        dialer: Dialer,
+        self, grant: EgressGrant, upstreams: Sequence[Upstream], masks: Masks, dialer: Dialer
     ) -> None:
         granted = tuple(map(parse_host_pattern, dict.fromkeys(grant.hosts)))
-        self.response_masks = response_masks
+        self.response_masks = masks
         self._dialer = dialer
         self._allowlist = Allowlist(granted, grant.networks)
         self._upstream_names = {upstream.endpoint: upstream.name for upstream in upstreams}
         for endpoint in self._upstream_names.keys() & granted:
             raise SetupError(
                 f"{endpoint} is the upstream {self._upstream_names[endpoint]}, and a tunnel to it "
-                "would pass by that upstream's rules. Remove it from hosts."
+                "would bypass that upstream's rules. Remove it from hosts."
             )
         taken = {endpoint.port for endpoint in granted}
         free = (port for port in itertools.count(FIRST_PORT) if port not in taken)
@@ -61,7 +59,7 @@ class Routes:
         return await self._dialer.dial(usage, endpoint, self._allowlist, traffic)
 
     def environment(self) -> dict[str, str]:
-        """How a tool finds the ports."""
+        """The environment variables that tell a tool where these ports are."""
         proxy = f"http://{LOOPBACK}:{self.proxy_port}"
         # The sandbox's own loopback stays usable, unless the runtime's was granted by that name.
         granted = {endpoint.host for endpoint in self._allowlist.endpoints}
@@ -71,18 +69,16 @@ class Routes:
         variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": ",".join(direct)}
         variables |= {name.upper(): value for name, value in variables.items()}
         variables["NODE_USE_ENV_PROXY"] = "1"  # without which Node ignores the others
-        for name, value in (
-            *(
-                (variable_name("UPSTREAM", each.name), f"http://{LOOPBACK}:{port}{each.base_path}")
-                for port, each in self.upstreams.items()
-            ),
-            *(
-                (variable_name("PORT", f"{endpoint.host}_{endpoint.port}"), str(port))
-                for port, endpoint in self.forwards.items()
-            ),
-        ):
-            if variables.setdefault(name, value) != value:
-                raise SetupError(f"Two hosts or upstreams of one grant would both be {name}.")
+
+        def add(kind: str, name: str, value: str) -> None:
+            variable = variable_name(kind, name)
+            if variables.setdefault(variable, value) != value:
+                raise SetupError(f"Two hosts or upstreams of one grant would both be {variable}.")
+
+        for port, upstream in self.upstreams.items():
+            add("UPSTREAM", upstream.name, f"http://{LOOPBACK}:{port}{upstream.base_path}")
+        for port, endpoint in self.forwards.items():
+            add("PORT", f"{endpoint.host}_{endpoint.port}", str(port))
         return variables
 
 

@@ -12,7 +12,7 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress.addresses import Allowlist
 from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
 from toolcell_runtime.egress.connections import system_tls
-from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, has_body, header_key
+from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, header_key
 from toolcell_runtime.egress.paths import check_path, path_allowed
 
 _DROPPED_HEADERS = HOP_BY_HOP | {
@@ -29,6 +29,8 @@ _PARAMETER_NAME = re.compile(r"(?:^|[&;])([^=&;]*)")
 
 
 class Upstream:
+    """One configured HTTP API, shared by calls. Holds its credentials, which tools never see."""
+
     def __init__(self, name: str, config: UpstreamConfig, secrets: Mapping[str, str]) -> None:
         if unknown := sorted(config.secrets - secrets.keys()):
             raise SetupError(f"upstreams.{name} uses {{{unknown[0]}}}, which is not in [secrets].")
@@ -72,8 +74,13 @@ class Upstream:
         self._reserved = {_parameter_key(name) for name in (*_METHOD_PARAMETERS, *query)}
         self._paths = [self.base_path + pattern for pattern in config.paths]
 
+    def describe(self) -> dict[str, object]:
+        """The upstream's rules and the names of its secrets, for a grant's description."""
+        rules = self.config.model_dump(mode="json", include={"url", "methods", "paths", "networks"})
+        return {**rules, "secrets": sorted(self.config.secrets)}
+
     def prepare(self, request: h11.Request, target: str) -> h11.Request:
-        """The request to send for the tool's. Raises ValueError with the reason to refuse it."""
+        """Checks the tool's request and adds the credentials. Raises ValueError to refuse it."""
         method = request.method.decode()
         path, _, query = target.partition("?")
         if method not in self.config.methods:
@@ -88,7 +95,7 @@ class Upstream:
             for name, value in end_to_end(request, self._dropped_headers)
             if not header_key(name).startswith(b"x-forwarded-")
         ]
-        if has_body(request):
+        if any(value != b"0" for _, value in framing(request)):  # it has a body
             if method in ("GET", "HEAD", "OPTIONS"):
                 raise ValueError(f"a {method} request may not have a body")
             # A server that leaves a body unread takes it for the start of the next request, and

@@ -1,4 +1,4 @@
-"""What one call has reached and tried to reach, and how much more it may."""
+"""Records one call's connection attempts, and enforces its connection and traffic limits."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from toolcell_runtime.egress.config import EgressGrant
 
 
 class EgressError(Exception):
-    """The broker goes no further with a connection. The message is for a model and the ledger.
+    """A connection was refused or cut off. The message goes to the model and the ledger.
 
     It never quotes a request or a response, which may hold secrets or sensitive arguments.
     """
@@ -21,6 +21,8 @@ class EgressError(Exception):
 
 
 class EgressUsage:
+    """Owned by one call's broker. The tool's secrets are masked in every record."""
+
     def __init__(self, grant: EgressGrant, mask: Callable[[bytes], bytes]) -> None:
         self.connections: list[call_pb2.Connection] = []
         self._grant = grant

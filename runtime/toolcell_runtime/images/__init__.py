@@ -1,4 +1,4 @@
-"""From a tool's folder to the image that it runs in and the code that is sent to it."""
+"""Builds the image that a tool runs in, and packs the code that is sent to its sandbox."""
 
 from toolcell_runtime.images.accepted import pinned_name, source_of
 from toolcell_runtime.images.config import ImagesConfig

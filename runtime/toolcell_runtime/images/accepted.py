@@ -1,4 +1,4 @@
-"""The part of an image that an operator accepts, and how to run it under any release.
+"""Finds the image that a pin names, and puts this release's supervisor on it.
 
 A finished image is the author's source image with Toolcell's supervisor on top. A pin names the
 source alone, so a new supervisor keeps the pin, while other wheels or another parent do not.
@@ -7,7 +7,7 @@ source alone, so a new supervisor keeps the pin, while other wheels or another p
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.builder import ImageBuilder, open_builder
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.folder import fingerprint
+from toolcell_runtime.images.folder import content_tag
 from toolcell_runtime.images.layers import BuiltImage, add_supervisor, supervised_tag, tag_of
 from toolcell_runtime.images.lock import REMEDY, Lock, read_lock
 from toolcell_runtime.images.recipe import Recipe
@@ -23,7 +23,7 @@ def pinned_name(source: str) -> str:
 def source_of(image: str, config: ImagesConfig) -> str | None:
     """The source of a finished image, or None if that is no longer known."""
     if config.lock:
-        return read_lock(config.lock).source_of(image)
+        return read_lock(config.lock).sources().get(image)
     with open_builder(config, lambda _: None) as builder:
         return _source_in_engine(builder, image)
 
@@ -34,11 +34,11 @@ def _source_in_engine(builder: ImageBuilder, image: str) -> str | None:
 
 
 def build_accepted(builder: ImageBuilder, recipe: Recipe, pinned: str) -> tuple[str, BuiltImage]:
-    """The tag and image of the accepted source under this release's supervisor.
+    """Returns the tag and image of the accepted source with this release's supervisor on it.
 
     The source gets a tag of its own, so that a later build cannot make the engine drop it.
     """
-    kept_tag = f"toolcell/accepted:{fingerprint(pinned)[:24]}"
+    kept_tag = content_tag("accepted", pinned)
     if not (source := builder.find(kept_tag)):
         source_id = _named_source(pinned) or _source_in_engine(builder, pinned)
         if not source_id or not (source := builder.find(source_id)):
@@ -55,7 +55,7 @@ def build_accepted(builder: ImageBuilder, recipe: Recipe, pinned: str) -> tuple[
 def find_accepted_in_lock(
     lock: Lock, recipe: Recipe, pinned: str, config: ImagesConfig
 ) -> BuiltImage:
-    """As `build_accepted`, for a runtime that has only the lock."""
+    """Looks up the accepted image, for a runtime that has only the lock file."""
     if source := lock_source(lock, pinned):
         for tag in (tag_of(recipe, config), supervised_tag(source, recipe, config)):
             if (built := lock.images.get(tag)) and built.source == source:
@@ -64,7 +64,7 @@ def find_accepted_in_lock(
 
 
 def lock_source(lock: Lock, pinned: str) -> str | None:
-    return _named_source(pinned) or lock.source_of(pinned)
+    return _named_source(pinned) or lock.sources().get(pinned)
 
 
 def _named_source(pinned: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The steps of a build, on a Docker engine. Each ends in a result or a SetupError."""
+"""The Docker operations that builds need. Each reports a failure as a SetupError."""
 
 import fcntl
 import io
@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ PROBE_SECONDS = 120
 
 @dataclass(frozen=True)
 class Image:
+    """What the engine reports about an image. `triggers` are its ONBUILD instructions."""
+
     id: str
     labels: Mapping[str, str]
     environment: tuple[tuple[str, str], ...]
@@ -47,7 +49,7 @@ class Image:
 
 
 def dockerfile(name: str) -> str:
-    """One of Toolcell's own, with `{fields}` to fill in."""
+    """Reads one of Toolcell's Dockerfile templates, which has `{fields}` to fill in."""
     return (SOURCES / "dockerfiles" / f"{name}.Dockerfile").read_text()
 
 
@@ -78,20 +80,15 @@ def open_builder(
         yield ImageBuilder(engine, config, progress, refresh=refresh)
 
 
+@dataclass
 class ImageBuilder:
-    def __init__(
-        self,
-        engine: docker.APIClient,
-        config: ImagesConfig,
-        progress: Callable[[str], None],
-        *,
-        refresh: bool = False,
-    ) -> None:
-        self.engine = engine
-        self.config = config
-        self.progress = progress
-        self.refresh = refresh
-        self.built_tags: set[str] = set()
+    """One build's engine connection. With `refresh`, it rebuilds and pulls images that exist."""
+
+    engine: docker.APIClient
+    config: ImagesConfig
+    progress: Callable[[str], None]
+    refresh: bool = False
+    built_tags: set[str] = field(default_factory=set)
 
     def find(self, name: str) -> Image | None:
         with _as_setup_error(f"look up the image {name}"):
@@ -121,7 +118,7 @@ class ImageBuilder:
         make: Callable[[], object],
         is_current: Callable[[Image], bool] = lambda _: True,
     ) -> Image:
-        """The image with this tag, made first if need be, by one of the processes that want it."""
+        """Returns the tagged image. If it is missing or stale, one process runs `make` for it."""
 
         def ready() -> Image | None:
             image = None if self.refresh and tag not in self.built_tags else self.find(tag)
@@ -130,7 +127,7 @@ class ImageBuilder:
         if image := ready():
             return image
         with self._lock(tag):
-            if image := ready():
+            if image := ready():  # another process built it while this one waited
                 return image
             make()
             self.built_tags.add(tag)
@@ -158,7 +155,7 @@ class ImageBuilder:
             yield
 
     def registry_has(self, name: str) -> bool:
-        """Where a firewall drops packets the engine keeps trying for long, so it is left to it."""
+        """Whether a registry has the image. Gives up early: behind a firewall the engine hangs."""
         answer: Future[bool] = Future()
 
         def ask() -> None:
@@ -175,7 +172,7 @@ class ImageBuilder:
             return False
 
     def find_or_pull(self, name: str) -> Image:
-        """An image that someone else built: the engine's copy, else its registry's."""
+        """Returns the engine's copy of an image, pulling it if it is missing or being refreshed."""
         image = self.find(name)
         if image and not (self.refresh and self._was_pulled(name, image)):
             return image
@@ -185,7 +182,7 @@ class ImageBuilder:
         return self.get(name)
 
     def _was_pulled(self, name: str, image: Image) -> bool:
-        """If not, whatever a registry has under its name is somebody else's."""
+        """Whether the image came from a registry. A local build must not be replaced by a pull."""
         digests = [each for each in image.digests if _repository(each) == _repository(name)]
         # The containerd store gives a digest, the id, to local builds too. Only a registry knows.
         if any(not each.endswith(image.id) or self.registry_has(each) for each in digests):
@@ -205,7 +202,7 @@ class ImageBuilder:
             self.engine.tag(image.id, repository, version)
 
     def push(self, tag: str, repository: str) -> str:
-        """Returns the image's name there, by digest."""
+        """Pushes the image, and returns its name in the repository, by digest."""
         version = tag.removeprefix("toolcell/").replace(":", "-")
         with _as_setup_error(f"push to {repository}"):
             self.engine.tag(tag, repository, version)
@@ -260,7 +257,7 @@ class ImageBuilder:
                 # The operator's proxy settings can hold a password.
                 use_config_proxy=network,
             )
-            # Hanging up is what stops a build.
+            # The engine stops a build when its connection closes.
             with closing(events):
                 self._follow("build the image", events)
 
@@ -281,8 +278,7 @@ class ImageBuilder:
         return recent
 
     def run(self, image: Image, command: Sequence[str]) -> bytes | None:
-        """What a command prints in an image, or None if it is not there or fails."""
-        memory = self.config.build_memory_mib * MIB
+        """Runs a command in a locked-down container. Returns its output, or None if it fails."""
         with _as_setup_error("look inside the image"):
             container = self.engine.create_container(
                 image.id,
@@ -297,7 +293,7 @@ class ImageBuilder:
                     read_only=True,
                     cap_drop=["ALL"],
                     security_opt=["no-new-privileges"],
-                    mem_limit=memory,
+                    mem_limit=self.config.build_memory_mib * MIB,
                     pids_limit=32,
                     log_config=LogConfig(type="json-file", config={"max-size": "64k"}),
                 ),

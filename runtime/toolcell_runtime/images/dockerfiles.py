@@ -1,8 +1,8 @@
-"""An author's Dockerfile.
+"""Parses a tool author's Dockerfile, and rewrites it so that it is safe to build.
 
 Turning the network off stops RUN but not ADD, whose URL the engine itself fetches. So the engine
-never sees the author's text: it gets the instructions as they were understood here, one a line,
-with each parent replaced by the id of an image that was checked.
+never sees the author's text: it gets the parsed instructions, one on each line, with each parent
+replaced by the id of an image that was checked.
 """
 
 import re
@@ -74,7 +74,7 @@ def reads_context(instructions: Sequence[Instruction]) -> bool:
 
 
 def ignore_matcher(text: str) -> Callable[[str], bool]:
-    """Whether a .dockerignore leaves this path, and all under it, out."""
+    """Returns a test of whether this .dockerignore excludes a path and everything under it."""
     lines = [line.strip() for line in text.splitlines()]
     matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
     kept = [pattern.cleaned_pattern for pattern in matcher.patterns if pattern.exclusion]
@@ -87,6 +87,7 @@ def ignore_matcher(text: str) -> Callable[[str], bool]:
 def render(
     instructions: Sequence[Instruction], obtain: Callable[[str], Image], *, network: bool
 ) -> str:
+    """The Dockerfile to give the engine. `obtain` looks up each image that it names."""
     lines: list[str] = []
     stages = {"scratch"}
     arguments: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Reads a folder that an untrusted author wrote, and packs it the same way every time."""
+"""Reads a folder that an untrusted author wrote, and packs and hashes it reproducibly."""
 
 import hashlib
 import io
@@ -28,14 +28,14 @@ class File(NamedTuple):
 
 
 def is_excluded(path: str) -> bool:
-    """What editors, version control and Python leave about, and the operator's own settings."""
+    """Whether the file belongs to an editor, version control, Python or the operator."""
     return bool(_EXCLUDED.fullmatch(path.rpartition("/")[2]))
 
 
 def read_folder(
     folder: Path, *, max_bytes: int, remedy: str, skip: Callable[[str], bool] = is_excluded
 ) -> dict[str, File]:
-    """Files by relative path. A link that stays inside the folder is read as what it names."""
+    """Reads files by relative path. Follows symbolic links only within the folder."""
     root = os.path.realpath(folder)
     files = {}
     remaining = max_bytes
@@ -108,3 +108,8 @@ def fingerprint(*parts: str | bytes) -> str:
     for part in parts:
         whole.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return whole.hexdigest()
+
+
+def content_tag(kind: str, *parts: str | bytes) -> str:
+    """An image tag that changes whenever one of the image's inputs does."""
+    return f"toolcell/{kind}:{fingerprint(*parts)[:24]}"

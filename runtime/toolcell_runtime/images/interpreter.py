@@ -1,4 +1,4 @@
-"""The Python that an image has."""
+"""Finds out which Python an image has, by running it."""
 
 import json
 
@@ -19,7 +19,7 @@ print(json.dumps(dict(
 
 
 class Interpreter(BaseModel):
-    """An author's image gives these answers, so each is held to its form."""
+    """An image's Python. The values come from an untrusted image, so each is validated."""
 
     path: str = Field(pattern=r"^/[\w./+-]+$")
     version: tuple[int, int, int]
@@ -39,7 +39,9 @@ def find_interpreter(builder: ImageBuilder, image: Image) -> Interpreter | None:
     try:
         found = Interpreter.model_validate_json(answer)
     except ValidationError as error:
-        raise SetupError("The image's python3 does not answer as Python does.") from error
+        raise SetupError(
+            "The image's python3 did not report a valid path, version and platform."
+        ) from error
     if found.version < OLDEST:
         raise SetupError(
             "The image has Python {}.{}, and handlers need {}.{} or later. Use a newer image, or "

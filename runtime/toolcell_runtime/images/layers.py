@@ -1,7 +1,10 @@
-"""How each image is put together, and the tag that says what went into it.
+"""Assembles each kind of image, under a tag that is a hash of its inputs.
 
-root ── base (the supervisor) ── interpreter (a Python to lend)
-root + wheels | an author's Dockerfile | a prebuilt image ── tool (the supervisor again)
+root         Debian and Python
+base         root, with the supervisor
+interpreter  base, with a self-contained Python for images that have none
+source       the author's part: root with wheels, a Dockerfile's result, or a prebuilt image
+tool         source, with the supervisor
 """
 
 import functools
@@ -13,19 +16,15 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import dockerfiles, wheels
 from toolcell_runtime.images.builder import Image, ImageBuilder, dockerfile
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
-from toolcell_runtime.images.folder import File, fingerprint, pack, read_folder
+from toolcell_runtime.images.folder import File, content_tag, fingerprint, pack, read_folder
 from toolcell_runtime.images.interpreter import Interpreter, find_interpreter
 from toolcell_runtime.images.recipe import BASE, MAX_BUNDLE_BYTES, Recipe
 from toolcell_runtime.images.root import root_image, root_key
 
 BOOT = ("-I", "-S", "/opt/toolcell/guest/boot.py")
-_PYTHON_HOME = "/opt/toolcell/python"
-PRIVATE_PYTHON = (
-    f"{_PYTHON_HOME}/lib/ld.so",
-    "--library-path",
-    f"{_PYTHON_HOME}/lib",
-    f"{_PYTHON_HOME}/bin/python3",
-)
+_PYTHON = "/opt/toolcell/python"
+_LIBS = f"{_PYTHON}/lib"
+PRIVATE_PYTHON = (f"{_LIBS}/ld.so", "--library-path", _LIBS, f"{_PYTHON}/bin/python3")
 BASE_ALIAS = "toolcell-base"
 """The name that an author's FROM gives to the root image."""
 
@@ -33,7 +32,7 @@ _START_LABEL = "toolcell.start"
 
 
 class BuiltImage(BaseModel, frozen=True):
-    """A finished image, and how a sandbox starts in it."""
+    """A finished image, and how a sandbox starts in it. The field names are hashed into tags."""
 
     image: str = ""
     entrypoint: tuple[str, ...]
@@ -59,21 +58,16 @@ def _packaged_files(*folders: str) -> dict[str, File]:
     )
 
 
-def _guest() -> dict[str, File]:
-    return _packaged_files("guest", "pod")
-
-
 @functools.cache
 def _base_key(config: ImagesConfig) -> str:
-    sources = pack(_guest()), pack(_packaged_files("dockerfiles"))
+    sources = pack(_packaged_files("guest", "pod")), pack(_packaged_files("dockerfiles"))
     return fingerprint(root_key(config), *sources, *BuiltImage.model_fields)
 
 
 def tag_of(recipe: Recipe, config: ImagesConfig) -> str:
     if recipe == BASE:
         return f"toolcell/base:{_base_key(config)[:24]}"
-    key = fingerprint(_base_key(config), recipe.source_key, str(recipe.private_python))
-    return f"toolcell/tool:{key[:24]}"
+    return content_tag("tool", _base_key(config), recipe.source_key, str(recipe.private_python))
 
 
 def build_image(builder: ImageBuilder, recipe: Recipe, *, network: bool = False) -> BuiltImage:
@@ -85,18 +79,16 @@ def build_image(builder: ImageBuilder, recipe: Recipe, *, network: bool = False)
 
 def supervised_tag(source: str, recipe: Recipe, config: ImagesConfig) -> str:
     """The tag of one particular source image under this release's supervisor."""
-    key = fingerprint(_base_key(config), "source", source, str(recipe.private_python))
-    return f"toolcell/tool:{key[:24]}"
+    return content_tag("tool", _base_key(config), "source", source, str(recipe.private_python))
 
 
 def add_supervisor(builder: ImageBuilder, tag: str, source: Image, recipe: Recipe) -> BuiltImage:
-    return BuiltImage.of(
-        builder.ensure(
-            tag,
-            lambda: _build_tool(builder, tag, source, recipe.private_python),
-            is_current=lambda image: BuiltImage.of(image).source == source.id,
-        )
+    image = builder.ensure(
+        tag,
+        lambda: _build_tool(builder, tag, source, recipe.private_python),
+        is_current=lambda image: BuiltImage.of(image).source == source.id,
     )
+    return BuiltImage.of(image)
 
 
 def _root_python(builder: ImageBuilder) -> tuple[Image, Interpreter]:
@@ -117,12 +109,12 @@ def _build_base(builder: ImageBuilder, tag: str) -> None:
     instructions = dockerfile("guest").format(
         parent=root.id, compile=python.compile_step("/opt/toolcell")
     )
-    context = {f"toolcell/{name}": file for name, file in _guest().items()}
+    context = {f"toolcell/{name}": file for name, file in _packaged_files("guest", "pod").items()}
     builder.build(tag, instructions, context, labels={_START_LABEL: start.model_dump_json()})
 
 
 def source_image(builder: ImageBuilder, recipe: Recipe, network: bool) -> Image:
-    """The author's part, under a tag of its own so that a new Toolcell need not make it again."""
+    """Builds or pulls the author's image. It has its own tag, so an upgrade need not rebuild it."""
     if recipe.image:
         return builder.find_or_pull(recipe.image)
     if recipe.requirements:
@@ -148,9 +140,9 @@ def source_image(builder: ImageBuilder, recipe: Recipe, network: bool) -> Image:
 
 
 def built_source(builder: ImageBuilder, recipe: Recipe) -> Image | None:
-    """What an earlier `toolcell build` made of this recipe. Nothing is pulled or built.
+    """Finds the source image that `toolcell build` made earlier, without pulling or building.
 
-    A prebuilt image has none, since its name may now stand for another image.
+    Returns None for a prebuilt image, since its name may now stand for another image.
     """
     if recipe.image:
         return None
@@ -168,12 +160,11 @@ def built_source(builder: ImageBuilder, recipe: Recipe) -> Image | None:
 
 
 def _wheels_tag(recipe: Recipe, config: ImagesConfig) -> str:
-    key = fingerprint(root_key(config), recipe.source_key, dockerfile("wheels"))
-    return f"toolcell/source:{key[:24]}"
+    return content_tag("source", root_key(config), recipe.source_key, dockerfile("wheels"))
 
 
 def _dockerfile_tag(instructions: str, recipe: Recipe) -> str:
-    return f"toolcell/source:{fingerprint(instructions, recipe.context_digest)[:24]}"
+    return content_tag("source", instructions, recipe.context_digest)
 
 
 def _build_wheels(builder: ImageBuilder, tag: str, recipe: Recipe) -> None:
@@ -201,13 +192,13 @@ def _build_tool(builder: ImageBuilder, tag: str, source: Image, private_python: 
         steps = ["FROM scratch", f"COPY --from={source.id} / /"]
     origin = base.image if python else _private_python_image(builder, base.image).id
     supervisor = f"COPY --from={origin} /opt/toolcell/ /opt/toolcell/"
-    # A pod starts through the launcher. Its name is random, so the author can have put no link in
-    # its way, and none of the author's programs runs once it is there.
+    # A pod starts through the launcher. Its folder's name is random, so the author cannot have put
+    # a symbolic link there, and none of the author's programs runs after it has been copied.
     launcher = f"COPY --from={base.image} /opt/launcher/ {built.launcher}/"
     if python and built.python != base.python:
         steps += [supervisor, "USER 0", f"RUN {python.compile_step('/opt/toolcell')}", launcher]
     else:
-        # Docker fails on a COPY after one that changed nothing, as the supervisor's may not.
+        # Docker fails on a COPY that follows one that changed nothing, as the supervisor's might.
         steps += [launcher, supervisor]
     builder.build(tag, "\n".join(steps), labels={_START_LABEL: built.model_dump_json()})
 

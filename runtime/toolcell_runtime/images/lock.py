@@ -1,4 +1,4 @@
-"""The list of published images, for a runtime that has no Docker engine to ask."""
+"""The lock file: lists published images, for a runtime that has no Docker engine to ask."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from toolcell_runtime.core.atomic import replacing
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.layers import BuiltImage
 
@@ -17,14 +18,11 @@ class Lock(BaseModel):
     images: dict[str, BuiltImage]
     """By local tag, which is a hash of what went into the image."""
     earlier_sources: dict[str, str] = {}
-    """The source image of each that an earlier lock listed. Pins and waiting calls name those."""
+    """Maps images in earlier locks to their source images. Pins and waiting calls name them."""
 
     def sources(self) -> dict[str, str]:
         listed = {built.image: built.source for built in self.images.values() if built.source}
         return self.earlier_sources | listed
-
-    def source_of(self, image: str) -> str | None:
-        return self.sources().get(image)
 
 
 def read_lock(path: Path) -> Lock:
@@ -44,10 +42,8 @@ def write_lock(path: Path, images: Mapping[str, BuiltImage], earlier: Lock | Non
     lock = Lock(version=1, images=dict(sorted(images.items())))
     if earlier:
         lock.earlier_sources = dict(sorted(earlier.sources().items() - lock.sources().items()))
-    text = lock.model_dump_json(indent=2)
-    draft = path.with_name(f".{path.name}.draft")
     try:
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(path)
+        with replacing(path, mode=0o644) as file:
+            file.write(f"{lock.model_dump_json(indent=2)}\n".encode())
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from error

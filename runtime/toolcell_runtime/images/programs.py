@@ -1,4 +1,4 @@
-"""Gives each tool its Program: from the images that exist, or by building them."""
+"""Gives each tool its Program, by finding its image or by building it."""
 
 import asyncio
 import functools
@@ -10,16 +10,11 @@ from typing import Protocol
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images import layers
 from toolcell_runtime.images.accepted import build_accepted, find_accepted_in_lock
 from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.layers import (
-    BuiltImage,
-    add_supervisor,
-    build_image,
-    built_source,
-    tag_of,
-)
+from toolcell_runtime.images.layers import BuiltImage, build_image, tag_of
 from toolcell_runtime.images.lock import REMEDY, read_lock
 from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle, read_recipe
 
@@ -38,9 +33,9 @@ class Program:
     command: tuple[str, ...]
     environment: tuple[tuple[str, str], ...]
     launcher: str = ""
-    """The folder, with a static shell in it, the author cannot have touched."""
+    """A folder in the image that holds a static shell, and that the author cannot have changed."""
     base_image: str = ""
-    """The image in which no author had a hand."""
+    """Toolcell's base image, which holds nothing from any author."""
     source: str = ""
     """The id of the author's image, without the supervisor. Empty for a tool on the base image."""
 
@@ -57,6 +52,7 @@ class ToolSource(Protocol):
 
 
 Programs = dict[str, Program | SetupError]
+_ImageFor = Callable[[str, Recipe], BuiltImage]
 
 
 async def resolve(
@@ -66,29 +62,28 @@ async def resolve(
     progress: Callable[[str], None],
     accepted: Mapping[str, str] = {},
 ) -> Programs:
-    """Builds Toolcell's own layers if need be. An author's image waits for `toolcell build`.
+    """Finds each tool's image. Builds only Toolcell's own layers: `build` makes authors' images.
 
     A tool in `accepted` gets the image that its pin names there, whatever has been built since.
     """
-    abandoned = threading.Event()
+    cancelled = threading.Event()
 
     def report(step: str) -> None:
-        if abandoned.is_set():
+        if cancelled.is_set():
             raise SetupError("The build was cancelled.")
         progress(step)
 
-    def look() -> Programs:
+    def find_all() -> Programs:
         if config.lock:
-            return _from_lock(contracts, config, home, config.lock, accepted)
+            return _programs(contracts, home, *_from_lock(config.lock, config, accepted))
         with open_builder(config, report) as builder:
-            base = build_image(builder, BASE)
 
             @functools.cache
             def find(recipe: Recipe) -> BuiltImage:
                 if image := builder.find(tag := tag_of(recipe, config)):
                     return BuiltImage.of(image)
-                if source := built_source(builder, recipe):  # Toolcell has been upgraded.
-                    return add_supervisor(builder, tag, source, recipe)
+                if source := layers.built_source(builder, recipe):  # built by an earlier release
+                    return layers.add_supervisor(builder, tag, source, recipe)
                 raise SetupError("Its image is missing or out of date. Run `toolcell build`.")
 
             def image_for(name: str, recipe: Recipe) -> BuiltImage:
@@ -96,12 +91,12 @@ async def resolve(
                     return build_accepted(builder, recipe, accepted[name])[1]
                 return find(recipe)
 
-            return _programs(contracts, home, base, image_for)
+            return _programs(contracts, home, build_image(builder, BASE), image_for)
 
     try:
-        return await asyncio.to_thread(look)
+        return await asyncio.to_thread(find_all)
     finally:
-        abandoned.set()
+        cancelled.set()
 
 
 def build(
@@ -128,18 +123,15 @@ def build(
     return programs
 
 
-def watched_files(home: Path, config: ImagesConfig | None = None) -> list[Path]:
+def watched_files(home: Path, config: ImagesConfig) -> list[Path]:
     """When one of these changes, `resolve` may have a new answer."""
-    return [config.lock if config and config.lock else home / _STAMP]
+    return [config.lock or home / _STAMP]
 
 
 def _from_lock(
-    contracts: Sequence[ToolSource],
-    config: ImagesConfig,
-    home: Path,
-    path: Path,
-    accepted: Mapping[str, str],
-) -> Programs:
+    path: Path, config: ImagesConfig, accepted: Mapping[str, str]
+) -> tuple[BuiltImage, _ImageFor]:
+    """The base image, and a way to find each tool's image, from the lock file alone."""
     lock = read_lock(path)
 
     def find(recipe: Recipe) -> BuiltImage:
@@ -152,14 +144,11 @@ def _from_lock(
             return find_accepted_in_lock(lock, recipe, accepted[name], config)
         return find(recipe)
 
-    return _programs(contracts, home, find(BASE), image_for)
+    return find(BASE), image_for
 
 
 def _programs(
-    contracts: Sequence[ToolSource],
-    home: Path,
-    base: BuiltImage,
-    image_for: Callable[[str, Recipe], BuiltImage],
+    contracts: Sequence[ToolSource], home: Path, base: BuiltImage, image_for: _ImageFor
 ) -> Programs:
     state = home.resolve()
     bundle_of = functools.cache(read_bundle)

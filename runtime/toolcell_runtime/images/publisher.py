@@ -1,4 +1,4 @@
-"""Takes built images to where a cluster's nodes can get them."""
+"""Pushes built images to a registry, or saves them to an archive, for a cluster's nodes."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ def publish(
 ) -> None:
     """Push these tools' images, or save them to an archive, and list them in `config.lock`.
 
-    `accepted` has each pinned tool's accepted contract and its pin's image, which go along.
+    `accepted` pairs each pinned contract with the image in its pin. Those are published too.
     """
     if config.lock is None:
         raise SetupError('Add `lock = "images.lock.json"` under [images] in toolcell.toml first.')
@@ -44,15 +44,12 @@ def publish(
     with open_builder(config, progress) as builder:
         for contract, pinned in accepted:
             if (recipe := read_recipe(contract.folder, contract.options)) != BASE:
-                source = earlier and lock_source(earlier, pinned)
+                if earlier and (source := lock_source(earlier, pinned)):
+                    pinned = pinned_name(source)
                 try:
-                    tag, _ = build_accepted(
-                        builder, recipe, pinned_name(source) if source else pinned
-                    )
+                    tags.add(build_accepted(builder, recipe, pinned)[0])
                 except SetupError as error:
                     log.warning("%s must be accepted again: %s", contract.name, error)
-                else:
-                    tags.add(tag)
         for tag in sorted(tags):
             name = builder.push(tag, repository) if repository else tag
             published[tag] = BuiltImage.of(builder.get(tag)).model_copy(update={"image": name})

@@ -1,4 +1,4 @@
-"""What a tool's folder asks to have built. Reading it needs no engine and no network."""
+"""Reads a tool's folder into a recipe for its image and a bundle of its code, without Docker."""
 
 import functools
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _RECIPE_FILES = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
 
 @dataclass(frozen=True)
 class Recipe:
-    """At most one of `requirements`, `instructions` and `image` is set. With none: the base."""
+    """What to build: one of `requirements`, `instructions` and `image`, or none for the base."""
 
     requirements: tuple[str, ...] = ()
     instructions: tuple[dockerfiles.Instruction, ...] = ()
@@ -30,6 +30,7 @@ class Recipe:
     context_digest: str = ""
     image: str = ""
     private_python: bool = False
+    """Whether the supervisor brings its own Python, as it does for a tool with a `command`."""
 
     @functools.cached_property
     def source_key(self) -> str:
@@ -48,9 +49,8 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
     if options.image:
         dockerfiles.check_image_name(options.image)
         return Recipe(image=options.image, private_python=private_python)
-    found = _read_recipe_files(folder)
     texts = {}
-    for name, file in found.items():
+    for name, file in _read_recipe_files(folder).items():
         if _RECIPE_FILES[name.lower()] in texts:
             raise SetupError(f"{folder} has {name} twice, in different letter case. Remove one.")
         try:

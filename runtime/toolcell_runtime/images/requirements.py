@@ -1,4 +1,4 @@
-"""A tool's requirements.txt: names and versions, and nothing that could steer the host's pip."""
+"""Parses a tool's requirements.txt. Allows only names and versions, since pip runs on the host."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ _ARCHIVE = re.compile(
 
 
 def parse(text: str, path: Path) -> tuple[str, ...]:
-    """The requirements, each written afresh from its parts, in a fixed order."""
+    """Returns the requirements, normalised and sorted."""
     found = set()
     parts: list[str] = []
     for number, line in enumerate([*text.splitlines(), ""], 1):

@@ -1,4 +1,4 @@
-"""The root image: Debian, Python and curl. It is slow to make, so it holds nothing of ours."""
+"""Builds the root image: Debian, Python and curl. It is slow to build, so it omits our code."""
 
 import os
 import shutil
@@ -10,9 +10,9 @@ from pathlib import Path
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.builder import Image, ImageBuilder, dockerfile
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.folder import fingerprint
+from toolcell_runtime.images.folder import content_tag, fingerprint
 
-# Both routes give the same Debian and the same Python, so a tool behaves alike on either.
+# Pulling and bootstrapping give the same Debian and Python, so tools behave alike on both.
 OFFICIAL = "python:3.11-slim-bookworm"
 SUITE = "bookworm"
 # A static shell is what starts a tool in a pod.
@@ -41,7 +41,7 @@ def root_image(builder: ImageBuilder) -> Image:
 
 
 def _debian(builder: ImageBuilder) -> Image:
-    tag = f"toolcell/debian:{fingerprint(SUITE, *BOOTSTRAPPED)[:24]}"
+    tag = content_tag("debian", SUITE, *BOOTSTRAPPED)
 
     def make() -> None:
         with tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
@@ -56,7 +56,7 @@ def _debian(builder: ImageBuilder) -> Image:
 def _bootstrap(builder: ImageBuilder, archive: Path) -> None:
     if not shutil.which("mmdebstrap"):
         raise SetupError(
-            f"No registry gave {OFFICIAL}, and building the image without one needs mmdebstrap: "
+            f"Cannot pull {OFFICIAL}, and building the image without a registry needs mmdebstrap: "
             "run `sudo apt-get install mmdebstrap` (or `docker load` that image)."
         )
     mirror = builder.config.debian_mirror

@@ -18,6 +18,7 @@ MAX_WHEEL_BYTES = 4096 * MIB
 
 def fetch(requirements: Sequence[str], python: Interpreter, seconds: float) -> dict[str, File]:
     """The build context that installs these: `wheels/`, and `pip/` to install them with."""
+    major, minor, patch = python.version
     with tempfile.TemporaryDirectory(prefix="toolcell-") as name:
         folder = Path(name)
         (folder / "requirements.txt").write_text("\n".join(requirements), encoding="utf-8")
@@ -27,8 +28,8 @@ def fetch(requirements: Sequence[str], python: Interpreter, seconds: float) -> d
             json.dumps(markers(python)),
             *("download", "--only-binary=:all:", "--no-input", "--disable-pip-version-check"),
             *("--quiet", "--dest=wheels", "--requirement=requirements.txt", "--implementation=cp"),
-            "--python-version={}.{}.{}".format(*python.version),
-            "--abi=cp{}{}".format(*python.version),
+            f"--python-version={major}.{minor}.{patch}",
+            f"--abi=cp{major}{minor}",
             *(f"--platform={platform}" for platform in platforms(python)),
         ]
         try:
@@ -39,17 +40,11 @@ def fetch(requirements: Sequence[str], python: Interpreter, seconds: float) -> d
             raise SetupError("Cannot fetch the wheels within [images] build_seconds.") from error
         if done.returncode:
             output = [line[:300] for line in done.stderr.splitlines()[-6:]]
-            raise SetupError(
-                "\n  ".join(
-                    [
-                        "Cannot fetch requirements.txt as wheels for Python {}.{} on {}. A package "
-                        "with no wheel needs a Dockerfile. pip said:".format(
-                            *python.version[:2], python.machine
-                        ),
-                        *output,
-                    ]
-                )
+            problem = (
+                f"Cannot fetch requirements.txt as wheels for Python {major}.{minor} on "
+                f"{python.machine}. A package with no wheel needs a Dockerfile. pip said:"
             )
+            raise SetupError("\n  ".join([problem, *output]))
         wheels = read_folder(folder / "wheels", max_bytes=MAX_WHEEL_BYTES, remedy="Use an image.")
     if not wheels:
         return {}
@@ -64,7 +59,7 @@ def fetch(requirements: Sequence[str], python: Interpreter, seconds: float) -> d
 
 
 def platforms(python: Interpreter) -> list[str]:
-    """Best first. pip adds the older names that go with manylinux2014."""
+    """The wheel platforms that fit, best first. pip adds the older aliases of manylinux2014."""
     newest = int(python.glibc.partition(".")[2] or 17)
     names = [f"manylinux_2_{minor}" for minor in range(newest, 4, -1)]
     names.insert(names.index("manylinux_2_17") + 1, "manylinux2014")
@@ -72,6 +67,7 @@ def platforms(python: Interpreter) -> list[str]:
 
 
 def markers(python: Interpreter) -> dict[str, str]:
+    """The image's values for the environment markers in requirements."""
     version = "{}.{}.{}".format(*python.version)
     return {
         "implementation_name": "cpython",
