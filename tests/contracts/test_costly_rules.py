@@ -51,7 +51,9 @@ def check(contract, value):
 
 
 def test_only_plain_rules_run_in_the_runtime(costly):
-    assert [name for name in costly if not costly[name].definitions.validator.apart] == ["plain"]
+    assert [name for name in costly if not costly[name].definitions.validator.in_subprocess] == [
+        "plain"
+    ]
 
 
 @pytest.mark.parametrize("name", ["plain", "pattern", "listed", "predefined"])

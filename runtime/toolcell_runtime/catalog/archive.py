@@ -3,11 +3,10 @@
     accepted/copies/HASH/tool/   the files of a tool folder, named by their content
     accepted/tools/NAME.json     the versions of one tool, the most recently in force last
 
-A copy is never trusted for being here: whoever uses one compares its digests with the pin.
+A copy is not trusted: its digests are compared with the pin each time that it is loaded.
 """
 
 import fcntl
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,6 +17,7 @@ from toolcell_runtime import contracts
 from toolcell_runtime.catalog.config import Pin
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.protos import folders
+from toolcell_runtime.core.atomic import replacing, sync
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.folder import File, fingerprint, pack
 from toolcell_runtime.images.recipe import code_digest, read_program_files
@@ -79,7 +79,7 @@ class Archive:
         raise SetupError(f"The copy of {tool} in {copy} cannot be used. {why}")
 
     def keep(self, contract: Contract, pin: Pin) -> KeptVersion:
-        """Copy the tool's folder, which must hold the pinned files, unless a sound copy exists."""
+        """Copy the tool's folder, which must hold the pinned files, unless a valid copy exists."""
         if kept := self.find(contract.name, pin):
             try:
                 self.load(contract.name, kept)
@@ -106,9 +106,8 @@ class Archive:
             with (self._histories / ".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # A command and a runtime may both be here.
                 others = [each for each in self.history(tool) if each.pin != kept.pin]
-                draft = path.with_suffix(".draft")
-                draft.write_bytes(_HISTORY.dump_json([*others, kept]))
-                draft.replace(path)
+                with replacing(path, 0o644) as file:
+                    file.write(_HISTORY.dump_json([*others, kept]))
         except OSError as error:
             raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -122,10 +121,8 @@ class Archive:
             for name, file in files.items():
                 path = draft / "tool" / name
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as stream:
-                    stream.write(file.data)
-                    stream.flush()
-                    os.fsync(stream.fileno())
+                path.write_bytes(file.data)
+                sync(path)
                 path.chmod(0o700 if file.executable else 0o600)
             draft.rename(copy)
         except OSError:

@@ -1,7 +1,7 @@
-"""Whether a call that waited for approval is still the call that was asked for.
+"""Finds the changes to a tool that void an approval which was asked for before them.
 
-It is while the author's work and all that the tool can reach are the same. Limits may change, and
-so may Toolcell itself, which brings the supervisor in every image and the built-in tools.
+Those are changes to the author's work or to what the tool can access. Limits may change, and so may
+Toolcell itself, which provides the supervisor in every image and the built-in tools.
 """
 
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from toolcell.v1 import record_pb2
 from toolcell_runtime.images import ImagesConfig, source_of
 
-_REACH = ("hosts", "networks", "secrets", "folders", "environment")
+_ACCESS_KEYS = ("hosts", "networks", "secrets", "folders", "environment")
 
 
 def what_changed(
@@ -30,12 +30,12 @@ def what_changed(
             changed.append("code")
         elif source and before.image != now.image and source_of(before.image, config) != source:
             changed.append("image")
-    reach_before, reach_now = _reach(before.grant_json), _reach(now.grant_json)
-    return changed + [f"granted {key}" for key in reach_now if reach_before[key] != reach_now[key]]
+    old, new = _access(before.grant_json), _access(now.grant_json)
+    return changed + [f"granted {key}" for key in new if old[key] != new[key]]
 
 
-def _reach(grant_json: str) -> dict[str, Any]:
+def _access(grant_json: str) -> dict[str, Any]:
     grant = json.loads(grant_json)
-    reach = {key: grant.get(key) or None for key in _REACH}
-    reach["upstreams"] = {name: each["url"] for name, each in grant.get("upstreams", {}).items()}
-    return {key: set(value) if isinstance(value, list) else value for key, value in reach.items()}
+    access = {key: grant.get(key) or None for key in _ACCESS_KEYS}
+    access["upstreams"] = {name: each["url"] for name, each in grant.get("upstreams", {}).items()}
+    return {key: set(value) if isinstance(value, list) else value for key, value in access.items()}

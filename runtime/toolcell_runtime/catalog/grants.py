@@ -1,48 +1,41 @@
-"""Contracts ask, operators grant: whether a tool may be served, and with what."""
+"""Compares what a contract needs with what the operator granted, and says what is missing."""
 
 import json
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.catalog.config import CatalogConfig, Grant, Pin
+from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.names import normalized_name
 from toolcell_runtime.core.caller import ToolSet, reviewed_tools, runs_any_code
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import Limits
-from toolcell_runtime.images import pinned_name
+from toolcell_runtime.images import Program, pinned_name
 
-if TYPE_CHECKING:
-    from toolcell_runtime.contracts import Contract
-    from toolcell_runtime.images import Program
-
-_NOTHING = Grant()
+_EMPTY_GRANT = Grant()
 
 
-def wanted(contract: "Contract", config: CatalogConfig, *, built_in: bool) -> bool:
-    """False for a built-in tool that has been given nothing to work on, which is no fault."""
+def wanted(contract: Contract, config: CatalogConfig, *, built_in: bool) -> bool:
+    """False for a built-in tool that needs a grant and has none, which is not an error."""
     name = contract.name
     return not built_in or name in config.grants or runs_any_code(name) or name == "calculate"
 
 
-def pin_of(contract: "Contract", program: "Program") -> Pin:
+def pin_of(contract: Contract, program: Program) -> Pin:
     return Pin(
         image=pinned_name(program.source), contract=contract.digest, code=program.code_digest
     )
 
 
 def granted(
-    contract: "Contract",
-    config: CatalogConfig,
-    defaults: Limits,
-    *,
-    built_in: bool,
+    contract: Contract, config: CatalogConfig, defaults: Limits, *, built_in: bool
 ) -> tuple[Grant, Limits]:
     name = contract.name
     written = config.grants.get(name)
-    grant = written or _NOTHING
+    grant = written or _EMPTY_GRANT
     limits = defaults.model_copy(update=grant.limits.model_dump(exclude_unset=True))
     if lines := missing_lines(name, contract.options.needs, grant, limits):
         if not built_in and grant.pin is None:
@@ -72,14 +65,18 @@ def unreached(config: CatalogConfig, tools: Collection[str]) -> dict[str, str]:
                 if name in matched:
                     notices[name] = (
                         f"A pattern in [roles.{role_name}] matches it, but reaches only tools that "
-                        f"you have reviewed. Run `toolcell accept {name}`, or add `pin = false` "
-                        f"under [grants.{name}] if the tool is your own."
+                        f"you have reviewed. Run {how_to_accept(name)}"
                     )
     return notices
 
 
+def how_to_accept(name: str) -> str:
+    command = f"`toolcell accept {name}`"
+    return f"{command}, or add `pin = false` under [grants.{name}] if the tool is your own."
+
+
 def missing_fallbacks(config: CatalogConfig, tools: Collection[str]) -> dict[str, str]:
-    """By name, the tools whose fallback would fail only on the day that it is needed."""
+    """By name, a warning for each tool whose fallback is not served."""
     return {
         name: f"Its fallback, {grant.fallback}, is not served. Check the name in [grants.{name}]."
         for name, grant in config.grants.items()
@@ -111,9 +108,9 @@ def missing_lines(tool: str, needs: tool_pb2.Needs, grant: Grant, limits: Limits
 
 
 def _as_grant(tool: str, needs: tool_pb2.Needs) -> Grant:
-    """An author's text is held to a grant's rules before it is offered for an operator to paste."""
+    """Validates the author's `needs` as a grant, since an operator is asked to paste them."""
     if not needs.ByteSize():
-        return _NOTHING
+        return _EMPTY_GRANT
     # A need below the lowest limit that can be set is always met.
     limits = {
         field.name: least
@@ -143,15 +140,15 @@ def _lowest(limit: str) -> float:
 
 
 def unmatched(config: CatalogConfig, tools: set[str]) -> dict[str, str]:
-    """By name, the tools that grants name in vain: a typo leaves a guard off.
+    """By name, a warning for each grant that names no tool, since it protects nothing.
 
     A name that is plainly meant for a tool that exists is a SetupError.
     """
-    spelt = {normalized_name(tool): tool for tool in tools}
+    normalized = {normalized_name(tool): tool for tool in tools}
     missing = {}
     for name in config.grants:
         if name not in tools:
             missing[name] = f"[grants.{name}] names the tool {name}, and there is none."
-            if meant := spelt.get(normalized_name(name)):
+            if meant := normalized.get(normalized_name(name)):
                 raise SetupError(f"{missing[name]} Write {meant}.")
     return missing

@@ -1,8 +1,10 @@
 """Keeps the author of a tool that has no pin from weakening what guards it.
 
+A guard is an approval, a sensitive mark, a rule, a grant or `toolcell disable`.
+
 The store remembers each guarded tool as it was last served. A tool that then drops its approval
 or a sensitive mark, or leaves its guards behind by taking another name, needs the operator's
-yes: `toolcell accept`, or `pin = false`. Nothing here does I/O.
+consent: `toolcell accept`, or `pin = false`. Nothing here does I/O.
 """
 
 import re
@@ -13,6 +15,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from toolcell_runtime.catalog.config import CatalogConfig
+from toolcell_runtime.catalog.grants import how_to_accept
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.shapes import Record, element, records_in
 from toolcell_runtime.core.caller import ToolSet
@@ -37,7 +40,10 @@ class Guards(BaseModel, frozen=True):
     def of(cls, contract: Contract, origin: Path | None = None) -> "Guards":
         """`origin` is the tool's own folder, when the contract is from a kept copy."""
         options = contract.options
-        marks = {*_marks("request", contract.request), *_marks("result", contract.response)}
+        marks = {
+            *_sensitive_fields("request", contract.request),
+            *_sensitive_fields("result", contract.response),
+        }
         return cls(
             approval=options.requires_approval,
             sensitive=tuple(sorted(marks)),
@@ -53,7 +59,7 @@ class Guards(BaseModel, frozen=True):
         return approval + [f"the sensitive mark of {name}" for name in marks]
 
 
-def _marks(side: str, root: Record) -> set[str]:
+def _sensitive_fields(side: str, root: Record) -> set[str]:
     """The sensitive fields, and those that lead to one, whose type an author could swap."""
     records = list(records_in(root))
     holders: set[Record] = set()
@@ -72,7 +78,7 @@ def _marks(side: str, root: Record) -> set[str]:
 
 @dataclass
 class GuardReview:
-    """Each of these is by tool name."""
+    """The result of `review_guards`. Each field is keyed by tool name."""
 
     problems: dict[str, str] = field(default_factory=dict)
     """Why a tool must not be served."""
@@ -105,13 +111,13 @@ def review_guards(
         ]
         if pin is None:
             if problem := _weakening(name, guards, before, former_names, remembered, operator):
-                review.problems[name] = f"{problem} {_remedy(name)}"
+                review.problems[name] = f"{problem} If you agree, run {how_to_accept(name)}"
                 continue
             if before and before.approval and not guards.approval:
                 guards = guards.model_copy(update={"approval": True})
                 review.still_waiting[name] = (
                     f"Its contract no longer asks for approval, but its calls still wait. "
-                    f"{_remedy(name)}"
+                    f"If you agree, run {how_to_accept(name)}"
                 )
         elif pin is False and before and _was_taken_over(before, guards, tool_folders):
             review.problems[name] = (
@@ -150,12 +156,12 @@ class _OperatorGuards:
         self._rules = [(rule, ToolSet(rule.tools)) for rule in config.rules]
 
     def on(self, tool: str) -> set[str]:
-        """In words. A guard that holds for two tools alike has the same words for both."""
+        """Describes the tool's guards. One that applies equally to two tools reads the same."""
         guards, exceptions = set(), []
         for rule, tools in self._rules:
             if tool not in tools:
                 continue
-            # There is no telling what a condition that reads the tool's name makes of another.
+            # A condition that reads the tool's name may decide differently for another name.
             named = f" for {tool}" if re.search(r"\btool\b", rule.when) else ""
             if rule.effect == "allow":
                 exceptions.append(f"{rule.name}{named}")
@@ -198,10 +204,3 @@ def _weakening(
 
 def _was_taken_over(before: Guards, now: Guards, tool_folders: Collection[Path]) -> bool:
     return before.folder != now.folder and Path(before.folder) in tool_folders
-
-
-def _remedy(name: str) -> str:
-    return (
-        f"If you agree, run `toolcell accept {name}`, or add `pin = false` under [grants.{name}] "
-        "if the tool is your own."
-    )

@@ -12,8 +12,8 @@ from toolcell.v1 import record_pb2
 from toolcell_runtime import contracts
 from toolcell_runtime.catalog.config import CatalogConfig
 from toolcell_runtime.catalog.grants import granted, missing_fallbacks, unreached, wanted
-from toolcell_runtime.catalog.guards import Guards, review_guards
-from toolcell_runtime.catalog.selection import select
+from toolcell_runtime.catalog.guards import GuardReview, Guards, review_guards
+from toolcell_runtime.catalog.selection import Selection, select
 from toolcell_runtime.catalog.tools import Tool, is_built_in
 from toolcell_runtime.contracts import Contract, Loaded
 from toolcell_runtime.contracts.interface import interface_of
@@ -28,7 +28,7 @@ from toolcell_runtime.sandbox import Spec, check_folder
 
 
 def load_every_contract(config: CatalogConfig, home: Path) -> Loaded:
-    """With the built-in tools that have no grant, which a rule may name though none is served."""
+    """Includes the built-in tools that have no grant. A rule may name those too."""
     folders = [BUILT_IN, *config.images.optional_tools(), *config.tool_folders]
     return contracts.load(folders, home / "cache")
 
@@ -52,7 +52,7 @@ class LoadedTools:
     guards: dict[str, Guards]
     """What the store should now remember of the guarded tools."""
     contracts: dict[str, Contract]
-    """Of every tool that loads: the served version's, or else the one in its folder."""
+    """Every tool's contract: the served version's, or else the one in its folder."""
 
 
 async def load_tools(
@@ -66,52 +66,81 @@ async def load_tools(
     *,
     folders_on_host: bool,
 ) -> LoadedTools:
-    """`private` lists the files that no sandbox may be shown."""
+    """Loads the contracts, selects each tool's version, binds it and reviews its guards.
+
+    `private` lists the files that no sandbox may be shown.
+    """
     every = await asyncio.to_thread(load_every_contract, config, home)
     loaded = _only_wanted(every, config)
     selection = await select(
         loaded.contracts, config.grants, config.tool_folders, config.images, home, progress
     )
 
-    def bind_all() -> LoadedTools:
-        tools, problems = {}, loaded.problems | selection.problems
-        notices = dict(selection.notices)
-        for name, (contract, program) in selection.versions.items():
-            try:
-                tool = _bind(contract, program, config, egress)
-                _check_private(tool, selection.origins.get(name, contract.folder), private)
-                if folders_on_host:
-                    for _, source in tool.spec.folders:
-                        check_folder(source, [home, *private])
-                tools[name] = tool
-            except SetupError as error:
-                problems[name] = str(error)
-        for name in tools.keys() & problems.keys():  # It is served from its accepted copy.
-            notices[name] = f"The accepted version is served. In its folder: {problems.pop(name)}"
-
-        guards = {
-            name: Guards.of(tool.contract, selection.origins.get(name))
-            for name, tool in tools.items()
-            if not is_built_in(tool.contract)
-        }
+    def bind_and_review() -> LoadedTools:
+        bound, problems = _bind_all(selection, config, egress, private, home, folders_on_host)
+        problems = loaded.problems | selection.problems | problems
+        notices = selection.notices | _take_folder_problems(problems, served=bound)
+        guards = _guards_of(bound, selection.origins)
         review = review_guards(guards, remembered, config, disabled, _folders_of(config))
-        for name in review.problems:
-            del tools[name]
-        for name in review.still_waiting:
-            grant = tools[name].grant.model_copy(update={"requires_approval": True})
-            tools[name] = replace(tools[name], grant=grant)
-        notices = (
-            unreached(config, tools)
-            | missing_fallbacks(config, tools)
-            | notices
-            | review.still_waiting
+        tools = _apply_review(bound, review)
+        notices = unreached(config, tools) | missing_fallbacks(config, tools) | notices
+        known = [*every.contracts, *(contract for contract, _ in selection.versions.values())]
+        return LoadedTools(
+            tools=list(tools.values()),
+            problems=problems | review.problems,
+            notices=notices | review.still_waiting,
+            guards=review.remembered,
+            contracts={contract.name: contract for contract in known},
         )
-        problems |= review.problems
-        known = {each.name: each for each in every.contracts}
-        known |= {name: contract for name, (contract, _) in selection.versions.items()}
-        return LoadedTools(list(tools.values()), problems, notices, review.remembered, known)
 
-    return await asyncio.to_thread(bind_all)
+    return await asyncio.to_thread(bind_and_review)
+
+
+def _bind_all(
+    selection: Selection,
+    config: CatalogConfig,
+    egress: Egress,
+    private: list[Path],
+    home: Path,
+    folders_on_host: bool,
+) -> tuple[dict[str, Tool], dict[str, str]]:
+    """By name, the tools that can be served, and why each other one cannot."""
+    tools, problems = {}, {}
+    for name, (contract, program) in selection.versions.items():
+        try:
+            tool = _bind(contract, program, config, egress)
+            _check_private(tool, selection.origins.get(name, contract.folder), private)
+            if folders_on_host:
+                for _, source in tool.spec.folders:
+                    check_folder(source, [home, *private])
+            tools[name] = tool
+        except SetupError as error:
+            problems[name] = str(error)
+    return tools, problems
+
+
+def _take_folder_problems(problems: dict[str, str], served: Collection[str]) -> dict[str, str]:
+    """Turns the problems of tools that are served from their accepted copies into notices."""
+    return {
+        name: f"The accepted version is served. In its folder: {problems.pop(name)}"
+        for name in problems.keys() & served
+    }
+
+
+def _guards_of(tools: Mapping[str, Tool], origins: Mapping[str, Path]) -> dict[str, Guards]:
+    return {
+        name: Guards.of(tool.contract, origins.get(name))
+        for name, tool in tools.items()
+        if not is_built_in(tool.contract)
+    }
+
+
+def _apply_review(bound: Mapping[str, Tool], review: GuardReview) -> dict[str, Tool]:
+    tools = {name: tool for name, tool in bound.items() if name not in review.problems}
+    for name in review.still_waiting:
+        grant = tools[name].grant.model_copy(update={"requires_approval": True})
+        tools[name] = replace(tools[name], grant=grant)
+    return tools
 
 
 def _folders_of(config: CatalogConfig) -> set[Path]:

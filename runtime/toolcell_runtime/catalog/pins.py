@@ -2,9 +2,6 @@
 
 import difflib
 import hashlib
-import os
-import shutil
-import tempfile
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +14,7 @@ from tomlkit.items import InlineTable
 from toolcell_runtime.catalog.config import Pin
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.protos.standard import standard_file
+from toolcell_runtime.core.atomic import replacing
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images.recipe import read_program_files
@@ -55,22 +53,14 @@ def differences(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, str]]:
 
 
 def write_pin(config: Path, tool: str, pin: Pin) -> None:
-    """Change that one key, in one step, and keep the file's comments and layout."""
+    """Atomically sets the tool's `pin`, and keeps the file's comments and layout."""
     path = config.resolve()
     try:
         with path.open(encoding="utf-8-sig") as stream:
             text = _with_pin(stream.read(), tool, pin)
             newline = "\r\n" if stream.newlines == "\r\n" else "\n"
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            with draft.open("w", encoding="utf-8", newline=newline) as out:
-                out.write(text)
-                out.flush()
-                os.fsync(out.fileno())
-            shutil.copymode(path, draft)
-            if os.geteuid() == 0:
-                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-            draft.replace(path)
+        with replacing(path) as out:
+            out.write(text.replace("\n", newline).encode())
     except (OSError, ValueError) as error:
         raise SetupError(
             f"Cannot edit {path}: {error}. Put this under [grants.{tool}] yourself:\n"

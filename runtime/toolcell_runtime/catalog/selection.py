@@ -17,7 +17,7 @@ from toolcell_runtime.images import ImagesConfig, Program
 
 @dataclass
 class Selection:
-    """Each of these is by tool name."""
+    """The version of each tool to serve. Each field is keyed by tool name."""
 
     versions: dict[str, tuple[Contract, Program]] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
@@ -66,7 +66,7 @@ async def select(
             if name in selection.versions:
                 selection.notices[name] = str(error)
             else:
-                selection.problems[name] = f"{error} {_review(name)}"
+                selection.problems[name] = f"{error} {_review_hint(name)}"
     if not from_copies:
         return selection
 
@@ -75,15 +75,14 @@ async def select(
     for contract in from_copies:
         name, program = contract.name, accepted[contract.name]
         if isinstance(program, SetupError):
-            selection.problems[name] = f"{program} {_review(name)}"
+            selection.problems[name] = f"{program} {_review_hint(name)}"
             continue
         selection.problems.pop(name, None)
         selection.versions[name] = contract, program
-        if notice := await asyncio.to_thread(
-            _difference, by_name.get(name), programs.get(name), pin_of(contract, program), name
-        ):
+        in_folder, served = (by_name.get(name), programs.get(name)), pin_of(contract, program)
+        if notice := await asyncio.to_thread(_difference, *in_folder, served, name):
             selection.notices[name] = notice
-    _leave_methods_to(from_copies, selection)
+    _reserve_methods(from_copies, selection)
     return selection
 
 
@@ -139,20 +138,19 @@ def _difference(
     """What to tell the operator of a folder whose tool is served from the copy, if anything."""
     if contract is None:
         return (
-            "The accepted version is served, but no folder that loads has this tool. Mend its "
+            "The accepted version is served, but no folder that loads has this tool. Fix its "
             f"folder, or remove [grants.{name}] to stop serving it."
         )
     if isinstance(program, Program):
         changed = ", ".join(changed_parts(served, pin_of(contract, program)))
-        return changed and (
-            f"The accepted version is served. A newer one differs in its {changed}. {_review(name)}"
-        )
+        notice = f"The accepted version is served. A newer one differs in its {changed}."
+        return f"{notice} {_review_hint(name)}" if changed else ""
     if has_pinned_files(contract, served):
         return ""
     return f"The accepted version is served. The one in its folder cannot run: {program}"
 
 
-def _leave_methods_to(accepted: Sequence[Contract], selection: Selection) -> None:
+def _reserve_methods(accepted: Sequence[Contract], selection: Selection) -> None:
     """An author who renames a pinned tool must not take over the typed calls made to it."""
     owners = {contract.method.full_name: contract.name for contract in accepted}
     for name, (contract, _) in list(selection.versions.items()):
@@ -165,5 +163,5 @@ def _leave_methods_to(accepted: Sequence[Contract], selection: Selection) -> Non
             )
 
 
-def _review(name: str) -> str:
+def _review_hint(name: str) -> str:
     return f"Run `toolcell accept {name}` to review the version in its folder."

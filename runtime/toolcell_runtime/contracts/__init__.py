@@ -1,4 +1,8 @@
-"""A .proto is a tool: loading it, describing it to models, and holding JSON to it."""
+"""Loads tools' contracts from .proto files, describes them to models and validates JSON.
+
+Each part imports only later ones: lint, loading, contract, shape_builder, json_schema,
+validation, protos, shapes.
+"""
 
 from toolcell_runtime.contracts.contract import Contract
 from toolcell_runtime.contracts.loading import Loaded, load

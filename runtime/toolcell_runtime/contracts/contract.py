@@ -18,12 +18,12 @@ from google.protobuf.message import Message
 from toolcell.v1 import runtime_pb2, tool_pb2
 from toolcell.v1.record_pb2 import ContractFile
 from toolcell_runtime.contracts.json_schema.dialects import ANTHROPIC_STRICT, adapt
-from toolcell_runtime.contracts.json_schema.writer import PLAIN, compact, schema_of
+from toolcell_runtime.contracts.json_schema.writer import PLAIN, schema_of
 from toolcell_runtime.contracts.names import TOOL_NAME, tool_name
 from toolcell_runtime.contracts.protos.standard import standard_file, with_imports
 from toolcell_runtime.contracts.protos.symbols import Symbol
-from toolcell_runtime.contracts.scalars import Unfit
-from toolcell_runtime.contracts.shape_builder import Precedents, Shaper
+from toolcell_runtime.contracts.scalars import BadValue
+from toolcell_runtime.contracts.shape_builder import RuleResults, ShapeBuilder
 from toolcell_runtime.contracts.shapes import Record
 from toolcell_runtime.contracts.validation.json_parser import parse
 from toolcell_runtime.contracts.validation.messages import to_plain
@@ -41,7 +41,7 @@ _HANDLER = re.compile(r"\w+(\.\w+)*:\w+")
 
 @dataclass(eq=False)
 class Definitions:
-    """What the tools of one folder share."""
+    """The compiled files and the validator that the tools of one folder share."""
 
     folder: Path
     files: Mapping[str, FileDescriptorProto]
@@ -49,8 +49,8 @@ class Definitions:
     origins: Mapping[str, Path]
     symbols: Mapping[str, Symbol]
     validator: Validator
-    precedents: Precedents
-    room: int = _MAX_FOLDER_SCHEMA_BYTES
+    rule_results: RuleResults
+    bytes_left: int = _MAX_FOLDER_SCHEMA_BYTES
 
     @cached_property
     def extensions(self) -> list[str]:
@@ -64,7 +64,7 @@ class Definitions:
 
     @cached_property
     def thread(self) -> ThreadPoolExecutor:
-        """One of the folder's own, so that slow checks queue behind each other and nothing else."""
+        """A thread for each folder, so that its slow checks delay no other folder's."""
         return ThreadPoolExecutor(1, "contract")
 
 
@@ -81,6 +81,12 @@ def _standard_record(name: str) -> ContractFile:
 
 
 class Contract:
+    """One tool's name, schemas and validation, built by `load` from an RPC in a .proto file.
+
+    It never changes, and `digest` identifies it. Building one raises SetupError if the RPC is not a
+    valid tool. Its checks return Values or raise Invalid.
+    """
+
     def __init__(
         self, method: MethodDescriptor, options: tool_pb2.ToolOptions, definitions: Definitions
     ) -> None:
@@ -96,22 +102,22 @@ class Contract:
         if problem := self._problem(symbol.proto):
             raise SetupError(f"{self.place}: {problem}")
 
-        shaper = Shaper(
-            definitions.symbols, definitions.validator, definitions.precedents, self.place
+        builder = ShapeBuilder(
+            definitions.symbols, definitions.validator, definitions.rule_results, self.place
         )
         try:
-            self.request = shaper.root(method.input_type)
-            self.response = shaper.root(method.output_type)
+            self.request = builder.root(method.input_type)
+            self.response = builder.root(method.output_type)
         finally:
-            definitions.room -= shaper.size
+            definitions.bytes_left -= builder.size
         self.request_class = message_factory.GetMessageClass(method.input_type)
         self.response_class = message_factory.GetMessageClass(method.output_type)
-        self.digest = self._digest([method.full_name, *shaper.names, *definitions.extensions])
+        self.digest = self._digest([method.full_name, *builder.names, *definitions.extensions])
         self._arguments = Checker(self.request, self.request_class, definitions.validator)
         self._result = Checker(self.response, self.response_class, definitions.validator)
         self.has_sensitive = self._arguments.has_secrets
-        self._shapes: dict[int, Record] = {}
-        self._schemas: dict[int, str] = {}
+        # Cached on the instance, so that the entries go when a reload drops the contract.
+        self._adapt, self._schema_of = cache(adapt), cache(schema_of)
 
     @property
     def files(self) -> list[FileDescriptorProto]:
@@ -135,25 +141,17 @@ class Contract:
         return {file.name: sources[file.name] for file in self.files if file.name in sources}
 
     def request_in(self, dialect: int) -> Record:
-        if dialect not in self._shapes:
-            self._shapes[dialect] = adapt(self.request, dialect)
-        return self._shapes[dialect]
+        return self._adapt(self.request, dialect)
 
     def input_schema(self, dialect: int = PLAIN) -> str:
-        if dialect not in self._schemas:
-            self._schemas[dialect] = compact(schema_of(self.request_in(dialect), dialect))
-        return self._schemas[dialect]
+        return self._schema_of(self.request_in(dialect), dialect)
 
     def output_schema(self) -> str:
-        return self._output_schema
-
-    @cached_property
-    def _output_schema(self) -> str:
-        return compact(schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True))
+        return self._schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True)
 
     async def checked(self, size: int, check: Callable[..., Values], *given: object) -> Values:
         """Runs one of the three checks below, off the event loop unless it is sure to be quick."""
-        if size <= _MAX_INLINE_BYTES and not self.definitions.validator.apart:
+        if size <= _MAX_INLINE_BYTES and not self.definitions.validator.in_subprocess:
             return check(*given)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self.definitions.thread, check, *given)
@@ -196,7 +194,7 @@ class Contract:
 
     def _problem(self, method: Any) -> str:
         options = self.options
-        if self.definitions.room < 0:
+        if self.definitions.bytes_left < 0:
             return "the schemas of this folder's tools are over 16 MiB together. Split the folder."
         if not TOOL_NAME.fullmatch(self.name):
             return f"the name {self.name!r} is not 1 to 64 of A-Z a-z 0-9 _ -. Set another `name`."
@@ -205,11 +203,11 @@ class Contract:
         if bool(options.handler) == bool(options.command):
             return 'set either `handler: "module:function"` or `command`, and not both.'
         if options.handler and not _HANDLER.fullmatch(options.handler):
-            return f'the handler {options.handler!r} is not "module:function". Write it so.'
+            return f'the handler {options.handler!r} is not "module:function". Use that form.'
         return ""
 
     def _digest(self, names: list[str]) -> str:
-        """Covers what this tool uses, so that layout and its neighbours can change freely."""
+        """Covers only the symbols that this tool uses, not formatting or other tools."""
         digest = hashlib.sha256()
         for name in sorted(set(names)):
             if symbol := self.definitions.symbols.get(name):
@@ -224,5 +222,5 @@ def _parse(subject: str, data: bytes, limit: int, checker: Checker) -> Any:
         raise invalid(f"{subject} is {len(data):,} bytes, over the limit of {limit // MIB} MiB.")
     try:
         return parse(data, has_secrets=checker.has_secrets) if data and not data.isspace() else {}
-    except Unfit as unfit:
-        raise invalid(f"{subject} {unfit}.") from None
+    except BadValue as error:
+        raise invalid(f"{subject} {error}.") from None

@@ -4,9 +4,9 @@ from typing import Any
 
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
-    Choice,
+    AnyJson,
+    EnumShape,
     Field,
-    Free,
     JsonText,
     ListOf,
     MapOf,
@@ -33,17 +33,17 @@ def fields_of(record: Record) -> dict[str, Any]:
 
 
 def _zero(field: Field) -> Any:
-    is_filled_in = not (field.has_presence or field.required or field.fallback is ABSENT)
-    return field.fallback if is_filled_in else None
+    is_filled_in = not (field.has_presence or field.required or field.when_omitted is ABSENT)
+    return field.when_omitted if is_filled_in else None
 
 
 def _type(shape: Shape) -> tuple[str, Any]:
     match shape:
         case Scalar(kind=kind):
             return "int" if kind.endswith(("32", "64")) else _KINDS.get(kind, kind), None
-        case Choice():
+        case EnumShape():
             return "enum", (shape.numbers, shape.unspecified)
-        case Free():
+        case AnyJson():
             return "json", shape.json_type
         case ListOf():
             return "list", _type(shape.item)

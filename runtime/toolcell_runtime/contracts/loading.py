@@ -1,4 +1,4 @@
-"""Loads tool folders. A fault stops its own tool or folder alone, and earlier folders win."""
+"""Loads tool folders. An error affects only its tool or folder. Earlier folders win clashes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,30 +16,32 @@ from toolcell_runtime.contracts.contract import Contract, Definitions
 from toolcell_runtime.contracts.names import tool_name
 from toolcell_runtime.contracts.protos.compiler import Files, compile_folders, read_descriptor_sets
 from toolcell_runtime.contracts.protos.folders import Folder, read_folder, tool_folders
-from toolcell_runtime.contracts.protos.options import is_open_ended
+from toolcell_runtime.contracts.protos.options import may_be_costly
 from toolcell_runtime.contracts.protos.standard import with_imports
 from toolcell_runtime.contracts.protos.symbols import Symbol, index
-from toolcell_runtime.contracts.shape_builder import Precedents
-from toolcell_runtime.contracts.validation.validator import Namespace, Validator
+from toolcell_runtime.contracts.shape_builder import RuleResults
+from toolcell_runtime.contracts.validation.validator import EvaluatorGroup, Validator
 from toolcell_runtime.core.errors import SetupError
 
-_OURS = Path(str(resources.files("toolcell_images")))
-BUILT_IN = _OURS / "tools"
+_BUNDLED = Path(str(resources.files("toolcell_images")))
+BUILT_IN = _BUNDLED / "tools"
 _RESERVED = re.compile(r"(toolcell|grpc|buf\.validate|google\.(protobuf|type|api|rpc))(\.|$)")
 _RESERVED_PATH = re.compile(r"(toolcell|grpc|grpc_health|grpc_reflection)/")
 # protovalidate slows with each file that it meets, and a new instance costs 5 ms and 1 MiB.
-_FILES_PER_NAMESPACE = 32
+_FILES_PER_GROUP = 32
 _MAX_PLAIN_FIELDS = 100
 _TOOL: Any = tool_pb2.tool
 
 
 @dataclass
 class Loaded:
+    """The contracts that loaded, and why each other tool or folder did not."""
+
     contracts: list[Contract] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
 
     @contextmanager
-    def noting(self, subject: object) -> Iterator[None]:
+    def catching(self, subject: object) -> Iterator[None]:
         try:
             yield
         except SetupError as error:
@@ -55,28 +57,18 @@ class Loaded:
 
 def is_ours(folder: Path) -> bool:
     """Whether the folder comes with Toolcell, as the built-in tools and the optional ones do."""
-    return folder.parts[: len(_OURS.parts)] == _OURS.parts
+    return folder.parts[: len(_BUNDLED.parts)] == _BUNDLED.parts
 
 
 def load(folders: Sequence[Path], cache: Path) -> Loaded:
     """Each path is a tool folder or a folder of tool folders."""
     loaded = Loaded()
-    found: dict[Path, Folder] = {}
-    for named in sorted(folders, key=lambda path: not is_ours(path)):
-        with loaded.noting(named):
-            for path in tool_folders(named):
-                with loaded.noting(path):
-                    folder = read_folder(path, within=named)
-                    if folder.sources or folder.descriptor_sets:
-                        found.setdefault(path.resolve(), folder)
-                    elif path == named:
-                        raise SetupError(f"{path} has no .proto file. `toolcell new` makes one.")
-
-    compiled = compile_folders(list(found.values()), cache)
+    found = _read_folders(folders, loaded)
+    compiled = compile_folders(found, cache)
     registry = _Registry()
     served: dict[str, Contract] = {}
-    for folder in found.values():
-        with loaded.noting(folder.path):
+    for folder in found:
+        with loaded.catching(folder.path):
             files = compiled[folder]
             if isinstance(files, SetupError):
                 raise files
@@ -90,13 +82,27 @@ def load(folders: Sequence[Path], cache: Path) -> Loaded:
                         "Give this one another `name`."
                     )
                     continue
-                with loaded.noting(name):
+                with loaded.catching(name):
                     method = registry.pool.FindMethodByName(full_name)
                     served[name] = Contract(method, options, definitions)
     for name in served.keys() & loaded.problems.keys():
         loaded.problems[f"another {name}"] = loaded.problems.pop(name)
     loaded.contracts = list(served.values())
     return loaded
+
+
+def _read_folders(folders: Sequence[Path], loaded: Loaded) -> list[Folder]:
+    found: dict[Path, Folder] = {}
+    for named in sorted(folders, key=lambda path: not is_ours(path)):
+        with loaded.catching(named):
+            for path in tool_folders(named):
+                with loaded.catching(path):
+                    folder = read_folder(path, within=named)
+                    if folder.sources or folder.descriptor_sets:
+                        found.setdefault(path.resolve(), folder)
+                    elif path == named:
+                        raise SetupError(f"{path} has no .proto file. `toolcell new` makes one.")
+    return list(found.values())
 
 
 def _tools(definitions: Definitions) -> list[tuple[str, tool_pb2.ToolOptions]]:
@@ -114,12 +120,12 @@ def _tools(definitions: Definitions) -> list[tuple[str, tool_pb2.ToolOptions]]:
 
 
 class _Registry:
-    """One namespace for every folder, as gRPC and its reflection have."""
+    """Adds folders to one descriptor pool, as gRPC needs, and refuses names that clash."""
 
     def __init__(self) -> None:
         self.pool = descriptor_pool.DescriptorPool()
-        self._namespace = Namespace()
-        self._precedents = Precedents()
+        self._group = EvaluatorGroup()
+        self._rule_results = RuleResults()
         self._files: dict[str, tuple[FileDescriptorProto, Path | None]] = {}
         self._symbols: dict[str, Symbol] = {}
 
@@ -143,26 +149,26 @@ class _Registry:
                 raise SetupError(f"{folder.origins[name]}:1: {name} is a reserved path. Move it.")
         for file in shared:
             earlier, origin = self._files[file.name]
-            if _bare(earlier) != _bare(file):
+            if _without_comments(earlier) != _without_comments(file):
                 raise SetupError(
                     f"{folder.origins[file.name]}:1: {origin} has the same name and package, and "
                     "other contents. Change the `package`, or rename the file."
                 )
         for file in new:
             try:
-                self.pool.AddSerializedFile(_bare(file))
+                self.pool.AddSerializedFile(_without_comments(file))
             except TypeError as error:
                 origin = folder.origins.get(file.name, folder.path)
                 raise SetupError(f"{origin}: {error}. Change the `package`.") from None
             self._files[file.name] = file, folder.origins.get(file.name)
         self._symbols |= {name: each for name, each in symbols.items() if name not in repeats}
-        if self._namespace.files >= _FILES_PER_NAMESPACE:
-            self._namespace = Namespace()
-        self._namespace.files += len(own)
-        apart = not is_built_in and any(map(_may_be_costly, symbols.values()))
-        validator = Validator(self._namespace, apart=apart)
+        if self._group.files >= _FILES_PER_GROUP:
+            self._group = EvaluatorGroup()
+        self._group.files += len(own)
+        in_subprocess = not is_built_in and any(map(_has_costly_rules, symbols.values()))
+        validator = Validator(self._group, in_subprocess=in_subprocess)
         return Definitions(
-            folder.path, own, folder.sources, folder.origins, symbols, validator, self._precedents
+            folder.path, own, folder.sources, folder.origins, symbols, validator, self._rule_results
         )
 
     def _problem(self, name: str, is_built_in: bool) -> str:
@@ -173,16 +179,16 @@ class _Registry:
         return ""
 
 
-def _may_be_costly(symbol: Symbol) -> bool:
+def _has_costly_rules(symbol: Symbol) -> bool:
     """An extension may be a predefined rule, which is CEL."""
     kind, proto = symbol.kind, symbol.proto
     if kind == "extension" or (kind == "message" and len(proto.field) > _MAX_PLAIN_FIELDS):
         return True
     has_rules = kind in ("message", "field") and proto.HasField("options")
-    return has_rules and is_open_ended(proto.options)
+    return has_rules and may_be_costly(proto.options)
 
 
-def _bare(file: FileDescriptorProto) -> bytes:
+def _without_comments(file: FileDescriptorProto) -> bytes:
     if not file.HasField("source_code_info"):
         return file.SerializeToString()
     copy = FileDescriptorProto()

@@ -1,6 +1,6 @@
 """Reads one JSON value as a protobuf scalar, exactly or not at all.
 
-JSON fractions arrive as Decimal, so that nothing has been rounded before it is judged.
+JSON fractions arrive as Decimal, so that nothing has been rounded before it is checked.
 """
 
 import base64
@@ -24,43 +24,45 @@ _URL_SAFE = str.maketrans("-_", "+/")
 SAFE_INTEGER = 2**53
 
 
-class Unfit(Exception):
-    """The value is not of this type. The message, if any, says what is wanted instead."""
+class BadValue(Exception):
+    """The value is not of this type. The message, if any, says what is expected instead."""
 
 
 class Kind(NamedTuple):
     json_type: str
-    wanted: str
+    expected: str
     read: Callable[[Any], Any]
     zero: Any = None
 
 
 def _exactly(python_type: type, value: Any) -> Any:
     if type(value) is not python_type:
-        raise Unfit
+        raise BadValue
     return value
 
 
 def _integer(low: int, high: int, value: Any) -> int:
     if type(value) is not int and (type(value) is not Decimal or value != value.to_integral()):
-        raise Unfit
+        raise BadValue
     if not low <= value <= high:
-        raise Unfit(f"an integer from {low} to {high}")
+        raise BadValue(f"an integer from {low} to {high}")
     return int(value)
 
 
 def read_double(value: Any, narrow: Callable[[float], float] = float) -> float:
-    """A fraction becomes the nearest float, as in any JSON reader. An integer must survive."""
+    """A fraction becomes the nearest float, as in any JSON reader. An integer stays exact."""
     if type(value) not in (Decimal, int, float):
-        raise Unfit
+        raise BadValue
     try:
         number = narrow(float(value))
     except OverflowError:
         number = math.inf
     if not math.isfinite(number) or (number == 0 and value != 0):
-        raise Unfit("a finite number within the range of floating point")
+        raise BadValue("a finite number within the range of floating point")
     if type(value) is int and number != value and Decimal(repr(number)) != value:
-        raise Unfit("a number that floating point holds exactly, as this integer would be rounded")
+        raise BadValue(
+            "a number that floating point holds exactly, as this integer would be rounded"
+        )
     return number
 
 
@@ -83,20 +85,20 @@ def _base64(value: Any) -> str:
     except ValueError:
         is_exact = False
     if not is_exact:
-        raise Unfit
+        raise BadValue
     return padded
 
 
 def _well_known(message_class: Any, pattern: str, value: Any) -> str:
     # The pattern comes first because FromJsonString drops digits and accepts stray text.
     if not re.fullmatch(pattern, _exactly(str, value)):
-        raise Unfit
+        raise BadValue
     message = message_class()
     try:
         set_from_text(message, value)
         return str(message.ToJsonString())
     except (ValueError, OverflowError):
-        raise Unfit from None
+        raise BadValue from None
 
 
 def set_from_text(message: Any, text: str) -> None:

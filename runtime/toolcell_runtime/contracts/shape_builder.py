@@ -1,4 +1,4 @@
-"""Builds shapes from descriptors, and refuses a contract whose rules could not be kept."""
+"""Builds shapes from descriptors, and refuses a contract whose rules or defaults are invalid."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -8,15 +8,19 @@ from typing import Any
 from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from toolcell_runtime.contracts.protos import options as protovalidate
-from toolcell_runtime.contracts.protos.options import Rules, read_options
+from toolcell_runtime.contracts.protos.options import (
+    IGNORE_ALWAYS,
+    IGNORE_IF_ZERO,
+    Rules,
+    read_options,
+)
 from toolcell_runtime.contracts.protos.symbols import Symbol
 from toolcell_runtime.contracts.scalars import KINDS
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
-    Choice,
+    AnyJson,
+    EnumShape,
     Field,
-    Free,
     JsonText,
     ListOf,
     MapOf,
@@ -26,7 +30,7 @@ from toolcell_runtime.contracts.shapes import (
     Shape,
     element,
 )
-from toolcell_runtime.contracts.validation.decoder import Decoder
+from toolcell_runtime.contracts.validation.decoder import Decoder, takes_text
 from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
 from toolcell_runtime.contracts.validation.values import Checker
 from toolcell_runtime.contracts.validation.violations import Invalid
@@ -54,35 +58,39 @@ _WRAPPERS = "google/protobuf/wrappers.proto"
 
 
 @dataclass
-class Precedents:
-    """What one load has learnt of fields, by `_likeness`.
+class RuleResults:
+    """Caches what protovalidate said about fields during one load, by `_cache_key`.
 
-    Tools repeat a few rules, and showing protovalidate a new file is half the cost of loading it.
+    Tools repeat a few rules, and giving protovalidate a new file is half the cost of loading it.
     """
 
     zero_fails: dict[Hashable, bool] = attribute(default_factory=dict)
-    sound_defaults: set[tuple[Hashable, str]] = attribute(default_factory=set)
+    valid_defaults: set[tuple[Hashable, str]] = attribute(default_factory=set)
 
 
-def _likeness(field: Any, record: Record, validator: Validator) -> Hashable:
-    """All that the verdict on a field depends on, or None if it may depend on more."""
+def _cache_key(field: Any, record: Record, validator: Validator) -> Hashable:
+    """All that a field's validation depends on, or None if it may depend on more."""
     alone = not (record.rules or record.oneofs or field.message_type or field.enum_type)
-    if validator.apart or not alone or any(f.is_required for f in field.containing_type.fields):
+    if (
+        validator.in_subprocess
+        or not alone
+        or any(f.is_required for f in field.containing_type.fields)
+    ):
         return None
     return field.type, field.is_repeated, field.has_presence, field.GetOptions().SerializeToString()
 
 
-class Shaper:
-    """Shapes the messages that one tool uses."""
+class ShapeBuilder:
+    """Builds the request and response shapes of one tool, within the limits on size and depth."""
 
     def __init__(
         self,
         symbols: Mapping[str, Symbol],
         validator: Validator,
-        precedents: Precedents,
+        rule_results: RuleResults,
         place: str,
     ) -> None:
-        self._precedents = precedents
+        self._rule_results = rule_results
         self._symbols = symbols
         self._validator = validator
         self._place = place
@@ -90,7 +98,7 @@ class Shaper:
         self._defaults: list[tuple[Any, Field, str]] = []
         self.records: dict[str, Record] = {}
         self.names: list[str] = []
-        # Roughly that of the schemas, which repeat an enum for each field that has it.
+        # Roughly the size of the schemas, which repeat an enum for each field that has it.
         self.size = 0
 
     def root(self, message: Any) -> Record:
@@ -136,8 +144,8 @@ class Shaper:
         options = read_options(field.GetOptions())
         rules = options.get("buf.validate.field", {})
         if zero_is_unset:
-            rules.setdefault("ignore", protovalidate.IGNORE_IF_ZERO)
-        if field.has_presence and rules.get("ignore") == protovalidate.IGNORE_IF_ZERO:
+            rules.setdefault("ignore", IGNORE_IF_ZERO)
+        if field.has_presence and rules.get("ignore") == IGNORE_IF_ZERO:
             del rules["ignore"]
         shape = self._shape(field, rules)
         shaped = Field(
@@ -149,7 +157,7 @@ class Shaper:
             has_presence=field.has_presence,
             sensitive=bool(options.get("toolcell.v1.sensitive") or options.get("debug_redact")),
             required=field.is_required or bool(rules.get("required") and "ignore" not in rules),
-            fallback=ABSENT if field.has_presence else _zero(shape),
+            when_omitted=ABSENT if field.has_presence else _zero(shape),
         )
         default = options.get("toolcell.v1.default_value")
         if default is None and field.has_default_value:
@@ -161,31 +169,31 @@ class Shaper:
     def _shape(self, field: Any, rules: Rules) -> Shape:
         if not field.is_repeated:
             return self._single(field, field, rules)
-        rules = self._in_force(field, rules)
+        rules = self._effective(field, rules)
         if field.message_type and field.message_type.GetOptions().map_entry:
             key, value = field.message_type.fields
             inner = rules.get("map", {})
-            key_rules = self._in_force(field, inner.get("keys", {}))
+            key_rules = self._effective(field, inner.get("keys", {}))
             item = self._single(field, value, inner.get("values", {}))
             return MapOf(Scalar(_KIND_OF[key.type], key_rules), item, rules)
         return ListOf(self._single(field, field, rules.get("repeated", {}).get("items", {})), rules)
 
     def _single(self, owner: Any, field: Any, rules: Rules) -> Shape:
-        rules = self._in_force(owner, rules)
+        rules = self._effective(owner, rules)
         if field.enum_type:
-            return self._choice(field.enum_type, rules)
+            return self._enum(field.enum_type, rules)
         message = field.message_type
         if not message:
             return Scalar(_KIND_OF[field.type], rules)
         if message.full_name in _TEXT:
             return Scalar(_TEXT[message.full_name], rules)
         if message.full_name in _FREE:
-            return Free(_FREE[message.full_name], rules)
+            return AnyJson(_FREE[message.full_name], rules)
         if message.file.name == _WRAPPERS:
             return Scalar(_KIND_OF[message.fields[0].type], rules, wrapped=True)
         return self._record(message)
 
-    def _choice(self, enum: Any, rules: Rules) -> Choice:
+    def _enum(self, enum: Any, rules: Rules) -> EnumShape:
         self._comment(enum.full_name)
         numbers = {value.name: value.number for value in enum.values}
         names = {number: name for name, number in reversed(numbers.items())}
@@ -194,10 +202,10 @@ class Shaper:
         if not numbers:
             raise self._error(enum, "this enum has nothing to choose from. Add a value.")
         comments = {name: self._comment(f"{enum.full_name}.{name}") for name in numbers}
-        return Choice(numbers, names, unspecified, comments, rules)
+        return EnumShape(numbers, names, unspecified, comments, rules)
 
-    def _in_force(self, field: Any, rules: Rules) -> Rules:
-        if rules.get("ignore") == protovalidate.IGNORE_ALWAYS:
+    def _effective(self, field: Any, rules: Rules) -> Rules:
+        if rules.get("ignore") == IGNORE_ALWAYS:
             if field.message_type:
                 raise self._error(field, "a message's rules always apply. Remove IGNORE_ALWAYS.")
             return {}
@@ -209,28 +217,28 @@ class Shaper:
             raise self._error(None, f"{problem}. Simplify them, or split the folder.")
 
     def _require_where_zero_fails(self, message: Any, record: Record) -> None:
-        """`min_len = 1` makes a plain string required. Asking also compiles the rules."""
-        known = self._precedents.zero_fails
+        """`min_len = 1` makes a plain string required. This also compiles the rules."""
+        known = self._rule_results.zero_fails
         ruled = [each for each in message.fields if record.fields[each.name].rules]
-        likeness = {each.name: _likeness(each, record, self._validator) for each in ruled}
-        if likeness and all(each in known for each in likeness.values()):
-            failing = {name for name, each in likeness.items() if known[each]}
+        keys = {each.name: _cache_key(each, record, self._validator) for each in ruled}
+        if keys and all(each in known for each in keys.values()):
+            failing = {name for name, each in keys.items() if known[each]}
         else:
             failing = self._failing_zeros(message)
-            known |= {each: name in failing for name, each in likeness.items() if each}
+            known |= {each: name in failing for name, each in keys.items() if each}
         for name in failing & record.fields.keys():
             record.fields[name].required = True
 
     def _failing_zeros(self, message: Any) -> set[str]:
         self._check_budget()
         try:
-            verdict = self._validator.verdict(message_factory.GetMessageClass(message)())
+            result = self._validator.validate(message_factory.GetMessageClass(message)())
         except OverBudget as error:
             problem = f"the rules {error}. Check such things in the handler."
             raise self._error(message, problem) from None
-        if not verdict.compiles:
-            raise self._error(message, f"a rule does not compile: {verdict.error}. Fix it.")
-        return {str(each.path[0]) for each in verdict.breaches if len(each.path) == 1}
+        if not result.compiles:
+            raise self._error(message, f"a rule does not compile: {result.error}. Fix it.")
+        return {str(each.path[0]) for each in result.violations if len(each.path) == 1}
 
     def _declared_default(self, field: Any) -> str:
         """A proto2 or editions default, as default_value would spell it."""
@@ -249,14 +257,12 @@ class Shaper:
                 "only an `optional` scalar that is not required or in a oneof can have a default. "
                 "Mark it `optional`, or remove the default.",
             )
-        is_text = isinstance(shape, Choice) or (
-            isinstance(shape, Scalar) and KINDS[shape.kind].json_type == "string"
-        )
         decoder = Decoder()
+        is_text = takes_text(shape) and not isinstance(shape, AnyJson)
         value = decoder.read(shape if is_text else JsonText(element(shape)), text)
         faults = [fault for _, fault in decoder.faults]
-        precedent = _likeness(field, record, self._validator), text
-        if not faults and precedent not in self._precedents.sound_defaults:
+        key = _cache_key(field, record, self._validator), text
+        if not faults and key not in self._rule_results.valid_defaults:
             self._check_budget()
             message_class = message_factory.GetMessageClass(field.containing_type)
             try:
@@ -265,9 +271,9 @@ class Shaper:
                 faults = [each.message for each in error.violations if each.path == field.name]
         if faults:
             raise self._error(field, f"the default does not fit: {faults[0]}. Change it.")
-        if precedent[0]:
-            self._precedents.sound_defaults.add(precedent)
-        shaped.fallback = value
+        if key[0]:
+            self._rule_results.valid_defaults.add(key)
+        shaped.when_omitted = value
 
     def _comment(self, name: str) -> str:
         self.names.append(name)
@@ -290,6 +296,6 @@ def _zero(shape: Shape) -> Any:
             return {}
         case Scalar():
             return KINDS[shape.kind].zero
-        case Choice() if not shape.unspecified:
+        case EnumShape() if not shape.unspecified:
             return shape.names[0]
     return ABSENT

@@ -1,4 +1,4 @@
-"""The JSON form of a message type. A schema and its decoder follow one shape, so they agree."""
+"""Shapes describe the JSON form of a message type. Schemas and the decoder both follow them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ class Scalar:
 
 
 @dataclass(eq=False)
-class Choice:
-    """An enum. A zero named *_UNSPECIFIED is no choice: it stands for leaving the field out."""
+class EnumShape:
+    """An enum. A zero named *_UNSPECIFIED cannot be chosen: it means that the field is omitted."""
 
     numbers: dict[str, int]
     names: dict[int, str]
@@ -38,7 +38,7 @@ class Choice:
 
 
 @dataclass(eq=False)
-class Free:
+class AnyJson:
     """Struct, ListValue or Value."""
 
     json_type: Literal["object", "array", ""]
@@ -77,7 +77,7 @@ class Field:
     sensitive: bool
     required: bool = False
     # What the field holds when it is left out: its default, or its zero if it has no presence.
-    fallback: Any = ABSENT
+    when_omitted: Any = ABSENT
 
 
 @dataclass(eq=False)
@@ -90,6 +90,8 @@ class OneOf:
 
 @dataclass(eq=False)
 class Record:
+    """A message: in JSON, an object with named fields."""
+
     name: str
     description: str
     rules: Rules
@@ -97,7 +99,7 @@ class Record:
     oneofs: list[OneOf] = field(default_factory=list)
 
 
-Shape: TypeAlias = Scalar | Choice | Free | ListOf | MapOf | JsonText | Record
+Shape: TypeAlias = Scalar | EnumShape | AnyJson | ListOf | MapOf | JsonText | Record
 
 
 def element(shape: Shape) -> Shape:

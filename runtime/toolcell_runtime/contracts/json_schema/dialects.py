@@ -9,7 +9,7 @@ from functools import cache
 
 from toolcell.v1 import runtime_pb2
 from toolcell_runtime.contracts.shapes import (
-    Free,
+    AnyJson,
     JsonText,
     ListOf,
     MapOf,
@@ -42,7 +42,7 @@ def adapt(root: Record, dialect: int) -> Record:
 
     def shape_of(shape: Shape, owner: Record, level: int, step: int) -> Shape:
         match shape:
-            case Free():
+            case AnyJson():
                 return JsonText(shape)
             case ListOf():
                 return replace(shape, item=shape_of(shape.item, owner, level, step + 1))

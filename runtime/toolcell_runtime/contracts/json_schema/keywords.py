@@ -1,4 +1,4 @@
-"""Says protovalidate's rules in JSON Schema where a dialect has the keyword, and else in words."""
+"""Translates protovalidate's rules into JSON Schema keywords, or sentences where none fits."""
 
 import math
 import re
@@ -54,7 +54,7 @@ _RE2_ONLY = re.compile(r"\(\?(?!:)|\\[pPAzQEC]|\\x\{|\[:")
 
 
 class Annotations:
-    """The keywords and sentences of one schema."""
+    """Collects one schema's keywords, and sentences for the rules that its dialect lacks."""
 
     def __init__(self, dialect: int) -> None:
         self._dialect = dialect

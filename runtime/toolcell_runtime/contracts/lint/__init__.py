@@ -1,1 +1,1 @@
-"""What `toolcell check` reports: poor descriptions, unfit handlers and breaking changes."""
+"""What `toolcell check` reports: poor descriptions, faulty handlers and breaking changes."""

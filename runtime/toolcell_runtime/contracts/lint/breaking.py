@@ -23,7 +23,7 @@ from toolcell_runtime.core.errors import SetupError
 # Reserving a deleted field or value is not enough, since the runtime refuses what it does not know.
 _BUF_RULES = ["WIRE_JSON", "FIELD_NO_DELETE", "ENUM_VALUE_NO_DELETE"]
 _RULE = "breaking-change"
-_JUDGED_ELSEWHERE = {"ignore", "cel", "cel_expression", "example"}
+_NOT_COMPARED = {"ignore", "cel", "cel_expression", "example"}
 _SIBLING = {"gt": "gte", "gte": "gt", "lt": "lte", "lte": "lt"}
 
 
@@ -52,11 +52,11 @@ def load_baseline(baseline: Path, cache: Path) -> list[Contract]:
 def breaking_changes(now: Sequence[Contract], before: Sequence[Contract]) -> list[Finding]:
     current = {contract.name: contract for contract in now}
     findings = [each for old in before for each in _compare(current.get(old.name), old)]
-    return [*findings, *_ask_buf(now, before)] if now and before else findings
+    return [*findings, *_buf_breaking(now, before)] if now and before else findings
 
 
 def _compare(new: Contract | None, old: Contract) -> Iterator[Finding]:
-    """What buf cannot know: tools' names, and what a caller must give."""
+    """The changes that buf cannot see: tools' names, required fields and tighter rules."""
     if new is None:
         yield Finding(_RULE, "", old.name, "is gone or renamed, and its callers would fail.")
         return
@@ -103,7 +103,7 @@ def _tighter(new: Rules, old: Rules) -> Iterator[str]:
     for rule, value in new.items():
         if isinstance(value, dict):
             yield from (f"{rule}.{inner}" for inner in _tighter(value, old.get(rule, {})))
-        elif rule not in _JUDGED_ELSEWHERE and not _accepts_as_much(rule, value, old):
+        elif rule not in _NOT_COMPARED and not _accepts_as_much(rule, value, old):
             yield rule
 
 
@@ -125,7 +125,7 @@ def _accepts_as_much(rule: str, value: Any, old: Rules) -> bool:
     return rule.startswith(("lt", "max_")) and value > was
 
 
-def _ask_buf(now: Sequence[Contract], before: Sequence[Contract]) -> Iterator[Finding]:
+def _buf_breaking(now: Sequence[Contract], before: Sequence[Contract]) -> Iterator[Finding]:
     buf = which("buf", path=sysconfig.get_path("scripts")) or "buf"
     config = json.dumps({"version": "v2", "breaking": {"use": _BUF_RULES}})
     origins = {name: path for each in now for name, path in each.definitions.origins.items()}

@@ -1,7 +1,7 @@
 """Finds a Python handler that does not fit its contract, from its source. No code of it is run.
 
 Only what is certain is reported. What a handler imports, assigns or computes is checked by its
-sandbox instead, as that warms.
+sandbox instead, during warm-up.
 """
 
 import ast
@@ -48,7 +48,7 @@ def handler_problems(contract: Contract) -> list[tuple[str, str]]:
     if not function:
         return []
     fields = fields_of(contract.request)
-    problems = [*_lost_defaults(function, fields)]
+    problems = list(_lost_defaults(function, fields))
     if not function.decorator_list:
         problems += _signature(function).unmatched_names(fields)
     return [(f"{path}:{function.lineno}", problem) for problem in problems]
@@ -91,9 +91,9 @@ def _missing_module(contract: Contract, module: str) -> list[tuple[str, str]]:
         for path in (*folder.glob("*.py"), *folder.glob(f"{top}/*.py"))
     ]
     may_be_installed = _has_own_image(contract) or (folder / "requirements.txt").exists()
-    # A name that is nearly one of the folder's own is a slip, even where packages are installed.
-    is_slip = difflib.get_close_matches(module, own, cutoff=0.85)
-    if may_be_installed and not (folder / top).is_dir() and not is_slip:
+    # A name that is nearly one of the folder's own is a typo, even where packages are installed.
+    is_typo = difflib.get_close_matches(module, own, cutoff=0.85)
+    if may_be_installed and not (folder / top).is_dir() and not is_typo:
         return []
     problem = f"there is no {base}.py for the handler. {suggestion(module, own) or 'Write it.'}"
     return [(contract.place, problem)]

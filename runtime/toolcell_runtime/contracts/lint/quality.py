@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from toolcell_runtime.contracts.contract import Contract
 from toolcell_runtime.contracts.json_schema.dialects import OPENAI_STRICT
-from toolcell_runtime.contracts.shapes import Choice, Field, Record, Scalar, element, records_in
+from toolcell_runtime.contracts.shapes import EnumShape, Field, Record, Scalar, element, records_in
 
 MAX_TOOLS = 40
 # The longest description that Azure's OpenAI endpoints accept.
@@ -20,7 +20,7 @@ _FILLER = re.compile(
 )
 _NAME_FILLER = re.compile("get|fetch|tool")
 _PLACEHOLDER = re.compile(r"\b(TODO|FIXME|TBD|XXX)\b")
-_SWITCHES = {"action", "operation", "op", "verb", "subcommand"}
+_ACTION_FIELDS = {"action", "operation", "op", "verb", "subcommand"}
 _WORD = r"""(?:"[^"\n]{1,40}"|'[^'\n]{1,40}'|`[^`\n]{1,40}`|[\w-]{1,40})"""
 _QUOTED = r"""["'`][\w -]{1,40}["'`]"""
 _LISTS_CHOICES = re.compile(
@@ -67,12 +67,12 @@ def _words(text: str, filler: re.Pattern[str] = _FILLER) -> set[str]:
 
 def _description(contract: Contract) -> Iterator[Finding]:
     text = contract.description
-    news = _words(text) - _words(contract.name)
+    extra = _words(text) - _words(contract.name)
     if not text:
         message = "has no description. Say what it does and when to use it, in a comment above it."
         yield Finding("missing-description", contract.place, contract.name, message)
     # Languages that are written without spaces are measured in characters.
-    elif _PLACEHOLDER.search(text) or (len(news) < 2 and len("".join(news)) < 12):
+    elif _PLACEHOLDER.search(text) or (len(extra) < 2 and len("".join(extra)) < 12):
         message = "the description says little beyond the name. Say what it returns, and when."
         yield Finding("vague-description", contract.place, contract.name, message)
 
@@ -96,7 +96,7 @@ def _field(field: Field, *, is_top: bool) -> Iterator[tuple[str, str]]:
         is_free = not {"in", "const", "pattern"} & shape.rules.get("string", {}).keys()
         if is_free and _LISTS_CHOICES.search(text) and not _OPEN_ENDED.search(text):
             yield "free-string", "takes any string but lists choices. Use an enum, or `string.in`."
-    if is_top and field.name in _SWITCHES and (is_string or isinstance(shape, Choice)):
+    if is_top and field.name in _ACTION_FIELDS and (is_string or isinstance(shape, EnumShape)):
         yield "catch-all", "makes this several tools in one. Give each action an RPC of its own."
 
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,7 +27,7 @@ Files = dict[str, FileDescriptorProto]
 
 _PROTOC_SECONDS = 30
 _CACHE_SECONDS = 30 * 86_400
-_COMPLAINT = re.compile(r"^(?:src/)?(.+?):(\d+):(\d+): (?!warning)(.*)$", re.MULTILINE)
+_PROTOC_ERROR = re.compile(r"^(?:src/)?(.+?):(\d+):(\d+): (?!warning)(.*)$", re.MULTILINE)
 _REMEDIES = {
     "(toolcell.v1.": 'Add `import "toolcell/v1/tool.proto";`, and check the spelling.',
     "(buf.validate.": 'Add `import "buf/validate/validate.proto";`, and check the spelling.',
@@ -44,13 +45,13 @@ def compile_folders(folders: Sequence[Folder], cache: Path) -> dict[Folder, File
     entries: dict[Folder, Path] = {}
     for folder in folders:
         key = hashlib.sha256(toolchain + ascii(folder.sources).encode()).hexdigest()
-        cached = _recall(cache / key) if folder.sources else {}
+        cached = _read_cached(cache / key) if folder.sources else {}
         if cached.keys() == folder.sources.keys():
             results[folder] = cached
         else:
             entries[folder] = cache / key
     if entries:
-        _forget_old(cache)
+        _evict_old(cache)
     for folder, result in _compile(list(entries)):
         results[folder] = result
         if not isinstance(result, SetupError):
@@ -83,7 +84,7 @@ def is_import_path(name: object) -> bool:
     )
 
 
-def _recall(entry: Path) -> Files:
+def _read_cached(entry: Path) -> Files:
     # An entry that was cut short fails to parse or lacks a file, and is compiled again.
     try:
         return {file.name: file for file in FileDescriptorSet.FromString(entry.read_bytes()).file}
@@ -91,13 +92,11 @@ def _recall(entry: Path) -> Files:
         return {}
 
 
-def _forget_old(cache: Path) -> None:
+def _evict_old(cache: Path) -> None:
     for entry in cache.iterdir():
-        try:
+        with suppress(FileNotFoundError):
             if entry.stat().st_mtime < time.time() - _CACHE_SECONDS:
                 entry.unlink()
-        except FileNotFoundError:
-            continue
 
 
 def _compile(folders: list[Folder]) -> Iterator[tuple[Folder, Files | SetupError]]:
@@ -111,19 +110,19 @@ def _compile(folders: list[Folder]) -> Iterator[tuple[Folder, Files | SetupError
         elif len(batch) == 1:
             yield batch[0], SetupError(_explain(batch[0], result))
         else:
-            blamed = {match[1] for match in _COMPLAINT.finditer(result)}
+            blamed = {match[1] for match in _PROTOC_ERROR.finditer(result)}
             suspects = (i for i, folder in enumerate(batch) if blamed & folder.sources.keys())
             at = next(suspects, len(batch) // 2)
             batches += filter(None, [batch[at + 1 :], batch[at : at + 1], batch[:at]])
 
 
 def _run_protoc(batch: list[Folder]) -> Files | str:
-    """The batch's descriptors, or protoc's complaints."""
+    """The batch's descriptors, or protoc's errors."""
     sources: dict[str, str] = {}
     for folder in batch:
         for name, text in folder.sources.items():
             if not is_import_path(name):
-                return f"{name}:1:1: The file's name may hold letters, digits and _ . + - alone."
+                return f"{name}:1:1: The file's name may hold only letters, digits and _ . + -"
             if sources.setdefault(name, text) != text:
                 return f"{name}:1:1: Two folders have this file."
     imports = {name for folder in batch for name in folder.imports if standard_file(name)}
@@ -152,10 +151,10 @@ def _run_protoc(batch: list[Folder]) -> Files | str:
     return {file.name: file for file in compiled.file}
 
 
-def _explain(folder: Folder, complaints: str) -> str:
+def _explain(folder: Folder, errors: str) -> str:
     lines = []
-    for name, line, column, complaint in _COMPLAINT.findall(complaints)[:10]:
-        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in complaint)
+    for name, line, column, message in _PROTOC_ERROR.findall(errors)[:10]:
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in message)
         remedy = next(remedies, "Correct the text at or just before this place.")
-        lines.append(f"{folder.origins.get(name, name)}:{line}:{column}: {complaint} {remedy}")
-    return "\n".join(lines) or f"{folder.path}: cannot be compiled: {complaints.strip()[:2000]}"
+        lines.append(f"{folder.origins.get(name, name)}:{line}:{column}: {message} {remedy}")
+    return "\n".join(lines) or f"{folder.path}: cannot be compiled: {errors.strip()[:2000]}"

@@ -13,7 +13,7 @@ from toolcell_runtime.core.limits import MIB
 MAX_CONTRACT_BYTES = 8 * MIB
 DESCRIPTOR_SETS = (".binpb", ".protoset")
 _CONTRACTS = (".proto", *DESCRIPTOR_SETS)
-_MARKS_OF_A_TOOL = ("handler.py", "Dockerfile")
+_TOOL_MARKERS = ("handler.py", "Dockerfile")
 _COMMENT_OR_STRING = r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
 _PACKAGE = re.compile(rf"{_COMMENT_OR_STRING}|\bpackage\s+(\w[\w.]*)\s*;", re.DOTALL | re.ASCII)
 _IMPORT = re.compile(
@@ -41,7 +41,7 @@ def tool_folders(named: Path) -> list[Path]:
     if not named.is_dir():
         raise SetupError(f"{named} is not a folder. Create it, or take it out of tool_folders.")
     entries = sorted(path for path in named.iterdir() if not _is_ignored(path.name))
-    if any(_is_contract(path.name) or path.name in _MARKS_OF_A_TOOL for path in entries):
+    if any(_is_contract(path.name) or path.name in _TOOL_MARKERS for path in entries):
         return [named]
     return [path for path in entries if path.is_dir()]
 
@@ -51,12 +51,12 @@ def read_folder(path: Path, within: Path) -> Folder:
     if path.is_symlink():
         _refuse_link_out(path, within)
     texts: dict[str, str] = {}
-    room = MAX_CONTRACT_BYTES
+    bytes_left = MAX_CONTRACT_BYTES
     for file in _contract_files(path, path):
         with file.open("rb") as stream:
-            data = stream.read(min(file.stat().st_size, room) + 1)
-        room -= len(data)
-        if room < 0:
+            data = stream.read(min(file.stat().st_size, bytes_left) + 1)
+        bytes_left -= len(data)
+        if bytes_left < 0:
             raise SetupError(f"{file}: the folder's contracts are over 8 MiB. Split the folder.")
         name = file.relative_to(path).as_posix()
         if name.lower().endswith(DESCRIPTOR_SETS):

@@ -1,4 +1,4 @@
-"""protovalidate's options as plain data."""
+"""Reads the options in descriptors, such as protovalidate's rules, as plain data."""
 
 import base64
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ def custom_rules(rules: Rules) -> Iterator[Rules]:
     yield from ({"expression": text} for text in rules.get("cel_expression", ()))
 
 
-def is_open_ended(options: Message) -> bool:
+def may_be_costly(options: Message) -> bool:
     """Whether these rules can cost much more than reading the value, as a long `in` list does."""
     data = options.SerializeToString()
     return len(data) > _MAX_PLAIN_OPTION_BYTES or _holds_program(options.DESCRIPTOR.full_name, data)

@@ -4,25 +4,25 @@ import importlib
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
+from pathlib import Path
 
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 VALIDATE = "buf/validate/validate.proto"
-_GENERATED = re.compile(r"(google/(protobuf|type|api|rpc)|toolcell/v1)/[a-z_]+\.proto")
+# `make stubs` writes validate.proto and its descriptor here.
+GENERATED = Path(__file__).with_name("generated")
+_HAS_MODULE = re.compile(r"(google/(protobuf|type|api|rpc)|toolcell/v1)/[a-z_]+\.proto")
 
 
 def standard_file(name: str) -> FileDescriptorProto | None:
-    return _read(name) if name == VALIDATE or _GENERATED.fullmatch(name) else None
+    return _read(name) if name == VALIDATE or _HAS_MODULE.fullmatch(name) else None
 
 
 @cache
 def _read(name: str) -> FileDescriptorProto | None:
     if name == VALIDATE:
-        # The wheel has no validate.proto and no public way to its descriptor, hence the pin.
-        from protovalidate._gen.buf.validate import validate_pb
-
-        return FileDescriptorProto.FromString(validate_pb.desc().proto.to_binary())
+        return FileDescriptorProto.FromString((GENERATED / "validate.binpb").read_bytes())
     try:
         module = importlib.import_module(name.removesuffix(".proto").replace("/", ".") + "_pb2")
     except ModuleNotFoundError:

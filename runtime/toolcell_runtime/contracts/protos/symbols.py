@@ -1,4 +1,4 @@
-"""What descriptors leave out once they are in a pool: each symbol's comment and line."""
+"""Indexes each symbol's comment and line, which a descriptor pool does not keep."""
 
 import re
 import textwrap

@@ -9,13 +9,13 @@ from decimal import Decimal
 from typing import Any
 
 from toolcell_runtime.contracts.names import nearest
-from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, Unfit, read_double
+from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, BadValue, read_double
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
     MAX_DEPTH,
-    Choice,
+    AnyJson,
+    EnumShape,
     Field,
-    Free,
     JsonText,
     ListOf,
     MapOf,
@@ -32,12 +32,12 @@ _MAX_LISTED = 30
 _MAX_FIELD_VISITS = 20_000_000
 
 
-class Abandoned(Exception):
-    """There is no use in reading on. The message says why."""
+class LimitExceeded(Exception):
+    """Decoding stopped at a limit, which the message names."""
 
 
 class Decoder:
-    """One reading of one value."""
+    """Decodes one JSON value, collecting its faults and the paths of its sensitive fields."""
 
     def __init__(
         self,
@@ -55,8 +55,8 @@ class Decoder:
         self._has_secrets = has_secrets
         self._path: list[str | int] = []
         self._in_secret = False
-        # Filling in zeros must not turn a small input into a vast one.
-        self._room_for_zeros = MAX_ARGUMENT_BYTES
+        # Filling in omitted fields must not turn a small input into a huge one.
+        self._bytes_left = MAX_ARGUMENT_BYTES
         # Nor must a type with thousands of fields turn a list of `{}` into hours of work.
         self._visits = 0
         self.faults: list[tuple[Path, str]] = []
@@ -64,16 +64,16 @@ class Decoder:
 
     def read(self, shape: Shape, value: Any) -> Any:
         try:
-            if self._unquote and type(value) is str and not _takes_text(shape):
+            if self._unquote and type(value) is str and not takes_text(shape):
                 return _READERS[type(shape)](self, shape, _unquoted(value))
             return _READERS[type(shape)](self, shape, value)
-        except Unfit as unfit:
+        except BadValue as error:
             # Text given in place of a message may well hold that message's secrets.
             hidden = self._in_secret or (
-                self._has_secrets and not isinstance(shape, Scalar | Choice)
+                self._has_secrets and not isinstance(shape, Scalar | EnumShape)
             )
             given = describe(value, hidden=hidden)
-            return self._fault(f"got {given}, expected {str(unfit) or wanted(shape)}")
+            return self._fault(f"got {given}, expected {str(error) or expected(shape)}")
 
     def _at(self, step: str | int, shape: Shape, value: Any) -> Any:
         self._path.append(step)
@@ -83,15 +83,15 @@ class Decoder:
 
     def _fault(self, message: str, *steps: str | int) -> Any:
         if len(self.faults) >= MAX_VIOLATIONS:
-            raise Abandoned(f"Only the first {MAX_VIOLATIONS} faults are listed.")
+            raise LimitExceeded(f"Only the first {MAX_VIOLATIONS} faults are listed.")
         self.faults.append(((*self._path, *steps), message))
         return ABSENT
 
     def _enter(self, value: Any, python_type: type) -> None:
         if type(value) is not python_type:
-            raise Unfit
+            raise BadValue
         if len(self._path) >= MAX_DEPTH:
-            raise Abandoned(f"The JSON {TOO_DEEP}.")
+            raise LimitExceeded(f"The JSON {TOO_DEEP}.")
 
     def _scalar(self, shape: Scalar, value: Any) -> Any:
         kind = shape.kind
@@ -99,20 +99,20 @@ class Decoder:
             value = int(value) if _INTEGER.fullmatch(value) else value
         return KINDS[kind].read(value)
 
-    def _choice(self, shape: Choice, value: Any) -> str:
+    def _enum(self, shape: EnumShape, value: Any) -> str:
         if type(value) is not str:
-            raise Unfit
+            raise BadValue
         if value in shape.numbers:
             return shape.canonical[value]
         alike = [name for name in shape.numbers if self._any_case and name.lower() == value.lower()]
         if len(alike) != 1:
-            raise Unfit
+            raise BadValue
         return shape.canonical[alike[0]]
 
-    def _free(self, shape: Free, value: Any) -> Any:
+    def _any_json(self, shape: AnyJson, value: Any) -> Any:
         kind = type(value)
         if shape.json_type and kind is not (dict if shape.json_type == "object" else list):
-            raise Unfit
+            raise BadValue
         if kind is dict:
             self._enter(value, dict)
             return {key: self._at(key, _ANY, item) for key, item in value.items()}
@@ -124,8 +124,8 @@ class Decoder:
         if kind is int and abs(value) > SAFE_INTEGER:
             try:
                 read_double(value)
-            except Unfit:
-                raise Unfit("a string, as a Struct would round an integer this large") from None
+            except BadValue:
+                raise BadValue("a string, as a Struct would round an integer this large") from None
         return value
 
     def _list(self, shape: ListOf, value: Any) -> list[Any]:
@@ -134,8 +134,8 @@ class Decoder:
         if isinstance(item, Scalar) and item.kind != "bytes":
             try:
                 return list(map(KINDS[item.kind].read, value))
-            except Unfit:
-                pass  # The slower way below says where.
+            except BadValue:
+                pass  # The slower loop below reports which item it is.
         return [self._at(position, item, each) for position, each in enumerate(value)]
 
     def _map(self, shape: MapOf, value: Any) -> dict[str, Any]:
@@ -152,28 +152,30 @@ class Decoder:
 
     def _json_text(self, shape: JsonText, value: Any) -> Any:
         if type(value) is not str:
-            raise Unfit
+            raise BadValue
         try:
             inner = parse(value.encode(), has_secrets=self._has_secrets)
-        except Unfit as unfit:
-            return self._fault(f"the text in this string {unfit}")
+        except BadValue as error:
+            return self._fault(f"the text in this string {error}")
         return self.read(shape.item, inner)
 
     def _record(self, shape: Record, value: Any) -> dict[str, Any]:
         self._enter(value, dict)
         self._visits += len(shape.fields)
         if self._visits > _MAX_FIELD_VISITS:
-            raise Abandoned("The JSON's objects have over 20 million fields, with those left out.")
+            raise LimitExceeded(
+                "The JSON's objects have over 20 million fields, with those left out."
+            )
         if not value.keys() <= shape.fields.keys():
-            value = self._without_strangers(shape, value)
+            value = self._known_fields(shape, value)
         plain = {}
         for name, field in shape.fields.items():
             given = value.get(name, ABSENT)
             if given is ABSENT or (self._null_is_absent and self._means_absent(field, given)):
                 if field.required:
-                    self._fault(f"is required, expected {wanted(field.shape)}", name)
-                elif field.fallback is not ABSENT:
-                    plain[name] = self._fallback(field)
+                    self._fault(f"is required, expected {expected(field.shape)}", name)
+                elif field.when_omitted is not ABSENT:
+                    plain[name] = self._fill_omitted(field)
             elif field.sensitive and not self._in_secret:
                 self.sensitive.append((*self._path, name))
                 self._in_secret = True
@@ -192,20 +194,20 @@ class Decoder:
     def _means_absent(self, field: Field, given: Any) -> bool:
         shape = field.shape
         if given is None:
-            return not (isinstance(shape, Free) and not shape.json_type)
-        return isinstance(shape, Choice) and bool(given) and given == shape.unspecified
+            return not (isinstance(shape, AnyJson) and not shape.json_type)
+        return isinstance(shape, EnumShape) and bool(given) and given == shape.unspecified
 
-    def _fallback(self, field: Field) -> Any:
-        fallback = field.fallback
-        self._room_for_zeros -= len(field.name) + 4 + len(str(fallback))
-        if self._room_for_zeros < 0:
-            raise Abandoned("The JSON is over 8 MiB once the fields left out are filled in.")
+    def _fill_omitted(self, field: Field) -> Any:
+        when_omitted = field.when_omitted
+        self._bytes_left -= len(field.name) + 4 + len(str(when_omitted))
+        if self._bytes_left < 0:
+            raise LimitExceeded("The JSON is over 8 MiB once the fields left out are filled in.")
         # A zero that nobody gave is no secret, but a default that the contract declares may be.
-        if field.sensitive and fallback and not self._in_secret:
+        if field.sensitive and when_omitted and not self._in_secret:
             self.sensitive.append((*self._path, field.name))
-        return fallback.copy() if isinstance(fallback, list | dict) else fallback
+        return when_omitted.copy() if isinstance(when_omitted, list | dict) else when_omitted
 
-    def _without_strangers(self, shape: Record, value: dict[str, Any]) -> dict[str, Any]:
+    def _known_fields(self, shape: Record, value: dict[str, Any]) -> dict[str, Any]:
         aliases = {each.json_name: each.name for each in shape.fields.values() if self._proto_json}
         known = {}
         for key, item in value.items():
@@ -219,11 +221,11 @@ class Decoder:
         return known
 
 
-_ANY = Free("", {})
+_ANY = AnyJson("", {})
 _READERS: dict[type, Any] = {
     Scalar: Decoder._scalar,
-    Choice: Decoder._choice,
-    Free: Decoder._free,
+    EnumShape: Decoder._enum,
+    AnyJson: Decoder._any_json,
     ListOf: Decoder._list,
     MapOf: Decoder._map,
     JsonText: Decoder._json_text,
@@ -231,39 +233,41 @@ _READERS: dict[type, Any] = {
 }
 
 
-def _takes_text(shape: Shape) -> bool:
+def takes_text(shape: Shape) -> bool:
     """Whether a string is itself a value of this shape, and so must never be parsed."""
     if isinstance(shape, Scalar):
         return KINDS[shape.kind].json_type == "string"
-    return isinstance(shape, Choice | JsonText) or (isinstance(shape, Free) and not shape.json_type)
+    return isinstance(shape, EnumShape | JsonText) or (
+        isinstance(shape, AnyJson) and not shape.json_type
+    )
 
 
 def _unquoted(text: str) -> Any:
     try:
         return parse(text.encode(), has_secrets=True)
-    except Unfit:
+    except BadValue:
         # The caller is told what type the field wants, since the text may not be meant as JSON.
-        raise Unfit from None
+        raise BadValue from None
 
 
-def wanted(shape: Shape) -> str:
+def expected(shape: Shape) -> str:
     match shape:
         case Scalar():
-            return KINDS[shape.kind].wanted
-        case Choice():
-            return f"one of {_some([quote(name) for name in shape.numbers])}"
+            return KINDS[shape.kind].expected
+        case EnumShape():
+            return f"one of {_listed([quote(name) for name in shape.numbers])}"
         case JsonText():
-            return f"a string that holds {wanted(shape.item)} as JSON"
+            return f"a string that holds {expected(shape.item)} as JSON"
         case MapOf(as_pairs=True):
             return 'a list of {"key": string, "value": ...} objects'
-        case ListOf() | Free(json_type="array"):
+        case ListOf() | AnyJson(json_type="array"):
             return "a list"
-        case Free(json_type=""):
+        case AnyJson(json_type=""):
             return "any value"
     return "an object"
 
 
-def _some(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     more = len(names) - _MAX_LISTED
     return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
@@ -271,13 +275,13 @@ def _some(names: list[str]) -> str:
 def _suggestion(key: str, names: list[str]) -> str:
     if close := nearest(key, names):
         return f"Did you mean {' or '.join(close)}?"
-    return f"The fields are {_some(names)}." if names else "There are no fields."
+    return f"The fields are {_listed(names)}." if names else "There are no fields."
 
 
 def _pair(entry: Any) -> tuple[str, Any]:
     if type(entry) is dict and entry.keys() == {"key", "value"} and type(entry["key"]) is str:
         return entry["key"], entry["value"]
-    raise Unfit
+    raise BadValue
 
 
 def _is_key(kind: str, key: str) -> bool:
@@ -285,6 +289,6 @@ def _is_key(kind: str, key: str) -> bool:
         return kind == "string" or key in ("true", "false")
     try:
         KINDS[kind].read(int(key) if _INTEGER.fullmatch(key) else key)
-    except Unfit:
+    except BadValue:
         return False
     return True

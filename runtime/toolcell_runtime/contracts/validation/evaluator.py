@@ -1,6 +1,6 @@
-"""protovalidate's verdict on a message, in this process or, run as a script, in one of its own.
+"""Runs protovalidate on a message. Run as a script, it is the worker process of `validator`.
 
-It imports nothing of Toolcell's, so that the script starts fast and stays small.
+It imports nothing of Toolcell's, so that the worker starts fast and stays small.
 """
 
 import resource
@@ -19,13 +19,13 @@ from google.protobuf.message import Message
 
 MAX_MESSAGE_CHARACTERS = 1000
 MAX_MEMORY_BYTES = 2**30
-_MAX_BREACHES = 20_000
+_MAX_VIOLATIONS = 20_000
 _MAX_GROWTH = 128 * 1024 * (1024 if sys.platform == "darwin" else 1)
 
 
 class RuleViolation(NamedTuple):
     path: tuple[str | int, ...]
-    """To the value, in the message's JSON."""
+    """The path to the value, in the message's JSON."""
     rule_id: str
     message: str
     """Empty if the rule gives none, or too long a one."""
@@ -34,26 +34,26 @@ class RuleViolation(NamedTuple):
 
 
 class ValidationResult(NamedTuple):
-    breaches: list[RuleViolation]
+    violations: list[RuleViolation]
     error: str = ""
     """Why a rule could not be compiled or evaluated."""
     compiles: bool = True
 
 
-class Question(NamedTuple):
-    namespace: int
+class WorkerRequest(NamedTuple):
+    group: int
     files: list[bytes]
-    """Those that the namespace lacks, imports first."""
+    """The descriptors that the group lacks, imports first."""
     type_name: str
     message: bytes
     first_only: bool
     cpu_seconds: float
 
 
-class Answer(NamedTuple):
-    verdict: ValidationResult
+class WorkerResponse(NamedTuple):
+    result: ValidationResult
     cpu_seconds: float
-    is_bloated: bool
+    grew_too_large: bool
 
 
 class RuleEvaluator:
@@ -65,18 +65,16 @@ class RuleEvaluator:
         self._native = protovalidate.Validator()
         self._errors = (protovalidate.CompilationError, protovalidate.EvaluationError)
 
-    def verdict(self, message: Message, *, first_only: bool = False) -> ValidationResult:
+    def validate(self, message: Message, *, first_only: bool = False) -> ValidationResult:
         try:
             found = self._native.collect_violations(message, fail_fast=first_only)
         except self._errors as error:
-            compiles = not isinstance(error, self._errors[0])
-            return ValidationResult(
-                [], str(error)[:MAX_MESSAGE_CHARACTERS] or "it failed", compiles
-            )
-        return ValidationResult([_breach(each.proto) for each in islice(found, _MAX_BREACHES)])
+            reason = str(error)[:MAX_MESSAGE_CHARACTERS] or "it failed"
+            return ValidationResult([], reason, compiles=not isinstance(error, self._errors[0]))
+        return ValidationResult([_violation(each.proto) for each in islice(found, _MAX_VIOLATIONS)])
 
 
-def _breach(violation: Any) -> RuleViolation:
+def _violation(violation: Any) -> RuleViolation:
     rule = violation.rule.elements[-1].field_name if violation.rule else "cel"
     return RuleViolation(
         tuple(_path(violation)),
@@ -103,28 +101,28 @@ def _serve(runtime: Connection) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     at_start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    namespaces: dict[int, tuple[descriptor_pool.DescriptorPool, RuleEvaluator]] = {}
+    groups: dict[int, tuple[descriptor_pool.DescriptorPool, RuleEvaluator]] = {}
     while True:
-        question = msgspec.msgpack.decode(runtime.recv_bytes(), type=Question)
-        if question.namespace not in namespaces:
-            namespaces[question.namespace] = descriptor_pool.DescriptorPool(), RuleEvaluator()
-        pool, judge = namespaces[question.namespace]
-        for file in question.files:
+        request = msgspec.msgpack.decode(runtime.recv_bytes(), type=WorkerRequest)
+        if request.group not in groups:
+            groups[request.group] = descriptor_pool.DescriptorPool(), RuleEvaluator()
+        pool, evaluator = groups[request.group]
+        for file in request.files:
             pool.AddSerializedFile(file)
         began = time.process_time()
         # The signal ends the process even inside native code. It counts CPU time, so a busy
         # machine fails no rule.
-        signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)
+        signal.setitimer(signal.ITIMER_PROF, request.cpu_seconds)
         message_class = message_factory.GetMessageClass(
-            pool.FindMessageTypeByName(question.type_name)
+            pool.FindMessageTypeByName(request.type_name)
         )
-        message = message_class.FromString(question.message)
-        verdict = judge.verdict(message, first_only=question.first_only)
+        message = message_class.FromString(request.message)
+        result = evaluator.validate(message, first_only=request.first_only)
         signal.setitimer(signal.ITIMER_PROF, 0)
         growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - at_start
-        answer = Answer(verdict, time.process_time() - began, growth > _MAX_GROWTH)
-        runtime.send_bytes(msgspec.msgpack.encode(answer))
-        del question, message
+        response = WorkerResponse(result, time.process_time() - began, growth > _MAX_GROWTH)
+        runtime.send_bytes(msgspec.msgpack.encode(response))
+        del request, message
 
 
 if __name__ == "__main__":

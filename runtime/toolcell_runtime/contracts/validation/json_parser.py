@@ -7,7 +7,7 @@ from typing import Any
 
 import jiter
 
-from toolcell_runtime.contracts.scalars import Unfit
+from toolcell_runtime.contracts.scalars import BadValue
 from toolcell_runtime.contracts.shapes import MAX_DEPTH
 
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
@@ -28,14 +28,14 @@ def parse(data: bytes, *, has_secrets: bool) -> Any:
     except (ValueError, ArithmeticError) as error:
         problem = str(error)
     if problem.startswith("recursion limit"):
-        raise Unfit(TOO_DEEP)
+        raise BadValue(TOO_DEEP)
     if "duplicate key" in problem and (has_secrets or len(problem) > 150):
         problem = "duplicate key at line" + problem.rpartition(" at line")[2]
-    raise Unfit(f"is not valid JSON: {problem}{_hint(data, problem)}")
+    raise BadValue(f"is not valid JSON: {problem}{_hint(data, problem)}")
 
 
 def _hint(data: bytes, problem: str) -> str:
-    """Names the usual slips. The text itself is never quoted, since it may be a secret."""
+    """Names the usual mistakes. The text itself is never quoted, since it may be a secret."""
     if not (place := re.search(r"line ([1-9]\d*) column ([1-9]\d*)$", problem)):
         return ""
     rest = next(islice(io.BytesIO(data), int(place[1]) - 1, None), b"")[int(place[2]) - 1 :]

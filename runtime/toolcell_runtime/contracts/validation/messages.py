@@ -1,4 +1,4 @@
-"""Between plain values and protobuf messages.
+"""Converts between plain JSON values and protobuf messages.
 
 json_format would do this with 64-bit integers as strings, Struct integers as floats and zeros
 left out, and several times more slowly.
@@ -11,8 +11,8 @@ from typing import Any
 from toolcell_runtime.contracts.scalars import SAFE_INTEGER, TEXT_MESSAGES, set_from_text
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
-    Choice,
-    Free,
+    AnyJson,
+    EnumShape,
     ListOf,
     MapOf,
     Record,
@@ -35,12 +35,10 @@ def fill(message: Any, shape: Shape, plain: Any) -> None:
             message.value = _native(shape, plain)
         case Scalar():
             set_from_text(message, plain)
-        case Free(json_type="object"):
-            _fill_struct(message, plain)
-        case Free(json_type="array"):
-            _fill_list(message, plain)
-        case Free():
+        case AnyJson(json_type=""):
             _fill_value(message, plain)
+        case AnyJson():
+            _fill_container(message, plain)
 
 
 def _fill_field(message: Any, name: str, shape: Shape, value: Any) -> None:
@@ -66,16 +64,15 @@ def _fill_field(message: Any, name: str, shape: Shape, value: Any) -> None:
         setattr(message, name, _native(shape, value))
 
 
-def _fill_struct(message: Any, plain: dict[str, Any]) -> None:
+def _fill_container(message: Any, plain: dict[str, Any] | list[Any]) -> None:
+    """Sets a Struct or a ListValue."""
     message.SetInParent()
-    for key, item in plain.items():
-        _fill_value(message.fields[key], item)
-
-
-def _fill_list(message: Any, plain: list[Any]) -> None:
-    message.SetInParent()
-    for item in plain:
-        _fill_value(message.values.add(), item)
+    if isinstance(plain, dict):
+        for key, item in plain.items():
+            _fill_value(message.fields[key], item)
+    else:
+        for item in plain:
+            _fill_value(message.values.add(), item)
 
 
 def _fill_value(message: Any, plain: Any) -> None:
@@ -87,9 +84,9 @@ def _fill_value(message: Any, plain: Any) -> None:
         case int() | float():
             message.number_value = float(plain)
         case dict():
-            _fill_struct(message.struct_value, plain)
+            _fill_container(message.struct_value, plain)
         case list():
-            _fill_list(message.list_value, plain)
+            _fill_container(message.list_value, plain)
         case _:
             message.null_value = 0
 
@@ -97,11 +94,11 @@ def _fill_value(message: Any, plain: Any) -> None:
 def _is_message(shape: Shape) -> bool:
     if isinstance(shape, Scalar):
         return shape.wrapped or shape.kind in TEXT_MESSAGES
-    return not isinstance(shape, Choice)
+    return not isinstance(shape, EnumShape)
 
 
 def _native(shape: Any, plain: Any) -> Any:
-    if type(shape) is Choice:
+    if type(shape) is EnumShape:
         return next(iter(shape.names)) if plain is ABSENT else shape.numbers[plain]
     if plain is ABSENT:
         plain = "" if shape.kind in ("string", "bytes") else 0
@@ -126,7 +123,7 @@ def to_plain(shape: Shape, value: Any) -> Any:
             if shape.kind == "bytes":
                 return base64.b64encode(value).decode()
             return None if isinstance(value, bytes) else value
-        case Choice():
+        case EnumShape():
             return shape.names.get(value, value)
         case ListOf():
             return [to_plain(shape.item, item) for item in value]
@@ -135,9 +132,9 @@ def to_plain(shape: Shape, value: Any) -> Any:
                 key if isinstance(key, str) else str(key).lower(): to_plain(shape.item, value[key])
                 for key in value
             }
-        case Free(json_type="object"):
+        case AnyJson(json_type="object"):
             return _struct(value)
-        case Free(json_type="array"):
+        case AnyJson(json_type="array"):
             return [_value(item) for item in value.values]
     return _value(value)
 

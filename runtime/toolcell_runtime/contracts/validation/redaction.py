@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 import msgspec
 
-from toolcell_runtime.contracts.shapes import Choice, Record, Scalar
+from toolcell_runtime.contracts.shapes import EnumShape, Record, Scalar
 from toolcell_runtime.contracts.validation.violations import Path
 
 REDACTED = "[redacted]"
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
-# Values times characters. Past it, searching would hold up other calls, so all the text goes.
+# Values times characters. Past it, searching would hold up other calls, so all is redacted.
 _MAX_SEARCH = 100_000_000
 # A value of up to this many characters is often part of a word or a number by chance.
 _MAX_SHORT = 5
@@ -28,9 +28,8 @@ def pointer_to(path: Path) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
-def redact(data: bytes, pointers: Iterable[str]) -> bytes:
-    """The JSON with the value at each JSON pointer replaced. All of it, if one leads nowhere."""
-    pointers = list(pointers)
+def redact(data: bytes, pointers: Collection[str]) -> bytes:
+    """The JSON with the value at each JSON pointer replaced. All of it, if one is invalid."""
     if not pointers or not data:
         return data
     try:
@@ -42,14 +41,13 @@ def redact(data: bytes, pointers: Iterable[str]) -> bytes:
         return msgspec.json.encode(REDACTED)
 
 
-def redact_text(text: str, data: bytes, pointers: Iterable[str]) -> str:
+def redact_text(text: str, data: bytes, pointers: Collection[str]) -> str:
     """The text without the values at these pointers, whether bare or quoted in it."""
     return replace(text, spellings(data, pointers)) if text else text
 
 
-def spellings(data: bytes, pointers: Iterable[str]) -> set[str]:
+def spellings(data: bytes, pointers: Collection[str]) -> set[str]:
     """The ways in which the values at these pointers may be written in other text."""
-    pointers = list(pointers)
     if not pointers or not data:
         return set()
     try:
@@ -70,7 +68,7 @@ def replacer(secrets: Collection[str], within: str) -> Callable[[str], str]:
         return lambda text: text and REDACTED
     if not (present := {secret for secret in secrets if secret in within}):
         return str
-    # REDACTED replaces itself, so that text which is scrubbed twice stays readable.
+    # REDACTED replaces itself, so that text which is redacted twice stays readable.
     longest_first = sorted({*present, REDACTED}, key=len, reverse=True)
     return partial(re.compile("|".join(map(_pattern, longest_first))).sub, REDACTED)
 
@@ -86,14 +84,14 @@ def unchecked_pointers(text: str, record: Record) -> list[str]:
         for name, value in given.items()
         if (field := record.fields.get(name)) is None
         or field.sensitive
-        or not isinstance(field.shape, Scalar | Choice)
+        or not isinstance(field.shape, Scalar | EnumShape)
         or memoryview(value)[0] in b"[{"
     ]
     return hidden if len(hidden) <= _MAX_UNCHECKED_POINTERS else [""]
 
 
 def _pattern(secret: str) -> str:
-    """A short secret counts only as a whole number or word: the 5 in 503 or 1.5 is another one."""
+    """A short secret counts only as a whole number or word: 5 does not match in 503 or 1.5."""
     pattern = re.escape(secret)
     if len(secret) > _MAX_SHORT:
         return pattern
@@ -117,7 +115,7 @@ def _find(holder: dict[str, Any], pointer: str) -> tuple[Any, str | int]:
 
 
 def _spellings(value: Any) -> Iterator[str]:
-    """None for a zero, which is what a field holds when it is left out, or for mere punctuation."""
+    """Yields nothing for mere punctuation, or for a zero, which an omitted field also holds."""
     match value:
         case str() if len(value) > _MAX_SHORT or any(map(str.isalnum, value)):
             yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])

@@ -1,8 +1,8 @@
-"""Where a folder's rules are evaluated.
+"""Evaluates a folder's protovalidate rules, in a subprocess if they may be costly.
 
 CEL and patterns are programs by an author who is not trusted, and protovalidate can neither count
-their cost nor stop them. So they run in a child process that dies when its budget is spent. Other
-rules cost no more than reading the value does, and run here.
+their cost nor stop them. So they run in a worker process that is killed when its budget is spent.
+Other rules cost no more than reading the value does, and run in this process.
 """
 
 import atexit
@@ -20,77 +20,77 @@ from google.protobuf.message import Message
 
 from toolcell_runtime.contracts.validation import evaluator
 from toolcell_runtime.contracts.validation.evaluator import (
-    Answer,
-    Question,
     RuleEvaluator,
     ValidationResult,
+    WorkerRequest,
+    WorkerResponse,
 )
 from toolcell_runtime.core.limits import MIB
 
 _CPU_SECONDS = 1
 _CPU_SECONDS_PER_MIB = 2
-_MAX_CHILDREN = 4
+_MAX_WORKERS = 4
 
 _numbers = itertools.count()
-_places = threading.Semaphore(_MAX_CHILDREN)
-_idle: list["_Child"] = []
+_worker_slots = threading.Semaphore(_MAX_WORKERS)
+_idle: list["_Worker"] = []
 
 
 class OverBudget(Exception):
-    """The message says what the budget was."""
+    """The rules used up their CPU time or memory. The message gives the limits."""
 
 
-class Namespace:
-    """Folders of one pool whose compiled rules are kept together, wherever that is."""
+class EvaluatorGroup:
+    """Folders of one descriptor pool that share a RuleEvaluator, here and in each worker."""
 
     def __init__(self) -> None:
         self.number = next(_numbers)
         self.files = 0
 
     @cached_property
-    def judge(self) -> RuleEvaluator:
+    def in_process(self) -> RuleEvaluator:
         return RuleEvaluator()
 
 
 class Validator:
     """Evaluates one folder's rules."""
 
-    def __init__(self, namespace: Namespace, *, apart: bool) -> None:
-        self._namespace = namespace
-        self.apart = apart
-        """Whether a verdict may take seconds, so that the event loop must not wait for one."""
+    def __init__(self, group: EvaluatorGroup, *, in_subprocess: bool) -> None:
+        self._group = group
+        self.in_subprocess = in_subprocess
+        """If so, a check may take seconds, and the event loop must not wait for one."""
         self.cpu_seconds = 0.0
-        """What its evaluator have cost in child processes."""
+        """The CPU time that its checks have used in worker processes."""
 
-    def verdict(self, message: Message, *, first_only: bool = False) -> ValidationResult:
-        if not self.apart:
-            return self._namespace.judge.verdict(message, first_only=first_only)
+    def validate(self, message: Message, *, first_only: bool = False) -> ValidationResult:
+        if not self.in_subprocess:
+            return self._group.in_process.validate(message, first_only=first_only)
         data = message.SerializePartialToString()
         budget = _CPU_SECONDS + _CPU_SECONDS_PER_MIB * len(data) / MIB
-        descriptor, number = message.DESCRIPTOR, self._namespace.number
-        with _places:
-            child = _living_child()
-            files = list(child.lacking(number, descriptor.file))
-            answer = child.ask(
-                Question(number, files, descriptor.full_name, data, first_only, budget)
+        descriptor, number = message.DESCRIPTOR, self._group.number
+        with _worker_slots:
+            worker = _take_worker()
+            files = list(worker.unsent_files(number, descriptor.file))
+            response = worker.ask(
+                WorkerRequest(number, files, descriptor.full_name, data, first_only, budget)
             )
-            if answer and not answer.is_bloated:
-                _idle.append(child)
+            if response and not response.grew_too_large:
+                _idle.append(worker)
             else:
-                child.close()
-        self.cpu_seconds += answer.cpu_seconds if answer else budget
-        if not answer:
+                worker.close()
+        self.cpu_seconds += response.cpu_seconds if response else budget
+        if not response:
             memory = evaluator.MAX_MEMORY_BYTES // MIB
             raise OverBudget(f"need more than {budget:.0f} s of CPU time or {memory} MiB of memory")
-        return answer.verdict
+        return response.result
 
 
-class _Child:
+class _Worker:
     def __init__(self) -> None:
         self._known: set[tuple[int, str]] = set()
         self._connection, theirs = Pipe()
         with theirs:
-            # What it prints as it dies may quote a value. It ends with the runtime's end of stdin.
+            # Its output may quote a value, so is dropped. It exits when its stdin is closed.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", evaluator.__file__],
                 stdin=theirs.fileno(),
@@ -99,18 +99,18 @@ class _Child:
                 start_new_session=True,
             )
 
-    def lacking(self, namespace: int, file: Any) -> Iterator[bytes]:
-        """The file and its imports, but for those that an earlier question brought."""
-        if (namespace, file.name) not in self._known:
-            self._known.add((namespace, file.name))
+    def unsent_files(self, group: int, file: Any) -> Iterator[bytes]:
+        """The file and its imports, except those that this worker already has."""
+        if (group, file.name) not in self._known:
+            self._known.add((group, file.name))
             for imported in file.dependencies:
-                yield from self.lacking(namespace, imported)
+                yield from self.unsent_files(group, imported)
             yield file.serialized_pb
 
-    def ask(self, question: Question) -> Answer | None:
+    def ask(self, request: WorkerRequest) -> WorkerResponse | None:
         try:
-            self._connection.send_bytes(msgspec.msgpack.encode(question))
-            return msgspec.msgpack.decode(self._connection.recv_bytes(), type=Answer)
+            self._connection.send_bytes(msgspec.msgpack.encode(request))
+            return msgspec.msgpack.decode(self._connection.recv_bytes(), type=WorkerResponse)
         except (EOFError, OSError):
             return None
 
@@ -120,15 +120,15 @@ class _Child:
         self.process.wait()
 
 
-def _living_child() -> _Child:
+def _take_worker() -> _Worker:
     while True:
         try:
-            child = _idle.pop()
+            worker = _idle.pop()
         except IndexError:
-            return _Child()
-        if child.process.poll() is None:
-            return child
-        child.close()
+            return _Worker()
+        if worker.process.poll() is None:
+            return worker
+        worker.close()
 
 
 @atexit.register

@@ -1,4 +1,4 @@
-"""Arguments or a result that keep their contract, and the check that makes them."""
+"""Validates arguments or a result, and holds those that passed."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from toolcell.v1 import call_pb2
 from toolcell_runtime.contracts.protos.options import custom_rules
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
-from toolcell_runtime.contracts.validation.decoder import Abandoned, Decoder
+from toolcell_runtime.contracts.validation.decoder import Decoder, LimitExceeded
 from toolcell_runtime.contracts.validation.evaluator import RuleViolation
 from toolcell_runtime.contracts.validation.messages import fill
 from toolcell_runtime.contracts.validation.redaction import pointer_to
@@ -20,17 +20,19 @@ from toolcell_runtime.contracts.validation.violations import (
     Invalid,
     Path,
     describe,
+    format_path,
     invalid,
-    spell_path,
 )
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES
 
 # Past this size only the first broken rule is sought, since there could be millions.
-_THOROUGH_BYTES = 64 * 1024
+_MAX_FULL_REPORT_BYTES = 64 * 1024
 
 
 @dataclass(eq=False, repr=False)
 class Values:
+    """Validated JSON, as bytes and as Python values, with pointers to its sensitive fields."""
+
     json: bytes
     plain: dict[str, Any]
     sensitive: list[str]
@@ -42,7 +44,7 @@ class Values:
 
 
 class Checker:
-    """Holds JSON values to one message type: first to its shape, then to its rules."""
+    """Checks JSON against one message type: its shape, then its rules. Errors quote no secret."""
 
     def __init__(self, record: Record, message_class: type[Message], validator: Validator) -> None:
         self._record = record
@@ -62,7 +64,7 @@ class Checker:
         decoder = Decoder(has_secrets=self.has_secrets, **leniency)
         try:
             plain = decoder.read(shape, value)
-        except Abandoned as reason:
+        except LimitExceeded as reason:
             raise self._invalid([*decoder.faults, ((), str(reason))]) from None
         if decoder.faults:
             raise self._invalid(decoder.faults + self._other_faults(plain, decoder.faults))
@@ -70,7 +72,9 @@ class Checker:
         values = Values(msgspec.json.encode(plain), plain, pointers, self)
         if len(values.json) > MAX_ARGUMENT_BYTES:
             raise invalid("The JSON is over 8 MiB once it is written out in full.")
-        if self._has_rules and (faults := self._broken(values.message, plain, len(values.json))):
+        if self._has_rules and (
+            faults := self._rule_faults(values.message, plain, len(values.json))
+        ):
             raise self._invalid(faults)
         return values
 
@@ -80,7 +84,7 @@ class Checker:
         return message
 
     def _other_faults(self, plain: Any, faults: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
-        """The broken rules that are not merely an echo of a value that could not be read."""
+        """The broken rules, except those caused by a value that could not be decoded."""
         if not self._has_rules or plain is ABSENT:
             return []
         message = self.message(plain)
@@ -88,22 +92,22 @@ class Checker:
             return []
         return [
             (path, text)
-            for path, text in self._broken(message, plain, message.ByteSize())
+            for path, text in self._rule_faults(message, plain, message.ByteSize())
             if not any(
                 path[: len(bad)] == bad[: len(path)] and (bad or not path) for bad, _ in faults
             )
         ]
 
-    def _broken(self, message: Message, plain: Any, size: int) -> list[tuple[Path, str]]:
+    def _rule_faults(self, message: Message, plain: Any, size: int) -> list[tuple[Path, str]]:
         try:
-            verdict = self._validator.verdict(message, first_only=size > _THOROUGH_BYTES)
+            result = self._validator.validate(message, first_only=size > _MAX_FULL_REPORT_BYTES)
         except OverBudget as error:
             return [((), f"The rules of the contract {error} to check this value.")]
-        if verdict.error:
-            cause = "" if self.has_secrets else f": {verdict.error[:200]}"
+        if result.error:
+            cause = "" if self.has_secrets else f": {result.error[:200]}"
             return [((), f"A rule of the contract could not be evaluated{cause}.")]
         return [
-            (each.path, self._wording(each, plain)) for each in verdict.breaches[:MAX_VIOLATIONS]
+            (each.path, self._wording(each, plain)) for each in result.violations[:MAX_VIOLATIONS]
         ]
 
     def _wording(self, violation: RuleViolation, plain: Any) -> str:
@@ -143,7 +147,7 @@ class Checker:
         # Keys inside a sensitive field are part of its value, so a path stops at the field.
         return Invalid(
             [
-                call_pb2.Violation(path=spell_path(self._secret_at(path) or path), message=text)
+                call_pb2.Violation(path=format_path(self._secret_at(path) or path), message=text)
                 for path, text in faults
             ]
         )

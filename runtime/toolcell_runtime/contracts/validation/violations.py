@@ -1,4 +1,4 @@
-"""How a broken contract is put to a model: the path, what was given and what is wanted."""
+"""The error for JSON that breaks a contract, and how paths and values are written in it."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def invalid(message: str) -> Invalid:
     return Invalid([call_pb2.Violation(message=message)])
 
 
-def spell_path(path: Path) -> str:
+def format_path(path: Path) -> str:
     text = ""
     for step in path:
         if isinstance(step, int):

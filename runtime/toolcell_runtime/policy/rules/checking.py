@@ -12,17 +12,17 @@ from typing import NamedTuple
 from toolcell_runtime.contracts import Contract, nearest
 from toolcell_runtime.contracts.names import TOOL_NAME, normalized_name
 from toolcell_runtime.core.caller import ToolSet
-from toolcell_runtime.policy.config import LOCAL_AGENT, PolicyConfig, Rule
+from toolcell_runtime.policy.config import PolicyConfig, Rule
 from toolcell_runtime.policy.rules.expressions import compile_rule, new_environment, tree_of
 from toolcell_runtime.policy.rules.inference import Fault, Inference, Note, suggestion
 
 
 class _Fit(NamedTuple):
-    """A tool, as it last was when a rule fitted it."""
+    """What the check found when a rule last fitted a tool. Later checks may find no more."""
 
     never_matches: bool
     noted: frozenset[int]
-    """The parts of the rule that were already not for this tool."""
+    """The ids of the rule's nodes that had a note even then."""
 
 
 @dataclass
@@ -46,12 +46,12 @@ def check_rules(
     unloaded = [name for name in problems if name not in contracts]
     for rule in config.rules:
         before = in_force.fits.get(rule) if in_force else None
-        _OneRule(rule, config, contracts, unloaded, before, check).run()
+        _RuleChecker(rule, config, contracts, unloaded, before, check).run()
     return check
 
 
 def unmatched_in_roles(config: PolicyConfig, tools: Collection[str]) -> list[str]:
-    """Such a slip gives nobody a tool, so it is worth reporting but not refusing."""
+    """Warnings for names in roles that match no tool. They grant nothing, so are not errors."""
     return [
         f"[roles.{name}] names {entry}, which matches no tool. {suggestion(entry, tools)}"
         for name, role in config.roles.items()
@@ -60,7 +60,7 @@ def unmatched_in_roles(config: PolicyConfig, tools: Collection[str]) -> list[str
     ]
 
 
-class _OneRule:
+class _RuleChecker:
     """Checks one rule, and adds what it finds to `check`."""
 
     def __init__(
@@ -80,9 +80,9 @@ class _OneRule:
         self._may_be_unloaded = bool(_matching(rule.tools, unloaded)) or (
             not is_named and not all(map(TOOL_NAME.fullmatch, unloaded))
         )
-        tree, names = tree_of(compile_rule(new_environment(), rule)), _configured_names(config)
-        self._readings = {
-            tool: Inference(tree, contracts[tool].request, {**names, "tool.name": [tool]})
+        tree = tree_of(compile_rule(new_environment(), rule))
+        self._inferences = {
+            tool: Inference(tree, contracts[tool], config)
             for tool in _matching(rule.tools, contracts)
         }
 
@@ -91,11 +91,11 @@ class _OneRule:
         for entry in self._rule.tools:
             if not _matching([entry], self._tools):
                 self._no_such_tool(entry)
-        everywhere = self._wrong_for_every_tool()
-        for tool, note in everywhere:
-            self._report(self._about(tool, note), note)
-        notes = [note for _, note in everywhere]
-        for tool in self._readings:
+        for_all = self._wrong_for_every_tool()
+        for tool, note in for_all:
+            self._report(self._message(tool, note), note)
+        notes = [note for _, note in for_all]
+        for tool in self._inferences:
             self._check_tool(tool, notes)
 
     def _no_such_tool(self, entry: str) -> None:
@@ -117,71 +117,54 @@ class _OneRule:
     def _wrong_for_every_tool(self) -> list[tuple[str, Note]]:
         """One note, with its tool, for each part of the rule that is right for no tool."""
         by_node: dict[int, list[tuple[str, Note | None]]] = {}
-        for tool, reading in self._readings.items():
-            for node, note in reading.notes.items():
+        for tool, inference in self._inferences.items():
+            for node, note in inference.notes.items():
                 by_node.setdefault(node, []).append((tool, note))
-        never = all(reading.never_matches for reading in self._readings.values())
+        never = all(inference.never_matches for inference in self._inferences.values())
         wrong = []
         for found in by_node.values():
-            notes = [(tool, note) for tool, note in found if note and (never or _is_wrong(note))]
+            notes = [(tool, note) for tool, note in found if note and (never or note.is_wrong)]
             if len(notes) == len(found):
-                wrong.append(max(notes, key=lambda each: each[1].is_slip))
+                wrong.append(max(notes, key=lambda each: each[1].is_typo))
         return wrong
 
     def _report(self, message: str, note: Note) -> None:
-        is_certain = note.is_slip or not self._may_be_unloaded
+        is_certain = note.is_typo or not self._may_be_unloaded
         if note.fault is Fault.UNKNOWN_NAME or (self._is_new and is_certain):
             self._check.errors.append(message)
         else:
             self._check.warnings[f"rule {self._rule.name}"] = message
 
-    def _check_tool(self, tool: str, everywhere: list[Note]) -> None:
-        reading, before = self._readings[tool], self._before.get(tool)
-        notes = {node: note for node, note in reading.notes.items() if note and _is_wrong(note)}
-        unfit = [note for note in reading.notes.values() if note and self._is_unfit(tool, note)]
+    def _check_tool(self, tool: str, for_all: list[Note]) -> None:
+        inference, before = self._inferences[tool], self._before.get(tool)
+        notes = {node: note for node, note in inference.notes.items() if note and note.is_wrong}
+        unfit = [note for note in inference.notes.values() if note and self._is_unfit(tool, note)]
         if before:
             unfit += [note for node, note in notes.items() if node not in before.noted]
         elif not self._is_new and "*" not in self._rule.tools:
-            unfit += everywhere
-        if before and reading.never_matches and not before.never_matches:
-            unfit += filter(None, reading.notes.values())
+            unfit += for_all
+        if before and inference.never_matches and not before.never_matches:
+            unfit += filter(None, inference.notes.values())
         if not unfit:
-            self._check.fits[self._rule][tool] = _Fit(reading.never_matches, frozenset(notes))
+            self._check.fits[self._rule][tool] = _Fit(inference.never_matches, frozenset(notes))
         elif not self._is_new:
-            self._check.withheld[tool] = f"{self._about(tool, unfit[0])} Change the rule."
-        elif unfit[0] not in everywhere:
-            self._check.errors.append(self._about(tool, unfit[0]))
+            self._check.withheld[tool] = f"{self._message(tool, unfit[0])} Change the rule."
+        elif unfit[0] not in for_all:
+            self._check.errors.append(self._message(tool, unfit[0]))
 
     def _is_unfit(self, tool: str, note: Note) -> bool:
-        """A pattern may take in tools that the rule is not for. A tool that it names must fit."""
+        """A tool that the rule names must fit it. One that only matches a pattern need not."""
         if note.fault is Fault.WRONG_TYPE or tool not in self._rule.tools:
             return note.fault is Fault.WRONG_TYPE
         if note.fault in (Fault.NO_FIELD, Fault.NEEDLESS):
-            return self._readings[tool].never_matches
+            return self._inferences[tool].never_matches
         return note.fault is Fault.FAILS
 
-    def _about(self, tool: str, note: Note) -> str:
+    def _message(self, tool: str, note: Note) -> str:
         subject = "the configuration" if note.fault is Fault.UNKNOWN_NAME else tool
         return f"The rule {self._rule.name} does not fit {subject}: {note.message}"
 
 
-def _is_wrong(note: Note) -> bool:
-    """A needless test is harmless, unless it keeps the rule from ever matching."""
-    return note.fault is not Fault.NEEDLESS
-
-
-def _configured_names(config: PolicyConfig) -> dict[str, list[str]]:
-    callers = sorted({LOCAL_AGENT, *config.callers})
-    held = {entry.role for entry in config.callers.values()}
-    # An end user's role is never caller.role. One that nobody holds may be given to a caller later.
-    roles = held | (config.roles.keys() - config.end_users.values())
-    return {
-        "caller.name": callers,
-        "caller.service": ["", *callers],
-        "caller.role": ["", *sorted(roles)],
-    }
-
-
 def _matching(entries: Iterable[str], tools: Iterable[str]) -> list[str]:
-    wanted = ToolSet(entries)
-    return [tool for tool in tools if tool in wanted]
+    toolset = ToolSet(entries)
+    return [tool for tool in tools if tool in toolset]

@@ -5,7 +5,7 @@ literal, a list, a map's keys, a regular expression or an argument.
 
 Text that is built from the name, such as `'/home/' + caller.end_user`, is more than a name, and its
 letter case may matter to the tool. Comparing it with an argument can therefore be read in two ways,
-exactly or in any spelling. The rulebook tries both, and the stricter decision stands.
+exactly or in any spelling. The Rulebook tries both, and the stricter decision stands.
 """
 
 import itertools
@@ -32,7 +32,7 @@ _SEARCHES = {"split", "replace"}
 _BUILDERS = {"_+_", "join", "format", "replace"}
 
 
-class _Holds(IntEnum):
+class _Content(IntEnum):
     """How much of an expression's value comes from the end user's name."""
 
     NO_NAME = 0
@@ -51,46 +51,48 @@ class Rewriter:
         self.is_ambiguous = False
         """Whether the expression has such a comparison."""
 
-    def rewrite(self, node: Expr, variables: Mapping[str, _Holds] = {}) -> _Holds:
+    def rewrite(self, node: Expr, variables: Mapping[str, _Content] = {}) -> _Content:
         match kind_of(node):
             case "ident" if node.ident.name == "caller.end_user":
                 self._wrap(node, _AS_PERSON)
-                return _Holds.NAME
+                return _Content.NAME
             case "ident":
-                return variables.get(node.ident.name, _Holds.NO_NAME)
+                return variables.get(node.ident.name, _Content.NO_NAME)
             case "select":
                 held = self.rewrite(node.select.operand, variables)
-                return _Holds.NO_NAME if node.select.test_only else held
+                return _Content.NO_NAME if node.select.test_only else held
             case "call":
                 return self._call(node, variables)
             case "list":
-                return _together([self.rewrite(each, variables) for each in node.list.elements])
+                return _combined([self.rewrite(each, variables) for each in node.list.elements])
             case "map":
                 parts = [part for entry in node.map.entries for part in (entry.key, entry.value)]
-                return _together([self.rewrite(each, variables) for each in parts])
+                return _combined([self.rewrite(each, variables) for each in parts])
             case "comprehension":
                 loop = node.comprehension
                 items = self.rewrite(loop.iter_range, variables)
                 return self.rewrite(loop.loop_step, {**variables, loop.iter_var: items})
-        return _Holds.NO_NAME
+        return _Content.NO_NAME
 
-    def _call(self, node: Expr, variables: Mapping[str, _Holds]) -> _Holds:
+    def _call(self, node: Expr, variables: Mapping[str, _Content]) -> _Content:
         function, parts, as_written = node.call.function, operands(node), deepcopy(node)
         holds = [self.rewrite(part, variables) for part in parts]
-        most = max(holds, default=_Holds.NO_NAME)
+        most = max(holds, default=_Content.NO_NAME)
         if not most or function == "size":
-            return _Holds.NO_NAME
+            return _Content.NO_NAME
         looks_up = function == "_[_]" and holds[1]
         if function in _COMPARISONS or function in _SEARCHES or looks_up:
             self._wrap(parts[0], _AS_PERSON)
             self._wrap(parts[1], _AS_PATTERN if function == "matches" else _AS_PERSON)
         if function in _COMPARISONS or looks_up:
-            if most == _Holds.NAME_AND_MORE and not any(map(_is_literal, operands(as_written)[:2])):
+            if most == _Content.NAME_AND_MORE and not any(
+                map(_is_literal, operands(as_written)[:2])
+            ):
                 self.is_ambiguous = True
                 if self._exact:
                     node.CopyFrom(as_written)
-            return holds[0] if looks_up else _Holds.NO_NAME
-        return _Holds.NAME_AND_MORE if function in _BUILDERS else most
+            return holds[0] if looks_up else _Content.NO_NAME
+        return _Content.NAME_AND_MORE if function in _BUILDERS else most
 
     def _wrap(self, node: Expr, function: str) -> None:
         inner = deepcopy(node)
@@ -99,8 +101,8 @@ class Rewriter:
         node.call.args.append(inner)
 
 
-def _together(holds: list[_Holds]) -> _Holds:
-    return _Holds.NAME_AND_MORE if len(set(holds)) > 1 else max(holds, default=_Holds.NO_NAME)
+def _combined(holds: list[_Content]) -> _Content:
+    return _Content.NAME_AND_MORE if len(set(holds)) > 1 else max(holds, default=_Content.NO_NAME)
 
 
 def _is_literal(node: Expr) -> bool:
@@ -114,7 +116,7 @@ def _is_literal(node: Expr) -> bool:
 
 
 def functions() -> list["cel.FunctionDecl"]:
-    """Those that a rewritten expression calls."""
+    """The functions that a rewritten expression calls."""
     from cel_expr_python import cel
 
     types = cel.Type
@@ -144,6 +146,6 @@ def _as_person(value: Any) -> Any:
 
 
 def _as_pattern(pattern: str) -> str:
-    """ASCII is left to the flag, since the case of an escape such as \\D is its meaning."""
+    """Case-insensitive. ASCII is left to `(?i)`, since lowering \\D would change its meaning."""
     composed = normalize("NFC", pattern)
     return "(?i)" + re.sub(r"[^\x00-\x7f]", lambda found: re.escape(person(found[0])), composed)

@@ -1,28 +1,23 @@
-"""Rules on arguments. The first that matches decides, and one that cannot be evaluated denies."""
+"""Evaluates the rules on a call. The first that matches decides, and one that fails denies."""
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
+from toolcell_runtime.contracts import Values
 from toolcell_runtime.core.caller import Caller, ToolSet
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.policy.config import Rule
 from toolcell_runtime.policy.rules import end_user
-from toolcell_runtime.policy.rules.expressions import (
-    TEXT_VARIABLES,
-    compile_rule,
-    edited,
-    new_environment,
-)
+from toolcell_runtime.policy.rules.expressions import compile_rule, edited, new_environment
+from toolcell_runtime.policy.rules.variables import VARIABLES, RuleInput
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
-
-    from toolcell_runtime.contracts import Values
 
 _EFFECTS = {
     "allow": record_pb2.EFFECT_ALLOW,
@@ -44,38 +39,37 @@ class _Compiled(NamedTuple):
     tools: ToolSet
     test: "cel.Expression"
     exact_test: "cel.Expression | None"
-    """The second reading of a rule that has two. See `end_user`."""
+    """The case-sensitive version, for a rule that needs both. See `end_user`."""
 
 
 class Rulebook:
-    """The rules of one configuration, compiled."""
+    """The compiled rules of one configuration. A reload builds a new one."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules: list[_Compiled] = []
         self._by_tool: dict[str, list[_Compiled]] = {}
-        if rules:
+        if rules:  # Without any, the CEL library is never imported.
             self._cel = new_environment(*end_user.functions())
-            self._rules = [self._compile(rule) for rule in rules]
+        self._rules = [self._compile(rule) for rule in rules]
 
-    def first_match(self, caller: Caller, tool: str, arguments: "Values") -> PolicyResult | None:
+    def first_match(self, caller: Caller, tool: str, arguments: Values) -> PolicyResult | None:
         rules = self._by_tool.get(tool)
         if rules is None:
             rules = self._by_tool[tool] = [each for each in self._rules if tool in each.tools]
         if not rules:
             return None
-        texts = (caller.name, caller.role, caller.service, caller.end_user, tool)
-        variables: dict[str, Any] = dict(zip(TEXT_VARIABLES, texts, strict=True))
+        call = RuleInput(caller, tool, arguments)
+        variables = {each.name: each.value(call) for each in VARIABLES}
         # The CEL library cuts a string at its first NUL, which would hide the rest from a rule.
         # With `args` left unbound, any rule that reads it fails.
         readable = not _has_nul(arguments.json)
-        if readable:
-            variables["args"] = arguments.plain
+        if not readable:
+            del variables["args"]
         activation = self._cel.Activation(variables)
-        verdict = _decide(((each.rule, each.test) for each in rules), activation, readable)
+        result = _decide(((each.rule, each.test) for each in rules), activation, readable)
         if any(each.exact_test for each in rules):
             exact = ((each.rule, each.exact_test or each.test) for each in rules)
-            return max(verdict, _decide(exact, activation, readable), key=_strictness)
-        return verdict
+            return max(result, _decide(exact, activation, readable), key=_strictness)
+        return result
 
     def _compile(self, rule: Rule) -> _Compiled:
         written = compile_rule(self._cel, rule)
@@ -101,7 +95,8 @@ def _decide(
             matched = error
         if matched is True:
             effect = _EFFECTS[rule.effect]
-            return PolicyResult(Decision(effect=effect, rule=rule.name, reason=_reason(rule)))
+            reason = rule.reason or f"The rule {rule.name} says: {rule.effect.replace('_', ' ')}."
+            return PolicyResult(Decision(effect=effect, rule=rule.name, reason=reason))
         if matched is not False:
             reason = f"The rule {rule.name} could not be evaluated on these arguments."
             if not readable:
@@ -111,13 +106,9 @@ def _decide(
     return None
 
 
-def _strictness(verdict: PolicyResult | None) -> int:
-    return list(_EFFECTS.values()).index(verdict.decision.effect) if verdict else 0
+def _strictness(result: PolicyResult | None) -> int:
+    return list(_EFFECTS.values()).index(result.decision.effect) if result else 0
 
 
 def _has_nul(json: bytes) -> bool:
     return b"\\u0000" in json and any(escape[1] for escape in _JSON_NUL.finditer(json))
-
-
-def _reason(rule: Rule) -> str:
-    return rule.reason or f"The rule {rule.name} says: {rule.effect.replace('_', ' ')}."

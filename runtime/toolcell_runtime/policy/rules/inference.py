@@ -12,19 +12,21 @@ from enum import Enum, auto
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toolcell_runtime.contracts import nearest
+from toolcell_runtime.contracts import Contract, nearest
 from toolcell_runtime.contracts.scalars import KINDS
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
-    Choice,
-    Free,
+    AnyJson,
+    EnumShape,
     ListOf,
     MapOf,
     Record,
     Scalar,
     Shape,
 )
+from toolcell_runtime.policy.config import PolicyConfig
 from toolcell_runtime.policy.rules.expressions import Expr, kind_of, new_environment, operands
+from toolcell_runtime.policy.rules.variables import VARIABLES
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
@@ -74,8 +76,13 @@ class Fault(Enum):
 class Note(NamedTuple):
     fault: Fault
     message: str
-    is_slip: bool = False
-    """Whether there is a name so near that it was surely meant."""
+    is_typo: bool = False
+    """Whether a valid name is so similar that it was surely meant."""
+
+    @property
+    def is_wrong(self) -> bool:
+        """A needless test is harmless, unless it keeps the rule from ever matching."""
+        return self.fault is not Fault.NEEDLESS
 
 
 @dataclass(frozen=True)
@@ -87,14 +94,14 @@ class Known:
     options: tuple[Any, ...] = ()
     """Every value that it can have, where those are few."""
     label: str = ""
-    """How the rule spells it, if it comes from a variable."""
+    """How it is written in the rule, if it comes from a variable."""
     shape: Shape | None = None
     items: tuple["Known", ...] = ()
     """What a list that the rule builds can hold, or the keys of such a map."""
 
     @property
     def constant(self) -> Any:
-        """Its one value, or ABSENT. A lone role or enum value is none, as more may be added."""
+        """Its only value, or ABSENT. A sole role or enum value does not count: more may come."""
         is_fixed = not self.label or self.label.startswith("tool.name")
         return self.options[0] if is_fixed and len(self.options) == 1 else ABSENT
 
@@ -121,17 +128,17 @@ def _of_shape(shape: Shape, label: str) -> Known:
         case Scalar():
             zero = KINDS[shape.kind].zero
             sample = _TEXT_SAMPLES.get(shape.kind, "") if zero is None else zero
-        case Choice():
+        case EnumShape():
             return Known("", tuple(dict.fromkeys(shape.canonical.values())), label)
-        case ListOf() | Free(json_type="array"):
+        case ListOf() | AnyJson(json_type="array"):
             sample = []
-        case Record() | MapOf() | Free(json_type="object"):
+        case Record() | MapOf() | AnyJson(json_type="object"):
             sample = {}
     return Known(sample, label=label, shape=shape)
 
 
 def _members(container: Known) -> tuple[Known, ...]:
-    """What `in` and the macros go through: a list's items, or a map's keys."""
+    """What `in` and the macros iterate over: a list's items, or a map's keys."""
     if isinstance(container.shape, ListOf):
         return (_of_shape(container.shape.item, f"{container.label}[]"),)
     if container.shape and container.sample == {}:
@@ -159,20 +166,24 @@ def suggestion(name: str, names: Collection[str]) -> str:
 
 
 class Inference:
-    """One expression, read for one tool. `names` gives each text variable's values."""
+    """Type-checks one expression against one tool's contract and the configured names."""
 
-    def __init__(self, tree: Expr, request: Record, names: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, tree: Expr, contract: Contract, config: PolicyConfig) -> None:
         self.notes: dict[int, Note | None] = {}
         """By id, each node that can be reached for this tool, with what is wrong with it."""
-        variables = {name: Known("", tuple(values), name) for name, values in names.items()}
-        variables["caller.end_user"] = Known("", label="caller.end_user")
-        variables["args"] = _of_shape(request, "args")
+        variables = {
+            each.name: Known(
+                each.python_type(), tuple(each.choices(config, contract.name)), each.name
+            )
+            for each in VARIABLES
+        }
+        variables["args"] = _of_shape(contract.request, "args")
         result = self._read(tree, variables)
         self._expect_bool(tree, result)
         self.never_matches = result.constant is False
 
-    def _note(self, node: Expr, fault: Fault, message: str, is_slip: bool = False) -> None:
-        self.notes[node.id] = self.notes.get(node.id) or Note(fault, message, is_slip)
+    def _note(self, node: Expr, fault: Fault, message: str, is_typo: bool = False) -> None:
+        self.notes[node.id] = self.notes.get(node.id) or Note(fault, message, is_typo)
 
     def _read(self, node: Expr, variables: Mapping[str, Known]) -> Known:
         self.notes[node.id] = None
@@ -217,19 +228,19 @@ class Inference:
         return step if so_far.sample == [] else _BOOL
 
     def _logic(self, node: Expr, variables: Mapping[str, Known]) -> Known:
-        """In CEL, either side of && or || can settle it, whatever becomes of the other."""
-        settling, outer, sides = node.call.function == "_||_", self.notes, []
+        """In CEL, either side of && or || can decide the result, even if the other fails."""
+        decisive, outer, sides = node.call.function == "_||_", self.notes, []
         for part in node.call.args:
             self.notes = {}
             value = self._read(part, variables)
             self._expect_bool(part, value)
             sides.append((value.constant, self.notes))
         self.notes = outer
-        settled = [notes for constant, notes in sides if constant is settling]
-        for notes in settled or [notes for _, notes in sides]:
+        decided = [notes for constant, notes in sides if constant is decisive]
+        for notes in decided or [notes for _, notes in sides]:
             outer.update(notes)
-        if settled or all(constant is not ABSENT for constant, _ in sides):
-            return _constant(settling if settled else not settling)
+        if decided or all(constant is not ABSENT for constant, _ in sides):
+            return _constant(decisive if decided else not decisive)
         return _BOOL
 
     def _conditional(self, node: Expr, variables: Mapping[str, Known]) -> Known:
@@ -263,9 +274,9 @@ class Inference:
             return _BOOL
         if not (field := holder.shape.fields.get(name)):
             return _constant(False)
-        if field.required or field.fallback is ABSENT:
+        if field.required or field.when_omitted is ABSENT:
             return _BOOL
-        message = f"{label} is always there: when it is left out, it is {field.fallback!r}."
+        message = f"{label} is always there: when it is left out, it is {field.when_omitted!r}."
         self._note(node, Fault.NEEDLESS, message)
         return _constant(True)
 
@@ -292,7 +303,7 @@ class Inference:
                 return _any_of(values)
             case "dyn", [value]:
                 return value
-        return self._try(node, values)
+        return self._evaluate(node, values)
 
     def _equal(self, node: Expr, left: Known, right: Known) -> bool | None:
         """None if it depends on the call."""
@@ -311,18 +322,18 @@ class Inference:
             if variable.label and variable.options and not written.label:
                 for value in written.options:
                     if value not in variable.options:
-                        self._never(node, variable, f"is never {value!r}", value)
+                        self._note_impossible(node, variable, f"is never {value!r}", value)
         if left.constant is ABSENT or right.constant is ABSENT:
             return None
         return bool(left.constant == right.constant)
 
-    def _never(self, node: Expr, variable: Known, claim: str, value: object) -> None:
+    def _note_impossible(self, node: Expr, variable: Known, claim: str, value: object) -> None:
         fault = Fault.UNKNOWN_NAME if variable.label.startswith("caller.") else Fault.NO_VALUE
         text, options = str(value), list(map(str, variable.options))
         message = f"{variable.label} {claim}. {suggestion(text, options)}"
         self._note(node, fault, message, bool(nearest(text, options)))
 
-    def _try(self, node: Expr, values: list[Known]) -> Known:
+    def _evaluate(self, node: Expr, values: list[Known]) -> Known:
         """Evaluates a call on every value that its operands can have, or else on samples."""
         function = node.call.function
         if any(each.sample is ABSENT or isinstance(each.sample, _Type) for each in values):
@@ -354,7 +365,9 @@ class Inference:
         subject = values[0]
         if function in _TEXT_TESTS and subject.label and not any(results):
             wanted = values[1].sample
-            self._never(node, subject, f"has no value for which {function}({wanted!r})", wanted)
+            self._note_impossible(
+                node, subject, f"has no value for which {function}({wanted!r})", wanted
+            )
         if all(each.constant is not ABSENT for each in values):
             return _constant(results[0])
         if isinstance(results[0], str) and subject.label:
