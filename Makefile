@@ -10,7 +10,7 @@ GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grp
 	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
 .PHONY: run install test test-quick test-interop test-model test-cluster conformance soak bench lint stubs \
-	lock wheel deploy-images docker prerequisites
+	docs lock wheel deploy-images docker prerequisites
 
 run: install
 	@$(BIN)/python examples/first_run.py
@@ -81,6 +81,9 @@ stubs:
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=client --grpc_python_out=client \
 		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:client \
 		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=quiet:client proto/toolcell/v1/*.proto
+
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
 
 lock: .venv/installed
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal \

@@ -1,5 +1,5 @@
 # Example Prometheus alert rules for Toolcell. Tune the thresholds to your own traffic.
-# docs/guides/observability.md describes each metric.
+# docs/reference/telemetry.md describes each metric.
 groups:
   - name: toolcell
     rules:

@@ -14,9 +14,9 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("exam
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
 
-def test_the_examples_in_the_readme_and_the_api_page_run(tmp_path):
+def test_the_examples_in_the_readme_and_the_client_guide_run(tmp_path):
     blocks = BLOCK.findall(
-        (ROOT / "README.md").read_text() + (ROOT / "docs/reference/api.md").read_text()
+        (ROOT / "README.md").read_text() + (ROOT / "docs/guides/call-tools.md").read_text()
     )
     for _, title, text in blocks:
         if title:

@@ -9,7 +9,7 @@ from toolcell_orchestrator.core.messages import T, Usage
 
 
 class StopReason(enum.StrEnum):
-    """Why a run ended. docs/guides/agents.md says what to do about each."""
+    """Why a run ended. docs/reference/agents.md says what to do about each."""
 
     COMPLETED = "COMPLETED"
     PENDING_APPROVAL = "PENDING_APPROVAL"

@@ -137,8 +137,8 @@ class AgentSettings(ModelSettings):
     """The agents that this one can hand tasks to. In toolcell.toml, list their names. In Python,
     give dicts of settings, each with a `name`."""
     fallback: ModelSettings | None = None
-    """The model that takes over when retries are used up: a model's name, or a table of its
-    settings. It inherits none of the agent's."""
+    """The model that takes over when retries are used up: a model's name, or a table of the keys
+    from `model` to `options`. It inherits none of the agent's settings."""
     max_turns: PositiveInt = 25
     """The most replies from the model in one run."""
     max_tokens: PositiveInt | None = None

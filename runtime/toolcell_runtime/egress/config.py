@@ -51,7 +51,9 @@ class SecretSource(Section):
     """Where a secret's value is. The value itself is never in toolcell.toml."""
 
     env: str | None = None
+    """The variable in the runtime's environment that holds the secret."""
     file: ConfigPath | None = None
+    """The file that holds the secret. It is read again when it changes."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -62,23 +64,38 @@ class SecretSource(Section):
 
 class BasicAuth(Section):
     user: str
+    """The user name. For an API that takes its key as the user, write `"{name}"`."""
     password: str = ""
+    """The password, written as `"{name}"` to take it from that secret."""
 
 
 class UpstreamConfig(Section):
     """An HTTP API that the broker calls for a tool. "{name}" in a value stands for that secret."""
 
     url: str
+    """The API's base URL."""
     headers: dict[str, str] = Field(default_factory=dict)
+    """Headers to add to each request. `{name}` in a value stands for the secret of that name. The
+    tool cannot set these headers itself."""
     query: dict[str, str] = Field(default_factory=dict)
+    """Query parameters to add to each request, in the same way as `headers`."""
     basic_auth: BasicAuth | None = None
+    """A login for HTTP Basic authentication."""
     methods: tuple[Method, ...] = Field(("GET", "HEAD"), min_length=1)
+    """The HTTP methods that a tool may use."""
     paths: tuple[Annotated[str, AfterValidator(check_pattern)], ...] = Field(("/**",), min_length=1)
+    """The paths under the base URL that a tool may request. `*` matches one segment, and a final
+    `**` any number of them. Letter case matters."""
     networks: tuple[IPvAnyNetwork, ...] = ()
+    """Private address ranges that the API's host name may resolve into."""
     ca: ConfigPath | None = None
+    """A PEM file of certificate authorities to trust instead of the system's."""
     certificate: ConfigPath | None = None
+    """A PEM file with a client certificate. It may hold the key too."""
     key: ConfigPath | None = None
+    """A PEM file with the client certificate's unencrypted key."""
     allow_plain_http: bool = False
+    """Lets a secret be sent to an `http://` URL that is not on loopback."""
 
     @field_validator("url")
     @classmethod
@@ -160,24 +177,38 @@ class ProxyConfig(Section):
     """How the broker uses the proxy that HTTPS_PROXY and HTTP_PROXY name."""
 
     resolves_names: bool = False
-    """Give the proxy host names, not checked addresses, and trust it to keep them public."""
+    """Sends the proxy host names instead of checked addresses. The proxy must then keep those names
+    from resolving into your private networks."""
 
 
 class EgressConfig(Section):
     proxy: ProxyConfig = ProxyConfig()
+    """How the egress broker uses the proxy that `HTTPS_PROXY` and `HTTP_PROXY` name."""
     secrets: dict[Name, SecretSource] = Field(default_factory=dict)
+    """Where to read the secret of this name. Set either `env` or `file`."""
     upstreams: dict[Name, UpstreamConfig] = Field(default_factory=dict)
+    """An HTTP API that tools call through the egress broker, which adds the credentials."""
 
 
 class EgressGrant(Section):
     """The part of a grant that egress reads. The caps are for one call."""
 
     hosts: tuple[Host, ...] = Field((), max_length=256)
+    """The hosts that the tool may connect to, each as `"host:port"`. `"*.example.com:443"` covers
+    every name under that domain, through the sandbox's HTTP proxy only."""
     networks: tuple[IPvAnyNetwork, ...] = ()
+    """Private address ranges that the names in `hosts` may resolve into. Loopback, link-local and
+    cloud metadata addresses each need their own range: `0.0.0.0/0` does not cover them."""
     upstreams: tuple[Name, ...] = Field((), max_length=64)
+    """The names of the upstreams that the tool may call."""
     secrets: tuple[Name, ...] = ()
+    """The names of the secrets whose values the tool is given."""
     max_connections: int = Field(1000, ge=1, le=10_000)
+    """The most connection attempts in one call, allowed or refused. 64 connections can be open at
+    once, and further ones wait."""
     max_traffic_mib: int = Field(256, ge=1)
+    """The most traffic in one call, in both directions together. Data that the broker decompresses
+    counts too."""
 
     def covers_host(self, need: str) -> bool:
         """Whether a contract's "host:port" is granted. Raises ValueError if it is malformed."""

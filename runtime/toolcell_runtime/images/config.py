@@ -14,15 +14,21 @@ DATA_TOOL = SOURCES / "optional/run_python_data"
 
 class ImagesConfig(Section):
     base: str | None = Field(None, pattern=r"^\w[\w.:/@-]*$")
-    """A Debian-based image with Python. Default: the official slim image, else a bootstrap."""
+    """A Debian-based image with `python3` to build on, such as your mirror of the official one. If
+    it cannot be had, the build fails. If unset, the official slim image is tried, then a bootstrap
+    from Debian's packages."""
     debian_mirror: str | None = Field(None, pattern=r"^(https?|file|copy)://\S+$")
-    """Where the bootstrap gets its packages. Setting it chooses the bootstrap."""
+    """Bootstraps the base image from this Debian mirror, without trying a registry. It cannot be
+    combined with `base`."""
     data: bool = False
-    """Serve run_python_data, which has numpy, pandas and matplotlib."""
+    """Serves `run_python_data`, which has numpy, pandas and matplotlib."""
     lock: ConfigPath | None = None
-    """Where `toolcell build --push` lists the images. If set, the runtime reads only this."""
+    """The file in which `toolcell build --push` lists the published images. If set, the runtime
+    reads this file instead of asking Docker. Use it on Kubernetes."""
     build_seconds: float = Field(1800, gt=0, le=86_400)
+    """The longest that one image's build, pull or wheel download may take."""
     build_memory_mib: int = Field(4096, ge=64)
+    """The memory limit of a build's containers."""
 
     @model_validator(mode="after")
     def _has_one_root(self) -> Self:

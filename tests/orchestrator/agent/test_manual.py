@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.orchestrator.scripted import call
-from toolcell_orchestrator.core.settings import AgentSettings, named_settings
+from toolcell_orchestrator.core.settings import named_settings
 
 MANUAL = (Path(__file__).parents[3] / "docs/guides/agents.md").read_text()
 
@@ -28,7 +28,3 @@ def test_the_configuration_example_loads(tmp_path):
     (tmp_path / "toolcell.toml").write_text(example("toml"))
     [analyst] = named_settings("support", tmp_path / "toolcell.toml").delegates
     assert analyst.workspace == "run_python"
-
-
-def test_every_setting_is_described():
-    assert [name for name in AgentSettings.model_fields if f"`{name}`" not in MANUAL] == []
