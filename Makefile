@@ -3,6 +3,7 @@ CORPORA ?= ../shared/corpora
 RIGS ?= ../shared/rigs
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
+RULES := runtime/toolcell_runtime/policy/rules
 TOOLS := $(dir $(wildcard sandbox_images/toolcell_images/*/*/*.proto))
 # The real servers that the tests run against.
 TEST_PACKAGES := chromium curl docker-registry gcc libc6-dev mmdebstrap postgresql prometheus runsc
@@ -81,6 +82,8 @@ stubs:
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=client --grpc_python_out=client \
 		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:client \
 		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=quiet:client proto/toolcell/v1/*.proto
+	$(BIN)/python -m grpc_tools.protoc -I$(RULES) -o$(RULES)/syntax_tree.binpb syntax_tree.proto
+	$(BIN)/python scripts/generate_validate.py runtime/toolcell_runtime/contracts/protos/generated
 
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
