@@ -123,7 +123,7 @@ def serve(contract_for, monkeypatch):
         exec(PRELUDE, vars(module))
         exec(dedent(source), vars(module))
         function = Function("run", module.run, interface_of(contract.request, contract.response))
-        function.rehearse()
+        function.warm_up()
 
         def call(**arguments):
             checked = contract.decode_arguments(json.dumps(arguments))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from toolcell_images.guest.handlers import Failure
+from toolcell_images.guest.handlers import CallFailure
 
 pytestmark = pytest.mark.slow  # Each test compiles a contract.
 
@@ -98,7 +98,7 @@ def test_a_value_that_cannot_cross_never_reaches_the_handler(
     serve, field, hint, good, bad, message
 ):
     call = receiver(serve, field, f"x: {hint}")
-    with pytest.raises(Failure, match=f"The handler was not called. {message}") as caught:
+    with pytest.raises(CallFailure, match=f"The handler was not called. {message}") as caught:
         call(x=bad)
     assert "hush" not in str(caught.value)
     assert not call.module.got
@@ -120,7 +120,7 @@ def test_a_value_that_cannot_cross_never_reaches_the_handler(
     ],
 )
 def test_an_annotation_that_no_value_could_fit_stops_the_tool_loading(serve, field, hint, message):
-    with pytest.raises(Failure, match=message):
+    with pytest.raises(CallFailure, match=message):
         receiver(serve, field, f"x: {hint}")
 
 
@@ -137,7 +137,7 @@ def test_an_annotation_that_no_value_could_fit_stops_the_tool_loading(serve, fie
     ],
 )
 def test_a_default_is_used_or_the_tool_does_not_load(serve, field, parameter, default, zero):
-    with pytest.raises(Failure, match=r"default for `x`.*Mark the field `optional`"):
+    with pytest.raises(CallFailure, match=r"default for `x`.*Mark the field `optional`"):
         receiver(serve, field, parameter)
     call = receiver(serve, f"optional {field}", parameter)
     call()
@@ -163,17 +163,17 @@ def test_a_default_that_is_the_zero_needs_no_optional(serve, field, parameter):
 
 
 def test_a_lost_default_is_found_in_a_list_and_at_depth(serve):
-    with pytest.raises(Failure, match="message of its own"):
+    with pytest.raises(CallFailure, match="message of its own"):
         receiver(serve, "repeated string", "x=('a',)")
     for base, decorator in [("BaseModel", ""), ("", "@dataclass")]:
         source = f"{decorator}\nclass N({base}):\n name: str = 'top'\n children: Any = None\n"
-        with pytest.raises(Failure, match=r"N has a default for `name`.*`optional`"):
+        with pytest.raises(CallFailure, match=r"N has a default for `name`.*`optional`"):
             serve("repeated Node x = 1;", "", source + "def run(x: list[N]): pass")
 
 
 def test_names_must_match_unless_a_decorator_may_supply_them(serve):
     fields = "double amount = 1;", "double total = 1;"
-    with pytest.raises(Failure, match=r"run\(\) needs `net`.*The nearest is `amount`"):
+    with pytest.raises(CallFailure, match=r"run\(\) needs `net`.*The nearest is `amount`"):
         serve(*fields, "def run(net): return net")
     source = """
     import functools
@@ -216,7 +216,7 @@ def test_a_union_of_classes_is_chosen_by_the_value(serve):
     call = serve("Item x = 1;", "string text = 1;", source)
     assert call(x={"kind": "counted", "count": 1}) == {"text": "Counted"}
     assert call(x={"kind": "timed", "wait": "1s"}) == {"text": "Timed"}
-    with pytest.raises(Failure, match="not called"):
+    with pytest.raises(CallFailure, match="not called"):
         call(x={"kind": "timed", "wait": "1s", "count": 1})
 
 

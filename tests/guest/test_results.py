@@ -2,7 +2,7 @@
 
 import pytest
 
-from toolcell_images.guest.handlers import Failure
+from toolcell_images.guest.handlers import CallFailure
 from toolcell_runtime.contracts import Invalid
 
 pytestmark = pytest.mark.slow  # Each test compiles a contract.
@@ -109,7 +109,7 @@ def test_an_async_generator_fills_a_list(serve):
 )
 def test_a_value_that_would_change_is_refused(serve, field, returned, message):
     call = serve("", f"{field} x = 1;", f"def run(): return {returned}")
-    with pytest.raises((Failure, Invalid), match=message):
+    with pytest.raises((CallFailure, Invalid), match=message):
         call()
 
 
@@ -117,13 +117,13 @@ def test_a_value_that_would_change_is_refused(serve, field, returned, message):
 @pytest.mark.parametrize("field", ["double", "bool", "Speed"])
 def test_none_never_becomes_a_zero(serve, field, returned):
     source = f"def run(): return {returned}"
-    with pytest.raises(Failure, match=r"x: None would be read as .*`optional`"):
+    with pytest.raises(CallFailure, match=r"x: None would be read as .*`optional`"):
         serve("", f"{field} x = 1;", source)()
     assert serve("", f"optional {field} x = 1;", source)() == {}
 
 
 def test_a_bare_value_needs_a_response_with_one_field(serve):
-    with pytest.raises(Failure, match="str cannot be returned as the message"):
+    with pytest.raises(CallFailure, match="str cannot be returned as the message"):
         serve("", "string a = 1; string b = 2;", "def run(): return 'a'")()
 
 
@@ -140,6 +140,6 @@ def test_a_bare_value_needs_a_response_with_one_field(serve):
 def test_a_return_annotation_that_cannot_fit_stops_the_tool_loading(
     serve, reply, bad, good, message
 ):
-    with pytest.raises(Failure, match=message):
+    with pytest.raises(CallFailure, match=message):
         serve("", reply, f"def run() -> {bad}: pass")
     assert isinstance(serve("", reply, f"def run() -> {good}: pass")(), dict)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sandbox.rig import run
-from toolcell_images.guest import frames, names, values
+from toolcell_images.guest import dns, fast_json, frames
 from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.sandbox import Sandbox, Spec
 from toolcell_runtime.sandbox.engines.engine import ContainerExit
@@ -97,8 +97,8 @@ JSON = st.recursive(
 
 @given(st.dictionaries(st.text(), JSON, max_size=4))
 def test_the_guests_json_agrees_with_the_standard_librarys(value):
-    assert json.loads(values.encode(value)) == value
-    assert values.decode(json.dumps(value, ensure_ascii=False).encode()) == value
+    assert json.loads(fast_json.encode(value)) == value
+    assert fast_json.decode(json.dumps(value, ensure_ascii=False).encode()) == value
 
 
 @given(
@@ -108,5 +108,5 @@ def test_the_guests_json_agrees_with_the_standard_librarys(value):
 )
 def test_only_the_sandboxs_own_names_resolve(header, label, tail):
     query = header.ljust(12, b"\0") + bytes([len(label)]) + label + b"\0\0\1\0\1" + tail
-    resolved = names.answer(query, b"box").endswith(socket.inet_aton("127.0.0.1"))
+    resolved = dns.answer(query, b"box").endswith(socket.inet_aton("127.0.0.1"))
     assert resolved == (label in (b"LocalHost", b"box"))

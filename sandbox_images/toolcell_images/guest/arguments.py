@@ -1,13 +1,13 @@
 """Turns a request's JSON into a handler's arguments.
 
-All planning is done once, while the sandbox warms. A handler that names only the types that its
+All planning is done once, during warm-up. A handler that names only the types that its
 fields have anyway, as run_python does, is planned here without importing `typing` or `inspect`.
 Any other is planned by `hints`.
 """
 
 from __future__ import annotations
 
-from .interface import JSON, Mismatch, Unfit, at
+from .interface import JSON, BadValue, Mismatch, at
 from .signatures import UNANNOTATED, Parameter, Signature
 
 TYPE_CHECKING = False
@@ -53,7 +53,7 @@ class Arguments:
         self._read = keywords_reader(signature, request, self._reader, messages)
 
     def read(self, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The positional and keyword arguments. Raises Unfit."""
+        """The positional and keyword arguments. Raises BadValue."""
         keywords = self._read(values)
         positional = [
             keywords.pop(each.name) if each.name in keywords else each.default and each.default()
@@ -101,7 +101,7 @@ def keywords_reader(
         if parameter.default and zero is not None:
             try:
                 zero = zero if wire[0] in ("list", "map") else reader(zero)
-            except Unfit:
+            except BadValue:
                 zero = None
             if problem := signature.lost_default(name, fields, parameter.default(), zero):
                 raise Mismatch(problem)
@@ -118,7 +118,7 @@ def keywords_reader(
             elif signature.takes_others:
                 keywords[name] = value
             else:
-                raise Unfit(f"{signature.owner} has no such attribute", name)
+                raise BadValue(f"{signature.owner} has no such attribute", name)
         for keyword, fill in fills.items():
             if keyword not in keywords:
                 keywords[keyword] = fill()
@@ -161,7 +161,7 @@ def _holds_bytes(wire: Type, messages: Messages, seen: set[str]) -> bool:
 
 
 def _simple_signature(name: str, function: Any) -> Signature | None:
-    """That of an undecorated function with no defaults, all of whose parameters are keywords."""
+    """Reads a plain function's signature without `inspect`. None for any other function."""
     if type(function) is not type(unchanged) or {"__wrapped__", "__signature__"} & {
         *vars(function)
     }:

@@ -1,6 +1,6 @@
 """The channel's wire format, shared by the runtime and the supervisor. No I/O.
 
-A frame is a kind (1 byte), a length (4 bytes, big-endian) and that many bytes. The runtime speaks
+A frame is a kind (1 byte), a length (4 bytes, big-endian) and that many bytes. The runtime sends
 first. What it sends may be marshalled, since the sandbox trusts it; what it receives never is.
 """
 
@@ -23,11 +23,12 @@ OPEN = 20  # Tunnel id, port.
 RESET = 21  # Tunnel id. The tool takes no more bytes.
 # Both ways.
 FILE = 32  # A path, a zero byte, and the file's next bytes.
-DATA = 33  # Tunnel id, bytes. No more than the credit in hand.
+DATA = 33  # Tunnel id, bytes. No more than the sender has credit for.
 EOF = 34  # Tunnel id.
 CREDIT = 35  # Tunnel id, a count of bytes that were consumed.
 
-# Verdicts: how the call ended, as far as the sandbox can tell.
+# Verdicts: how the call ended, as far as the sandbox can tell. FAILED_FOR_NOW is a transient
+# failure, and UNFIT_RESULT a result that cannot be converted to the response type.
 RETURNED = 0
 FAILED = 1
 FAILED_FOR_NOW = 2
@@ -51,8 +52,8 @@ REPORT = Struct("!BB?hQQ")
 ID = Struct("!I")
 ID_AND_NUMBER = Struct("!II")
 
-# Random, and kept from the tool. Some kernels let it write to the channel through /proc, and it
-# must not be able to end its call while it still runs.
+# A seal is a random value that the tool never sees, and that END must repeat. Some kernels let a
+# tool write to the channel through /proc, and it must not be able to forge the end of its call.
 SEAL_BYTES = 8
 CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 1024 * 1024

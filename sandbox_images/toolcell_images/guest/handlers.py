@@ -7,10 +7,10 @@ import os
 import select
 import sys
 
-from . import folder, frames, layout, values
+from . import fast_json, frames, layout, work_folder
 from .arguments import Arguments
-from .interface import Mismatch, Unfit
-from .link import READ_BYTES
+from .channel import READ_BYTES
+from .interface import BadValue, Mismatch
 from .results import Results
 
 TYPE_CHECKING = False
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _CO_ASYNC = 0x80 | 0x200  # A coroutine, or an async generator.
 
 
-class Failure(Exception):
+class CallFailure(Exception):
     """Ends the call with this verdict and message, and without a traceback."""
 
     def __init__(self, message: str, verdict: int = frames.FAILED, status: int = 0) -> None:
@@ -45,11 +45,11 @@ def import_handler(name: str) -> Any:
 class Function:
     """A Python function, sync or async, behind the conversions of its arguments and its result.
 
-    If it has a `rehearse` attribute, that is called while warming.
+    If it has a `rehearse` attribute, that is called during warm-up.
     """
 
     def __init__(self, name: str, function: Any, interface: dict[str, Any]) -> None:
-        """Raises Failure if the function's signature does not fit the interface."""
+        """Raises CallFailure if the function's signature does not fit the interface."""
         self._function = function
         self._loop: Any = None
         messages, response = interface.get("messages", {}), interface.get("response")
@@ -61,39 +61,39 @@ class Function:
             self._arguments = Arguments(f"{name}()", self._function, request, messages)
             # A decorator may return something other than what the function does.
             returned = getattr(inner, "__annotations__", {}).get("return")
-            if response and inner is self._function and _may_not_fit(returned):
+            if response and inner is self._function and _needs_return_check(returned):
                 from . import returns
 
                 returns.check(f"{name}()", returned, inner, response, messages)
         except Mismatch as mismatch:
-            raise Failure(str(mismatch)) from None
+            raise CallFailure(str(mismatch)) from None
         self._results = Results(response, messages)
         if getattr(getattr(inner, "__code__", None), "co_flags", 0) & _CO_ASYNC:
             self._await(_nothing())
 
-    def rehearse(self) -> bytes:
+    def warm_up(self) -> bytes:
         getattr(self._function, "rehearse", dict)()
         self._arguments.read({})
         self._results.write({})
-        return values.encode(values.decode(b'{"a":["b",1,2.5,true]}'))
+        return fast_json.encode(fast_json.decode(b'{"a":["b",1,2.5,true]}'))
 
     def __call__(self, call: dict[str, Any]) -> bytes:
         try:
-            positional, keywords = self._arguments.read(values.decode(call["arguments"]))
-        except Unfit as unfit:
-            raise Failure(f"The handler was not called. {unfit}.") from None
+            positional, keywords = self._arguments.read(fast_json.decode(call["arguments"]))
+        except BadValue as error:
+            raise CallFailure(f"The handler was not called. {error}.") from None
         result = self._function(*positional, **keywords)
         if hasattr(result, "__await__"):
             result = self._await(result)
         if hasattr(result, "__aiter__"):
             result = self._await(_collect(result))
         try:
-            return values.encode(self._results.write(result))
-        except Unfit as unfit:
-            problem = str(unfit)
+            return fast_json.encode(self._results.write(result))
+        except BadValue as error:
+            problem = str(error)
         except RecursionError:
             problem = "it holds itself, or is nested too deeply"
-        raise Failure(f"The tool's result does not fit: {problem}.", frames.UNFIT_RESULT)
+        raise CallFailure(f"The tool's result does not fit: {problem}.", frames.UNFIT_RESULT)
 
     def _await(self, awaitable: Any) -> object:
         if not self._loop:
@@ -112,7 +112,7 @@ async def _collect(items: Any) -> list[Any]:
     return [item async for item in items]
 
 
-def _may_not_fit(returned: Any) -> bool:
+def _needs_return_check(returned: Any) -> bool:
     """A dict's keys are not known until it is returned, so a check is not worth its imports."""
     return returned is not None and getattr(returned, "__origin__", returned) is not dict
 
@@ -130,8 +130,8 @@ class Command:
         if not self._program:
             raise FileNotFoundError(f"{words[0]!r} is not an executable file in the tool's image")
 
-    def rehearse(self) -> bytes:
-        # It may not run without a call, but its pages can be read in.
+    def warm_up(self) -> bytes:
+        # The program must not run without a call, so only load it into the page cache.
         if os.access(self._program, os.R_OK):
             with open(self._program, "rb", buffering=0) as file:
                 for _ in range(256):
@@ -143,7 +143,7 @@ class Command:
         context["TRACEPARENT"] = context.pop("TOOLCELL_TRACEPARENT", "")
         context["TOOLCELL_DEADLINE"] = str(call["deadline"])
         stdin = os.memfd_create("arguments")
-        folder.write_all(stdin, call["arguments"] + b"\n")
+        work_folder.write_all(stdin, call["arguments"] + b"\n")
         os.lseek(stdin, 0, os.SEEK_SET)
         results, stdout = os.pipe()
         try:
@@ -160,7 +160,7 @@ class Command:
         output, code = self._collect(pid, results)
         os.close(results)
         if code:
-            folder.write_all(1, output)
+            work_folder.write_all(1, output)
             raise _failure_of(output, code if code > 0 else 128 - code)
         return output
 
@@ -180,22 +180,22 @@ class Command:
         return bytes(output), os.waitstatus_to_exitcode(status)
 
 
-def _failure_of(output: bytes, status: int) -> Failure:
-    """A command says why it failed with {"error": TEXT, "transient": BOOL} on stdout."""
+def _failure_of(output: bytes, status: int) -> CallFailure:
+    """Parses the {"error": TEXT, "transient": BOOL} that a failed command may print on stdout."""
     import json
 
     for text in (output, output.rstrip().rpartition(b"\n")[2]):
         try:
-            said = json.loads(text)
+            report = json.loads(text)
         except (ValueError, RecursionError):
             continue
-        if isinstance(said, dict) and isinstance(said.get("error"), str):
-            verdict = frames.FAILED_FOR_NOW if said.get("transient") is True else frames.FAILED
-            return Failure(said["error"], verdict, status)
-    return Failure("", frames.EXITED, status)
+        if isinstance(report, dict) and isinstance(report.get("error"), str):
+            verdict = frames.FAILED_FOR_NOW if report.get("transient") is True else frames.FAILED
+            return CallFailure(report["error"], verdict, status)
+    return CallFailure("", frames.EXITED, status)
 
 
 def _locate(word: str) -> str:
-    """A word that names a file in the tool's folder means that file, whatever the directory."""
+    """Makes a word of the command absolute if it names a file in the tool's folder."""
     path = os.path.normpath(f"{layout.CODE}/{word}")
     return path if not word.startswith("/") and os.path.isfile(path) else word

@@ -17,7 +17,7 @@ from typing import Any, get_args, get_origin
 
 from . import classes, scalars
 from .arguments import PLAIN_TYPES, check_names, keywords_reader, plain_reader, unchanged
-from .interface import JSON, STRING, Mismatch, Unfit, at, describe, enum_name
+from .interface import JSON, STRING, BadValue, Mismatch, at, describe, enum_name
 
 if typing.TYPE_CHECKING:
     from .arguments import Reader
@@ -26,7 +26,7 @@ if typing.TYPE_CHECKING:
 
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
 _KEY_MARKERS = (".Required", ".NotRequired", ".ReadOnly", ".Final")
-_CHOOSING = ("string", "int", "float", "bool")
+_SCALARS = ("string", "int", "float", "bool")
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 _JSON_TYPES: dict[type, Type] = {
     **{cls: (cls.__name__, None) for cls in (bool, int, float)},
@@ -36,22 +36,22 @@ _JSON_TYPES: dict[type, Type] = {
 }
 
 
-def bare(hint: Any) -> Any:
+def unwrap(hint: Any) -> Any:
     """The type behind a NewType, an alias, a type variable or a marker such as NotRequired."""
     if hint is None:
         return type(None)
     if str(get_origin(hint)).endswith(_KEY_MARKERS):
-        return bare(get_args(hint)[0])
+        return unwrap(get_args(hint)[0])
     if isinstance(hint, dataclasses.InitVar):
-        return bare(hint.type)
+        return unwrap(hint.type)
     if isinstance(hint, typing.TypeVar):
-        return bare(hint.__bound__ or object)
+        return unwrap(hint.__bound__ or object)
     if type(hint).__name__ == "TypeAliasType":
-        return object if hint.__name__ == "JsonValue" else bare(hint.__value__)
+        return object if hint.__name__ == "JsonValue" else unwrap(hint.__value__)
     if str(hint).endswith(".LiteralString"):
         return str
     if hasattr(hint, "__supertype__"):
-        return bare(hint.__supertype__)
+        return unwrap(hint.__supertype__)
     # A name that is still in quotes is where an alias refers to itself.
     return object if hint is Any or isinstance(hint, (str, typing.ForwardRef)) else hint
 
@@ -63,7 +63,10 @@ def alternatives(hint: Any) -> list[Any]:
 
 
 class Planner:
-    """Makes readers for one tool. Each method raises Mismatch if no value could ever fit."""
+    """Makes and caches one tool's readers: functions from a field's JSON to a Python value.
+
+    Each method raises Mismatch if no value of the field could ever fit the annotation.
+    """
 
     def __init__(self, messages: Messages, *, under_pydantic: bool = False) -> None:
         self._messages = messages
@@ -75,12 +78,12 @@ class Planner:
         self._planned: dict[tuple[int, int], tuple[list[Reader], Type, Any]] = {}
 
     def reader(self, wire: Type, hint: Any) -> Reader:
-        hint = bare(hint)
+        hint = unwrap(hint)
         if (key := (id(wire), id(hint))) not in self._planned:
-            self._remember(key, wire, hint, lambda: self._plan(wire, hint))
-        return self._recall(key)
+            self._plan_and_cache(key, wire, hint, lambda: self._plan(wire, hint))
+        return self._cached(key)
 
-    def _remember(
+    def _plan_and_cache(
         self, key: tuple[int, int], wire: Type, hint: Any, plan: abc.Callable[[], Reader]
     ) -> None:
         made: list[Reader] = []
@@ -88,11 +91,11 @@ class Planner:
         try:
             made.append(plan())
         except Mismatch as mismatch:
-            made.append(_refusing(str(mismatch)))
+            made.append(_rejecting_reader(str(mismatch)))
             del self._planned[key]
             raise
 
-    def _recall(self, key: tuple[int, int]) -> Reader:
+    def _cached(self, key: tuple[int, int]) -> Reader:
         made = self._planned[key][0]
         # A recursive type asks for its own reader before that is made.
         return made[0] if made else lambda value: made[0](value)
@@ -181,11 +184,11 @@ class Planner:
                 if len(possible) == 1:
                     raise
         members = get_args(hint) if get_origin(hint) in (*_UNIONS, typing.Literal) else [hint]
-        if any(bare(each) in (type(None), object) for each in members):
+        if any(unwrap(each) in (type(None), object) for each in members):
             readers[type(None)] = unchanged
         if not readers:
             raise _mismatch(wire, hint)
-        refuse = _refusing(f"is not a valid {_spell(hint)}")
+        refuse = _rejecting_reader(f"is not a valid {_type_name(hint)}")
         return lambda value: readers.get(type(value), refuse)(value)
 
     def _union(self, wire: Type, members: list[Any]) -> Reader:
@@ -209,7 +212,7 @@ class Planner:
             for reader in planned[:-1]:
                 try:
                     return reader(value)
-                except Unfit:
+                except BadValue:
                     continue
             return planned[-1](value)
 
@@ -225,8 +228,8 @@ class Planner:
             return self.reader(wire, hint)
         own = {name: each for name, each in fields.items() if name in signature.parameters}
         if (key := (id(wire), -id(hint))) not in self._planned:
-            self._remember(key, wire, hint, lambda: self._record(own, hint, signature))
-        read = self._recall(key)
+            self._plan_and_cache(key, wire, hint, lambda: self._record(own, hint, signature))
+        read = self._cached(key)
         zeros = {name: each[2] for name, each in fields.items() if name not in own}
         return lambda values: read(
             {name: each for name, each in values.items() if name in own or each != zeros[name]}
@@ -245,7 +248,7 @@ class Planner:
 
             def read_exactly(values: list[Any]) -> tuple[Any, ...]:
                 if len(values) != len(readers):
-                    raise Unfit(f"has {len(values)} items, and must have {len(readers)}")
+                    raise BadValue(f"has {len(values)} items, and must have {len(readers)}")
                 return tuple(at(n, readers[n], each) for n, each in enumerate(values))
 
             return read_exactly
@@ -276,14 +279,14 @@ class Planner:
         read_item = self.reader(item_wire, item_hint)
         # JSON's keys are text, whatever the map's own are.
         parse: Any = {"int": int, "bool": "true".__eq__}.get(key_wire[0], unchanged)
-        if bare(key_hint) in (str, object):
+        if unwrap(key_hint) in (str, object):
             parse, key_wire = unchanged, STRING
         read_key = self.reader(key_wire, key_hint)
 
         def read(values: dict[str, Any]) -> Any:
             entries = {at(k, read_key, parse(k)): at(k, read_item, v) for k, v in values.items()}
             if len(entries) < len(values):
-                raise Unfit(f"has two keys that are the same {_spell(key_hint)}")
+                raise BadValue(f"has two keys that are the same {_type_name(key_hint)}")
             return make(entries)
 
         return read
@@ -299,7 +302,7 @@ class Planner:
             try:
                 return validate(keywords) if validate else cls(**keywords)
             except ValueError as error:
-                raise _unfit(error) from None
+                raise _bad_value(error) from None
 
         return make
 
@@ -314,7 +317,7 @@ class Planner:
         def check(values: dict[str, Any]) -> Any:
             for name in needed:
                 if name not in values:
-                    raise Unfit("is required", name)
+                    raise BadValue("is required", name)
             return read(values)
 
         return check
@@ -348,11 +351,11 @@ def _choice(wire: Type, hint: Any, options: abc.Sequence[Any]) -> Reader:
             spellings = name or getattr(option, "name", ""), getattr(option, "value", option)
             found.setdefault(enum_name(wire, *spellings), option)
         if missing := [name for name in wire[1][0] if name not in found]:
-            raise Mismatch(f"{_spell(hint)} has nothing for {', '.join(missing)}. Add it.")
+            raise Mismatch(f"{_type_name(hint)} has nothing for {', '.join(missing)}. Add it.")
     else:
         kinds = (int, float) if wire[0] == "float" else (PLAIN_TYPES[wire[0]],)
         for option in options:
-            if type(value := getattr(option, "value", option)) in kinds and wire[0] in _CHOOSING:
+            if type(value := getattr(option, "value", option)) in kinds and wire[0] in _SCALARS:
                 found[value] = option
         for option in options if wire[0] == "string" else ():
             if isinstance(option, enum.Enum):
@@ -363,7 +366,7 @@ def _choice(wire: Type, hint: Any, options: abc.Sequence[Any]) -> Reader:
 
     def read(value: Any) -> Any:
         if value not in found:
-            raise Unfit(f"is not one of {listed}")
+            raise BadValue(f"is not one of {listed}")
         return found[value]
 
     return read
@@ -380,38 +383,37 @@ def _pydantic_validator(hint: Any) -> Reader | None:
     except PydanticUserError:
         return None
     if not getattr(adapter, "pydantic_complete", True):
-        raise Mismatch(f"{_spell(hint)} names a type that is not defined. Import it.")
+        raise Mismatch(f"{_type_name(hint)} names a type that is not defined. Import it.")
 
     def validate(value: Any) -> Any:
         try:
             # A strict model would refuse the text of a UUID, which is the only way to send one.
             return adapter.validate_python(value, strict=False)
         except ValueError as error:
-            raise _unfit(error) from None
+            raise _bad_value(error) from None
 
     return validate
 
 
-def _unfit(error: Any) -> Unfit:
+def _bad_value(error: Any) -> BadValue:
     if not hasattr(error, "errors"):
-        return Unfit(str(error))
+        return BadValue(str(error))
     # pydantic's own text quotes the value, which may be sensitive.
     first = error.errors()[0]
-    return Unfit(first["msg"], *first["loc"])
+    return BadValue(first["msg"], *first["loc"])
 
 
-def _refusing(problem: str) -> Reader:
+def _rejecting_reader(problem: str) -> Reader:
     def refuse(value: Any) -> Any:
-        raise Unfit(problem)
+        raise BadValue(problem)
 
     return refuse
 
 
 def _mismatch(wire: Type, hint: Any) -> Mismatch:
-    return Mismatch(
-        f"{describe(wire)} cannot be passed as {_spell(hint)}. Change the annotation or the field."
-    )
+    remedy = "Change the annotation or the field."
+    return Mismatch(f"{describe(wire)} cannot be passed as {_type_name(hint)}. {remedy}")
 
 
-def _spell(hint: Any) -> str:
+def _type_name(hint: Any) -> str:
     return hint.__name__ if isinstance(hint, type) and not get_args(hint) else str(hint)

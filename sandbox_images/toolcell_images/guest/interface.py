@@ -3,7 +3,7 @@
 An interface is {"request": NAME, "response": NAME, "messages": {NAME: {FIELD: Field}}}.
 A Field is (Type, its camelCase name, its zero). The zero is what the runtime fills in for a caller
 who leaves the field out, and is None if the field is required or can be absent.
-A Type is (kind, detail):
+A Type, which variables call `wire`, is (kind, detail):
 
     string, bool, bytes, int, float, timestamp, duration    None
     enum                                                    ({name: number}, the unspecified name)
@@ -31,7 +31,7 @@ class Mismatch(Exception):
     """The handler does not fit its contract, so no call may be given to it."""
 
 
-class Unfit(Exception):
+class BadValue(Exception):
     """One value cannot become the type that is wanted. The message never quotes the value."""
 
     def __init__(self, problem: str, *path: object) -> None:
@@ -47,8 +47,8 @@ def at(step: object, convert: Any, *values: Any) -> Any:
     """Converts one part of a value, and adds the part's name to the path of any error."""
     try:
         return convert(*values)
-    except Unfit as unfit:
-        unfit.path.insert(0, step)
+    except BadValue as error:
+        error.path.insert(0, step)
         raise
 
 

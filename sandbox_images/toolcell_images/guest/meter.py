@@ -28,7 +28,7 @@ def _process_statistics() -> list[list[bytes]]:
         try:
             with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
                 fields = file.read(1024).rpartition(b")")[2].split()
-        except OSError:  # It has just gone.
+        except OSError:  # The process has exited.
             continue
         if fields:
             found.append(fields)
@@ -74,6 +74,8 @@ class _Counter:
 
 
 class Meter:
+    """Measures one call at a time, as the change in the sandbox's counters since the last."""
+
     def __init__(self, cpu_seconds: float, cpus: float, processes: int) -> None:
         self._cpus = cpus
         self._scanned = time.monotonic()
@@ -104,7 +106,7 @@ class Meter:
         return hits
 
     def note_exhaustion(self) -> None:
-        """Remember each limit that has no counter and is used up at this moment."""
+        """Record which limits that the kernel keeps no counter for are reached now."""
         if any(map(_is_full, _WRITABLE)):
             self._exhausted |= frames.HIT_SCRATCH
         if self._task_rlimit:

@@ -1,7 +1,7 @@
 """Turns what a handler returned into the JSON values of its response.
 
 The field's type says what each value becomes. A value that is JSON already is passed on as it is,
-for the runtime to judge. Nothing is imported here: a value's own module is loaded if it exists.
+for the runtime to validate. Types are looked up in sys.modules, so that nothing is imported.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from binascii import b2a_base64
 
-from .interface import JSON, Unfit, at, describe, enum_name
+from .interface import JSON, BadValue, at, describe, enum_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Results:
         self._messages = messages
 
     def write(self, result: Any) -> Any:
-        """Raises Unfit."""
+        """Raises BadValue."""
         if result is None:
             fields = self._messages.get(self._response[1], {})
             result = dict.fromkeys(fields) if len(fields) == 1 else {}
@@ -83,10 +83,10 @@ class Results:
                 or _is_the_field_itself(entries, name, field)
             ):
                 if _element(field[0]) == wire and not _is_collection(value):
-                    raise _unfit(wire, value)  # It would be wrapped for ever.
+                    raise _bad_value(wire, value)  # It would be wrapped for ever.
                 return {name: at(name, self._value, field[0], value)}
         if entries is None:
-            raise _unfit(wire, value)
+            raise _bad_value(wire, value)
         if not entries.keys() <= fields.keys():
             fields = {field[1]: field for field in fields.values()} | fields
         return {
@@ -97,13 +97,13 @@ class Results:
     def _field(self, field: tuple[Type, str, Any], value: Any) -> Any:
         wire, _, zero = field
         if value is None and zero is not None and wire[0] in ("int", "float", "bool", "enum"):
-            raise Unfit(f"None would be read as {zero}. Mark the field `optional`")
+            raise BadValue(f"None would be read as {zero}. Mark the field `optional`")
         return self._value(wire, value)
 
     def _map(self, item: Type, entries: Any) -> dict[str, Any]:
         written = {_key(key): at(key, self._value, item, each) for key, each in entries.items()}
         if len(written) < len(entries):
-            raise Unfit("two keys are the same once they are text")
+            raise BadValue("two keys are the same once they are text")
         return written
 
 
@@ -202,7 +202,7 @@ def _dump(model: Any, fields: Fields | None) -> Any:
 def _google_type(name: str, value: Any) -> dict[str, Any] | None:
     if name == "google.type.Date" and _is_a(value, "datetime", "date"):
         if _is_a(value, "datetime", "datetime"):
-            raise Unfit("a datetime would lose its time in a Date. Return its .date()")
+            raise BadValue("a datetime would lose its time in a Date. Return its .date()")
         return {"year": value.year, "month": value.month, "day": value.day}
     if name == "google.type.TimeOfDay" and _is_a(value, "datetime", "time") and not value.tzinfo:
         clock = {"hours": value.hour, "minutes": value.minute, "seconds": value.second}
@@ -215,10 +215,10 @@ def _enum(wire: Type, value: Any) -> str:
         # Never by number: two enums that were written apart need not count alike.
         if name := enum_name(wire, value.name, value.value):
             return name
-        raise Unfit(f"this {type(value).__name__} is none of {', '.join([*wire[1][0]][:30])}")
+        raise BadValue(f"this {type(value).__name__} is none of {', '.join([*wire[1][0]][:30])}")
     if isinstance(value, str):
         return value if value in wire[1][0] else enum_name(wire, value) or value
-    raise _unfit(wire, value)
+    raise _bad_value(wire, value)
 
 
 def _key(key: Any) -> str:
@@ -241,7 +241,7 @@ def _scalar(wire: Type, value: Any) -> Any:
             try:
                 return bytes(value).decode()
             except UnicodeDecodeError:
-                raise Unfit("these bytes are not UTF-8 text. Make the field `bytes`") from None
+                raise BadValue("these bytes are not UTF-8 text. Make the field `bytes`") from None
     elif isinstance(value, (str, int, float)):
         if kind != "bytes":
             return value
@@ -264,20 +264,22 @@ def _scalar(wire: Type, value: Any) -> Any:
             return str(value)
         if type(value).__module__.startswith("pydantic") and hasattr(value, "unicode_string"):
             return str(value)  # A URL.
-    raise _unfit(wire, value)
+    raise _bad_value(wire, value)
 
 
 def _number(kind: str, value: Any) -> int | float:
     try:
         number = int(value) if kind == "int" else float(value)
     except (ValueError, OverflowError):
-        raise Unfit("the number is not finite") from None
+        raise BadValue("the number is not finite") from None
     if kind == "int" and number != value:
-        raise Unfit("the number has a fraction, and the field is an integer")
+        raise BadValue("the number has a fraction, and the field is an integer")
     if value and not number:
-        raise Unfit("the number is too small for floating point")
+        raise BadValue("the number is too small for floating point")
     return number
 
 
-def _unfit(wire: Type, value: Any) -> Unfit:
-    return Unfit(f"a value of type {type(value).__name__} cannot be returned as {describe(wire)}")
+def _bad_value(wire: Type, value: Any) -> BadValue:
+    return BadValue(
+        f"a value of type {type(value).__name__} cannot be returned as {describe(wire)}"
+    )

@@ -1,6 +1,6 @@
 """Finds, before any call, a return annotation whose values the response could never hold.
 
-Only what is certain is refused. `results` judges each value that is really returned.
+Only certain mismatches are refused here. `results` checks each value that is actually returned.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any, get_args, get_origin
 
 from . import classes
-from .hints import alternatives, bare
+from .hints import alternatives, unwrap
 from .interface import Mismatch, describe, enum_name
 
 if typing.TYPE_CHECKING:
@@ -49,7 +49,7 @@ class _Check:
         self._seen: set[tuple[str, int]] = set()
 
     def problem(self, wire: Type, hint: Any) -> str:
-        hint = bare(hint)
+        hint = unwrap(hint)
         kind, detail = wire
         cls, items = get_origin(hint) or hint, get_args(hint)
         if cls is typing.Annotated:

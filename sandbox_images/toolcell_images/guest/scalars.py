@@ -9,7 +9,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from .interface import Unfit
+from .interface import BadValue
 
 if TYPE_CHECKING:
     from .interface import Type
@@ -34,7 +34,7 @@ def reader_for(wire: Type, cls: type) -> Callable[[Any], Any] | None:
         try:
             return read(value)
         except (ValueError, ArithmeticError, LookupError):
-            raise Unfit(f"is not a valid {cls.__name__}") from None
+            raise BadValue(f"is not a valid {cls.__name__}") from None
 
     return checked
 

@@ -35,6 +35,8 @@ class Parameter:
 
 
 class Signature:
+    """The parameters of a function or class. `takes_others` means that it has **kwargs."""
+
     def __init__(self, owner: str, parameters: list[Parameter], *, takes_others: bool) -> None:
         self.owner = owner
         self.parameters = {each.name: each for each in parameters}

@@ -16,25 +16,27 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .link import Link
+    from .channel import Channel
 
 
 class Tunnels:
-    def __init__(self, link: Link, ports: list[int]) -> None:
-        self.link = link
+    """Listens on the granted ports, and owns the open tunnels. It drops them after each call."""
+
+    def __init__(self, channel: Channel, ports: list[int]) -> None:
+        self.channel = channel
         self._open: dict[int, _Tunnel] = {}
         self._last_id = 0
-        self._carrying = False
+        self._in_call = False
         self._listeners: list[tuple[int, Callable[[], None]]] = []
         for port in ports:
             self._bind(port)
         self._listen()
 
     def begin(self) -> None:
-        self._carrying = True
+        self._in_call = True
 
     def end(self) -> None:
-        self._carrying = False
+        self._in_call = False
         for tunnel in list(self._open.values()):
             self.drop(tunnel)
 
@@ -44,7 +46,7 @@ class Tunnels:
             tunnel.receive(kind, payload)
 
     def drop(self, tunnel: _Tunnel) -> None:
-        self.link.unwatch(tunnel.socket.fileno())
+        self.channel.unwatch(tunnel.socket.fileno())
         tunnel.socket.close()
         del self._open[tunnel.id]
         self._listen()
@@ -59,22 +61,22 @@ class Tunnels:
     def _listen(self) -> None:
         for fd, accept in self._listeners:
             if len(self._open) < frames.MAX_OPEN_TUNNELS:
-                self.link.watch(fd, accept)
+                self.channel.watch(fd, accept)
             else:
-                self.link.unwatch(fd)
+                self.channel.unwatch(fd)
 
     def _accept(self, listener: Any, port: int) -> None:
         try:
             socket = _socket.socket(fileno=listener._accept()[0])
         except OSError:
             return
-        if not self._carrying:
+        if not self._in_call:
             socket.close()
             return
         socket.setblocking(False)
         socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self._last_id += 1
-        self.link.send(frames.OPEN, frames.ID_AND_NUMBER.pack(self._last_id, port))
+        self.channel.send(frames.OPEN, frames.ID_AND_NUMBER.pack(self._last_id, port))
         tunnel = self._open[self._last_id] = _Tunnel(self, self._last_id, socket)
         tunnel.pump()
         self._listen()
@@ -85,7 +87,7 @@ class _Tunnel:
         self.id = id
         self.socket = socket
         self._owner = owner
-        self._link = owner.link
+        self._channel = owner.channel
         self._tag = frames.ID.pack(id)
         self._credit = frames.WINDOW_BYTES
         self._window = frames.Window()
@@ -108,21 +110,21 @@ class _Tunnel:
         self._write()
         if self._close_due and not self._backlog:
             # Closing over unread bytes would reset the connection, and lose what is in flight.
-            self._take(16 * frames.WINDOW_BYTES)
+            self._recv(16 * frames.WINDOW_BYTES)
             self._owner.drop(self)
             return
         if self._wants_bytes():
             self._read()
         events = select.POLLIN * self._wants_bytes() | select.POLLOUT * bool(self._backlog)
         if events:
-            self._link.watch(self.socket.fileno(), self.pump, events)
+            self._channel.watch(self.socket.fileno(), self.pump, events)
         else:
-            self._link.unwatch(self.socket.fileno())
+            self._channel.unwatch(self.socket.fileno())
 
     def _wants_bytes(self) -> bool:
         return self._reading and self._credit > 0 and not self._close_due
 
-    def _take(self, count: int) -> bytes | None:
+    def _recv(self, count: int) -> bytes | None:
         try:
             return self.socket.recv(count)
         except BlockingIOError:
@@ -131,13 +133,13 @@ class _Tunnel:
             return b""
 
     def _read(self) -> None:
-        data = self._take(min(self._credit, frames.CHUNK_BYTES))
+        data = self._recv(min(self._credit, frames.CHUNK_BYTES))
         if data:
             self._credit -= len(data)
-            self._link.send(frames.DATA, self._tag + data)
+            self._channel.send(frames.DATA, self._tag + data)
         elif data is not None:
             self._reading = False
-            self._link.send(frames.EOF, self._tag)
+            self._channel.send(frames.EOF, self._tag)
 
     def _write(self) -> None:
         try:
@@ -145,7 +147,7 @@ class _Tunnel:
                 count = self.socket.send(self._backlog)
                 del self._backlog[:count]
                 if credit := self._window.consumed(count):
-                    self._link.send(frames.CREDIT, frames.ID_AND_NUMBER.pack(self.id, credit))
+                    self._channel.send(frames.CREDIT, frames.ID_AND_NUMBER.pack(self.id, credit))
             if self._eof_due and not self._backlog:
                 self._eof_due = False
                 self.socket.shutdown(_socket.SHUT_WR)
@@ -154,4 +156,4 @@ class _Tunnel:
         except OSError:
             self._writing = False
             self._backlog.clear()
-            self._link.send(frames.RESET, self._tag)
+            self._channel.send(frames.RESET, self._tag)

@@ -1,6 +1,6 @@
-"""The process that runs the tool. It is the tool's own, so nothing trusts what it says.
+"""The process that runs the tool. The tool controls it, so its replies are never trusted.
 
-Its first calls are rehearsals, which load the handler and touch the pages that a call needs.
+Its first calls are warm-ups, which load the handler and touch the pages that a call needs.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ import os
 import sys
 import time
 
-from . import folder, frames, handlers, layout, libc
-from .link import READ_BYTES
+from . import frames, handlers, layout, libc, work_folder
+from .channel import READ_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def main() -> None:
         _flush()
         if os.getpid() != pid:  # The tool forked, and the copy came back here too.
             os._exit(status if verdict == frames.EXITED else verdict != frames.RETURNED)
-        folder.write_all(REPLIES, frames.encode(verdict, bytes([status]) + body))
+        work_folder.write_all(REPLIES, frames.encode(verdict, bytes([status]) + body))
 
 
 class _Worker:
@@ -62,10 +62,10 @@ class _Worker:
         """The verdict, the tool's exit status if it has one, and the result or the error's text."""
         try:
             self._enter(call)
-            result = self._tool(call) if self._tool and not call["rehearsal"] else self._rehearse()
+            result = self._tool(call) if self._tool and not call["rehearsal"] else self._warm_up()
         except self._api.ToolError as error:
             return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, 0, _text(str(error))
-        except handlers.Failure as error:
+        except handlers.CallFailure as error:
             return error.verdict, error.status, _text(str(error))
         except SystemExit as error:
             if isinstance(error.code, int) or error.code is None:
@@ -96,7 +96,7 @@ class _Worker:
             if "\0" not in value:
                 os.environ["TOOLCELL_SECRET_" + name.upper().replace("-", "_")] = value
 
-    def _rehearse(self) -> bytes:
+    def _warm_up(self) -> bytes:
         settings = self._settings
         if not self._tool:
             for name in settings["folders"]:
@@ -111,7 +111,7 @@ class _Worker:
                 self._tool = handlers.Function(name, function, settings["interface"])
             else:
                 self._tool = handlers.Command(settings["command"], settings["result_bytes"])
-        result = self._tool.rehearse()
+        result = self._tool.warm_up()
         # A collection during the call need not walk, and so copy, all that was imported.
         gc.freeze()
         return result

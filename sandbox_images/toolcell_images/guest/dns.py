@@ -11,7 +11,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .link import Link
+    from .channel import Channel
 
 _HEADER_BYTES = 12
 _TYPE_A = b"\0\1"
@@ -20,7 +20,7 @@ _LOOPBACK = b"\xc0\x0c\0\1\0\1\0\0\x0e\x10\0\4\x7f\0\0\1"
 
 
 def answer(query: bytes, hostname: bytes) -> bytes:
-    """The reply to a DNS query. Raises IndexError if it is cut short."""
+    """The reply to a DNS query. Raises IndexError if the query is truncated."""
     labels, at = [], _HEADER_BYTES
     while length := query[at]:
         labels.append(query[at + 1 : at + 1 + length].lower())
@@ -32,7 +32,7 @@ def answer(query: bytes, hostname: bytes) -> bytes:
     return query[:2] + flags + counts + query[_HEADER_BYTES : at + 5] + record
 
 
-def serve(link: Link) -> None:
+def serve(channel: Channel) -> None:
     server = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
         server.bind(("127.0.0.1", 53))
@@ -49,4 +49,4 @@ def serve(link: Link) -> None:
         except (OSError, IndexError):
             return
 
-    link.watch(server.fileno(), reply)
+    channel.watch(server.fileno(), reply)

@@ -29,5 +29,5 @@ def encode(value: object) -> bytes:
     encoder = _json.make_encoder(
         None, repr, _json.encode_basestring, None, ":", ",", False, False, True
     )
-    # A lone surrogate becomes its JSON escape, for the runtime to judge.
+    # A lone surrogate becomes its JSON escape, for the runtime to validate.
     return "".join(encoder(value, 0)).encode(errors="backslashreplace")

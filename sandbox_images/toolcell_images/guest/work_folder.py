@@ -1,4 +1,4 @@
-"""The work folder: files in before a call, and what the call made or changed out after it.
+"""The work folder: receives files before a call, and sends back those that the call changed.
 
 No process of the tool runs meanwhile, but any path may be a link or a pipe that it left. So a file
 is only ever created anew, and read only if it is regular and reached through no link.
@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from .link import Link
+    from .channel import Channel
 
 _ROOT = os.fsencode(WORK)
 _CLOCK_TICK_NS = 20_000_000
@@ -41,12 +41,12 @@ def write_all(fd: int, data: bytes) -> None:
         view = view[os.write(fd, view) :]
 
 
-class Folder:
+class WorkFolder:
     def __init__(self) -> None:
         self._known: dict[bytes, tuple[tuple[int, int, int], int | None]] = {}
         """Each file's signature and checksum, as the caller last had it."""
         self._mapped: set[int] = set()
-        self._maps_show: bool | None = None
+        self._mmap_updates_atime: bool | None = None
         self._checksum = 0
         self._incoming = b""
         self._fd = -1
@@ -73,7 +73,7 @@ class Folder:
         problem, self._problem = self._problem, ""
         return problem
 
-    def send_changes(self, link: Link, max_files: int, max_bytes: int, keep: bool) -> int:
+    def send_changes(self, channel: Channel, max_files: int, max_bytes: int, keep: bool) -> int:
         """Send each new or changed file that fits. Returns HIT_FILES if any did not."""
         hits = 0
         before, self._known = self._known, {}
@@ -86,8 +86,8 @@ class Folder:
                 if max_files and status.st_size <= max_bytes:
                     max_files -= 1
                     max_bytes -= status.st_size
-                    checksum = _send(link, name, status)
-                else:  # It is not read, as it may be sparse and vast.
+                    checksum = _send(channel, name, status)
+                else:  # It is not read, as it may be a huge sparse file.
                     hits, checksum = frames.HIT_FILES, None
             if keep:
                 self._remember(name, status, checksum)
@@ -97,9 +97,9 @@ class Folder:
     def _may_be_mapped(self, status: os.stat_result) -> bool:
         if status.st_atime_ns or status.st_ino in self._mapped:
             return True
-        if self._maps_show is None:
-            self._maps_show = _a_map_moves_access_time()
-        return not self._maps_show
+        if self._mmap_updates_atime is None:
+            self._mmap_updates_atime = _probe_mmap_updates_atime()
+        return not self._mmap_updates_atime
 
     def _close_incoming(self) -> None:
         if self._incoming:
@@ -112,7 +112,7 @@ class Folder:
         modified = status.st_mtime_ns
         if abs(time.time_ns() - modified) < _CLOCK_TICK_NS:
             modified -= _CLOCK_TICK_NS
-        # With an access time of 0, the next read or map shows.
+        # With an access time of 0, the next read or mmap can be detected.
         os.utime(_ROOT + b"/" + name, ns=(0, modified))
         self._known[name] = (status.st_ino, status.st_size, modified), checksum
 
@@ -137,8 +137,8 @@ def _signature(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _a_map_moves_access_time() -> bool:
-    """It does on Linux, but not under gVisor or on a file system mounted with noatime."""
+def _probe_mmap_updates_atime() -> bool:
+    """True on Linux, but not under gVisor or on a file system mounted with noatime."""
     try:
         import mmap
 
@@ -159,7 +159,7 @@ def _mapped_inodes() -> set[int]:
         try:
             with open(f"/proc/{pid}/maps", "rb") as maps:
                 lines = [line.split() for line in maps if _ROOT in line]
-        except OSError:  # It has just gone.
+        except OSError:  # The process has exited.
             continue
         inodes |= {int(words[4]) for words in lines if words[1].endswith(b"s")}
     return inodes
@@ -172,13 +172,13 @@ def _checksum(name: bytes, status: os.stat_result) -> int:
     return checksum
 
 
-def _send(link: Link, name: bytes, status: os.stat_result) -> int:
+def _send(channel: Channel, name: bytes, status: os.stat_result) -> int:
     """Returns the file's checksum."""
     checksum = 0
     for data in _chunks(name, status):
         checksum = crc32(data, checksum)
-        link.send(frames.FILE, name + b"\0" + data)
-        link.flush()
+        channel.send(frames.FILE, name + b"\0" + data)
+        channel.flush()
     return checksum
 
 

@@ -1,4 +1,4 @@
-"""The worker as the supervisor sees it: a process, its pipes, and all that it starts."""
+"""The supervisor's handle on the worker process."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from .meter import process_ids
 _NO_PRIORITY = os.sched_param(0)
 
 
-class Child:
+class WorkerProcess:
+    """Forks the worker, holds its pipes, and stops or kills it with all that it started."""
+
     def __init__(self, environment: dict[str, str], fresh_interpreter: bool) -> None:
         requests, self.requests = os.pipe()
         self.replies, replies = os.pipe()
@@ -31,17 +33,17 @@ class Child:
         for fd in (self.requests, self.replies, self.stdout, self.stderr):
             os.set_blocking(fd, False)
         self.exit_code: int | None = None
-        self.paused = self._resting = self._killed_strays = False
-        self._residents: set[int] = set()
+        self.paused = self._between_calls = self._killed_leftovers = False
+        self._started_at_import: set[int] = set()
 
     def reap(self) -> None:
-        """Collect every orphan, and note what became of the worker."""
-        # If one is collected while the worker is stopped, gVisor can take their group for orphaned,
-        # and hang up on it. So they wait for the next call.
-        whom = self.pid if self._resting else -1
+        """Reap orphaned processes, and record whether the worker has stopped or exited."""
+        # Orphans wait for the next call: if one is reaped while the worker is stopped, gVisor can
+        # treat the process group as orphaned and send it SIGHUP.
+        target = self.pid if self._between_calls else -1
         while True:
             try:
-                pid, status = os.waitpid(whom, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                pid, status = os.waitpid(target, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             except ChildProcessError:
                 return
             if not pid:
@@ -54,7 +56,7 @@ class Child:
                     self.exit_code = 128 + os.WTERMSIG(status)
 
     def kill(self) -> None:
-        """No process runs another instruction of its own after this, so nothing is waited for."""
+        """Kill every other process. None runs again after this, so there is no need to wait."""
         try:  # noqa: SIM105
             # Freeing its memory takes longer than a whole call, and must not delay the answer.
             os.sched_setscheduler(self.pid, os.SCHED_IDLE, _NO_PRIORITY)
@@ -65,25 +67,25 @@ class Child:
     def pause(self) -> None:
         """Stop the worker and what its imports started, and kill all that the call started."""
         _signal_process(-1, _signal.SIGSTOP)
-        self._resting = True
-        self._residents = self._residents or process_ids()
-        seen = set(self._residents)
-        while strays := process_ids() - seen:
-            for pid in strays:
+        self._between_calls = True
+        self._started_at_import = self._started_at_import or process_ids()
+        seen = set(self._started_at_import)
+        while leftovers := process_ids() - seen:
+            for pid in leftovers:
                 _signal_process(pid, _signal.SIGKILL)
-            seen |= strays
-            self._killed_strays = True
+            seen |= leftovers
+            self._killed_leftovers = True
 
     def resume(self) -> None:
-        self.paused = self._resting = False
+        self.paused = self._between_calls = False
         _signal_process(-1, _signal.SIGCONT)
-        if self._killed_strays:
-            self._killed_strays = False
+        if self._killed_leftovers:
+            self._killed_leftovers = False
             self.reap()
 
 
 def _signal_process(pid: int, number: int) -> None:
-    """From PID 1, -1 is every other process of the sandbox at once: no fork can outrun it."""
+    """From PID 1, -1 is every other process of the sandbox at once: no fork can escape it."""
     try:
         os.kill(pid, number)
     except ProcessLookupError:
@@ -109,7 +111,7 @@ def _become_worker(
     os.setpgid(0, 0)
     libc.set_dumpable(True)
     if os.access("/proc/self/oom_score_adj", os.W_OK):
-        # So that the kernel takes the tool, and leaves the supervisor to report it.
+        # Out of memory, the kernel then kills the tool and leaves the supervisor to report it.
         with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
             file.write(b"1000")
     if fresh_interpreter:

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 READ_BYTES = 65536
 
 
-class Link:
+class Channel:
+    """Reads frames from stdin, queues frames for stdout, and runs the supervisor's poll loop."""
+
     def __init__(self) -> None:
         self.while_blocked: Callable[[], None] = lambda: None
         self._decoder = frames.Decoder()
@@ -38,7 +40,7 @@ class Link:
         self._queued.append(frames.encode(kind, payload))
 
     def flush(self) -> None:
-        """One write for all that is queued, since each wakes three processes on its way."""
+        """Write all queued frames at once, since each write wakes three processes."""
         data = memoryview(b"".join(self._queued))
         self._queued.clear()
         while data:
