@@ -133,6 +133,24 @@ async def test_a_tool_that_keeps_failing_backs_off_to_a_start_a_minute_and_recov
 
 
 @in_virtual_time
+async def test_a_tool_that_exits_as_soon_as_it_has_loaded_backs_off_too():
+    loaded = set()
+
+    def load(call):
+        if call.container in loaded:  # The last warm-up call.
+            asyncio.get_running_loop().call_soon(call.die)
+        loaded.add(call.container)
+
+    engine = MemoryEngine()
+    engine.on_load = load
+    async with memory_pool(engine, warm=1) as pool:
+        pool.serve([TOOL])
+        await asyncio.sleep(60)
+        assert "exited while loading" in pool.status().tools["tool"].problem
+        assert len(engine.started) == 8
+
+
+@in_virtual_time
 async def test_one_failed_start_is_retried_and_two_fail_the_call():
     async with memory_pool(engine := MemoryEngine(), warm=0) as pool:
         engine.start_errors = [EngineError("No space.")]

@@ -289,13 +289,7 @@ class Pool:
             tool.start_was_retried = False
             if tool.failure:
                 tool.failure, tool.backoffs, tool.retry_at = None, 0, 0.0
-            if sandbox.alive:
-                self._offer(tool, sandbox)
-            else:
-                self._discard(sandbox)
-                await self._handle_failure(
-                    tool, BrokenTool(f"{tool.spec.tool} exited while loading.")
-                )
+            self._offer(tool, sandbox)
         finally:
             tool.starting -= 1
             self._starting -= 1
@@ -321,9 +315,7 @@ class Pool:
         try:
             await sandbox.container.remove()
         except EngineError as error:
-            _log.warning(
-                "Sandbox %s could not be removed, and will be retried: %s", sandbox.id[:12], error
-            )
+            _log.warning("Sandbox %s is not yet removed: %s", sandbox.id[:12], error)
         finally:
             self._removing -= 1
         self._reconcile_after_task()

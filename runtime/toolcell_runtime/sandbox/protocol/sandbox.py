@@ -64,6 +64,8 @@ class Sandbox:
                 tail = output[-2000:].decode(errors="replace")
                 problem = f"{self.spec.tool} could not be loaded. {result.error}\n{tail}"
                 raise BrokenTool(problem.strip())
+        if not self.alive:
+            raise BrokenTool(f"{self.spec.tool} exited while loading.")
         return min(result.usage.peak_memory_bytes, self.spec.limits.memory_mib * MIB)
 
     @property
@@ -146,9 +148,8 @@ class Sandbox:
         except BadFrame as error:
             if exchange := self._exchange:
                 exchange.end_frame = None
-                exchange.forced_result = exchange.forced_result or outcomes.protocol_error(
-                    str(error)
-                )
+                broken = outcomes.protocol_error(str(error))
+                exchange.forced_result = exchange.forced_result or broken
             self.stream_ended()
 
     def stream_ended(self) -> None:
