@@ -39,7 +39,7 @@ class Finding:
     holds: bool
 
 
-def _print_if_refused(statement: str) -> str:
+def _attempt(statement: str) -> str:
     return f"try:\n    {statement}\n    print('allowed')\nexcept OSError:\n    print('refused')"
 
 
@@ -116,10 +116,10 @@ PROBES = (
     Probe(
         "Root filesystem",
         "write /var/tmp",
-        _print_if_refused("open('/var/tmp/file', 'w')"),
+        _attempt("open('/var/tmp/file', 'w')"),
         "refused",
     ),
-    Probe("Supervisor", "open its memory", _print_if_refused("open('/proc/1/mem')"), "refused"),
+    Probe("Supervisor", "open its memory", _attempt("open('/proc/1/mem')"), "refused"),
     Probe("User namespaces", "make one", _UNSHARE, "refused"),
 )
 # A pod has a network that is cut off elsewhere, and the cluster's own seccomp profile.

@@ -33,6 +33,7 @@ def warm_targets(tools: Sequence[ToolCounts], cap: int, memory: float, starts: i
     evictable = sorted(
         (priority, index)
         for index, tool in enumerate(tools)
+        if tool.ready
         for priority in tool.priorities[tool.current - tool.ready : tool.current]
     )
 
@@ -43,7 +44,7 @@ def warm_targets(tools: Sequence[ToolCounts], cap: int, memory: float, starts: i
         return max(targets[index] - tools[index].min_warm, 0) * tools[index].bytes_each
 
     def free_bytes() -> float:
-        return memory - sum(map(bytes_held, range(len(tools))))
+        return memory - sum(bytes_held(index) for index, count in enumerate(targets) if count)
 
     # The cap is passed when a call gives up on a sandbox that was started for it.
     while evictable and sum(targets) > cap:
@@ -59,9 +60,11 @@ def warm_targets(tools: Sequence[ToolCounts], cap: int, memory: float, starts: i
     ]
     room, free = cap - sum(targets), free_bytes()
     for priority, index, count in sorted(wanted, key=lambda entry: -entry[0]):
+        if not starts or (room <= 0 and (not evictable or priority <= evictable[0][0])):
+            break
         lacking = 0 if priority == MIN_WARM_PRIORITY else tools[index].bytes_each - free
         # A hint gives one call a head start, which is no reason to evict for memory.
-        if not starts or targets[index] != count or (lacking > 0 and priority >= HINT_PRIORITY):
+        if targets[index] != count or (lacking > 0 and priority >= HINT_PRIORITY):
             continue
         evictions, loss = 0, 0.0
         for lost, victim in evictable:

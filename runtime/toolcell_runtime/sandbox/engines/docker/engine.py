@@ -221,12 +221,11 @@ class DockerContainer:
     async def remove(self) -> None:
         self.stream.close()
         try:
-            try:
-                await call_docker(
-                    lambda: self._client.wait(self.id, _EXIT_SECONDS, "removed"), _EXIT_SECONDS
-                )
-            except EngineError as error:
-                if not (isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND):
-                    await self._engine.sweep(self.id)
+            await call_docker(
+                lambda: self._client.wait(self.id, _EXIT_SECONDS, "removed"), _EXIT_SECONDS
+            )
+        except EngineError as error:
+            if not (isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND):
+                await self._engine.sweep(self.id)
         finally:
             self._engine.held.pop(self.name, None)

@@ -15,6 +15,8 @@ _SOCK_STREAM, _SOCK_DGRAM, _SOCK_TYPE_MASK = 1, 2, 0xF
 # TCP and UDP, by default or by number. Asking for any other can make the host load a module.
 _TRANSPORTS = ((_SOCK_STREAM, 0), (_SOCK_STREAM, 6), (_SOCK_DGRAM, 0), (_SOCK_DGRAM, 17))
 _NEW_NAMESPACES = 0x7E020000
+# For engines too old to know defaultErrnoRet.
+_NO_CLONE3 = {"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": _ENOSYS}
 
 _COMMON = """
 accept accept4 bind brk capget chdir clock_getres clock_gettime clock_nanosleep close close_range
@@ -74,8 +76,7 @@ def profile(architecture: str, *, unix_sockets: bool, gvisor: bool) -> str:
         # Routing only: libc asks it which addresses the host has.
         _allow(["socket"], _equal(0, _AF_NETLINK), _equal(2, 0)),
         _allow(["socketpair"], _equal(0, _AF_UNIX), *pairs),
-        # For engines too old to know defaultErrnoRet.
-        *([] if gvisor else [_refuse("clone3")]),
+        *([] if gvisor else [_NO_CLONE3]),
     ]
     return json.dumps(
         {
@@ -90,10 +91,6 @@ def profile(architecture: str, *, unix_sockets: bool, gvisor: bool) -> str:
 
 def _allow(names: list[str], *conditions: dict[str, Any]) -> dict[str, Any]:
     return {"names": names, "action": "SCMP_ACT_ALLOW", "args": conditions}
-
-
-def _refuse(name: str) -> dict[str, Any]:
-    return {"names": [name], "action": "SCMP_ACT_ERRNO", "errnoRet": _ENOSYS}
 
 
 def _equal(index: int, value: int) -> dict[str, Any]:

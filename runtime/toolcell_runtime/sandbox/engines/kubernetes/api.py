@@ -56,16 +56,14 @@ class Pods:
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not config.kubeconfig:
                 loader.load_incluster_config(settings)
-                default_namespace = _OWN_NAMESPACE.read_text().strip()
+                namespace = _OWN_NAMESPACE.read_text().strip()
             else:
                 file = str(config.kubeconfig) if config.kubeconfig else None
                 found = await loader.load_kube_config(
                     file, config.context, settings, persist_config=False
                 )
-                default_namespace = (found.current_context or {})["context"].get(
-                    "namespace", "default"
-                )
-            return cls(settings, config.namespace or default_namespace)
+                namespace = (found.current_context or {})["context"].get("namespace", "default")
+            return cls(settings, config.namespace or namespace)
         except (loader.ConfigException, OSError) as error:
             raise SetupError(
                 f"Cannot find the cluster ({error}). Run in a pod with a service account token, "
