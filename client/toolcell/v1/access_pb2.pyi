@@ -44,7 +44,7 @@ class Right(_Right, metaclass=_RightEnumTypeWrapper):
       PERMISSION_DENIED  the caller's role lacks the right. Ask the operator.
       INVALID_ARGUMENT   the request itself is malformed. Fix it; do not retry.
       UNAVAILABLE        nothing was done. Retry with backoff.
-      INTERNAL           a fault in the runtime. Its log has the cause.
+      INTERNAL           a bug in the runtime. Its log has the cause.
     """
 
 RIGHT_UNSPECIFIED: Right.ValueType  # 0
@@ -61,4 +61,4 @@ Global___Right: _TypeAlias = Right  # noqa: Y015
 
 RIGHTS_FIELD_NUMBER: _builtins.int
 rights: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.MethodOptions, _containers.RepeatedScalarFieldContainer[Global___Right.ValueType]]
-"""The rights that admit a caller to this RPC. Any one of them is enough."""
+"""The rights that allow a caller to use this RPC. Any one of them is enough."""

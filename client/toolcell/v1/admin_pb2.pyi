@@ -22,7 +22,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Token(_message.Message):
-    """What is known of a token."""
+    """A token's metadata, without its secret."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -33,13 +33,13 @@ class Token(_message.Message):
     EXPIRE_UNIX_NANO_FIELD_NUMBER: _builtins.int
     REPLACED_BY_FIELD_NUMBER: _builtins.int
     token_id: _builtins.str
-    """Names it in RevokeToken. It says nothing of the secret."""
+    """Identifies the token in RotateToken and RevokeToken. It is not secret."""
     caller: _builtins.str
-    """Whose it is."""
+    """The caller that the token authenticates."""
     creator: _builtins.str
     """The operator who made it."""
     create_unix_nano: _builtins.int
-    """When, in nanoseconds since the Unix epoch."""
+    """When it was created, in nanoseconds since the Unix epoch."""
     expire_unix_nano: _builtins.int
     """When it stops working, in nanoseconds since the Unix epoch. 0 means never."""
     replaced_by: _builtins.str
@@ -101,10 +101,10 @@ class CreateTokenResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
-    """What the caller sends as "Bearer SECRET"."""
+    """The secret, which the caller sends in the "authorization" metadata as "Bearer SECRET"."""
     @_builtins.property
     def token(self) -> Global___Token:
-        """What is kept of it."""
+        """The new token's metadata."""
 
     def __init__(
         self,
@@ -170,7 +170,7 @@ class RotateTokenResponse(_message.Message):
     SECRET_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
-    """What the caller sends as "Bearer SECRET"."""
+    """The secret, which the caller sends in the "authorization" metadata as "Bearer SECRET"."""
     @_builtins.property
     def token(self) -> Global___Token:
         """The new token."""
@@ -363,7 +363,7 @@ class DisableRequest(_message.Message):
     SUBJECT_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
-    """For operators and the record; callers never see it. At most 1,000 characters."""
+    """Why, for operators and the ledger. Callers never see it. At most 1,000 characters."""
     @_builtins.property
     def subject(self) -> Global___Subject:
         """What to disable."""
@@ -494,12 +494,12 @@ class Disabled(_message.Message):
     reason: _builtins.str
     """As DisableRequest.reason."""
     actor: _builtins.str
-    """The operator who did it."""
+    """The operator who disabled it."""
     time_unix_nano: _builtins.int
-    """When, in nanoseconds since the Unix epoch."""
+    """When it was disabled, in nanoseconds since the Unix epoch."""
     @_builtins.property
     def subject(self) -> Global___Subject:
-        """Which."""
+        """The tool or caller."""
 
     def __init__(
         self,
@@ -623,12 +623,12 @@ class ExplainCallResponse(_message.Message):
     RULE_ERROR_FIELD_NUMBER: _builtins.int
     VIOLATIONS_FIELD_NUMBER: _builtins.int
     rule_error: _builtins.str
-    """Why that rule could not be evaluated, if it could not. Empty when the arguments have
-    sensitive values, which it could quote.
+    """The error from evaluating that rule, if there was one. It is left empty when the arguments have
+    sensitive values, since it could quote them.
     """
     @_builtins.property
     def decision(self) -> _record_pb2.Decision:
-        """What policy says, and the rule that says it. Absent if there are violations."""
+        """The policy's decision, and the rule that made it. Absent if there are violations."""
 
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[_call_pb2.Violation]:

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """What an operator changes without editing toolcell.toml. Each change is recorded in the ledger,
-    survives a restart, and reaches every replica within seconds.
+    """Manages tokens, and disables tools and callers, without an edit of toolcell.toml. Each change is
+    recorded in the ledger, survives a restart, and reaches every replica within seconds.
     """
 
     def __init__(self, channel):
@@ -89,12 +89,12 @@ class AdminStub:
 
 
 class AdminServicer:
-    """What an operator changes without editing toolcell.toml. Each change is recorded in the ledger,
-    survives a restart, and reaches every replica within seconds.
+    """Manages tokens, and disables tools and callers, without an edit of toolcell.toml. Each change is
+    recorded in the ledger, survives a restart, and reaches every replica within seconds.
     """
 
     def CreateToken(self, request, context):
-        """Makes a token for a caller. Only its hash is kept, so this reply is the only copy.
+        """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
         NOT_FOUND           toolcell.toml has no such caller.
         RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
@@ -104,9 +104,8 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RotateToken(self, request, context):
-        """Makes a new token for the same caller, and has the old one expire after an overlap. The old
-        token's running calls, waiting calls and workspaces go on. The errors are those of
-        CreateToken, and:
+        """Creates a new token for the same caller. The old one expires after an overlap, and its running
+        calls, waiting calls and workspaces continue. The errors are those of CreateToken, and:
 
         NOT_FOUND            there is no such token.
         FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
@@ -123,7 +122,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeToken(self, request, context):
-        """Ends a token for good, with its open calls and its workspaces.
+        """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
         NOT_FOUND  there is no such token.
         """
@@ -142,7 +141,7 @@ class AdminServicer:
         """Refuses a tool's or a caller's new calls, and cancels those that are running.
 
         NOT_FOUND            there is no such tool or caller.
-        FAILED_PRECONDITION  LOCKOUT: it names the local operator, or whoever is asking.
+        FAILED_PRECONDITION  LOCKOUT: the local operator and the requester cannot be disabled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -158,7 +157,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListDisabled(self, request, context):
-        """Lists all that is disabled.
+        """Lists every disabled tool and caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -244,8 +243,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """What an operator changes without editing toolcell.toml. Each change is recorded in the ledger,
-    survives a restart, and reaches every replica within seconds.
+    """Manages tokens, and disables tools and callers, without an edit of toolcell.toml. Each change is
+    recorded in the ledger, survives a restart, and reaches every replica within seconds.
     """
 
     @staticmethod

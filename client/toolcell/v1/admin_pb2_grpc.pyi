@@ -27,8 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminStub:
-    """What an operator changes without editing toolcell.toml. Each change is recorded in the ledger,
-    survives a restart, and reaches every replica within seconds.
+    """Manages tokens, and disables tools and callers, without an edit of toolcell.toml. Each change is
+    recorded in the ledger, survives a restart, and reaches every replica within seconds.
     """
 
     @_typing.overload
@@ -36,15 +36,14 @@ class AdminStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     CreateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.CreateTokenResponse]
-    """Makes a token for a caller. Only its hash is kept, so this reply is the only copy.
+    """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
       NOT_FOUND           toolcell.toml has no such caller.
       RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
     """
     RotateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RotateTokenRequest, _admin_pb2.RotateTokenResponse]
-    """Makes a new token for the same caller, and has the old one expire after an overlap. The old
-    token's running calls, waiting calls and workspaces go on. The errors are those of
-    CreateToken, and:
+    """Creates a new token for the same caller. The old one expires after an overlap, and its running
+    calls, waiting calls and workspaces continue. The errors are those of CreateToken, and:
 
       NOT_FOUND            there is no such token.
       FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
@@ -52,7 +51,7 @@ class AdminStub:
     ListTokens: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListTokensRequest, _admin_pb2.ListTokensResponse]
     """Lists the tokens that have not been revoked."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]
-    """Ends a token for good, with its open calls and its workspaces.
+    """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
       NOT_FOUND  there is no such token.
     """
@@ -62,7 +61,7 @@ class AdminStub:
     """Refuses a tool's or a caller's new calls, and cancels those that are running.
 
       NOT_FOUND            there is no such tool or caller.
-      FAILED_PRECONDITION  LOCKOUT: it names the local operator, or whoever is asking.
+      FAILED_PRECONDITION  LOCKOUT: the local operator and the requester cannot be disabled.
     """
     Enable: _grpc.UnaryUnaryMultiCallable[_admin_pb2.EnableRequest, _admin_pb2.EnableResponse]
     """Undoes Disable.
@@ -70,7 +69,7 @@ class AdminStub:
       NOT_FOUND  no such tool or caller is disabled.
     """
     ListDisabled: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListDisabledRequest, _admin_pb2.ListDisabledResponse]
-    """Lists all that is disabled."""
+    """Lists every disabled tool and caller."""
     ListOpenCalls: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListOpenCallsRequest, _admin_pb2.ListOpenCallsResponse]
     """Lists the calls that are running on any replica, or those that wait for approval.
     ToolRuntime.CancelCall ends one.
@@ -84,21 +83,20 @@ class AdminStub:
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
-    """What an operator changes without editing toolcell.toml. Each change is recorded in the ledger,
-    survives a restart, and reaches every replica within seconds.
+    """Manages tokens, and disables tools and callers, without an edit of toolcell.toml. Each change is
+    recorded in the ledger, survives a restart, and reaches every replica within seconds.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTokenRequest, _admin_pb2.CreateTokenResponse]  # type: ignore[assignment]
-    """Makes a token for a caller. Only its hash is kept, so this reply is the only copy.
+    """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
       NOT_FOUND           toolcell.toml has no such caller.
       RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
     """
     RotateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateTokenRequest, _admin_pb2.RotateTokenResponse]  # type: ignore[assignment]
-    """Makes a new token for the same caller, and has the old one expire after an overlap. The old
-    token's running calls, waiting calls and workspaces go on. The errors are those of
-    CreateToken, and:
+    """Creates a new token for the same caller. The old one expires after an overlap, and its running
+    calls, waiting calls and workspaces continue. The errors are those of CreateToken, and:
 
       NOT_FOUND            there is no such token.
       FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
@@ -106,7 +104,7 @@ class AdminAsyncStub(AdminStub):
     ListTokens: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListTokensRequest, _admin_pb2.ListTokensResponse]  # type: ignore[assignment]
     """Lists the tokens that have not been revoked."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeTokenRequest, _admin_pb2.RevokeTokenResponse]  # type: ignore[assignment]
-    """Ends a token for good, with its open calls and its workspaces.
+    """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
       NOT_FOUND  there is no such token.
     """
@@ -116,7 +114,7 @@ class AdminAsyncStub(AdminStub):
     """Refuses a tool's or a caller's new calls, and cancels those that are running.
 
       NOT_FOUND            there is no such tool or caller.
-      FAILED_PRECONDITION  LOCKOUT: it names the local operator, or whoever is asking.
+      FAILED_PRECONDITION  LOCKOUT: the local operator and the requester cannot be disabled.
     """
     Enable: _aio.UnaryUnaryMultiCallable[_admin_pb2.EnableRequest, _admin_pb2.EnableResponse]  # type: ignore[assignment]
     """Undoes Disable.
@@ -124,7 +122,7 @@ class AdminAsyncStub(AdminStub):
       NOT_FOUND  no such tool or caller is disabled.
     """
     ListDisabled: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListDisabledRequest, _admin_pb2.ListDisabledResponse]  # type: ignore[assignment]
-    """Lists all that is disabled."""
+    """Lists every disabled tool and caller."""
     ListOpenCalls: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListOpenCallsRequest, _admin_pb2.ListOpenCallsResponse]  # type: ignore[assignment]
     """Lists the calls that are running on any replica, or those that wait for approval.
     ToolRuntime.CancelCall ends one.
@@ -137,8 +135,8 @@ class AdminAsyncStub(AdminStub):
     """
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
-    """What an operator changes without editing toolcell.toml. Each change is recorded in the ledger,
-    survives a restart, and reaches every replica within seconds.
+    """Manages tokens, and disables tools and callers, without an edit of toolcell.toml. Each change is
+    recorded in the ledger, survives a restart, and reaches every replica within seconds.
     """
 
     @_abc_1.abstractmethod
@@ -147,7 +145,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.CreateTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.CreateTokenResponse, _abc.Awaitable[_admin_pb2.CreateTokenResponse]]:
-        """Makes a token for a caller. Only its hash is kept, so this reply is the only copy.
+        """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
           NOT_FOUND           toolcell.toml has no such caller.
           RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
@@ -159,9 +157,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RotateTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RotateTokenResponse, _abc.Awaitable[_admin_pb2.RotateTokenResponse]]:
-        """Makes a new token for the same caller, and has the old one expire after an overlap. The old
-        token's running calls, waiting calls and workspaces go on. The errors are those of
-        CreateToken, and:
+        """Creates a new token for the same caller. The old one expires after an overlap, and its running
+        calls, waiting calls and workspaces continue. The errors are those of CreateToken, and:
 
           NOT_FOUND            there is no such token.
           FAILED_PRECONDITION  ALREADY_ROTATED: rotate the token that replaced it instead.
@@ -181,7 +178,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RevokeTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RevokeTokenResponse, _abc.Awaitable[_admin_pb2.RevokeTokenResponse]]:
-        """Ends a token for good, with its open calls and its workspaces.
+        """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
           NOT_FOUND  there is no such token.
         """
@@ -203,7 +200,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Refuses a tool's or a caller's new calls, and cancels those that are running.
 
           NOT_FOUND            there is no such tool or caller.
-          FAILED_PRECONDITION  LOCKOUT: it names the local operator, or whoever is asking.
+          FAILED_PRECONDITION  LOCKOUT: the local operator and the requester cannot be disabled.
         """
 
     @_abc_1.abstractmethod
@@ -223,7 +220,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ListDisabledRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListDisabledResponse, _abc.Awaitable[_admin_pb2.ListDisabledResponse]]:
-        """Lists all that is disabled."""
+        """Lists every disabled tool and caller."""
 
     @_abc_1.abstractmethod
     def ListOpenCalls(

@@ -120,14 +120,18 @@ class RunRequest(_message.Message):
     prompt: _builtins.str
     """What the user says. Not blank."""
     resume: _builtins.bool
-    """Goes on with the conversation's run that paused, failed or was cut off. No call runs twice."""
+    """Resumes the conversation's last run, which paused, failed or was interrupted. No call runs
+    twice.
+    """
     conversation_id: _builtins.str
     """Continues this conversation of the caller's, or starts it. At most 256 bytes. Without one,
     nothing is stored unless the run pauses.
     """
     @_builtins.property
     def facts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """With a prompt: kept word for word however long the conversation grows. An empty value forgets one."""
+        """Named facts for the model, sent with a prompt. They are kept word for word, even when older
+        turns are summarised. An empty value removes a fact.
+        """
 
     def __init__(
         self,
@@ -164,11 +168,11 @@ class RunResponse(_message.Message):
         TOOL_FIELD_NUMBER: _builtins.int
         ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
         id: _builtins.str
-        """Pairs it with its ToolFinished."""
+        """Matches ToolFinished.id of the same call."""
         tool: _builtins.str
         """The tool's name."""
         arguments_json: _builtins.str
-        """As the model wrote them, so not always valid."""
+        """The arguments as the model wrote them, which may not be valid JSON."""
         def __init__(
             self,
             *,
@@ -229,7 +233,7 @@ class RunResponse(_message.Message):
         model: _builtins.str
         """The model that is asked next."""
         delay_seconds: _builtins.float
-        """Seconds until then."""
+        """The wait before that request, in seconds."""
         def __init__(
             self,
             *,
@@ -270,9 +274,9 @@ class RunResponse(_message.Message):
     COMPACTED_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
-    """Whose event it is: the agent that was run, or one of its delegates."""
+    """The agent that the event came from: the agent that was run, or one of its delegates."""
     text: _builtins.str
-    """More of what the model says."""
+    """The next piece of the model's reply."""
     @_builtins.property
     def tool_started(self) -> Global___RunResponse.ToolStarted:
         """A call has begun."""
@@ -291,7 +295,7 @@ class RunResponse(_message.Message):
 
     @_builtins.property
     def result(self) -> Global___RunResult:
-        """Last, and once."""
+        """How the run ended. It is always the last event."""
 
     def __init__(
         self,
@@ -373,7 +377,7 @@ class RunResult(_message.Message):
 
     @_typing.final
     class Tokens(_message.Message):
-        """Counts of tokens, with summaries and delegates."""
+        """Token counts, including those spent on summaries and by delegates."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -383,9 +387,9 @@ class RunResult(_message.Message):
         CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
         REASONING_TOKENS_FIELD_NUMBER: _builtins.int
         input_tokens: _builtins.int
-        """Cached tokens included."""
+        """Input tokens, including cached ones."""
         output_tokens: _builtins.int
-        """Reasoning included."""
+        """Output tokens, including reasoning."""
         cache_read_tokens: _builtins.int
         """Input that was read from the provider's cache."""
         cache_write_tokens: _builtins.int
@@ -422,7 +426,7 @@ class RunResult(_message.Message):
         tool: _builtins.str
         """The tool's name."""
         arguments_json: _builtins.str
-        """As the model wrote them."""
+        """The arguments as the model wrote them."""
         reason: _builtins.str
         """Why it waits."""
         def __init__(
@@ -452,20 +456,20 @@ class RunResult(_message.Message):
     detail: _builtins.str
     """The reason in a sentence. Empty when the run completed."""
     text: _builtins.str
-    """The model's closing words, or what there is of them."""
+    """The model's final reply. It may be partial or empty unless the run completed."""
     turns: _builtins.int
-    """The model's replies in this run."""
+    """The number of model replies in this run."""
     conversation_id: _builtins.str
     """Empty unless the conversation is stored. A paused one always is."""
     trace_id: _builtins.str
     """32 hex digits, for `toolcell trace`."""
     @_builtins.property
     def usage(self) -> Global___RunResult.Tokens:
-        """What the run spent."""
+        """The tokens that the run used."""
 
     @_builtins.property
     def pending(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunResult.Pending]:
-        """With STOP_REASON_PENDING_APPROVAL."""
+        """The calls that wait for approval. Set only with STOP_REASON_PENDING_APPROVAL."""
 
     def __init__(
         self,

@@ -58,7 +58,7 @@ class PendingCall(_message.Message):
     rule: _builtins.str
     """The rule that asked for approval."""
     reason: _builtins.str
-    """Why it did."""
+    """That rule's reason."""
     create_unix_nano: _builtins.int
     """When the call was made, in nanoseconds since the Unix epoch."""
     expire_unix_nano: _builtins.int
@@ -207,7 +207,7 @@ Global___GetApprovalResponse: _TypeAlias = GetApprovalResponse  # noqa: Y015
 
 @_typing.final
 class ApproveCallRequest(_message.Message):
-    """Says yes to a waiting call."""
+    """Approves a waiting call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -217,9 +217,11 @@ class ApproveCallRequest(_message.Message):
     call_id: _builtins.str
     """From Call.call_id."""
     comment: _builtins.str
-    """For the record. At most 1,000 characters."""
+    """A comment for the ledger. At most 1,000 characters."""
     wait: _builtins.bool
-    """Reply when the call has ended. Default: when it has started. Hanging up does not end it."""
+    """Reply only when the call has ended. Default: reply when it has started. Cancelling this RPC
+    does not cancel the call.
+    """
     def __init__(
         self,
         *,
@@ -246,7 +248,7 @@ class ApproveCallResponse(_message.Message):
     outcome: _call_pb2.Outcome.ValueType
     """How the call ended. Unspecified while it runs."""
     error: _builtins.str
-    """Why policy refused it after all. Else empty."""
+    """Why policy denied the call when it was checked again. Empty if it did not."""
     def __init__(
         self,
         *,
@@ -263,7 +265,7 @@ Global___ApproveCallResponse: _TypeAlias = ApproveCallResponse  # noqa: Y015
 
 @_typing.final
 class DenyCallRequest(_message.Message):
-    """Says no to a waiting call."""
+    """Denies a waiting call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -272,7 +274,7 @@ class DenyCallRequest(_message.Message):
     call_id: _builtins.str
     """From Call.call_id."""
     comment: _builtins.str
-    """For the record, and for the model that made the call. At most 1,000 characters."""
+    """A comment for the ledger and for the model that made the call. At most 1,000 characters."""
     def __init__(
         self,
         *,

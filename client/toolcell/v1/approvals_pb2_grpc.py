@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ApprovalsStub:
-    """Lets a person decide on the calls that wait for one.
+    """Lets a person approve or deny the calls that wait for approval.
 
     An approver sees only calls of the tools in their role. Arguments, paths and contents are a
     model's text: show them as text, never as markup or terminal codes.
@@ -61,7 +61,7 @@ class ApprovalsStub:
 
 
 class ApprovalsServicer:
-    """Lets a person decide on the calls that wait for one.
+    """Lets a person approve or deny the calls that wait for approval.
 
     An approver sees only calls of the tools in their role. Arguments, paths and contents are a
     model's text: show them as text, never as markup or terminal codes.
@@ -136,7 +136,7 @@ def add_ApprovalsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Approvals:
-    """Lets a person decide on the calls that wait for one.
+    """Lets a person approve or deny the calls that wait for approval.
 
     An approver sees only calls of the tools in their role. Arguments, paths and contents are a
     model's text: show them as text, never as markup or terminal codes.

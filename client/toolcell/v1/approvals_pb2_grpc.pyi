@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ApprovalsStub:
-    """Lets a person decide on the calls that wait for one.
+    """Lets a person approve or deny the calls that wait for approval.
 
     An approver sees only calls of the tools in their role. Arguments, paths and contents are a
     model's text: show them as text, never as markup or terminal codes.
@@ -59,7 +59,7 @@ class ApprovalsStub:
 
 @_typing.type_check_only
 class ApprovalsAsyncStub(ApprovalsStub):
-    """Lets a person decide on the calls that wait for one.
+    """Lets a person approve or deny the calls that wait for approval.
 
     An approver sees only calls of the tools in their role. Arguments, paths and contents are a
     model's text: show them as text, never as markup or terminal codes.
@@ -87,7 +87,7 @@ class ApprovalsAsyncStub(ApprovalsStub):
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
 
 class ApprovalsServicer(metaclass=_abc_1.ABCMeta):
-    """Lets a person decide on the calls that wait for one.
+    """Lets a person approve or deny the calls that wait for approval.
 
     An approver sees only calls of the tools in their role. Arguments, paths and contents are a
     model's text: show them as text, never as markup or terminal codes.

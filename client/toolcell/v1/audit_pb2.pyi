@@ -22,7 +22,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class RecordFilter(_message.Message):
-    """Chooses calls. A call must match every field that is set, exactly."""
+    """Filters calls. A call must match every field that is set, exactly."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -41,7 +41,7 @@ class RecordFilter(_message.Message):
     tool: _builtins.str
     """As Intent.tool."""
     outcome: _call_pb2.Outcome.ValueType
-    """How the call stands now. Set to OUTCOME_UNSPECIFIED, it chooses calls that are running."""
+    """The call's current outcome. OUTCOME_UNSPECIFIED matches the calls that are running."""
     since_unix_nano: _builtins.int
     """Calls that arrived at or after this time, in nanoseconds since the Unix epoch."""
     until_unix_nano: _builtins.int
@@ -74,7 +74,7 @@ Global___RecordFilter: _TypeAlias = RecordFilter  # noqa: Y015
 
 @_typing.final
 class Record(_message.Message):
-    """What the chains hold about one call."""
+    """One call's ledger entries, without their bodies."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -191,8 +191,9 @@ class GetRecordRequest(_message.Message):
     call_id: _builtins.str
     """From Call.call_id."""
     unmask: _builtins.bool
-    """Gives the arguments that are not sensitive as they were sent, even where they repeat a sensitive
-    value. Sensitive fields stay redacted. Recorded as the event "arguments.unmasked". Default false.
+    """Gives the arguments that are not sensitive as they were sent, even where they repeat a
+    sensitive value. Sensitive fields stay redacted. Recorded as the event "arguments.unmasked".
+    Default false.
     """
     def __init__(
         self,
@@ -210,7 +211,7 @@ Global___GetRecordRequest: _TypeAlias = GetRecordRequest  # noqa: Y015
 
 @_typing.final
 class GetRecordResponse(_message.Message):
-    """All that is known of one call."""
+    """The full record of one call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -228,15 +229,17 @@ class GetRecordResponse(_message.Message):
     """
     @_builtins.property
     def record(self) -> Global___Record:
-        """What the chains hold."""
+        """The call's ledger entries."""
 
     @_builtins.property
     def request(self) -> _record_pb2.RequestBody:
-        """What it was given, redacted, without the contents of files. Absent if erased."""
+        """The request, redacted, without the contents of files. Absent if erased."""
 
     @_builtins.property
     def call(self) -> _call_pb2.Call:
-        """What it gave back, redacted, without the contents of files. Absent while it runs, or if erased."""
+        """The result and output, redacted, without the contents of files. Absent while the call runs, or
+        if erased.
+        """
 
     @_builtins.property
     def tool_version(self) -> _record_pb2.ToolVersion:
@@ -385,7 +388,7 @@ Global___CreateCheckpointRequest: _TypeAlias = CreateCheckpointRequest  # noqa: 
 
 @_typing.final
 class CreateCheckpointResponse(_message.Message):
-    """Some of the latest checkpoints."""
+    """A batch of the chains' latest checkpoints."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -80,10 +80,10 @@ class AuditServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetRecord(self, request, context):
-        """Returns all that is known of one call.
+        """Returns the full record of one call.
 
         NOT_FOUND  there is no such call.
-        DATA_LOSS  a body is not what the chain committed to. Run `toolcell audit verify`.
+        DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,16 +97,17 @@ class AuditServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExportLedger(self, request, context):
-        """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
+        """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified
+        offline.
 
-        DATA_LOSS  a body is not what the chain committed to. Export without bodies.
+        DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateCheckpoint(self, request, context):
-        """Signs and sends out a checkpoint now, and returns the latest checkpoint of every chain.
+        """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,20 +40,21 @@ class AuditStub:
     ListRecords: _grpc.UnaryUnaryMultiCallable[_audit_pb2.ListRecordsRequest, _audit_pb2.ListRecordsResponse]
     """Lists calls, newest first, without their bodies."""
     GetRecord: _grpc.UnaryUnaryMultiCallable[_audit_pb2.GetRecordRequest, _audit_pb2.GetRecordResponse]
-    """Returns all that is known of one call.
+    """Returns the full record of one call.
 
       NOT_FOUND  there is no such call.
-      DATA_LOSS  a body is not what the chain committed to. Run `toolcell audit verify`.
+      DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
     """
     ListEvents: _grpc.UnaryUnaryMultiCallable[_audit_pb2.ListEventsRequest, _audit_pb2.ListEventsResponse]
     """Lists changes of configuration, credentials and keys, newest first."""
     ExportLedger: _grpc.UnaryStreamMultiCallable[_audit_pb2.ExportLedgerRequest, _audit_pb2.ExportLedgerResponse]
-    """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
+    """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified
+    offline.
 
-      DATA_LOSS  a body is not what the chain committed to. Export without bodies.
+      DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
     """
     CreateCheckpoint: _grpc.UnaryStreamMultiCallable[_audit_pb2.CreateCheckpointRequest, _audit_pb2.CreateCheckpointResponse]
-    """Signs and sends out a checkpoint now, and returns the latest checkpoint of every chain."""
+    """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain."""
 
 @_typing.type_check_only
 class AuditAsyncStub(AuditStub):
@@ -67,20 +68,21 @@ class AuditAsyncStub(AuditStub):
     ListRecords: _aio.UnaryUnaryMultiCallable[_audit_pb2.ListRecordsRequest, _audit_pb2.ListRecordsResponse]  # type: ignore[assignment]
     """Lists calls, newest first, without their bodies."""
     GetRecord: _aio.UnaryUnaryMultiCallable[_audit_pb2.GetRecordRequest, _audit_pb2.GetRecordResponse]  # type: ignore[assignment]
-    """Returns all that is known of one call.
+    """Returns the full record of one call.
 
       NOT_FOUND  there is no such call.
-      DATA_LOSS  a body is not what the chain committed to. Run `toolcell audit verify`.
+      DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
     """
     ListEvents: _aio.UnaryUnaryMultiCallable[_audit_pb2.ListEventsRequest, _audit_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists changes of configuration, credentials and keys, newest first."""
     ExportLedger: _aio.UnaryStreamMultiCallable[_audit_pb2.ExportLedgerRequest, _audit_pb2.ExportLedgerResponse]  # type: ignore[assignment]
-    """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
+    """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified
+    offline.
 
-      DATA_LOSS  a body is not what the chain committed to. Export without bodies.
+      DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
     """
     CreateCheckpoint: _aio.UnaryStreamMultiCallable[_audit_pb2.CreateCheckpointRequest, _audit_pb2.CreateCheckpointResponse]  # type: ignore[assignment]
-    """Signs and sends out a checkpoint now, and returns the latest checkpoint of every chain."""
+    """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain."""
 
 class AuditServicer(metaclass=_abc_1.ABCMeta):
     """Reads the ledger of every instance that shares the store.
@@ -103,10 +105,10 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
         request: _audit_pb2.GetRecordRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_audit_pb2.GetRecordResponse, _abc.Awaitable[_audit_pb2.GetRecordResponse]]:
-        """Returns all that is known of one call.
+        """Returns the full record of one call.
 
           NOT_FOUND  there is no such call.
-          DATA_LOSS  a body is not what the chain committed to. Run `toolcell audit verify`.
+          DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
         """
 
     @_abc_1.abstractmethod
@@ -123,9 +125,10 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
         request: _audit_pb2.ExportLedgerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_audit_pb2.ExportLedgerResponse], _abc.AsyncIterator[_audit_pb2.ExportLedgerResponse]]:
-        """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified offline.
+        """Streams the ledger in the form of docs/reference/ledger-format.md, which can be verified
+        offline.
 
-          DATA_LOSS  a body is not what the chain committed to. Export without bodies.
+          DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
         """
 
     @_abc_1.abstractmethod
@@ -134,6 +137,6 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
         request: _audit_pb2.CreateCheckpointRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_audit_pb2.CreateCheckpointResponse], _abc.AsyncIterator[_audit_pb2.CreateCheckpointResponse]]:
-        """Signs and sends out a checkpoint now, and returns the latest checkpoint of every chain."""
+        """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain."""
 
 def add_AuditServicer_to_server(servicer: AuditServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

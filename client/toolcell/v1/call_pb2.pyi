@@ -52,12 +52,12 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     OUTCOME_UNKNOWN: _Outcome.ValueType  # 12
     """The runtime or the engine died mid-call. The tool may have run."""
     OUTCOME_OVERLOADED: _Outcome.ValueType  # 13
-    """The caller's rate was passed, or a queue was full. Nothing ran. The RPC failed with
-    RESOURCE_EXHAUSTED, so this outcome is met only in the record.
+    """The caller's rate limit was exceeded, or a queue was full. Nothing ran. The RPC failed with
+    RESOURCE_EXHAUSTED, so this outcome appears only in the ledger.
     """
     OUTCOME_REJECTED: _Outcome.ValueType  # 14
     """No sandbox could start, or the request_id belongs to another call. Nothing ran. The RPC failed,
-    so this outcome is met only in the record, or by waiting for a call that was approved.
+    so this outcome appears only in the ledger, or from WaitCall on an approved call.
     """
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
@@ -90,12 +90,12 @@ OUTCOME_CANCELLED: Outcome.ValueType  # 11
 OUTCOME_UNKNOWN: Outcome.ValueType  # 12
 """The runtime or the engine died mid-call. The tool may have run."""
 OUTCOME_OVERLOADED: Outcome.ValueType  # 13
-"""The caller's rate was passed, or a queue was full. Nothing ran. The RPC failed with
-RESOURCE_EXHAUSTED, so this outcome is met only in the record.
+"""The caller's rate limit was exceeded, or a queue was full. Nothing ran. The RPC failed with
+RESOURCE_EXHAUSTED, so this outcome appears only in the ledger.
 """
 OUTCOME_REJECTED: Outcome.ValueType  # 14
 """No sandbox could start, or the request_id belongs to another call. Nothing ran. The RPC failed,
-so this outcome is met only in the record, or by waiting for a call that was approved.
+so this outcome appears only in the ledger, or from WaitCall on an approved call.
 """
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
@@ -153,7 +153,9 @@ class Call(_message.Message):
     fallback_call_id: _builtins.str
     """Set, in the record of a call that failed, to the fallback call that answered in its place."""
     workspace_ended: _builtins.bool
-    """The workspace that the call named is gone: it was already, or this call ended it."""
+    """Whether the call's workspace no longer exists, because it had already ended or this call ended
+    it.
+    """
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """Each bad field, for INVALID_ARGUMENTS and INVALID_RESULT."""

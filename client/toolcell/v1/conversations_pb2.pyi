@@ -35,7 +35,7 @@ class Conversation(_message.Message):
     create_unix_nano: _builtins.int
     """When it began, in nanoseconds since the Unix epoch."""
     update_unix_nano: _builtins.int
-    """When it last grew, in nanoseconds since the Unix epoch."""
+    """When it was last appended to, in nanoseconds since the Unix epoch."""
     def __init__(
         self,
         *,
@@ -117,7 +117,7 @@ class ReadConversationRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     SKIP_FIELD_NUMBER: _builtins.int
     conversation_id: _builtins.str
-    """As it was appended to."""
+    """The id that was given to AppendConversation."""
     page_size: _builtins.int
     """Entries in a page. Default and at most 1,000. A page stops short of 3 MiB, unless its first
     entry alone is larger.
@@ -212,7 +212,7 @@ class ListConversationsResponse(_message.Message):
     """Empty on the last page."""
     @_builtins.property
     def conversations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Conversation]:
-        """The one changed last comes first."""
+        """Most recently changed first."""
 
     def __init__(
         self,
@@ -236,7 +236,7 @@ class DeleteConversationRequest(_message.Message):
 
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
     conversation_id: _builtins.str
-    """As it was appended to."""
+    """The id that was given to AppendConversation."""
     def __init__(
         self,
         *,

@@ -71,7 +71,7 @@ class ConversationsServicer:
         """Adds entries, all or none, if the conversation has the expected length. A length of 0 starts
         one. Repeating the latest append, as after a lost reply, succeeds and adds nothing.
 
-        ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
+        ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
         entries, then decide again.
         RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
         UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
@@ -90,7 +90,7 @@ class ConversationsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListConversations(self, request, context):
-        """Lists the caller's conversations, the one changed last first.
+        """Lists the caller's conversations, most recently changed first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,7 @@ class ConversationsStub:
     """Adds entries, all or none, if the conversation has the expected length. A length of 0 starts
     one. Repeating the latest append, as after a lost reply, succeeds and adds nothing.
 
-      ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
+      ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
                           entries, then decide again.
       RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
       UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
@@ -52,7 +52,7 @@ class ConversationsStub:
       NOT_FOUND  the caller has no such conversation.
     """
     ListConversations: _grpc.UnaryUnaryMultiCallable[_conversations_pb2.ListConversationsRequest, _conversations_pb2.ListConversationsResponse]
-    """Lists the caller's conversations, the one changed last first."""
+    """Lists the caller's conversations, most recently changed first."""
     DeleteConversation: _grpc.UnaryUnaryMultiCallable[_conversations_pb2.DeleteConversationRequest, _conversations_pb2.DeleteConversationResponse]
     """Erases a conversation. The ledger's records of its calls stay.
 
@@ -72,7 +72,7 @@ class ConversationsAsyncStub(ConversationsStub):
     """Adds entries, all or none, if the conversation has the expected length. A length of 0 starts
     one. Repeating the latest append, as after a lost reply, succeeds and adds nothing.
 
-      ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
+      ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
                           entries, then decide again.
       RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
       UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
@@ -83,7 +83,7 @@ class ConversationsAsyncStub(ConversationsStub):
       NOT_FOUND  the caller has no such conversation.
     """
     ListConversations: _aio.UnaryUnaryMultiCallable[_conversations_pb2.ListConversationsRequest, _conversations_pb2.ListConversationsResponse]  # type: ignore[assignment]
-    """Lists the caller's conversations, the one changed last first."""
+    """Lists the caller's conversations, most recently changed first."""
     DeleteConversation: _aio.UnaryUnaryMultiCallable[_conversations_pb2.DeleteConversationRequest, _conversations_pb2.DeleteConversationResponse]  # type: ignore[assignment]
     """Erases a conversation. The ledger's records of its calls stay.
 
@@ -106,7 +106,7 @@ class ConversationsServicer(metaclass=_abc_1.ABCMeta):
         """Adds entries, all or none, if the conversation has the expected length. A length of 0 starts
         one. Repeating the latest append, as after a lost reply, succeeds and adds nothing.
 
-          ABORTED             the length is another, given as "length" in ErrorInfo. Read the new
+          ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
                               entries, then decide again.
           RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
           UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
@@ -129,7 +129,7 @@ class ConversationsServicer(metaclass=_abc_1.ABCMeta):
         request: _conversations_pb2.ListConversationsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_conversations_pb2.ListConversationsResponse, _abc.Awaitable[_conversations_pb2.ListConversationsResponse]]:
-        """Lists the caller's conversations, the one changed last first."""
+        """Lists the caller's conversations, most recently changed first."""
 
     @_abc_1.abstractmethod
     def DeleteConversation(

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class PeerStub:
-    """Between runtime instances that share a store. It is served only on the peer port, and only to
-    them. It is not for clients, and may change in any release.
+    """The internal API between runtime instances that share a store. It is served only on the peer
+    port, and only to those instances. It is not for clients, and may change in any release.
     """
 
     def __init__(self, channel):
@@ -49,8 +49,8 @@ class PeerStub:
 
 
 class PeerServicer:
-    """Between runtime instances that share a store. It is served only on the peer port, and only to
-    them. It is not for clients, and may change in any release.
+    """The internal API between runtime instances that share a store. It is served only on the peer
+    port, and only to those instances. It is not for clients, and may change in any release.
     """
 
     def ResumeCall(self, request, context):
@@ -91,8 +91,8 @@ def add_PeerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Peer:
-    """Between runtime instances that share a store. It is served only on the peer port, and only to
-    them. It is not for clients, and may change in any release.
+    """The internal API between runtime instances that share a store. It is served only on the peer
+    port, and only to those instances. It is not for clients, and may change in any release.
     """
 
     @staticmethod

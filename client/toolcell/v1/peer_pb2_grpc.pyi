@@ -27,8 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PeerStub:
-    """Between runtime instances that share a store. It is served only on the peer port, and only to
-    them. It is not for clients, and may change in any release.
+    """The internal API between runtime instances that share a store. It is served only on the peer
+    port, and only to those instances. It is not for clients, and may change in any release.
     """
 
     @_typing.overload
@@ -45,8 +45,8 @@ class PeerStub:
 
 @_typing.type_check_only
 class PeerAsyncStub(PeerStub):
-    """Between runtime instances that share a store. It is served only on the peer port, and only to
-    them. It is not for clients, and may change in any release.
+    """The internal API between runtime instances that share a store. It is served only on the peer
+    port, and only to those instances. It is not for clients, and may change in any release.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -59,8 +59,8 @@ class PeerAsyncStub(PeerStub):
     """Cancels a call that this instance runs, and returns once it has ended."""
 
 class PeerServicer(metaclass=_abc_1.ABCMeta):
-    """Between runtime instances that share a store. It is served only on the peer port, and only to
-    them. It is not for clients, and may change in any release.
+    """The internal API between runtime instances that share a store. It is served only on the peer
+    port, and only to those instances. It is not for clients, and may change in any release.
     """
 
     @_abc_1.abstractmethod

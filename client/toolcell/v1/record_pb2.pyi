@@ -105,8 +105,8 @@ class Entry(_message.Message):
 
     @_builtins.property
     def other_chains(self) -> Global___OtherChains:
-        """How far other chains had come, so that none can be removed or cut short unnoticed. Always present
-        in a chain's first entry, except in chains written by release 0.1.0.
+        """The heads of the other chains, so that removing or truncating one can be detected. Always
+        present in a chain's first entry, except in chains written by release 0.1.0.
         """
 
     def __init__(
@@ -250,7 +250,7 @@ class Intent(_message.Message):
     image: _builtins.str
     """The id or digest of the sandbox's image."""
     expire_unix_nano: _builtins.int
-    """When a pending approval lapses, in nanoseconds since the Unix epoch. Else 0."""
+    """When the wait for approval expires, in nanoseconds since the Unix epoch. Else 0."""
     @_builtins.property
     def limits(self) -> _tool_pb2.Limits:
         """The limits in force for this call."""
@@ -330,7 +330,9 @@ Global___Decision: _TypeAlias = Decision  # noqa: Y015
 
 @_typing.final
 class RequestBody(_message.Message):
-    """What a call was given. Stored encrypted and apart from the chain, so that it can be erased."""
+    """A call's arguments and files. Stored encrypted and apart from the chain, so that it can be
+    erased.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -338,7 +340,7 @@ class RequestBody(_message.Message):
     SENSITIVE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
-    """Tells a repeat of this request from another request with the same request_id."""
+    """Distinguishes a repeat of this request from a different one with the same request_id."""
     @_builtins.property
     def request(self) -> _runtime_pb2.ExecuteRequest:
         """With canonical arguments, and each file's size and hash."""
@@ -375,13 +377,13 @@ class Approval(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     TOOL_VERSION_FIELD_NUMBER: _builtins.int
     approver: _builtins.str
-    """Who decided. Empty if the wait lapsed."""
+    """Who decided. Empty if the wait expired."""
     approved: _builtins.bool
     """Whether the call may run."""
     comment: _builtins.str
     """What the approver wrote."""
     time_unix_nano: _builtins.int
-    """When, in nanoseconds since the Unix epoch."""
+    """When it was decided, in nanoseconds since the Unix epoch."""
     call_id: _builtins.str
     """The call. Set by the ledger."""
     tool_version: _builtins.str
@@ -408,7 +410,7 @@ Global___Approval: _TypeAlias = Approval  # noqa: Y015
 
 @_typing.final
 class CallOutcome(_message.Message):
-    """The part of a Call that outlives its body."""
+    """The fields of a Call that are stored in the chain, and so remain after its body is erased."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -434,8 +436,8 @@ class CallOutcome(_message.Message):
     attempts: _builtins.int
     """As Call.attempts."""
     late: _builtins.bool
-    """The call had already been marked UNKNOWN when this came. It is kept as evidence, and the
-    call's outcome stays UNKNOWN.
+    """Whether this outcome arrived after the call had been marked UNKNOWN. It is then kept as
+    evidence, and the call's outcome stays UNKNOWN.
     """
     @_builtins.property
     def usage(self) -> _call_pb2.Usage:
@@ -470,7 +472,7 @@ Global___CallOutcome: _TypeAlias = CallOutcome  # noqa: Y015
 
 @_typing.final
 class OutcomeBody(_message.Message):
-    """What a call gave back. Stored encrypted and apart from the chain, so that it can be erased."""
+    """A call's result and output. Stored encrypted and apart from the chain, so that it can be erased."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -500,7 +502,7 @@ Global___OutcomeBody: _TypeAlias = OutcomeBody  # noqa: Y015
 
 @_typing.final
 class ToolVersion(_message.Message):
-    """What one version of a tool was, and what it could reach."""
+    """One version of a tool: its contract, code, image and grant."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -543,7 +545,7 @@ class ToolVersion(_message.Message):
     image: _builtins.str
     """The id or digest of its image."""
     grant_json: _builtins.str
-    """Its grant as a JSON object. Secrets are named, never given."""
+    """Its grant as a JSON object. It holds the names of secrets, never their values."""
     @_builtins.property
     def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The digests of the ContractFiles that hold its contract and all that it imports, imports first."""

@@ -80,14 +80,14 @@ class GetRestoreResponse(_message.Message):
     REAPPLIED_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     noticed_unix_nano: _builtins.int
-    """When it noticed."""
+    """When it was detected, in nanoseconds since the Unix epoch."""
     reapplied: _builtins.bool
-    """Whether the state folder knew of a later time than the backup's. If so, what had been revoked
-    or disabled by that time has been revoked or disabled again.
+    """Whether the state folder held newer information than the backup. If so, the revocations and
+    disablings that it recorded have been applied again.
     """
     @_builtins.property
     def signs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """How the runtime could tell, in words for a person."""
+        """Each sign by which the runtime detected the restore, written for a person."""
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -135,7 +135,7 @@ Global___ConfirmRestoreRequest: _TypeAlias = ConfirmRestoreRequest  # noqa: Y015
 
 @_typing.final
 class ConfirmRestoreResponse(_message.Message):
-    """What confirming did."""
+    """The answer to ConfirmRestore."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

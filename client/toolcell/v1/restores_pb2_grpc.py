@@ -26,9 +26,9 @@ if _version_not_supported:
 
 
 class RestoresStub:
-    """A store that was restored has forgotten what happened after its backup. Until the restore is
-    confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
-    reason STORE_RESTORED.
+    """Reports and confirms a restore of the store from a backup. A restored store lacks what happened
+    after the backup, so until the restore is confirmed, every RPC from anyone but the local operator
+    fails with FAILED_PRECONDITION and the reason STORE_RESTORED.
     """
 
     def __init__(self, channel):
@@ -55,9 +55,9 @@ class RestoresStub:
 
 
 class RestoresServicer:
-    """A store that was restored has forgotten what happened after its backup. Until the restore is
-    confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
-    reason STORE_RESTORED.
+    """Reports and confirms a restore of the store from a backup. A restored store lacks what happened
+    after the backup, so until the restore is confirmed, every RPC from anyone but the local operator
+    fails with FAILED_PRECONDITION and the reason STORE_RESTORED.
     """
 
     def ReportRestore(self, request, context):
@@ -71,14 +71,15 @@ class RestoresServicer:
     def GetRestore(self, request, context):
         """Describes the restore that awaits confirmation.
 
-        FAILED_PRECONDITION  NOT_RESTORED: none does.
+        FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ConfirmRestore(self, request, context):
-        """Lets the store serve again. A request_id that was first used after the backup counts as new.
+        """Lets the store serve again. A request_id that was first used after the backup counts as new,
+        unless a runtime's state folder recorded it: then its call's outcome is UNKNOWN.
 
         FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
         """
@@ -113,9 +114,9 @@ def add_RestoresServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Restores:
-    """A store that was restored has forgotten what happened after its backup. Until the restore is
-    confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
-    reason STORE_RESTORED.
+    """Reports and confirms a restore of the store from a backup. A restored store lacks what happened
+    after the backup, so until the restore is confirmed, every RPC from anyone but the local operator
+    fails with FAILED_PRECONDITION and the reason STORE_RESTORED.
     """
 
     @staticmethod

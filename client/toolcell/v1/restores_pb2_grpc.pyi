@@ -27,9 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RestoresStub:
-    """A store that was restored has forgotten what happened after its backup. Until the restore is
-    confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
-    reason STORE_RESTORED.
+    """Reports and confirms a restore of the store from a backup. A restored store lacks what happened
+    after the backup, so until the restore is confirmed, every RPC from anyone but the local operator
+    fails with FAILED_PRECONDITION and the reason STORE_RESTORED.
     """
 
     @_typing.overload
@@ -43,19 +43,20 @@ class RestoresStub:
     GetRestore: _grpc.UnaryUnaryMultiCallable[_restores_pb2.GetRestoreRequest, _restores_pb2.GetRestoreResponse]
     """Describes the restore that awaits confirmation.
 
-      FAILED_PRECONDITION  NOT_RESTORED: none does.
+      FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
     """
     ConfirmRestore: _grpc.UnaryUnaryMultiCallable[_restores_pb2.ConfirmRestoreRequest, _restores_pb2.ConfirmRestoreResponse]
-    """Lets the store serve again. A request_id that was first used after the backup counts as new.
+    """Lets the store serve again. A request_id that was first used after the backup counts as new,
+    unless a runtime's state folder recorded it: then its call's outcome is UNKNOWN.
 
       FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
     """
 
 @_typing.type_check_only
 class RestoresAsyncStub(RestoresStub):
-    """A store that was restored has forgotten what happened after its backup. Until the restore is
-    confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
-    reason STORE_RESTORED.
+    """Reports and confirms a restore of the store from a backup. A restored store lacks what happened
+    after the backup, so until the restore is confirmed, every RPC from anyone but the local operator
+    fails with FAILED_PRECONDITION and the reason STORE_RESTORED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -66,18 +67,19 @@ class RestoresAsyncStub(RestoresStub):
     GetRestore: _aio.UnaryUnaryMultiCallable[_restores_pb2.GetRestoreRequest, _restores_pb2.GetRestoreResponse]  # type: ignore[assignment]
     """Describes the restore that awaits confirmation.
 
-      FAILED_PRECONDITION  NOT_RESTORED: none does.
+      FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
     """
     ConfirmRestore: _aio.UnaryUnaryMultiCallable[_restores_pb2.ConfirmRestoreRequest, _restores_pb2.ConfirmRestoreResponse]  # type: ignore[assignment]
-    """Lets the store serve again. A request_id that was first used after the backup counts as new.
+    """Lets the store serve again. A request_id that was first used after the backup counts as new,
+    unless a runtime's state folder recorded it: then its call's outcome is UNKNOWN.
 
       FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
     """
 
 class RestoresServicer(metaclass=_abc_1.ABCMeta):
-    """A store that was restored has forgotten what happened after its backup. Until the restore is
-    confirmed, every RPC from anyone but the local operator fails with FAILED_PRECONDITION and the
-    reason STORE_RESTORED.
+    """Reports and confirms a restore of the store from a backup. A restored store lacks what happened
+    after the backup, so until the restore is confirmed, every RPC from anyone but the local operator
+    fails with FAILED_PRECONDITION and the reason STORE_RESTORED.
     """
 
     @_abc_1.abstractmethod
@@ -98,7 +100,7 @@ class RestoresServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_restores_pb2.GetRestoreResponse, _abc.Awaitable[_restores_pb2.GetRestoreResponse]]:
         """Describes the restore that awaits confirmation.
 
-          FAILED_PRECONDITION  NOT_RESTORED: none does.
+          FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
         """
 
     @_abc_1.abstractmethod
@@ -107,7 +109,8 @@ class RestoresServicer(metaclass=_abc_1.ABCMeta):
         request: _restores_pb2.ConfirmRestoreRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_restores_pb2.ConfirmRestoreResponse, _abc.Awaitable[_restores_pb2.ConfirmRestoreResponse]]:
-        """Lets the store serve again. A request_id that was first used after the backup counts as new.
+        """Lets the store serve again. A request_id that was first used after the backup counts as new,
+        unless a runtime's state folder recorded it: then its call's outcome is UNKNOWN.
 
           FAILED_PRECONDITION  NOT_RESTORED: no restore awaits confirmation.
         """

@@ -134,7 +134,7 @@ class Tool(_message.Message):
     name: _builtins.str
     """1 to 64 of [A-Za-z0-9_-]."""
     description: _builtins.str
-    """The RPC's comment."""
+    """The description that a model reads: the comment on the tool's RPC."""
     input_schema_json: _builtins.str
     """The JSON Schema of the arguments, in the requested dialect."""
     output_schema_json: _builtins.str
@@ -212,9 +212,9 @@ class ExecuteRequest(_message.Message):
     workspace_id: _builtins.str
     """Runs the call in this workspace instead of a fresh container."""
     conversation_id: _builtins.str
-    """For the record: the conversation that the call belongs to. At most 256 bytes."""
+    """Recorded in the ledger: the conversation that the call belongs to. At most 256 bytes."""
     model_call_id: _builtins.str
-    """For the record: the id that the model gave the call. At most 256 bytes."""
+    """Recorded in the ledger: the id that the model gave the call. At most 256 bytes."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[_call_pb2.File]:
         """Put in the work folder before the tool runs. At most 1,000 files and 16 MiB together."""
@@ -250,7 +250,7 @@ class ExecuteResponse(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def call(self) -> _call_pb2.Call:
-        """Ended, or PENDING_APPROVAL. It holds at most 16 MiB of files."""
+        """The call, which has ended or waits for approval. It holds at most 16 MiB of files."""
 
     def __init__(
         self,
@@ -275,8 +275,8 @@ class ExecuteStreamRequest(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     start: _builtins.bool
-    """Every file has been sent: run the call. Without this, an upload that was cut off could pass
-    for a whole one.
+    """Every file has been sent: run the call. It is required so that an interrupted upload is never
+    mistaken for a complete one.
     """
     @_builtins.property
     def request(self) -> Global___ExecuteRequest:
@@ -404,7 +404,7 @@ class WaitCallRequest(_message.Message):
     call_id: _builtins.str
     """From Call.call_id."""
     timeout_seconds: _builtins.float
-    """After this many seconds the call is returned as it stands. Default: wait until it ends."""
+    """After this many seconds the call's current state is returned. Default: wait until it ends."""
     def __init__(
         self,
         *,
@@ -430,7 +430,7 @@ class WaitCallResponse(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def call(self) -> _call_pb2.Call:
-        """Ended, unless the timeout passed first."""
+        """The call, which has ended unless the timeout passed first."""
 
     def __init__(
         self,

@@ -28,8 +28,9 @@ if _version_not_supported:
 class ToolRuntimeStub:
     """Runs each tool call in a container that has never run anything else.
 
-    How a call ended is data in an OK reply, because a model must read it. A gRPC error is about the
-    request or the runtime; `Right` lists the errors that every RPC shares.
+    A tool's failure is returned as Call.outcome with the gRPC status OK, because a model must read
+    it. A gRPC error means a problem with the request or the runtime. `Right` lists the errors that
+    every RPC shares.
 
     Request metadata, all optional:
     authorization        "Bearer TOKEN"
@@ -99,8 +100,9 @@ class ToolRuntimeStub:
 class ToolRuntimeServicer:
     """Runs each tool call in a container that has never run anything else.
 
-    How a call ended is data in an OK reply, because a model must read it. A gRPC error is about the
-    request or the runtime; `Right` lists the errors that every RPC shares.
+    A tool's failure is returned as Call.outcome with the gRPC status OK, because a model must read
+    it. A gRPC error means a problem with the request or the runtime. `Right` lists the errors that
+    every RPC shares.
 
     Request metadata, all optional:
     authorization        "Bearer TOKEN"
@@ -120,7 +122,7 @@ class ToolRuntimeServicer:
         """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
         request_id.
 
-        RESOURCE_EXHAUSTED  the queue is full or the rate limit is passed. Nothing ran, and the
+        RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
         request_id is not used up. Retry after the delay in RetryInfo.
         ALREADY_EXISTS      the request_id was used for a different call. Choose another.
         UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
@@ -131,14 +133,15 @@ class ToolRuntimeServicer:
 
     def ExecuteStream(self, request_iterator, context):
         """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-        then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
+        then any file chunks, then `start`. The last reply is the call. The errors are those of
+        Execute.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetCall(self, request, context):
-        """Returns one of the caller's calls as it stands.
+        """Returns the current state of one of the caller's calls.
 
         NOT_FOUND  the caller has no such call.
         """
@@ -157,7 +160,7 @@ class ToolRuntimeServicer:
 
     def CancelCall(self, request, context):
         """Ends a call that is queued, running or waiting for approval. One that has ended stays as it is.
-        RIGHT_OPERATE can cancel anyone's call, and is told its outcome alone.
+        RIGHT_OPERATE can cancel anyone's call, and gets only its outcome.
 
         NOT_FOUND  the caller has no such call.
         """
@@ -262,8 +265,9 @@ def add_ToolRuntimeServicer_to_server(servicer, server):
 class ToolRuntime:
     """Runs each tool call in a container that has never run anything else.
 
-    How a call ended is data in an OK reply, because a model must read it. A gRPC error is about the
-    request or the runtime; `Right` lists the errors that every RPC shares.
+    A tool's failure is returned as Call.outcome with the gRPC status OK, because a model must read
+    it. A gRPC error means a problem with the request or the runtime. `Right` lists the errors that
+    every RPC shares.
 
     Request metadata, all optional:
     authorization        "Bearer TOKEN"

@@ -29,8 +29,9 @@ GRPC_VERSION: str
 class ToolRuntimeStub:
     """Runs each tool call in a container that has never run anything else.
 
-    How a call ended is data in an OK reply, because a model must read it. A gRPC error is about the
-    request or the runtime; `Right` lists the errors that every RPC shares.
+    A tool's failure is returned as Call.outcome with the gRPC status OK, because a model must read
+    it. A gRPC error means a problem with the request or the runtime. `Right` lists the errors that
+    every RPC shares.
 
     Request metadata, all optional:
       authorization        "Bearer TOKEN"
@@ -49,17 +50,18 @@ class ToolRuntimeStub:
     """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
     request_id.
 
-      RESOURCE_EXHAUSTED  the queue is full or the rate limit is passed. Nothing ran, and the
+      RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
                           request_id is not used up. Retry after the delay in RetryInfo.
       ALREADY_EXISTS      the request_id was used for a different call. Choose another.
       UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
     """
     ExecuteStream: _grpc.StreamStreamMultiCallable[_runtime_pb2.ExecuteStreamRequest, _runtime_pb2.ExecuteStreamResponse]
     """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-    then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
+    then any file chunks, then `start`. The last reply is the call. The errors are those of
+    Execute.
     """
     GetCall: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.GetCallRequest, _runtime_pb2.GetCallResponse]
-    """Returns one of the caller's calls as it stands.
+    """Returns the current state of one of the caller's calls.
 
       NOT_FOUND  the caller has no such call.
     """
@@ -70,7 +72,7 @@ class ToolRuntimeStub:
     """
     CancelCall: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.CancelCallRequest, _runtime_pb2.CancelCallResponse]
     """Ends a call that is queued, running or waiting for approval. One that has ended stays as it is.
-    RIGHT_OPERATE can cancel anyone's call, and is told its outcome alone.
+    RIGHT_OPERATE can cancel anyone's call, and gets only its outcome.
 
       NOT_FOUND  the caller has no such call.
     """
@@ -94,8 +96,9 @@ class ToolRuntimeStub:
 class ToolRuntimeAsyncStub(ToolRuntimeStub):
     """Runs each tool call in a container that has never run anything else.
 
-    How a call ended is data in an OK reply, because a model must read it. A gRPC error is about the
-    request or the runtime; `Right` lists the errors that every RPC shares.
+    A tool's failure is returned as Call.outcome with the gRPC status OK, because a model must read
+    it. A gRPC error means a problem with the request or the runtime. `Right` lists the errors that
+    every RPC shares.
 
     Request metadata, all optional:
       authorization        "Bearer TOKEN"
@@ -111,17 +114,18 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
     request_id.
 
-      RESOURCE_EXHAUSTED  the queue is full or the rate limit is passed. Nothing ran, and the
+      RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
                           request_id is not used up. Retry after the delay in RetryInfo.
       ALREADY_EXISTS      the request_id was used for a different call. Choose another.
       UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
     """
     ExecuteStream: _aio.StreamStreamMultiCallable[_runtime_pb2.ExecuteStreamRequest, _runtime_pb2.ExecuteStreamResponse]  # type: ignore[assignment]
     """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-    then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
+    then any file chunks, then `start`. The last reply is the call. The errors are those of
+    Execute.
     """
     GetCall: _aio.UnaryUnaryMultiCallable[_runtime_pb2.GetCallRequest, _runtime_pb2.GetCallResponse]  # type: ignore[assignment]
-    """Returns one of the caller's calls as it stands.
+    """Returns the current state of one of the caller's calls.
 
       NOT_FOUND  the caller has no such call.
     """
@@ -132,7 +136,7 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     """
     CancelCall: _aio.UnaryUnaryMultiCallable[_runtime_pb2.CancelCallRequest, _runtime_pb2.CancelCallResponse]  # type: ignore[assignment]
     """Ends a call that is queued, running or waiting for approval. One that has ended stays as it is.
-    RIGHT_OPERATE can cancel anyone's call, and is told its outcome alone.
+    RIGHT_OPERATE can cancel anyone's call, and gets only its outcome.
 
       NOT_FOUND  the caller has no such call.
     """
@@ -155,8 +159,9 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
 class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
     """Runs each tool call in a container that has never run anything else.
 
-    How a call ended is data in an OK reply, because a model must read it. A gRPC error is about the
-    request or the runtime; `Right` lists the errors that every RPC shares.
+    A tool's failure is returned as Call.outcome with the gRPC status OK, because a model must read
+    it. A gRPC error means a problem with the request or the runtime. `Right` lists the errors that
+    every RPC shares.
 
     Request metadata, all optional:
       authorization        "Bearer TOKEN"
@@ -182,7 +187,7 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
         request_id.
 
-          RESOURCE_EXHAUSTED  the queue is full or the rate limit is passed. Nothing ran, and the
+          RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
                               request_id is not used up. Retry after the delay in RetryInfo.
           ALREADY_EXISTS      the request_id was used for a different call. Choose another.
           UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
@@ -195,7 +200,8 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_runtime_pb2.ExecuteStreamResponse], _abc.AsyncIterator[_runtime_pb2.ExecuteStreamResponse]]:
         """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
-        then any file chunks, then `start`. The last reply is the call. The errors are those of Execute.
+        then any file chunks, then `start`. The last reply is the call. The errors are those of
+        Execute.
         """
 
     @_abc_1.abstractmethod
@@ -204,7 +210,7 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         request: _runtime_pb2.GetCallRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.GetCallResponse, _abc.Awaitable[_runtime_pb2.GetCallResponse]]:
-        """Returns one of the caller's calls as it stands.
+        """Returns the current state of one of the caller's calls.
 
           NOT_FOUND  the caller has no such call.
         """
@@ -227,7 +233,7 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.CancelCallResponse, _abc.Awaitable[_runtime_pb2.CancelCallResponse]]:
         """Ends a call that is queued, running or waiting for approval. One that has ended stays as it is.
-        RIGHT_OPERATE can cancel anyone's call, and is told its outcome alone.
+        RIGHT_OPERATE can cancel anyone's call, and gets only its outcome.
 
           NOT_FOUND  the caller has no such call.
         """

@@ -97,7 +97,7 @@ class GetStatusResponse(_message.Message):
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
-    """Why no sandbox can start. Empty when the engine is well."""
+    """Why no sandbox can start. Empty when the engine is healthy."""
     config_problem: _builtins.str
     """Why the latest toolcell.toml is not in force. Empty when it is."""
     running: _builtins.int
@@ -116,13 +116,11 @@ class GetStatusResponse(_message.Message):
 
     @_builtins.property
     def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Why a tool or a folder is not served, and the remedy, by its name."""
+        """For each tool or folder that is not served, by name: the reason and the remedy."""
 
     @_builtins.property
     def notices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What an operator should know about a tool that is served, such as a change that awaits
-        `toolcell accept`, by its name.
-        """
+        """Notices about served tools, by tool name, such as a change that awaits `toolcell accept`."""
 
     @_builtins.property
     def certificate_problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -177,7 +175,7 @@ class ToolStatus(_message.Message):
     name: _builtins.str
     """The tool's name."""
     description: _builtins.str
-    """The RPC's comment."""
+    """As Tool.description."""
     version: _builtins.str
     """As Tool.version."""
     image: _builtins.str

@@ -71,8 +71,8 @@ class Span(_message.Message):
     caller: _builtins.str
     """Output only. The caller that the span belongs to."""
     reporter: _builtins.str
-    """Output only. The authenticated caller who reported the span, and on whose word it rests. Empty
-    only when the runtime measured it.
+    """Output only. The authenticated caller who reported the span, whose content the runtime cannot
+    verify. Empty only when the runtime measured the span itself.
     """
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -156,7 +156,7 @@ class ListTracesRequest(_message.Message):
     page_token: _builtins.str
     """From the previous page; empty for the first."""
     caller: _builtins.str
-    """Only this caller's. Naming another caller takes RIGHT_AUDIT."""
+    """Only this caller's. Naming another caller requires RIGHT_AUDIT."""
     errors_only: _builtins.bool
     """Only traces in which a span failed."""
     def __init__(
@@ -256,7 +256,7 @@ class GetTraceRequest(_message.Message):
     trace_id: _builtins.str
     """32 hex digits, as in Call.trace_id."""
     caller: _builtins.str
-    """Only this caller's spans. Naming another caller takes RIGHT_AUDIT."""
+    """Only this caller's spans. Naming another caller requires RIGHT_AUDIT."""
     def __init__(
         self,
         *,

@@ -65,7 +65,7 @@ class TracesServicer:
     """
 
     def ReportSpans(self, request, context):
-        """Keeps spans that the caller made, such as an agent's model turns. All are kept, or none.
+        """Stores spans that the caller made, such as an agent's model turns: all of them, or none.
 
         INVALID_ARGUMENT    a span breaks one of the bounds in `Span`. The message names it.
         RESOURCE_EXHAUSTED  the caller reported too many spans this minute. Retry after the delay in
@@ -76,14 +76,14 @@ class TracesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListTraces(self, request, context):
-        """Lists traces, the most recently added to first.
+        """Lists traces, most recently updated first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetTrace(self, request, context):
-        """Returns a trace's spans. Those of every call that this runtime has answered are there.
+        """Returns a trace's spans. They include those of every call that this runtime has answered.
 
         NOT_FOUND  the caller can see no span of this trace.
         """

@@ -39,16 +39,16 @@ class TracesStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TracesAsyncStub: ...
     ReportSpans: _grpc.UnaryUnaryMultiCallable[_traces_pb2.ReportSpansRequest, _traces_pb2.ReportSpansResponse]
-    """Keeps spans that the caller made, such as an agent's model turns. All are kept, or none.
+    """Stores spans that the caller made, such as an agent's model turns: all of them, or none.
 
       INVALID_ARGUMENT    a span breaks one of the bounds in `Span`. The message names it.
       RESOURCE_EXHAUSTED  the caller reported too many spans this minute. Retry after the delay in
                           RetryInfo.
     """
     ListTraces: _grpc.UnaryUnaryMultiCallable[_traces_pb2.ListTracesRequest, _traces_pb2.ListTracesResponse]
-    """Lists traces, the most recently added to first."""
+    """Lists traces, most recently updated first."""
     GetTrace: _grpc.UnaryUnaryMultiCallable[_traces_pb2.GetTraceRequest, _traces_pb2.GetTraceResponse]
-    """Returns a trace's spans. Those of every call that this runtime has answered are there.
+    """Returns a trace's spans. They include those of every call that this runtime has answered.
 
       NOT_FOUND  the caller can see no span of this trace.
     """
@@ -64,16 +64,16 @@ class TracesAsyncStub(TracesStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ReportSpans: _aio.UnaryUnaryMultiCallable[_traces_pb2.ReportSpansRequest, _traces_pb2.ReportSpansResponse]  # type: ignore[assignment]
-    """Keeps spans that the caller made, such as an agent's model turns. All are kept, or none.
+    """Stores spans that the caller made, such as an agent's model turns: all of them, or none.
 
       INVALID_ARGUMENT    a span breaks one of the bounds in `Span`. The message names it.
       RESOURCE_EXHAUSTED  the caller reported too many spans this minute. Retry after the delay in
                           RetryInfo.
     """
     ListTraces: _aio.UnaryUnaryMultiCallable[_traces_pb2.ListTracesRequest, _traces_pb2.ListTracesResponse]  # type: ignore[assignment]
-    """Lists traces, the most recently added to first."""
+    """Lists traces, most recently updated first."""
     GetTrace: _aio.UnaryUnaryMultiCallable[_traces_pb2.GetTraceRequest, _traces_pb2.GetTraceResponse]  # type: ignore[assignment]
-    """Returns a trace's spans. Those of every call that this runtime has answered are there.
+    """Returns a trace's spans. They include those of every call that this runtime has answered.
 
       NOT_FOUND  the caller can see no span of this trace.
     """
@@ -92,7 +92,7 @@ class TracesServicer(metaclass=_abc_1.ABCMeta):
         request: _traces_pb2.ReportSpansRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_traces_pb2.ReportSpansResponse, _abc.Awaitable[_traces_pb2.ReportSpansResponse]]:
-        """Keeps spans that the caller made, such as an agent's model turns. All are kept, or none.
+        """Stores spans that the caller made, such as an agent's model turns: all of them, or none.
 
           INVALID_ARGUMENT    a span breaks one of the bounds in `Span`. The message names it.
           RESOURCE_EXHAUSTED  the caller reported too many spans this minute. Retry after the delay in
@@ -105,7 +105,7 @@ class TracesServicer(metaclass=_abc_1.ABCMeta):
         request: _traces_pb2.ListTracesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_traces_pb2.ListTracesResponse, _abc.Awaitable[_traces_pb2.ListTracesResponse]]:
-        """Lists traces, the most recently added to first."""
+        """Lists traces, most recently updated first."""
 
     @_abc_1.abstractmethod
     def GetTrace(
@@ -113,7 +113,7 @@ class TracesServicer(metaclass=_abc_1.ABCMeta):
         request: _traces_pb2.GetTraceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_traces_pb2.GetTraceResponse, _abc.Awaitable[_traces_pb2.GetTraceResponse]]:
-        """Returns a trace's spans. Those of every call that this runtime has answered are there.
+        """Returns a trace's spans. They include those of every call that this runtime has answered.
 
           NOT_FOUND  the caller can see no span of this trace.
         """
