@@ -8,20 +8,22 @@ from pathlib import Path
 
 import click
 
-from bench import versus, wide
-from bench.stage import Stage
+from bench import comparison, scaling
+from bench.environment import Environment
 from toolcell_runtime.images.docker_host import connect
 
 DEFAULT = [
-    versus.idle,
-    versus.pandas,
-    versus.latency,
-    versus.burst,
-    versus.sustained,
-    versus.workspaces,
-    versus.loop,
+    comparison.idle,
+    comparison.pandas,
+    comparison.latency,
+    comparison.burst,
+    comparison.sustained,
+    comparison.workspaces,
+    comparison.loop,
 ]
-ROWS = {row.__name__: [row] for row in [*DEFAULT, versus.fresh, *wide.ROWS]} | {"wide": wide.ROWS}
+ROWS = {row.__name__: [row] for row in [*DEFAULT, comparison.fresh, *scaling.ROWS]} | {
+    "wide": scaling.ROWS
+}
 
 
 def figure(value):
@@ -53,9 +55,9 @@ def main(rows, calls, path):
     }
     print("| Measure | Toolcell | Against | Ratio | Target | |\n|---|--:|--:|--:|--:|---|")
     results = []
-    with Stage(calls) as stage:
+    with Environment(calls) as env:
         for measure in [each for name in rows for each in ROWS[name]] or DEFAULT:
-            for row in measure(stage):
+            for row in measure(env):
                 print(line(row), flush=True)
                 results.append(dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met})
     report = json.dumps({"machine": machine, "calls": calls, "rows": results})

@@ -1,4 +1,4 @@
-"""The least that a tool loop on the OpenAI SDK can be: the floor for every framework."""
+"""A minimal tool loop on the OpenAI SDK: the baseline for every framework's overhead."""
 
 PROMPT = "Count."
 _PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}}

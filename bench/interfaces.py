@@ -1,6 +1,6 @@
-"""A runtime with tools that echo, and each way to reach them.
+"""Tools that echo, and a function to call them through each of Toolcell's interfaces.
 
-A way is a function of the text to echo. It does the work, and returns a function that gives the
+Each function takes the text to echo and makes the call. It returns another function that reads the
 echo, so that checking the answer is not timed.
 """
 
@@ -13,7 +13,7 @@ import httpx2
 from anyio.from_thread import start_blocking_portal
 from google.protobuf.wrappers_pb2 import StringValue
 
-from bench.measuring import check
+from bench.timing import check
 from tests.orchestrator.scripted import ScriptedModel, call
 from tests.orchestrator.servers.processes import mcp_over_http, mcp_over_stdio, started, token_for
 from toolcell import Client

@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 from bench import bare_loop
-from bench.measuring import CODE, check, saturate, timed
+from bench.timing import CODE, check, saturate, timed
 
 IMAGE = sys.argv[1]
 loop = asyncio.new_event_loop()

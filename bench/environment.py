@@ -6,12 +6,14 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import rivals
-from bench.measuring import ANSWER, CODE, check
+from bench import baselines
+from bench.timing import ANSWER, CODE, check
 from tests.harness import Site, eventually, serving
 
 
-class Stage(ExitStack):
+class Environment(ExitStack):
+    """Starts what a benchmark asks for, once, and stops all of it when the run ends."""
+
     def __init__(self, calls):
         super().__init__()
         self.calls = calls
@@ -19,7 +21,7 @@ class Stage(ExitStack):
 
     def folder(self):
         # Not /tmp, which may be in memory and so make the ledger's commits free.
-        cache = rivals.ROOT / ".cache"
+        cache = baselines.ROOT / ".cache"
         cache.mkdir(exist_ok=True)
         return Path(self.enter_context(tempfile.TemporaryDirectory(dir=cache)))
 
@@ -44,10 +46,10 @@ class Stage(ExitStack):
 
     @functools.cached_property
     def peer(self):
-        return self.enter_context(rivals.peers(self.image))
+        return self.enter_context(baselines.peers(self.image))
 
     def verify(self, call, answer=ANSWER):
-        """The answer is right, and came from a container that no other call has had."""
+        """Checks the answer, and that it came from a container that no other call used."""
         check(call.stdout.decode() or str(call.error), answer)
         assert call.sandbox_id not in self._sandboxes, "a container was reused"
         self._sandboxes.add(call.sandbox_id)

@@ -11,6 +11,8 @@ CODE, ANSWER = "print(6*7)", "42"
 
 @dataclass
 class Row:
+    """One measurement: Toolcell's figure and, optionally, a rival's figure and a target."""
+
     measure: str
     ours: float
     unit: str
@@ -40,7 +42,7 @@ def check(answer, expected=ANSWER):
 
 
 def timed(call):
-    """Milliseconds."""
+    """How long the call takes, in milliseconds."""
     began = time.perf_counter()
     call()
     return (time.perf_counter() - began) * 1000
@@ -65,7 +67,7 @@ def paced(measure, count, gap):
 
 
 def interleaved(measures, count, gap, settle, block=20):
-    """Take turns in blocks, so that drift hits all alike and each is still paced by `gap`."""
+    """Runs the measures in alternating blocks, so that drift in load affects all equally."""
     values = {name: [] for name in measures}
     for done in range(0, count, block):
         for name, measure in measures.items():
@@ -75,7 +77,7 @@ def interleaved(measures, count, gap, settle, block=20):
 
 
 def saturate(call, callers, seconds, finish=lambda: None):
-    """Calls a second, with the time that `finish` takes to clear up counted in."""
+    """The calls a second that `callers` threads achieve, including the time `finish` takes."""
     began = time.monotonic()
     ready = threading.Barrier(callers)
 

@@ -8,12 +8,12 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from bench import chart, interfaces, versus
+from bench import chart, comparison, interfaces
 from bench import egress as broker
 from bench import ledger as store
+from bench.baselines import ROOT
 from bench.interfaces import BUILT_IN, TOOL, blocking, console, echo_ms, execute, write_tools
-from bench.measuring import CODE, Row, check, p50, p99, paced, saturate, timed
-from bench.rivals import ROOT
+from bench.timing import CODE, Row, check, p50, p99, paced, saturate, timed
 from tests.harness import eventually, serving
 from tests.orchestrator.servers.operator_actions import spans
 from tests.orchestrator.servers.processes import mcp_over_stdio, token_for
@@ -27,18 +27,18 @@ def _text(size):
     return "".join(random.Random(size).choices(string.ascii_letters, k=size))
 
 
-def _median(stage, measure, gap=0):
-    """Of a twentieth of the stage's calls, after one that warms up."""
-    return p50(paced(measure, max(1, stage.calls // 20) + 1, gap)[1:])
+def _median(env, measure, gap=0):
+    """The median of a twentieth of the usual number of calls, after one warm-up call."""
+    return p50(paced(measure, max(1, env.calls // 20) + 1, gap)[1:])
 
 
-def _echoing(stage, tools, config=""):
-    folder = stage.folder()
-    return stage.serving(write_tools(folder, tools) + config, folder)
+def _echoing(env, tools, config=""):
+    folder = env.folder()
+    return env.serving(write_tools(folder, tools) + config, folder)
 
 
 def _found_warm(runtime):
-    """Starts counting. The function that it returns gives the per cent of calls since."""
+    """Returns a function that gives the percentage of calls since now that were warm."""
 
     def counts():
         tools = runtime.status().tools
@@ -53,23 +53,23 @@ def _found_warm(runtime):
     return since
 
 
-def sizes(stage):
+def sizes(env):
     """Every interface, with arguments and a result that are each of the size."""
     texts = {label: _text(size) for label, size in SIZES.items()}
-    with _echoing(stage, 1) as runtime:
+    with _echoing(env, 1) as runtime:
         with interfaces.every_way(runtime) as ways:
             for name, way in ways.items():
                 echo_ms(way, "warm")
-                stage.settle(runtime)
+                env.settle(runtime)
                 for label, text in texts.items():
-                    median = _median(stage, partial(echo_ms, way, text), GAP)
+                    median = _median(env, partial(echo_ms, way, text), GAP)
                     yield Row(f"{name}, {label} each way, p50", median, "ms")
         with console(runtime) as load:
             client = runtime.client()
             for label, text in texts.items():
                 done = client.call(TOOL, {"text": text})
                 page = partial(load, f"/calls/{done.call_id}", done.call_id)
-                yield Row(f"Console, a call of {label}", _median(stage, partial(timed, page)), "ms")
+                yield Row(f"Console, a call of {label}", _median(env, partial(timed, page)), "ms")
             eventually(lambda: spans(client, done.trace_id))
             for name, path, shown in [
                 ("a run", f"/runs/{done.trace_id}", TOOL),
@@ -77,19 +77,19 @@ def sizes(stage):
                 ("approvals", "/approvals", "Approvals"),
             ]:
                 page = partial(load, path, shown)
-                yield Row(f"Console, {name}", _median(stage, partial(timed, page)), "ms")
+                yield Row(f"Console, {name}", _median(env, partial(timed, page)), "ms")
 
 
-def tools(stage, counts=(5, 500)):
+def tools(env, counts=(5, 500)):
     for count in counts:
-        yield from _with_tools(stage, count)
+        yield from _with_tools(env, count)
 
 
-def _with_tools(stage, count):
+def _with_tools(env, count):
     def counted(listing):
         return lambda: check(str(len(listing())), str(count))
 
-    starting = _echoing(stage, count - BUILT_IN)
+    starting = _echoing(env, count - BUILT_IN)
     began = time.perf_counter()
     with starting as runtime:
         yield Row(f"{count} tools: start", time.perf_counter() - began, "s")
@@ -97,8 +97,8 @@ def _with_tools(stage, count):
         with console(runtime) as load, blocking(mcp_over_stdio(runtime)) as session:
             echo = partial(echo_ms, execute(client), _text(100))
             echo()
-            stage.settle(runtime)
-            yield Row(f"{count} tools: Execute, p50", _median(stage, echo, GAP), "ms")
+            env.settle(runtime)
+            yield Row(f"{count} tools: Execute, p50", _median(env, echo, GAP), "ms")
             for name, work in {
                 "ListTools": counted(client.list_tools),
                 "MCP tools/list": counted(lambda: session("list_tools", cache_mode="bypass").tools),
@@ -107,22 +107,22 @@ def _with_tools(stage, count):
                 ),
                 "console, tools": partial(load, "/tools", f"echo_{count - BUILT_IN - 1}"),
             }.items():
-                yield Row(f"{count} tools: {name}, p50", _median(stage, partial(timed, work)), "ms")
+                yield Row(f"{count} tools: {name}, p50", _median(env, partial(timed, work)), "ms")
 
 
-def skewed(stage, count=40):
+def skewed(env, count=40):
     """The tool of rank N gets 1/N of the first's calls (Zipf's law). The rarer half are "rare"."""
     chance, weights = random.Random(1), [1 / rank for rank in range(1, count + 1)]
-    with _echoing(stage, count) as runtime:
+    with _echoing(env, count) as runtime:
         client = runtime.client()
 
         def one():
             [rank] = chance.choices(range(count), weights)
             return rank, echo_ms(execute(client, f"echo_{rank}"), f"for {rank}")
 
-        paced(one, stage.calls // 4, GAP)
+        paced(one, env.calls // 4, GAP)
         warm = _found_warm(runtime)
-        times = paced(one, stage.calls, GAP)
+        times = paced(one, env.calls, GAP)
         load = f"{count} tools, skewed, {1 / GAP:g} calls/s"
         return [
             Row(f"{load}: found a warm container", warm(), "%"),
@@ -132,11 +132,11 @@ def skewed(stage, count=40):
         ]
 
 
-def callers(stage, counts=(1, 200), seconds=10):
+def callers(env, counts=(1, 200), seconds=10):
     """Each has a token of its own, and makes its next call as soon as it has an answer."""
     names = [f"caller_{number}" for number in range(max(counts))]
     config = "".join(f'callers.{name}.role = "bench"\n' for name in names)
-    with _echoing(stage, 1, config) as runtime:
+    with _echoing(env, 1, config) as runtime:
         ways = [execute(runtime.client(token=token_for(runtime, name))) for name in names]
         echo_ms(ways[0], "warm")
         for count in counts:
@@ -145,44 +145,44 @@ def callers(stage, counts=(1, 200), seconds=10):
             def call(caller, times=times):
                 times.append(echo_ms(ways[caller], names[caller]))
 
-            stage.settle(runtime)
+            env.settle(runtime)
             label = f"{count} caller{'s' * (count > 1)}, flat out"
             yield Row(label, saturate(call, count, seconds), "calls/s")
             yield Row(f"{label}, p50", p50(times), "ms")
             yield Row(f"{label}, p99", p99(times), "ms")
 
 
-def turns(stage):
-    return [*versus.loop(stage, turns=10, runs=20), *versus.loop(stage, turns=200, runs=2)]
+def turns(env):
+    return [*comparison.loop(env, turns=10, runs=20), *comparison.loop(env, turns=200, runs=2)]
 
 
-def ledger(stage, calls=1_000_000):
+def ledger(env, calls=1_000_000):
     """The large ledger is kept in .cache, since it takes long to build."""
     large = ROOT / ".cache" / f"ledger-{calls}"
-    empty = stage.folder() / "home"
+    empty = env.folder() / "home"
     large.mkdir(mode=0o700, exist_ok=True)
     asyncio.run(store.build(large, calls))
-    yield from _with_ledger(stage, "Empty ledger", empty)
-    yield from _with_ledger(stage, f"{calls:,}-call ledger", large, calls)
+    yield from _with_ledger(env, "Empty ledger", empty)
+    yield from _with_ledger(env, f"{calls:,}-call ledger", large, calls)
 
 
-def _with_ledger(stage, label, home, calls=0):
+def _with_ledger(env, label, home, calls=0):
     config = f'[store]\nkeys = "{home / "keys"}"\n'
     began = time.perf_counter()
-    with serving(stage.folder(), config, home=home) as runtime:
+    with serving(env.folder(), config, home=home) as runtime:
         yield Row(f"{label}: start", time.perf_counter() - began, "s")
         client = runtime.client()
 
         def call():
-            stage.verify(done := client.call("run_python", {"code": CODE}))
+            env.verify(done := client.call("run_python", {"code": CODE}))
             return done
 
         with console(runtime) as load:
             call()
-            stage.settle(runtime)
-            yield Row(f"{label}: Execute, p50", _median(stage, partial(timed, call), GAP), "ms")
+            env.settle(runtime)
+            yield Row(f"{label}: Execute, p50", _median(env, partial(timed, call), GAP), "ms")
             page = partial(load, "/calls", call().call_id)
-            yield Row(f"{label}: console, calls", _median(stage, partial(timed, page)), "ms")
+            yield Row(f"{label}: console, calls", _median(env, partial(timed, page)), "ms")
         if calls:
             pages = store.time_pages(runtime, calls).values()
             yield Row(f"{label}: a page, median of {len(pages)} searches", p50(pages), "ms")
@@ -193,8 +193,8 @@ def _with_ledger(stage, label, home, calls=0):
         yield Row(f"{label}: its peak memory", max(verified["peak_mib_by_quarter"]), "MiB")
 
 
-def egress(stage, **counts):
-    for route, figures in broker.measure(stage.folder(), **counts).items():
+def egress(env, **counts):
+    for route, figures in broker.measure(env.folder(), **counts).items():
         for name, key in [("kept", "added_ms"), ("new", "added_ms_new_connection")]:
             measure = f"Egress by {route}, added on a {name} connection"
             yield Row(measure, figures[key], "ms", target=broker.MAX_ADDED_MS)
@@ -208,27 +208,27 @@ class Step(NamedTuple):
     warm: float
 
 
-def pool(stage, rates=(2, 5, 8, 10, 12, 15), seconds=20, path=ROOT / "docs" / "pool.svg"):
+def pool(env, rates=(2, 5, 8, 10, 12, 15), seconds=20, path=ROOT / "docs" / "pool.svg"):
     """Calls arrive on time whether or not earlier ones are done, each rate on a settled pool."""
 
     async def offer(rate, count):
         async def call(due):
             await asyncio.sleep(due - time.monotonic())
             began = time.monotonic()
-            stage.verify(await client.call("run_python", {"code": CODE}))
+            env.verify(await client.call("run_python", {"code": CODE}))
             return (time.monotonic() - began) * 1000
 
-        async with stage.runtime.async_client() as client:
+        async with env.runtime.async_client() as client:
             await client.list_tools()
             start = time.monotonic()
             return await asyncio.gather(*(call(start + number / rate) for number in range(count)))
 
     steps = []
-    # The pool is sized by recent demand, so this shows it some.
+    # The pool is sized by recent demand, so create some first.
     asyncio.run(offer(rates[-1], round(rates[-1])))
     for rate in rates:
-        stage.settle()
-        warm = _found_warm(stage.runtime)
+        env.settle()
+        warm = _found_warm(env.runtime)
         times = asyncio.run(offer(rate, round(rate * seconds)))
         steps.append(step := Step(rate, p50(times), p99(times), warm()))
         label = f"{rate} calls/s offered for {seconds} s"

@@ -1,4 +1,4 @@
-"""`docker run`, and the peers from PyPI, which live in an environment and a process apart."""
+"""What Toolcell is compared with: `docker run`, and other packages in a separate process."""
 
 import io
 import json
@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.measuring import ANSWER, CODE, check
+from bench.timing import ANSWER, CODE, check
 from toolcell_runtime.images.docker_host import connect
 
 ROOT = Path(__file__).parents[1]

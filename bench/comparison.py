@@ -12,9 +12,9 @@ import psutil
 
 import toolcell
 from bench import bare_loop
-from bench.measuring import CODE, Row, check, interleaved, p50, p99, paced, saturate, timed
-from bench.rivals import ROOT, docker_run
-from bench.stage import image_of
+from bench.baselines import ROOT, docker_run
+from bench.environment import image_of
+from bench.timing import CODE, Row, check, interleaved, p50, p99, paced, saturate, timed
 from toolcell_runtime.images.docker_host import connect
 
 GAP = 0.4
@@ -22,31 +22,31 @@ CALLERS = 8
 SECONDS = 15
 
 
-def fresh(stage):
+def fresh(env):
     """A warm call against `docker run`, with no peer to install."""
-    return _fresh_rows(_latencies(stage, {}))
+    return _fresh_rows(_latencies(env, {}))
 
 
-def latency(stage):
-    workspace = stage.client.open_workspace()
+def latency(env):
+    workspace = env.client.open_workspace()
     arguments = json.dumps({"code": CODE})
 
     def in_workspace():
-        check(stage.client.call("run_python", arguments, workspace=workspace).stdout.decode())
+        check(env.client.call("run_python", arguments, workspace=workspace).stdout.decode())
 
     def command():
-        check(stage.runtime.cli("call", "run_python", arguments).stdout)
+        check(env.runtime.cli("call", "run_python", arguments).stdout)
 
-    stage.peer("autogen")
+    env.peer("autogen")
     times = _latencies(
-        stage,
+        env,
         {
-            "autogen": lambda: stage.peer("autogen"),
+            "autogen": lambda: env.peer("autogen"),
             "workspace": lambda: timed(in_workspace),
             "command": lambda: timed(command),
         },
     )
-    stage.client.close_workspace(workspace)
+    env.client.close_workspace(workspace)
     median = {name: p50(values) for name, values in times.items()}
     return [
         *_fresh_rows(times),
@@ -56,13 +56,13 @@ def latency(stage):
     ]
 
 
-def _latencies(stage, others):
-    stage.fresh_call()
+def _latencies(env, others):
+    env.fresh_call()
     measures = {
-        "ours": lambda: timed(stage.fresh_call),
-        "docker": lambda: timed(lambda: docker_run(stage.image)),
+        "ours": lambda: timed(env.fresh_call),
+        "docker": lambda: timed(lambda: docker_run(env.image)),
     }
-    return interleaved(measures | others, stage.calls, GAP, stage.settle)
+    return interleaved(measures | others, env.calls, GAP, env.settle)
 
 
 def _fresh_rows(times):
@@ -73,36 +73,36 @@ def _fresh_rows(times):
     ]
 
 
-def burst(stage):
+def burst(env):
     async def open_client():
-        return stage.runtime.async_client()
+        return env.runtime.async_client()
 
     async def calls():
         each = (client.call("run_python", {"code": CODE}) for _ in range(CALLERS))
         for call in await asyncio.gather(*each):
-            stage.verify(call)
+            env.verify(call)
 
     with asyncio.Runner() as runner, ThreadPoolExecutor(CALLERS) as threads:
         client, loop = runner.run(open_client()), runner.get_loop()
         runner.run(calls())
         measures = {
             "ours": lambda: timed(lambda: loop.run_until_complete(calls())),
-            "docker": lambda: timed(lambda: list(threads.map(docker_run, [stage.image] * CALLERS))),
+            "docker": lambda: timed(lambda: list(threads.map(docker_run, [env.image] * CALLERS))),
         }
-        times = interleaved(measures, stage.calls // CALLERS, 2, stage.settle, block=5)
+        times = interleaved(measures, env.calls // CALLERS, 2, env.settle, block=5)
         runner.run(client.close())
     return [
         Row("Burst of 8, p50", p50(times["ours"]), "ms", "docker run", p50(times["docker"]), 50)
     ]
 
 
-def sustained(stage):
+def sustained(env):
     def ours():
         # Empty the pool first, and count the teardown of every container that a call used.
         used = set()
 
         def call(_):
-            stage.verify(done := stage.client.call("run_python", {"code": CODE}))
+            env.verify(done := env.client.call("run_python", {"code": CODE}))
             used.add(done.sandbox_id)
 
         def torn_down():
@@ -114,10 +114,10 @@ def sustained(stage):
         return saturate(call, CALLERS, SECONDS, torn_down)
 
     rates = _rates(
-        stage,
+        env,
         ours=ours,
-        docker=lambda: saturate(lambda _: docker_run(stage.image), CALLERS, SECONDS),
-        peer=lambda: stage.peer("llm_sandbox_fresh", CALLERS, SECONDS),
+        docker=lambda: saturate(lambda _: docker_run(env.image), CALLERS, SECONDS),
+        peer=lambda: env.peer("llm_sandbox_fresh", CALLERS, SECONDS),
     )
     return [
         Row("Sustained fresh calls", rates["ours"], "calls/s", "docker run", rates["docker"], 2),
@@ -125,36 +125,36 @@ def sustained(stage):
     ]
 
 
-def workspaces(stage):
-    held = [stage.client.open_workspace() for _ in range(CALLERS)]
+def workspaces(env):
+    held = [env.client.open_workspace() for _ in range(CALLERS)]
 
     def call(caller):
-        done = stage.client.call("run_python", {"code": CODE}, workspace=held[caller])
+        done = env.client.call("run_python", {"code": CODE}, workspace=held[caller])
         check(done.stdout.decode())
 
     rates = _rates(
-        stage,
+        env,
         ours=lambda: saturate(call, CALLERS, SECONDS / 2),
-        peer=lambda: stage.peer("llm_sandbox_reused", CALLERS, SECONDS / 2),
+        peer=lambda: env.peer("llm_sandbox_reused", CALLERS, SECONDS / 2),
     )
     for workspace in held:
-        stage.client.close_workspace(workspace)
+        env.client.close_workspace(workspace)
     measure = "Workspace calls, 8 callers"
     return [Row(measure, rates["ours"], "calls/s", "llm-sandbox", rates["peer"], 100)]
 
 
-def _rates(stage, **measures):
-    rates = interleaved(measures, 2, 0, stage.settle, block=1)
+def _rates(env, **measures):
+    rates = interleaved(measures, 2, 0, env.settle, block=1)
     return {name: p50(values) for name, values in rates.items()}
 
 
-def pandas(stage):
+def pandas(env):
     code = "import pandas; print(pandas.Series([6, 7]).prod())"
-    with stage.serving("[images]\ndata = true\n") as runtime:
+    with env.serving("[images]\ndata = true\n") as runtime:
         client, image = runtime.client(), image_of(runtime, "run_python_data")
 
         def ours():
-            stage.verify(client.call("run_python_data", {"code": code}))
+            env.verify(client.call("run_python_data", {"code": code}))
 
         for _ in range(10):
             ours()
@@ -163,9 +163,9 @@ def pandas(stage):
             "docker": lambda: timed(lambda: docker_run(image, code)),
         }
         # Warming one can take longer than the gap, and then only a short run finds the pool warm.
-        times = interleaved(measures, stage.calls // 5, GAP, lambda: stage.settle(runtime), block=5)
-        stage.settle(runtime)
-        unbroken = paced(measures["ours"], stage.calls // 5, GAP)
+        times = interleaved(measures, env.calls // 5, GAP, lambda: env.settle(runtime), block=5)
+        env.settle(runtime)
+        unbroken = paced(measures["ours"], env.calls // 5, GAP)
     warm, docker = p50(times["ours"]), p50(times["docker"])
     return [
         Row("pandas call, runs of 5, p50", warm, "ms", "docker run", docker, 50),
@@ -182,13 +182,13 @@ def scripted_model(turns):
         yield model.stdout.readline().strip() + "/v1"
 
 
-def loop(stage, turns=10, runs=40):
+def loop(env, turns=10, runs=40):
     """Each framework has a tool that answers at once, and is set against its own bare SDK."""
     from openai import AsyncOpenAI
 
     from toolcell_orchestrator import AsyncAgent
 
-    answer = stage.client.call("calculate", {"expression": "1"})
+    answer = env.client.call("calculate", {"expression": "1"})
 
     class InstantTools(toolcell.AsyncClient):
         async def call(self, *_, **__):
@@ -198,7 +198,7 @@ def loop(stage, turns=10, runs=40):
             pass
 
     async def set_up():
-        client = InstantTools(stage.runtime.address)
+        client = InstantTools(env.runtime.address)
         settings = {"tools": ["calculate"], "max_turns": turns + 5, "stream": False}
         return AsyncAgent("openai-chat:scripted", client=client, base_url=url, **settings)
 
@@ -213,11 +213,11 @@ def loop(stage, turns=10, runs=40):
             return lambda: timed(lambda: check(until_done(run()), f"Did {turns}."))
 
         def there(name):
-            return lambda: stage.peer("agent_run", name, url, turns)
+            return lambda: env.peer("agent_run", name, url, turns)
 
         measures = {"ours": here(ours), "our bare": here(lambda: bare_loop.run(sdk))}
         measures |= {name: there(name) for name in ("bare", "openai-agents", "pydantic-ai")}
-        stage.settle()
+        env.settle()
         times = interleaved(measures, runs + 1, 0, lambda: None, block=1)
         for opened in (agent.client, agent, sdk):
             runner.run(opened.close())
@@ -237,10 +237,10 @@ def loop(stage, turns=10, runs=40):
     ]
 
 
-def idle(stage, seconds=20):
-    with stage.serving() as runtime:
+def idle(env, seconds=20):
+    with env.serving() as runtime:
         runtime.client().call("run_python", {"code": CODE})
-        stage.settle(runtime)
+        env.settle(runtime)
         time.sleep(3)
         process = psutil.Process(runtime.process.pid)
         process.cpu_percent()
