@@ -84,7 +84,8 @@ def model_sections(
 ) -> Iterator[str]:
     """A section that lists the model's keys, then a section for each table nested in it."""
     descriptions = _attribute_docstrings(model)
-    rows, nested = [], []
+    rows = []
+    nested: list[str] = []
     for key, field in model.model_fields.items():
         if key not in descriptions:
             raise ValueError(f"{model.__name__}.{key} needs a docstring on the line below it.")
