@@ -14,8 +14,9 @@ from anyio.from_thread import start_blocking_portal
 from google.protobuf.wrappers_pb2 import StringValue
 
 from bench.timing import check
+from tests.actions import token_for
 from tests.orchestrator.scripted import ScriptedModel, call
-from tests.orchestrator.servers.processes import mcp_over_http, mcp_over_stdio, started, token_for
+from tests.orchestrator.servers.processes import mcp_over_http, mcp_over_stdio, started
 from toolcell import Client
 from toolcell.v1.agent_pb2 import RunRequest
 from toolcell.v1.agent_pb2_grpc import AgentStub

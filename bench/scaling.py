@@ -14,9 +14,10 @@ from bench import ledger as store
 from bench.baselines import ROOT
 from bench.interfaces import BUILT_IN, TOOL, blocking, console, echo_ms, execute, write_tools
 from bench.timing import CODE, Row, check, p50, p99, paced, saturate, timed
+from tests.actions import token_for
 from tests.harness import eventually, serving
 from tests.orchestrator.servers.operator_actions import spans
-from tests.orchestrator.servers.processes import mcp_over_stdio, token_for
+from tests.orchestrator.servers.processes import mcp_over_stdio
 
 SIZES = {"100 B": 100, "100 KB": 100_000, "3 MiB": 3 * 2**20}
 GAP = 0.2

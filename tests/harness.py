@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -24,6 +25,11 @@ def eventually(predicate, timeout=60, interval=0.05):
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
         time.sleep(interval)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class Site:

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.actions import admin, new_token, refusal, token_for, tool_names
 from tests.harness import eventually, serving
-from tests.policy.shop import admin, new_token, refusal, token_for, tool_names, write_shop
+from tests.policy.shop import write_shop
 from toolcell.v1 import admin_pb2
 
 CONFIG = """

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.calls.tools import write_tool
-from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 
 CONFIG = """
 tool_folders = ["tools"]
@@ -34,11 +33,6 @@ return {"text": os.urandom(8).hex()}
 
 def write_refund(folder):
     write_tool(folder, "refund", HANDLER, fields="double amount = 2; int32 pin = 3;")
-
-
-def approve(site, call_id):
-    approvals = site.operator().service(approvals_pb2_grpc.ApprovalsStub)
-    return approvals.ApproveCall(approvals_pb2.ApproveCallRequest(call_id=call_id))
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.actions import admin, new_token, refusal, token_for
 from tests.harness import eventually, serving
-from tests.policy.shop import admin, new_token, receiver, refusal, token_for, write_shop
+from tests.policy.shop import receiver, write_shop
 from toolcell.v1 import admin_pb2
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 import toolcell
-from tests.calls.bank import approve, open_bank, write_refund
+from tests.actions import approve
+from tests.calls.bank import open_bank, write_refund
 from tests.harness import eventually, serving
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 

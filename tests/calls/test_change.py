@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.actions import admin, refusal, tool_names
 from tests.calls.conftest import PASSWORD
 from tests.calls.test_resources import recorded
 from tests.calls.tools import write_tool
 from tests.harness import eventually, serving
-from tests.policy.shop import admin, refusal, tool_names
 from toolcell.v1 import admin_pb2, runtime_pb2_grpc
 from toolcell.v1 import runtime_pb2 as api
 

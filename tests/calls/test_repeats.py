@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import toolcell
-from tests.calls.bank import approve, open_bank, write_refund
+from tests.actions import approve
+from tests.calls.bank import open_bank, write_refund
 from tests.calls.tools import write_tool
 from tests.harness import eventually, serving
 

@@ -7,8 +7,8 @@ import os
 import pytest
 
 import toolcell
+from tests.actions import token_for
 from tests.harness import serving
-from tests.policy.shop import token_for
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, call_pb2, record_pb2
 from toolcell_runtime.calls import floods
 from toolcell_runtime.core.errors import unavailable

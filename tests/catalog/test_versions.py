@@ -5,11 +5,10 @@ import tomllib
 
 import pytest
 
+from tests import actions
+from tests.actions import refusal, token_for, tool_names
 from tests.calls.tools import write_tool
 from tests.harness import Site, eventually, serving
-from tests.policy.shop import refusal, token_for, tool_names
-from toolcell.v1 import approvals_pb2
-from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 
 CONFIG = """
 tool_folders = ["tools"]
@@ -62,8 +61,7 @@ def answer(rt, tool):
 
 
 def approve(rt, call_id):
-    request = approvals_pb2.ApproveCallRequest(call_id=call_id, wait=True)
-    rt.operator().service(ApprovalsStub).ApproveCall(request)
+    actions.approve(rt, call_id, wait=True)
     return rt.client().get_call(call_id)
 
 

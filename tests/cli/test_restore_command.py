@@ -6,8 +6,8 @@ import shutil
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.actions import admin, new_token, refusal, token_for
 from tests.harness import serving
-from tests.policy.shop import admin, new_token, refusal, token_for
 from toolcell import Outcome
 from toolcell.v1 import admin_pb2
 

@@ -9,8 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from tests.harness import eventually, serving
-from tests.policy.shop import admin, free_port, new_token, receiver, refusal, token_for, write_shop
+from tests.actions import admin, new_token, refusal, token_for
+from tests.harness import eventually, free_port, serving
+from tests.policy.shop import receiver, write_shop
 from toolcell.v1 import admin_pb2 as api
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc, audit_pb2, audit_pb2_grpc
 

@@ -6,8 +6,7 @@ import pytest
 import trustme
 
 from tests.credentials.test_credentials import metric
-from tests.harness import eventually, serving
-from tests.policy.shop import free_port
+from tests.harness import eventually, free_port, serving
 from toolcell_runtime.credentials.expiry import Expiry
 from toolcell_runtime.policy.config import Server
 from toolcell_runtime.server.grpc.tcp_port import TcpPort

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tarfile
 import tempfile
@@ -13,14 +12,9 @@ from pathlib import Path
 
 import platformdirs
 
-from tests.harness import eventually
+from tests.harness import eventually, free_port
 
 NODE = "10.99.0.1"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

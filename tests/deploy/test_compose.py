@@ -6,9 +6,8 @@ import pytest
 import trustme
 
 import toolcell
-from tests.deploy.cluster import free_port
 from tests.deploy.conftest import DEPLOY
-from tests.harness import eventually
+from tests.harness import eventually, free_port
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 

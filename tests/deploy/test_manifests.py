@@ -17,11 +17,11 @@ import pytest
 import trustme
 
 import toolcell
-from tests.deploy.cluster import NODE, cluster, free_port
+from tests.deploy.cluster import NODE, cluster
 from tests.deploy.conftest import DEPLOY
 from tests.deploy.counter import counter
 from tests.deploy.names import name_server
-from tests.harness import eventually
+from tests.harness import eventually, free_port
 from tests.postgres import postgres
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc, status_pb2, status_pb2_grpc
 from toolcell_runtime.store.keys import make_missing

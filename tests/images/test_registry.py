@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import Site, eventually
+from tests.harness import Site, eventually, free_port
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import ImagesConfig, root
 from toolcell_runtime.images.builder import open_builder
@@ -22,8 +22,7 @@ def listening(port):
 
 @pytest.fixture
 def registry(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
     settings = {"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}}
     (tmp_path / "registry.yml").write_text(json.dumps(settings))

@@ -1,13 +1,9 @@
 """A small third-party tool folder, and what the live policy tests do with a runtime."""
 
 import json
-import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import toolcell
-from toolcell.v1 import admin_pb2, admin_pb2_grpc
 
 PROTO = """
 syntax = "proto3";
@@ -48,39 +44,6 @@ def write_shop(folder):
     (shop / "shop.proto").write_text(PROTO)
     (shop / "shop.py").write_text(HANDLER)
     return shop
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def admin(rt):
-    return rt.operator().service(admin_pb2_grpc.AdminStub)
-
-
-def token_for(rt, caller, **options):
-    return new_token(rt, caller, **options)[0]
-
-
-def new_token(rt, caller, **options):
-    """Its secret, its id, and a function that revokes it."""
-    made = admin(rt).CreateToken(admin_pb2.CreateTokenRequest(caller=caller, **options))
-    revocation = admin_pb2.RevokeTokenRequest(token_id=made.token.token_id)
-    return made.secret, made.token.token_id, lambda: admin(rt).RevokeToken(revocation)
-
-
-def refusal(attempt):
-    """The reason for which the runtime refuses, or None if it does not."""
-    try:
-        attempt()
-    except toolcell.RpcError as error:
-        return error.reason or error.code.name
-    return None
-
-
-def tool_names(client):
-    return {tool.name for tool in client.list_tools()}
 
 
 @contextmanager

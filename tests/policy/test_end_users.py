@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from tests.actions import refusal, token_for
 from tests.harness import serving
-from tests.policy.shop import refusal, token_for, write_shop
+from tests.policy.shop import write_shop
 
 CONFIG = """
 tool_folders = ["shop"]

@@ -12,8 +12,9 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import toolcell
 import toolcell.v1
-from tests.harness import eventually, serving
-from tests.policy.shop import admin, free_port, refusal, token_for, tool_names, write_shop
+from tests.actions import admin, refusal, token_for, tool_names
+from tests.harness import eventually, free_port, serving
+from tests.policy.shop import write_shop
 from toolcell.v1 import (
     access_pb2,
     admin_pb2,

@@ -2,8 +2,8 @@ import pytest
 import trustme
 
 import toolcell
-from tests.harness import eventually, serving
-from tests.policy.shop import free_port, refusal, token_for, tool_names
+from tests.actions import refusal, token_for, tool_names
+from tests.harness import eventually, free_port, serving
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.policy.config import Server
 from toolcell_runtime.server.grpc.tcp_port import TcpPort

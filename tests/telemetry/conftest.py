@@ -2,9 +2,9 @@ import secrets
 
 import pytest
 
-from tests.harness import serving
-from tests.telemetry.receivers import collecting, free_port, posting_to
-from toolcell.v1 import admin_pb2, admin_pb2_grpc
+from tests.actions import token_for
+from tests.harness import free_port, serving
+from tests.telemetry.receivers import collecting, posting_to
 
 CONFIG = """
 [sandbox]
@@ -62,10 +62,8 @@ def rt(tmp_path_factory, collector):
             tmp_path_factory.mktemp("telemetry"), CONFIG.format(port=port, api=api), env
         ) as site,
     ):
-        admin = site.operator().service(admin_pb2_grpc.AdminStub)
         site.tokens = {
-            name: admin.CreateToken(admin_pb2.CreateTokenRequest(caller=name)).secret
-            for name in ("ana", "ben", "flood", "models", "relay")
+            name: token_for(site, name) for name in ("ana", "ben", "flood", "models", "relay")
         }
         site.metrics_url = f"http://127.0.0.1:{port}/metrics"
         yield site

@@ -1,17 +1,17 @@
 """An SMTP server on loopback."""
 
-import socket
 from contextlib import contextmanager
 
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
+from tests.harness import free_port
+
 
 class Mailbox:
     def __init__(self):
         self.envelopes = []
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("nobody@"):

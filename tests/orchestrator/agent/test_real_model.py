@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import httpx2
 import platformdirs
 import pytest
 
-from tests.harness import eventually
+from tests.harness import eventually, free_port
 from toolcell_orchestrator import AsyncAgent, ToolFinished
 
 # The first run downloads llama.cpp and the model.
@@ -29,8 +28,7 @@ def model_url():
         yield url
         return
     assert os.environ.get("RIGS"), "set RIGS to the folder of rigs, or TOOLCELL_TEST_MODEL_URL"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     folder = platformdirs.user_cache_path("toolcell-test") / "local-model"
     command = [Path(os.environ["RIGS"], "local-model/serve.sh"), folder, str(port)]
 

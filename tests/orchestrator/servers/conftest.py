@@ -1,9 +1,9 @@
 import pytest
 import trustme
 
+from tests.actions import token_for
 from tests.harness import serving
 from tests.orchestrator.scripted import ScriptedModel
-from tests.orchestrator.servers.processes import token_for
 
 CONFIG = """
 [sandbox]

@@ -1,7 +1,7 @@
 """What a test does as the operator: list open calls, approve one, and read a trace."""
 
 from toolcell import Client, RpcError
-from toolcell.v1 import admin_pb2, admin_pb2_grpc, approvals_pb2, approvals_pb2_grpc
+from toolcell.v1 import admin_pb2, admin_pb2_grpc
 from toolcell.v1.traces_pb2 import GetTraceRequest
 from toolcell.v1.traces_pb2_grpc import TracesStub
 
@@ -10,11 +10,6 @@ def open_calls(site, *, pending=False):
     with Client(site.address, token=site.operator_token) as operator:
         request = admin_pb2.ListOpenCallsRequest(pending=pending)
         return list(operator.service(admin_pb2_grpc.AdminStub).ListOpenCalls(request).calls)
-
-
-def approve(site, call_id):
-    stub = site.operator().service(approvals_pb2_grpc.ApprovalsStub)
-    stub.ApproveCall(approvals_pb2.ApproveCallRequest(call_id=call_id, wait=True))
 
 
 def spans(client, trace_id):

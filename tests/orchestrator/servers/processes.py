@@ -11,7 +11,6 @@ import mcp
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.harness import TOOLCELL
-from toolcell.v1 import admin_pb2, admin_pb2_grpc
 
 
 @dataclass
@@ -47,11 +46,6 @@ def started(site, *args, env=None):
         log.seek(0)
         said = log.read()
         assert line and "Traceback" not in said, said
-
-
-def token_for(site, caller):
-    admin = site.operator().service(admin_pb2_grpc.AdminStub)
-    return admin.CreateToken(admin_pb2.CreateTokenRequest(caller=caller)).secret
 
 
 def mcp_over_stdio(site, mode="auto"):

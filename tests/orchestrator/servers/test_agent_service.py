@@ -14,9 +14,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.actions import approve
 from tests.harness import eventually
 from tests.orchestrator.scripted import Fail, call
-from tests.orchestrator.servers.operator_actions import approve, open_calls, spans
+from tests.orchestrator.servers.operator_actions import open_calls, spans
 from tests.orchestrator.servers.processes import started
 from toolcell import Client, ConfigError, RpcError
 from toolcell.v1.agent_pb2 import ListAgentsRequest, RunRequest, RunResult
@@ -101,7 +102,7 @@ def test_a_run_pauses_for_approval_and_resumes(site, run, model):
     assert paused.stop_reason == RunResult.STOP_REASON_PENDING_APPROVAL
     [intent] = open_calls(site, pending=True)
     assert (intent.caller, intent.acting_service) == ("ana", "service")
-    approve(site, paused.pending[0].call_id)
+    approve(site, paused.pending[0].call_id, wait=True)
     again = {"resume": True, "conversation_id": paused.conversation_id}
     assert refusal(run("ben", **again)).reason == "CONVERSATION"
     assert "1001" in list(run(**again))[-1].result.text

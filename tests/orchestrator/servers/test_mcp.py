@@ -14,8 +14,9 @@ import mcp
 import pytest
 from mcp.shared.exceptions import MCPError
 
+from tests.actions import approve
 from tests.harness import TOOLCELL, eventually
-from tests.orchestrator.servers.operator_actions import approve, open_calls, spans
+from tests.orchestrator.servers.operator_actions import open_calls, spans
 from tests.orchestrator.servers.processes import mcp_over_http, mcp_over_stdio, started
 from toolcell_orchestrator.servers.mcp import handlers
 
@@ -130,7 +131,7 @@ async def test_a_call_waits_for_its_approval_and_says_so(site, url, tokens):
         [intent] = open_calls(site, pending=True)
         assert message == f"Call {intent.call_id} waits for approval."
         assert (intent.caller, intent.acting_service) == ("ana", "service")
-        approve(site, intent.call_id)
+        approve(site, intent.call_id, wait=True)
         assert "1001" in json.dumps((await calling).structured_content)
 
 
@@ -144,7 +145,7 @@ async def test_an_unapproved_call_is_withdrawn_unless_it_has_a_request_id(site):
             meta = {handlers.REQUEST_ID: "once"}
             waiting = await client.call_tool("calculate", REVIEWED, meta=meta)
             assert waiting.is_error and told(waiting)["error"] == "PENDING_APPROVAL"
-            approve(site, waiting.meta["toolcell/call_id"])
+            approve(site, waiting.meta["toolcell/call_id"], wait=True)
             done = await client.call_tool("calculate", REVIEWED, meta=meta)
             assert not done.is_error
             assert done.meta["toolcell/call_id"] == waiting.meta["toolcell/call_id"]
