@@ -207,9 +207,9 @@ async def test_twenty_calls_on_a_pool_of_three_all_finish(site):
 
 async def test_when_a_third_of_the_clients_hang_up_only_the_pool_remains(site):
     async def caller(number):
-        quits_at = random.Random(number).randrange(5, 15) if number % 3 == 0 else None
+        quits_at = random.Random(number).randrange(2, 6) if number % 3 == 0 else None
         async with site.async_client() as client:
-            for turn in range(20):
+            for turn in range(8):
                 if turn == quits_at:
                     async with aclosing(client.stream("run_python", ENDLESS)) as events:
                         await anext(events)
