@@ -1,6 +1,6 @@
 """Builds a large ledger, then times filtered pages and measures what verifying it costs.
 
-    python -m bench.ledger [--calls 1000000] [--home FOLDER] [--url POSTGRES_URL] [--json]
+    python -m bench.ledger [--calls 1000000] [--home FOLDER] [--url POSTGRES_URL]
 
 With --home the store is kept, as a state folder that a runtime can serve, and a later run only
 tops it up.
@@ -188,18 +188,8 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--home", type=Path)
     parser.add_argument("--url", default="", help="an empty PostgreSQL database; default SQLite")
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    results = measure(options.calls, options.home, options.url)
-    if options.json:
-        return print(json.dumps(results, indent=2))
-    pages = sorted(results.pop("page_ms").items(), key=lambda item: -item[1])
-    print(f"{len(pages)} searches, median {pages[len(pages) // 2][1]} ms a page. The slowest:")
-    for label, milliseconds in pages[:8]:
-        print(f"{milliseconds:>9.2f} ms  {label}")
-    for name, value in results.items():
-        print(f"{name}: {value}")
-    return None
+    print(json.dumps(measure(options.calls, options.home, options.url), indent=2))
 
 
 if __name__ == "__main__":

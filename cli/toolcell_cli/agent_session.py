@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 import grpc
@@ -13,6 +13,7 @@ from toolcell import Client, RpcError
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 from toolcell_cli.connection import operator_token, runtime_address
+from toolcell_cli.options import option_group
 from toolcell_cli.output import CommandError, plain
 from toolcell_cli.review import print_pending
 
@@ -26,10 +27,8 @@ if TYPE_CHECKING:
         RunResult,
     )
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _LINE_CHARS = 200
-_OPTIONS = (
+agent_options = option_group(
     click.option(
         "--model",
         metavar="API:NAME",
@@ -38,7 +37,7 @@ _OPTIONS = (
     click.option(
         "--base-url",
         metavar="URL",
-        help="The URL of the model's API. Default: TOOLCELL_BASE_URL, else the provider's own.",
+        help="The URL of the model's API. Default: TOOLCELL_BASE_URL, else the provider's.",
     ),
     click.option(
         "--api-key-env",
@@ -47,45 +46,19 @@ _OPTIONS = (
         "sent to --base-url.",
     ),
     click.option("--agent", "name", metavar="NAME", help="Use [agents.NAME] from toolcell.toml."),
-    click.option(
-        "--tools", metavar="A,B", help="The tools to offer. Default: all that you can call."
-    ),
+    click.option("--tools", metavar="A,B", help="The tools to offer. Default: all."),
     click.option("--instructions", metavar="TEXT", help="Replace the system prompt."),
     click.option(
-        "--conversation",
-        metavar="ID",
-        help="Store the conversation under this id, or continue the one that has it.",
+        "--conversation", metavar="ID", help="Start or continue this stored conversation."
     ),
     click.option("--workspace", is_flag=True, help="Keep run_python's state between calls."),
+    click.option("--react", is_flag=True, help="Use text for tool calls, if the model has none."),
     click.option(
-        "--react",
-        is_flag=True,
-        help="Describe the tools in the prompt, for a model without native tool calls.",
+        "--max-turns", type=int, metavar="N", help="The most turns per question. Default: 25."
     ),
-    click.option(
-        "--max-turns",
-        type=int,
-        metavar="N",
-        help="The most model turns for one question. Default: 25.",
-    ),
-    click.option(
-        "--context-tokens",
-        type=int,
-        metavar="N",
-        help="The size of the model's context window, in tokens.",
-    ),
-    click.option(
-        "--no-stream",
-        is_flag=True,
-        help="Request whole replies from the model instead of streaming them.",
-    ),
+    click.option("--context-tokens", type=int, metavar="N", help="The model's context window."),
+    click.option("--no-stream", is_flag=True, help="Do not stream the model's replies."),
 )
-
-
-def agent_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 @contextmanager

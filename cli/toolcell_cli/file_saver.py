@@ -1,6 +1,5 @@
 """Saves the files that a tool returns, for `toolcell call --save`."""
 
-import itertools
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -33,13 +32,13 @@ class FileSaver:
         if not wanted.parent.resolve().is_relative_to(folder.resolve()):
             raise click.ClickException(f"The tool's file {path!r} would land outside {folder}.")
         wanted.parent.mkdir(parents=True, exist_ok=True)
-        candidate = wanted
-        for copy in itertools.count(1):
+        candidate, copies = wanted, 0
+        while True:
             try:
                 return candidate.open("xb")
             except FileExistsError:
-                candidate = wanted.with_name(f"{wanted.stem}-{copy}{wanted.suffix}")
-        raise AssertionError("count never ends")
+                copies += 1
+                candidate = wanted.with_name(f"{wanted.stem}-{copies}{wanted.suffix}")
 
     def __enter__(self) -> Self:
         return self

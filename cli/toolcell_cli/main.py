@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from toolcell_cli import commands
+from toolcell_cli import commands, options
 from toolcell_cli.output import plain
 
 # gRPC's C core would otherwise write its own log lines to the user's terminal.
@@ -42,7 +42,7 @@ def _keep_full_summary(command: click.Command) -> None:
 @click.version_option(package_name="toolcell")
 @click.option(
     "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=options.EXISTING_FILE,
     help="The toolcell.toml to use. Default: TOOLCELL_CONFIG, else the file in the current "
     "folder, else the one in the state folder.",
 )

@@ -68,6 +68,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
+def print_rows(headers: Sequence[str], rows: Sequence[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(headers, ([*row.values()] for row in rows))
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[str], None]]:
     """Show a long step on stderr: a spinner on a terminal, else a line for each update."""

@@ -1,25 +1,122 @@
-"""Shows and checks a version of a tool, for `toolcell accept` and `toolcell rollback`."""
+"""Implements `toolcell accept` and `toolcell rollback`, which choose a tool's pinned version."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import click
 
 from toolcell import configuration, home
-from toolcell_cli.output import progress
+from toolcell_cli.output import CommandError, plain, progress
 from toolcell_cli.review import print_quoted, visible
 from toolcell_runtime import images
+from toolcell_runtime.app import config as settings
 from toolcell_runtime.app.config import Config
 from toolcell_runtime.catalog import pins
 from toolcell_runtime.catalog.archive import Archive
 from toolcell_runtime.catalog.config import Grant, Pin
-from toolcell_runtime.catalog.grants import granted
+from toolcell_runtime.catalog.grants import changed_parts, granted, pin_of
 from toolcell_runtime.catalog.guards import Guards
-from toolcell_runtime.catalog.loading import load_every_contract
+from toolcell_runtime.catalog.loading import load_contracts, load_every_contract
+from toolcell_runtime.catalog.tools import is_built_in
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import Program
 from toolcell_runtime.policy.rules.checking import check_rules
+
+
+def accept(name: str, yes: bool) -> None:
+    path = config_path()
+    config = settings.load(path)
+    contract = _find(name, config)
+    if is_built_in(contract):
+        click.echo(f"{name} comes with Toolcell, so there is nothing to accept.")
+        return
+    grant, archive = config.grants.get(name, Grant()), Archive(home())
+    pin = pin_of(contract, resolve_program(contract, config))
+    if grant.pin and _is_same_version(grant.pin, pin, contract, config):
+        archive.note_in_force(name, archive.keep(contract, grant.pin))
+        click.echo(f"{name} is already pinned to this version.")
+        return
+    if grant.pin:  # Never replace a working version with one that could not be served.
+        check_grant(contract, pin, config)
+
+    # The copy is what is shown, since the folder can change while it is being read.
+    archived = archive.keep(contract, pin)
+    after = archive.load(name, archived)
+    before = accepted_contract(archive, name, grant.pin) if grant.pin else None
+    if grant.pin:
+        check_rules_fit(before, after, config)
+    if grant.pin and before is None:
+        click.echo("The version accepted earlier is not on this host, so here is the whole tool.")
+    print_differences(before, after)
+    if grant.pin:
+        click.echo(f"Changed: {', '.join(changed_parts(grant.pin, pin))}.")
+    if grant.pin and grant.pin.image != pin.image:
+        click.echo(f"Image before: {visible(grant.pin.image)}")
+    click.echo(f"Image: {visible(pin.image)}")
+    written = grant.model_dump(mode="json", exclude={"pin"}, exclude_unset=True)
+    click.echo(f"Its grant: {json.dumps(written) if written else 'nothing'}")
+    asks = "asks" if after.options.requires_approval else "does not ask"
+    click.echo(f"Its contract {asks} for approval of each call.")
+    print_dropped_guards(before, after)
+    if not yes:
+        click.confirm(f"Accept this version of {name}?", abort=True)
+
+    resolve_program(after, config, pin)  # Also tags its image, so that the engine keeps it.
+    if grant.pin and (earlier := archive.find(name, grant.pin)):
+        archive.note_in_force(name, earlier)
+    archive.note_in_force(name, archived)
+    pins.write_pin(path, name, pin)
+    click.echo(f"Pinned {name} in {plain(str(path))}.")
+    check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
+
+
+def rollback(name: str, yes: bool) -> None:
+    path = config_path()
+    config, archive = settings.load(path), Archive(home())
+    pin = config.grants[name].pin if name in config.grants else None
+    if not pin:
+        raise CommandError(
+            f"{name} is not pinned in {path}. Only what `toolcell accept` pins has versions."
+        )
+    earlier = [archived for archived in archive.history(name) if archived.pin != pin]
+    if not earlier:
+        raise click.ClickException(f"This host has no earlier accepted version of {name}.")
+    archived = earlier[-1]
+    contract = archive.load(name, archived)
+    resolve_program(contract, config, archived.pin)
+    check_grant(contract, archived.pin, config)
+
+    present = accepted_contract(archive, name, pin)
+    check_rules_fit(present, contract, config)
+    if present:
+        print_differences(present, contract)
+    if print_dropped_guards(present, contract) and not yes:
+        click.confirm(f"Roll {name} back all the same?", abort=True)
+    pins.write_pin(path, name, archived.pin)
+    archive.note_in_force(name, archived)
+    click.echo(plain(f"Pinned {name} to its previous version in {path}."))
+
+
+def _is_same_version(old: Pin, new: Pin, contract: Contract, config: Config) -> bool:
+    """Compares by resolved image, since a pin from release 0.1.0 names it differently."""
+    if (old.contract, old.code) != (new.contract, new.code):
+        return False
+    try:
+        return pin_of(contract, resolve_program(contract, config, old)) == new
+    except SetupError:
+        return False
+
+
+def _find(name: str, config: Config) -> Contract:
+    loaded = load_contracts(config, home())
+    for contract in loaded.contracts:
+        if contract.name == name:
+            return contract
+    known = ", ".join(each.name for each in loaded.contracts)
+    faults = "".join(f"\n{where}: {fault}" for where, fault in loaded.problems.items())
+    raise SetupError(f"No tool named {name!r} loads. The tools are: {known}.{faults}")
 
 
 def config_path() -> Path:

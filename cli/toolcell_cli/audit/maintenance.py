@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from toolcell import home
+from toolcell_cli import options
 
 if TYPE_CHECKING:
     from toolcell_runtime.store import StoreConfig
@@ -30,7 +31,7 @@ _keys_option = click.option(
 
 
 @click.command()
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("folder", type=options.FOLDER)
 def keygen(folder: Path) -> None:
     """Create the store's keys in FOLDER, for replicas to share. Existing keys are kept."""
     from toolcell_runtime.store import keys

@@ -11,6 +11,7 @@ import click
 from toolcell import Outcome
 from toolcell.v1 import audit_pb2 as api
 from toolcell.v1.audit_pb2_grpc import AuditStub
+from toolcell_cli import options
 from toolcell_cli.audit.filters import filter_options
 from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import (
@@ -177,10 +178,7 @@ def events(limit: int, as_json: bool) -> None:
 @filter_options
 @click.option("--bodies", is_flag=True, help="Include each call's arguments, result and output.")
 @click.option(
-    "--output",
-    "-o",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="A new file to write. Default: standard output.",
+    "--output", "-o", type=options.FILE, help="A new file to write. Default: standard output."
 )
 @click.option("--json", "as_json", is_flag=True, hidden=True)
 def export(wanted: api.RecordFilter, bodies: bool, output: Path | None, as_json: bool) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from toolcell import home
+from toolcell_cli import options
 from toolcell_cli.audit.filters import filter_options, parse_time
 from toolcell_cli.audit.maintenance import configured_store, keys_folder
 from toolcell_cli.connection import runtime_is_local
@@ -17,18 +18,19 @@ if TYPE_CHECKING:
     from toolcell.v1.audit_pb2 import RecordFilter
     from toolcell_runtime.store.verification.verifier import Report
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SHOWN = 20
 
 
 @click.command()
 @click.argument("source", required=False, type=click.Path(exists=True, path_type=Path))
 @click.option(
-    "--public-key", type=_FILE, help="A file of public keys to trust. Default: the store's own."
+    "--public-key",
+    type=options.EXISTING_FILE,
+    help="A file of public keys to trust. Default: the store's own.",
 )
 @click.option(
     "--checkpoints",
-    type=_FILE,
+    type=options.EXISTING_FILE,
     multiple=True,
     help="A file of checkpoints kept outside the store. Can be repeated. Default: "
     "store.checkpoint_file.",
@@ -41,9 +43,7 @@ _SHOWN = 20
 )
 @click.option("--filtered", is_flag=True, help="Accept an export that was made with a filter.")
 @click.option(
-    "--require-covered",
-    is_flag=True,
-    help="Fail unless checkpoints kept outside the store cover every entry.",
+    "--require-covered", is_flag=True, help="Fail unless --checkpoints cover every entry."
 )
 @filter_options
 @json_option

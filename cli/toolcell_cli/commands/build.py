@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from toolcell import configuration, home
-from toolcell_cli import output
+from toolcell_cli import options, output
 
 
 @click.command()
@@ -16,7 +16,7 @@ from toolcell_cli import output
 )
 @click.option(
     "--save",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=options.FILE,
     help="Save the images to this archive, and write the lock file that [images] names.",
 )
 @output.json_option

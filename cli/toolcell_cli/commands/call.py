@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from toolcell_cli import output
+from toolcell_cli import options, output
 
 if TYPE_CHECKING:
     from toolcell import Call
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     "--file",
     "files",
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=options.EXISTING_FILE,
     help="Put this file in the tool's work folder. Can be repeated.",
 )
 @click.option(
     "--save",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=options.FOLDER,
     help="Save the files that the tool makes in this folder. Existing files are kept.",
 )
 @output.json_option

@@ -4,7 +4,7 @@ from toolcell.v1 import admin_pb2 as api
 from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell_cli.connection import connect
 from toolcell_cli.operator_api import operator_stub, pages
-from toolcell_cli.output import json_option, print_json, print_table, utc_time
+from toolcell_cli.output import json_option, print_rows, utc_time
 
 
 @click.group()
@@ -32,11 +32,7 @@ def list_(as_json: bool) -> None:
             )
             for intent in page.calls
         ]
-    if as_json:
-        print_json(rows)
-    else:
-        headers = ("CALL", "STATE", "TOOL", "CALLER", "END USER", "SINCE")
-        print_table(headers, ([*row.values()] for row in rows))
+    print_rows(("CALL", "STATE", "TOOL", "CALLER", "END USER", "SINCE"), rows, as_json)
 
 
 @command.command()

@@ -3,7 +3,7 @@ import click
 from toolcell.v1 import admin_pb2 as api
 from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell_cli.operator_api import operator_stub, subject
-from toolcell_cli.output import json_option, print_json, print_table, utc_time
+from toolcell_cli.output import json_option, print_rows, utc_time
 
 
 @click.command()
@@ -30,7 +30,4 @@ def command(kind: str | None, name: str | None, reason: str, as_json: bool) -> N
         }
         for entry in disabled
     ]
-    if as_json:
-        print_json(rows)
-    else:
-        print_table(("DISABLED", "NAME", "BY", "SINCE", "REASON"), ([*r.values()] for r in rows))
+    print_rows(("DISABLED", "NAME", "BY", "SINCE", "REASON"), rows, as_json)

@@ -2,14 +2,14 @@ from pathlib import Path
 
 import click
 
-from toolcell_cli import output
+from toolcell_cli import options, output
 
 
 @click.command()
 @click.argument("tools", nargs=-1)
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=options.FOLDER,
     default="api",
     show_default=True,
     help="The folder to write to. Files of an earlier export are replaced.",

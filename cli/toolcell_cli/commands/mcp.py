@@ -3,7 +3,8 @@ from pathlib import Path
 
 import click
 
-from toolcell_cli.server_options import listen_options, log_warnings
+from toolcell_cli.logs import log_warnings
+from toolcell_cli.options import listen_options
 
 
 @click.command()

@@ -7,7 +7,7 @@ from string import Template
 import click
 
 from toolcell import configuration, home
-from toolcell_cli import output
+from toolcell_cli import options, output
 
 
 @click.command()
@@ -15,7 +15,7 @@ from toolcell_cli import output
 @click.option(
     "--in",
     "parent",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=options.FOLDER,
     help="Where to make the tool's folder. Default: tools/ in this folder.",
 )
 def command(name: str, parent: Path | None) -> None:
