@@ -1,4 +1,3 @@
-import functools
 import itertools
 import json
 import sys
@@ -103,7 +102,6 @@ def write_tool(folder, name, request, reply, source, handler="handler:run"):
 def contract_for(tmp_path_factory):
     root = tmp_path_factory.mktemp("handlers")
 
-    @functools.cache
     def contract_for(request="", reply="", source="", handler="handler:run"):
         name = f"tool{next(_numbers)}"
         write_tool(root / name, name, request, reply, source, handler)
