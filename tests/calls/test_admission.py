@@ -87,7 +87,7 @@ def test_no_order_of_events_passes_a_bound_or_leaks_a_turn(steps):
             try:
                 assert len(inside) <= 3
                 assert sum(each.memory_mib for each in inside) <= 100
-                assert sum(bool(each.lanes) for each in inside) <= 1
+                assert sum(bool(each.limits) for each in inside) <= 1
                 await done.wait()
             finally:
                 inside.remove(ticket)

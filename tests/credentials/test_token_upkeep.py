@@ -7,9 +7,8 @@ import pytest
 
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.credentials import tokens as issuing
-from toolcell_runtime.credentials.tokens import TokenIssuer
-from toolcell_runtime.policy.authentication import ROTATION, TOKEN
-from toolcell_runtime.server.grpc.restores import reapply
+from toolcell_runtime.credentials.tokens import TokenIssuer, reapply
+from toolcell_runtime.policy.access import ROTATION, TOKEN
 from toolcell_runtime.store import StoreConfig, open_store
 
 

@@ -10,8 +10,8 @@ from toolcell_runtime.app.config import Config
 from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.images import Program
 from toolcell_runtime.sandbox import BrokenTool, SandboxConfig, Spec
-from toolcell_runtime.sandbox.engines.kubernetes.config import KubernetesConfig
 from toolcell_runtime.sandbox.engines.kubernetes.manifest import pod_for
+from toolcell_runtime.sandbox.kubernetes_config import KubernetesConfig
 
 
 def pod(image="tools@sha256:1", folders=()):

@@ -7,7 +7,7 @@ from toolcell_runtime.catalog.config import CatalogConfig
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.policy.callers import CallerTable
 from toolcell_runtime.policy.config import Role
-from toolcell_runtime.policy.rates import Rates
+from toolcell_runtime.policy.rates import RateLimiter
 
 TOOLS = ["calculate", "search_a", "search_b", "run_python", "run_python_data", "run_shell"]
 
@@ -104,7 +104,7 @@ def test_acting_for_someone_gives_only_what_all_of_them_have(named, service, use
 
 
 def test_a_caller_past_its_rate_is_told_when_to_retry_and_costs_its_service_nothing():
-    rates = Rates()
+    rates = RateLimiter()
     slow, service = (Role(tools=[], calls_per_second=2, burst=burst) for burst in (1, 2))
     rates.spend({"service": service, "a": slow}, now=0)
     with pytest.raises(RequestError) as refused:

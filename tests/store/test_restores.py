@@ -13,7 +13,8 @@ from tests.store.calls import Site, asking, ended, pending, run, until
 from toolcell.v1 import call_pb2, record_pb2, restores_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError, SetupError
-from toolcell_runtime.server.grpc.restores import Restores, reapply
+from toolcell_runtime.credentials.tokens import reapply
+from toolcell_runtime.server.grpc.restores import Restores
 from toolcell_runtime.store import RequestExists
 from toolcell_runtime.store.drivers import driver_for
 from toolcell_runtime.store.restore.backup import back_up

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from toolcell import configuration
-from toolcell_runtime.calls.config import QueueConfig, WorkspacesConfig
+from toolcell_runtime.calls.config import CallsConfig
 from toolcell_runtime.catalog.config import CatalogConfig
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import EgressConfig
@@ -19,11 +19,7 @@ from toolcell_runtime.telemetry import TelemetryConfig
 READ_AT_START = ("sandbox", "store", "telemetry")
 
 
-class Config(CatalogConfig, EgressConfig):
-    queue: QueueConfig = QueueConfig()
-    """How many calls one runtime runs at once, and how many may wait for a turn."""
-    workspaces: WorkspacesConfig = WorkspacesConfig()
-    """Limits on workspaces: sandboxes that a caller keeps for several calls."""
+class Config(CallsConfig, CatalogConfig, EgressConfig):
     sandbox: SandboxConfig = SandboxConfig()
     """The container engine and the pool of warm sandboxes. A change needs a restart."""
     store: StoreConfig = StoreConfig()

@@ -11,52 +11,46 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import grpc
-
 from toolcell import configuration
 from toolcell.locations import claimed, default_socket, socket_folder
 from toolcell_runtime.app import binding
 from toolcell_runtime.app import config as configs
-from toolcell_runtime.app.reloading import Reloader
-from toolcell_runtime.calls import CallRunner
-from toolcell_runtime.calls.admission import Admission
-from toolcell_runtime.calls.workspaces import Workspaces
+from toolcell_runtime.app.config_files import ConfigFiles
+from toolcell_runtime.app.reloading import Reloader, snapshot_of
+from toolcell_runtime.app.status import Monitor
+from toolcell_runtime.calls.approvals import PendingCalls
+from toolcell_runtime.calls.runner import CallRunner
+from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.calls.webhook import Webhook
 from toolcell_runtime.cluster.peers import Peers
-from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.policy.policy import Policy
-from toolcell_runtime.sandbox import open_pool
+from toolcell_runtime.cluster.router import Router
+from toolcell_runtime.core.tasks import TaskSet
+from toolcell_runtime.credentials.expiry import warn_forever
+from toolcell_runtime.credentials.operator import operator_token
+from toolcell_runtime.credentials.tokens import TokenIssuer, reapply
+from toolcell_runtime.sandbox import Pool, open_pool
 from toolcell_runtime.server.auth_failures import AuthFailures
-from toolcell_runtime.server.grpc import health
-from toolcell_runtime.server.grpc import restores as restoring
+from toolcell_runtime.server.authentication import RequestAuthenticator
+from toolcell_runtime.server.grpc import servers
+from toolcell_runtime.server.grpc.admin import Admin
+from toolcell_runtime.server.grpc.approvals import Approvals
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.server.grpc.conversations import Conversations
-from toolcell_runtime.server.grpc.dispatch import RpcDispatcher
-from toolcell_runtime.server.grpc.peer import peer_server
-from toolcell_runtime.server.grpc.reflection import mount_reflection
-from toolcell_runtime.server.grpc.status import Status, add_gauges
+from toolcell_runtime.server.grpc.peer import PeerService
+from toolcell_runtime.server.grpc.restores import Restores
+from toolcell_runtime.server.grpc.status import Status
 from toolcell_runtime.server.grpc.tool_runtime import ToolRuntime
 from toolcell_runtime.server.grpc.traces import Traces
-from toolcell_runtime.server.grpc.typed import TypedMethods
-from toolcell_runtime.store import open_store
-from toolcell_runtime.telemetry import open_telemetry, set_up_logging
+from toolcell_runtime.store import Store, open_store
+from toolcell_runtime.telemetry import Telemetry, open_telemetry, set_up_logging
 
 log = logging.getLogger(__name__)
-
-_GRPC_OPTIONS: list[tuple[str, Any]] = [
-    ("grpc.max_receive_message_length", 32 * MIB),
-    ("grpc.so_reuseport", 0),
-    # Clients then look for new replicas. Calls under way on the old connection finish there.
-    ("grpc.max_connection_age_ms", 300_000),
-    # A caller that vanishes without a goodbye is noticed, and its call ended, within a minute.
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What the command line says about one run of the runtime."""
+
     home: Path
     config_path: Path | None
     progress: Callable[[str], AbstractContextManager[Callable[[str], None]]]
@@ -65,6 +59,25 @@ class Settings:
     private_socket: Path | None = None
     """Serve one command here, quietly and with no network port, until stdin closes."""
     sandboxes: bool = True
+
+    @property
+    def shared(self) -> bool:
+        return not self.private_socket
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """What the transports are built from."""
+
+    files: ConfigFiles
+    store: Store
+    telemetry: Telemetry
+    pool: Pool
+    live: LiveSnapshot
+    webhook: Webhook
+    pending: PendingCalls
+    runner: CallRunner
+    monitor: Monitor
 
 
 class _Stop:
@@ -98,39 +111,52 @@ async def serve(settings: Settings) -> None:
         loop.add_reader(0, orphaned)
     try:
         async with AsyncExitStack() as stack:
-            pipeline = await _start(settings, stack)
+            runner = await _start(settings, stack)
             stop.starting = None
             await stop.asked.wait()
             log.info("Stopping")
-            await pipeline.drain(stop.hurry)
+            await runner.drain(stop.hurry)
     except asyncio.CancelledError:
         if not stop.asked.is_set():
             raise
 
 
 async def _start(settings: Settings, stack: AsyncExitStack) -> CallRunner:
-    home, shared = settings.home, not settings.private_socket
-    config = configs.load(settings.config_path)
-    binding.check_configuration(settings.config_path, home)
+    home, path = settings.home, settings.config_path
+    config = configs.load(path)
+    binding.check_configuration(path, home)
     binding.check_store(config.store, home)
-    reloader = Reloader(settings.config_path, config, home, shared=shared)
-    set_up_logging(settings.json_logs, reloader.mask)
-    if not shared:
+    files = ConfigFiles(path, config, home)
+    set_up_logging(settings.json_logs, files.mask)
+    if socket := settings.private_socket:
         logging.getLogger("toolcell_runtime").setLevel(logging.WARNING)
-    socket = settings.private_socket or stack.enter_context(
-        claimed(default_socket(home), "give this one another TOOLCELL_HOME")
-    )
-    if shared:
-        configuration.note_served(settings.config_path, home)
+    else:
+        remedy = "give this one another TOOLCELL_HOME"
+        socket = stack.enter_context(claimed(default_socket(home), remedy))
+        configuration.note_served(path, home)
 
+    parts = await _open_parts(settings, files, stack)
+    await _start_background_work(settings, parts, stack)
+    addresses = await _listen(settings, parts, socket, stack)
+
+    # What start-up made lives as long as the process, so no collection need walk it mid-call.
+    gc.collect()
+    gc.freeze()
+    count, source = len(parts.live.current.catalog.tools), f", configured by {path}" if path else ""
+    settings.announce(f"Serving {count} tools on {' and '.join(addresses)}{source}")
+    return parts.runner
+
+
+async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitStack) -> _Parts:
+    home, config, shared = settings.home, files.config, settings.shared
     store = await stack.enter_async_context(open_store(config.store, home))
-    await stack.enter_async_context(store.restores.watching(restoring.reapply))
+    await stack.enter_async_context(store.restores.watching(reapply))
     if settings.sandboxes:
         await binding.bind(settings.config_path, config, home, store, lasting=shared)
     telemetry = await stack.enter_async_context(
         open_telemetry(config.telemetry, store, listen=shared)
     )
-    policy = Policy(config, home, store)
+    live = LiveSnapshot(snapshot_of(config), store.state)
     pool = await stack.enter_async_context(
         open_pool(
             config.sandbox,
@@ -140,85 +166,84 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> CallRunner:
             live_instances=store.live_instances,
             keep_warm=shared,
             connect=settings.sandboxes,
-            protected=lambda: [*reloader.private_files(), *store.private_paths],
+            protected=lambda: [*files.private(), *store.private_paths],
         )
     )
-    admission = Admission(config.queue, pool.memory_bytes)
-    workspaces = Workspaces(config.workspaces, store.instance_id, pool, admission)
-    peers = Peers(store)
-    stack.push_async_callback(peers.close)
-    pipeline = reloader.pipeline = CallRunner(
-        reloader.catalog, policy, store, pool, admission, workspaces, telemetry, peers
-    )
-    add_gauges(pipeline, reloader)
+    webhook = Webhook(store.keyring.derive_secret)
+    pending = PendingCalls(store.ledger, live, telemetry, webhook)
+    runner = CallRunner(live, store, pool, telemetry, pending)
+    reloader = Reloader(files, live, store, pending, shared=shared)
+    monitor = Monitor(live, runner, reloader, pool, store, files.port)
+    monitor.add_gauges(telemetry)
+    return _Parts(files, store, telemetry, pool, live, webhook, pending, runner, monitor)
+
+
+async def _start_background_work(settings: Settings, parts: _Parts, stack: AsyncExitStack) -> None:
+    tasks, reloader = TaskSet(), parts.monitor.reloader
+    await stack.enter_async_context(parts.webhook.running())
+    stack.push_async_callback(tasks.cancel)
     if settings.sandboxes:
         with settings.progress("Loading tools") as update:
             await reloader.load(update)
-        stack.callback(asyncio.create_task(reloader.watch()).cancel)
+        tasks.start(reloader.watch())
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.force)
     else:
-        pipeline.draining = True
+        parts.runner.draining = True
     # A command's own runtime may have another configuration, which says nothing of these callers.
-    if shared or configuration.was_last_served(settings.config_path, home):
-        await policy.revoke_unknown_callers()
-    if shared:
-        stack.callback(asyncio.create_task(policy.warn_of_expiries()).cancel)
+    if settings.shared or configuration.was_last_served(settings.config_path, settings.home):
+        callers = parts.files.config.callers
+        await TokenIssuer(parts.store.state).revoke_removed(lambda name: name not in callers)
+    tasks.start(parts.pending.expire_forever())
+    if settings.shared:
+        changed = asyncio.Event()
+        parts.live.subscribe(lambda *_: changed.set())
+        tasks.start(warn_forever(parts.monitor.expiries, changed))
 
-    services = [
-        ToolRuntime(pipeline),
-        Status(pipeline, reloader),
-        restoring.Restores(store),
-        Audit(store.audit),
-        Conversations(store.conversations),
-        Traces(telemetry, store.spans, config.telemetry.reported_spans_per_minute),
-        *await stack.enter_async_context(policy.running(reloader.catalog, pipeline)),
-    ]
+
+async def _listen(
+    settings: Settings, parts: _Parts, socket: Path, stack: AsyncExitStack
+) -> list[str]:
+    """Starts the servers, and returns the addresses for callers."""
+    store, live, runner, telemetry = parts.store, parts.live, parts.runner, parts.telemetry
+    peers = Peers(store)
+    stack.push_async_callback(peers.close)
+    router = Router(runner, peers)
     description = "Requests refused for their credential or rights."
     failures = AuthFailures(telemetry.counter("toolcell.auth.failures", description, "{request}"))
     stack.callback(failures.flush)
-    server = _server(
-        RpcDispatcher(restoring.unless_restored(policy.authenticate, store), failures),
-        pipeline,
-        services,
+    services = [
+        ToolRuntime(runner, router, live, parts.pool, telemetry),
+        Approvals(store.ledger, parts.pending, runner.registry, router),
+        Admin(live, store, parts.webhook),
+        Status(parts.monitor.report),
+        Restores(store),
+        Audit(store.audit),
+        Conversations(store.conversations),
+        Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),
+    ]
+    authenticator = RequestAuthenticator(live, store, operator_token(settings.home))
+    is_well = parts.monitor.is_well
+    for_callers = servers.caller_server(
+        services, authenticator, failures, runner, live, telemetry, is_well
     )
-    server.add_insecure_port(f"unix:{socket}")
-    addresses = [f"unix:{socket}", policy.listen(server) if shared else None]
-    for_peers = peer_server(pipeline, failures, _GRPC_OPTIONS)
-    nearby = f"unix:{socket_folder(home)}/{store.instance_id[-12:]}.peer"
-    await peers.listen(for_peers, (shared and os.environ.get("TOOLCELL_PEER_ADDRESS")) or nearby)
-    servers = [for_peers, server]
-    if shared and (probes := os.environ.get("TOOLCELL_HEALTH_ADDRESS")):
-        servers.append(_probe_server(pipeline, probes))
-    for each in servers:
-        await each.start()
-        stack.push_async_callback(each.stop, 2)
+    addresses = [f"unix:{socket}"]
+    for_callers.add_insecure_port(addresses[0])
+    if settings.shared and (tcp := parts.files.port.open(for_callers)):
+        addresses.append(tcp)
 
-    # What start-up made lives as long as the process, so no collection need walk it mid-call.
-    gc.collect()
-    gc.freeze()
-    where = " and ".join(filter(None, addresses))
-    source = f", configured by {settings.config_path}" if settings.config_path else ""
-    settings.announce(f"Serving {len(reloader.catalog.tools)} tools on {where}{source}")
-    return pipeline
+    forwarded = [
+        ToolRuntime(runner, router, live, parts.pool, telemetry),
+        PeerService(store.ledger, router),
+    ]
+    for_peers = servers.peer_server(forwarded, peers, failures, live)
+    named = os.environ.get("TOOLCELL_PEER_ADDRESS") if settings.shared else None
+    nearby = f"unix:{socket_folder(settings.home)}/{store.instance_id[-12:]}.peer"
+    await peers.listen(for_peers, named or nearby)
 
-
-def _server(door: RpcDispatcher, pipeline: CallRunner, services: list[Any]) -> grpc.aio.Server:
-    server = grpc.aio.server(options=_GRPC_OPTIONS)
-    for service in services:
-        door.mount(server, service)
-    health.Health(pipeline, door).mount(server)
-    names = [health.SERVICE_NAME, *(service.descriptor.full_name for service in services)]
-    mount_reflection(server, door, pipeline.catalog, names)
-    server.add_generic_rpc_handlers([TypedMethods(door, pipeline)])
-    return server
-
-
-def _probe_server(pipeline: CallRunner, address: str) -> grpc.aio.Server:
-    """Health alone, in plain text, since a kubelet's gRPC probe cannot speak TLS."""
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-    health.Health(pipeline, door=None).mount(server)
-    try:
-        server.add_insecure_port(address)
-    except RuntimeError:
-        raise SetupError(f"Cannot listen on TOOLCELL_HEALTH_ADDRESS, {address}.") from None
-    return server
+    started = [for_peers, for_callers]
+    if settings.shared and (probes := os.environ.get("TOOLCELL_HEALTH_ADDRESS")):
+        started.append(servers.probe_server(is_well, probes))
+    for server in started:
+        await server.start()
+        stack.push_async_callback(server.stop, 2)
+    return addresses

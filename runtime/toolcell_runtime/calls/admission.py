@@ -4,8 +4,8 @@ The rules:
 - The memory limits of all running calls and open workspaces fit the budget, so that sandboxes
   cannot push the host into swap. One call may always run, however large.
 - Of the calls that could run, the one whose caller has the fewest running goes first.
-- A call that waits for a lane (a tool's cap, a workspace) holds nobody up. One that waits for
-  memory holds everybody up, or small calls would starve it.
+- A call that waits on a concurrency limit (its tool's, or its workspace's) delays no other call.
+  One that waits for memory delays all later ones, or small calls would starve it.
 - A full queue sheds the newest call of the caller with the most waiting.
 """
 
@@ -27,22 +27,26 @@ ConcurrencyLimits = tuple[tuple[str, int], ...]
 
 @dataclass(eq=False)
 class Ticket:
+    """What one call needs in order to run, and the bytes that it holds while it waits."""
+
     caller: str
     memory_mib: int
-    lanes: ConcurrencyLimits = ()
+    limits: ConcurrencyLimits = ()
     size: int = 0
     arrival: int = field(default_factory=itertools.count().__next__)
 
 
 class Admission:
+    """The queue of one replica. It counts the running calls and the memory that they may use."""
+
     def __init__(self, config: QueueConfig, host_memory_bytes: int) -> None:
         self.config = config
         self.running = 0
         self._host_mib = host_memory_bytes / MIB or float("inf")
         self._reserved_mib = 0
         self._by_caller: Counter[str] = Counter()
-        self._by_lane: Counter[str] = Counter()
-        self._lines: dict[tuple[str, ConcurrencyLimits], deque[Ticket]] = {}
+        self._by_limit: Counter[str] = Counter()
+        self._queues: dict[tuple[str, ConcurrencyLimits], deque[Ticket]] = {}
         self._waiting: dict[Ticket, asyncio.Future[RequestError | None]] = {}
         self._waiting_bytes = 0
 
@@ -61,11 +65,11 @@ class Admission:
 
     async def enter(self, ticket: Ticket) -> None:
         """Wait for the ticket's turn. Unless this raises, `leave` must follow."""
-        if not self._waiting and self._has_lanes(ticket.lanes) and self._has_room(ticket):
+        if not self._waiting and self._is_within(ticket.limits) and self._has_room(ticket):
             self._count(ticket, 1)
             return
         turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-        self._lines.setdefault((ticket.caller, ticket.lanes), deque()).append(ticket)
+        self._queues.setdefault((ticket.caller, ticket.limits), deque()).append(ticket)
         self._waiting_bytes += ticket.size
         self._advance()
         self._shed()
@@ -94,8 +98,8 @@ class Admission:
         self._reserved_mib += memory_mib
         self._advance()
 
-    def _has_lanes(self, lanes: ConcurrencyLimits) -> bool:
-        return all(self._by_lane[name] < cap for name, cap in lanes)
+    def _is_within(self, limits: ConcurrencyLimits) -> bool:
+        return all(self._by_limit[name] < cap for name, cap in limits)
 
     def _has_room(self, ticket: Ticket) -> bool:
         fits = not ticket.memory_mib or self._reserved_mib + ticket.memory_mib <= self.budget_mib
@@ -105,11 +109,13 @@ class Admission:
         self.running += change
         self._reserved_mib += change * ticket.memory_mib
         _add(self._by_caller, ticket.caller, change)
-        for name, _ in ticket.lanes:
-            _add(self._by_lane, name, change)
+        for name, _ in ticket.limits:
+            _add(self._by_limit, name, change)
 
     def _advance(self) -> None:
-        while heads := [line[0] for line in self._lines.values() if self._has_lanes(line[0].lanes)]:
+        while heads := [
+            queue[0] for queue in self._queues.values() if self._is_within(queue[0].limits)
+        ]:
             ticket = min(heads, key=lambda head: (self._by_caller[head.caller], head.arrival))
             if not self._has_room(ticket):
                 # A workspace's memory is already counted, so its calls need not wait for more.
@@ -124,9 +130,9 @@ class Admission:
         while self.queued > self.config.max_queued or self._waiting_bytes > MAX_QUEUED_BYTES:
             by_count = self.queued > self.config.max_queued
             load: Counter[str] = Counter()
-            for (caller, _), line in self._lines.items():
-                load[caller] += len(line) if by_count else sum(ticket.size for ticket in line)
-            tails = (line[-1] for line in self._lines.values())
+            for (caller, _), queue in self._queues.items():
+                load[caller] += len(queue) if by_count else sum(ticket.size for ticket in queue)
+            tails = (queue[-1] for queue in self._queues.values())
             victim = max(tails, key=lambda tail: (load[tail.caller], tail.arrival))
             message = "The queue is full, so the call was not run. Retry shortly."
             self._remove(victim).set_result(overloaded("QUEUE_FULL", message))
@@ -136,10 +142,10 @@ class Admission:
         self._advance()
 
     def _remove(self, ticket: Ticket) -> asyncio.Future[RequestError | None]:
-        key = ticket.caller, ticket.lanes
-        self._lines[key].remove(ticket)
-        if not self._lines[key]:
-            del self._lines[key]
+        key = ticket.caller, ticket.limits
+        self._queues[key].remove(ticket)
+        if not self._queues[key]:
+            del self._queues[key]
         self._waiting_bytes -= ticket.size
         return self._waiting.pop(ticket)
 

@@ -1,62 +1,117 @@
-"""The checks that a call passes before it may run: authorise, validate, approve."""
+"""The checks that a call passes before it may run: its rate, rights, arguments and rules."""
 
-from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
-from toolcell_runtime.calls.flight import CallRejected, Flight
+import time
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.control import CallControl, CallRejected
+from toolcell_runtime.calls.request import EVERYTHING, Arguments, CallRequest
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.contracts import Invalid, Values, nearest
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import SetupError, unavailable
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MIB
-from toolcell_runtime.policy.policy import Policy
+from toolcell_runtime.policy import Policy
+from toolcell_runtime.policy.access import REVOKED
+from toolcell_runtime.policy.rates import RateLimiter
 from toolcell_runtime.store import Ledger
 
-_MAX_SHOWN = 64 * 1024
+_MAX_RECORDED_MESSAGE_CHARACTERS = 64 * 1024
+
+_M = TypeVar("_M", bound=Message)
 
 
-async def authorise(flight: Flight, catalog: Catalog, ledger: Ledger) -> Tool:
-    """A tool that is not the caller's is refused in the same words as one that does not exist."""
-    name, caller, intent = flight.request.tool, flight.caller, flight.intent
-    tool = catalog.tools.get(name)
-    if not tool or not caller.may_call(name):
-        if flight.approval and caller.may_call(name) and catalog.may_be_broken(name):
-            message = (
-                f"{name} is not served just now, so the call still waits. See `toolcell status`."
-            )
-            raise unavailable("TOOL_NOT_SERVED", message)
-        if flight.approval:
-            raise CallRejected(call_pb2.OUTCOME_DENIED, no_longer_served(name))
-        theirs = [each for each in catalog.tools if caller.may_call(each)]
-        if name in catalog.problems and caller.may_call(name):
-            hint = "It is set up but not served: `toolcell status` shows an operator why."
-        elif close := nearest(name, theirs):
-            hint = f"The nearest are: {', '.join(close)}."
-        else:
-            hint = f"The tools are: {', '.join(theirs[:20]) or 'none'}."
-        if not caller.may_call(name):
-            hint += caller.end_user_hint
-        raise CallRejected(
-            call_pb2.OUTCOME_UNKNOWN_TOOL, f"There is no tool named {name!r}. {hint}"
-        )
-    if flight.approval and intent.tool_version != tool.version:
-        if changed := await changed_since_asked(intent, tool, catalog, ledger):
-            raise CallRejected(call_pb2.OUTCOME_DENIED, changed)
-        flight.approval.tool_version = tool.version
-    intent.MergeFrom(tool.provenance)
-    limits, request = intent.limits, flight.request
-    if 0 < request.timeout_seconds < limits.time_seconds:
-        limits.time_seconds = request.timeout_seconds
-    if 0 < request.output_bytes < limits.output_bytes:
-        limits.output_bytes = request.output_bytes
-    return tool
+@dataclass(frozen=True, slots=True)
+class CheckedCall:
+    """A call that has passed every check against `snapshot`."""
+
+    request: CallRequest
+    tool: Tool
+    arguments: Values
+    snapshot: Snapshot
+
+
+class Checker:
+    """Checks calls against the current snapshot.
+
+    A check that fails raises CallRejected, whose outcome may be PENDING_APPROVAL. Each check leaves
+    what it found in `control.request`, so that a rejected call is recorded with it.
+    """
+
+    def __init__(self, live: LiveSnapshot, ledger: Ledger) -> None:
+        self._live = live
+        self._ledger = ledger
+        self._rates = RateLimiter()
+
+    async def check(self, request: CallRequest, control: CallControl) -> CheckedCall:
+        # Until a contract says which arguments are sensitive, any of them may be.
+        assumed = EVERYTHING if self._live.current.catalog.any_sensitive else ()
+        control.request = request = replace(request, sensitive=request.sensitive_with(assumed))
+        if not request.approval:
+            self.throttle(request.caller)
+        if request.intent.tool not in self._live.current.catalog.tools:
+            await self._live.reload_if_changed()  # It may have been written a moment ago.
+        return await self._check(request, control)
+
+    async def recheck_if_stale(self, checked: CheckedCall, control: CallControl) -> CheckedCall:
+        """For a call that has queued: the tools or the policy may have changed meanwhile."""
+        if checked.snapshot is self._live.current:
+            return checked
+        return await self._check(checked.request, control)
+
+    def throttle(self, caller: Caller) -> None:
+        """Raises RequestError if the caller, or the service that acts for it, is over its rate."""
+        roles = self._live.current.policy.callers.roles
+        limited = {name: roles[name] for name in (caller.name, caller.service) if name in roles}
+        if limited:
+            self._rates.spend(limited, time.monotonic())
+
+    async def _check(self, request: CallRequest, control: CallControl) -> CheckedCall:
+        with control.timeline.phase("authorise"):
+            if await self._live.is_revoked(request.caller.token_ids):
+                raise CallRejected(call_pb2.OUTCOME_DENIED, REVOKED)
+            snapshot = self._live.current
+            if request.caller.table is not snapshot.policy.callers:
+                request = replace(request, caller=snapshot.policy.caller_of(request.intent))
+            tool = _authorise(request, snapshot.catalog)
+            if request.approval:
+                request = await self._carry_approval(request, request.approval, tool, snapshot)
+            control.request = request = _bind(request, tool)
+        with control.timeline.phase("validate"):
+            request, arguments = await _validate(request, tool, control)
+        with control.timeline.phase("policy"):
+            request = _apply_rules(request, tool, arguments, snapshot.policy, control)
+        return CheckedCall(request, tool, arguments, snapshot)
+
+    async def _carry_approval(
+        self, request: CallRequest, approval: record_pb2.Approval, tool: Tool, snapshot: Snapshot
+    ) -> CallRequest:
+        """An approval holds for a new version of the tool only if that does the same thing."""
+        if request.intent.tool_version == tool.version:
+            return request
+        if why := await change_since(request.intent, tool, snapshot.catalog, self._ledger):
+            raise CallRejected(call_pb2.OUTCOME_DENIED, why)
+        approval = _copy(approval)
+        approval.tool_version = tool.version
+        return replace(request, approval=approval)
 
 
 def no_longer_served(tool: str) -> str:
     return f"{tool} is no longer served to this caller."
 
 
-async def changed_since_asked(
+def denial_reason(decision: record_pb2.Decision) -> str:
+    return decision.reason or "Policy denies this call."
+
+
+async def change_since(
     intent: record_pb2.Intent, tool: Tool, catalog: Catalog, ledger: Ledger
 ) -> str:
-    """Why a call that waited cannot run on the tool as it is now. Empty if it can."""
+    """Why a call that waited for approval cannot run on the tool as it is now. Empty if it can."""
     if intent.tool_version == tool.version:
         return ""
     before = await ledger.tool_version(intent.tool_version)
@@ -74,49 +129,88 @@ async def changed_since_asked(
     )
 
 
-async def validate(flight: Flight, tool: Tool) -> Values:
-    """From here on the request holds the arguments exactly as the tool will get them."""
-    request, contract = flight.request, tool.contract
-    flight.mark_sensitive([""] if contract.has_sensitive else [])
+def _authorise(request: CallRequest, catalog: Catalog) -> Tool:
+    """A tool that is not the caller's is refused in the same words as one that does not exist."""
+    name, caller = request.intent.tool, request.caller
+    allowed = caller.may_call(name)
+    if allowed and (tool := catalog.tools.get(name)):
+        return tool
+    if request.approval and allowed and catalog.may_be_broken(name):
+        message = f"{name} is not served just now, so the call still waits. See `toolcell status`."
+        raise unavailable("TOOL_NOT_SERVED", message)
+    if request.approval:
+        raise CallRejected(call_pb2.OUTCOME_DENIED, no_longer_served(name))
+    theirs = [each for each in catalog.tools if caller.may_call(each)]
+    if allowed and name in catalog.problems:
+        hint = "It is set up but not served: `toolcell status` shows an operator why."
+    elif close := nearest(name, theirs):
+        hint = f"The nearest are: {', '.join(close)}."
+    else:
+        hint = f"The tools are: {', '.join(theirs[:20]) or 'none'}."
+    if not allowed:
+        hint += caller.end_user_hint
+    raise CallRejected(call_pb2.OUTCOME_UNKNOWN_TOOL, f"There is no tool named {name!r}. {hint}")
+
+
+def _bind(request: CallRequest, tool: Tool) -> CallRequest:
+    """Adds the tool's version and limits to the intent. The caller can only lower a limit."""
+    intent, asked = _copy(request.intent), request.envelope
+    intent.MergeFrom(tool.provenance)
+    if 0 < asked.timeout_seconds < intent.limits.time_seconds:
+        intent.limits.time_seconds = asked.timeout_seconds
+    if 0 < asked.output_bytes < intent.limits.output_bytes:
+        intent.limits.output_bytes = asked.output_bytes
+    assumed = EVERYTHING if tool.contract.has_sensitive else ()
+    return replace(request, intent=intent, sensitive=request.sensitive_with(assumed))
+
+
+async def _validate(
+    request: CallRequest, tool: Tool, control: CallControl
+) -> tuple[CallRequest, Values]:
+    """The request that this returns holds the arguments exactly as the tool will get them."""
     try:
-        if (message := flight.message) is not None:
-            arguments = await contract.checked(message.ByteSize(), contract.arguments_from, message)
-        else:
-            text = request.arguments_json
-            arguments = await contract.checked(
-                len(text), contract.decode_arguments, text, request.dialect
-            )
+        values = await request.arguments.validate(tool.contract)
     except Invalid as invalid:
-        if flight.message is not None:
-            request.arguments_json = str(flight.message)[:_MAX_SHOWN]
-        elif contract.has_sensitive:
-            flight.mark_sensitive(contract.sensitive_in_invalid(request.arguments_json))
+        if (message := request.arguments.message) is not None:
+            text = str(message)[:_MAX_RECORDED_MESSAGE_CHARACTERS]
+            control.request = replace(request, arguments=Arguments(text))
+        elif tool.contract.has_sensitive:
+            found = tool.contract.sensitive_in_invalid(request.arguments.text)
+            control.request = replace(request, sensitive=request.sensitive_with(found))
         outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
-        if flight.known_sensitive:  # The violations quote what was given.
+        if request.inherited_sensitive:  # The violations would quote them.
             raise CallRejected(outcome, f"The arguments do not fit {tool.name}.") from None
         raise CallRejected(outcome, str(invalid), violations=invalid.violations) from None
-    request.arguments_json, flight.message = arguments.json.decode(), None
-    request.dialect = runtime_pb2.DIALECT_UNSPECIFIED
-    flight.mark_sensitive(arguments.sensitive)
-    return arguments
+    arguments, sensitive = Arguments(values.json.decode()), request.sensitive_with(values.sensitive)
+    control.request = replace(request, arguments=arguments, sensitive=sensitive)
+    return control.request, values
 
 
-def approve(flight: Flight, tool: Tool, arguments: Values, policy: Policy) -> None:
-    intent = flight.intent
-    decision = policy.decide(flight.caller, tool, arguments)
+def _apply_rules(
+    request: CallRequest, tool: Tool, arguments: Values, policy: Policy, control: CallControl
+) -> CallRequest:
+    decision = policy.decide(request.caller, tool.name, arguments, tool.approval_rule).decision
+    must_wait = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL and not request.approval
+    can_wait = not request.files or request.files.size <= MAX_INLINE_FILE_BYTES
+    intent = _copy(request.intent)
     intent.decision.CopyFrom(decision)
-    if decision.effect == record_pb2.EFFECT_ALLOW:
-        return
-    if decision.effect != record_pb2.EFFECT_REQUIRE_APPROVAL:
-        raise CallRejected(call_pb2.OUTCOME_DENIED, decision.reason or "Policy denies this call.")
-    if flight.approval:
-        return
-    if not flight.inline_files:
+    if must_wait and can_wait:
+        seconds = policy.config.approvals.expire_seconds
+        intent.expire_unix_nano = intent.time_unix_nano + int(seconds * 1e9)
+    control.request = request = replace(request, intent=intent)
+    if must_wait and can_wait:
+        reason = decision.reason or "This call needs a person's approval."
+        raise CallRejected(call_pb2.OUTCOME_PENDING_APPROVAL, reason)
+    if must_wait:
         most = MAX_INLINE_FILE_BYTES // MIB
-        message = (
-            f"This call needs approval, and such a call can bring at most {most} MiB of files."
-        )
-        raise CallRejected(call_pb2.OUTCOME_DENIED, message)
-    intent.expire_unix_nano = intent.time_unix_nano + int(policy.approval_seconds * 1e9)
-    reason = decision.reason or "This call needs a person's approval."
-    raise CallRejected(call_pb2.OUTCOME_PENDING_APPROVAL, reason)
+        reason = f"This call needs approval, and such a call can bring at most {most} MiB of files."
+        raise CallRejected(call_pb2.OUTCOME_DENIED, reason)
+    if decision.effect not in (record_pb2.EFFECT_ALLOW, record_pb2.EFFECT_REQUIRE_APPROVAL):
+        raise CallRejected(call_pb2.OUTCOME_DENIED, denial_reason(decision))
+    return request
+
+
+def _copy(message: _M) -> _M:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy

@@ -28,3 +28,10 @@ class WorkspacesConfig(Section):
     max_per_caller: int = Field(16, ge=0)
     """The most workspaces that one caller has open. All workspaces together also take at most 75%
     of `queue.memory_mib`."""
+
+
+class CallsConfig(Section):
+    queue: QueueConfig = QueueConfig()
+    """How many calls one runtime runs at once, and how many may wait for a turn."""
+    workspaces: WorkspacesConfig = WorkspacesConfig()
+    """Limits on workspaces: sandboxes that a caller keeps for several calls."""

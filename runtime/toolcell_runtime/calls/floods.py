@@ -31,6 +31,8 @@ class _Tally:
 
 
 class FloodCounter:
+    """Counts each caller's failed requests. Its task runs only while there are some."""
+
     def __init__(self, ledger: Ledger, interval_seconds: float = INTERVAL_SECONDS) -> None:
         self._ledger = ledger
         self._interval_seconds = interval_seconds

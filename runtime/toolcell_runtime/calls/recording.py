@@ -1,20 +1,41 @@
-"""Writes each step of a call to the ledger: no record, no run, and no reply."""
+"""Writes a call to the ledger: its intent before it runs, and its outcome before the reply."""
 
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NewType
 
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.calls.flight import Flight
+from toolcell_runtime.calls.checks import CheckedCall
+from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.floods import FloodCounter
+from toolcell_runtime.calls.request import EVERYTHING, CallRequest, identify
+from toolcell_runtime.calls.result import CallResult
+from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
-from toolcell_runtime.policy.policy import Policy
-from toolcell_runtime.store import Ledger
+from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES
+from toolcell_runtime.core.tasks import TaskSet
+from toolcell_runtime.store import Store
 
 log = logging.getLogger(__name__)
 
-_MAX_REFUSED_ARGUMENTS = 4096
-_OUTCOME_PATIENCE_SECONDS = 5
+_MAX_TURNED_AWAY_CHARACTERS = 4096
+_OUTCOME_WAIT_SECONDS = 5
+
+_Committed = NewType("_Committed", CheckedCall)
+
+
+@dataclass(frozen=True, slots=True)
+class RecordedCall:
+    """A call whose intent is durable. Only `Recorder.begin` makes one, and only one can be run."""
+
+    checked: _Committed
+
+
+class OutcomeNotRecorded(RequestError):
+    """The call has ended, and the ledger cannot be written just now. The write is being retried."""
 
 
 def no_longer_pending(call_id: str) -> RequestError:
@@ -23,84 +44,106 @@ def no_longer_pending(call_id: str) -> RequestError:
 
 
 class Recorder:
-    def __init__(self, ledger: Ledger, policy: Policy) -> None:
-        self._ledger = ledger
-        self._policy = policy
-        self._parking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._late: set[asyncio.Task[None]] = set()
-        self._floods = FloodCounter(ledger)
+    """Records the calls of one runner. Every way in which a call can end has a method here.
+
+    A write that claims a request id raises RequestExists if another replica has claimed it first.
+    """
+
+    def __init__(self, store: Store, live: LiveSnapshot) -> None:
+        self._ledger = store.ledger
+        self._restores = store.restores
+        self._live = live
+        self._floods = FloodCounter(store.ledger)
+        self._pending_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._retries = TaskSet()
 
     async def close(self) -> None:
         await self._floods.close()
 
-    async def intent(self, flight: Flight) -> None:
-        with flight.timeline.phase("record_intent"):
-            if flight.approval:
-                await self._decide(flight, flight.approval, None)
+    async def begin(self, checked: CheckedCall, control: CallControl) -> RecordedCall:
+        request = checked.request
+        with control.timeline.phase("record_intent"):
+            if request.approval:
+                await self._decide(request.intent, request.approval, None)
             else:
-                await self._ledger.begin(flight.intent, _body(flight))
-        flight.recorded.set()
+                await self._ledger.begin(request.intent, _body(request, with_files=True))
+        control.recorded.set()
+        self._restores.refuse_if_holding()  # That write may be the first to notice a restore.
+        return RecordedCall(_Committed(checked))
 
-    async def outcome(self, flight: Flight, call: call_pb2.Call) -> None:
-        with flight.timeline.phase("record_outcome"):
-            if flight.recorded.is_set():
-                await self._finish(flight, call)
-            elif flight.approval:
-                await self._decide(flight, flight.approval, call)
+    async def finish(
+        self, recorded: RecordedCall, result: CallResult, control: CallControl
+    ) -> CallResult:
+        call = identify(result.call, recorded.checked.request.intent)
+        with control.timeline.phase("record_outcome"):
+            await self._finish(call, result.values.sensitive if result.values else ())
+        return result
+
+    async def end_early(self, call: call_pb2.Call, control: CallControl) -> CallResult:
+        """Records a call that is rejected or must wait for approval, however far it has got."""
+        request = control.request
+        identify(call, request.intent)
+        with control.timeline.phase("record_outcome"):
+            if control.recorded.is_set():
+                await self._finish(call)
+            elif request.approval:
+                await self._decide(request.intent, request.approval, call)
             elif call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-                await self._park(flight, call)
+                await self._hold_for_approval(call, control)
             else:
                 # The tool may be served a moment later, so its absence uses up no request id.
                 claim = call.outcome != call_pb2.OUTCOME_UNKNOWN_TOOL
-                body = _body(flight, content=False)
-                await self._ledger.settle(flight.intent, body, call, claim=claim)
+                await self._ledger.settle(request.intent, _body(request), call, claim=claim)
+        return CallResult(call)
 
-    async def refusal(self, flight: Flight, refusal: RequestError) -> None:
-        """Nothing ran and the caller gets an error, so the request id stays free."""
-        overload = refusal.code == ErrorCode.RESOURCE_EXHAUSTED
+    async def turn_away(self, error: RequestError, control: CallControl) -> None:
+        """Records a request that fails before anything ran. Its request id stays free."""
+        request = control.request
+        overload = error.code == ErrorCode.RESOURCE_EXHAUSTED
         outcome = call_pb2.OUTCOME_OVERLOADED if overload else call_pb2.OUTCOME_REJECTED
-        call = flight.stamp(call_pb2.Call(outcome=outcome, error=str(refusal)))
-        if flight.recorded.is_set():
-            await self._finish(flight, call, release=not flight.approval)
-        elif flight.approval:
+        call = identify(call_pb2.Call(outcome=outcome, error=str(error)), request.intent)
+        if control.recorded.is_set():
+            await self._finish(call, release=not request.approval)
+        elif request.approval:
             return  # It goes on waiting, and the approver gets the error.
-        elif self._floods.count(flight.intent.caller, refusal.reason):
-            flight.timeline.count_only()
+        elif self._floods.count(request.intent.caller, error.reason):
+            control.timeline.count_only()
         else:
-            body = _body(flight, content=False)
-            if len(body.request.arguments_json) > _MAX_REFUSED_ARGUMENTS:
-                body.request.arguments_json = ""
-                body.sensitive[:] = [""]
-            await self._ledger.settle(flight.intent, body, call, claim=False)
+            body = _body(request)
+            if len(request.arguments.text) > _MAX_TURNED_AWAY_CHARACTERS:
+                body.request.arguments_json, body.sensitive[:] = "", EVERYTHING
+            await self._ledger.settle(request.intent, body, call, claim=False)
 
-    async def _park(self, flight: Flight, call: call_pb2.Call) -> None:
-        """Up to a cap, so that one caller cannot bury the others' calls under its own."""
-        caller, most = flight.intent.caller, self._policy.config.approvals.max_per_caller
-        async with self._parking[caller]:
-            if await self._ledger.count_pending(caller) < most:
-                return await self._ledger.settle(flight.intent, _body(flight), call)
+    async def _hold_for_approval(self, call: call_pb2.Call, control: CallControl) -> None:
+        """Up to a limit, so that one caller's calls cannot hide the others' from approvers."""
+        request, most = control.request, self._live.current.policy.config.approvals.max_per_caller
+        async with self._pending_locks[request.caller.name]:
+            if await self._ledger.count_pending(request.caller.name) < most:
+                body = _body(request, with_files=True)
+                return await self._ledger.settle(request.intent, body, call)
         message = (
             f"{most:,} calls of this caller already wait for approval (approvals.max_per_caller). "
             "Cancel one, or retry once some are decided."
         )
-        refusal = overloaded("TOO_MANY_PENDING", message)
-        await self.refusal(flight, refusal)
-        raise refusal
+        error = overloaded("TOO_MANY_PENDING", message)
+        await self.turn_away(error, control)
+        raise error
 
     async def _decide(
-        self, flight: Flight, approval: record_pb2.Approval, call: call_pb2.Call | None
+        self, intent: record_pb2.Intent, approval: record_pb2.Approval, call: call_pb2.Call | None
     ) -> None:
-        if not await self._ledger.decide(flight.intent.call_id, approval, call):
-            raise no_longer_pending(flight.intent.call_id)
+        if not await self._ledger.decide(intent.call_id, approval, call):
+            raise no_longer_pending(intent.call_id)
 
-    async def _finish(self, flight: Flight, call: call_pb2.Call, release: bool = False) -> None:
+    async def _finish(
+        self, call: call_pb2.Call, sensitive: Sequence[str] = (), release: bool = False
+    ) -> None:
         async def write() -> None:
-            sensitive = flight.result.sensitive if flight.result else ()
             if not await self._ledger.finish(call, sensitive=sensitive, release=release):
-                # The reply must say what the ledger says.
+                # Another replica has marked it UNKNOWN, and the reply must agree with the ledger.
                 message = "The runtime lost its lease mid-call. The tool may have run."
                 unknown = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
-                call.CopyFrom(flight.stamp(unknown))
+                call.CopyFrom(identify(unknown, call))
 
         async def keep_trying() -> None:
             while True:
@@ -112,28 +155,30 @@ class Recorder:
 
         try:
             await write()
-        except RequestError as refusal:
-            log.error("The outcome of call %s is not recorded yet: %s", call.call_id, refusal)
-            late = asyncio.create_task(keep_trying())
-            self._late.add(late)
-            late.add_done_callback(self._late.discard)
-            await asyncio.wait([late], timeout=_OUTCOME_PATIENCE_SECONDS)
-            if not late.done():
+        except RequestError as error:
+            log.error("The outcome of call %s is not recorded yet: %s", call.call_id, error)
+            retry = self._retries.start(keep_trying())
+            await asyncio.wait([retry], timeout=_OUTCOME_WAIT_SECONDS)
+            if not retry.done():
                 # Not UNAVAILABLE, which would tell the caller that nothing ran.
-                raise RequestError(
+                raise OutcomeNotRecorded(
                     ErrorCode.INTERNAL,
                     "OUTCOME_NOT_RECORDED",
                     f"Call {call.call_id} has ended, but its outcome cannot be recorded yet. "
-                    f"WaitCall returns it once it is. {refusal}",
+                    f"WaitCall returns it once it is. {error}",
                     call_id=call.call_id,
                 ) from None
-            late.result()
+            retry.result()
 
 
-def _body(flight: Flight, content: bool = True) -> record_pb2.RequestBody:
-    body = record_pb2.RequestBody(request=flight.request, sensitive=flight.sensitive_arguments)
-    if flight.files_in:
-        body.request.files.extend(flight.files_in.describe(content=content and flight.inline_files))
-    if flight.request.request_id:
-        body.fingerprint = flight.fingerprint
+def _body(request: CallRequest, with_files: bool = False) -> record_pb2.RequestBody:
+    """Unless `with_files`, it holds only the files' names, sizes and hashes."""
+    body = record_pb2.RequestBody(
+        request=request.envelope, sensitive=request.sensitive, fingerprint=request.fingerprint
+    )
+    body.request.arguments_json = request.arguments.text
+    body.request.dialect = request.arguments.dialect
+    if files := request.files:
+        fits = files.size <= MAX_INLINE_FILE_BYTES
+        body.request.files.extend(files.describe(content=with_files and fits))
     return body

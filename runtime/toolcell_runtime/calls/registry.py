@@ -1,75 +1,93 @@
-"""Finds a call by its id or its request id, whether it is in hand here or only in the ledger."""
+"""Finds a call by its id or its request id, whether it is active here or only in the ledger."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.calls.flight import Flight
+from toolcell_runtime.calls.control import CallControl
+from toolcell_runtime.calls.request import CallRequest, identify
+from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import not_found
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store import Ledger, Stored
 
+_FIRST_POLL_SECONDS = 0.02
 _SLOWEST_POLL_SECONDS = 0.25
 _OPEN = (call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_PENDING_APPROVAL)
 
-CallTask = asyncio.Task[call_pb2.Call]
+
+class ActiveCall(NamedTuple):
+    control: CallControl
+    task: asyncio.Task[CallResult]
 
 
 def owns(caller: Caller, intent: record_pb2.Intent) -> bool:
-    """A service sees the calls of all its end users, unless it names one or ought to."""
+    """A service sees the calls of all its end users, unless it names one or is required to."""
     sees_all = not caller.end_user and not caller.lacks_end_user
     return intent.caller == caller.name and (sees_all or caller.person == person(intent.end_user))
 
 
 class CallRegistry:
+    """Holds the task of each call that is queued or running on this replica."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self.flights: dict[str, tuple[Flight, CallTask]] = {}
-        self._requests: dict[tuple[str, str, str], Flight] = {}
+        self.active: dict[str, ActiveCall] = {}
+        self._by_request_id: dict[tuple[str, str, str], CallControl] = {}
 
-    def launch(self, flight: Flight, life: Coroutine[Any, Any, call_pb2.Call]) -> CallTask:
+    def start(
+        self, control: CallControl, work: Coroutine[Any, Any, CallResult]
+    ) -> asyncio.Task[CallResult]:
         """A task of its own, so that a caller who hangs up cannot leave the record half-made."""
-        intent = flight.intent
-        request = intent.caller, person(intent.end_user), intent.request_id
-        task = asyncio.create_task(life)
-        self.flights[intent.call_id] = flight, task
+        intent = control.request.intent
+        key = intent.caller, person(intent.end_user), intent.request_id
+        task = asyncio.create_task(work)
+        self.active[intent.call_id] = ActiveCall(control, task)
         if intent.request_id:
-            self._requests[request] = flight
+            self._by_request_id[key] = control
 
-        def land(_: CallTask) -> None:
-            del self.flights[intent.call_id]
-            if self._requests.get(request) is flight:
-                del self._requests[request]
+        def forget(_: object) -> None:
+            del self.active[intent.call_id]
+            if self._by_request_id.get(key) is control:
+                del self._by_request_id[key]
             if not task.cancelled():
-                task.exception()  # Whoever still waits is told; nobody may be.
+                task.exception()  # Or asyncio would log it when nobody waits any longer.
 
-        task.add_done_callback(land)
+        task.add_done_callback(forget)
         return task
 
-    async def find_request(self, caller: Caller, request_id: str) -> Flight | Stored | None:
+    def cancel_matching(self, matches: Callable[[record_pb2.Intent], bool], reason: str) -> None:
+        for control, _ in self.active.values():
+            if matches(control.request.intent):
+                control.cancel(reason)
+
+    async def find_request(self, caller: Caller, request_id: str) -> CallRequest | Stored | None:
         """The call that has used this request id."""
         key = caller.name, caller.person, request_id
-        if key not in self._requests and (
+        if key not in self._by_request_id and (
             stored := await self._ledger.find_request(caller.name, caller.end_user, request_id)
         ):
             return stored
-        return self._requests.get(key)
+        control = self._by_request_id.get(key)
+        return control.request if control else None
 
-    async def intent(
-        self, call_id: str, visible: Callable[[record_pb2.Intent], bool]
-    ) -> record_pb2.Intent:
-        """Somebody else's call is refused in the same words as one that does not exist."""
-        found = self.flights[call_id][0] if call_id in self.flights else await self._stored(call_id)
-        if not visible(found.intent):
+    async def require(self, call_id: str, caller: Caller, *, anyones: bool = False) -> bool:
+        """Whether the call is the caller's own.
+
+        Unless `anyones`, somebody else's is refused in the same words as one that does not exist.
+        """
+        active = self.active.get(call_id)
+        found = active.control.request if active else await self._stored(call_id)
+        if not (own := owns(caller, found.intent)) and not anyones:
             raise not_found("call", call_id)
-        return found.intent
+        return own
 
     async def get(self, call_id: str) -> call_pb2.Call:
-        if call_id in self.flights:
-            return self.flights[call_id][0].stamp(call_pb2.Call())
+        if active := self.active.get(call_id):
+            return identify(call_pb2.Call(), active.control.request.intent)
         call = (await self._stored(call_id)).call
         return await self.get(call.fallback_call_id) if call.fallback_call_id else call
 
@@ -77,17 +95,19 @@ class CallRegistry:
         unfinished = _OPEN if through_approval else _OPEN[:1]
         polls = 0
         while True:
-            if call_id in self.flights:
-                flight, task = self.flights[call_id]
-                await asyncio.wait([task])
-                # A first try that was turned away left no call to find, so share its refusal.
-                if not flight.approval and (call := task.result()).outcome not in unfinished:
-                    return call
+            if active := self.active.get(call_id):
+                await asyncio.wait([active.task])
+                # A request that was turned away left no call to find, so its error is raised here.
+                # An approver's error is not the caller's, whose call goes on waiting.
+                if not active.control.request.approval:
+                    call = active.task.result().answer
+                    if call.outcome not in unfinished:
+                        return call
             call = await self.get(call_id)
             if call.outcome not in unfinished:
                 return call
-            # Another instance may end it, and the ledger is all that the two share.
-            await asyncio.sleep(backoff_seconds(polls, 0.02, _SLOWEST_POLL_SECONDS))
+            # Another replica may end it, and the ledger is all that the two share.
+            await asyncio.sleep(backoff_seconds(polls, _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS))
             polls += 1
 
     async def _stored(self, call_id: str) -> Stored:

@@ -1,58 +1,61 @@
 """Tells a repeat of a request from another request that has the same request id."""
 
-import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable
 
-import msgspec
-from google.protobuf.message import Message
-
-from toolcell.v1 import call_pb2, runtime_pb2
+from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.request import Arguments, CallRequest
+from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.contracts import Contract, Invalid
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.store import Stored
 
 
-def fingerprint(
-    request: runtime_pb2.ExecuteRequest, message: Message | None, files: Iterable[call_pb2.File]
-) -> bytes:
-    """Equal for two requests that differ only in the spacing and order of their JSON.
+async def require_repeat(
+    request: CallRequest,
+    first: CallRequest | Stored,
+    catalog: Catalog,
+    throttle: Callable[[Caller], None],
+) -> None:
+    """Raises RequestError unless `request` asks for just what `first` did.
 
-    `message` holds the arguments of a typed method. The ledger stores the result, so the recipe
-    must never change.
+    It may spell the arguments in another way: 70.0 for 70, a default given or left out, a typed
+    message for JSON. To tell, both are validated, which counts against the caller's rate.
     """
-    if message is not None:
-        arguments = message.SerializePartialToString(deterministic=True)
+    if isinstance(first, CallRequest):
+        fingerprint, arguments, files = first.fingerprint, first.arguments, first.file_hashes()
+    elif body := first.body:
+        arguments = Arguments(body.request.arguments_json, body.request.dialect)
+        fingerprint, files = body.fingerprint, list(body.request.files)
     else:
-        text = request.arguments_json or "{}"
-        try:
-            arguments = msgspec.json.encode(msgspec.json.decode(text), order="sorted")
-        except (msgspec.MsgspecError, RecursionError):
-            arguments = text.encode()
-    parts = [request.tool, request.workspace_id, arguments]
-    parts += sorted(f"{file.sha256} {file.path}" for file in files)
-    return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
+        raise _id_used(first.intent, "whose arguments are erased")
+    if fingerprint == request.fingerprint:
+        return
+    tool = catalog.tools.get(request.intent.tool)
+    if tool and tool.name == first.intent.tool and request.caller.may_call(tool.name):
+        throttle(request.caller)
+        contract, hashes = tool.contract, request.file_hashes()
+        ours = await _canonical(contract, request.intent, request.arguments, hashes)
+        if ours and ours == await _canonical(contract, first.intent, arguments, files):
+            return
+    raise _id_used(first.intent, "which has another tool, arguments or files")
 
 
-async def validated_fingerprint(
-    contract: Contract,
-    request: runtime_pb2.ExecuteRequest,
-    message: Message | None,
-    files: Iterable[call_pb2.File],
+async def _canonical(
+    contract: Contract, intent: record_pb2.Intent, arguments: Arguments, files: list[call_pb2.File]
 ) -> bytes | None:
-    """The fingerprint of the request as the tool would get it, or None if it is not valid.
-
-    It is equal for requests that spell the same arguments in different ways: 70 and 70.0, a default
-    that is given or left out, JSON and a typed message.
-    """
+    """The fingerprint of a request as its tool would get it, or None if it is not valid."""
     try:
-        if message is not None:
-            values = await contract.checked(message.ByteSize(), contract.arguments_from, message)
-        else:
-            text = request.arguments_json
-            values = await contract.checked(
-                len(text), contract.decode_arguments, text, request.dialect
-            )
+        values = await arguments.validate(contract)
     except Invalid:
         return None
-    validated = runtime_pb2.ExecuteRequest(
-        tool=request.tool, workspace_id=request.workspace_id, arguments_json=values.json.decode()
+    return Arguments(values.json.decode()).fingerprint(intent.tool, intent.workspace_id, files)
+
+
+def _id_used(first: record_pb2.Intent, how: str) -> RequestError:
+    message = (
+        f"request_id {first.request_id!r} belongs to call {first.call_id}, {how}. That call may "
+        "have run, and GetCall gives its outcome. Use a new request_id only for a call that should "
+        "run as well."
     )
-    return fingerprint(validated, None, files)
+    return RequestError(ErrorCode.ALREADY_EXISTS, "REQUEST_ID_USED", message, call_id=first.call_id)

@@ -1,323 +1,280 @@
-"""The path of every call, whichever RPC brought it. `_serve` reads top to bottom."""
+"""The path of every call, whichever transport brought it. `CallRunner._run` is all of it."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator
+from dataclasses import replace
 
+from toolcell import Outcome
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.admission import Admission, ConcurrencyLimits, Ticket
-from toolcell_runtime.calls.checks import approve, authorise, validate
+from toolcell_runtime.calls.approvals import PendingCalls, child_timeline, decision
+from toolcell_runtime.calls.checks import CheckedCall, Checker
+from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
-from toolcell_runtime.calls.flight import CallRejected, Flight, stamp
-from toolcell_runtime.calls.recording import Recorder, no_longer_pending
-from toolcell_runtime.calls.registry import CallRegistry, CallTask
-from toolcell_runtime.calls.repeats import validated_fingerprint
-from toolcell_runtime.calls.workspaces import Workspaces, holder
-from toolcell_runtime.catalog import Catalog, Tool
-from toolcell_runtime.contracts import Values, redact
-from toolcell_runtime.core.errors import ErrorCode, RequestError, unavailable
-from toolcell_runtime.core.files import Files
-from toolcell_runtime.policy.authentication import REVOKED
-from toolcell_runtime.policy.policy import Policy
+from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder, no_longer_pending
+from toolcell_runtime.calls.registry import CallRegistry
+from toolcell_runtime.calls.repeats import require_repeat
+from toolcell_runtime.calls.request import CallRequest, identify
+from toolcell_runtime.calls.result import CallResult
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
+from toolcell_runtime.calls.workspaces import Workspace, Workspaces
+from toolcell_runtime.contracts import redact
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import RequestError, unavailable
+from toolcell_runtime.policy.access import REVOKED
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.store import RequestExists, Store, Stored
-from toolcell_runtime.telemetry import Telemetry, Timeline
-
-if TYPE_CHECKING:
-    from toolcell_runtime.cluster.peers import Peers
+from toolcell_runtime.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
-_REFUSED = (
+_REJECTIONS = (
     call_pb2.OUTCOME_UNKNOWN_TOOL,
     call_pb2.OUTCOME_INVALID_ARGUMENTS,
     call_pb2.OUTCOME_DENIED,
 )
 
 
-@dataclass
 class CallRunner:
-    catalog: Catalog
-    policy: Policy
-    store: Store
-    pool: Pool
-    admission: Admission
-    workspaces: Workspaces
-    telemetry: Telemetry
-    peers: "Peers"
-    draining: bool = False
-    directory: CallRegistry = field(init=False)
+    """Runs this replica's calls, each as a task of its own.
 
-    def __post_init__(self) -> None:
-        self.directory = CallRegistry(self.store.ledger)
-        self._record = Recorder(self.store.ledger, self.policy)
-        self.store.ledger.on_lost(
-            lambda lost: self.cancel_matching(lambda intent: intent.call_id == lost, "Lease lost.")
-        )
+    A request id runs at most once. However a call ends, the ledger has its outcome before the
+    caller does. A RequestError means that nothing ran, unless it is OutcomeNotRecorded.
+    """
 
-    async def execute(self, flight: Flight) -> call_pb2.Call:
-        request_id = flight.request.request_id
+    def __init__(
+        self,
+        live: LiveSnapshot,
+        store: Store,
+        pool: Pool,
+        telemetry: Telemetry,
+        pending: PendingCalls,
+    ) -> None:
+        self.registry = CallRegistry(store.ledger)
+        self.admission = Admission(live.current.config.queue, pool.memory_bytes)
+        self.workspaces = Workspaces(live, store.instance_id, pool, self.admission)
+        self.draining = False
+        self._live = live
+        self._ledger = store.ledger
+        self._pool = pool
+        self._telemetry = telemetry
+        self._pending = pending
+        self._checker = Checker(live, store.ledger)
+        self._recorder = Recorder(store, live)
+        live.subscribe(self._on_change)
+        store.ledger.on_lost(self._on_lease_lost)
+
+    async def _run(self, request: CallRequest, control: CallControl) -> CallResult:
+        """The whole life of a call. A step that ends it early raises."""
+        checked = await self._checker.check(request, control)
+        with self.workspaces.using(checked.request, control) as workspace:
+            async with self._turn(checked, control):
+                checked = await self._checker.recheck_if_stale(checked, control)
+                if not workspace:
+                    self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
+                recorded = await self._recorder.begin(checked, control)
+                result = await Execution(recorded, control, self._pool, workspace).run()
+        result = await self._fall_back_if_needed(checked, result, control)
+        return await self._recorder.finish(recorded, result, control)
+
+    async def execute(self, control: CallControl) -> CallResult:
+        """Run `control.request`, or join the call that has its request id."""
+        request = control.request
         try:
             while True:
-                # Raised when another instance has claimed the request id since it was looked up.
+                # Raised when another replica has claimed the request id since it was looked up.
                 with contextlib.suppress(RequestExists):
-                    first = await self._repeat(flight) if request_id else None
-                    return first or await asyncio.shield(self._launch(flight))
+                    control.request = request
+                    if request.intent.request_id and (first := await self._join(request, control)):
+                        return CallResult(first)
+                    return await asyncio.shield(self._start(request, control))
         except asyncio.CancelledError:
-            if not request_id:
-                flight.cancel("The caller hung up.")
+            if not request.intent.request_id:
+                control.cancel("The caller hung up.")
             raise
         finally:
-            if flight.intent.call_id not in self.directory.flights:
-                flight.timeline.finish(flight.intent, None)
+            if request.intent.call_id not in self.registry.active:
+                control.timeline.finish(request.intent, None)
 
     async def resume(self, stored: Stored, approval: record_pb2.Approval) -> call_pb2.Call:
-        """Run an approved call. Returns once it has started, or has been refused after all."""
+        """Run an approved call. Returns once it has started, or has been rejected after all."""
         intent = stored.intent
-        if peer := await self.peers.find(holder(intent.workspace_id)):
-            return await peer.resume(intent.call_id, approval)
-        if intent.call_id in self.directory.flights or not stored.body:
+        if intent.call_id in self.registry.active or not stored.body:
             raise no_longer_pending(intent.call_id)
-        request = stored.body.request
-        files = Files.taken_from(request)
-        caller = self.policy.caller_of(intent)
-        flight = Flight(request, caller, self._after_approval(intent), files)
-        flight.intent, flight.approval = intent, approval
-        flight.known_sensitive = list(stored.body.sensitive)
-        flight.fingerprint = stored.body.fingerprint
-        task = self._launch(flight)
-        started = asyncio.create_task(flight.recorded.wait())
+        caller = self._live.current.policy.caller_of(intent)
+        request = CallRequest.stored(intent, stored.body, caller, approval)
+        control = CallControl(request, self._pending.timeline_after_wait(intent))
+        task = self._start(request, control)
+        started = asyncio.create_task(control.recorded.wait())
         try:
             await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
         finally:
             started.cancel()
-        return task.result() if task.done() else flight.stamp(call_pb2.Call())
+        return task.result().answer if task.done() else identify(call_pb2.Call(), intent)
 
-    async def end_pending(
-        self,
-        intent: record_pb2.Intent,
-        decision: record_pb2.Approval,
-        outcome: call_pb2.Outcome.ValueType,
-        why: str,
-    ) -> bool:
-        """End a call that waits for approval, unrun. False if it no longer waits."""
-        call = stamp(call_pb2.Call(outcome=outcome, error=why), intent)
-        if ended := await self.store.ledger.decide(intent.call_id, decision, call):
-            self._after_approval(intent).finish(intent, call)
-        return ended
-
-    async def cancel(self, call_id: str, reason: str) -> None:
-        """End the call wherever it is. One that has ended is left as it is."""
-        if call_id in self.directory.flights:
-            flight, task = self.directory.flights[call_id]
-            flight.cancel(reason)
-            await asyncio.wait([task])
-        if not (stored := await self.store.ledger.get(call_id)):
-            return
+    async def cancel(self, call_id: str, reason: str) -> Stored | None:
+        """End a call unless it has ended. If another replica runs it, returns it instead."""
+        if active := self.registry.active.get(call_id):
+            active.control.cancel(reason)
+            await asyncio.wait([active.task])
+        if not (stored := await self._ledger.get(call_id)):
+            return None
         if stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-            withdrawal = record_pb2.Approval(comment=reason, time_unix_nano=time.time_ns())
-            if not await self.end_pending(
-                stored.intent, withdrawal, call_pb2.OUTCOME_CANCELLED, reason
-            ):
-                await self.cancel(call_id, reason)
-        elif stored.call.fallback_call_id:  # It answers for this call, and may await approval.
-            await self.cancel(stored.call.fallback_call_id, reason)
-        elif not stored.call.outcome and (peer := await self.peers.find(stored.instance_id)):
-            await peer.cancel(call_id, reason)
+            withdrawal, outcome = decision(comment=reason), call_pb2.OUTCOME_CANCELLED
+            ended = await self._pending.end(stored.intent, withdrawal, reason, outcome)
+            return None if ended else await self.cancel(call_id, reason)
+        if stored.call.fallback_call_id:  # It answers for this call, and may wait for approval.
+            return await self.cancel(stored.call.fallback_call_id, reason)
+        return None if stored.call.outcome else stored
 
-    def cancel_matching(self, matches: Callable[[record_pb2.Intent], bool], reason: str) -> None:
-        for flight, _ in self.directory.flights.values():
-            if matches(flight.intent):
-                flight.cancel(reason)
+    async def open_workspace(self, caller: Caller, tool: str) -> Workspace:
+        self._refuse_if_draining()
+        self._checker.throttle(caller)
+        return await self.workspaces.open(caller, self._live.current.catalog.tool_for(caller, tool))
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuse new calls, and give the rest until the drain time has passed or `hurry` is set."""
         self.draining = True
         deadline = time.monotonic() + self.admission.config.drain_seconds
-        while self.directory.flights:
+        while self.registry.active:
             if hurry.is_set() or time.monotonic() >= deadline:
-                self.cancel_matching(lambda _: True, "The runtime was stopped.")
+                self.registry.cancel_matching(lambda _: True, "The runtime was stopped.")
             await asyncio.sleep(0.02)
-        await self._record.close()
+        await self._recorder.close()
 
-    def check_open(self) -> None:
-        if self.draining:
-            raise unavailable("DRAINING", "This runtime is stopping. Try again.")
-
-    async def _repeat(self, flight: Flight) -> call_pb2.Call | None:
-        """The answer to the first call with this one's request id, if there was one."""
-        request_id = flight.request.request_id
-        if not (first := await self.directory.find_request(flight.caller, request_id)):
+    async def _join(self, request: CallRequest, control: CallControl) -> call_pb2.Call | None:
+        """The answer to the first call with this request id, if there was one."""
+        first = await self.registry.find_request(request.caller, request.intent.request_id)
+        if not first:
             return None
-        call_id = first.intent.call_id
         try:
-            if not await self._is_repeat(flight, first):
-                raise _request_id_used(request_id, first)
-        except RequestError as refusal:
-            flight.sensitive_arguments = [""]
-            await self._record.refusal(flight, refusal)
-            flight.timeline.finish(flight.intent, None, status=refusal.code.name)
+            await require_repeat(request, first, self._live.current.catalog, self._checker.throttle)
+        except RequestError as error:
+            await self._recorder.turn_away(error, control)
+            control.timeline.finish(request.intent, None, status=error.code.name)
             raise
-        if flight.listener:
-            flight.listener.started(call_id)
-        return await self.directory.wait(call_id, through_approval=False)
+        if control.sink:
+            control.sink.started(first.intent.call_id)
+        return await self.registry.wait(first.intent.call_id, through_approval=False)
 
-    async def _is_repeat(self, flight: Flight, first: Flight | Stored) -> bool:
-        if isinstance(first, Flight):
-            seen, earlier = first.fingerprint, (first.request, first.message, first.file_hashes())
-        elif body := first.body:
-            seen, earlier = body.fingerprint, (body.request, None, list(body.request.files))
-        else:
-            return False
-        if seen == flight.fingerprint:
-            return True
-        tool = self.catalog.tools.get(flight.request.tool)
-        if not tool or tool.name != first.intent.tool or not flight.caller.may_call(tool.name):
-            return False
-        self.policy.throttle(flight.caller)  # Validation has a cost.
-        now = await validated_fingerprint(
-            tool.contract, flight.request, flight.message, flight.file_hashes()
+    def _start(self, request: CallRequest, control: CallControl) -> asyncio.Task[CallResult]:
+        self._refuse_if_draining()
+        if control.sink:
+            control.sink.started(request.intent.call_id)
+        return self.registry.start(control, self._run_and_trace(request, control))
+
+    async def _run_and_trace(self, request: CallRequest, control: CallControl) -> CallResult:
+        try:
+            result = await self._run_or_record_early_end(request, control)
+        except RequestError as error:
+            control.timeline.finish(control.request.intent, None, status=error.code.name)
+            raise
+        request = control.request
+        if result.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
+            self._pending.announce(request.intent)
+        control.timeline.finish(
+            request.intent, result.call, content=lambda: _content(request, result)
         )
-        return now is not None and now == await validated_fingerprint(tool.contract, *earlier)
+        return result
 
-    def _launch(self, flight: Flight) -> CallTask:
-        self.check_open()
-        if flight.listener:
-            flight.listener.started(flight.intent.call_id)
-        return self.directory.launch(flight, self._live(flight))
-
-    async def _live(self, flight: Flight) -> call_pb2.Call:
-        """However the call ends, the ledger and then the trace hear of it."""
-        # Until a contract says which arguments are sensitive, any of them may be.
-        flight.mark_sensitive([""] if self.catalog.any_sensitive else [])
-        answer: call_pb2.Call | None = None
+    async def _run_or_record_early_end(
+        self, request: CallRequest, control: CallControl
+    ) -> CallResult:
         try:
-            try:
-                call, answer = await self._serve(flight)
-            except CallRejected as not_run:
-                call = not_run.call
-            except RequestError as refusal:
-                await self._record.refusal(flight, refusal)
-                raise
-            except RequestExists:
-                raise
-            except Exception:
-                log.exception("Call %s met a fault in the runtime", flight.intent.call_id)
-                message = "The runtime met a fault of its own. The tool may have run."
-                call = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
-            await self._record.outcome(flight, flight.stamp(call))
-        except RequestError as refusal:
-            flight.timeline.finish(flight.intent, None, status=refusal.code.name)
+            return await self._run(request, control)
+        except (RequestExists, OutcomeNotRecorded):
             raise
-        if call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-            self.policy.announce(flight.intent)
-        flight.timeline.finish(flight.intent, call, content=lambda: _content(flight, call))
-        return answer or call
-
-    async def _serve(self, flight: Flight) -> tuple[call_pb2.Call, call_pb2.Call | None]:
-        """The call as it ended, and a fallback's answer if one stands in for it."""
-        if not flight.approval:
-            self.policy.throttle(flight.caller)
-        if flight.request.tool not in self.catalog.tools:
-            await self.catalog.refresh()  # It may have been written a moment ago.
-        tool, arguments = await self._clear(flight)
-        with self.workspaces.using(flight) as workspace:
-            async with self._turn(flight, tool):
-                if self.catalog.tools.get(tool.name) is not tool:  # Reloaded during the wait.
-                    tool, arguments = await self._clear(flight)
-                if not workspace:
-                    self.pool.expect(tool.spec)  # Its check of a sandbox overlaps the commit.
-                await self._record.intent(flight)
-                self.store.restores.refuse_if_holding()  # That write may be the first to notice.
-                execution = Execution(flight, tool, arguments, self.pool)
-                call = await execution.run(workspace)
-        if execution.transient and tool.grant.fallback and not flight.intent.fallback_for:
-            return call, await self._fall_back(flight, tool.grant.fallback, call)
-        return call, None
-
-    async def _clear(self, flight: Flight) -> tuple[Tool, Values]:
-        if flight.request.request_id:
-            _ = flight.fingerprint  # Of the request as it came, before validation rewrites it.
-        with flight.timeline.phase("authorise"):
-            if await self.policy.revoked(flight.caller.token_ids):
-                raise CallRejected(call_pb2.OUTCOME_DENIED, REVOKED)
-            if flight.caller.roster is not self.policy.gate.roster:
-                flight.caller = self.policy.caller_of(flight.intent)
-            tool = await authorise(flight, self.catalog, self.store.ledger)
-        with flight.timeline.phase("validate"):
-            arguments = await validate(flight, tool)
-        with flight.timeline.phase("policy"):
-            approve(flight, tool, arguments, self.policy)
-        return tool, arguments
+        except RequestError as error:
+            await self._recorder.turn_away(error, control)
+            raise
+        except CallRejected as rejected:
+            call = rejected.call
+        except Exception:
+            log.exception("Call %s met a fault in the runtime", request.intent.call_id)
+            message = "The runtime met a fault of its own. The tool may have run."
+            call = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
+        return await self._recorder.end_early(call, control)
 
     @contextlib.asynccontextmanager
-    async def _turn(self, flight: Flight, tool: Tool) -> AsyncIterator[None]:
-        lanes: ConcurrencyLimits = (
-            ((tool.name, cap),) if (cap := tool.grant.max_concurrency) else ()
-        )
+    async def _turn(self, checked: CheckedCall, control: CallControl) -> AsyncIterator[None]:
+        """Waits in the queue, and holds a place among the running calls."""
+        request, tool = checked.request, checked.tool
+        limits: ConcurrencyLimits = ((tool.name, n),) if (n := tool.grant.max_concurrency) else ()
         memory = tool.spec.limits.memory_mib
-        if workspace_id := flight.request.workspace_id:
-            lanes, memory = (*lanes, (workspace_id, 1)), 0
-        size = len(flight.request.arguments_json) + (flight.files_in.size if flight.files_in else 0)
-        ticket = Ticket(flight.caller.name, memory, lanes, size)
-        with flight.timeline.phase("queue"), flight.interruptible():
+        if workspace_id := request.intent.workspace_id:  # Its memory is counted already.
+            limits, memory = (*limits, (workspace_id, 1)), 0
+        size = len(request.arguments.text) + (request.files.size if request.files else 0)
+        ticket = Ticket(request.caller.name, memory, limits, size)
+        with control.timeline.phase("queue"), control.interruptible():
             await self.admission.enter(ticket)
         try:
             yield
         finally:
             self.admission.leave(ticket)
 
-    async def _fall_back(
-        self, failed: Flight, tool: str, call: call_pb2.Call
-    ) -> call_pb2.Call | None:
-        """The failed call stays open meanwhile, so that a repeat of it gets this answer too."""
-        request = runtime_pb2.ExecuteRequest()
-        request.CopyFrom(failed.request)
-        request.tool, request.request_id, request.workspace_id = tool, "", ""
-        timeline = self._continue(failed.intent)
-        flight = Flight(request, failed.caller, timeline, failed.files_in)
-        flight.intent.fallback_for = failed.intent.call_id
-        flight.known_sensitive = failed.sensitive_arguments
-        failed.cancelled.add_done_callback(lambda reason: flight.cancel(reason.result()))
+    async def _fall_back_if_needed(
+        self, checked: CheckedCall, result: CallResult, control: CallControl
+    ) -> CallResult:
+        """After a transient error, calls the grant's fallback tool with the same arguments.
+
+        The failed call stays open meanwhile, so that a repeat of it gets this answer too.
+        """
+        failed, tool = checked.request, checked.tool.grant.fallback
+        if not (result.transient and tool) or failed.intent.fallback_for:
+            return result
+        envelope = runtime_pb2.ExecuteRequest(arguments_json=failed.arguments.text)
+        envelope.MergeFrom(failed.envelope)
+        envelope.tool, envelope.request_id, envelope.workspace_id = tool, "", ""
+        timeline = child_timeline(self._telemetry, failed.intent)
+        request = CallRequest.new(envelope, failed.caller, timeline, failed.files)
+        request.intent.fallback_for = failed.intent.call_id
+        child = CallControl(replace(request, inherited_sensitive=failed.sensitive), timeline)
+        control.cancelled.add_done_callback(lambda reason: child.cancel(reason.result()))
         try:
-            answer = await self._launch(flight)
+            answer = (await self._start(child.request, child)).call
         except RequestError:
-            return None
-        if answer.outcome in _REFUSED:
+            return result
+        if answer.outcome in _REJECTIONS:
             # As the answer, it would say that nothing ran and hide the tool's own error.
-            outcome = call_pb2.Outcome.Name(answer.outcome).removeprefix("OUTCOME_")
-            call.error += f"\nIts fallback was refused as {outcome}, in call {answer.call_id}."
-            return None
-        call.fallback_call_id = answer.call_id
-        return answer
+            outcome = Outcome.from_proto(answer.outcome)
+            result.call.error += (
+                f"\nIts fallback was refused as {outcome}, in call {answer.call_id}."
+            )
+            return result
+        result.call.fallback_call_id = answer.call_id
+        return replace(result, fallback=answer)
 
-    def _after_approval(self, intent: record_pb2.Intent) -> Timeline:
-        timeline = self._continue(intent)
-        timeline.add("approval", intent.time_unix_nano, time.time_ns())
-        return timeline
+    def _refuse_if_draining(self) -> None:
+        if self.draining:
+            raise unavailable("DRAINING", "This runtime is stopping. Try again.")
 
-    def _continue(self, intent: record_pb2.Intent) -> Timeline:
-        parent = f"00-{intent.trace_id}-{intent.span_id}-01"
-        return self.telemetry.timeline("", {"traceparent": parent})
+    def _on_change(self, old: Snapshot, new: Snapshot) -> None:
+        access, cancel = new.policy.access, self.registry.cancel_matching
+        if revoked := revoked_between(old, new):
+            cancel(lambda intent: not revoked.isdisjoint(intent.token_ids), REVOKED)
+        if access.disabled_tools or access.disabled_callers:
+            cancel(
+                lambda intent: (
+                    intent.tool in access.disabled_tools
+                    or access.is_disabled(intent.caller, intent.acting_service)
+                ),
+                "An operator disabled the tool or its caller.",
+            )
+        self.workspaces.end_stale(old, new)
+        self.admission.configure(new.config.queue)
+        if new.catalog is not old.catalog:
+            self._pool.serve(new.catalog.specs_by_priority())
+
+    def _on_lease_lost(self, call_id: str) -> None:
+        self.registry.cancel_matching(lambda intent: intent.call_id == call_id, "Lease lost.")
 
 
-def _request_id_used(request_id: str, first: Flight | Stored) -> RequestError:
-    call_id = first.intent.call_id
-    erased = isinstance(first, Stored) and not first.body
-    how = "whose arguments are erased" if erased else "which has another tool, arguments or files"
-    message = (
-        f"request_id {request_id!r} belongs to call {call_id}, {how}. That call may have run, and "
-        "GetCall gives its outcome. Use a new request_id only for a call that should run as well."
-    )
-    return RequestError(ErrorCode.ALREADY_EXISTS, "REQUEST_ID_USED", message, call_id=call_id)
-
-
-def _content(flight: Flight, call: call_pb2.Call) -> tuple[bytes, bytes]:
+def _content(request: CallRequest, result: CallResult) -> tuple[bytes, bytes]:
+    """The arguments and the result for a span, redacted."""
     return (
-        redact(flight.request.arguments_json.encode(), flight.sensitive_arguments),
-        redact(call.result_json.encode(), flight.result.sensitive if flight.result else []),
+        redact(request.arguments.text.encode(), request.sensitive),
+        redact(result.call.result_json.encode(), result.values.sensitive if result.values else ()),
     )

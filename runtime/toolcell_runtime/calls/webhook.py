@@ -13,6 +13,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -35,7 +36,20 @@ MIN_SECRET_BYTES = 24
 _SECRET_PREFIX = "whsec_"
 
 
-def webhook_url(config: ApprovalsConfig) -> str | None:
+@dataclass(frozen=True)
+class WebhookSettings:
+    """The webhook of `[approvals]`, with its environment variables read."""
+
+    url: str | None = None
+    secret: bytes | None = field(default=None, repr=False)
+    """None for the one that is derived from the store's signing key."""
+
+    @classmethod
+    def of(cls, config: ApprovalsConfig) -> "WebhookSettings":
+        return cls(_url(config), _secret(config))
+
+
+def _url(config: ApprovalsConfig) -> str | None:
     url = os.environ.get(config.webhook_env, "") if config.webhook_env else config.webhook
     if url is None:
         return None
@@ -47,7 +61,7 @@ def webhook_url(config: ApprovalsConfig) -> str | None:
     raise SetupError(f"[approvals]: {source} must hold an http:// or https:// URL.")
 
 
-def configured_secret(config: ApprovalsConfig) -> bytes | None:
+def _secret(config: ApprovalsConfig) -> bytes | None:
     if (variable := config.webhook_secret_env) is None:
         return None
     text = os.environ.get(variable, "").strip().removeprefix(_SECRET_PREFIX)
@@ -96,13 +110,17 @@ def announcement(intent: record_pb2.Intent) -> dict[str, str]:
 class Webhook:
     """Posts announcements in the background, one at a time, each attempt signed afresh."""
 
-    def __init__(self, secret: Callable[[], bytes]) -> None:
-        self._secret = secret
-        self._queue: asyncio.Queue[tuple[str, dict[str, str]]] = asyncio.Queue(MAX_QUEUED)
+    def __init__(self, derive_secret: Callable[[str], bytes]) -> None:
+        self._derive_secret = derive_secret
+        self._queue = asyncio.Queue[tuple[str, WebhookSettings, dict[str, str]]](MAX_QUEUED)
 
-    def announce(self, url: str, intent: record_pb2.Intent) -> None:
+    def secret(self, settings: WebhookSettings) -> bytes:
+        return settings.secret or self._derive_secret("approvals webhook")
+
+    def announce(self, settings: WebhookSettings, intent: record_pb2.Intent) -> None:
         try:
-            self._queue.put_nowait((url, announcement(intent)))
+            if settings.url:
+                self._queue.put_nowait((settings.url, settings, announcement(intent)))
         except asyncio.QueueFull:
             log.warning("Call %s was not announced: the webhook is too far behind.", intent.call_id)
 
@@ -120,10 +138,10 @@ class Webhook:
 
     async def _send_all(self) -> None:
         while True:
-            url, body = await self._queue.get()
+            url, settings, body = await self._queue.get()
             for pause in PAUSES_SECONDS:
                 await asyncio.sleep(pause)
-                if not (problem := await _post(url, body, self._secret())):
+                if not (problem := await _post(url, body, self.secret(settings))):
                     break
             else:
                 log.warning("Call %s was not announced: %s.", body["call_id"], problem)

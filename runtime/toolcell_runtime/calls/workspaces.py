@@ -1,15 +1,17 @@
-"""Containers that one caller keeps for a bounded time: the one exception to single use."""
+"""Workspaces: sandboxes that one caller keeps for several calls, for a bounded time."""
 
 import asyncio
 import secrets
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
-from toolcell_runtime.calls.flight import CallRejected, Flight
+from toolcell_runtime.calls.control import CallControl, CallRejected
+from toolcell_runtime.calls.request import CallRequest
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
@@ -20,22 +22,24 @@ _SHARE_OF_MEMORY = 0.75
 _DIED = "its sandbox ended"
 
 
-def holder(workspace_id: str) -> str:
+def instance_of(workspace_id: str) -> str:
     """The instance that opened the workspace."""
     return workspace_id.rpartition(".")[0]
 
 
-def _gone(why: str) -> str:
+def _gone_message(why: str) -> str:
     return f"The workspace is gone, with its variables and files: {why}. Open a new one."
 
 
-def gone(why: str) -> CallRejected:
+def _gone(why: str) -> CallRejected:
     return CallRejected(
-        call_pb2.OUTCOME_TOOL_ERROR, _gone(why), limit="workspace", workspace_ended=True
+        call_pb2.OUTCOME_TOOL_ERROR, _gone_message(why), limit="workspace", workspace_ended=True
     )
 
 
 class Workspace:
+    """One open workspace: its owner, its sandbox and the calls that are using it."""
+
     def __init__(self, workspace_id: str, caller: Caller, tool: Tool) -> None:
         self.id = workspace_id
         self.owner = caller.name, caller.person
@@ -43,25 +47,27 @@ class Workspace:
         self.spec = tool.spec
         self.held: Sandbox | None = None
         self.ended = ""
-        self.flights: set[Flight] = set()
+        self.calls: set[CallControl] = set()
         self.timers: dict[str, asyncio.TimerHandle] = {}
 
     def sandbox(self) -> Sandbox:
         if self.ended or not (self.held and self.held.alive):
-            raise gone(self.ended or _DIED)
+            raise _gone(self.ended or _DIED)
         return self.held
 
     def loss(self) -> str:
         """What to tell a caller whose call has cost it the workspace. Empty if it has not."""
         alive = self.held and self.held.alive
-        return _gone(self.ended or _DIED) if self.ended or not alive else ""
+        return _gone_message(self.ended or _DIED) if self.ended or not alive else ""
 
 
 class Workspaces:
+    """This replica's workspaces. Only a workspace's owner can use it or learn that it exists."""
+
     def __init__(
-        self, config: WorkspacesConfig, instance_id: str, pool: Pool, admission: Admission
+        self, live: LiveSnapshot, instance_id: str, pool: Pool, admission: Admission
     ) -> None:
-        self.config = config
+        self._live = live
         self._instance_id = instance_id
         self._pool = pool
         self._admission = admission
@@ -70,6 +76,10 @@ class Workspaces:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def config(self) -> WorkspacesConfig:
+        return self._live.current.config.workspaces
 
     async def open(self, caller: Caller, tool: Tool) -> Workspace:
         self._check_room(caller, tool)
@@ -88,50 +98,48 @@ class Workspaces:
         else:
             seconds = self.config.lifetime_seconds
             self._end_in(workspace, "life", seconds, f"it reached its lifetime of {seconds:g} s")
-            self._rest(workspace)
+            self._start_idle_timer(workspace)
         return workspace
 
     def close(self, workspace_id: str, caller: Caller) -> None:
         if workspace := self._owned(workspace_id, caller):
             self._end(workspace, "it was closed")
 
-    def drop_stale(self, tools: Mapping[str, Tool]) -> None:
-        """A kept container must not outlast the code and the grant that it was made with."""
+    def end_stale(self, old: Snapshot, new: Snapshot) -> None:
+        """A workspace must not outlast the code, the grant or the token that it was opened with."""
+        revoked = revoked_between(old, new)
         for workspace in list(self._open.values()):
-            tool = tools.get(workspace.spec.tool)
+            tool = new.catalog.tools.get(workspace.spec.tool)
             if not tool or tool.version != workspace.spec.version:
                 self._end(workspace, "its tool or that tool's grant changed")
-
-    def drop_revoked(self, token_ids: frozenset[str]) -> None:
-        for workspace in list(self._open.values()):
-            if not token_ids.isdisjoint(workspace.token_ids):
+            elif not revoked.isdisjoint(workspace.token_ids):
                 self._end(workspace, "the token that opened it was revoked")
 
     @contextmanager
-    def using(self, flight: Flight) -> Iterator[Workspace | None]:
+    def using(self, request: CallRequest, control: CallControl) -> Iterator[Workspace | None]:
         """The call's workspace, if it names one, kept from going idle meanwhile."""
-        if not (workspace_id := flight.request.workspace_id):
+        if not (workspace_id := request.intent.workspace_id):
             yield None
             return
-        caller = flight.caller
+        caller = request.caller
         if not (workspace := self._owned(workspace_id, caller)):
             why = self._ended.get((workspace_id, caller.name, caller.person))
-            raise gone(why or "this caller has none with that id, or its runtime has stopped")
-        if workspace.spec.tool != flight.request.tool:
+            raise _gone(why or "this caller has none with that id, or its runtime has stopped")
+        if workspace.spec.tool != request.intent.tool:
             message = (
                 f"This workspace was opened for {workspace.spec.tool}, and runs no other tool."
             )
             raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
-        workspace.flights.add(flight)
+        workspace.calls.add(control)
         workspace.timers["idle"].cancel()
         try:
             yield workspace
         finally:
-            workspace.flights.discard(flight)
+            workspace.calls.discard(control)
             if workspace.loss():
                 self._end(workspace, _DIED)
-            elif not workspace.flights:
-                self._rest(workspace)
+            elif not workspace.calls:
+                self._start_idle_timer(workspace)
 
     def _owned(self, workspace_id: str, caller: Caller) -> Workspace | None:
         workspace = self._open.get(workspace_id)
@@ -151,7 +159,7 @@ class Workspaces:
             )
             raise overloaded("TOO_MANY_WORKSPACES", message)
 
-    def _rest(self, workspace: Workspace) -> None:
+    def _start_idle_timer(self, workspace: Workspace) -> None:
         seconds = self.config.idle_seconds
         self._end_in(workspace, "idle", seconds, f"it was idle for {seconds:g} s")
 
@@ -168,8 +176,8 @@ class Workspaces:
             self._ended.popitem(last=False)
         for timer in workspace.timers.values():
             timer.cancel()
-        for flight in workspace.flights:
-            flight.cancel("The call's workspace ended.")
+        for control in workspace.calls:
+            control.cancel("The call's workspace ended.")
         if workspace.held:
             # Later, so that a call in it ends as CANCELLED rather than as a broken sandbox.
             asyncio.get_running_loop().call_later(0.1, self._pool.retire, workspace.held)

@@ -108,7 +108,7 @@ def _bind_all(
     tools, problems = {}, {}
     for name, (contract, program) in selection.versions.items():
         try:
-            tool = _bind(contract, program, config, egress)
+            tool = bind_tool(contract, program, config, egress)
             _check_private(tool, selection.origins.get(name, contract.folder), private)
             if folders_on_host:
                 for _, source in tool.spec.folders:
@@ -165,7 +165,7 @@ def _check_private(tool: Tool, folder: Path, private: list[Path]) -> None:
             )
 
 
-def _bind(contract: Contract, program: Program, config: CatalogConfig, egress: Egress) -> Tool:
+def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egress: Egress) -> Tool:
     built_in = is_built_in(contract)
     grant, limits = granted(contract, config, config.limits, built_in=built_in)
     if problems := lost_defaults(contract):

@@ -2,14 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from toolcell.v1 import record_pb2
 from toolcell_runtime.catalog import continuity
 from toolcell_runtime.catalog.config import Grant
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.loading import is_ours
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import not_found
 from toolcell_runtime.egress import EgressPolicy
 from toolcell_runtime.images import ImagesConfig, Program
 from toolcell_runtime.sandbox import Spec
@@ -17,12 +20,14 @@ from toolcell_runtime.sandbox import Spec
 
 @dataclass(frozen=True, eq=False)
 class Tool:
+    """One version of a tool, with all that a call to it needs."""
+
     name: str
     version: str
     contract: Contract
     program: Program
     grant: Grant
-    plan: EgressPolicy
+    egress: EgressPolicy
     spec: Spec
     grant_json: str
     provenance: record_pb2.Intent
@@ -32,6 +37,13 @@ class Tool:
     def method(self) -> str:
         method = self.contract.method
         return f"{method.containing_service.full_name}/{method.name}"
+
+    @property
+    def approval_rule(self) -> str:
+        """What makes every call of it wait for approval. Empty if nothing does."""
+        if self.grant.requires_approval is None:
+            return "(contract)" if self.contract.options.requires_approval else ""
+        return "(grant)" if self.grant.requires_approval else ""
 
     def record(self) -> record_pb2.ToolVersion:
         return record_pb2.ToolVersion(
@@ -45,25 +57,41 @@ class Tool:
         )
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Catalog:
-    """One object for the life of the runtime. A reload replaces what it holds, all at once."""
+    """The tools that one configuration serves, and why it does not serve the others."""
 
-    refresh: Callable[[], Awaitable[None]]
-    """Reloads now if any file has changed."""
-    tools: dict[str, Tool] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)
-    notices: dict[str, str] = field(default_factory=dict)
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    """In the order of their names."""
+    problems: Mapping[str, str] = field(default_factory=dict)
+    """Why each tool or folder that is set up is not served."""
+    notices: Mapping[str, str] = field(default_factory=dict)
+    """What an operator should know about tools that are served."""
+    missing: Mapping[str, str] = field(default_factory=dict)
+    """The tools and fields that the configuration names and that do not exist."""
     images: ImagesConfig = field(default_factory=ImagesConfig)
-    by_method: dict[str, Tool] = field(default_factory=dict)
-    any_sensitive: bool = False
 
-    def replace(self, tools: list[Tool], problems: dict[str, str]) -> None:
-        self.tools = {tool.name: tool for tool in sorted(tools, key=lambda tool: tool.name)}
-        self.by_method = {f"/{tool.method}": tool for tool in tools}
+    @cached_property
+    def by_method(self) -> dict[str, Tool]:
+        return {f"/{tool.method}": tool for tool in self.tools.values()}
+
+    @cached_property
+    def any_sensitive(self) -> bool:
         # A tool that is set up but not served still gets calls, and any field may be sensitive.
-        self.any_sensitive = bool(problems) or any(tool.contract.has_sensitive for tool in tools)
-        self.problems = problems
+        return bool(self.problems) or any(t.contract.has_sensitive for t in self.tools.values())
+
+    def tool_for(self, caller: Caller, name: str) -> Tool:
+        """Another caller's tool is refused in the same words as one that does not exist."""
+        if not (tool := self.tools.get(name)) or not caller.may_call(name):
+            raise not_found("tool", name)
+        return tool
+
+    def specs_by_priority(self) -> list[Spec]:
+        """In the order in which to keep them warm before any has been called."""
+        tools = sorted(
+            self.tools.values(), key=lambda t: (t.name != "run_python", not is_built_in(t.contract))
+        )
+        return [tool.spec for tool in tools]
 
     def may_be_broken(self, name: str) -> bool:
         """Whether a tool that is not served may only be at fault, rather than removed.

@@ -1,4 +1,4 @@
-"""How instances that share a store reach each other, for what only one of them holds.
+"""Connects the replicas that share a store, for the workspaces and calls that only one holds.
 
 Each instance makes a key when it starts, and advertises its address and certificate in the store.
 A sender pins the receiver's certificate, and proves itself by signing the receiver's id. So
@@ -24,7 +24,7 @@ from toolcell.v1 import call_pb2, peer_pb2, peer_pb2_grpc, record_pb2, runtime_p
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.certificates import self_signed
 from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
-from toolcell_runtime.server.grpc.dispatch import current_rpc
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import Store
 
 SENDER = "toolcell-peer"
@@ -37,6 +37,8 @@ _PEM = serialization.Encoding.PEM
 
 
 class Peer:
+    """A client for one other replica. Its errors come back as RequestError."""
+
     def __init__(self, address: str, certificate: bytes, sender: str, proof: bytes) -> None:
         self._address = address
         self.key = x509.load_pem_x509_certificate(certificate).public_key()
@@ -55,11 +57,11 @@ class Peer:
         self._peer: Any = peer_pb2_grpc.PeerStub(self.channel)
 
     async def execute(
-        self, request: runtime_pb2.ExecuteRequest, caller: Caller
+        self, request: runtime_pb2.ExecuteRequest, caller: Caller, headers: Mapping[str, str]
     ) -> runtime_pb2.ExecuteResponse:
         async with self._connected():
             reply: runtime_pb2.ExecuteResponse = await self._runtime.Execute(
-                request, metadata=self._acting_as(caller)
+                request, metadata=self._acting_as(caller, headers)
             )
         return reply
 
@@ -67,13 +69,14 @@ class Peer:
         self, request: runtime_pb2.CloseWorkspaceRequest, caller: Caller
     ) -> None:
         async with self._connected():
-            await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller))
+            await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller, {}))
 
     async def execute_stream(
         self,
         request: runtime_pb2.ExecuteRequest,
         rest: AsyncIterator[runtime_pb2.ExecuteStreamRequest],
         caller: Caller,
+        headers: Mapping[str, str],
     ) -> AsyncGenerator[runtime_pb2.ExecuteStreamResponse]:
         refused: RequestError | None = None
 
@@ -85,19 +88,21 @@ class Peer:
                     yield part
                     if part.start:
                         return
-            except RequestError as refusal:
-                refused = refusal  # Raised here, gRPC would make it a bare cancellation.
+            except RequestError as error:
+                refused = error  # Raised here, gRPC would make it a bare cancellation.
 
         try:
             async with self._connected():
-                call = self._runtime.ExecuteStream(parts(), metadata=self._acting_as(caller))
+                call = self._runtime.ExecuteStream(
+                    parts(), metadata=self._acting_as(caller, headers)
+                )
                 try:
                     async for reply in call:
                         yield reply
                 finally:
                     call.cancel()
-        except RequestError as refusal:
-            raise refused or refusal from None
+        except RequestError as error:
+            raise refused or error from None
 
     async def resume(self, call_id: str, approval: record_pb2.Approval) -> call_pb2.Call:
         request = peer_pb2.ResumeCallRequest(call_id=call_id, approval=approval)
@@ -112,15 +117,17 @@ class Peer:
         async with self._connected():
             await self._peer.EndCall(request, metadata=self._identity, timeout=30)
 
-    def _acting_as(self, caller: Caller) -> tuple[tuple[str, str | bytes], ...]:
+    def _acting_as(
+        self, caller: Caller, headers: Mapping[str, str]
+    ) -> tuple[tuple[str, str | bytes], ...]:
+        """Of the request's own `headers`, only the trace context goes on."""
         who = record_pb2.Intent(
             caller=caller.name,
             end_user=caller.end_user,
             acting_service=caller.service,
             token_ids=caller.token_ids,
         )
-        heard = current_rpc.get().metadata
-        trace = [(key, heard[key]) for key in ("traceparent", "tracestate") if key in heard]
+        trace = [(key, headers[key]) for key in ("traceparent", "tracestate") if key in headers]
         return *self._identity, (CALLER, who.SerializeToString()), *trace
 
     @asynccontextmanager
@@ -148,11 +155,13 @@ class Peer:
 
 
 class Peers:
+    """This replica's key, and a client for each other replica that it has needed."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._known: dict[str, Peer] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = TaskSet()
 
     async def listen(self, server: grpc.aio.Server, address: str) -> None:
         certificate = self_signed(self._key, _NAME)
@@ -163,8 +172,8 @@ class Peers:
             server.add_secure_port(address, grpc.ssl_server_credentials([(key, certificate)]))
         except RuntimeError:
             raise SetupError(f"Cannot listen for other replicas on {address}.") from None
-        card = {"address": address, "certificate": certificate.decode()}
-        await self._store.advertise(json.dumps(card))
+        advertised = {"address": address, "certificate": certificate.decode()}
+        await self._store.advertise(json.dumps(advertised))
 
     async def find(self, instance_id: str) -> Peer | None:
         """Another live instance. None for this one, and for one that is gone."""
@@ -172,14 +181,15 @@ class Peers:
             return None
         live = await self._store.live_instances()
         for dead in self._known.keys() - live.keys():
-            closing = asyncio.create_task(self._known.pop(dead).channel.close())
-            self._closing.add(closing)
-            closing.add_done_callback(self._closing.discard)
+            self._closing.start(self._known.pop(dead).channel.close())
         if instance_id not in self._known and live.get(instance_id):
-            card = json.loads(live[instance_id])
+            advertised = json.loads(live[instance_id])
             proof = self._key.sign(instance_id.encode(), _ECDSA)
             self._known[instance_id] = Peer(
-                card["address"], card["certificate"].encode(), self._store.instance_id, proof
+                advertised["address"],
+                advertised["certificate"].encode(),
+                self._store.instance_id,
+                proof,
             )
         return self._known.get(instance_id)
 

@@ -53,6 +53,8 @@ class ToolSet:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """An authenticated caller, with the rights and tools that its roles give it."""
+
     name: str
     end_user: str = ""
     """As the caller spelt it. Compare `person` instead."""
@@ -68,8 +70,8 @@ class Caller:
     """It names no end user, and so has only what [end_users] gives one that it does not list."""
     host_user: str = ""
     """For the local operator: the account on the host that is using its token."""
-    roster: object = field(default=None, compare=False, repr=False)
-    """Where these rights came from. They lapse when a reload replaces it."""
+    table: object = field(default=None, compare=False, repr=False)
+    """The CallerTable that gave these rights. They must be looked up again if it is replaced."""
 
     @property
     def person(self) -> str:

@@ -31,3 +31,8 @@ def from_token(token: str, shape: type[_T]) -> _T:
         return msgspec.msgpack.decode(base64.urlsafe_b64decode(token), type=shape)
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise malformed("page_token is not one that this method returned.") from None
+
+
+def name_after(token: str) -> str:
+    """For a list in the order of its names or ids: the last one on the previous page, if any."""
+    return from_token(token, tuple[str])[0] if token else ""

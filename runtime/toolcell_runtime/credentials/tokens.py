@@ -3,16 +3,22 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from toolcell_runtime.core.errors import ErrorCode, RequestError
-from toolcell_runtime.credentials.expiry import DAY_SECONDS, Expiry
-from toolcell_runtime.policy.authentication import ROTATION, TOKEN, token_records
-from toolcell_runtime.policy.tokens import new_token, token_hash
-
-if TYPE_CHECKING:
-    from toolcell_runtime.store.state import State
+from toolcell_runtime.credentials.expiry import DAY_SECONDS
+from toolcell_runtime.credentials.operator import new_token
+from toolcell_runtime.policy.access import (
+    DISABLED_CALLER,
+    DISABLED_TOOL,
+    ROTATION,
+    TOKEN,
+    Records,
+    token_hash,
+    token_records,
+)
+from toolcell_runtime.store import State
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +28,16 @@ DEFAULT_OVERLAP_SECONDS = DAY_SECONDS
 # By then every call and workspace that the token began has ended, so deleting it ends none.
 KEEP_EXPIRED_SECONDS = 90 * DAY_SECONDS
 
+_RESTORE = "(restore)"
+"""The actor of what is done again after a restore."""
+
 TokenRecord = Mapping[str, Any]
 
 
 class TokenIssuer:
     """Makes every change to tokens. It reads the store each time, which replicas share."""
 
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
 
     async def all(self) -> dict[str, TokenRecord]:
@@ -100,15 +109,15 @@ class TokenIssuer:
         await self.revoke(stale, actor)
 
 
-def token_expiries(tokens: Iterable[TokenRecord], now: float) -> Iterator[Expiry]:
-    """The tokens that work now, will expire, and have not been rotated."""
-    for token in tokens:
-        expires = token["expire_unix_nano"] / 1e9
-        if expires > now and "replaced_by" not in token:
-            yield Expiry(
-                label=token["caller"],
-                description=f"The token {token['token_id']} of {token['caller']}",
-                remedy=f"Replace it with `toolcell tokens rotate {token['token_id']}`.",
-                issued=token["create_unix_nano"] / 1e9,
-                expires=expires,
-            )
+async def reapply(state: State, later: Mapping[str, Records]) -> None:
+    """Revokes, shortens and disables again what had been by `later`. It gives nothing back."""
+    issuer, restored = TokenIssuer(state), await state.all()
+    for token_id, token in (await issuer.all()).items():
+        if token_id not in later.get(TOKEN, {}):
+            await issuer.revoke(token, _RESTORE)
+        elif "replaced_by" not in token and (rotation := later.get(ROTATION, {}).get(token_id)):
+            await state.put(ROTATION, token_id, rotation, actor=_RESTORE)
+    for kind in (DISABLED_CALLER, DISABLED_TOOL):
+        for name, record in later.get(kind, {}).items():
+            if name not in restored.get(kind, {}):
+                await state.put(kind, name, record, actor=_RESTORE)

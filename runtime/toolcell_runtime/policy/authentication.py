@@ -1,72 +1,34 @@
-"""From a request's credentials to its caller.
+"""Turns a request's credentials into its caller.
 
-- No credential, and the local operator's token, are good on the private socket alone.
+- No credential, and the local operator's token, are accepted on the private socket alone.
 - A credential that is given and is bad never falls back to another identity.
 - A request that acts for someone never falls back to the service's own rights.
 """
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from toolcell.endpoint import HOST_USER, host_user
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
-from toolcell_runtime.policy.callers import CallerTable
+from toolcell_runtime.policy.access import token_hash
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
-from toolcell_runtime.policy.tokens import token_hash
+from toolcell_runtime.policy.policy import Policy
 
 MAX_END_USER_BYTES = 256
 MAX_HOST_USER_CHARACTERS = 256
-REVOKED = "An operator has revoked the token that this call came with."
-
-# The kinds of record that policy keeps in the store's shared state.
-TOKEN = "token"
-ROTATION = "token_rotation"
-DISABLED_TOOL = "disabled_tool"
-DISABLED_CALLER = "disabled_caller"
-
-Records = Mapping[str, Mapping[str, Any]]
-
-
-def token_records(state: Mapping[str, Records]) -> dict[str, Mapping[str, Any]]:
-    """Each token by its id. One that was rotated has `replaced_by`, and the rotation's expiry."""
-    rotations = state.get(ROTATION, {})
-    return {
-        token_id: {**record, **rotations.get(token_id, {}), "token_id": token_id}
-        for token_id, record in state.get(TOKEN, {}).items()
-    }
-
-
-@dataclass(frozen=True)
-class AccessState:
-    """What operators have done by command, as every replica sees it."""
-
-    tokens: Records = field(default_factory=dict)
-    """By hash."""
-    disabled_tools: Records = field(default_factory=dict)
-    disabled_callers: Records = field(default_factory=dict)
-    token_ids: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, state: Mapping[str, Records]) -> Self:
-        tokens = {record["sha256"]: record for record in token_records(state).values()}
-        disabled = dict(state.get(DISABLED_TOOL, {})), dict(state.get(DISABLED_CALLER, {}))
-        return cls(tokens, *disabled, frozenset(state.get(TOKEN, ())))
-
-    def bars(self, name: str, service: str) -> bool:
-        return name in self.disabled_callers or service in self.disabled_callers
 
 
 @dataclass(frozen=True)
 class Authenticator:
-    roster: CallerTable
-    standing: AccessState
-    operator_hash: str
+    """Finds the caller that a request's credentials name under one policy, or refuses them."""
 
-    def admit(
+    policy: Policy
+    operator_token_hash: str
+
+    def authenticate(
         self,
         metadata: Mapping[str, str],
         *,
@@ -79,22 +41,22 @@ class Authenticator:
         elif private:
             name = LOCAL_AGENT
         else:
-            name = self._certified(certificate_names() or ())
+            name = self._certificate_owner(certificate_names() or ())
         service = ""
-        if (served := metadata.get("toolcell-acting-for")) is not None:
-            if not served:
+        if (acting_for := metadata.get("toolcell-acting-for")) is not None:
+            if not acting_for:
                 raise _unauthenticated("NO_CREDENTIAL", "The service's own caller gave no token.")
             service = name
-            name, theirs = self._holder(token_hash(served))
+            name, theirs = self._token_owner(token_hash(acting_for))
             token_ids += theirs
-        caller = self.roster.caller(
+        caller = self.policy.callers.caller(
             name, service=service, end_user=_end_user(metadata), token_ids=token_ids
         )
         if caller is None:
             raise _denied("NOT_AN_AGENT", f"{service} cannot call tools, so it acts for nobody.")
-        if self.standing.bars(name, service):
-            barred = name if name in self.standing.disabled_callers else service
-            raise _denied("CALLER_DISABLED", f"An operator has disabled the caller {barred}.")
+        if self.policy.access.is_disabled(name, service):
+            disabled = name if name in self.policy.access.disabled_callers else service
+            raise _denied("CALLER_DISABLED", f"An operator has disabled the caller {disabled}.")
         if name == LOCAL_OPERATOR:
             return replace(caller, host_user=_host_user(metadata))
         return caller
@@ -104,13 +66,13 @@ class Authenticator:
         if scheme.lower() != "bearer":
             raise _unauthenticated("BAD_CREDENTIAL", 'Send authorization as "Bearer TOKEN".')
         digest = token_hash(token.strip())
-        if private and digest == self.operator_hash:
+        if private and digest == self.operator_token_hash:
             return LOCAL_OPERATOR, ()
-        return self._holder(digest)
+        return self._token_owner(digest)
 
-    def _holder(self, digest: str) -> tuple[str, tuple[str, ...]]:
-        record = self.standing.tokens.get(digest)
-        if record is None or record["caller"] not in self.roster.roles:
+    def _token_owner(self, digest: str) -> tuple[str, tuple[str, ...]]:
+        record = self.policy.access.tokens_by_hash.get(digest)
+        if record is None or record["caller"] not in self.policy.callers.roles:
             raise _unauthenticated(
                 "BAD_CREDENTIAL",
                 "The token is unknown or revoked, or its caller is gone from toolcell.toml. "
@@ -124,8 +86,8 @@ class Authenticator:
             raise _unauthenticated("EXPIRED_CREDENTIAL", message)
         return record["caller"], (record["token_id"],)
 
-    def _certified(self, names: Iterable[bytes]) -> str:
-        certified = self.roster.certified
+    def _certificate_owner(self, names: Iterable[bytes]) -> str:
+        certified = self.policy.callers.certified
         callers = {certified[name] for name in names if name in certified}
         if len(callers) > 1:
             raise _unauthenticated(

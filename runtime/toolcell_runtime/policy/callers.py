@@ -25,15 +25,17 @@ def _toolset(role: Role, reviewed: frozenset[str]) -> ToolSet:
 
 
 class CallerTable:
+    """Each caller that one configuration names, with its rights and tools. It never changes."""
+
     def __init__(self, config: PolicyConfig, granted: Iterable[str] = ()) -> None:
         """`granted` names the tools that have a grant."""
         reviewed = reviewed_tools(granted)
         toolsets = {name: _toolset(role, reviewed) for name, role in config.roles.items()}
         calling = frozenset({access_pb2.RIGHT_CALL})
         self._callers = {
-            LOCAL_AGENT: Caller(LOCAL_AGENT, rights=calling, roster=self),
+            LOCAL_AGENT: Caller(LOCAL_AGENT, rights=calling, table=self),
             LOCAL_OPERATOR: Caller(
-                LOCAL_OPERATOR, rights=frozenset(_RIGHTS.values()) - calling, roster=self
+                LOCAL_OPERATOR, rights=frozenset(_RIGHTS.values()) - calling, table=self
             ),
         }
         for name, entry in config.callers.items():
@@ -42,7 +44,7 @@ class CallerTable:
                 rights=frozenset(_RIGHTS[right] for right in config.roles[entry.role].rights),
                 role=entry.role,
                 toolsets=(toolsets[entry.role],),
-                roster=self,
+                table=self,
             )
         self._end_users = {
             person(name): toolsets[role] if "call" in config.roles[role].rights else _NO_TOOLS

@@ -7,8 +7,8 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.policy.config import Role
 
 
-class Rates:
-    """It outlives configurations, so that a reload refills nobody's bucket."""
+class RateLimiter:
+    """One bucket for each caller. It outlives configurations, so that a reload refills none."""
 
     def __init__(self) -> None:
         self._buckets: dict[str, tuple[float, float]] = {}

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from toolcell_runtime.core.sections import Section
-from toolcell_runtime.sandbox.engines.kubernetes.config import KubernetesConfig
+from toolcell_runtime.sandbox.kubernetes_config import KubernetesConfig
 
 
 class SandboxConfig(Section):

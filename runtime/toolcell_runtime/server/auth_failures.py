@@ -15,7 +15,7 @@ WINDOW_SECONDS = 60
 MAX_HOSTS_PER_REASON = 10
 REASONS = (
     *("NO_CREDENTIAL", "BAD_CREDENTIAL", "EXPIRED_CREDENTIAL", "NOT_A_PEER"),
-    *("CALLER_DISABLED", "MISSING_RIGHT", "RIGHT_MISSING", "NOT_AN_AGENT", "OWN_CALL"),
+    *("CALLER_DISABLED", "MISSING_RIGHT", "NOT_AN_AGENT", "OWN_CALL"),
 )
 
 _CODES = (ErrorCode.UNAUTHENTICATED, ErrorCode.PERMISSION_DENIED)
@@ -38,25 +38,25 @@ class AuthFailures:
         for reason in REASONS:
             count(0, {"reason": reason})
 
-    def record(self, refusal: RequestError, method: str, peer: str, caller: str = "") -> None:
-        """`peer` is as gRPC gives it. A refusal of any other kind is ignored."""
-        if refusal.code not in _CODES:
+    def record(self, error: RequestError, method: str, peer: str, caller: str = "") -> None:
+        """`peer` is as gRPC gives it. An error of any other kind is ignored."""
+        if error.code not in _CODES:
             return
-        self._count(1, {"reason": refusal.reason})
+        self._count(1, {"reason": error.reason})
         if self._window is None:
             self._window = asyncio.get_running_loop().call_later(
                 WINDOW_SECONDS, self.flush, context=contextvars.Context()
             )
         peer = unquote(peer)
-        host, hosts = peer.rpartition(":")[0], self._unlogged[refusal.reason]
+        host, hosts = peer.rpartition(":")[0], self._unlogged[error.reason]
         if host in hosts:
             hosts[host] += 1
         elif len(hosts) >= MAX_HOSTS_PER_REASON:
             hosts[_OTHER_HOSTS] += 1
         else:
             hosts[host] = 0
-            fields = {"reason": refusal.reason, "peer": peer, "method": method, "caller": caller}
-            log.warning("A request was refused: %s", refusal, extra={"fields": fields})
+            fields = {"reason": error.reason, "peer": peer, "method": method, "caller": caller}
+            log.warning("A request was refused: %s", error, extra={"fields": fields})
 
     def flush(self) -> None:
         """End the window, and log how many failures got no line of their own."""

@@ -2,29 +2,28 @@
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolcell.v1 import admin_pb2 as api
-from toolcell.v1 import runtime_pb2
-from toolcell_runtime.calls.webhook import format_secret
+from toolcell_runtime.calls.request import Arguments
+from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.calls.webhook import Webhook, format_secret
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
-from toolcell_runtime.core.paging import page_size, to_token
+from toolcell_runtime.core.paging import name_after, page_size, to_token
 from toolcell_runtime.credentials.tokens import (
     DEFAULT_LIFETIME_SECONDS,
     DEFAULT_OVERLAP_SECONDS,
+    TokenIssuer,
     TokenRecord,
 )
-from toolcell_runtime.policy.authentication import DISABLED_CALLER, DISABLED_TOOL, check_end_user
+from toolcell_runtime.policy.access import DISABLED_CALLER, DISABLED_TOOL
+from toolcell_runtime.policy.authentication import check_end_user
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
-from toolcell_runtime.server.grpc.approvals import check_remark, page_start
-
-if TYPE_CHECKING:
-    from toolcell_runtime.catalog import Catalog
-    from toolcell_runtime.policy.policy import Policy
-    from toolcell_runtime.store import Store
+from toolcell_runtime.server.grpc.approvals import check_remark
+from toolcell_runtime.store import Store
 
 MAX_LIFETIME_SECONDS = 100 * 365 * 86_400
 
@@ -34,11 +33,11 @@ _KINDS = {"tool": DISABLED_TOOL, "caller": DISABLED_CALLER}
 class Admin:
     descriptor = api.DESCRIPTOR.services_by_name["Admin"]
 
-    def __init__(self, policy: "Policy", catalog: "Catalog", store: "Store") -> None:
-        self._policy = policy
-        self._catalog = catalog
+    def __init__(self, live: LiveSnapshot, store: Store, webhook: Webhook) -> None:
+        self._live = live
         self._store = store
-        self._tokens = policy.tokens
+        self._webhook = webhook
+        self._tokens = TokenIssuer(store.state)
 
     async def CreateToken(
         self, request: api.CreateTokenRequest, caller: Caller
@@ -67,7 +66,7 @@ class Admin:
     async def ListTokens(
         self, request: api.ListTokensRequest, caller: Caller
     ) -> api.ListTokensResponse:
-        size, after = page_size(request.page_size), page_start(request.page_token)
+        size, after = page_size(request.page_size), name_after(request.page_token)
         records = await self._tokens.all()
         ids = sorted(token_id for token_id in records if token_id > after)
         return api.ListTokensResponse(
@@ -84,17 +83,19 @@ class Admin:
     async def GetWebhookSecret(
         self, request: api.GetWebhookSecretRequest, caller: Caller
     ) -> api.GetWebhookSecretResponse:
-        return api.GetWebhookSecretResponse(secret=format_secret(self._policy.webhook_secret()))
+        secret = self._webhook.secret(self._live.current.webhook)
+        return api.GetWebhookSecretResponse(secret=format_secret(secret))
 
     async def Disable(self, request: api.DisableRequest, caller: Caller) -> api.DisableResponse:
         kind, name = _subject(request.subject)
+        policy, catalog = self._live.current.policy, self._live.current.catalog
         if kind == "tool":
-            if name not in self._catalog.tools and name not in self._catalog.problems:
+            if name not in catalog.tools and name not in catalog.problems:
                 raise not_found("tool", name)
         elif name in (LOCAL_OPERATOR, caller.name):
             message = f"Disabling {name} could leave nobody to undo it."
             raise RequestError(ErrorCode.FAILED_PRECONDITION, "LOCKOUT", message)
-        elif name not in self._policy.gate.roster:
+        elif name not in policy.callers:
             raise _no_caller(name)
         record = {
             "reason": check_remark("reason", request.reason),
@@ -123,7 +124,7 @@ class Admin:
     async def ListOpenCalls(
         self, request: api.ListOpenCallsRequest, caller: Caller
     ) -> api.ListOpenCallsResponse:
-        size, after = page_size(request.page_size), page_start(request.page_token)
+        size, after = page_size(request.page_size), name_after(request.page_token)
         found = await self._store.ledger.list_open(request.pending, after, size, bodies=False)
         return api.ListOpenCallsResponse(
             calls=[stored.intent for stored in found],
@@ -134,29 +135,25 @@ class Admin:
         self, request: api.ExplainCallRequest, caller: Caller
     ) -> api.ExplainCallResponse:
         name, service = request.caller or LOCAL_AGENT, request.acting_service
-        roster = self._policy.gate.roster
-        subject = roster.caller(name, service=service, end_user=check_end_user(request.end_user))
+        policy, catalog = self._live.current.policy, self._live.current.catalog
+        callers = policy.callers
+        subject = callers.caller(name, service=service, end_user=check_end_user(request.end_user))
         if subject is None:
-            if service in roster and name in roster:
+            if service in callers and name in callers:
                 raise malformed(f"{service} cannot call tools, so it acts for nobody.")
-            raise _no_caller(service if name in roster else name)
-        tool = self._catalog.tools.get(request.tool)
+            raise _no_caller(service if name in callers else name)
+        tool = catalog.tools.get(request.tool)
         if tool is None:
-            if problem := self._catalog.problems.get(request.tool):
+            if problem := catalog.problems.get(request.tool):
                 raise RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_SERVED", problem)
             raise not_found("tool", request.tool)
         if is_too_large(request.arguments_json.encode(), MAX_ARGUMENT_BYTES):
             raise malformed(f"The arguments are larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
         try:
-            arguments = await tool.contract.checked(
-                len(request.arguments_json),
-                tool.contract.decode_arguments,
-                request.arguments_json,
-                runtime_pb2.DIALECT_UNSPECIFIED,
-            )
+            arguments = await Arguments(request.arguments_json).validate(tool.contract)
         except Invalid as invalid:
             return api.ExplainCallResponse(violations=invalid.violations)
-        decision, fault = self._policy.explain(subject, tool, arguments)
+        decision, fault = policy.decide(subject, tool.name, arguments, tool.approval_rule)
         return api.ExplainCallResponse(
             decision=decision, rule_error="" if arguments.sensitive else fault
         )
@@ -166,10 +163,10 @@ class Admin:
     ) -> tuple[TokenRecord, str]:
         if name in (LOCAL_AGENT, LOCAL_OPERATOR):
             raise malformed(f"{name} exists on the private socket alone.")
-        if name not in self._policy.config.callers:
+        if name not in self._live.current.policy.config.callers:
             raise _no_caller(name)
         token, secret = await self._tokens.create(name, lifetime_seconds, operator.actor)
-        if name not in self._policy.config.callers:  # A reload removed it meanwhile.
+        if name not in self._live.current.policy.config.callers:  # A reload removed it meanwhile.
             await self._tokens.revoke(token, operator.actor)
             raise _no_caller(name)
         return token, secret

@@ -1,4 +1,4 @@
-"""Serves plain classes over gRPC. Every RPC passes one door: authenticate, authorise, parse."""
+"""Serves plain classes over gRPC. Each RPC is authenticated, authorised and parsed here."""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
@@ -34,6 +34,8 @@ current_rpc: ContextVar[Rpc] = ContextVar("rpc")
 
 @dataclass(frozen=True)
 class RpcDispatcher:
+    """Mounts services. A method's `rights` option in its .proto says who may call it."""
+
     authenticate: Callable[[Context, Mapping[str, str]], Caller]
     failures: AuthFailures
 
@@ -47,7 +49,7 @@ class RpcDispatcher:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
     def handler(
-        self, method: MethodDescriptor, answer: Callable[..., Any], rights: Collection[int]
+        self, method: MethodDescriptor, handle: Callable[..., Any], rights: Collection[int]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         name = f"{method.containing_service.full_name}/{method.name}"
         request_class = message_factory.GetMessageClass(method.input_type)
@@ -55,28 +57,28 @@ class RpcDispatcher:
 
         async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
             async for data in stream:
-                self.admit(name, context, rights)  # A stream can outlast its credential.
+                self.authorise(name, context, rights)  # A stream can outlast its credential.
                 yield parse_message(request_class, data)
 
         def parse(data: Any, context: Context) -> Any:
             return parse_each(data, context) if streams_in else parse_message(request_class, data)
 
-        async def one(data: Any, context: Context) -> bytes:
+        async def reply_once(data: Any, context: Context) -> bytes:
             try:
-                caller = self.admit(name, context, rights)
+                caller = self.authorise(name, context, rights)
                 try:
-                    reply: Message = await answer(parse(data, context), caller)
-                except RequestError as refusal:  # Such as for approving one's own call.
-                    self.failures.record(refusal, name, context.peer(), caller.name)
+                    reply: Message = await handle(parse(data, context), caller)
+                except RequestError as error:  # Such as for approving one's own call.
+                    self.failures.record(error, name, context.peer(), caller.name)
                     raise
                 return reply.SerializeToString()
             except Exception as error:
                 await abort(context, error)
 
-        async def many(data: Any, context: Context) -> None:
+        async def reply_stream(data: Any, context: Context) -> None:
             try:
-                caller = self.admit(name, context, rights)
-                async with aclosing(answer(parse(data, context), caller)) as replies:
+                caller = self.authorise(name, context, rights)
+                async with aclosing(handle(parse(data, context), caller)) as replies:
                     async for reply in replies:
                         await context.write(reply.SerializeToString())
             except grpc.aio.BaseError:
@@ -86,15 +88,17 @@ class RpcDispatcher:
 
         kinds = ["stream" if each else "unary" for each in (streams_in, method.server_streaming)]
         make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
-        handler: grpc.RpcMethodHandler[Any, Any] = make(many if method.server_streaming else one)
+        handler: grpc.RpcMethodHandler[Any, Any] = make(
+            reply_stream if method.server_streaming else reply_once
+        )
         return handler
 
-    def admit(self, method: str, context: Context, rights: Collection[int]) -> Caller:
+    def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
         metadata = dict(context.invocation_metadata())
         try:
             caller = self.authenticate(context, metadata)
-        except RequestError as refusal:
-            self.failures.record(refusal, method, context.peer())
+        except RequestError as error:
+            self.failures.record(error, method, context.peer())
             raise
         if caller.rights.isdisjoint(rights):
             wanted = " or ".join(map(access_pb2.Right.Name, rights))  # type: ignore[arg-type]

@@ -5,27 +5,33 @@ need no credential, since probes have none. A tool's own name needs the right to
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from toolcell.v1 import access_pb2
-from toolcell_runtime.calls import CallRunner
 from toolcell_runtime.core.errors import RequestError, not_found
 from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher, abort
 
 SERVICE_NAME = "grpc.health.v1.Health"
 _PUBLIC = ("", "liveness", "toolcell.v1.ToolRuntime")
 _Reply = health_pb2.HealthCheckResponse
+_STATUSES = {True: _Reply.SERVING, False: _Reply.NOT_SERVING, None: _Reply.SERVICE_UNKNOWN}
 
 
 class Health:
-    def __init__(self, pipeline: CallRunner, door: RpcDispatcher | None) -> None:
-        """With no door, as on the port for probes, no tool's health is told."""
-        self._pipeline = pipeline
-        self._door = door
+    """`is_well` is given a tool's name, or "" for the runtime. It gives None for an unknown tool.
+
+    With no dispatcher, as on the port for probes, no tool's health is told.
+    """
+
+    def __init__(
+        self, is_well: Callable[[str], bool | None], dispatcher: RpcDispatcher | None
+    ) -> None:
+        self._is_well = is_well
+        self._dispatcher = dispatcher
 
     def mount(self, server: grpc.aio.Server) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self, server)  # type: ignore[arg-type]
@@ -50,18 +56,12 @@ class Health:
     async def _status(self, name: str, context: Context) -> Any:
         if name == "liveness":
             return _Reply.SERVING
-        pool = self._pipeline.pool.status()
-        well = not (self._pipeline.draining or pool.engine_problem or self._pipeline.store.problem)
-        if name not in _PUBLIC:
-            if not self._door:
-                return _Reply.SERVICE_UNKNOWN
-            try:
-                caller = self._door.admit(SERVICE_NAME, context, (access_pb2.RIGHT_CALL,))
-            except RequestError as refusal:
-                await abort(context, refusal)
-            catalog = self._pipeline.catalog
-            if not caller.may_call(name) or not (name in catalog.tools or name in catalog.problems):
-                return _Reply.SERVICE_UNKNOWN
-            failing = name in pool.tools and pool.tools[name].problem
-            well = well and name in catalog.tools and not failing
-        return _Reply.SERVING if well else _Reply.NOT_SERVING
+        if name in _PUBLIC:
+            return _STATUSES[self._is_well("")]
+        if not self._dispatcher:
+            return _Reply.SERVICE_UNKNOWN
+        try:
+            caller = self._dispatcher.authorise(SERVICE_NAME, context, (access_pb2.RIGHT_CALL,))
+        except RequestError as error:
+            await abort(context, error)
+        return _STATUSES[self._is_well(name) if caller.may_call(name) else None]

@@ -1,4 +1,4 @@
-"""The port on which other instances ask for what only this one holds."""
+"""The Peer service, and the checks on the port that serves other replicas."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -6,40 +6,42 @@ from typing import Any
 import grpc
 
 from toolcell.v1 import access_pb2, peer_pb2, record_pb2
-from toolcell_runtime.calls import CallRunner
 from toolcell_runtime.calls.recording import no_longer_pending
-from toolcell_runtime.cluster.peers import CALLER
+from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.cluster.peers import CALLER, Peers
+from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.server.auth_failures import AuthFailures
-from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher, abort
-from toolcell_runtime.server.grpc.tool_runtime import ToolRuntime
+from toolcell_runtime.server.grpc.dispatch import Context, abort
+from toolcell_runtime.store import Ledger
 
 
 class PeerService:
     descriptor = peer_pb2.DESCRIPTOR.services_by_name["Peer"]
 
-    def __init__(self, pipeline: CallRunner) -> None:
-        self._pipeline = pipeline
+    def __init__(self, ledger: Ledger, router: Router) -> None:
+        self._ledger = ledger
+        self._router = router
 
     async def ResumeCall(
         self, request: peer_pb2.ResumeCallRequest, caller: Caller
     ) -> peer_pb2.ResumeCallResponse:
-        if not (stored := await self._pipeline.store.ledger.get(request.call_id)):
+        if not (stored := await self._ledger.get(request.call_id)):
             raise no_longer_pending(request.call_id)
-        call = await self._pipeline.resume(stored, request.approval)
+        call = await self._router.resume(stored, request.approval)
         return peer_pb2.ResumeCallResponse(call=call)
 
     async def EndCall(
         self, request: peer_pb2.EndCallRequest, caller: Caller
     ) -> peer_pb2.EndCallResponse:
-        await self._pipeline.cancel(request.call_id, request.reason)
+        await self._router.cancel(request.call_id, request.reason)
         return peer_pb2.EndCallResponse()
 
 
-class _OnlyPeers(grpc.aio.ServerInterceptor):
-    def __init__(self, pipeline: CallRunner, failures: AuthFailures) -> None:
-        self._peers = pipeline.peers
+class OnlyPeers(grpc.aio.ServerInterceptor):
+    def __init__(self, peers: Peers, failures: AuthFailures) -> None:
+        self._peers = peers
         self._failures = failures
 
     async def intercept_service(
@@ -50,23 +52,15 @@ class _OnlyPeers(grpc.aio.ServerInterceptor):
 
         async def refuse(_: Any, context: Context) -> None:
             message = "This port serves only the runtimes that share this one's store."
-            refusal = RequestError(ErrorCode.UNAUTHENTICATED, "NOT_A_PEER", message)
-            self._failures.record(refusal, handler_call_details.method[1:256], context.peer())
-            await abort(context, refusal)
+            error = RequestError(ErrorCode.UNAUTHENTICATED, "NOT_A_PEER", message)
+            self._failures.record(error, handler_call_details.method[1:256], context.peer())
+            await abort(context, error)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def peer_server(
-    pipeline: CallRunner, failures: AuthFailures, options: list[tuple[str, Any]]
-) -> grpc.aio.Server:
-    def vouched_for(_: Context, metadata: Mapping[str, Any]) -> Caller:
-        if CALLER not in metadata:
-            return Caller("peer", rights=frozenset([access_pb2.RIGHT_OPERATE]))
-        who = record_pb2.Intent.FromString(metadata[CALLER])
-        return pipeline.policy.caller_of(who)
-
-    server = grpc.aio.server(interceptors=[_OnlyPeers(pipeline, failures)], options=options)
-    for service in (ToolRuntime(pipeline), PeerService(pipeline)):
-        RpcDispatcher(vouched_for, failures).mount(server, service)
-    return server
+def forwarded_caller(live: LiveSnapshot, metadata: Mapping[str, Any]) -> Caller:
+    """Whom another replica acts for. That replica has authenticated them."""
+    if CALLER not in metadata:
+        return Caller("peer", rights=frozenset([access_pb2.RIGHT_OPERATE]))
+    return live.current.policy.caller_of(record_pb2.Intent.FromString(metadata[CALLER]))

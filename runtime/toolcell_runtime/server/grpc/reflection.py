@@ -9,7 +9,7 @@ from google.protobuf.descriptor import FileDescriptor
 from grpc_reflection.v1alpha import reflection_pb2
 
 from toolcell.v1 import access_pb2
-from toolcell_runtime.catalog import Catalog
+from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.protos.standard import generated_file
 from toolcell_runtime.core.caller import Caller
@@ -22,10 +22,14 @@ _ANY_RIGHT = tuple(filter(None, access_pb2.Right.values()))
 
 
 def mount_reflection(
-    server: grpc.aio.Server, door: RpcDispatcher, catalog: Catalog, fixed_services: list[str]
+    server: grpc.aio.Server,
+    dispatcher: RpcDispatcher,
+    live: LiveSnapshot,
+    fixed_services: list[str],
 ) -> None:
     async def answer(requests: AsyncIterator[Any], caller: Caller) -> AsyncIterator[Any]:
-        contracts = [tool.contract for tool in catalog.tools.values() if caller.may_call(tool.name)]
+        tools = live.current.catalog.tools.values()
+        contracts = [tool.contract for tool in tools if caller.may_call(tool.name)]
         view = _View([*fixed_services, _SERVICE.full_name], contracts)
         async for request in requests:
             reply = reflection_pb2.ServerReflectionResponse(original_request=request)
@@ -37,14 +41,14 @@ def mount_reflection(
             yield reply
 
     method: Any = _SERVICE.methods[0]
-    handlers = {method.name: door.handler(method, answer, _ANY_RIGHT)}
+    handlers = {method.name: dispatcher.handler(method, answer, _ANY_RIGHT)}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(name, handlers) for name in _NAMES]
     )
 
 
 class _View:
-    """The library's servicer shows a whole pool, and all tools share one."""
+    """Answers for one caller. The library's own servicer would show every caller's tools."""
 
     def __init__(self, fixed_services: list[str], contracts: list[Contract]) -> None:
         services = {contract.method.containing_service for contract in contracts}

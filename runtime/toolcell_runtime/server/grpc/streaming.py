@@ -7,14 +7,14 @@ from typing import Any
 
 from toolcell.v1 import call_pb2
 from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest, ExecuteStreamResponse
-from toolcell_runtime.calls.flight import Flight
+from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.core.errors import malformed, overloaded
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import CHUNK_BYTES, MAX_STREAMED_FILE_BYTES, MIB
 from toolcell_runtime.sandbox import Stream
 
 _ORDER = "ExecuteStream takes one request, then file chunks, then `start`."
-_PATIENCE_SECONDS = 60
+_SILENCE_SECONDS = 60
 _UPLOAD_SECONDS = 3600
 _MAX_UPLOADING_BYTES = 4096 * MIB
 _STREAM_BYTES = MIB // 4  # Charged for each, so that their number is bounded too.
@@ -68,12 +68,12 @@ class Uploads:
 
 async def _next(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteStreamRequest:
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_SILENCE_SECONDS):
             return await anext(parts)
     except StopAsyncIteration:
         raise malformed(f"The stream ended early, so nothing ran. {_ORDER}") from None
     except TimeoutError:
-        raise malformed(f"Nothing came for {_PATIENCE_SECONDS} s. {_ORDER}") from None
+        raise malformed(f"Nothing came for {_SILENCE_SECONDS} s. {_ORDER}") from None
 
 
 class Replies:
@@ -82,39 +82,39 @@ class Replies:
     def __init__(self) -> None:
         self._call_id = ""
         self._unsent: dict[Stream, bytearray] = {}
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def started(self, call_id: str) -> None:
         self._call_id = call_id
-        self._news.set()
+        self._changed.set()
 
     def output(self, stream: Stream, data: bytes) -> None:
         self._unsent.setdefault(stream, bytearray()).extend(data)
-        self._news.set()
+        self._changed.set()
 
-    async def of(
-        self, flight: Flight, execution: Coroutine[Any, Any, call_pb2.Call]
+    async def stream(
+        self, call_id: str, execution: Coroutine[Any, Any, CallResult]
     ) -> AsyncGenerator[ExecuteStreamResponse]:
         running = asyncio.create_task(execution)
-        running.add_done_callback(lambda _: self._news.set())
+        running.add_done_callback(lambda _: self._changed.set())
         try:
             while not running.done():
-                await self._news.wait()
-                self._news.clear()
+                await self._changed.wait()
+                self._changed.clear()
                 for reply in self._take():
                     yield reply
         finally:
             running.cancel()
-        call = call_pb2.Call()
-        call.CopyFrom(running.result())  # Others may hold the original.
-        # A repeat's or a fallback's output was not heard here as it was written.
-        heard = call.call_id == flight.intent.call_id
-        if not heard:
+        result, call = running.result(), call_pb2.Call()
+        call.CopyFrom(result.answer)  # Others may hold the original.
+        # A repeat's or a fallback's output did not come here as it was written.
+        streamed = call.call_id == call_id
+        if not streamed:
             self.output("stdout", call.stdout)
             self.output("stderr", call.stderr)
         for reply in self._take():
             yield reply
-        spooled = flight.files_out if heard else None
+        spooled = result.files if streamed else None
         for path, data in spooled.chunks() if spooled and call.files else _kept_chunks(call):
             yield ExecuteStreamResponse(file=call_pb2.FileChunk(path=path, data=data))
         call.stdout = call.stderr = b""

@@ -22,6 +22,8 @@ class _Certificates(NamedTuple):
 
 
 class TcpPort:
+    """The port of `[server]`. A reload can replace its certificates, but not its address."""
+
     def __init__(self, config: Server) -> None:
         self._config = config
         self._certificates = _load(config)

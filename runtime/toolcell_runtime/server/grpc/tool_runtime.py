@@ -1,44 +1,55 @@
-"""toolcell.v1.ToolRuntime."""
+"""The ToolRuntime service: listing tools, making and following calls, and workspaces."""
 
 import asyncio
-import base64
 import bisect
 import contextlib
 from collections.abc import AsyncIterator
 
-from toolcell.v1 import access_pb2, call_pb2, record_pb2
+from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
-from toolcell_runtime.calls import CallRunner
-from toolcell_runtime.calls.flight import Flight, check_envelope
-from toolcell_runtime.calls.registry import owns
-from toolcell_runtime.calls.workspaces import holder
+from toolcell_runtime.calls.control import CallControl
+from toolcell_runtime.calls.request import CallRequest, check_envelope
+from toolcell_runtime.calls.runner import CallRunner
+from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.catalog import Tool
-from toolcell_runtime.cluster.peers import Peer
+from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import malformed, not_found
+from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES, MIB
+from toolcell_runtime.core.paging import name_after, page_size, to_token
+from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.grpc.dispatch import current_rpc
 from toolcell_runtime.server.grpc.streaming import Replies, Uploads, read_first
+from toolcell_runtime.telemetry import Telemetry
 
 _PAGE_SIZE = 200
-_MAX_PAGE_SIZE = 1000
 _PAGE_BYTES = 2 * MIB  # Under the 4 MiB that most gRPC clients accept by default.
 
 
 class ToolRuntime:
     descriptor = api.DESCRIPTOR.services_by_name["ToolRuntime"]
 
-    def __init__(self, pipeline: CallRunner) -> None:
-        self._pipeline = pipeline
-        self._catalog = pipeline.catalog
-        self._directory = pipeline.directory
+    def __init__(
+        self,
+        runner: CallRunner,
+        router: Router,
+        live: LiveSnapshot,
+        pool: Pool,
+        telemetry: Telemetry,
+    ) -> None:
+        self._runner = runner
+        self._registry = runner.registry
+        self._router = router
+        self._live = live
+        self._pool = pool
+        self._telemetry = telemetry
         self._uploads = Uploads()
 
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
-        if request.workspace_id and (peer := await self._peer(request.workspace_id)):
-            return await peer.execute(request, caller)
+        if peer := await self._router.peer_for(request.workspace_id):
+            return await peer.execute(request, caller, current_rpc.get().metadata)
         try:
             files = Files.taken_from(request)
         except BadPath as error:
@@ -48,20 +59,20 @@ class ToolRuntime:
             if len(request.files) > MAX_FILES:
                 remedy = "Send them as one archive."
             raise malformed(f"{error} {remedy}") from None
-        flight = self._flight(request, caller, files)
-        return api.ExecuteResponse(call=await self._pipeline.execute(flight))
+        result = await self._runner.execute(self._new_call(request, caller, files))
+        return api.ExecuteResponse(call=result.answer)
 
     async def ExecuteStream(
         self, parts: AsyncIterator[api.ExecuteStreamRequest], caller: Caller
     ) -> AsyncIterator[api.ExecuteStreamResponse]:
         request = await read_first(parts)
         check_envelope(request)
-        if peer := await self._peer(request.workspace_id):
-            stream = peer.execute_stream(request, parts, caller)
+        if peer := await self._router.peer_for(request.workspace_id):
+            stream = peer.execute_stream(request, parts, caller, current_rpc.get().metadata)
         else:
             files, replies = await self._uploads.read(caller.name, request, parts), Replies()
-            flight = self._flight(request, caller, files, replies)
-            stream = replies.of(flight, self._pipeline.execute(flight))
+            control = self._new_call(request, caller, files, replies)
+            stream = replies.stream(control.request.intent.call_id, self._runner.execute(control))
         async with contextlib.aclosing(stream):
             async for reply in stream:
                 yield reply
@@ -69,36 +80,33 @@ class ToolRuntime:
     async def ListTools(
         self, request: api.ListToolsRequest, caller: Caller
     ) -> api.ListToolsResponse:
-        if request.page_size < 0 or request.dialect not in api.Dialect.values():
-            raise malformed("page_size is negative, or the dialect is unknown.")
-        try:
-            after = base64.b64decode(request.page_token, validate=True).decode()
-        except ValueError:
-            raise malformed("page_token is not from an earlier page.") from None
-        size = min(request.page_size or _PAGE_SIZE, _MAX_PAGE_SIZE)
-        names, page, used = list(self._catalog.tools), api.ListToolsResponse(), 0
+        if request.dialect not in api.Dialect.values():
+            raise malformed(f"{request.dialect} is not a dialect that this runtime knows.")
+        size, after = page_size(request.page_size, _PAGE_SIZE), name_after(request.page_token)
+        tools = self._live.current.catalog.tools
+        names, page, used = list(tools), api.ListToolsResponse(), 0
         for name in filter(caller.may_call, names[bisect.bisect_right(names, after) :]):
             if len(page.tools) == size or used > _PAGE_BYTES:
-                page.next_page_token = base64.b64encode(page.tools[-1].name.encode()).decode()
+                page.next_page_token = to_token(page.tools[-1].name)
                 break
-            page.tools.append(_describe(self._catalog.tools[name], request.dialect))
+            page.tools.append(_describe(tools[name], request.dialect))
             used += page.tools[-1].ByteSize()
         return page
 
     async def GetCall(self, request: api.GetCallRequest, caller: Caller) -> api.GetCallResponse:
-        await self._directory.intent(request.call_id, lambda intent: owns(caller, intent))
-        return api.GetCallResponse(call=await self._directory.get(request.call_id))
+        await self._registry.require(request.call_id, caller)
+        return api.GetCallResponse(call=await self._registry.get(request.call_id))
 
     async def WaitCall(self, request: api.WaitCallRequest, caller: Caller) -> api.WaitCallResponse:
         if not request.timeout_seconds >= 0:
             raise malformed("timeout_seconds must not be negative.")
-        await self._directory.intent(request.call_id, lambda intent: owns(caller, intent))
+        await self._registry.require(request.call_id, caller)
         bounded = request.HasField("timeout_seconds")
         try:
             async with asyncio.timeout(min(request.timeout_seconds, 1e8) if bounded else None):
-                call = await self._directory.wait(request.call_id, through_approval=True)
+                call = await self._registry.wait(request.call_id, through_approval=True)
         except TimeoutError:
-            call = await self._directory.get(request.call_id)
+            call = await self._registry.get(request.call_id)
         return api.WaitCallResponse(call=call)
 
     async def CancelCall(
@@ -106,32 +114,28 @@ class ToolRuntime:
     ) -> api.CancelCallResponse:
         call_id = request.call_id
         if request.request_id:
-            first = await self._directory.find_request(caller, request.request_id[:129])
+            first = await self._registry.find_request(caller, request.request_id[:129])
             call_id = first.intent.call_id if first else ""
-
-        def may_cancel(intent: record_pb2.Intent) -> bool:
-            return owns(caller, intent) or access_pb2.RIGHT_OPERATE in caller.rights
-
-        own = owns(caller, await self._directory.intent(call_id, may_cancel))
+        is_operator = access_pb2.RIGHT_OPERATE in caller.rights
+        own = await self._registry.require(call_id, caller, anyones=is_operator)
         who = "The caller" if own else f"The operator {caller.host_user or caller.name}"
-        await self._pipeline.cancel(call_id, f"{who} cancelled it.")
-        call = await self._directory.get(call_id)
+        await self._router.cancel(call_id, f"{who} cancelled it.")
+        call = await self._registry.get(call_id)
         if not own:
             call = call_pb2.Call(call_id=call.call_id, tool=call.tool, outcome=call.outcome)
         return api.CancelCallResponse(call=call)
 
     async def WarmTool(self, request: api.WarmToolRequest, caller: Caller) -> api.WarmToolResponse:
-        if (tool := self._catalog.tools.get(request.tool)) and caller.may_call(tool.name):
-            self._pipeline.pool.warm(tool.spec)
+        tool = self._live.current.catalog.tools.get(request.tool)
+        if tool and caller.may_call(tool.name):
+            self._pool.warm(tool.spec)
         return api.WarmToolResponse()
 
     async def OpenWorkspace(
         self, request: api.OpenWorkspaceRequest, caller: Caller
     ) -> api.OpenWorkspaceResponse:
-        self._pipeline.check_open()
-        self._pipeline.policy.throttle(caller)
-        workspaces = self._pipeline.workspaces
-        workspace = await workspaces.open(caller, self._tool(request.tool or "run_python", caller))
+        workspace = await self._runner.open_workspace(caller, request.tool or "run_python")
+        workspaces = self._runner.workspaces
         return api.OpenWorkspaceResponse(
             workspace_id=workspace.id,
             idle_seconds=workspaces.config.idle_seconds,
@@ -141,37 +145,29 @@ class ToolRuntime:
     async def CloseWorkspace(
         self, request: api.CloseWorkspaceRequest, caller: Caller
     ) -> api.CloseWorkspaceResponse:
-        if peer := await self._peer(request.workspace_id):
+        if peer := await self._router.peer_for(request.workspace_id):
             await peer.close_workspace(request, caller)
         else:
-            self._pipeline.workspaces.close(request.workspace_id, caller)
+            self._runner.workspaces.close(request.workspace_id, caller)
         return api.CloseWorkspaceResponse()
 
     async def ExportContract(
         self, request: api.ExportContractRequest, caller: Caller
     ) -> api.ExportContractResponse:
-        contract = self._tool(request.tool, caller).contract
+        contract = self._live.current.catalog.tool_for(caller, request.tool).contract
         return api.ExportContractResponse(
             descriptor_set=contract.descriptor_set, sources=contract.sources
         )
 
-    def _tool(self, name: str, caller: Caller) -> Tool:
-        if not (tool := self._catalog.tools.get(name)) or not caller.may_call(name):
-            raise not_found("tool", name)
-        return tool
-
-    async def _peer(self, workspace_id: str) -> Peer | None:
-        return await self._pipeline.peers.find(holder(workspace_id))
-
-    def _flight(
+    def _new_call(
         self,
         request: api.ExecuteRequest,
         caller: Caller,
         files: Files | None,
-        listener: Replies | None = None,
-    ) -> Flight:
-        timeline = self._pipeline.telemetry.timeline(*current_rpc.get())
-        return Flight(request, caller, timeline, files, listener)
+        replies: Replies | None = None,
+    ) -> CallControl:
+        timeline = self._telemetry.timeline(*current_rpc.get())
+        return CallControl(CallRequest.new(request, caller, timeline, files), timeline, replies)
 
 
 def _describe(tool: Tool, dialect: api.Dialect.ValueType) -> api.Tool:

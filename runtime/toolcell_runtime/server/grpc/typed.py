@@ -1,14 +1,17 @@
-"""Each tool as its own gRPC method, through the same pipeline as Execute."""
+"""Serves each tool as a gRPC method of its own, on the same path as Execute."""
 
 from typing import Any
 
 import grpc
 from google.rpc import error_details_pb2
 
+from toolcell import Outcome
 from toolcell.statuses import clip
 from toolcell.v1 import access_pb2, call_pb2, runtime_pb2
-from toolcell_runtime.calls import CallRunner
-from toolcell_runtime.calls.flight import Flight, check_envelope
+from toolcell_runtime.calls.control import CallControl
+from toolcell_runtime.calls.request import CallRequest, check_envelope
+from toolcell_runtime.calls.runner import CallRunner
+from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.server.grpc.dispatch import (
@@ -18,6 +21,7 @@ from toolcell_runtime.server.grpc.dispatch import (
     current_rpc,
     parse_message,
 )
+from toolcell_runtime.telemetry import Telemetry
 
 _CODES = {
     call_pb2.OUTCOME_TOOL_ERROR: ErrorCode.UNKNOWN,
@@ -42,9 +46,17 @@ _MAX_VIOLATIONS = 10
 class TypedMethods(grpc.GenericRpcHandler):
     """Mounted last, it takes every other method, so a stranger cannot tell which tools exist."""
 
-    def __init__(self, door: RpcDispatcher, pipeline: CallRunner) -> None:
-        self._door = door
-        self._pipeline = pipeline
+    def __init__(
+        self,
+        dispatcher: RpcDispatcher,
+        runner: CallRunner,
+        live: LiveSnapshot,
+        telemetry: Telemetry,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._runner = runner
+        self._live = live
+        self._telemetry = telemetry
 
     def service(self, handler_call_details: Any) -> "grpc.RpcMethodHandler[Any, Any]":
         async def answer(data: bytes, context: Context) -> bytes:
@@ -58,42 +70,44 @@ class TypedMethods(grpc.GenericRpcHandler):
         return grpc.unary_unary_rpc_method_handler(answer)
 
     async def _call(self, method: str, data: bytes, context: Context) -> bytes:
-        caller = self._door.admit(method[1:256], context, (access_pb2.RIGHT_CALL,))
-        catalog, rpc = self._pipeline.catalog, current_rpc.get()
-        if method not in catalog.by_method:
-            await catalog.refresh()
-            caller = self._door.admit(rpc.method, context, (access_pb2.RIGHT_CALL,))
-        if not (tool := catalog.by_method.get(method)) or not caller.may_call(tool.name):
+        caller = self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
+        rpc = current_rpc.get()
+        if method not in self._live.current.catalog.by_method:
+            await self._live.reload_if_changed()
+            caller = self._dispatcher.authorise(rpc.method, context, (access_pb2.RIGHT_CALL,))
+        tool = self._live.current.catalog.by_method.get(method)
+        if tool and not caller.may_call(tool.name):
             tool = None
-        request = runtime_pb2.ExecuteRequest(
+        envelope = runtime_pb2.ExecuteRequest(
             tool=tool.name if tool else clip(method, 200),
             request_id=rpc.metadata.get("request_id") or rpc.metadata.get("request-id", ""),
         )
-        check_envelope(request)
+        check_envelope(envelope)
         message = parse_message(tool.contract.request_class, data) if tool else None
         # Made-up method names must not become metric labels.
         name = rpc.method if tool else "_OTHER"
-        flight = Flight(request, caller, self._pipeline.telemetry.timeline(name, rpc.metadata))
-        flight.message = message
-        call = await self._pipeline.execute(flight)
+        timeline = self._telemetry.timeline(name, rpc.metadata)
+        request = CallRequest.new(envelope, caller, timeline, message=message)
+        result = await self._runner.execute(CallControl(request, timeline))
+        call = result.answer
         if not tool or call.outcome != call_pb2.OUTCOME_OK:
             raise _Failed(call, call.outcome, call.error)
         try:
             # A repeat's or a fallback's result has not met this contract yet.
-            result = flight.result or await tool.contract.checked(
+            values = result.values or await tool.contract.checked(
                 len(call.result_json), tool.contract.check_result, call.result_json.encode()
             )
         except Invalid as invalid:
             raise _Failed(call, call_pb2.OUTCOME_INVALID_RESULT, str(invalid)) from None
         context.set_trailing_metadata((("call_id", call.call_id), ("trace_id", call.trace_id)))
-        return result.message.SerializeToString()
+        return values.message.SerializeToString()
 
 
 class _Failed(RequestError):
     def __init__(
         self, call: call_pb2.Call, outcome: call_pb2.Outcome.ValueType, error: str
     ) -> None:
-        reason = call_pb2.Outcome.Name(outcome).removeprefix("OUTCOME_")
+        reason = Outcome.from_proto(outcome).value
         super().__init__(_CODES[outcome], reason, error)
         facts = {"call_id": call.call_id, "trace_id": call.trace_id, "limit": call.limit}
         self.metadata = {key: value for key, value in facts.items() if value}

@@ -15,7 +15,7 @@ from kubernetes_asyncio.client.rest import RESTClientObject
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.sandbox.engines.engine import EngineError
-from toolcell_runtime.sandbox.engines.kubernetes.config import KubernetesConfig
+from toolcell_runtime.sandbox.kubernetes_config import KubernetesConfig
 
 REQUEST_SECONDS = 15
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

@@ -1,7 +1,6 @@
-"""Bearer tokens. Each is 256 random bits, so a plain hash is enough to store it by."""
+"""Makes token secrets, and keeps the local operator's in the state folder."""
 
 import contextlib
-import hashlib
 import os
 import secrets
 import tempfile
@@ -15,10 +14,6 @@ _LENGTH = len(_PREFIX) + 64
 
 def new_token() -> str:
     return _PREFIX + secrets.token_hex(32)
-
-
-def token_hash(token: str) -> str:
-    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 def operator_token(home: Path) -> str:

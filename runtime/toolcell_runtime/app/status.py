@@ -1,0 +1,115 @@
+"""How this replica is doing, as a status report, as health checks and as gauges."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from toolcell.v1 import status_pb2
+from toolcell_runtime.app.reloading import Reloader
+from toolcell_runtime.calls.runner import CallRunner
+from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.credentials.expiry import Expiry, token_expiries, warnings
+from toolcell_runtime.sandbox import Pool
+from toolcell_runtime.server.grpc.tcp_port import TcpPort
+from toolcell_runtime.store import Store
+from toolcell_runtime.telemetry import Telemetry
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """Reads the state of the runtime's parts. It changes none of them."""
+
+    live: LiveSnapshot
+    runner: CallRunner
+    reloader: Reloader
+    pool: Pool
+    store: Store
+    port: TcpPort
+
+    async def report(self) -> status_pb2.GetStatusResponse:
+        await self.live.reload_if_changed()
+        pool, catalog = self.pool.status(), self.live.current.catalog
+        reply = status_pb2.GetStatusResponse(
+            instance_id=self.store.instance_id,
+            engine_problem=pool.engine_problem,
+            config_problem=self.reloader.problem,
+            store_problem=self.store.problem,
+            certificate_problems=warnings(self.port.expiries()),
+            token_warnings=warnings(self._token_expiries()),
+            stopping=self.runner.draining,
+            running=self.runner.admission.running,
+            queued=self.runner.admission.queued,
+            workspaces=len(self.runner.workspaces),
+            problems={**catalog.problems, **catalog.missing},
+            notices=catalog.notices,
+        )
+        for name, tool in catalog.tools.items():
+            reply.tools.add(
+                name=name,
+                description=tool.contract.description,
+                version=tool.version,
+                image=tool.program.image,
+                grant_json=tool.grant_json,
+                **(pool.tools[name]._asdict() if name in pool.tools else {}),
+            )
+        return reply
+
+    def is_well(self, tool: str) -> bool | None:
+        """Whether calls can run now: of this tool, or of any if it is "". None if it is unknown."""
+        pool, catalog = self.pool.status(), self.live.current.catalog
+        well = not (self.runner.draining or pool.engine_problem or self.store.problem)
+        if not tool:
+            return well
+        if tool not in catalog.tools:
+            return False if tool in catalog.problems else None
+        return well and not (tool in pool.tools and pool.tools[tool].problem)
+
+    def expiries(self) -> list[Expiry]:
+        return [*self.port.expiries(), *self._token_expiries()]
+
+    def add_gauges(self, telemetry: Telemetry) -> None:
+        runner, pool = self.runner, self.pool
+
+        def broken() -> int:
+            failing = sum(bool(counts.problem) for counts in pool.status().tools.values())
+            return len(self.live.current.catalog.problems) + failing
+
+        def sandboxes() -> Iterator[tuple[float, dict[str, str]]]:
+            for name, counts in pool.status().tools.items():
+                for state in ("warm", "starting", "busy"):
+                    yield getattr(counts, state), {"toolcell.tool.name": name, "state": state}
+
+        def single(name: str, description: str, read: Callable[[], float]) -> None:
+            telemetry.gauge(f"toolcell.{name}", description, "", lambda: [(int(read()), {})])
+
+        single("queue.depth", "Calls that wait for their turn.", lambda: runner.admission.queued)
+        single("calls.running", "Calls that are running.", lambda: runner.admission.running)
+        single("workspaces.open", "Workspaces that are open.", lambda: len(runner.workspaces))
+        single("engine.up", "1 if sandboxes can start.", lambda: not pool.status().engine_problem)
+        single("tools.broken", "Tools that are set up but cannot run.", broken)
+        single(
+            "config.applied",
+            "1 while all of the latest configuration is in force.",
+            lambda: not self.reloader.problem,
+        )
+        telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
+        telemetry.gauge(
+            "toolcell.certificate.expiry_timestamp",
+            "When the first certificate in a file under [server] expires.",
+            "s",
+            lambda: _earliest("setting", self.port.expiries()),
+        )
+        telemetry.gauge(
+            "toolcell.token.expiry_timestamp",
+            "When the first of a caller's tokens that were not rotated expires.",
+            "s",
+            lambda: _earliest("caller", self._token_expiries()),
+        )
+
+    def _token_expiries(self) -> list[Expiry]:
+        return token_expiries(self.live.current.policy.access)
+
+
+def _earliest(label: str, expiries: Iterable[Expiry]) -> list[tuple[float, dict[str, str]]]:
+    latest_first = sorted(expiries, key=lambda expiry: -expiry.expires)
+    earliest = {expiry.label: expiry.expires for expiry in latest_first}
+    return [(expires, {label: value}) for value, expires in earliest.items()]

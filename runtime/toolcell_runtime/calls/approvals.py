@@ -1,0 +1,181 @@
+"""The calls that wait for a person: announcing them, deciding them, and ending those that lapse.
+
+Only the ledger's compare-and-swap ends a wait. So of any approvals, denials and expiries that race,
+on any replicas, exactly one counts.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.checks import change_since, denial_reason, no_longer_served
+from toolcell_runtime.calls.request import Arguments, identify
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
+from toolcell_runtime.calls.webhook import Webhook
+from toolcell_runtime.contracts import Invalid
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
+from toolcell_runtime.core.people import person
+from toolcell_runtime.policy.access import REVOKED
+from toolcell_runtime.store import Ledger, Stored
+from toolcell_runtime.telemetry import Telemetry, Timeline
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 30
+
+
+def has_expired(intent: record_pb2.Intent) -> bool:
+    return intent.expire_unix_nano <= time.time_ns()
+
+
+def not_pending(state: str) -> RequestError:
+    return RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_PENDING", f"The call {state}.")
+
+
+def decision(approver: str = "", approved: bool = False, comment: str = "") -> record_pb2.Approval:
+    return record_pb2.Approval(
+        approver=approver, approved=approved, comment=comment, time_unix_nano=time.time_ns()
+    )
+
+
+def require_other_person(approver: Caller, intent: record_pb2.Intent) -> None:
+    if person(approver.name) in map(
+        person, (intent.caller, intent.acting_service, intent.end_user)
+    ):
+        message = f"This call was made by or for {approver.name}, so someone else must approve it."
+        raise RequestError(ErrorCode.PERMISSION_DENIED, "OWN_CALL", message)
+
+
+class PendingCalls:
+    """Looks after the calls that wait in the ledger. An approved one goes back to the runner."""
+
+    def __init__(
+        self, ledger: Ledger, live: LiveSnapshot, telemetry: Telemetry, webhook: Webhook
+    ) -> None:
+        self._ledger = ledger
+        self._live = live
+        self._telemetry = telemetry
+        self._webhook = webhook
+        self._next_sweep = 0.0
+        self._sweep_moved = asyncio.Event()
+        live.subscribe(self._on_change)
+
+    def announce(self, intent: record_pb2.Intent) -> None:
+        """A call has begun to wait."""
+        self._sweep_by(intent.expire_unix_nano)
+        self._webhook.announce(self._live.current.webhook, intent)
+
+    async def get(self, call_id: str, approver: Caller) -> Stored:
+        """A waiting call that this approver may decide."""
+        stored = await self._ledger.get(call_id)
+        if stored is None or not approver.may_approve(stored.intent.tool):
+            raise not_found("call", call_id)
+        if stored.call.outcome != call_pb2.OUTCOME_PENDING_APPROVAL:
+            raise not_pending("does not wait for approval")
+        if has_expired(stored.intent):
+            raise not_pending("has expired")
+        return stored
+
+    async def end(
+        self,
+        intent: record_pb2.Intent,
+        approval: record_pb2.Approval,
+        error: str,
+        outcome: call_pb2.Outcome.ValueType = call_pb2.OUTCOME_DENIED,
+    ) -> bool:
+        """End a waiting call without running it. False if it no longer waits."""
+        call = identify(call_pb2.Call(outcome=outcome, error=error), intent)
+        if ended := await self._ledger.decide(intent.call_id, approval, call):
+            self.timeline_after_wait(intent).finish(intent, call)
+        return ended
+
+    def timeline_after_wait(self, intent: record_pb2.Intent) -> Timeline:
+        timeline = child_timeline(self._telemetry, intent)
+        timeline.add("approval", intent.time_unix_nano, time.time_ns())
+        return timeline
+
+    async def expire_forever(self) -> None:
+        """Ends calls as they expire, and at intervals those of a replica that has gone."""
+        while True:
+            self._sweep_moved.clear()
+            if time.time() >= self._next_sweep:
+                self._next_sweep = time.time() + _SWEEP_SECONDS
+                try:
+                    await self._sweep()
+                except Exception:
+                    log.exception("Expired approvals could not be ended. Trying again later.")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._next_sweep - time.time()):
+                    await self._sweep_moved.wait()
+
+    async def end_those_that_cannot_run(self, *, of_removed_tools: bool) -> None:
+        """For after a reload. What may pass, such as a broken folder, leaves a call waiting."""
+        changes: dict[str, str] = {}
+        try:
+            async for intent in self._all():
+                if why := await self._obstacle(intent, changes, of_removed_tools):
+                    await self.end(intent, decision(comment=why), why)
+        except Exception as error:  # The reload is in force all the same.
+            message = "Waiting calls were not checked, and will be when approved: %s"
+            log.warning(message, error, exc_info=not isinstance(error, RequestError))
+
+    async def _obstacle(
+        self, intent: record_pb2.Intent, changes: dict[str, str], of_removed_tools: bool
+    ) -> str:
+        """Why no approval could make the call run. `changes` caches each version's changes."""
+        catalog, policy = self._live.current.catalog, self._live.current.policy
+        if policy.access.is_disabled(intent.caller, intent.acting_service):
+            return ""
+        caller, tool = policy.caller_of(intent), catalog.tools.get(intent.tool)
+        if not tool:
+            removed = of_removed_tools and not catalog.may_be_broken(intent.tool)
+            return no_longer_served(intent.tool) if removed else ""
+        if not caller.may_call(tool.name):
+            return no_longer_served(tool.name)
+        key = intent.tool_version + intent.workspace_id
+        if key not in changes:
+            changes[key] = await change_since(intent, tool, catalog, self._ledger)
+        if changes[key] or tool.name in policy.access.disabled_tools:
+            return changes[key]
+        if not (stored := await self._ledger.get(intent.call_id)) or not stored.body:
+            return ""
+        try:
+            arguments = await Arguments(stored.body.request.arguments_json).validate(tool.contract)
+        except Invalid:
+            return f"The arguments no longer fit {tool.name}. Make the call again."
+        decided = policy.decide(caller, tool.name, arguments).decision
+        return denial_reason(decided) if decided.effect == record_pb2.EFFECT_DENY else ""
+
+    async def _sweep(self) -> None:
+        async for intent in self._all():
+            if has_expired(intent):
+                await self.end(intent, decision(), "Nobody approved this call before it expired.")
+            elif await self._live.is_revoked(intent.token_ids):
+                await self.end(intent, decision(), REVOKED)
+            else:
+                self._sweep_by(intent.expire_unix_nano)
+
+    async def _all(self) -> AsyncIterator[record_pb2.Intent]:
+        after = ""
+        while page := await self._ledger.list_open(True, after, 200, bodies=False):
+            for stored in page:
+                yield stored.intent
+            after = page[-1].intent.call_id
+
+    def _sweep_by(self, unix_nano: int) -> None:
+        if (due := unix_nano / 1e9) < self._next_sweep:
+            self._next_sweep = due
+            self._sweep_moved.set()
+
+    def _on_change(self, old: Snapshot, new: Snapshot) -> None:
+        if revoked_between(old, new):
+            self._sweep_by(0)
+
+
+def child_timeline(telemetry: Telemetry, parent: record_pb2.Intent) -> Timeline:
+    """For work that goes on under a call's span with no request of its own."""
+    return telemetry.timeline("", {"traceparent": f"00-{parent.trace_id}-{parent.span_id}-01"})

@@ -1,0 +1,174 @@
+"""What a caller asks for, as a frozen value that each check refines."""
+
+import hashlib
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+from google.protobuf.message import Message
+
+from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
+from toolcell_runtime.contracts import Contract, Values
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import malformed
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
+from toolcell_runtime.telemetry import Timeline
+
+EVERYTHING = ("",)
+"""As the sensitive paths: the JSON pointer to all of the arguments."""
+
+_MAX_TEXT_BYTES = {
+    "tool": 256,
+    "request_id": 128,
+    "workspace_id": 128,
+    "conversation_id": 256,
+    "model_call_id": 256,
+}
+_DIALECTS = frozenset(runtime_pb2.Dialect.values())
+
+
+def check_envelope(envelope: runtime_pb2.ExecuteRequest) -> None:
+    """Refuses what is too large or malformed to be recorded as a call."""
+    for name, most in _MAX_TEXT_BYTES.items():
+        if len(getattr(envelope, name).encode()) > most:
+            raise malformed(f"{name} is longer than {most} bytes.")
+    text = envelope.arguments_json
+    if len(text) > MAX_ARGUMENT_BYTES // 4 and is_too_large(text.encode(), MAX_ARGUMENT_BYTES):
+        raise malformed(f"arguments_json is larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
+    if not envelope.timeout_seconds >= 0:
+        raise malformed("timeout_seconds must be above zero, or left out.")
+    if envelope.dialect not in _DIALECTS:
+        raise malformed(f"{envelope.dialect} is not a dialect that this runtime knows.")
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """A call's arguments: JSON text in some dialect, or the message of a typed method."""
+
+    text: str = ""
+    dialect: runtime_pb2.Dialect.ValueType = runtime_pb2.DIALECT_UNSPECIFIED
+    message: Message | None = None
+
+    async def validate(self, contract: Contract) -> Values:
+        """Raises Invalid."""
+        if (message := self.message) is not None:
+            return await contract.checked(message.ByteSize(), contract.arguments_from, message)
+        text = self.text
+        return await contract.checked(len(text), contract.decode_arguments, text, self.dialect)
+
+    def fingerprint(self, tool: str, workspace_id: str, files: Iterable[call_pb2.File]) -> bytes:
+        """Equal for two requests that differ only in the spacing and order of their JSON.
+
+        The ledger stores the result, so the recipe must never change.
+        """
+        if self.message is not None:
+            data = self.message.SerializePartialToString(deterministic=True)
+        else:
+            try:
+                data = msgspec.json.encode(msgspec.json.decode(self.text or "{}"), order="sorted")
+            except (msgspec.MsgspecError, RecursionError):
+                data = self.text.encode()
+        parts = [tool, workspace_id, data, *sorted(f"{file.sha256} {file.path}" for file in files)]
+        return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class CallRequest:
+    """One request to call a tool. It holds all that the ledger records before the call runs.
+
+    The protobuf messages in it are never changed either. A check makes a copy with what it found.
+    """
+
+    intent: record_pb2.Intent
+    caller: Caller
+    envelope: runtime_pb2.ExecuteRequest
+    """Without its arguments and files."""
+    arguments: Arguments
+    files: Files | None = None
+    fingerprint: bytes = b""
+    """Of the request as it first came. Empty if it has no request id."""
+    sensitive: tuple[str, ...] = EVERYTHING
+    """JSON pointers to the arguments that must be redacted."""
+    inherited_sensitive: tuple[str, ...] = ()
+    """Those that an earlier contract marked, which stay sensitive under any other."""
+    approval: record_pb2.Approval | None = None
+    """Set if the call has waited for approval, and so is in the ledger already."""
+
+    @classmethod
+    def new(
+        cls,
+        envelope: runtime_pb2.ExecuteRequest,
+        caller: Caller,
+        timeline: Timeline,
+        files: Files | None = None,
+        message: Message | None = None,
+    ) -> Self:
+        """Gives the call its id, and takes the arguments out of `envelope`."""
+        now = time.time_ns()
+        intent = record_pb2.Intent(
+            # Time first, so that the ledger's index grows at its end. An id grants nothing.
+            call_id=f"{now // 1_000_000:012x}{random.getrandbits(80):020x}",
+            tool=envelope.tool,
+            caller=caller.name,
+            end_user=caller.end_user,
+            acting_service=caller.service,
+            token_ids=caller.token_ids,
+            time_unix_nano=now,
+            trace_id=timeline.trace_id,
+            span_id=timeline.span_id,
+            request_id=envelope.request_id,
+            conversation_id=envelope.conversation_id,
+            model_call_id=envelope.model_call_id,
+            workspace_id=envelope.workspace_id,
+        )
+        request = cls(intent, caller, envelope, _take_arguments(envelope, message), files)
+        if not envelope.request_id:
+            return request
+        hashes = request.file_hashes()
+        fingerprint = request.arguments.fingerprint(intent.tool, intent.workspace_id, hashes)
+        return replace(request, fingerprint=fingerprint)
+
+    @classmethod
+    def stored(
+        cls,
+        intent: record_pb2.Intent,
+        body: record_pb2.RequestBody,
+        caller: Caller,
+        approval: record_pb2.Approval,
+    ) -> Self:
+        """The request of a call that has waited in the ledger, and is now approved."""
+        return cls(
+            intent,
+            caller,
+            body.request,
+            _take_arguments(body.request),
+            Files.taken_from(body.request),
+            body.fingerprint,
+            inherited_sensitive=tuple(body.sensitive),
+            approval=approval,
+        )
+
+    def file_hashes(self) -> list[call_pb2.File]:
+        return self.files.describe(content=False) if self.files else []
+
+    def sensitive_with(self, pointers: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*pointers, *self.inherited_sensitive)))
+
+
+def identify(call: call_pb2.Call, source: record_pb2.Intent | call_pb2.Call) -> call_pb2.Call:
+    """Fills in the fields that say which call this is."""
+    call.call_id, call.tool, call.trace_id = source.call_id, source.tool, source.trace_id
+    call.fallback_for = source.fallback_for
+    return call
+
+
+def _take_arguments(
+    envelope: runtime_pb2.ExecuteRequest, message: Message | None = None
+) -> Arguments:
+    arguments = Arguments(envelope.arguments_json, envelope.dialect, message)
+    envelope.arguments_json, envelope.dialect = "", runtime_pb2.DIALECT_UNSPECIFIED
+    return arguments
