@@ -1,7 +1,7 @@
 """What the broker costs, measured from inside a real sandbox: python -m bench.egress
 
 The same client code runs in a sandbox and, with no broker, on the host. Added latency is the
-difference of their medians. The upstream has a secret, so its responses are scrubbed.
+difference of their medians. The upstream has a secret, so its responses are masked.
 """
 
 import base64

@@ -80,7 +80,7 @@ def open_session(
     settings["react"] = react or None
     settings["stream"] = False if no_stream else None
     if name:
-        checked = named_settings(name, None, **settings)
+        checked = named_settings(name, **settings)
     else:
         settings["base_url"] = settings["base_url"] or os.environ.get("TOOLCELL_BASE_URL") or None
         checked = agent_settings(settings, "toolcell")

@@ -22,15 +22,6 @@ def operator_stub(stub: Callable[[Any], Stub], sandboxes: bool = False) -> Itera
         yield client.service(stub)
 
 
-def pages(rpc: Callable[[Any], Any], request: Any) -> Iterator[Any]:
-    while True:
-        page = rpc(request)
-        yield page
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token
-
-
 def make_stdout_private() -> None:
     """If stdout is a file, as with `> app.token`, makes it readable only by its owner."""
     with suppress(OSError):  # Another user owns the file.

@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 
 from toolcell.channels import AsyncChannel
 from toolcell.endpoint import Credentials, Endpoint
+from toolcell.paging import async_pages
 from toolcell.requests import Arguments, CallOptions, FileSources, execute_request, stream_requests
 from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
 from toolcell.v1 import runtime_pb2 as api
@@ -47,13 +48,8 @@ class AsyncClient:
 
     async def list_tools(self, dialect: Dialect | str = Dialect.PLAIN) -> list[Tool]:
         request = api.ListToolsRequest(dialect=Dialect(dialect).to_proto())
-        tools: list[Tool] = []
-        while True:
-            page = await self._runtime.ListTools(request)
-            tools += map(Tool.from_proto, page.tools)
-            if not page.next_page_token:
-                return tools
-            request.page_token = page.next_page_token
+        listing = async_pages(self._runtime.ListTools, request)
+        return [Tool.from_proto(tool) async for page in listing for tool in page.tools]
 
     async def get_call(self, call_id: str) -> Call:
         reply = await self._runtime.GetCall(api.GetCallRequest(call_id=call_id))

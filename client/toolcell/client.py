@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from toolcell.channels import SyncChannel
 from toolcell.endpoint import Credentials, Endpoint
+from toolcell.paging import pages
 from toolcell.requests import Arguments, CallOptions, FileSources, execute_request, stream_requests
 from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
 from toolcell.v1 import runtime_pb2 as api
@@ -53,13 +54,8 @@ class Client:
 
     def list_tools(self, dialect: Dialect | str = Dialect.PLAIN) -> list[Tool]:
         request = api.ListToolsRequest(dialect=Dialect(dialect).to_proto())
-        tools: list[Tool] = []
-        while True:
-            page = self._runtime.ListTools(request)
-            tools += map(Tool.from_proto, page.tools)
-            if not page.next_page_token:
-                return tools
-            request.page_token = page.next_page_token
+        listing = pages(self._runtime.ListTools, request)
+        return [Tool.from_proto(tool) for page in listing for tool in page.tools]
 
     def get_call(self, call_id: str) -> Call:
         return Call.from_proto(self._runtime.GetCall(api.GetCallRequest(call_id=call_id)).call)

@@ -53,7 +53,7 @@ def default_socket(state: Path) -> Path:
 
 
 @contextmanager
-def claimed(socket: Path, remedy: str) -> Iterator[Path]:
+def lock_socket(socket: Path, remedy: str) -> Iterator[Path]:
     """Locks a socket's path, since gRPC would replace a socket that another process serves."""
     with socket.with_suffix(".lock").open("w") as lock:
         try:

@@ -95,7 +95,7 @@ def test_no_order_of_events_passes_a_bound_or_leaks_a_turn(steps):
 
         for kind, *given_ in steps:
             if kind == "enter":
-                ticket = Ticket(*given_[:2], (("lane", 1),) if given_[2] else ())
+                ticket = Ticket(*given_[:2], (("tool", 1),) if given_[2] else ())
                 calls.append((asyncio.create_task(call(ticket, done := asyncio.Event())), done))
             elif kind == "settle":
                 await settle()

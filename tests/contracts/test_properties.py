@@ -113,7 +113,7 @@ def draw_message(draw, contract):
 
 
 @cache
-def judge(schema):
+def schema_validator(schema):
     return Draft202012Validator(json.loads(schema))
 
 
@@ -132,7 +132,7 @@ def test_a_valid_message_comes_back_equal_in_every_dialect(tools, name, data):
     message = draw_message(data.draw, contract)
     values = contract.arguments_from(message)
     for dialect in DIALECTS:
-        validator = judge(contract.input_schema(dialect))
+        validator = schema_validator(contract.input_schema(dialect))
         written = written_to(validator.schema, json.loads(values.json), dialect)
         validator.validate(written)
         decoded = contract.decode_arguments(json.dumps(written), dialect)
@@ -140,7 +140,7 @@ def test_a_valid_message_comes_back_equal_in_every_dialect(tools, name, data):
         assert decoded.json == values.json
     if contract.response_class is contract.request_class:
         assert contract.check_result(values.json).json == values.json
-        judge(contract.output_schema()).validate(values.plain)
+        schema_validator(contract.output_schema()).validate(values.plain)
 
 
 def damage(draw, value, names):
@@ -166,7 +166,7 @@ def damage(draw, value, names):
 @pytest.mark.parametrize("name", ["types", "rules"])
 def test_the_validator_refuses_what_the_plain_schema_refuses(tools, name):
     contract = tools[name]
-    validator = judge(contract.input_schema())
+    validator = schema_validator(contract.input_schema())
     verdicts = []
 
     @settings(max_examples=400)

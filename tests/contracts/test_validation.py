@@ -205,7 +205,7 @@ def test_a_value_beside_a_sensitive_one_is_echoed(tools):
     assert "got 12345" in str(refusal(tools["log_in"], {"user": 12345}))
 
 
-def test_sensitive_values_are_redacted_and_scrubbed(tools):
+def test_sensitive_values_are_redacted_in_json_and_text(tools):
     arguments = {"user": "ada", "pins": {"x": 4321}, "others": {"a/~": {"password": 'hun"ter'}}}
     values = tools["log_in"].decode_arguments(json.dumps(arguments))
     shown = json.loads(redact(values.json, values.sensitive))

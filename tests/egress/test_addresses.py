@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from toolcell_runtime.egress.addresses import (
     Allowlist,
     is_public,
-    parse_endpoint,
     parse_host_pattern,
+    parse_host_port,
 )
 from toolcell_runtime.egress.connections import checked_addresses
 from toolcell_runtime.egress.usage import EgressError
@@ -33,7 +33,7 @@ from toolcell_runtime.egress.usage import EgressError
     ],
 )
 def test_every_spelling_has_one_canonical_host(spelling, host):
-    assert parse_endpoint(f"{spelling}:80").host == host
+    assert parse_host_port(f"{spelling}:80").host == host
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,9 @@ def test_a_malformed_host_is_refused(text):
 def test_a_canonical_host_parses_to_itself(text):
     endpoint = None
     with contextlib.suppress(ValueError):
-        endpoint = parse_endpoint(text, 80)
+        endpoint = parse_host_port(text, 80)
     if endpoint:
-        assert parse_endpoint(str(endpoint)) == endpoint
+        assert parse_host_port(str(endpoint)) == endpoint
         assert endpoint.address is None or str(endpoint.address) == endpoint.host
 
 
@@ -92,7 +92,7 @@ def test_an_ordinary_address_is_public(address):
     ],
 )
 def test_a_wildcard_covers_only_names_under_its_domain(host, covered):
-    assert parse_host_pattern("*.example.com:443").covers(parse_endpoint(host)) == covered
+    assert parse_host_pattern("*.example.com:443").covers(parse_host_port(host)) == covered
 
 
 async def check(answers, hosts=(), networks=()):

@@ -15,7 +15,7 @@ from tests.egress.tunnels import parse, policy_for, request, talk
 from tests.harness import serving
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import Egress, EgressConfig, EgressGrant, connections
-from toolcell_runtime.egress.addresses import parse_endpoint
+from toolcell_runtime.egress.addresses import parse_host_port
 from toolcell_runtime.egress.config import ProxyConfig
 from toolcell_runtime.egress.outbound_proxy import ProxySettings
 
@@ -139,7 +139,7 @@ async def test_an_exception_is_dialled_directly(proxy, server, monkeypatch):
 
 def chosen(host="api.example.com:443", address=PUBLIC, traffic="https", **environment):
     settings = ProxySettings({"HTTPS_PROXY": "proxy.test:3128"} | environment, ProxyConfig())
-    proxy = settings.choose(parse_endpoint(host), ip_address(address), traffic)
+    proxy = settings.choose(parse_host_port(host), ip_address(address), traffic)
     return proxy and str(proxy.endpoint)
 
 
@@ -189,7 +189,7 @@ def test_the_password_is_masked_in_the_log(proxy, monkeypatch, login):
 @given(st.text(), st.text())
 def test_any_variable_gives_a_proxy_or_a_problem(url, exceptions):
     settings = ProxySettings({"HTTPS_PROXY": url, "NO_PROXY": exceptions}, ProxyConfig())
-    proxy = settings.choose(parse_endpoint("api.test:443"), None, "https")
+    proxy = settings.choose(parse_host_port("api.test:443"), None, "https")
     assert proxy or settings.problem or not url.strip() or exceptions
 
 

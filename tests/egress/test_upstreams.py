@@ -143,7 +143,7 @@ async def test_a_body_cannot_swallow_the_next_request(server):
     assert len({seen.peer_port for seen in server.requests}) == 2
 
 
-async def test_a_redirect_is_not_followed_and_the_head_is_scrubbed(server):
+async def test_a_redirect_is_not_followed_and_the_head_is_masked(server):
     server.routes["/v1/a"] = (
         b"HTTP/1.1 103 Hints\r\nLink: %s\r\n\r\n"
         b"HTTP/1.1 302 Moved %s\r\nLocation: /v1/b?key=%s\r\nSet-Cookie: session=1\r\n"

@@ -12,7 +12,7 @@ from toolcell_runtime.policy.rates import RateLimiter
 TOOLS = ["calculate", "search_a", "search_b", "run_python", "run_python_data", "run_shell"]
 
 
-def roster(end_users=None, **roles):
+def caller_table(end_users=None, **roles):
     """One caller for each role, of the same name."""
     callers = {name: {"role": name} for name in roles}
     grants = {tool: {"pin": False} for tool in TOOLS}
@@ -26,7 +26,7 @@ def callable_by(caller):
 
 @pytest.mark.parametrize("pattern", ["*", "run_*", "run_python*", "*shell"])
 def test_no_wildcard_gives_a_tool_that_runs_any_code(pattern):
-    callers = roster(wild={"tools": [pattern]}, named={"tools": [pattern, "run_python"]})
+    callers = caller_table(wild={"tools": [pattern]}, named={"tools": [pattern, "run_python"]})
     assert not any(tool.startswith("run_") for tool in callable_by(callers.caller("wild")))
     assert callable_by(callers.caller("named")) - callable_by(callers.caller("wild")) == {
         "run_python"
@@ -34,13 +34,15 @@ def test_no_wildcard_gives_a_tool_that_runs_any_code(pattern):
 
 
 def test_the_local_agent_has_every_tool_unless_it_is_given_a_role():
-    assert callable_by(roster().caller("local")) == set(TOOLS)
-    narrowed = roster(local={"tools": ["search_*"]})
+    assert callable_by(caller_table().caller("local")) == set(TOOLS)
+    narrowed = caller_table(local={"tools": ["search_*"]})
     assert callable_by(narrowed.caller("local")) == {"search_a", "search_b"}
 
 
 def test_an_approver_calls_nothing_and_approves_the_roles_tools():
-    callers = roster(any={"rights": ["approve"]}, few={"rights": ["approve"], "tools": ["calc*"]})
+    callers = caller_table(
+        any={"rights": ["approve"]}, few={"rights": ["approve"], "tools": ["calc*"]}
+    )
     assert callable_by(callers.caller("any")) == set()
     assert [callers.caller(name).may_approve("run_shell") for name in ("any", "few")] == [
         True,
@@ -50,11 +52,13 @@ def test_an_approver_calls_nothing_and_approves_the_roles_tools():
 
 def test_an_end_user_has_their_own_role_in_any_case_else_the_default_else_nothing():
     roles = {"all": {"tools": ["*"]}, "one": {"tools": ["calculate"]}}
-    listed = roster({"Ana": "one"}, **roles)
+    listed = caller_table({"Ana": "one"}, **roles)
     assert callable_by(listed.caller("all", end_user="aNA")) == {"calculate"}
     assert callable_by(listed.caller("all", end_user="bo")) == set()
-    assert callable_by(roster({"*": "one"}, **roles).caller("all", end_user="bo")) == {"calculate"}
-    assert len(callable_by(roster(**roles).caller("all", end_user="bo"))) == 3
+    assert callable_by(caller_table({"*": "one"}, **roles).caller("all", end_user="bo")) == {
+        "calculate"
+    }
+    assert len(callable_by(caller_table(**roles).caller("all", end_user="bo"))) == 3
 
 
 def test_a_call_that_names_no_end_user_is_an_unlisted_ones_unless_the_role_opts_out():
@@ -64,11 +68,11 @@ def test_a_call_that_names_no_end_user_is_an_unlisted_ones_unless_the_role_opts_
         "one": {"tools": ["calculate"]},
         "reviewer": {"rights": ["approve"]},
     }
-    callers = roster({"*": "one"}, **roles)
+    callers = caller_table({"*": "one"}, **roles)
     for name in ("all", "local"):
         assert callable_by(callers.caller(name)) == {"calculate"}
     assert callable_by(callers.caller("all", service="batch")) == {"calculate"}
-    assert callable_by(roster({"ana": "one"}, **roles).caller("all")) == set()
+    assert callable_by(caller_table({"ana": "one"}, **roles).caller("all")) == set()
     assert len(callable_by(callers.caller("batch"))) == 3
     assert len(callable_by(callers.caller("batch", service="all"))) == 3
     assert callable_by(callers.caller("batch", end_user="bo")) == {"calculate"}
@@ -91,12 +95,12 @@ roles = st.fixed_dictionaries(
 
 @given(roles, roles, roles)
 def test_acting_for_someone_gives_only_what_all_of_them_have(named, service, user):
-    callers = roster({"ana": "user"}, named=named, service=service, user=user)
+    callers = caller_table({"ana": "user"}, named=named, service=service, user=user)
     acting = callers.caller("named", service="service", end_user="ana")
     if "call" not in service["rights"]:
         assert acting is None
         return
-    without_end_users = roster(named=named, service=service, user=user)
+    without_end_users = caller_table(named=named, service=service, user=user)
     alone = [without_end_users.caller(name) for name in ("named", "service", "user")]
     assert callable_by(acting) == set.intersection(*map(callable_by, alone))
     assert acting.rights == alone[0].rights & alone[1].rights

@@ -16,7 +16,7 @@ from toolcell_runtime.policy.rules.evaluation import Rulebook
 CALLER = Caller("helpdesk", end_user="ana", service="agent", role="support")
 
 
-def judge(rules, tool="refund", **arguments):
+def apply_rules(rules, tool="refund", **arguments):
     values = SimpleNamespace(plain=arguments, json=json.dumps(arguments).encode())
     return rules.first_match(CALLER, tool, values)
 
@@ -32,11 +32,11 @@ def test_the_first_rule_that_matches_the_tool_and_arguments_decides():
             Rule(name="some", tools=["refund"], when="args.amount > 50", effect="require_approval"),
         ]
     )
-    large, some = (judge(rules, amount=amount).decision for amount in (1000.5, 51))
+    large, some = (apply_rules(rules, amount=amount).decision for amount in (1000.5, 51))
     assert (large.effect, large.rule) == (EFFECT_DENY, "large")
     assert (some.effect, some.rule) == (EFFECT_REQUIRE_APPROVAL, "some")
-    assert judge(rules, amount=50) is None
-    assert judge(rules, tool="other", amount=5000) is None
+    assert apply_rules(rules, amount=50) is None
+    assert apply_rules(rules, tool="other", amount=5000) is None
 
 
 def test_a_rule_sees_the_caller_and_the_tool():
@@ -44,7 +44,7 @@ def test_a_rule_sees_the_caller_and_the_tool():
         "[caller.name, caller.role, caller.end_user, caller.service, tool.name].join(' ')"
         " == 'helpdesk support ana agent refund'"
     )
-    assert judge(rules).decision.effect == EFFECT_ALLOW
+    assert apply_rules(rules).decision.effect == EFFECT_ALLOW
 
 
 @pytest.mark.parametrize(
@@ -62,14 +62,14 @@ def test_a_rule_sees_the_caller_and_the_tool():
     ],
 )
 def test_a_rule_that_cannot_be_evaluated_denies_without_quoting_arguments(when, bad, good):
-    assert judge(allowing(when), **good).decision.effect == EFFECT_ALLOW
-    decision, fault = judge(allowing(when), **bad)
+    assert apply_rules(allowing(when), **good).decision.effect == EFFECT_ALLOW
+    decision, fault = apply_rules(allowing(when), **bad)
     assert (decision.effect, decision.rule) == (EFFECT_DENY, "only")
     assert fault and "hunter2" not in decision.reason
 
 
 def test_a_nul_is_no_matter_to_a_rule_that_reads_no_argument():
-    assert judge(allowing("caller.name != ''"), x="\0").decision.effect == EFFECT_ALLOW
+    assert apply_rules(allowing("caller.name != ''"), x="\0").decision.effect == EFFECT_ALLOW
 
 
 WHOLE = allowing("size(args.text) == args.length")
@@ -77,7 +77,7 @@ WHOLE = allowing("size(args.text) == args.length")
 
 @given(st.text())
 def test_a_rule_sees_the_whole_of_a_text_or_denies(text):
-    effect = judge(WHOLE, text=text, length=len(text)).decision.effect
+    effect = apply_rules(WHOLE, text=text, length=len(text)).decision.effect
     assert effect == (EFFECT_DENY if "\0" in text else EFFECT_ALLOW)
 
 

@@ -16,7 +16,7 @@ from toolcell_cli.output import json_option, plain, print_json, progress, utc_ti
 
 if TYPE_CHECKING:
     from toolcell.v1.audit_pb2 import RecordFilter
-    from toolcell_runtime.store.verification.verifier import Report
+    from toolcell_runtime.store.verification.verifier import VerificationReport
 
 _SHOWN = 20
 
@@ -103,7 +103,7 @@ def _verify_export(
     outside: tuple[Path, ...],
     wanted: "RecordFilter",
     as_of: int | None,
-) -> "Report":
+) -> "VerificationReport":
     from toolcell_runtime.store import keys
     from toolcell_runtime.store.verification import sources
 
@@ -121,7 +121,7 @@ def _verify_store(
     outside: tuple[Path, ...],
     wanted: "RecordFilter",
     as_of: int | None,
-) -> "Report":
+) -> "VerificationReport":
     from toolcell_runtime.app import binding
     from toolcell_runtime.store import StoreConfig, keys
     from toolcell_runtime.store.config import DATABASE_FILE
@@ -156,7 +156,7 @@ def _verify_store(
     return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of, home())
 
 
-def _print(report: "Report") -> None:
+def _print(report: "VerificationReport") -> None:
     for problem in report.problems[:_SHOWN]:
         click.echo(f"FAILED  {plain(str(problem))}.")
     if len(report.problems) > _SHOWN:

@@ -1,3 +1,5 @@
+"""`toolcell agent-server`: serves the agents over gRPC."""
+
 from pathlib import Path
 
 import click
@@ -42,7 +44,7 @@ def command(
     from toolcell_orchestrator.servers.agent_service.server import configured_agents, serve
 
     log_warnings()
-    port, agents = ListenAddress.parse(listen, certificate, key), configured_agents()
+    listen_at, agents = ListenAddress.parse(listen, certificate, key), configured_agents()
     # Never a temporary runtime: callers must reach the same one to wait for their approvals.
     runtime = Endpoint(None, {}).address
     with reporting(runtime, "toolcell-agent-server"):
@@ -50,7 +52,7 @@ def command(
             serve(
                 agents,
                 runtime,
-                port,
+                listen_at,
                 max_runs=max_runs,
                 drain_seconds=drain_seconds,
                 announce=click.echo,

@@ -1,13 +1,16 @@
+"""`toolcell approvals`: lists, approves and denies the calls that wait for a person."""
+
 import sys
 
 import click
 
 from toolcell import Outcome
+from toolcell.paging import pages
 from toolcell.v1 import admin_pb2
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
-from toolcell_cli.operator_api import make_stdout_private, operator_stub, pages
+from toolcell_cli.operator_api import make_stdout_private, operator_stub
 from toolcell_cli.output import CommandError, json_option, print_json, progress
 from toolcell_cli.review import pending_json, print_pending, summary
 

@@ -1,3 +1,5 @@
+"""`toolcell ask`: asks a model one question."""
+
 import shlex
 import sys
 from typing import Any

@@ -1,3 +1,5 @@
+"""`toolcell build`: builds and publishes the tools' images."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""`toolcell call`: calls one tool, and streams its output."""
+
 import codecs
 import functools
 import sys

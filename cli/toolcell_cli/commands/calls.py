@@ -1,9 +1,12 @@
+"""`toolcell calls`: lists and cancels unfinished calls."""
+
 import click
 
+from toolcell.paging import pages
 from toolcell.v1 import admin_pb2 as api
 from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell_cli.connection import connect
-from toolcell_cli.operator_api import operator_stub, pages
+from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import json_option, print_rows, utc_time
 
 

@@ -1,3 +1,5 @@
+"""`toolcell chat`: holds a conversation with a model in the terminal."""
+
 import contextlib
 import secrets
 import shlex

@@ -1,3 +1,5 @@
+"""`toolcell console`: opens the web console."""
+
 import socket
 from contextlib import suppress
 

@@ -1,3 +1,5 @@
+"""`toolcell disable`: disables a tool or a caller."""
+
 import click
 
 from toolcell.v1 import admin_pb2 as api

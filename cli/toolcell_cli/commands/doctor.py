@@ -1,3 +1,5 @@
+"""`toolcell doctor`: tests that this host enforces the sandbox's limits."""
+
 import click
 
 from toolcell import configuration, home

@@ -1,3 +1,5 @@
+"""`toolcell enable`: enables a disabled tool or caller."""
+
 import click
 
 from toolcell.v1 import admin_pb2 as api

@@ -1,3 +1,5 @@
+"""`toolcell explain`: shows what policy would decide for a call."""
+
 import sys
 
 import click

@@ -1,3 +1,5 @@
+"""`toolcell export`: writes the .proto files from which clients are generated."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""`toolcell mcp`: serves the tools to MCP clients."""
+
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,13 +34,13 @@ def command(
     from toolcell_orchestrator.servers.mcp import http, stdio
 
     log_warnings()
-    port = ListenAddress.parse(listen, certificate, key)
+    listen_at = ListenAddress.parse(listen, certificate, key)
     with (
         runtime_address() as runtime,
         reporting(runtime, "toolcell-mcp"),
         suppress(KeyboardInterrupt),
     ):
-        if port:
-            uvloop.run(http.serve(runtime, port, approval_seconds, click.echo))
+        if listen_at:
+            uvloop.run(http.serve(runtime, listen_at, approval_seconds, click.echo))
         else:
             uvloop.run(stdio.serve(runtime, approval_seconds))

@@ -1,3 +1,5 @@
+"""`toolcell new`: creates an example tool."""
+
 import re
 import shutil
 from importlib import resources

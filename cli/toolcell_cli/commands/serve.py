@@ -1,3 +1,5 @@
+"""`toolcell serve`: runs the runtime."""
+
 import sys
 from pathlib import Path
 

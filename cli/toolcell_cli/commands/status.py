@@ -1,3 +1,5 @@
+"""`toolcell status`: shows the queue, the pools and any problems."""
+
 import sys
 
 import click

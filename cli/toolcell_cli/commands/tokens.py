@@ -1,8 +1,9 @@
 import click
 
+from toolcell.paging import pages
 from toolcell.v1 import admin_pb2 as api
 from toolcell.v1.admin_pb2_grpc import AdminStub
-from toolcell_cli.operator_api import make_stdout_private, operator_stub, pages
+from toolcell_cli.operator_api import make_stdout_private, operator_stub
 from toolcell_cli.output import json_option, print_json, print_table, utc_time
 
 _DAYS = click.FloatRange(0, min_open=True)

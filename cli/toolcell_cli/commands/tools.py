@@ -1,3 +1,5 @@
+"""`toolcell tools`: lists the tools that can be called."""
+
 from typing import Any
 
 import click

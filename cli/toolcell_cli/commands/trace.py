@@ -1,3 +1,5 @@
+"""`toolcell trace`: draws a trace as a waterfall chart."""
+
 import sys
 from collections.abc import Sequence
 

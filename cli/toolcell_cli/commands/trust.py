@@ -1,3 +1,5 @@
+"""`toolcell trust`: trusts the toolcell.toml in the current folder."""
+
 from pathlib import Path
 
 import click

@@ -54,7 +54,7 @@ class AsyncAgent:
     @classmethod
     def named(cls, name: str, *, client: AsyncClient | None = None, **overrides: Any) -> Self:
         """The agent under [agents.NAME] in toolcell.toml."""
-        return cls(named_settings(name, None, **overrides), client=client)
+        return cls(named_settings(name, **overrides), client=client)
 
     def using(self, client: AsyncClient) -> Self:
         """This agent with another caller's rights. It shares the connections to the models."""

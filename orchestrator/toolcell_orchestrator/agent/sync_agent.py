@@ -52,7 +52,7 @@ class Agent:
     def named(cls, name: str, *, address: str | None = None, **overrides: Any) -> Self:
         """The agent under [agents.NAME] in toolcell.toml."""
         credentials = _take_credentials(overrides)
-        return cls(named_settings(name, None, **overrides), address=address, **credentials)
+        return cls(named_settings(name, **overrides), address=address, **credentials)
 
     def conversation(self, conversation_id: str) -> Conversation:
         return self._wait(self._agent.conversation(conversation_id))

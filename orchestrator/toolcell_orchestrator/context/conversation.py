@@ -5,12 +5,14 @@ new segment, and the entries before it stay.
 """
 
 import uuid
+from functools import partial
 from typing import Self
 
 import grpc
 import msgspec
 
 from toolcell import AsyncClient, RpcError
+from toolcell.paging import async_pages
 from toolcell.v1 import conversations_pb2 as api
 from toolcell.v1.conversations_pb2_grpc import ConversationsStub
 from toolcell_orchestrator.core.errors import ConversationError
@@ -103,21 +105,17 @@ class Conversation:
             raise ConversationError(f"A conversation's id is 1 to {_MAX_ID_BYTES} bytes of text.")
         conversation = cls()
         conversation.id, conversation.stored = conversation_id, True
-        stub = client.service(ConversationsStub)
+        read = partial(client.service(ConversationsStub).ReadConversation, timeout=_RPC_SECONDS)
         request = api.ReadConversationRequest(conversation_id=conversation_id)
-        while True:
-            try:
-                page = await stub.ReadConversation(request, timeout=_RPC_SECONDS)
-            except RpcError as error:
-                if error.code is grpc.StatusCode.NOT_FOUND and not request.page_token:
-                    return conversation
+        try:
+            async for page in async_pages(read, request):
+                for data in page.entries:
+                    conversation._apply(conversation._decode(data))
+                conversation._length += len(page.entries)
+        except RpcError as error:
+            if error.code is not grpc.StatusCode.NOT_FOUND or request.page_token:
                 raise
-            for data in page.entries:
-                conversation._apply(conversation._decode(data))
-            conversation._length += len(page.entries)
-            if not page.next_page_token:
-                return conversation
-            request.page_token = page.next_page_token
+        return conversation
 
     def _decode(self, data: bytes) -> Entry:
         try:

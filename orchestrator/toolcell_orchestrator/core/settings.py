@@ -3,7 +3,6 @@
 import difflib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -227,9 +226,9 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     return {**values, **overrides}
 
 
-def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
+def agent_tables() -> dict[str, dict[str, Any]]:
     """The [agents.NAME] tables of the configuration file, before their keys are validated."""
-    path = path or configuration.find()
+    path = configuration.find()
     sections = configuration.read(path) if path else {}
     for key in sections.keys() - {"agents"}:
         # Ignoring it would leave the Agent service with its default agent, which has every tool.
@@ -241,10 +240,9 @@ def agent_tables(path: Path | None = None) -> dict[str, dict[str, Any]]:
     return tables
 
 
-def named_settings(name: str, path: Path | None = None, /, **overrides: Any) -> AgentSettings:
+def named_settings(name: str, /, **overrides: Any) -> AgentSettings:
     """The settings under [agents.NAME], with its delegates resolved."""
-    path = path or configuration.find()
-    tables = agent_tables(path)
+    tables = agent_tables()
 
     def nested(*chain: str) -> dict[str, Any]:
         *above, current = chain

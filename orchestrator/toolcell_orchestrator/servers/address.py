@@ -15,7 +15,7 @@ class ListenAddress:
     """A host and port that is safe to send tokens to: it is loopback, or it has TLS."""
 
     host: str
-    number: int
+    port: int
     certificate: Path | None
     key: Path | None
 
@@ -31,7 +31,7 @@ class ListenAddress:
                 raise ValueError
         except ValueError:
             raise ConfigError(f"--listen takes HOST:PORT, not {listen!r}.") from None
-        port = cls(parts.hostname, parts.port, certificate, key)
+        parsed = cls(parts.hostname, parts.port, certificate, key)
         if bool(certificate) != bool(key):
             raise ConfigError("TLS needs both --certificate and --key.")
         if certificate:
@@ -43,16 +43,16 @@ class ListenAddress:
                     f"{certificate} and {key} must be a PEM certificate and its key, with no "
                     f"password: {error}"
                 ) from None
-        elif not is_loopback(port.address()):
+        elif not is_loopback(parsed.address()):
             raise ConfigError(
                 f"Tokens sent to {listen} would cross the network in the clear. Give "
                 "--certificate and --key, or listen on 127.0.0.1."
             )
-        return port
+        return parsed
 
     def address(self, bound: int | None = None) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{host}:{bound or self.number}"
+        return f"{host}:{bound or self.port}"
 
     def bind_error(self) -> ConfigError:
         return ConfigError(

@@ -7,7 +7,6 @@ empty store that knows no request_id, revocation or disabled tool.
 import json
 import os
 import shlex
-import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +16,7 @@ from typing import Any, Self
 from toolcell import ConfigError, configuration
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.app.config import Config, load
+from toolcell_runtime.core.atomic import replacing
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import Store, StoreConfig, schema
 from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
@@ -53,11 +53,8 @@ class Binding:
             ) from None
 
     def save(self, home: Path) -> None:
-        with tempfile.NamedTemporaryFile("w", dir=home, delete=False) as draft:
-            json.dump(asdict(self), draft)
-            draft.flush()
-            os.fsync(draft.fileno())
-        os.replace(draft.name, home / FILE_NAME)
+        with replacing(home / FILE_NAME) as file:
+            file.write(json.dumps(asdict(self)).encode())
 
     def file(self, home: Path) -> Path | None:
         """The configuration, if it is still there and may be obeyed."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from toolcell import configuration
-from toolcell.locations import claimed, default_socket, socket_folder
+from toolcell.locations import default_socket, lock_socket, socket_folder
 from toolcell_runtime.app import binding
 from toolcell_runtime.app import config as configs
 from toolcell_runtime.app.config_files import ConfigFiles
@@ -132,7 +132,7 @@ async def _start(settings: Settings, stack: AsyncExitStack) -> CallRunner:
         logging.getLogger("toolcell_runtime").setLevel(logging.WARNING)
     else:
         remedy = "give this one another TOOLCELL_HOME"
-        socket = stack.enter_context(claimed(default_socket(home), remedy))
+        socket = stack.enter_context(lock_socket(default_socket(home), remedy))
         configuration.note_served(path, home)
 
     parts = await _open_parts(settings, files, stack)

@@ -78,7 +78,7 @@ class HostPort:
         return other.host.endswith(self.host[1:]) if self.wildcard else self.host == other.host
 
 
-def parse_endpoint(text: str, default_port: int | None = None) -> HostPort:
+def parse_host_port(text: str, default_port: int | None = None) -> HostPort:
     """Parses "host:port" into its canonical form. Raises ValueError."""
     match = _AUTHORITY.fullmatch(text) if len(text) <= 300 else None
     if match is None:
@@ -93,10 +93,10 @@ def parse_endpoint(text: str, default_port: int | None = None) -> HostPort:
 
 
 def parse_host_pattern(text: str) -> HostPort:
-    """As parse_endpoint, and also "*.example.com:443" for every name under a domain."""
+    """As parse_host_port, and also "*.example.com:443" for every name under a domain."""
     if "://" in text:
         raise ValueError(f'{text[:80]!r} is a URL; write "host:port", as in "example.com:443"')
-    endpoint = parse_endpoint(text.removeprefix("*."))
+    endpoint = parse_host_port(text.removeprefix("*."))
     if not text.startswith("*."):
         return endpoint
     if endpoint.address is not None:

@@ -17,8 +17,8 @@ from toolcell_runtime.core.sections import ConfigPath, Name, Section
 from toolcell_runtime.egress.addresses import (
     HostPort,
     check_written_in_full,
-    parse_endpoint,
     parse_host_pattern,
+    parse_host_port,
 )
 from toolcell_runtime.egress.paths import check_path, check_pattern
 
@@ -109,7 +109,7 @@ class UpstreamConfig(Section):
             raise ValueError('cannot hold "{name}": a secret goes in headers, query or basic_auth')
         if "*" in url:
             raise ValueError('cannot hold "*": put patterns in paths')
-        check_written_in_full(parts.netloc, parse_endpoint(parts.netloc, 443))
+        check_written_in_full(parts.netloc, parse_host_port(parts.netloc, 443))
         check_path(parts.path or "/")
         return parts.geturl().rstrip("/")
 
@@ -164,7 +164,7 @@ class UpstreamConfig(Section):
 
     @property
     def endpoint(self) -> HostPort:
-        return parse_endpoint(urlsplit(self.url).netloc, 443 if self.tls else 80)
+        return parse_host_port(urlsplit(self.url).netloc, 443 if self.tls else 80)
 
     @property
     def secrets(self) -> set[str]:

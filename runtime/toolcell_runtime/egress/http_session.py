@@ -12,9 +12,15 @@ from typing import NamedTuple
 
 import h11
 
-from toolcell_runtime.egress.addresses import HostPort, parse_endpoint
+from toolcell_runtime.egress.addresses import HostPort, parse_host_port
 from toolcell_runtime.egress.connections import Connection, Stream, relay
-from toolcell_runtime.egress.messages import HOP_BY_HOP, HttpPeer, end_to_end, framing, tokens
+from toolcell_runtime.egress.messages import (
+    HOP_BY_HOP,
+    HttpPeer,
+    end_to_end,
+    framing,
+    header_values,
+)
 from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.responses import ResponseMasker
 from toolcell_runtime.egress.routes import Routes
@@ -77,7 +83,9 @@ class HttpSession:
         if not isinstance(request, h11.Request):
             return None
         self._method = request.method
-        if tokens(request, b"transfer-encoding") and tokens(request, b"content-length"):
+        if header_values(request, b"transfer-encoding") and header_values(
+            request, b"content-length"
+        ):
             raise self._refusal("The request has both Content-Length and Transfer-Encoding.")
         return request
 
@@ -105,9 +113,9 @@ class HttpSession:
     def _destination(self, method: bytes, target: str) -> tuple[HostPort, str]:
         with contextlib.suppress(ValueError):
             if method == b"CONNECT":
-                return parse_endpoint(target), ""
+                return parse_host_port(target), ""
             if url := _ABSOLUTE.fullmatch(target):
-                return parse_endpoint(url[1], 80), "/" + (url[2] or "").removeprefix("/")
+                return parse_host_port(url[1], 80), "/" + (url[2] or "").removeprefix("/")
         raise self._refusal("The proxy takes an http:// URL, or CONNECT with a host and a port.")
 
     async def _tunnel(self, endpoint: HostPort) -> None:

@@ -34,7 +34,7 @@ def header_key(name: bytes) -> bytes:
     return name.lower().replace(b"_", b"-").replace(b".", b"-")
 
 
-def tokens(message: h11.Request | h11.Response, name: bytes) -> list[bytes]:
+def header_values(message: h11.Request | h11.Response, name: bytes) -> list[bytes]:
     """The comma-separated values of a header, in lower case."""
     values = b",".join(value for key, value in message.headers if key == name)
     return list(filter(None, map(bytes.strip, values.lower().split(b","))))
@@ -42,15 +42,17 @@ def tokens(message: h11.Request | h11.Response, name: bytes) -> list[bytes]:
 
 def end_to_end(message: h11.Request | h11.Response, without: frozenset[bytes]) -> Headers:
     """The headers to forward: all but those in `without` and those that Connection names."""
-    dropped = without.union(tokens(message, b"connection"))
+    dropped = without.union(header_values(message, b"connection"))
     return [item for item in message.headers.raw_items() if header_key(item[0]) not in dropped]
 
 
 def framing(message: h11.Request | h11.Response) -> Headers:
     """The one header, if any, that says where the body ends, as h11 read it."""
-    if tokens(message, b"transfer-encoding"):
+    if header_values(message, b"transfer-encoding"):
         return [(b"Transfer-Encoding", b"chunked")]
-    return [(b"Content-Length", b"%d" % int(size)) for size in tokens(message, b"content-length")]
+    return [
+        (b"Content-Length", b"%d" % int(size)) for size in header_values(message, b"content-length")
+    ]
 
 
 class HttpPeer:

@@ -19,7 +19,7 @@ from toolcell_runtime.egress.addresses import (
     HostPort,
     Network,
     is_public,
-    parse_endpoint,
+    parse_host_port,
     unmapped,
 )
 from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS, ProxyConfig
@@ -99,7 +99,7 @@ class ProxySettings:
             scheme = (parts["scheme"] or "http").lower()
             token = self._register_login(parts["login"]) if parts["login"] else ""
             with contextlib.suppress(KeyError, ValueError):
-                endpoint = parse_endpoint(parts["host"], _PORTS[scheme])
+                endpoint = parse_host_port(parts["host"], _PORTS[scheme])
                 return Proxy(variable, endpoint, scheme == "https", token)
         self.problem = (
             f'The runtime\'s {variable} must be "http://" or "https://", then '
@@ -138,7 +138,7 @@ class _NoProxy:
         for host in self._hosts:
             # Other programs share the variable, so an entry in another syntax is passed over.
             with contextlib.suppress(ValueError):
-                entry = parse_endpoint(host, endpoint.port)
+                entry = parse_host_port(host, endpoint.port)
                 if entry.port == endpoint.port and f".{endpoint.host}".endswith(f".{entry.host}"):
                     return True
         return False

@@ -7,7 +7,7 @@ import h11
 
 from toolcell_runtime.egress.connections import READ_BYTES
 from toolcell_runtime.egress.masks import Masker, Masks
-from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, tokens
+from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, header_values
 from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
 # A session cookie is a credential too. The others describe bytes that the tool does not get.
@@ -26,7 +26,9 @@ class ResponseMasker:
     ) -> None:
         if response.status_code == 206:
             raise EgressError("The upstream sent part of a response, which cannot be checked.", 502)
-        codings = [name for name in tokens(response, b"content-encoding") if name != b"identity"]
+        codings = [
+            name for name in header_values(response, b"content-encoding") if name != b"identity"
+        ]
         if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
             raise EgressError("The upstream used a content encoding that cannot be checked.", 502)
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if codings else None

@@ -56,21 +56,23 @@ def find() -> DockerHost:
         ) from error
 
 
-def connect(endpoint: DockerHost | None = None, *, timeout: int = 60) -> "docker.APIClient":
+def connect(docker_host: DockerHost | None = None, *, timeout: int = 60) -> "docker.APIClient":
     """Returns a client, after checking that the engine answers. Blocks."""
     import docker
     from docker.constants import MINIMUM_DOCKER_API_VERSION
 
-    endpoint = endpoint or find()
-    if not endpoint.host.startswith(("unix://", "tcp://")):
+    docker_host = docker_host or find()
+    if not docker_host.host.startswith(("unix://", "tcp://")):
         raise SetupError(
-            f"Toolcell reaches Docker by unix:// or tcp://, not at {endpoint.host}. Run it beside "
-            "the engine, or forward the socket (`ssh -L`) and set DOCKER_HOST."
+            f"Toolcell reaches Docker by unix:// or tcp://, not at {docker_host.host}. Run it "
+            "beside the engine, or forward the socket (`ssh -L`) and set DOCKER_HOST."
         )
 
     def client(version: str, seconds: int) -> docker.APIClient:
-        tls = endpoint.tls and docker.TLSConfig(endpoint.identity, endpoint.ca, endpoint.verify)
-        made = docker.APIClient(endpoint.host, version, seconds, tls)
+        tls = docker_host.tls and docker.TLSConfig(
+            docker_host.identity, docker_host.ca, docker_host.verify
+        )
+        made = docker.APIClient(docker_host.host, version, seconds, tls)
         made.trust_env = False  # Else a proxy or CA bundle meant for the web applies to the engine.
         return made
 
@@ -83,7 +85,7 @@ def connect(endpoint: DockerHost | None = None, *, timeout: int = 60) -> "docker
             remedy = "Add this user to the docker group, or use rootless Docker."
         elif "SSL" in str(error):
             remedy = f"Check the certificates: {error}"
-        raise SetupError(f"No Docker engine answers at {endpoint.host}. {remedy}") from error
+        raise SetupError(f"No Docker engine answers at {docker_host.host}. {remedy}") from error
 
 
 def _with_tls(host: str, folder: Path, verify: bool) -> DockerHost:

@@ -22,6 +22,8 @@ KeyId = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{16}$", to_lower=T
 
 
 class StoreConfig(Section):
+    """Where the database and its keys are, and how long data is kept."""
+
     url: str = Field(default="", repr=False)
     """`sqlite:///PATH` or `postgresql://USER@HOST/DATABASE`. An absolute path makes four slashes.
     If empty, `toolcell.db` in the state folder. Keep SQLite on a local disk, since its locks do not

@@ -103,6 +103,8 @@ class Driver(ABC):
 
 
 class Sqlite(Driver):
+    """The default store: one local file in WAL mode, which only its owner can read."""
+
     error = sqlite3.Error
     begin = "BEGIN IMMEDIATE"
     snapshot = "BEGIN"
@@ -162,6 +164,8 @@ class Sqlite(Driver):
 
 
 class Postgres(Driver):
+    """A PostgreSQL database, which runtimes on several hosts can share."""
+
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     snapshot = (
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"

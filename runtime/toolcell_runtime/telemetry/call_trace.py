@@ -1,6 +1,6 @@
 """One call's timings and facts, and the spans that they stand for.
 
-A call is stored as this one small value. Its ten or so spans are only connection for a reader or a
+A call is stored as this one small value. Its ten or so spans are built only for a reader or a
 collector, and their ids are derived, so both see the same ones.
 """
 

@@ -24,7 +24,8 @@ def test_the_python_example_runs(server, shop):
     assert printed == '391\ncalling calculate {"expression": "2*391"}\n782'
 
 
-def test_the_configuration_example_loads(tmp_path):
+def test_the_configuration_example_loads(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLCELL_CONFIG", str(tmp_path / "toolcell.toml"))
     (tmp_path / "toolcell.toml").write_text(example("toml"))
-    [analyst] = named_settings("support", tmp_path / "toolcell.toml").delegates
+    [analyst] = named_settings("support").delegates
     assert analyst.workspace == "run_python"

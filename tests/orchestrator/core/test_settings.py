@@ -18,10 +18,12 @@ tools = ["calculate"]
 
 
 @pytest.fixture
-def load(tmp_path):
+def load(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLCELL_CONFIG", str(tmp_path / "toolcell.toml"))
+
     def load(text, **overrides):
         (tmp_path / "toolcell.toml").write_bytes(text.encode())
-        return named_settings("support", tmp_path / "toolcell.toml", **overrides)
+        return named_settings("support", **overrides)
 
     return load
 

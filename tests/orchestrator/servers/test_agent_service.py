@@ -237,7 +237,7 @@ def test_a_service_that_could_approve_does_not_start(site, tokens):
 def test_a_port_off_loopback_needs_a_sound_certificate(tls):
     (_, certificate, _, key), authority = tls
     assert ListenAddress.parse("[::1]:7450", None, None).address() == "[::1]:7450"
-    assert ListenAddress.parse("0.0.0.0:7450", certificate, key).number == 7450
+    assert ListenAddress.parse("0.0.0.0:7450", certificate, key).port == 7450
     for arguments, cause in [
         (("0.0.0.0:7450", None, None), "in the clear"),
         (("0.0.0.0:7450", authority, key), "its key"),

@@ -22,7 +22,7 @@ from toolcell_orchestrator.models.adapters.base import (
     StreamAssembler,
     StreamObserver,
     arguments_text,
-    tokens,
+    token_count,
 )
 from toolcell_orchestrator.models.repair import is_object
 
@@ -108,19 +108,19 @@ class AnthropicMessages(ApiAdapter):
         ]
         # Only the stop reason "tool_use" guarantees that the arguments are complete.
         otherwise = Finish.LENGTH if calls and reason != "tool_use" else Finish.DONE
-        read = tokens(usage, "cache_read_input_tokens")
-        written = tokens(usage, "cache_creation_input_tokens")
+        read = token_count(usage, "cache_read_input_tokens")
+        written = token_count(usage, "cache_creation_input_tokens")
         return Reply(
             text="".join(block["text"] for block in blocks if block["type"] == "text"),
             calls=calls,
             finish=_FINISHES.get(reason, otherwise),
             finish_reason=reason,
             usage=Usage(
-                tokens(usage, "input_tokens") + read + written,
-                tokens(usage, "output_tokens"),
+                token_count(usage, "input_tokens") + read + written,
+                token_count(usage, "output_tokens"),
                 cache_read_tokens=read,
                 cache_write_tokens=written,
-                reasoning_tokens=tokens(usage, "output_tokens_details", "thinking_tokens"),
+                reasoning_tokens=token_count(usage, "output_tokens_details", "thinking_tokens"),
             ),
             native=blocks,
         )

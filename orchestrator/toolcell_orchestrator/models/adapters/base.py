@@ -93,7 +93,7 @@ def arguments_text(arguments: object) -> str:
     return arguments if isinstance(arguments, str) else to_json(arguments)
 
 
-def tokens(usage: Json | None, *path: str) -> int:
+def token_count(usage: Json | None, *path: str) -> int:
     """A token count that a server may leave out or make null."""
     for key in path[:-1]:
         usage = (usage or {}).get(key)

@@ -22,7 +22,7 @@ from toolcell_orchestrator.models.adapters.base import (
     StreamAssembler,
     StreamObserver,
     arguments_text,
-    tokens,
+    token_count,
 )
 from toolcell_orchestrator.models.destination import is_official
 from toolcell_orchestrator.models.repair import is_object
@@ -137,10 +137,12 @@ class OpenAIChat(ApiAdapter):
             finish=Finish.REFUSED if message.get("refusal") else _FINISHES.get(reason, Finish.DONE),
             finish_reason=reason,
             usage=Usage(
-                tokens(usage, "prompt_tokens"),
-                tokens(usage, "completion_tokens"),
-                cache_read_tokens=tokens(usage, "prompt_tokens_details", "cached_tokens"),
-                reasoning_tokens=tokens(usage, "completion_tokens_details", "reasoning_tokens"),
+                token_count(usage, "prompt_tokens"),
+                token_count(usage, "completion_tokens"),
+                cache_read_tokens=token_count(usage, "prompt_tokens_details", "cached_tokens"),
+                reasoning_tokens=token_count(
+                    usage, "completion_tokens_details", "reasoning_tokens"
+                ),
             ),
             native=[message],
         )

@@ -20,7 +20,7 @@ from toolcell_orchestrator.models.adapters.base import (
     StreamAssembler,
     StreamObserver,
     arguments_text,
-    tokens,
+    token_count,
 )
 from toolcell_orchestrator.models.adapters.openai_chat import function_definition
 
@@ -119,11 +119,11 @@ class OpenAIResponses(ApiAdapter):
             finish=finish,
             finish_reason=reason,
             usage=Usage(
-                tokens(usage, "input_tokens"),
-                tokens(usage, "output_tokens"),
-                cache_read_tokens=tokens(usage, "input_tokens_details", "cached_tokens"),
-                cache_write_tokens=tokens(usage, "input_tokens_details", "cache_write_tokens"),
-                reasoning_tokens=tokens(usage, "output_tokens_details", "reasoning_tokens"),
+                token_count(usage, "input_tokens"),
+                token_count(usage, "output_tokens"),
+                cache_read_tokens=token_count(usage, "input_tokens_details", "cached_tokens"),
+                cache_write_tokens=token_count(usage, "input_tokens_details", "cache_write_tokens"),
+                reasoning_tokens=token_count(usage, "output_tokens_details", "reasoning_tokens"),
             ),
             native=items,
         )

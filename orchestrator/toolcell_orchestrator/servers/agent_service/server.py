@@ -11,7 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from toolcell import home
-from toolcell.locations import claimed, socket_folder
+from toolcell.locations import lock_socket, socket_folder
 from toolcell.v1 import agent_pb2, agent_pb2_grpc
 from toolcell_orchestrator.agent.async_agent import AsyncAgent
 from toolcell_orchestrator.core.settings import (
@@ -45,7 +45,7 @@ def configured_agents() -> list[AgentSettings]:
 async def serve(
     settings: list[AgentSettings],
     runtime: str,
-    port: ListenAddress | None,
+    listen: ListenAddress | None,
     *,
     max_runs: int,
     drain_seconds: float,
@@ -54,10 +54,10 @@ async def serve(
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(runtime_connection(runtime))
         agents = {each.name: await stack.enter_async_context(AsyncAgent(each)) for each in settings}
-        runs = AgentServicer(agents, runtime, max_runs, port is None and is_local_caller(runtime))
+        runs = AgentServicer(agents, runtime, max_runs, listen is None and is_local_caller(runtime))
         server = grpc.aio.server(options=_OPTIONS)
         probes = await _add_services(server, runs)
-        address = _listen(server, port) if port else _listen_on_socket(server, stack)
+        address = _listen(server, listen) if listen else _listen_on_socket(server, stack)
 
         graces: asyncio.Queue[float] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -88,21 +88,21 @@ async def _add_services(server: Any, runs: Any) -> Any:
     return probes
 
 
-def _listen(server: grpc.aio.Server, port: ListenAddress) -> str:
+def _listen(server: grpc.aio.Server, listen: ListenAddress) -> str:
     try:
-        if port.key and port.certificate:
+        if listen.key and listen.certificate:
             key, chain = (
-                path.read_text("utf-8-sig").encode() for path in (port.key, port.certificate)
+                path.read_text("utf-8-sig").encode() for path in (listen.key, listen.certificate)
             )
             tls = grpc.ssl_server_credentials([(key, chain)])
-            return port.address(server.add_secure_port(port.address(), tls))
-        return port.address(server.add_insecure_port(port.address()))
+            return listen.address(server.add_secure_port(listen.address(), tls))
+        return listen.address(server.add_insecure_port(listen.address()))
     except RuntimeError:
-        raise port.bind_error() from None
+        raise listen.bind_error() from None
 
 
 def _listen_on_socket(server: grpc.aio.Server, stack: AsyncExitStack) -> str:
     path = socket_folder(home()) / "agent.sock"
-    stack.enter_context(claimed(path, "give this one --listen"))
+    stack.enter_context(lock_socket(path, "give this one --listen"))
     server.add_insecure_port(f"unix:{path}")
     return f"unix:{path}"

@@ -29,7 +29,7 @@ _STATUSES = {
 
 
 async def serve(
-    runtime: str, port: ListenAddress, approval_seconds: float, announce: Callable[[str], None]
+    runtime: str, listen: ListenAddress, approval_seconds: float, announce: Callable[[str], None]
 ) -> None:
     def connect(request: Request) -> AsyncClient:
         assert request.request
@@ -40,8 +40,8 @@ async def serve(
     )
     config = uvicorn.Config(
         _AuthMiddleware(sessions.asgi_app, runtime),
-        ssl_certfile=port.certificate,
-        ssl_keyfile=port.key,
+        ssl_certfile=listen.certificate,
+        ssl_keyfile=listen.key,
         log_config=None,
         lifespan="off",
         ws="none",
@@ -49,19 +49,19 @@ async def serve(
         server_header=False,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    with _bind(port) as listener:
+    with _bind(listen) as listener:
         async with runtime_connection(runtime), sessions.run():
-            scheme = "https" if port.certificate else "http"
-            announce(f"Serving MCP at {scheme}://{port.address(listener.getsockname()[1])}{PATH}")
+            scheme = "https" if listen.certificate else "http"
+            announce(f"Serving MCP at {scheme}://{listen.address(listener.getsockname()[1])}{PATH}")
             await uvicorn.Server(config).serve([listener])
 
 
-def _bind(port: ListenAddress) -> socket.socket:
-    family = socket.AF_INET6 if ":" in port.host else socket.AF_INET
+def _bind(listen: ListenAddress) -> socket.socket:
+    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
     try:
-        return socket.create_server((port.host, port.number), family=family, backlog=2048)
+        return socket.create_server((listen.host, listen.port), family=family, backlog=2048)
     except OSError:
-        raise port.bind_error() from None
+        raise listen.bind_error() from None
 
 
 class _AuthMiddleware:

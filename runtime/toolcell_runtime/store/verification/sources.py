@@ -19,11 +19,11 @@ from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.restore import bookmarks
-from toolcell_runtime.store.verification.tables import Tables
+from toolcell_runtime.store.verification.tables import TableChecker
 from toolcell_runtime.store.verification.verifier import (
     Link,
     PublicKeys,
-    Report,
+    VerificationReport,
     Verifier,
     signature_flaw,
 )
@@ -44,7 +44,7 @@ def _verifier(
 
 def verify_export(
     path: Path, keys: PublicKeys, outside: Sequence[Path] = (), as_of: int | None = None
-) -> Report:
+) -> VerificationReport:
     """`as_of`, in Unix seconds, leaves out the outside checkpoints signed from then on."""
     digest = sha256()
     found = lines.read(path, digest.update)
@@ -70,7 +70,7 @@ def verify_export(
 class _ExportSource:
     """Besides the chains, checks what readers trust: the views, the bodies and the signature."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: VerificationReport) -> None:
         self._report = report
         self._end: lines.End | None = None
         self._redacted = 0
@@ -147,7 +147,7 @@ def verify_store(
     wanted: RecordFilter | None = None,
     as_of: int | None = None,
     home: Path | None = None,
-) -> Report:
+) -> VerificationReport:
     """`home` is the state folder, whose bookmarks show how far the newest chains went.
 
     Safe while the store is in use: checkpoints and bookmarks are read first, and then one snapshot.
@@ -170,7 +170,7 @@ def verify_store(
                         where = f"chain {chain.id}'s checkpoint"
                         verifier.add_checkpoint(where, line, outside=False)
                 report = verifier.report
-                tables = Tables(db, body_keys, wanted or RecordFilter(), report)
+                tables = TableChecker(db, body_keys, wanted or RecordFilter(), report)
                 verifier.check(link for chain in chains for link in tables.links(chain))
                 tables.check_remaining_rows()
                 # SQLite numbers the chains without gaps, even those that no other vouches for.

@@ -20,7 +20,7 @@ from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
 from toolcell_runtime.store.verification.replay import Replay
-from toolcell_runtime.store.verification.verifier import Link, Report
+from toolcell_runtime.store.verification.verifier import Link, VerificationReport
 
 # With these outcomes nothing ran, so the call may have given up its request id.
 _NEVER_RAN = (
@@ -48,7 +48,7 @@ class _CallRow(NamedTuple):
     """As `call_columns` gives them."""
 
 
-class Tables:
+class TableChecker:
     """Gives each chain's links, with what is wrong in the rows that belong to each entry.
 
     Once every chain has been read, `check_remaining_rows` finds the rows that belong to none. The
@@ -56,7 +56,11 @@ class Tables:
     """
 
     def __init__(
-        self, db: Connection, keys: BodyKeys | None, wanted: RecordFilter, report: Report
+        self,
+        db: Connection,
+        keys: BodyKeys | None,
+        wanted: RecordFilter,
+        report: VerificationReport,
     ) -> None:
         self._db = db
         self._keys = keys

@@ -65,7 +65,7 @@ class _Checked(NamedTuple):
 
 
 @dataclass
-class Report:
+class VerificationReport:
     """What a verification found, and what it could not check."""
 
     store: str = ""
@@ -104,10 +104,10 @@ class Report:
 
 
 class Verifier:
-    """Fills in a Report. Set its store's id, add every checkpoint, and then call `check`."""
+    """Fills in `report`. Set its store's id, add every checkpoint, and then call `check`."""
 
     def __init__(self, keys: PublicKeys) -> None:
-        self.report = Report(keys=list(keys))
+        self.report = VerificationReport(keys=list(keys))
         self._keys = keys
         self._reported: set[str] = set()
         self._seen: dict[str, _Checked] = {}

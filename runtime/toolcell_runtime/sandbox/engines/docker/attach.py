@@ -28,15 +28,18 @@ class Attachment(asyncio.Protocol):
         self._upgraded = asyncio.Event()
         self._transport: asyncio.Transport | None = None
 
-    async def open(self, endpoint: DockerHost, api_version: str, container_id: str) -> None:
+    async def open(self, docker_host: DockerHost, api_version: str, container_id: str) -> None:
         loop = asyncio.get_running_loop()
-        if endpoint.host.startswith("unix://"):
-            path = "/" + endpoint.host.removeprefix("unix://").lstrip("/")
+        if docker_host.host.startswith("unix://"):
+            path = "/" + docker_host.host.removeprefix("unix://").lstrip("/")
             await loop.create_unix_connection(lambda: self, path)
         else:
-            url = urlsplit(endpoint.host)
+            url = urlsplit(docker_host.host)
             await loop.create_connection(
-                lambda: self, url.hostname or "localhost", url.port or 0, ssl=_tls_context(endpoint)
+                lambda: self,
+                url.hostname or "localhost",
+                url.port or 0,
+                ssl=_tls_context(docker_host),
             )
         self.write(
             f"POST /v{api_version}/containers/{container_id}/attach?stream=1&stdin=1&stdout=1"
@@ -92,13 +95,13 @@ class Attachment(asyncio.Protocol):
         self._receiver.stream_ended()
 
 
-def _tls_context(endpoint: DockerHost) -> ssl.SSLContext | None:
-    if not endpoint.tls:
+def _tls_context(docker_host: DockerHost) -> ssl.SSLContext | None:
+    if not docker_host.tls:
         return None
-    context = ssl.create_default_context(cafile=endpoint.ca)
-    if not endpoint.verify:
+    context = ssl.create_default_context(cafile=docker_host.ca)
+    if not docker_host.verify:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
-    if endpoint.identity:
-        context.load_cert_chain(*endpoint.identity)
+    if docker_host.identity:
+        context.load_cert_chain(*docker_host.identity)
     return context

@@ -48,7 +48,7 @@ class DockerEngine:
     def __init__(
         self,
         client: docker.APIClient,
-        endpoint: DockerHost,
+        docker_host: DockerHost,
         host: hardening.Host,
         config: SandboxConfig,
         protected: ProtectedPaths,
@@ -58,7 +58,7 @@ class DockerEngine:
         self.client = client
         self.held: dict[str, DockerContainer] = {}
         """By name, from before each is created until it is removed or given up on."""
-        self._endpoint = endpoint
+        self._docker_host = docker_host
         self._host = host
         self._config = config
         self._protected = protected
@@ -71,15 +71,15 @@ class DockerEngine:
     async def open(
         cls, config: SandboxConfig, labels: Mapping[str, str], protected: ProtectedPaths
     ) -> Self:
-        endpoint = find()
-        client = await in_thread(lambda: connect(endpoint))
+        docker_host = find()
+        client = await in_thread(lambda: connect(docker_host))
         try:
             host = hardening.examine(
                 await call_docker(client.info, _REMOVE_SECONDS), config.runtime
             )
         except EngineError as error:
             raise SetupError(str(error)) from error
-        return cls(client, endpoint, host, config, protected, labels)
+        return cls(client, docker_host, host, config, protected, labels)
 
     async def start(self, spec: Spec, receiver: Receiver) -> "DockerContainer":
         settings = hardening.supervisor_settings(spec, self._host)
@@ -96,7 +96,7 @@ class DockerEngine:
             try:
                 async with asyncio.timeout(seconds):
                     await container.stream.open(
-                        self._endpoint, self.client.api_version, container.id
+                        self._docker_host, self.client.api_version, container.id
                     )
             except OSError as error:
                 raise EngineError("The Docker engine does not answer.") from error

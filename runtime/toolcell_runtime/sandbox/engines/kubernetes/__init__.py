@@ -1,1 +1,1 @@
-"""The Kubernetes engine. Only `config` may be imported without the `kubernetes` extra."""
+"""The Kubernetes engine. Its modules need the package's `kubernetes` extra."""
