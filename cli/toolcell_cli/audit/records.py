@@ -9,6 +9,7 @@ from typing import IO, Any
 import click
 
 from toolcell import Outcome
+from toolcell.paging import pages
 from toolcell.v1 import audit_pb2 as api
 from toolcell.v1.audit_pb2_grpc import AuditStub
 from toolcell_cli import options
@@ -35,16 +36,14 @@ _limit_option = click.option(
 
 def _fetch_up_to(method: Callable[[Any], Any], request: Any, field: str, limit: int) -> list[Any]:
     found: list[Any] = []
-    while True:
-        request.page_size = limit - len(found)
-        page = method(request)
+    request.page_size = limit
+    for page in pages(method, request):
         found += getattr(page, field)
-        request.page_token = page.next_page_token
-        if not page.next_page_token:
-            return found
-        if len(found) >= limit:
+        if page.next_page_token and len(found) >= limit:
             click.echo("There are more. Raise --limit to see them.", err=True)
-            return found
+            break
+        request.page_size = limit - len(found)
+    return found
 
 
 def _one_line(text: str) -> str:

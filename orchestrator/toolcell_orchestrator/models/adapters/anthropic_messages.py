@@ -11,7 +11,6 @@ from toolcell_orchestrator.core.messages import (
     Finish,
     Json,
     Reply,
-    ToolCall,
     ToolResult,
     ToolSpec,
     Usage,
@@ -21,7 +20,7 @@ from toolcell_orchestrator.models.adapters.base import (
     ApiAdapter,
     StreamAssembler,
     StreamObserver,
-    arguments_text,
+    parse_call,
     token_count,
 )
 from toolcell_orchestrator.models.repair import is_object
@@ -101,11 +100,7 @@ class AnthropicMessages(ApiAdapter):
 
     def parse(self, body: Json) -> Reply:
         blocks, usage, reason = body["content"], body.get("usage"), body["stop_reason"] or ""
-        calls = [
-            ToolCall(b.get("id") or "", b.get("name") or "", arguments_text(b.get("input")))
-            for b in blocks
-            if b["type"] == "tool_use"
-        ]
+        calls = [parse_call(b.get("id"), b, "input") for b in blocks if b["type"] == "tool_use"]
         # Only the stop reason "tool_use" guarantees that the arguments are complete.
         otherwise = Finish.LENGTH if calls and reason != "tool_use" else Finish.DONE
         read = token_count(usage, "cache_read_input_tokens")

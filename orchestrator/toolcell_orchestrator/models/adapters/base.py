@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Raw
 
 from toolcell import Dialect
-from toolcell_orchestrator.core.messages import Json, Reply, ToolResult, ToolSpec, to_json
+from toolcell_orchestrator.core.messages import Json, Reply, ToolCall, ToolResult, ToolSpec, to_json
 from toolcell_orchestrator.core.settings import ModelSettings
 
 TOOL_CHOICES = ("auto", "required", "none")
@@ -91,6 +91,12 @@ def arguments_text(arguments: object) -> str:
     if arguments is None:
         return ""
     return arguments if isinstance(arguments, str) else to_json(arguments)
+
+
+def parse_call(call_id: str | None, fields: Json, arguments_key: str = "arguments") -> ToolCall:
+    """A provider's tool call. Whatever it lacks is left empty, for `repair` to deal with."""
+    arguments = arguments_text(fields.get(arguments_key))
+    return ToolCall(call_id or "", fields.get("name") or "", arguments)
 
 
 def token_count(usage: Json | None, *path: str) -> int:

@@ -11,7 +11,6 @@ from toolcell_orchestrator.core.messages import (
     Finish,
     Json,
     Reply,
-    ToolCall,
     ToolResult,
     ToolSpec,
     Usage,
@@ -22,6 +21,7 @@ from toolcell_orchestrator.models.adapters.base import (
     StreamAssembler,
     StreamObserver,
     arguments_text,
+    parse_call,
     token_count,
 )
 from toolcell_orchestrator.models.destination import is_official
@@ -127,11 +127,7 @@ class OpenAIChat(ApiAdapter):
         return Reply(
             text=message.get("refusal") or _text(message.get("content")),
             calls=[
-                ToolCall(
-                    call.get("id") or "",
-                    call["function"].get("name") or "",
-                    arguments_text(call["function"].get("arguments")),
-                )
+                parse_call(call.get("id"), call["function"])
                 for call in message.get("tool_calls") or ()
             ],
             finish=Finish.REFUSED if message.get("refusal") else _FINISHES.get(reason, Finish.DONE),

@@ -9,7 +9,6 @@ from toolcell_orchestrator.core.messages import (
     Finish,
     Json,
     Reply,
-    ToolCall,
     ToolResult,
     ToolSpec,
     Usage,
@@ -19,7 +18,7 @@ from toolcell_orchestrator.models.adapters.base import (
     ApiAdapter,
     StreamAssembler,
     StreamObserver,
-    arguments_text,
+    parse_call,
     token_count,
 )
 from toolcell_orchestrator.models.adapters.openai_chat import function_definition
@@ -109,12 +108,7 @@ class OpenAIResponses(ApiAdapter):
         return Reply(
             text=refusal or _text(items),
             calls=[
-                ToolCall(
-                    item.get("call_id") or "",
-                    item.get("name") or "",
-                    arguments_text(item.get("arguments")),
-                )
-                for item in _of_type(items, "function_call")
+                parse_call(item.get("call_id"), item) for item in _of_type(items, "function_call")
             ],
             finish=finish,
             finish_reason=reason,
