@@ -20,7 +20,7 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
 from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.access import REVOKED
-from toolcell_runtime.store import Ledger, Stored
+from toolcell_runtime.store import Ledger, StoredCall
 from toolcell_runtime.telemetry import Telemetry, Timeline
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class PendingCalls:
         self._sweep_by(intent.expire_unix_nano)
         self._webhook.announce(self._live.current.webhook, intent)
 
-    async def get(self, call_id: str, approver: Caller) -> Stored:
+    async def get(self, call_id: str, approver: Caller) -> StoredCall:
         """A waiting call that this approver may decide."""
         stored = await self._ledger.get(call_id)
         if stored is None or not approver.may_approve(stored.intent.tool):

@@ -12,7 +12,7 @@ from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import not_found
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store import Ledger, Stored
+from toolcell_runtime.store import Ledger, StoredCall
 
 _FIRST_POLL_SECONDS = 0.02
 _SLOWEST_POLL_SECONDS = 0.25
@@ -64,7 +64,9 @@ class CallRegistry:
             if matches(control.request.intent):
                 control.cancel(reason)
 
-    async def find_request(self, caller: Caller, request_id: str) -> CallRequest | Stored | None:
+    async def find_request(
+        self, caller: Caller, request_id: str
+    ) -> CallRequest | StoredCall | None:
         """The call that has used this request id."""
         key = caller.name, caller.person, request_id
         if key not in self._by_request_id and (
@@ -110,7 +112,7 @@ class CallRegistry:
             await asyncio.sleep(backoff_seconds(polls, _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS))
             polls += 1
 
-    async def _stored(self, call_id: str) -> Stored:
+    async def _stored(self, call_id: str) -> StoredCall:
         if len(call_id) > 128 or not (stored := await self._ledger.get(call_id)):
             raise not_found("call", call_id)
         return stored

@@ -8,12 +8,12 @@ from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.contracts import Contract, Invalid
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError
-from toolcell_runtime.store import Stored
+from toolcell_runtime.store import StoredCall
 
 
 async def require_repeat(
     request: CallRequest,
-    first: CallRequest | Stored,
+    first: CallRequest | StoredCall,
     catalog: Catalog,
     throttle: Callable[[Caller], None],
 ) -> None:

@@ -26,7 +26,7 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.policy.access import REVOKED
 from toolcell_runtime.sandbox import Pool
-from toolcell_runtime.store import RequestExists, Store, Stored
+from toolcell_runtime.store import RequestExists, Store, StoredCall
 from toolcell_runtime.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class CallRunner:
             if request.intent.call_id not in self.registry.active:
                 control.timeline.finish(request.intent, None)
 
-    async def resume(self, stored: Stored, approval: record_pb2.Approval) -> call_pb2.Call:
+    async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         """Run an approved call. Returns once it has started, or has been rejected after all."""
         intent = stored.intent
         if intent.call_id in self.registry.active or not stored.body:
@@ -115,7 +115,7 @@ class CallRunner:
             started.cancel()
         return task.result().answer if task.done() else identify(call_pb2.Call(), intent)
 
-    async def cancel(self, call_id: str, reason: str) -> Stored | None:
+    async def cancel(self, call_id: str, reason: str) -> StoredCall | None:
         """End a call unless it has ended. If another replica runs it, returns it instead."""
         if active := self.registry.active.get(call_id):
             active.control.cancel(reason)

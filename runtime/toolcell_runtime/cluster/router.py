@@ -4,7 +4,7 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.workspaces import instance_of
 from toolcell_runtime.cluster.peers import Peer, Peers
-from toolcell_runtime.store import Stored
+from toolcell_runtime.store import StoredCall
 
 
 class Router:
@@ -18,7 +18,7 @@ class Router:
         """The other replica that holds this workspace, if one does."""
         return await self._peers.find(instance_of(workspace_id)) if workspace_id else None
 
-    async def resume(self, stored: Stored, approval: record_pb2.Approval) -> call_pb2.Call:
+    async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         if peer := await self.peer_for(stored.intent.workspace_id):
             return await peer.resume(stored.intent.call_id, approval)
         return await self._runner.resume(stored, approval)

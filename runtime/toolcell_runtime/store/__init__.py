@@ -4,7 +4,7 @@ from toolcell_runtime.store.audit.log import AuditLog
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.conversations import ConversationLog
 from toolcell_runtime.store.ledger.ledger import Ledger, RequestExists
-from toolcell_runtime.store.ledger.records import Stored
+from toolcell_runtime.store.ledger.records import StoredCall
 from toolcell_runtime.store.lifecycle import Store, open_store
 from toolcell_runtime.store.spans import SpanRow, Spans, TraceSummary
 from toolcell_runtime.store.state import State
@@ -19,7 +19,7 @@ __all__ = [
     "State",
     "Store",
     "StoreConfig",
-    "Stored",
+    "StoredCall",
     "TraceSummary",
     "open_store",
 ]

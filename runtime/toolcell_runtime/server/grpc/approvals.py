@@ -15,7 +15,7 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.paging import name_after, page_size, to_token
-from toolcell_runtime.store import Ledger, Stored
+from toolcell_runtime.store import Ledger, StoredCall
 
 PAGE_BYTES = 2 * MIB
 MAX_REMARK_CHARACTERS = 1000
@@ -85,7 +85,7 @@ def check_remark(field: str, text: str) -> str:
     return text
 
 
-def _describe(stored: Stored, *, contents: bool) -> api.PendingCall:
+def _describe(stored: StoredCall, *, contents: bool) -> api.PendingCall:
     intent, body = stored.intent, stored.body
     if body is None:
         raise not_pending("cannot run, since the key to its arguments was retired")

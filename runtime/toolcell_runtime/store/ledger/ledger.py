@@ -28,7 +28,7 @@ from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.ledger.journal import Journal, StartedCall
-from toolcell_runtime.store.ledger.records import PENDING, RUNNING, Stored
+from toolcell_runtime.store.ledger.records import PENDING, RUNNING, StoredCall
 from toolcell_runtime.store.ledger.redaction import Redactor
 from toolcell_runtime.store.schema import REVISION
 
@@ -134,7 +134,7 @@ class Ledger:
         ending = None if call is None else self._outcome(call, None, ())
         outcome = RUNNING if call is None else call.outcome
 
-        def work(db: Connection) -> list[Stored]:
+        def work(db: Connection) -> list[StoredCall]:
             position = self._chain.next_id
             if not db.run(
                 "UPDATE calls SET outcome = ?, instance = ?, approval_entry = ?, outcome_entry = ?"
@@ -190,10 +190,10 @@ class Ledger:
 
         return await self._database.write(work)
 
-    async def get(self, call_id: str) -> Stored | None:
+    async def get(self, call_id: str) -> StoredCall | None:
         return next(iter(await self._select("c.call_id = ?", indexed(call_id))), None)
 
-    async def find_request(self, caller: str, end_user: str, request_id: str) -> Stored | None:
+    async def find_request(self, caller: str, end_user: str, request_id: str) -> StoredCall | None:
         """The call that used this request id for this person, in any spelling of the name.
 
         In format 0001, two spellings could each use the id. Each of those finds its own call.
@@ -206,7 +206,7 @@ class Ledger:
 
     async def list_open(
         self, pending: bool, after: str = "", limit: int = 100, bodies: bool = True
-    ) -> list[Stored]:
+    ) -> list[StoredCall]:
         """Pending or running calls, oldest first, that follow the call whose id is `after`."""
         # The inner query chooses the page, so that only its bodies are read.
         outcome = PENDING if pending else RUNNING
@@ -337,6 +337,6 @@ class Ledger:
             *(position, entry.time_unix_nano, self._database.keys.seal(salted, committed)),
         )
 
-    async def _select(self, where: str, *values: object, bodies: bool = True) -> list[Stored]:
+    async def _select(self, where: str, *values: object, bodies: bool = True) -> list[StoredCall]:
         keys = self._database.keys if bodies else None
         return await self._database.read(lambda db: records.select(db, keys, where, *values))

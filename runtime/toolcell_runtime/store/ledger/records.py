@@ -36,7 +36,7 @@ _ERASED = "The result and output of this call have been erased by the store's re
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredCall:
     """A call as the ledger has it."""
 
     intent: Intent
@@ -90,7 +90,7 @@ def parse_body(entry: Entry, salted: bytes) -> RequestBody | OutcomeBody:
     return body
 
 
-def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -> list[Stored]:
+def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -> list[StoredCall]:
     """`where` is SQL about the row `c` of calls. Without keys, bodies are left unread."""
     sql = _WITH_BODIES if keys else _WITHOUT_BODIES
     return [_stored(keys, row) for row in db.all(sql + where, *values)]
@@ -111,7 +111,7 @@ def tool_version(db: Connection, version: str) -> ToolVersion | None:
     return entry.tool_version
 
 
-def _stored(keys: BodyKeys | None, row: Row) -> Stored:
+def _stored(keys: BodyKeys | None, row: Row) -> StoredCall:
     intent_data, approval_data, outcome_data, instance_id, *sealed = row
     first = Entry.FromString(intent_data)
     request = open_body(keys, first, sealed[0]) if keys else None
@@ -125,7 +125,7 @@ def _stored(keys: BodyKeys | None, row: Row) -> Stored:
             erased = keys is not None
             kept = {field.name: value for field, value in last.outcome.ListFields()}
             outcome.call.MergeFrom(Call(error=_ERASED if erased else "", **kept))
-    return Stored(
+    return StoredCall(
         intent=first.intent,
         body=None if request is None else RequestBody.FromString(request),
         call=outcome.call,
