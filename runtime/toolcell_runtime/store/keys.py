@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import secrets
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -193,11 +194,22 @@ def private(path: str, flags: int) -> int:
 def _write(path: Path, text: str) -> None:
     """Not `atomic.replacing`, which would give a new key the old file's permissions."""
     draft = path.with_suffix(".new")
-    with open(draft, "w", opener=private) as file:
+    draft.unlink(missing_ok=True)  # With "x", so that a link left here is never followed.
+    with open(draft, "x", opener=private) as file:
+        if os.geteuid() == 0:
+            _keep_readable(file.fileno(), path)
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def _keep_readable(draft: int, path: Path) -> None:
+    """Gives a file that root writes to the owner of the one it replaces, or else of its folder."""
+    old = (path if path.exists() else path.parent).stat()
+    os.fchown(draft, old.st_uid, old.st_gid)
+    if old.st_uid == 0 and old.st_gid != 0:  # The runtime reads root's keys through its group.
+        os.fchmod(draft, 0o600 | old.st_mode & stat.S_IRGRP)
 
 
 def _read_text(path: Path) -> str:
