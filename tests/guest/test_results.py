@@ -122,6 +122,13 @@ def test_none_never_becomes_a_zero(serve, field, returned):
     assert serve("", f"optional {field} x = 1;", source)() == {}
 
 
+def test_a_forgotten_return_is_not_a_result_of_zeros(serve):
+    with pytest.raises(CallFailure, match="returned nothing. x: None would be read as"):
+        serve("", "string t = 1; double x = 2;", "def run(): pass")()
+    assert serve("", "optional string t = 1; optional double x = 2;", "def run(): pass")() == {}
+    assert serve("", "", "def run(): pass")() == {}
+
+
 def test_a_bare_value_needs_a_response_with_one_field(serve):
     with pytest.raises(CallFailure, match="str cannot be returned as the message"):
         serve("", "string a = 1; string b = 2;", "def run(): return 'a'")()

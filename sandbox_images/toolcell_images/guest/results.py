@@ -40,10 +40,13 @@ class Results:
 
     def write(self, result: Any) -> Any:
         """Raises BadValue."""
-        if result is None:
+        if result is not None:
+            return self._value(self._response, result)
+        try:
             fields = self._messages.get(self._response[1], {})
-            result = dict.fromkeys(fields) if len(fields) == 1 else {}
-        return self._value(self._response, result)
+            return self._value(self._response, dict.fromkeys(fields))
+        except BadValue as error:
+            raise BadValue(f"the handler returned nothing. {error}") from None
 
     def _value(self, wire: Type, value: Any) -> Any:
         kind = wire[0]
