@@ -123,7 +123,7 @@ def test_none_never_becomes_a_zero(serve, field, returned):
 
 
 def test_a_forgotten_return_is_not_a_result_of_zeros(serve):
-    with pytest.raises(CallFailure, match="returned nothing. x: None would be read as"):
+    with pytest.raises(CallFailure, match=r"returned nothing\. x: None would be read as"):
         serve("", "string t = 1; double x = 2;", "def run(): pass")()
     assert serve("", "optional string t = 1; optional double x = 2;", "def run(): pass")() == {}
     assert serve("", "", "def run(): pass")() == {}
