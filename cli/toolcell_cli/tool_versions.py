@@ -6,7 +6,10 @@ from pathlib import Path
 
 import click
 
-from toolcell import configuration, home
+from toolcell import RpcError, configuration, home
+from toolcell.v1 import status_pb2, status_pb2_grpc
+from toolcell_cli.connection import is_serving, runtime_is_local
+from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import CommandError, plain, progress
 from toolcell_cli.review import print_quoted, visible
 from toolcell_runtime import images
@@ -70,6 +73,7 @@ def accept(name: str, yes: bool) -> None:
     pins.write_pin(path, name, pin)
     click.echo(f"Pinned {name} in {plain(str(path))}.")
     check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
+    _wait_for_reload(path)
 
 
 def rollback(name: str, yes: bool) -> None:
@@ -97,6 +101,22 @@ def rollback(name: str, yes: bool) -> None:
     pins.write_pin(path, name, archived.pin)
     archive.note_in_force(name, archived)
     click.echo(plain(f"Pinned {name} to its previous version in {path}."))
+    _wait_for_reload(path)
+
+
+def _wait_for_reload(path: Path) -> None:
+    """Returns once the runtime that serves this file here, if any, has loaded it again."""
+    if not (runtime_is_local() and is_serving() and configuration.was_last_served(path, home())):
+        return
+    try:
+        with operator_stub(status_pb2_grpc.StatusStub) as stub:
+            # Asking reloads changed files. The first request may join a reload that began earlier.
+            stub.GetStatus(status_pb2.GetStatusRequest())
+            problem = stub.GetStatus(status_pb2.GetStatusRequest()).config_problem
+    except (RpcError, click.ClickException) as error:
+        problem = str(error)
+    if problem:
+        click.echo(plain(f"The runtime may not serve this version yet: {problem}"), err=True)
 
 
 def _is_same_version(old: Pin, new: Pin, contract: Contract, config: Config) -> bool:

@@ -88,7 +88,8 @@ def test_the_accepted_version_serves_until_the_next_and_can_be_brought_back(rt):
     assert answer(rt, "pay") == "2"
     run(rt, "rollback", "pay", "--yes")
     assert answer(rt, "pay") == "1"
-    run(rt, "rollback", "pay")
+    assert rt.cli("rollback", "pay").returncode == 0
+    assert rt.client().call("pay").result == {"text": "2"}  # With no wait for a reload.
     assert answer(rt, "pay") == "2"
 
 
