@@ -1,6 +1,7 @@
 """A state folder is not served under fewer rules, or with another store, unless someone says so."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -106,6 +107,66 @@ async def test_the_store_itself_knows_its_rules(lost, start, tmp_path, home):
     await start("other")
 
 
+@pytest.mark.parametrize("named", [False, True])
+async def test_an_emptied_file_is_refused_until_it_is_adopted(named, start, home, monkeypatch):
+    if named:
+        monkeypatch.setenv("TOOLCELL_CONFIG", "toolcell.toml")
+    await start("own", "tool_folders = ['tools']")
+    await start("own", "")  # Nothing was restricted.
+    for _ in range(2):  # Adopting does not excuse the next accident.
+        await start("own", DENY)
+        for text in ("", "# A comment\n"):
+            with pytest.raises(SetupError, match=r"has no settings.*rule no-shell.*adopt"):
+                await start("own", text)
+        binding.adopt(configuration.find(), home)
+        await start("own")
+        await start("own")
+
+
+async def test_the_examples_can_be_followed_in_turn(start, monkeypatch):
+    monkeypatch.setenv("FINNHUB_API_KEY", "not-a-real-key")
+    for name in ("weather", "stocks", "search"):
+        example = Path(__file__).parents[2] / "examples" / name / "toolcell.toml"
+        await start(name, example.read_text())
+    await start("empty")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "requires_approval = true",
+        "limits.time_seconds = 1",
+        "max_concurrency = 1",
+        "pin = {image = 'a', contract = 'b', code = 'c'}",
+    ],
+)
+async def test_what_a_grant_restricts_must_be_kept(line, start):
+    await start("own", f"[grants.pay]\nretries = 1\n{line}")
+    with pytest.raises(SetupError, match=r"its grants\.pay\.\w+ would no longer apply"):
+        await start("empty")
+    await start("copy", f"[grants.pay]\n{line}")
+
+
+async def test_a_waiting_call_keeps_its_grant(start, home):
+    await start("own", "[grants.pay]\npin = false")
+    async with open_store(configs.Config().store, home) as store:
+        await pending(store)
+    with pytest.raises(SetupError, match="could lose their tools"):
+        await start("empty")
+    await start("copy", "[grants.pay]\npin = false")
+
+
+async def test_a_moved_project_is_told_to_adopt(start, tmp_path, home):
+    await start("own", "tool_folders = ['tools']")
+    async with open_store(configs.Config().store, home) as store:
+        await pending(store)
+    (tmp_path / "own").rename(tmp_path / "moved")
+    with pytest.raises(SetupError, match=r"own/toolcell.toml, which is gone.*adopt.*--config"):
+        await start("moved")
+    binding.adopt(configuration.find(), home)
+    await start("moved")
+
+
 async def test_a_waiting_call_keeps_its_tool_folders_even_without_rules(start, home):
     await start("own", "tool_folders = ['tools']")
     async with open_store(configs.Config().store, home) as store:
@@ -119,7 +180,7 @@ async def test_a_file_named_for_one_command_does_not_displace_the_rules(start, m
     await start("own", DENY)
     with monkeypatch.context() as named:
         named.setenv("TOOLCELL_CONFIG", "toolcell.toml")
-        await start("lax", "", lasting=False)
+        await start("lax", "sandbox.warm = 1", lasting=False)
     with pytest.raises(SetupError, match="rules"):
         await start("empty")
     await start("own")

@@ -9,7 +9,8 @@ def command() -> None:
     """Switch the state folder to the current toolcell.toml, or to having none.
 
     A state folder remembers the configuration and the store that it was served with. Until you run
-    this, it refuses a different store, and any configuration that lacks the earlier one's rules.
+    this, it refuses a different store, and an empty file or another folder's file that lacks the
+    earlier rules.
     """
     from toolcell_runtime.app import binding, config
 

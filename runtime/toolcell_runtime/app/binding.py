@@ -7,29 +7,20 @@ empty store that knows no request_id, revocation or disabled tool.
 import json
 import os
 import shlex
-from collections.abc import Mapping
-from contextlib import closing
+import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from toolcell import ConfigError, configuration
-from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.app.config import Config, load
-from toolcell_runtime.core.atomic import replacing
+from toolcell_runtime.app.restrictions import restriction_names, restrictions
+from toolcell_runtime.core import atomic
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.store import Store, StoreConfig, schema
-from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
+from toolcell_runtime.store import Store, StoreConfig, history
+from toolcell_runtime.store.drivers import Driver
 
 FILE_NAME = "served.json"
-
-# Any other key counts as a guard, so that a new one is safe before anybody thinks of it.
-_NOT_GUARDS = {"agents", "tool_folders", "images", "queue", "server", "telemetry", "workspaces"}
-_SANDBOX_GUARDS = ("engine", "runtime")
-_EVENTS = (
-    "SELECT event_time, id, data FROM entries WHERE event_time IS NOT NULL"
-    " AND (event_time, id) < (?, ?) ORDER BY event_time DESC, id DESC LIMIT 50"
-)
 
 
 @dataclass(frozen=True)
@@ -40,6 +31,8 @@ class Binding:
     """Whether it was named on purpose, and so needs no `toolcell trust`."""
     store_id: str = ""
     store_name: str = ""
+    emptied_unix_nano: int = 0
+    """When an operator adopted an empty file, or none, and so gave up the earlier restrictions."""
 
     @classmethod
     def of(cls, home: Path) -> Self:
@@ -53,7 +46,7 @@ class Binding:
             ) from None
 
     def save(self, home: Path) -> None:
-        with replacing(home / FILE_NAME) as file:
+        with atomic.replacing(home / FILE_NAME) as file:
             file.write(json.dumps(asdict(self)).encode())
 
     def file(self, home: Path) -> Path | None:
@@ -75,16 +68,25 @@ def operators_configuration(home: Path) -> Path | None:
 
 
 def check_configuration(path: Path | None, home: Path) -> None:
-    """Refuses a file that was merely found, or none, in place of one with other guards."""
+    """Refuses a file, or the lack of one, that would lift restrictions by accident."""
     binding = Binding.of(home)
     if not configuration.is_named() and (lifted := _lifted(binding, path, home)):
         raise _refusal(binding, path, f"its {', '.join(lifted)} would no longer apply")
+    if path and _is_empty(path):
+        # A failed write leaves such a file. It names no store, so the default one is meant.
+        for served in history.settings_since(StoreConfig().driver(home), binding.emptied_unix_nano):
+            if lifted := sorted(restriction_names(served)):
+                raise SetupError(
+                    f"{path} has no settings, so the store's earlier {', '.join(lifted)} would no "
+                    "longer apply. Restore the file. If it is meant to be empty, run "
+                    f"`toolcell --config {shlex.quote(str(path))} adopt`."
+                )
 
 
 def check_store(config: StoreConfig, home: Path) -> None:
     """Refuses any other store than the one that was served, before an empty one is made."""
     binding, driver = Binding.of(home), config.driver(home)
-    if binding.store_id and (found := _store_id(driver)) != binding.store_id:
+    if binding.store_id and (found := history.store_id(driver)) != binding.store_id:
         problem = f"{driver.name} is another store" if found else f"{driver.name} holds no store"
         raise SetupError(
             f"The state folder {home} was last served with the store in {binding.store_name}, but "
@@ -97,7 +99,7 @@ def check_store(config: StoreConfig, home: Path) -> None:
 def original_of(backup: Driver, home: Path) -> StoreConfig | None:
     """The settings of this state folder's store, if `backup` is a copy of it."""
     binding = Binding.of(home)
-    if binding.store_id and binding.store_id == _store_id(backup):
+    if binding.store_id and binding.store_id == history.store_id(backup):
         return load(binding.file(home)).store
     return None
 
@@ -107,18 +109,12 @@ async def bind(
 ) -> None:
     """Checks what only the open store can tell, and notes what the state folder now serves.
 
-    A file that is named for one command, and so is not `lasting`, does not displace the guards.
+    A file that is named for one command, and so is not `lasting`, does not displace the bound one.
     """
     old, named = Binding.of(home), configuration.is_named()
     if not named and not old.is_to(path):
         # The store may have come from a backup or an earlier release, or its file may be gone.
-        served = await store.database.read(_last_served)
-        settings = config.model_dump(mode="json", exclude_defaults=True)
-        if lifted := sorted(_outline(served) - _outline(settings)):
-            raise _refusal(old, path, f"its {', '.join(lifted)} would no longer apply")
-        moved = set(served.get("tool_folders", ())) - set(settings.get("tool_folders", ()))
-        if moved and await store.ledger.count_pending():
-            raise _refusal(old, path, "the calls that wait for approval could lose their tools")
+        await _check_against_ledger(old, path, config, store)
     new = replace(old, store_id=store.id, store_name=store.database.driver.name)
     if lasting or not _lifted(old, path, home):
         file = path or Path.cwd() / configuration.FILE_NAME
@@ -130,61 +126,57 @@ async def bind(
 def adopt(path: Path | None, home: Path) -> None:
     """The next start takes this configuration, or none, and whatever store it names."""
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    Binding(str(path or os.devnull), named=configuration.is_named()).save(home)
+    emptied = time.time_ns() if path is None or _is_empty(path) else 0
+    file, named = str(path or os.devnull), configuration.is_named()
+    Binding(file, named, emptied_unix_nano=emptied).save(home)
+
+
+async def _check_against_ledger(
+    binding: Binding, path: Path | None, config: Config, store: Store
+) -> None:
+    served = await store.database.read(history.last_settings)
+    settings = config.model_dump(mode="json", exclude_defaults=True)
+    if lifted := sorted(restriction_names(served) - restriction_names(settings)):
+        raise _refusal(binding, path, f"its {', '.join(lifted)} would no longer apply")
+    drops_tools = any(
+        set(served.get(key, ())) - set(settings.get(key, ()))
+        for key in ("tool_folders", "grants", "upstreams", "secrets")
+    )
+    if drops_tools and await store.ledger.count_pending():
+        raise _refusal(binding, path, "the calls that wait for approval could lose their tools")
+
+
+def _is_empty(path: Path) -> bool:
+    """Whether it is an ordinary file that holds no settings. /dev/null is named on purpose."""
+    return path.is_file() and not configuration.read(path)
 
 
 def _lifted(binding: Binding, path: Path | None, home: Path) -> list[str]:
-    """The guards of the bound file that `path` drops or changes."""
+    """The restrictions of the bound file that `path` drops or changes."""
     if binding.is_to(path) or not (bound := binding.file(home)):
         return []
-    new = _guards(configuration.read(path)) if path else {}
+    new = restrictions(configuration.read(path)) if path else {}
     try:
-        old = _guards(configuration.read(bound))
+        old = restrictions(configuration.read(bound))
     except ConfigError:
         return ["settings"]
     # A [store] of its own could erase bodies, even where the bound file has none.
     return sorted(key for key in {*old, "store"} if old.get(key) != new.get(key))
 
 
-def _guards(settings: Mapping[str, Any]) -> dict[str, Any]:
-    guards = {key: value for key, value in settings.items() if key not in _NOT_GUARDS}
-    if isinstance(sandbox := guards.pop("sandbox", None), dict):
-        guards |= {f"sandbox.{key}": sandbox.get(key) for key in _SANDBOX_GUARDS}
-    return {key: value for key, value in guards.items() if value}
-
-
-def _outline(settings: Mapping[str, Any]) -> set[str]:
-    """Names alone, since another release may have recorded the same values in another form."""
-    rules = {f"rule {rule['name']}" for rule in settings.get("rules", ())}
-    return rules | (_guards(settings).keys() - {"rules"})
-
-
-def _last_served(db: Connection) -> Mapping[str, Any]:
-    before = 2**63 - 1, 0
-    while rows := db.all(_EVENTS, *before):
-        for *_, data in rows:
-            if (event := Entry.FromString(data).event).kind == "configuration.loaded":
-                settings: Mapping[str, Any] = json.loads(event.details_json)["settings"]
-                return settings
-        before = rows[-1][0], rows[-1][1]
-    return {}
-
-
-def _store_id(driver: Driver) -> str | None:
-    if isinstance(driver, Sqlite) and not driver.path.exists():
-        return None
-    try:
-        with closing(driver.connect()) as db:
-            return db.value("SELECT id FROM store") if schema.revision(driver, db) else None
-    except driver.error as error:
-        raise SetupError(f"Cannot open the store ({driver.name}): {error}") from None
-
-
 def _refusal(binding: Binding, path: Path | None, harm: str) -> SetupError:
-    known = Path(binding.configuration).is_file()
+    earlier = binding.configuration
+    change = f"{f'under {path}' if path else 'with no toolcell.toml'} {harm}"
+    if Path(earlier).is_file():
+        return SetupError(
+            f"The store was last served under {earlier}, and {change}. Name that file: "
+            f"`toolcell --config {shlex.quote(earlier)} ...`. Or set TOOLCELL_HOME to keep the "
+            "two apart. To change over, run `toolcell adopt` here."
+        )
+    is_gone = earlier not in ("", os.devnull)
+    source = f"{earlier}, which is gone" if is_gone else "another configuration"
     return SetupError(
-        f"The store was last served under {binding.configuration if known else 'a configuration'}"
-        f", and {f'under {path}' if path else 'with no toolcell.toml'} {harm}. Name that file: "
-        f"`toolcell --config {shlex.quote(binding.configuration) if known else 'FILE'} ...`. Or "
-        "set TOOLCELL_HOME to keep the two apart. To change over, run `toolcell adopt` here."
+        f"The store was last served under {source}, and {change}. If the project has moved here, "
+        "or to change over, run `toolcell adopt` here. Otherwise restore that file, or name it "
+        "with `toolcell --config FILE ...`."
     )

@@ -67,7 +67,9 @@ class ConfigFiles:
         self._last_read = before
         # A shell leaves an empty file while, or after failing, to write it. All rules would go.
         if self.config.model_fields_set and not config.model_fields_set:
-            raise SetupError(f"{self.path} has no settings. If that is meant, restart.")
+            raise SetupError(
+                f"{self.path} has no settings. If that is meant, run `toolcell adopt` and restart."
+            )
         return config
 
 

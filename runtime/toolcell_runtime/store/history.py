@@ -1,0 +1,58 @@
+"""What a store says about its past: its id, and the settings that it has been served with."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.store import schema
+from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
+
+Settings = Mapping[str, Any]
+
+_EVENTS = (
+    "SELECT event_time, id, data FROM entries WHERE event_time > ?"
+    " AND (event_time, id) < (?, ?) ORDER BY event_time DESC, id DESC LIMIT 50"
+)
+
+
+def store_id(driver: Driver) -> str | None:
+    """None if there is no store yet. None is created."""
+    with _existing(driver) as db:
+        return db.value("SELECT id FROM store") if db else None
+
+
+def last_settings(db: Connection) -> Settings:
+    """The settings that a runtime loaded most recently. Empty if none has."""
+    return next(_loaded(db, 0), {})
+
+
+def settings_since(driver: Driver, unix_nano: int) -> Iterator[Settings]:
+    """The settings that runtimes have loaded since that time, newest first."""
+    with _existing(driver) as db:
+        if db:
+            yield from _loaded(db, unix_nano)
+
+
+def _loaded(db: Connection, since: int) -> Iterator[Settings]:
+    before = 2**63 - 1, 0
+    while rows := db.all(_EVENTS, since, *before):
+        for *_, data in rows:
+            if (event := Entry.FromString(data).event).kind == "configuration.loaded":
+                yield json.loads(event.details_json)["settings"]
+        before = rows[-1][0], rows[-1][1]
+
+
+@contextmanager
+def _existing(driver: Driver) -> Iterator[Connection | None]:
+    """A connection to the store, or None if there is no store yet."""
+    if isinstance(driver, Sqlite) and not driver.path.exists():
+        yield None
+        return
+    try:
+        with closing(driver.connect()) as db:
+            yield db if schema.revision(driver, db) else None
+    except driver.error as error:
+        raise SetupError(f"Cannot open the store ({driver.name}): {error}") from None
