@@ -103,36 +103,33 @@ def review_guards(
     review = GuardReview(remembered=dict(remembered))
     for name, guards in now.items():
         pin = config.grants[name].pin if name in config.grants else None
-        before = remembered.get(name)
-        former_names = [
-            other
-            for other, theirs in remembered.items()
-            if other != name and _is_same_tool(name, guards, theirs, other_is_served=other in now)
-        ]
-        if pin is None:
-            if problem := _weakening(name, guards, before, former_names, remembered, operator):
-                review.problems[name] = f"{problem} If you agree, run {how_to_accept(name)}"
-                continue
-            if before and before.approval and not guards.approval:
-                guards = guards.model_copy(update={"approval": True})
-                review.still_waiting[name] = (
-                    f"Its contract no longer asks for approval, but its calls still wait. "
-                    f"If you agree, run {how_to_accept(name)}"
-                )
-        elif pin is False and before and _was_taken_over(before, guards, tool_folders):
-            review.problems[name] = (
-                f"[grants.{name}] was for the tool in {before.folder}, and now {guards.folder} "
-                f"has a tool of that name. Remove one of the two, or run `toolcell accept {name}`."
-            )
+        before, former = remembered.get(name), _former_names(name, now, remembered)
+        if pin is None and (problem := _lost_guards(name, guards, before, former, operator)):
+            review.problems[name] = f"{problem} If you agree, run {how_to_accept(name)}"
             continue
-        for other in former_names:
-            if other not in now:
-                review.remembered.pop(other, None)
+        if pin is False and before and (problem := _takeover(name, guards, before, tool_folders)):
+            review.problems[name] = problem
+            continue
+        if pin is None and before and before.approval and not guards.approval:
+            guards = guards.model_copy(update={"approval": True})
+            review.still_waiting[name] = (
+                f"Its contract no longer asks for approval, but its calls still wait. "
+                f"If you agree, run {how_to_accept(name)}"
+            )
+        for other in former.keys() - now.keys():
+            review.remembered.pop(other, None)
         if guards.approval or guards.sensitive or operator.on(name):
             review.remembered[name] = guards
         else:
             review.remembered.pop(name, None)
+    _remember_neighbours(review, now, remembered)
+    return review
 
+
+def _remember_neighbours(
+    review: GuardReview, now: Mapping[str, Guards], remembered: Mapping[str, Guards]
+) -> None:
+    """Notes which tools share a folder, so that none is later taken for another one renamed."""
     served = {name: guards for name, guards in now.items() if name not in review.problems}
     for name in review.remembered.keys() & served.keys():
         guards = review.remembered[name]
@@ -144,7 +141,6 @@ def review_guards(
         if name in remembered:  # One that is broken just now is still a neighbour.
             neighbours = remembered[name].neighbours | neighbours
         review.remembered[name] = guards.model_copy(update={"neighbours": neighbours})
-    return review
 
 
 class _OperatorGuards:
@@ -175,6 +171,17 @@ class _OperatorGuards:
         return guards
 
 
+def _former_names(
+    name: str, now: Mapping[str, Guards], remembered: Mapping[str, Guards]
+) -> dict[str, Guards]:
+    """The remembered tools that this one seems to be, under another name."""
+    return {
+        other: theirs
+        for other, theirs in remembered.items()
+        if other != name and _is_same_tool(name, now[name], theirs, other_is_served=other in now)
+    }
+
+
 def _is_same_tool(name: str, guards: Guards, other: Guards, *, other_is_served: bool) -> bool:
     """Whether a tool is another one under a new name, or a new way into its code."""
     if guards.method == other.method:
@@ -184,23 +191,28 @@ def _is_same_tool(name: str, guards: Guards, other: Guards, *, other_is_served: 
     return guards.entry == other.entry or not other_is_served
 
 
-def _weakening(
+def _lost_guards(
     name: str,
     guards: Guards,
     before: Guards | None,
-    former_names: list[str],
-    remembered: Mapping[str, Guards],
+    former: Mapping[str, Guards],
     operator: _OperatorGuards,
 ) -> str:
+    """Says which guards the tool had, under this name or a former one, and now lacks."""
     # A dropped approval alone is not a reason to stop serving: the calls can still wait.
     if before and (lost := before.model_copy(update={"approval": False}).dropped_in(guards)):
         return f"{name} has dropped {' and '.join(lost)}."
-    for other in former_names:
-        lost = remembered[other].dropped_in(guards)
-        if lost := lost + sorted(operator.on(other) - operator.on(name)):
+    for other, theirs in former.items():
+        if lost := theirs.dropped_in(guards) + sorted(operator.on(other) - operator.on(name)):
             return f"{name} seems to be {other} under another name, without {' and '.join(lost)}."
     return ""
 
 
-def _was_taken_over(before: Guards, now: Guards, tool_folders: Collection[Path]) -> bool:
-    return before.folder != now.folder and Path(before.folder) in tool_folders
+def _takeover(name: str, guards: Guards, before: Guards, tool_folders: Collection[Path]) -> str:
+    """Says so if a tool in another folder has taken the name that a grant was written for."""
+    if before.folder == guards.folder or Path(before.folder) not in tool_folders:
+        return ""
+    return (
+        f"[grants.{name}] was for the tool in {before.folder}, and now {guards.folder} "
+        f"has a tool of that name. Remove one of the two, or run `toolcell accept {name}`."
+    )

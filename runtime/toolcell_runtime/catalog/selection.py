@@ -9,8 +9,8 @@ from toolcell_runtime import images
 from toolcell_runtime.catalog.archive import Archive, KeptVersion, has_pinned_files
 from toolcell_runtime.catalog.config import Grant, Pin
 from toolcell_runtime.catalog.grants import changed_parts, pin_of
+from toolcell_runtime.catalog.tools import is_built_in
 from toolcell_runtime.contracts import Contract
-from toolcell_runtime.contracts.loading import is_ours
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import ImagesConfig, Program
 
@@ -30,7 +30,7 @@ class Selection:
 
 def pins_in(grants: Mapping[str, Grant], contracts: Sequence[Contract]) -> dict[str, Pin]:
     """A built-in tool changes with each release and has no other author, so no pin binds it."""
-    built_in = {contract.name for contract in contracts if is_ours(contract.folder)}
+    built_in = {contract.name for contract in contracts if is_built_in(contract)}
     return {name: grant.pin for name, grant in grants.items() if grant.pin and name not in built_in}
 
 
@@ -54,36 +54,51 @@ async def select(
 
     archive = Archive(home)
     kept = await asyncio.to_thread(keep_accepted, archive, pins, current, tool_folders)
-    from_copies = []
+    if copies := await asyncio.to_thread(_load_copies, archive, kept, selection):
+        pinned_images = {name: pin.image for name, pin in pins.items()}
+        accepted = await images.resolve(copies, config, home, progress, pinned_images)
+        for copy in copies:
+            in_folder = by_name.get(copy.name), programs.get(copy.name)
+            await asyncio.to_thread(_serve_copy, copy, accepted[copy.name], *in_folder, selection)
+        _reserve_methods(copies, selection)
+    return selection
+
+
+def _load_copies(
+    archive: Archive, kept: Mapping[str, KeptVersion | SetupError], selection: Selection
+) -> list[Contract]:
+    """The accepted contract of each pinned tool whose folder no longer matches its pin."""
+    copies = []
     for name, version in kept.items():
         try:
             if isinstance(version, SetupError):
                 raise version
             if name not in selection.versions:
-                from_copies.append(await asyncio.to_thread(archive.load, name, version))
+                copies.append(archive.load(name, version))
                 selection.origins[name] = version.origin
         except SetupError as error:
             if name in selection.versions:
                 selection.notices[name] = str(error)
             else:
                 selection.problems[name] = f"{error} {_review_hint(name)}"
-    if not from_copies:
-        return selection
+    return copies
 
-    pinned_images = {name: pin.image for name, pin in pins.items()}
-    accepted = await images.resolve(from_copies, config, home, progress, pinned_images)
-    for contract in from_copies:
-        name, program = contract.name, accepted[contract.name]
-        if isinstance(program, SetupError):
-            selection.problems[name] = f"{program} {_review_hint(name)}"
-            continue
-        selection.problems.pop(name, None)
-        selection.versions[name] = contract, program
-        in_folder, served = (by_name.get(name), programs.get(name)), pin_of(contract, program)
-        if notice := await asyncio.to_thread(_difference, *in_folder, served, name):
-            selection.notices[name] = notice
-    _reserve_methods(from_copies, selection)
-    return selection
+
+def _serve_copy(
+    copy: Contract,
+    program: Program | SetupError,
+    folder_contract: Contract | None,
+    folder_program: Program | SetupError | None,
+    selection: Selection,
+) -> None:
+    name = copy.name
+    if isinstance(program, SetupError):
+        selection.problems[name] = f"{program} {_review_hint(name)}"
+        return
+    selection.problems.pop(name, None)
+    selection.versions[name] = copy, program
+    if notice := _difference(folder_contract, folder_program, pin_of(copy, program), name):
+        selection.notices[name] = notice
 
 
 def keep_accepted(
