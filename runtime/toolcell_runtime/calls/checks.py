@@ -1,10 +1,8 @@
 """The checks that a call passes before it may run: its rate, rights, arguments and rules."""
 
 import time
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import TypeVar
-
-from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
@@ -21,8 +19,6 @@ from toolcell_runtime.policy.rates import RateLimiter
 from toolcell_runtime.store import Ledger
 
 _MAX_RECORDED_MESSAGE_CHARACTERS = 64 * 1024
-
-_M = TypeVar("_M", bound=Message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +91,7 @@ class Checker:
             return request
         if why := await change_since(request.intent, tool, snapshot.catalog, self._ledger):
             raise CallRejected(call_pb2.OUTCOME_DENIED, why)
-        approval = _copy(approval)
+        approval = deepcopy(approval)
         approval.tool_version = tool.version
         return replace(request, approval=approval)
 
@@ -154,7 +150,7 @@ def _authorise(request: CallRequest, catalog: Catalog) -> Tool:
 
 def _bind(request: CallRequest, tool: Tool) -> CallRequest:
     """Adds the tool's version and limits to the intent. The caller can only lower a limit."""
-    intent, asked = _copy(request.intent), request.envelope
+    intent, asked = deepcopy(request.intent), request.envelope
     intent.MergeFrom(tool.provenance)
     if 0 < asked.timeout_seconds < intent.limits.time_seconds:
         intent.limits.time_seconds = asked.timeout_seconds
@@ -192,7 +188,7 @@ def _apply_rules(
     decision = policy.decide(request.caller, tool.name, arguments, tool.approval_rule).decision
     must_wait = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL and not request.approval
     can_wait = not request.files or request.files.size <= MAX_INLINE_FILE_BYTES
-    intent = _copy(request.intent)
+    intent = deepcopy(request.intent)
     intent.decision.CopyFrom(decision)
     if must_wait and can_wait:
         seconds = policy.config.approvals.expire_seconds
@@ -208,9 +204,3 @@ def _apply_rules(
     if decision.effect not in (record_pb2.EFFECT_ALLOW, record_pb2.EFFECT_REQUIRE_APPROVAL):
         raise CallRejected(call_pb2.OUTCOME_DENIED, denial_reason(decision))
     return request
-
-
-def _copy(message: _M) -> _M:
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy

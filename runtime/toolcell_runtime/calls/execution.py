@@ -61,7 +61,7 @@ class Execution:
         return last.transient and tries_left and self._output_left > 0
 
     async def _attempt(self) -> ExecutionResult:
-        sandbox = self._workspace.sandbox() if self._workspace else await self._take_sandbox()
+        sandbox = self._workspace.live_sandbox() if self._workspace else await self._take_sandbox()
         try:
             with self._control.timeline.phase("run"):
                 attempt = await sandbox.run(self._job())
@@ -130,7 +130,7 @@ class Execution:
             files = files.filtered(self._tool.egress.masker)
         if files:
             call.files.extend(files.describe(content=files.size <= MAX_INLINE_FILE_BYTES))
-        lost = self._workspace.loss() if self._workspace else ""
+        lost = self._workspace.loss_message() if self._workspace else ""
         call.workspace_ended = bool(lost)
         if call.outcome == call_pb2.OUTCOME_OK:
             values = await self._validate_result(last.result)

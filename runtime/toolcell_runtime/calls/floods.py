@@ -54,7 +54,7 @@ class FloodCounter:
         return True
 
     async def close(self) -> None:
-        """Record the counts that are still in hand."""
+        """Record the counts that are not yet recorded."""
         self._closing.set()
         if self._task:
             await self._task

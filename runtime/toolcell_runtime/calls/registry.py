@@ -24,12 +24,6 @@ class ActiveCall(NamedTuple):
     task: asyncio.Task[CallResult]
 
 
-def owns(caller: Caller, intent: record_pb2.Intent) -> bool:
-    """A service sees the calls of all its end users, unless it names one or is required to."""
-    sees_all = not caller.end_user and not caller.lacks_end_user
-    return intent.caller == caller.name and (sees_all or caller.person == person(intent.end_user))
-
-
 class CallRegistry:
     """Holds the task of each call that is queued or running on this replica."""
 
@@ -76,16 +70,21 @@ class CallRegistry:
         control = self._by_request_id.get(key)
         return control.request if control else None
 
-    async def require(self, call_id: str, caller: Caller, *, anyones: bool = False) -> bool:
-        """Whether the call is the caller's own.
+    async def is_own(self, call_id: str, caller: Caller) -> bool:
+        """Whether the caller made the call. Raises RequestError if there is no such call.
 
-        Unless `anyones`, somebody else's is refused in the same words as one that does not exist.
+        A service owns the calls of all its end users, unless it names one or is required to.
         """
         active = self.active.get(call_id)
-        found = active.control.request if active else await self._stored(call_id)
-        if not (own := owns(caller, found.intent)) and not anyones:
+        intent = (active.control.request if active else await self._stored(call_id)).intent
+        all_users = not caller.end_user and not caller.lacks_end_user
+        same_user = caller.person == person(intent.end_user)
+        return intent.caller == caller.name and (all_users or same_user)
+
+    async def require_own(self, call_id: str, caller: Caller) -> None:
+        """Somebody else's call is refused in the same words as one that does not exist."""
+        if not await self.is_own(call_id, caller):
             raise not_found("call", call_id)
-        return own
 
     async def get(self, call_id: str) -> call_pb2.Call:
         if active := self.active.get(call_id):

@@ -41,8 +41,12 @@ def check_envelope(envelope: runtime_pb2.ExecuteRequest) -> None:
         raise malformed(f"arguments_json is larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")
     if not envelope.timeout_seconds >= 0:
         raise malformed("timeout_seconds must be above zero, or left out.")
-    if envelope.dialect not in _DIALECTS:
-        raise malformed(f"{envelope.dialect} is not a dialect that this runtime knows.")
+    check_dialect(envelope.dialect)
+
+
+def check_dialect(dialect: int) -> None:
+    if dialect not in _DIALECTS:
+        raise malformed(f"{dialect} is not a dialect that this runtime knows.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +90,7 @@ class CallRequest:
     intent: record_pb2.Intent
     caller: Caller
     envelope: runtime_pb2.ExecuteRequest
-    """Without its arguments and files."""
+    """The request as it was sent, without its arguments and files."""
     arguments: Arguments
     files: Files | None = None
     fingerprint: bytes = b""

@@ -71,7 +71,7 @@ class CallRunner:
         """The whole life of a call. A step that ends it early raises."""
         checked = await self._checker.check(request, control)
         with self.workspaces.using(checked.request, control) as workspace:
-            async with self._turn(checked, control):
+            async with self._admitted(checked, control):
                 checked = await self._checker.recheck_if_stale(checked, control)
                 if not workspace:
                     self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
@@ -199,7 +199,7 @@ class CallRunner:
         return await self._recorder.end_early(call, control)
 
     @contextlib.asynccontextmanager
-    async def _turn(self, checked: CheckedCall, control: CallControl) -> AsyncIterator[None]:
+    async def _admitted(self, checked: CheckedCall, control: CallControl) -> AsyncIterator[None]:
         """Waits in the queue, and holds a place among the running calls."""
         request, tool = checked.request, checked.tool
         limits: ConcurrencyLimits = ((tool.name, n),) if (n := tool.grant.max_concurrency) else ()

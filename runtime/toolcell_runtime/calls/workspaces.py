@@ -45,20 +45,21 @@ class Workspace:
         self.owner = caller.name, caller.person
         self.token_ids = caller.token_ids
         self.spec = tool.spec
-        self.held: Sandbox | None = None
-        self.ended = ""
+        self.sandbox: Sandbox | None = None
+        self.end_reason = ""
         self.calls: set[CallControl] = set()
         self.timers: dict[str, asyncio.TimerHandle] = {}
 
-    def sandbox(self) -> Sandbox:
-        if self.ended or not (self.held and self.held.alive):
-            raise _gone(self.ended or _DIED)
-        return self.held
+    def live_sandbox(self) -> Sandbox:
+        """Raises CallRejected if the workspace is gone."""
+        if self.end_reason or not (self.sandbox and self.sandbox.alive):
+            raise _gone(self.end_reason or _DIED)
+        return self.sandbox
 
-    def loss(self) -> str:
+    def loss_message(self) -> str:
         """What to tell a caller whose call has cost it the workspace. Empty if it has not."""
-        alive = self.held and self.held.alive
-        return _gone_message(self.ended or _DIED) if self.ended or not alive else ""
+        alive = self.sandbox and self.sandbox.alive
+        return _gone_message(self.end_reason or _DIED) if self.end_reason or not alive else ""
 
 
 class Workspaces:
@@ -87,14 +88,14 @@ class Workspaces:
         self._open[workspace.id] = workspace
         self._admission.reserve(tool.spec.limits.memory_mib)
         try:
-            workspace.held = await self._pool.take(tool.spec, keep=True)
+            workspace.sandbox = await self._pool.take(tool.spec, keep=True)
         except BrokenTool as broken:
             raise RequestError(ErrorCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(broken)) from None
         finally:
-            if not workspace.held:
+            if not workspace.sandbox:
                 self._end(workspace, "it never opened")
-        if workspace.ended:
-            self._pool.retire(workspace.held)
+        if workspace.end_reason:
+            self._pool.retire(workspace.sandbox)
         else:
             seconds = self.config.lifetime_seconds
             self._end_in(workspace, "life", seconds, f"it reached its lifetime of {seconds:g} s")
@@ -136,7 +137,7 @@ class Workspaces:
             yield workspace
         finally:
             workspace.calls.discard(control)
-            if workspace.loss():
+            if workspace.loss_message():
                 self._end(workspace, _DIED)
             elif not workspace.calls:
                 self._start_idle_timer(workspace)
@@ -170,7 +171,7 @@ class Workspaces:
     def _end(self, workspace: Workspace, why: str) -> None:
         if not self._open.pop(workspace.id, None):
             return
-        workspace.ended = why
+        workspace.end_reason = why
         self._ended[workspace.id, *workspace.owner] = why
         if len(self._ended) > _REMEMBERED_ENDINGS:
             self._ended.popitem(last=False)
@@ -178,7 +179,7 @@ class Workspaces:
             timer.cancel()
         for control in workspace.calls:
             control.cancel("The call's workspace ended.")
-        if workspace.held:
+        if workspace.sandbox:
             # Later, so that a call in it ends as CANCELLED rather than as a broken sandbox.
-            asyncio.get_running_loop().call_later(0.1, self._pool.retire, workspace.held)
+            asyncio.get_running_loop().call_later(0.1, self._pool.retire, workspace.sandbox)
         self._admission.reserve(-workspace.spec.limits.memory_mib)

@@ -33,6 +33,7 @@ def pin_of(contract: Contract, program: Program) -> Pin:
 def granted(
     contract: Contract, config: CatalogConfig, defaults: Limits, *, built_in: bool
 ) -> tuple[Grant, Limits]:
+    """The grant and limits that the tool runs with. Raises SetupError if it cannot be served."""
     name = contract.name
     written = config.grants.get(name)
     grant = written or _EMPTY_GRANT
@@ -55,8 +56,8 @@ def granted(
     return grant, limits
 
 
-def unreached(config: CatalogConfig, tools: Collection[str]) -> dict[str, str]:
-    """By name, the tools that a role's pattern matches but does not reach, and the remedy."""
+def unreviewed_matches(config: CatalogConfig, tools: Collection[str]) -> dict[str, str]:
+    """By name, the tools that a role's pattern would match once reviewed, and the remedy."""
     notices = {}
     for role_name, role in config.roles.items():
         if "call" in role.rights and role.tools:

@@ -11,7 +11,7 @@ from pathlib import Path
 from toolcell.v1 import record_pb2
 from toolcell_runtime import contracts
 from toolcell_runtime.catalog.config import CatalogConfig
-from toolcell_runtime.catalog.grants import granted, missing_fallbacks, unreached, wanted
+from toolcell_runtime.catalog.grants import granted, missing_fallbacks, unreviewed_matches, wanted
 from toolcell_runtime.catalog.guards import GuardReview, Guards, review_guards
 from toolcell_runtime.catalog.selection import Selection, select
 from toolcell_runtime.catalog.tools import Tool, is_built_in
@@ -83,7 +83,7 @@ async def load_tools(
         guards = _guards_of(bound, selection.origins)
         review = review_guards(guards, remembered, config, disabled, _folders_of(config))
         tools = _apply_review(bound, review)
-        notices = unreached(config, tools) | missing_fallbacks(config, tools) | notices
+        notices = unreviewed_matches(config, tools) | missing_fallbacks(config, tools) | notices
         known = [*every.contracts, *(contract for contract, _ in selection.versions.values())]
         return LoadedTools(
             tools=list(tools.values()),
@@ -170,10 +170,10 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
     grant, limits = granted(contract, config, config.limits, built_in=built_in)
     if problems := lost_defaults(contract):
         raise SetupError("\n".join(problems))
-    plan = egress.policy_for(grant)
+    network = egress.policy_for(grant)
     # How many are kept warm, and whether the grant is pinned, change nothing about a call.
     terms = grant.model_dump(mode="json", exclude={"pin", "min_warm"}, exclude_defaults=True)
-    terms |= {"limits": limits.model_dump(), **plan.description}
+    terms |= {"limits": limits.model_dump(), **network.description}
     grant_json = json.dumps(terms, sort_keys=True)
     parts = [contract.name, contract.digest, program.code_digest, program.image, grant_json]
     version = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
@@ -183,8 +183,8 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
         program=program,
         limits=limits,
         folders=tuple(sorted(grant.folders.items())),
-        ports=plan.ports,
-        environment=(*sorted(grant.environment.items()), *plan.environment),
+        ports=network.ports,
+        environment=(*sorted(grant.environment.items()), *network.environment),
         min_warm=grant.min_warm,
         interface=interface_of(contract.request, contract.response),
     )
@@ -196,5 +196,5 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
         limits=limits.to_proto(),
     )
     return Tool(
-        contract.name, version, contract, program, grant, plan, spec, grant_json, provenance
+        contract.name, version, contract, program, grant, network, spec, grant_json, provenance
     )

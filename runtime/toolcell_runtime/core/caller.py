@@ -14,7 +14,7 @@ def runs_any_code(tool: str) -> bool:
 
 
 def reviewed_tools(granted: Iterable[str]) -> frozenset[str]:
-    """The tools that a calling role's patterns can reach.
+    """The tools that a calling role's patterns can match.
 
     A tool with a grant is served only if it is built in, accepted or marked `pin = false`.
     `calculate` is the one built-in tool that needs no grant and runs no code.
@@ -25,7 +25,8 @@ def reviewed_tools(granted: Iterable[str]) -> frozenset[str]:
 class ToolSet:
     """Tool names, and patterns in which `*` stands for any text.
 
-    If `patterns_reach` is given, the patterns match no tool outside it.
+    If `patterns_limited_to` is given, the patterns match no tool outside it. With
+    `code_by_name_only`, they match no tool that runs arbitrary code.
     """
 
     def __init__(
@@ -33,9 +34,9 @@ class ToolSet:
         patterns: Iterable[str],
         *,
         code_by_name_only: bool = False,
-        patterns_reach: frozenset[str] | None = None,
+        patterns_limited_to: frozenset[str] | None = None,
     ) -> None:
-        self._patterns_reach = patterns_reach
+        self._patterns_limited_to = patterns_limited_to
         self._names = frozenset(patterns)
         wildcards = [fnmatch.translate(name) for name in self._names if "*" in name]
         self._wildcard = re.compile("|".join(wildcards)) if wildcards else None
@@ -46,7 +47,7 @@ class ToolSet:
             return True
         if self._wildcard is None or (self._code_by_name_only and runs_any_code(tool)):
             return False
-        if self._patterns_reach is not None and tool not in self._patterns_reach:
+        if self._patterns_limited_to is not None and tool not in self._patterns_limited_to:
             return False
         return self._wildcard.match(tool) is not None
 

@@ -31,7 +31,7 @@ class BadPath(ValueError):
 
 
 class TooLarge(ValueError):
-    """There are more files or bytes than the bundle takes."""
+    """There are more files or bytes than the limits allow."""
 
 
 class Filter(Protocol):
@@ -48,6 +48,8 @@ class _Entry:
 
 
 class Files:
+    """A set of files of at most `max_bytes` in all, written one after another."""
+
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.size = 0
@@ -73,7 +75,7 @@ class Files:
 
     @classmethod
     def taken_from(cls, request: runtime_pb2.ExecuteRequest) -> Self | None:
-        """Move the request's own files, if it has any, into a bundle."""
+        """Move the request's own files, if it has any, out of it."""
         if not request.files:
             return None
         files = cls(MAX_INLINE_FILE_BYTES)

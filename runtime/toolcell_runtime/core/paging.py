@@ -6,8 +6,10 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from toolcell_runtime.core.errors import malformed
+from toolcell_runtime.core.limits import MIB
 
 MAX_PAGE = 1000
+PAGE_BYTES = 2 * MIB  # Under the 4 MiB that most gRPC clients accept by default.
 LATEST = 2**63 - 1
 """The largest number that both databases hold."""
 

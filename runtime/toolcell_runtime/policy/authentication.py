@@ -87,8 +87,8 @@ class Authenticator:
         return record["caller"], (record["token_id"],)
 
     def _certificate_owner(self, names: Iterable[bytes]) -> str:
-        certified = self.policy.callers.certified
-        callers = {certified[name] for name in names if name in certified}
+        known = self.policy.callers.by_certificate_name
+        callers = {known[name] for name in names if name in known}
         if len(callers) > 1:
             raise _unauthenticated(
                 "BAD_CREDENTIAL", "The client certificate bears the names of several callers."

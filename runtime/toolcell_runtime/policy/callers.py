@@ -20,7 +20,7 @@ _NO_TOOLS = ToolSet(())
 def _toolset(role: Role, reviewed: frozenset[str]) -> ToolSet:
     patterns = ("*",) if role.tools is None else role.tools
     if "call" in role.rights:
-        return ToolSet(patterns, code_by_name_only=True, patterns_reach=reviewed)
+        return ToolSet(patterns, code_by_name_only=True, patterns_limited_to=reviewed)
     return ToolSet(patterns)
 
 
@@ -51,7 +51,7 @@ class CallerTable:
             for name, role in config.end_users.items()
         }
         self.roles = {name: config.roles[entry.role] for name, entry in config.callers.items()}
-        self.certified = {
+        self.by_certificate_name = {
             entry.certificate_name.encode(): name
             for name, entry in config.callers.items()
             if entry.certificate_name
@@ -64,10 +64,11 @@ class CallerTable:
         self, name: str, *, service: str = "", end_user: str = "", token_ids: tuple[str, ...] = ()
     ) -> Caller | None:
         """Each of `service` and `end_user` can only take away from what `name` may do."""
-        caller = self._callers.get(name)
-        if caller and token_ids:
+        if not (caller := self._callers.get(name)):
+            return None
+        if token_ids:
             caller = replace(caller, token_ids=token_ids)
-        if caller and service:
+        if service:
             acting = self._callers.get(service)
             if acting is None or access_pb2.RIGHT_CALL not in acting.rights:
                 return None
@@ -77,9 +78,9 @@ class CallerTable:
                 rights=caller.rights & acting.rights,
                 toolsets=caller.toolsets + acting.toolsets,
             )
-        if caller and end_user:
+        if end_user:
             caller = replace(caller, end_user=end_user)
-        if caller and self._end_users and (end_user or self._requires_end_user(caller)):
+        if self._end_users and (end_user or self._requires_end_user(caller)):
             tools = self._end_users.get(caller.person, self._end_users.get("*", _NO_TOOLS))
             toolsets = (*caller.toolsets, tools)
             caller = replace(caller, toolsets=toolsets, lacks_end_user=not end_user)

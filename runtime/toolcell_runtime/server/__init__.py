@@ -1,1 +1,1 @@
-"""The gRPC face of the runtime."""
+"""The transports, which turn requests into calls, and the authentication that they share."""

@@ -1,8 +1,6 @@
 """The Admin service: tokens, disabling, open calls and the dry run."""
 
 import time
-from collections.abc import Mapping
-from typing import Any
 
 from toolcell.v1 import admin_pb2 as api
 from toolcell_runtime.calls.request import Arguments
@@ -116,8 +114,9 @@ class Admin:
         self, request: api.ListDisabledRequest, caller: Caller
     ) -> api.ListDisabledResponse:
         reply = api.ListDisabledResponse()
-        for kind, records in _KINDS.items():
-            for name, record in sorted((await self._records(records)).items()):
+        state = await self._store.state.all()  # Another replica may have just changed it.
+        for kind, stored_kind in _KINDS.items():
+            for name, record in sorted(state.get(stored_kind, {}).items()):
                 reply.disabled.add(subject={kind: name}, **record)
         return reply
 
@@ -170,10 +169,6 @@ class Admin:
             await self._tokens.revoke(token, operator.actor)
             raise _no_caller(name)
         return token, secret
-
-    async def _records(self, kind: str) -> Mapping[str, Mapping[str, Any]]:
-        """From the store, since another replica may have just changed them."""
-        return (await self._store.state.all()).get(kind, {})
 
 
 def _lifetime(

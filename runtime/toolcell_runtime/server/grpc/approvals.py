@@ -13,11 +13,9 @@ from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
-from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.core.paging import name_after, page_size, to_token
+from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
 from toolcell_runtime.store import Ledger, StoredCall
 
-PAGE_BYTES = 2 * MIB
 MAX_REMARK_CHARACTERS = 1000
 
 

@@ -39,7 +39,9 @@ class PeerService:
         return peer_pb2.EndCallResponse()
 
 
-class OnlyPeers(grpc.aio.ServerInterceptor):
+class PeerAuthInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses every RPC that a live replica did not sign."""
+
     def __init__(self, peers: Peers, failures: AuthFailures) -> None:
         self._peers = peers
         self._failures = failures

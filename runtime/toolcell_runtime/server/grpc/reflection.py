@@ -66,14 +66,14 @@ class _View:
             case "file_by_filename":
                 self._send(request.file_by_filename, reply)
             case "file_containing_symbol":
-                self._send(self._holder(request.file_containing_symbol), reply)
+                self._send(self._file_containing(request.file_containing_symbol), reply)
             case "file_containing_extension":
                 wanted = request.file_containing_extension
                 files = self._extensions(wanted.containing_type)
                 self._send(files[wanted.extension_number], reply)
             case _:
                 name = request.all_extension_numbers_of_type
-                self._holder(name)
+                self._file_containing(name)
                 reply.all_extension_numbers_response.base_type_name = name
                 reply.all_extension_numbers_response.extension_number.extend(self._extensions(name))
 
@@ -83,7 +83,7 @@ class _View:
             for dependency in file.dependencies:
                 self._add(dependency)
 
-    def _holder(self, symbol: str) -> str:
+    def _file_containing(self, symbol: str) -> str:
         for pool in self._pools:
             # A pool does not know a method as a symbol.
             for find in (pool.FindFileContainingSymbol, pool.FindMethodByName):

@@ -15,7 +15,7 @@ from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authentication import RequestAuthenticator
 from toolcell_runtime.server.grpc import health
 from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher
-from toolcell_runtime.server.grpc.peer import OnlyPeers, forwarded_caller
+from toolcell_runtime.server.grpc.peer import PeerAuthInterceptor, forwarded_caller
 from toolcell_runtime.server.grpc.reflection import mount_reflection
 from toolcell_runtime.server.grpc.typed import TypedMethods
 from toolcell_runtime.telemetry import Telemetry
@@ -62,7 +62,7 @@ def caller_server(
 def peer_server(
     services: Sequence[Any], peers: Peers, failures: AuthFailures, live: LiveSnapshot
 ) -> grpc.aio.Server:
-    server = grpc.aio.server(interceptors=[OnlyPeers(peers, failures)], options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[PeerAuthInterceptor(peers, failures)], options=_OPTIONS)
     dispatcher = RpcDispatcher(lambda _, metadata: forwarded_caller(live, metadata), failures)
     for service in services:
         dispatcher.mount(server, service)

@@ -76,7 +76,7 @@ async def _next(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteStreamRequ
         raise malformed(f"Nothing came for {_SILENCE_SECONDS} s. {_ORDER}") from None
 
 
-class Replies:
+class ReplyBuffer:
     """Holds what a slow caller has not read yet, which the output limit bounds."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Replies:
             while not running.done():
                 await self._changed.wait()
                 self._changed.clear()
-                for reply in self._take():
+                for reply in self._drain():
                     yield reply
         finally:
             running.cancel()
@@ -112,17 +112,17 @@ class Replies:
         if not streamed:
             self.output("stdout", call.stdout)
             self.output("stderr", call.stderr)
-        for reply in self._take():
+        for reply in self._drain():
             yield reply
         spooled = result.files if streamed else None
-        for path, data in spooled.chunks() if spooled and call.files else _kept_chunks(call):
+        for path, data in spooled.chunks() if spooled and call.files else _inline_chunks(call):
             yield ExecuteStreamResponse(file=call_pb2.FileChunk(path=path, data=data))
         call.stdout = call.stderr = b""
         for file in call.files:
             file.content = b""
         yield ExecuteStreamResponse(call=call)
 
-    def _take(self) -> Iterator[ExecuteStreamResponse]:
+    def _drain(self) -> Iterator[ExecuteStreamResponse]:
         call_id, self._call_id = self._call_id, ""
         if call_id:
             yield ExecuteStreamResponse(call_id=call_id)
@@ -134,7 +134,7 @@ class Replies:
                 yield reply
 
 
-def _kept_chunks(call: call_pb2.Call) -> Iterator[tuple[str, bytes]]:
+def _inline_chunks(call: call_pb2.Call) -> Iterator[tuple[str, bytes]]:
     for file in call.files:
         for piece in _pieces(file.content) if file.size else [b""]:
             yield file.path, piece

@@ -8,23 +8,22 @@ from collections.abc import AsyncIterator
 from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
 from toolcell_runtime.calls.control import CallControl
-from toolcell_runtime.calls.request import CallRequest, check_envelope
+from toolcell_runtime.calls.request import CallRequest, check_dialect, check_envelope
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import malformed
+from toolcell_runtime.core.errors import malformed, not_found
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
-from toolcell_runtime.core.limits import MAX_FILES, MIB
-from toolcell_runtime.core.paging import name_after, page_size, to_token
+from toolcell_runtime.core.limits import MAX_FILES
+from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.grpc.dispatch import current_rpc
-from toolcell_runtime.server.grpc.streaming import Replies, Uploads, read_first
+from toolcell_runtime.server.grpc.streaming import ReplyBuffer, Uploads, read_first
 from toolcell_runtime.telemetry import Telemetry
 
 _PAGE_SIZE = 200
-_PAGE_BYTES = 2 * MIB  # Under the 4 MiB that most gRPC clients accept by default.
 
 
 class ToolRuntime:
@@ -70,7 +69,7 @@ class ToolRuntime:
         if peer := await self._router.peer_for(request.workspace_id):
             stream = peer.execute_stream(request, parts, caller, current_rpc.get().metadata)
         else:
-            files, replies = await self._uploads.read(caller.name, request, parts), Replies()
+            files, replies = await self._uploads.read(caller.name, request, parts), ReplyBuffer()
             control = self._new_call(request, caller, files, replies)
             stream = replies.stream(control.request.intent.call_id, self._runner.execute(control))
         async with contextlib.aclosing(stream):
@@ -80,13 +79,12 @@ class ToolRuntime:
     async def ListTools(
         self, request: api.ListToolsRequest, caller: Caller
     ) -> api.ListToolsResponse:
-        if request.dialect not in api.Dialect.values():
-            raise malformed(f"{request.dialect} is not a dialect that this runtime knows.")
+        check_dialect(request.dialect)
         size, after = page_size(request.page_size, _PAGE_SIZE), name_after(request.page_token)
         tools = self._live.current.catalog.tools
         names, page, used = list(tools), api.ListToolsResponse(), 0
         for name in filter(caller.may_call, names[bisect.bisect_right(names, after) :]):
-            if len(page.tools) == size or used > _PAGE_BYTES:
+            if len(page.tools) == size or used > PAGE_BYTES:
                 page.next_page_token = to_token(page.tools[-1].name)
                 break
             page.tools.append(_describe(tools[name], request.dialect))
@@ -94,13 +92,13 @@ class ToolRuntime:
         return page
 
     async def GetCall(self, request: api.GetCallRequest, caller: Caller) -> api.GetCallResponse:
-        await self._registry.require(request.call_id, caller)
+        await self._registry.require_own(request.call_id, caller)
         return api.GetCallResponse(call=await self._registry.get(request.call_id))
 
     async def WaitCall(self, request: api.WaitCallRequest, caller: Caller) -> api.WaitCallResponse:
         if not request.timeout_seconds >= 0:
             raise malformed("timeout_seconds must not be negative.")
-        await self._registry.require(request.call_id, caller)
+        await self._registry.require_own(request.call_id, caller)
         bounded = request.HasField("timeout_seconds")
         try:
             async with asyncio.timeout(min(request.timeout_seconds, 1e8) if bounded else None):
@@ -116,8 +114,9 @@ class ToolRuntime:
         if request.request_id:
             first = await self._registry.find_request(caller, request.request_id[:129])
             call_id = first.intent.call_id if first else ""
-        is_operator = access_pb2.RIGHT_OPERATE in caller.rights
-        own = await self._registry.require(call_id, caller, anyones=is_operator)
+        own = await self._registry.is_own(call_id, caller)
+        if not own and access_pb2.RIGHT_OPERATE not in caller.rights:
+            raise not_found("call", call_id)
         who = "The caller" if own else f"The operator {caller.host_user or caller.name}"
         await self._router.cancel(call_id, f"{who} cancelled it.")
         call = await self._registry.get(call_id)
@@ -164,7 +163,7 @@ class ToolRuntime:
         request: api.ExecuteRequest,
         caller: Caller,
         files: Files | None,
-        replies: Replies | None = None,
+        replies: ReplyBuffer | None = None,
     ) -> CallControl:
         timeline = self._telemetry.timeline(*current_rpc.get())
         return CallControl(CallRequest.new(request, caller, timeline, files), timeline, replies)
