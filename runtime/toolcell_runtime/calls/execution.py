@@ -16,6 +16,7 @@ from toolcell_runtime.sandbox import BrokenTool, ExecutionResult, Job, Pool, San
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 10.0
+_STDERR_CHARACTERS_IN_ERROR = 1000
 
 
 class Execution:
@@ -38,6 +39,7 @@ class Execution:
         self._files: Files | None = None
         self._maskers = {"stdout": tool.egress.masker(), "stderr": tool.egress.masker()}
         self._output = {"stdout": bytearray(), "stderr": bytearray()}
+        self._earlier_stderr_bytes = 0
         self._output_left = self._request.intent.limits.output_bytes
 
     async def run(self) -> CallResult:
@@ -62,6 +64,7 @@ class Execution:
 
     async def _attempt(self) -> ExecutionResult:
         sandbox = self._workspace.live_sandbox() if self._workspace else await self._take_sandbox()
+        self._earlier_stderr_bytes = len(self._output["stderr"])
         try:
             with self._control.timeline.phase("run"):
                 attempt = await sandbox.run(self._job())
@@ -137,6 +140,8 @@ class Execution:
         else:
             lines = last.error, self._how_to_raise(last.limit), self._broker.refusals(), lost
             call.error = self._without_secrets("\n".join(filter(None, lines)))
+            if last.unexplained and self._tool.contract.options.command:
+                call.error += self._end_of_stderr()
         return CallResult(call, values, files, last.transient)
 
     async def _validate_result(self, data: bytes) -> Values | None:
@@ -154,6 +159,12 @@ class Execution:
                 return None
             call.result_json = values.json.decode()
             return values
+
+    def _end_of_stderr(self) -> str:
+        """The last attempt's. It is redacted before it is cut, so that no part of a value stays."""
+        stderr = self._call.stderr[self._earlier_stderr_bytes :].decode(errors="backslashreplace")
+        text = self._without_secrets(stderr).strip()[-_STDERR_CHARACTERS_IN_ERROR:]
+        return f"\nIts stderr ends with:\n{text}" if text else ""
 
     def _how_to_raise(self, limit: str) -> str:
         """Advice for a call that met a limit, if its caller had asked for more than is allowed."""

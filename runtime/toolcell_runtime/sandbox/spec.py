@@ -99,4 +99,6 @@ class ExecutionResult:
     limit: str = ""
     exit_code: int | None = None
     transient: bool = False
+    unexplained: bool = False
+    """Whether the tool exited with a failing status and gave no message."""
     usage: call_pb2.Usage = field(default_factory=call_pb2.Usage)

@@ -121,7 +121,8 @@ def _from_verdict(end: EndFrame) -> ExecutionResult:
                 OUTCOME_TOOL_ERROR, error=text or "The tool failed.", transient=transient
             )
         case frames.EXITED if end.exit_code:
-            return failed(f"The tool exited with status {end.exit_code}.")
+            error = f"The tool exited with status {end.exit_code}."
+            return ExecutionResult(OUTCOME_TOOL_ERROR, error=error, unexplained=True)
         case frames.EXITED:
             return failed("The tool exited before it returned a result.")
         case frames.UNFIT_RESULT:
