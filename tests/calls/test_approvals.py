@@ -220,17 +220,17 @@ def test_waiting_calls_come_in_pages_that_large_arguments_shorten(rt, agent):
     ("old", "new"),
     [
         ('agent.tools = ["refund", "wire"]', 'agent.tools = ["refund"]'),
-        ('helpdesk.role = "agent"', ""),
         ('effect = "allow"', 'effect = "deny"'),
         ("pin = false", "pin = false\nenvironment.MODE = 'live'"),
     ],
-    ids=["role", "caller", "rule", "grant"],
+    ids=["role", "rule", "grant"],
 )
-def test_a_waiting_call_that_can_no_longer_run_is_ended(rt, agent, reconfigure, old, new):
+def test_approving_denies_a_call_that_can_no_longer_run(rt, agent, reconfigure, old, new):
     call_id = pending(agent, amount=501)
     reconfigure(old, new)
+    assert call_id in waiting(approver(rt))
+    approve(approver(rt), call_id)
     eventually(lambda: call_id not in waiting(approver(rt)))
-    assert refusal(lambda: approve(approver(rt), call_id)) == "NOT_PENDING"
     assert "DENIED" in rt.cli("audit", "show", call_id).stdout
     assert runs(rt, 501) == 0
 

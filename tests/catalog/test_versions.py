@@ -206,11 +206,14 @@ def test_a_waiting_call_outlasts_a_broken_folder_but_not_other_code_or_removal(r
     assert approve(rt, kept).outcome == "OK"
 
     write(rt, "fickle", "2", options=WAITS)
-    ended = client.wait_call(changed, timeout=20)
+    settled(rt)
+    ended = approve(rt, changed)
     assert ended.outcome == "DENIED" and "asked for approval (code)" in ended.error
     removed = client.call("fickle").call_id
     shutil.rmtree(folder)
-    ended = client.wait_call(removed, timeout=20)
+    settled(rt)
+    assert client.get_call(removed).outcome == "PENDING_APPROVAL"
+    ended = approve(rt, removed)
     assert ended.outcome == "DENIED" and "no longer served" in ended.error
 
 

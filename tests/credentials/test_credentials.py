@@ -155,7 +155,7 @@ def test_a_removed_callers_token_stays_dead_when_the_name_returns(rt):
 def test_a_caller_removed_while_nothing_serves_loses_its_tokens_too(tmp_path):
     def callers_with_tokens(*options):
         listing = rt.cli(*options, "tokens", "list", "--json").stdout
-        return [token["caller"] for token in json.loads(listing)]
+        return [token["caller"] for token in json.loads(listing) if not token["suspended"]]
 
     stayer = 'sandbox.warm = 0\nroles.app.tools = ["calculate"]\ncallers.svc.role = "app"\n'
     both = stayer + LEAVER

@@ -97,10 +97,18 @@ def command(
 
 
 def _policy_problems(config: "Config") -> list[str]:
+    from toolcell_runtime.catalog.grants import unreviewed_matches
     from toolcell_runtime.catalog.loading import load_every_contract
+    from toolcell_runtime.contracts.loading import BUILT_IN
     from toolcell_runtime.policy.rules.checking import check_rules, unmatched_in_roles
 
     loaded = load_every_contract(config, home())
     contracts = {each.name: each for each in loaded.contracts}
     rules = check_rules(config, contracts, loaded.problems)
-    return [*rules.errors, *rules.warnings.values(), *unmatched_in_roles(config, contracts)]
+    own = [name for name, each in contracts.items() if not each.folder.is_relative_to(BUILT_IN)]
+    return [
+        *rules.errors,
+        *rules.warnings.values(),
+        *unmatched_in_roles(config, contracts),
+        *(f"{name}: {notice}" for name, notice in sorted(unreviewed_matches(config, own).items())),
+    ]

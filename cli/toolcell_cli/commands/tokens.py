@@ -14,7 +14,7 @@ _no_expiry_option = click.option(
 
 @click.group()
 def command() -> None:
-    """Create, list, rotate and revoke callers' tokens."""
+    """Create, list, rotate, revoke and reinstate callers' tokens."""
 
 
 @command.command()
@@ -80,9 +80,15 @@ def list_(as_json: bool) -> None:
     if as_json:
         print_json(rows)
     else:
-        headers = ("ID", "CALLER", "MADE BY", "MADE", "EXPIRES", "REPLACED BY")
+        headers = ("ID", "CALLER", "MADE BY", "MADE", "EXPIRES", "REPLACED BY", "SUSPENDED")
         shown = (row | {"expires": row["expires"] or "never"} for row in rows)
         print_table(headers, ([cell or "" for cell in row.values()] for row in shown))
+        if any(row["suspended"] for row in rows):
+            click.echo(
+                "A suspended token stopped working when its caller was removed from toolcell.toml. "
+                "`toolcell tokens reinstate ID` brings it back.",
+                err=True,
+            )
 
 
 @command.command()
@@ -93,8 +99,25 @@ def revoke(token_id: str) -> None:
     To replace a token that has not leaked, use `toolcell tokens rotate`, which keeps those.
     """
     with operator_stub(AdminStub) as stub:
-        stub.RevokeToken(api.RevokeTokenRequest(token_id=token_id))
+        reply = stub.RevokeToken(api.RevokeTokenRequest(token_id=token_id))
     click.echo("Revoked.")
+    click.echo(
+        f"Calls that this ends: {reply.running_calls} running, {reply.waiting_calls} waiting for "
+        "approval. To replace a token and keep its calls, use `toolcell tokens rotate` instead.",
+        err=True,
+    )
+
+
+@command.command()
+@click.argument("token_id")
+def reinstate(token_id: str) -> None:
+    """Bring back a token that was suspended when its caller was removed.
+
+    Put the caller back in toolcell.toml first.
+    """
+    with operator_stub(AdminStub) as stub:
+        token = stub.ReinstateToken(api.ReinstateTokenRequest(token_id=token_id)).token
+    click.echo(f"Reinstated the token {token.token_id} of {token.caller}.")
 
 
 def _print_new(token: api.Token, secret: str, as_json: bool) -> None:
@@ -115,4 +138,5 @@ def _row(token: api.Token) -> dict[str, str | None]:
         "created": utc_time(token.create_unix_nano),
         "expires": utc_time(token.expire_unix_nano) if token.expire_unix_nano else None,
         "replaced_by": token.replaced_by or None,
+        "suspended": utc_time(token.suspend_unix_nano) if token.suspend_unix_nano else None,
     }

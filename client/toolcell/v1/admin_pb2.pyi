@@ -32,6 +32,7 @@ class Token(_message.Message):
     CREATE_UNIX_NANO_FIELD_NUMBER: _builtins.int
     EXPIRE_UNIX_NANO_FIELD_NUMBER: _builtins.int
     REPLACED_BY_FIELD_NUMBER: _builtins.int
+    SUSPEND_UNIX_NANO_FIELD_NUMBER: _builtins.int
     token_id: _builtins.str
     """Identifies the token in RotateToken and RevokeToken. It is not secret."""
     caller: _builtins.str
@@ -44,6 +45,10 @@ class Token(_message.Message):
     """When it stops working, in nanoseconds since the Unix epoch. 0 means never."""
     replaced_by: _builtins.str
     """The id of the token that RotateToken made in its place. Empty if it was not rotated."""
+    suspend_unix_nano: _builtins.int
+    """When it was suspended because its caller was removed from toolcell.toml, in nanoseconds since
+    the Unix epoch. It does not work until ReinstateToken. 0 if it is not suspended.
+    """
     def __init__(
         self,
         *,
@@ -53,10 +58,11 @@ class Token(_message.Message):
         create_unix_nano: _builtins.int = ...,
         expire_unix_nano: _builtins.int = ...,
         replaced_by: _builtins.str = ...,
+        suspend_unix_nano: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "create_unix_nano", b"create_unix_nano", "creator", b"creator", "expire_unix_nano", b"expire_unix_nano", "replaced_by", b"replaced_by", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "create_unix_nano", b"create_unix_nano", "creator", b"creator", "expire_unix_nano", b"expire_unix_nano", "replaced_by", b"replaced_by", "suspend_unix_nano", b"suspend_unix_nano", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -276,16 +282,71 @@ class RevokeTokenResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    RUNNING_CALLS_FIELD_NUMBER: _builtins.int
+    WAITING_CALLS_FIELD_NUMBER: _builtins.int
+    running_calls: _builtins.int
+    """How many of the token's calls were running just before it was revoked. They are cancelled."""
+    waiting_calls: _builtins.int
+    """How many of its calls were waiting for approval. They end as DENIED."""
     def __init__(
         self,
+        *,
+        running_calls: _builtins.int = ...,
+        waiting_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["running_calls", b"running_calls", "waiting_calls", b"waiting_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RevokeTokenResponse: _TypeAlias = RevokeTokenResponse  # noqa: Y015
+
+@_typing.final
+class ReinstateTokenRequest(_message.Message):
+    """Names a suspended token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    token_id: _builtins.str
+    """From Token.token_id."""
+    def __init__(
+        self,
+        *,
+        token_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReinstateTokenRequest: _TypeAlias = ReinstateTokenRequest  # noqa: Y015
+
+@_typing.final
+class ReinstateTokenResponse(_message.Message):
+    """The answer to ReinstateToken."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token(self) -> Global___Token:
+        """The token, which is no longer suspended."""
+
+    def __init__(
+        self,
+        *,
+        token: Global___Token | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReinstateTokenResponse: _TypeAlias = ReinstateTokenResponse  # noqa: Y015
 
 @_typing.final
 class GetWebhookSecretRequest(_message.Message):

@@ -56,6 +56,11 @@ class AdminStub:
                 request_serializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenResponse.FromString,
                 _registered_method=True)
+        self.ReinstateToken = channel.unary_unary(
+                '/toolcell.v1.Admin/ReinstateToken',
+                request_serializer=toolcell_dot_v1_dot_admin__pb2.ReinstateTokenRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_admin__pb2.ReinstateTokenResponse.FromString,
+                _registered_method=True)
         self.GetWebhookSecret = channel.unary_unary(
                 '/toolcell.v1.Admin/GetWebhookSecret',
                 request_serializer=toolcell_dot_v1_dot_admin__pb2.GetWebhookSecretRequest.SerializeToString,
@@ -125,6 +130,16 @@ class AdminServicer:
         """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
         NOT_FOUND  there is no such token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReinstateToken(self, request, context):
+        """Makes a token work again that was suspended when its caller was removed from toolcell.toml.
+
+        NOT_FOUND            there is no such token, or toolcell.toml still lacks its caller.
+        FAILED_PRECONDITION  NOT_SUSPENDED: the token is not suspended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -203,6 +218,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.RevokeToken,
                     request_deserializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_admin__pb2.RevokeTokenResponse.SerializeToString,
+            ),
+            'ReinstateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReinstateToken,
+                    request_deserializer=toolcell_dot_v1_dot_admin__pb2.ReinstateTokenRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_admin__pb2.ReinstateTokenResponse.SerializeToString,
             ),
             'GetWebhookSecret': grpc.unary_unary_rpc_method_handler(
                     servicer.GetWebhookSecret,
@@ -345,6 +365,33 @@ class Admin:
             '/toolcell.v1.Admin/RevokeToken',
             toolcell_dot_v1_dot_admin__pb2.RevokeTokenRequest.SerializeToString,
             toolcell_dot_v1_dot_admin__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReinstateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.Admin/ReinstateToken',
+            toolcell_dot_v1_dot_admin__pb2.ReinstateTokenRequest.SerializeToString,
+            toolcell_dot_v1_dot_admin__pb2.ReinstateTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -55,6 +55,12 @@ class AdminStub:
 
       NOT_FOUND  there is no such token.
     """
+    ReinstateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ReinstateTokenRequest, _admin_pb2.ReinstateTokenResponse]
+    """Makes a token work again that was suspended when its caller was removed from toolcell.toml.
+
+      NOT_FOUND            there is no such token, or toolcell.toml still lacks its caller.
+      FAILED_PRECONDITION  NOT_SUSPENDED: the token is not suspended.
+    """
     GetWebhookSecret: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetWebhookSecretRequest, _admin_pb2.GetWebhookSecretResponse]
     """Returns the secret with which a receiver checks the signatures of the approvals webhook."""
     Disable: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DisableRequest, _admin_pb2.DisableResponse]
@@ -107,6 +113,12 @@ class AdminAsyncStub(AdminStub):
     """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
       NOT_FOUND  there is no such token.
+    """
+    ReinstateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.ReinstateTokenRequest, _admin_pb2.ReinstateTokenResponse]  # type: ignore[assignment]
+    """Makes a token work again that was suspended when its caller was removed from toolcell.toml.
+
+      NOT_FOUND            there is no such token, or toolcell.toml still lacks its caller.
+      FAILED_PRECONDITION  NOT_SUSPENDED: the token is not suspended.
     """
     GetWebhookSecret: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetWebhookSecretRequest, _admin_pb2.GetWebhookSecretResponse]  # type: ignore[assignment]
     """Returns the secret with which a receiver checks the signatures of the approvals webhook."""
@@ -181,6 +193,18 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Revokes a token permanently, and ends its unfinished calls and its workspaces.
 
           NOT_FOUND  there is no such token.
+        """
+
+    @_abc_1.abstractmethod
+    def ReinstateToken(
+        self,
+        request: _admin_pb2.ReinstateTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ReinstateTokenResponse, _abc.Awaitable[_admin_pb2.ReinstateTokenResponse]]:
+        """Makes a token work again that was suspended when its caller was removed from toolcell.toml.
+
+          NOT_FOUND            there is no such token, or toolcell.toml still lacks its caller.
+          FAILED_PRECONDITION  NOT_SUSPENDED: the token is not suspended.
         """
 
     @_abc_1.abstractmethod

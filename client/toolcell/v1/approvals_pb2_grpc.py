@@ -91,7 +91,8 @@ class ApprovalsServicer:
 
         PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
         RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-        UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+        UNAVAILABLE         TOOL_NOT_SERVED, TOKEN_SUSPENDED, ENGINE_UNAVAILABLE: it still waits.
+        The message says what to do before you try again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,7 +52,8 @@ class ApprovalsStub:
 
       PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
       RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-      UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+      UNAVAILABLE         TOOL_NOT_SERVED, TOKEN_SUSPENDED, ENGINE_UNAVAILABLE: it still waits.
+                          The message says what to do before you try again.
     """
     DenyCall: _grpc.UnaryUnaryMultiCallable[_approvals_pb2.DenyCallRequest, _approvals_pb2.DenyCallResponse]
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
@@ -81,7 +82,8 @@ class ApprovalsAsyncStub(ApprovalsStub):
 
       PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
       RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-      UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+      UNAVAILABLE         TOOL_NOT_SERVED, TOKEN_SUSPENDED, ENGINE_UNAVAILABLE: it still waits.
+                          The message says what to do before you try again.
     """
     DenyCall: _aio.UnaryUnaryMultiCallable[_approvals_pb2.DenyCallRequest, _approvals_pb2.DenyCallResponse]  # type: ignore[assignment]
     """Ends a waiting call as DENIED. The errors are those of GetApproval."""
@@ -125,7 +127,8 @@ class ApprovalsServicer(metaclass=_abc_1.ABCMeta):
 
           PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
           RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
-          UNAVAILABLE         TOOL_NOT_SERVED, ENGINE_UNAVAILABLE: it still waits. Try again later.
+          UNAVAILABLE         TOOL_NOT_SERVED, TOKEN_SUSPENDED, ENGINE_UNAVAILABLE: it still waits.
+                              The message says what to do before you try again.
         """
 
     @_abc_1.abstractmethod

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from toolcell import ConfigError
 from toolcell_runtime.app.config import READ_AT_START, Config
 from toolcell_runtime.app.config_files import ConfigFiles, Stamps, stamps
-from toolcell_runtime.calls.approvals import PendingCalls
+from toolcell_runtime.app.rules_in_force import recall_rules, remember_rules
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.calls.webhook import WebhookSettings
 from toolcell_runtime.catalog import Catalog
@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 _SHORTEST_PAUSE_SECONDS = 0.5
 _SHARE_OF_A_CORE = 0.003
 _RETRY_SECONDS = 10.0
-_REMOVAL_SECONDS = 2.0
-"""How long a tool must stay gone to count as removed, since a folder may be being replaced."""
 
 
 def snapshot_of(config: Config) -> Snapshot:
@@ -42,7 +40,7 @@ def snapshot_of(config: Config) -> Snapshot:
 class Reloader:
     """Watches the files, builds a snapshot from them when they change, and puts it in force.
 
-    A runtime that is not `shared` serves one command, and ends nobody's waiting calls.
+    A runtime that is not `shared` serves one command, so the store does not remember its rules.
     """
 
     def __init__(
@@ -50,7 +48,6 @@ class Reloader:
         files: ConfigFiles,
         live: LiveSnapshot,
         store: Store,
-        pending: PendingCalls,
         *,
         shared: bool,
     ) -> None:
@@ -59,14 +56,12 @@ class Reloader:
         self._files = files
         self._live = live
         self._store = store
-        self._pending = pending
         self._shared = shared
         self._started_with = files.config
-        self._rules = RuleCheck()
+        self._rules: RuleCheck | None = None
         self._seen: Stamps | None = None
         self._recorded_digest = ""
-        self._pending_checked_for: object = None
-        self._retry_at = self._removals_due = float("inf")
+        self._retry_at = float("inf")
         self._look_seconds = 0.0
         self._reloading: asyncio.Task[None] | None = None
         live.reload_if_changed = self._reload_if_changed
@@ -90,9 +85,6 @@ class Reloader:
                 pause = self._look_seconds / _SHARE_OF_A_CORE
                 await asyncio.sleep(max(pause, _SHORTEST_PAUSE_SECONDS))
                 await self._reload_if_changed()
-                if time.monotonic() >= self._removals_due:
-                    self._removals_due = float("inf")
-                    await self._pending.end_those_that_cannot_run(of_removed_tools=True)
         finally:
             if self._reloading:
                 self._reloading.cancel()
@@ -140,16 +132,19 @@ class Reloader:
         use_certificates = self._files.port.prepare(config.server)
         guards = await self._remembered_guards()
         loaded = await self._load_tools(config, egress, guards, progress)
+        in_force = self._rules or await recall_rules(self._store.state, config.rules)
         rules = await asyncio.to_thread(
-            check_rules, config, loaded.contracts, loaded.problems, self._rules
+            check_rules, config, loaded.contracts, loaded.problems, in_force
         )
         catalog = _catalog(config, loaded, rules)
         await self._record_versions(catalog)
         await self._record_settings(config)
         await self._remember_guards(guards, loaded.guards)
+        if self._shared and rules != self._rules:
+            await remember_rules(self._store.state, rules)
         # A caller that neither configuration has may be new on another replica.
         if removed := self._files.config.callers.keys() - config.callers.keys():
-            await TokenIssuer(self._store.state).revoke_removed(removed.__contains__)
+            await TokenIssuer(self._store.state).suspend_removed(removed.__contains__)
 
         _log_news(self._live.current.catalog, catalog)
         self._files.config, self._files.egress, self._rules = config, egress, rules
@@ -159,7 +154,6 @@ class Reloader:
         self.problem = f"Restart the runtime to apply {sections}." if kept else ""
         if self.problem:
             log.warning("%s", self.problem)
-        await self._check_pending_calls(config, catalog)
 
     async def _load_tools(
         self,
@@ -216,14 +210,6 @@ class Reloader:
         if (digest := hashlib.sha256(repr(details).encode()).hexdigest()) != self._recorded_digest:
             await self._store.ledger.record_event("configuration.loaded", "", details)
             self._recorded_digest = digest
-
-    async def _check_pending_calls(self, config: Config, catalog: Catalog) -> None:
-        """Only after a change here, so that a replica that lags ends no newer replica's calls."""
-        in_force = config, {tool.version for tool in catalog.tools.values()}, set(catalog.problems)
-        if self._shared and in_force != self._pending_checked_for:
-            self._pending_checked_for = in_force
-            self._removals_due = time.monotonic() + _REMOVAL_SECONDS
-            await self._pending.end_those_that_cannot_run(of_removed_tools=False)
 
 
 def _catalog(config: Config, loaded: LoadedTools, rules: RuleCheck) -> Catalog:

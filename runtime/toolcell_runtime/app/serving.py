@@ -172,7 +172,7 @@ async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSt
     webhook = Webhook(store.keyring.derive_secret)
     pending = PendingCalls(store.ledger, live, telemetry, webhook)
     runner = CallRunner(live, store, pool, telemetry, pending)
-    reloader = Reloader(files, live, store, pending, shared=shared)
+    reloader = Reloader(files, live, store, shared=shared)
     monitor = Monitor(live, runner, reloader, pool, store, files.port)
     monitor.add_gauges(telemetry)
     return _Parts(files, store, telemetry, pool, live, webhook, pending, runner, monitor)
@@ -189,15 +189,24 @@ async def _start_background_work(settings: Settings, parts: _Parts, stack: Async
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.force)
     else:
         parts.runner.draining = True
-    # A command's own runtime may have another configuration, which says nothing of these callers.
-    if settings.shared or configuration.was_last_served(settings.config_path, settings.home):
-        callers = parts.files.config.callers
-        await TokenIssuer(parts.store.state).revoke_removed(lambda name: name not in callers)
+    await _suspend_tokens_of_removed_callers(settings, parts)
     tasks.start(parts.pending.expire_forever())
     if settings.shared:
         changed = asyncio.Event()
         parts.live.subscribe(lambda *_: changed.set())
         tasks.start(warn_forever(parts.monitor.expiries, changed))
+
+
+async def _suspend_tokens_of_removed_callers(settings: Settings, parts: _Parts) -> None:
+    """For callers that were removed while nothing served.
+
+    A command's own runtime may have another configuration, and a replica may start with an older
+    one than the others have. Neither shows that a caller was removed.
+    """
+    served = settings.shared or configuration.was_last_served(settings.config_path, settings.home)
+    if served and not await parts.store.has_other_instances():
+        callers = parts.files.config.callers
+        await TokenIssuer(parts.store.state).suspend_removed(lambda name: name not in callers)
 
 
 async def _listen(

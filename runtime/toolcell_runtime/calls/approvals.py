@@ -11,11 +11,9 @@ import time
 from collections.abc import AsyncIterator
 
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.calls.checks import change_since, denial_reason, no_longer_served
-from toolcell_runtime.calls.request import Arguments, identify
+from toolcell_runtime.calls.request import identify
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.calls.webhook import Webhook
-from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
 from toolcell_runtime.core.people import person
@@ -111,44 +109,6 @@ class PendingCalls:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._next_sweep - time.time()):
                     await self._sweep_moved.wait()
-
-    async def end_those_that_cannot_run(self, *, of_removed_tools: bool) -> None:
-        """For after a reload. What may pass, such as a broken folder, leaves a call waiting."""
-        changes: dict[str, str] = {}
-        try:
-            async for intent in self._all():
-                if why := await self._obstacle(intent, changes, of_removed_tools):
-                    await self.end(intent, decision(comment=why), why)
-        except Exception as error:  # The reload is in force all the same.
-            message = "Waiting calls were not checked, and will be when approved: %s"
-            log.warning(message, error, exc_info=not isinstance(error, RequestError))
-
-    async def _obstacle(
-        self, intent: record_pb2.Intent, changes: dict[str, str], of_removed_tools: bool
-    ) -> str:
-        """Why no approval could make the call run. `changes` caches each version's changes."""
-        catalog, policy = self._live.current.catalog, self._live.current.policy
-        if policy.access.is_disabled(intent.caller, intent.acting_service):
-            return ""
-        caller, tool = policy.caller_of(intent), catalog.tools.get(intent.tool)
-        if not tool:
-            removed = of_removed_tools and not catalog.may_be_broken(intent.tool)
-            return no_longer_served(intent.tool) if removed else ""
-        if not caller.may_call(tool.name):
-            return no_longer_served(tool.name)
-        key = intent.tool_version + intent.workspace_id
-        if key not in changes:
-            changes[key] = await change_since(intent, tool, catalog, self._ledger)
-        if changes[key] or tool.name in policy.access.disabled_tools:
-            return changes[key]
-        if not (stored := await self._ledger.get(intent.call_id)) or not stored.body:
-            return ""
-        try:
-            arguments = await Arguments(stored.body.request.arguments_json).validate(tool.contract)
-        except Invalid:
-            return f"The arguments no longer fit {tool.name}. Make the call again."
-        decided = policy.decide(caller, tool.name, arguments).decision
-        return denial_reason(decided) if decided.effect == record_pb2.EFFECT_DENY else ""
 
     async def _sweep(self) -> None:
         async for intent in self._all():

@@ -3,12 +3,14 @@
 import time
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import EVERYTHING, Arguments, CallRequest
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.catalog import Catalog, Tool
+from toolcell_runtime.catalog.grants import how_to_accept
 from toolcell_runtime.contracts import Invalid, Values, nearest
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import SetupError, unavailable
@@ -71,6 +73,8 @@ class Checker:
             if await self._live.is_revoked(request.caller.token_ids):
                 raise CallRejected(call_pb2.OUTCOME_DENIED, REVOKED)
             snapshot = self._live.current
+            if request.approval:
+                _require_unsuspended(request.caller, snapshot.policy)
             if request.caller.table is not snapshot.policy.callers:
                 request = replace(request, caller=snapshot.policy.caller_of(request.intent))
             tool = _authorise(request, snapshot.catalog)
@@ -89,22 +93,14 @@ class Checker:
         """An approval holds for a new version of the tool only if that does the same thing."""
         if request.intent.tool_version == tool.version:
             return request
-        if why := await change_since(request.intent, tool, snapshot.catalog, self._ledger):
+        if why := await _change_since(request.intent, tool, snapshot.catalog, self._ledger):
             raise CallRejected(call_pb2.OUTCOME_DENIED, why)
         approval = deepcopy(approval)
         approval.tool_version = tool.version
         return replace(request, approval=approval)
 
 
-def no_longer_served(tool: str) -> str:
-    return f"{tool} is no longer served to this caller."
-
-
-def denial_reason(decision: record_pb2.Decision) -> str:
-    return decision.reason or "Policy denies this call."
-
-
-async def change_since(
+async def _change_since(
     intent: record_pb2.Intent, tool: Tool, catalog: Catalog, ledger: Ledger
 ) -> str:
     """Why a call that waited for approval cannot run on the tool as it is now. Empty if it can."""
@@ -125,17 +121,39 @@ async def change_since(
     )
 
 
+def _require_unsuspended(caller: Caller, policy: Policy) -> None:
+    """A removed caller's call must not run with the rights of whoever has its name now."""
+    for token_id in policy.access.suspended_token_ids.intersection(caller.token_ids):
+        raise unavailable(
+            "TOKEN_SUSPENDED",
+            "The call still waits. Its token was suspended when its caller was removed from "
+            "toolcell.toml. Deny the call, or put the caller back and run "
+            f"`toolcell tokens reinstate {token_id}`.",
+        )
+
+
+def _refuse_approved(name: str, caller: Caller, catalog: Catalog) -> NoReturn:
+    """An approved call goes on waiting if its tool only needs to be accepted or repaired."""
+    if caller.may_call_once_accepted(name):
+        if name in catalog.tools:
+            remedy = f"Run {how_to_accept(name)} Then approve the call again."
+            message = f"{name} has not been accepted, so the call still waits. {remedy}"
+            raise unavailable("TOOL_NOT_SERVED", message)
+        if catalog.may_be_broken(name):
+            remedy = "Correct what `toolcell status` reports, then approve the call again."
+            message = f"{name} is not served just now, so the call still waits. {remedy}"
+            raise unavailable("TOOL_NOT_SERVED", message)
+    raise CallRejected(call_pb2.OUTCOME_DENIED, f"{name} is no longer served to this caller.")
+
+
 def _authorise(request: CallRequest, catalog: Catalog) -> Tool:
     """A tool that is not the caller's is refused in the same words as one that does not exist."""
     name, caller = request.intent.tool, request.caller
     allowed = caller.may_call(name)
     if allowed and (tool := catalog.tools.get(name)):
         return tool
-    if request.approval and allowed and catalog.may_be_broken(name):
-        message = f"{name} is not served just now, so the call still waits. See `toolcell status`."
-        raise unavailable("TOOL_NOT_SERVED", message)
     if request.approval:
-        raise CallRejected(call_pb2.OUTCOME_DENIED, no_longer_served(name))
+        _refuse_approved(name, caller, catalog)
     theirs = [each for each in catalog.tools if caller.may_call(each)]
     if allowed and name in catalog.problems:
         hint = "It is set up but not served: `toolcell status` shows an operator why."
@@ -202,5 +220,5 @@ def _apply_rules(
         reason = f"This call needs approval, and such a call can bring at most {most} MiB of files."
         raise CallRejected(call_pb2.OUTCOME_DENIED, reason)
     if decision.effect not in (record_pb2.EFFECT_ALLOW, record_pb2.EFFECT_REQUIRE_APPROVAL):
-        raise CallRejected(call_pb2.OUTCOME_DENIED, denial_reason(decision))
+        raise CallRejected(call_pb2.OUTCOME_DENIED, decision.reason or "Policy denies this call.")
     return request

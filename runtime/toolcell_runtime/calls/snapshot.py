@@ -60,7 +60,10 @@ class LiveSnapshot:
 
 
 def revoked_between(old: Snapshot, new: Snapshot) -> frozenset[str]:
-    return old.policy.access.token_ids - new.policy.access.token_ids
+    """The tokens newly revoked or suspended, whose running calls and workspaces must end."""
+    before, after = old.policy.access, new.policy.access
+    suspended = after.suspended_token_ids - before.suspended_token_ids
+    return (before.token_ids - after.token_ids) | suspended
 
 
 async def _no_reload() -> None:

@@ -43,11 +43,14 @@ class ToolSet:
         self._code_by_name_only = code_by_name_only
 
     def __contains__(self, tool: str) -> bool:
+        reached = self._patterns_limited_to is None or tool in self._patterns_limited_to
+        return self.matches(tool) if reached else tool in self._names
+
+    def matches(self, tool: str) -> bool:
+        """Whether the tool would be in the set if the patterns reached it."""
         if tool in self._names:
             return True
         if self._wildcard is None or (self._code_by_name_only and runs_any_code(tool)):
-            return False
-        if self._patterns_limited_to is not None and tool not in self._patterns_limited_to:
             return False
         return self._wildcard.match(tool) is not None
 
@@ -97,6 +100,10 @@ class Caller:
 
     def may_call(self, tool: str) -> bool:
         return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)
+
+    def may_call_once_accepted(self, tool: str) -> bool:
+        matched = all(toolset.matches(tool) for toolset in self.toolsets)
+        return access_pb2.RIGHT_CALL in self.rights and matched
 
     def may_approve(self, tool: str) -> bool:
         return access_pb2.RIGHT_APPROVE in self.rights and self._covers(tool)

@@ -51,7 +51,9 @@ def token_expiries(access: AccessState) -> list[Expiry]:
             expires=token["expire_unix_nano"] / 1e9,
         )
         for token in access.tokens_by_hash.values()
-        if token["expire_unix_nano"] > time.time_ns() and "replaced_by" not in token
+        if token["expire_unix_nano"] > time.time_ns()
+        and "replaced_by" not in token
+        and token["token_id"] not in access.suspended_token_ids
     ]
 
 

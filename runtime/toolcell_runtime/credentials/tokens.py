@@ -1,4 +1,4 @@
-"""Creates, rotates and revokes callers' tokens in the store's shared state."""
+"""Creates, rotates, suspends and revokes callers' tokens in the store's shared state."""
 
 import logging
 import secrets
@@ -13,6 +13,7 @@ from toolcell_runtime.policy.access import (
     DISABLED_CALLER,
     DISABLED_TOOL,
     ROTATION,
+    SUSPENSION,
     TOKEN,
     Records,
     token_hash,
@@ -85,17 +86,33 @@ class TokenIssuer:
         await self._state.delete(TOKEN, token["token_id"], actor=actor)
         if "replaced_by" in token:
             await self._state.delete(ROTATION, token["token_id"], actor=actor)
+        if "suspend_unix_nano" in token:
+            await self._state.delete(SUSPENSION, token["token_id"], actor=actor)
 
-    async def revoke_removed(self, is_removed: Callable[[str], bool]) -> None:
-        """Revoke removed callers' tokens, so that whoever gets such a name next inherits none."""
-        while tokens := [t for t in (await self.all()).values() if is_removed(t["caller"])]:
+    async def suspend_removed(self, is_removed: Callable[[str], bool]) -> None:
+        """Suspend removed callers' tokens, so that whoever gets such a name next inherits none.
+
+        The removal may be a mistake, so the tokens are kept and an operator can reinstate them.
+        """
+        while tokens := [
+            token
+            for token in (await self.all()).values()
+            if is_removed(token["caller"]) and "suspend_unix_nano" not in token
+        ]:
             for token in tokens:
-                await self.revoke(token, "(caller removed)")
+                token_id, mark = token["token_id"], {"suspend_unix_nano": time.time_ns()}
+                await self._state.put(SUSPENSION, token_id, mark, actor="(caller removed)")
                 log.warning(
-                    "The token %s is revoked, since its caller %s is gone from toolcell.toml.",
-                    token["token_id"],
+                    "The caller %s is gone from toolcell.toml, so its token is suspended. To undo "
+                    "that, put the caller back and run `toolcell tokens reinstate %s`.",
                     token["caller"],
+                    token_id,
                 )
+
+    async def reinstate(self, token: TokenRecord, actor: str) -> None:
+        if not await self._state.delete(SUSPENSION, token["token_id"], actor=actor):
+            message = f"The token {token['token_id']} is not suspended."
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_SUSPENDED", message)
 
     async def _make_room(self, actor: str) -> None:
         tokens = await self.all()
@@ -110,14 +127,17 @@ class TokenIssuer:
 
 
 async def reapply(state: State, later: Mapping[str, Records]) -> None:
-    """Revokes, shortens and disables again what had been by `later`. It gives nothing back."""
+    """Revokes, shortens, suspends and disables again what had been by `later`.
+
+    It gives nothing back.
+    """
     issuer, restored = TokenIssuer(state), await state.all()
     for token_id, token in (await issuer.all()).items():
         if token_id not in later.get(TOKEN, {}):
             await issuer.revoke(token, _RESTORE)
         elif "replaced_by" not in token and (rotation := later.get(ROTATION, {}).get(token_id)):
             await state.put(ROTATION, token_id, rotation, actor=_RESTORE)
-    for kind in (DISABLED_CALLER, DISABLED_TOOL):
+    for kind in (SUSPENSION, DISABLED_CALLER, DISABLED_TOOL):
         for name, record in later.get(kind, {}).items():
             if name not in restored.get(kind, {}):
                 await state.put(kind, name, record, actor=_RESTORE)

@@ -8,6 +8,7 @@ from typing import Any, Self
 # The kinds of record in the store's shared state.
 TOKEN = "token"
 ROTATION = "token_rotation"
+SUSPENSION = "token_suspension"
 DISABLED_TOOL = "disabled_tool"
 DISABLED_CALLER = "disabled_caller"
 
@@ -22,10 +23,19 @@ def token_hash(token: str) -> str:
 
 
 def token_records(state: Mapping[str, Records]) -> dict[str, Mapping[str, Any]]:
-    """Each token by its id. One that was rotated has `replaced_by`, and the rotation's expiry."""
-    rotations = state.get(ROTATION, {})
+    """Each token by its id.
+
+    One that was rotated has `replaced_by`, and the rotation's expiry. One whose caller was removed
+    has `suspend_unix_nano`.
+    """
+    rotations, suspensions = state.get(ROTATION, {}), state.get(SUSPENSION, {})
     return {
-        token_id: {**record, **rotations.get(token_id, {}), "token_id": token_id}
+        token_id: {
+            **record,
+            **rotations.get(token_id, {}),
+            **suspensions.get(token_id, {}),
+            "token_id": token_id,
+        }
         for token_id, record in state.get(TOKEN, {}).items()
     }
 
@@ -38,11 +48,12 @@ class AccessState:
     token_ids: frozenset[str] = frozenset()
     disabled_tools: frozenset[str] = frozenset()
     disabled_callers: frozenset[str] = frozenset()
+    suspended_token_ids: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, state: Mapping[str, Records]) -> Self:
         by_hash = {record["sha256"]: record for record in token_records(state).values()}
-        kinds = TOKEN, DISABLED_TOOL, DISABLED_CALLER
+        kinds = TOKEN, DISABLED_TOOL, DISABLED_CALLER, SUSPENSION
         return cls(by_hash, *(frozenset(state.get(kind, ())) for kind in kinds))
 
     def is_disabled(self, caller: str, service: str) -> bool:

@@ -78,6 +78,12 @@ class Authenticator:
                 "The token is unknown or revoked, or its caller is gone from toolcell.toml. "
                 "An operator makes one with `toolcell tokens create CALLER`.",
             )
+        if "suspend_unix_nano" in record:
+            raise _unauthenticated(
+                "BAD_CREDENTIAL",
+                "The token was suspended when its caller was removed from toolcell.toml. To undo "
+                f"that, an operator runs `toolcell tokens reinstate {record['token_id']}`.",
+            )
         if 0 < record["expire_unix_nano"] <= time.time_ns():
             remedy = f"An operator replaces it with `toolcell tokens rotate {record['token_id']}`."
             if successor := record.get("replaced_by"):

@@ -63,6 +63,7 @@ class Store:
         self._leases = Leases(database, config.lease_seconds)
         self.advertise = self._leases.advertise
         self.live_instances = self._leases.live
+        self.has_other_instances = self._leases.held_by_others
         self.headroom_bytes = database.driver.headroom_bytes
         self.keyring = Keyring(database, keys_folder)
         self.checkpoints = Checkpoints(database, self.keyring, config.checkpoint_file)

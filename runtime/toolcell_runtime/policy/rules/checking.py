@@ -17,7 +17,7 @@ from toolcell_runtime.policy.rules.expressions import compile_rule, new_environm
 from toolcell_runtime.policy.rules.inference import Fault, Inference, Note, suggestion
 
 
-class _Fit(NamedTuple):
+class Fit(NamedTuple):
     """What the check found when a rule last fitted a tool. Later checks may find no more."""
 
     never_matches: bool
@@ -32,7 +32,7 @@ class RuleCheck:
     withheld: dict[str, str] = field(default_factory=dict)
     """By name, why each tool must not be served."""
     warnings: dict[str, str] = field(default_factory=dict)
-    fits: dict[Rule, dict[str, _Fit]] = field(default_factory=dict)
+    fits: dict[Rule, dict[str, Fit]] = field(default_factory=dict)
 
 
 def check_rules(
@@ -69,7 +69,7 @@ class _RuleChecker:
         config: PolicyConfig,
         contracts: Mapping[str, Contract],
         unloaded: Collection[str],
-        before: Mapping[str, _Fit] | None,
+        before: Mapping[str, Fit] | None,
         check: RuleCheck,
     ) -> None:
         self._rule, self._check = rule, check
@@ -146,7 +146,7 @@ class _RuleChecker:
         if before and inference.never_matches and not before.never_matches:
             unfit += filter(None, inference.notes.values())
         if not unfit:
-            self._check.fits[self._rule][tool] = _Fit(inference.never_matches, frozenset(notes))
+            self._check.fits[self._rule][tool] = Fit(inference.never_matches, frozenset(notes))
         elif not self._is_new:
             self._check.withheld[tool] = f"{self._message(tool, unfit[0])} Change the rule."
         elif unfit[0] not in for_all:

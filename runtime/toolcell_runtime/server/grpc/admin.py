@@ -75,8 +75,23 @@ class Admin:
     async def RevokeToken(
         self, request: api.RevokeTokenRequest, caller: Caller
     ) -> api.RevokeTokenResponse:
-        await self._tokens.revoke(await self._tokens.get(request.token_id), caller.actor)
-        return api.RevokeTokenResponse()
+        token = await self._tokens.get(request.token_id)
+        # Counted first, since the calls begin to end as soon as the token is revoked.
+        reply = api.RevokeTokenResponse(
+            running_calls=await self._count_open_calls(request.token_id, pending=False),
+            waiting_calls=await self._count_open_calls(request.token_id, pending=True),
+        )
+        await self._tokens.revoke(token, caller.actor)
+        return reply
+
+    async def ReinstateToken(
+        self, request: api.ReinstateTokenRequest, caller: Caller
+    ) -> api.ReinstateTokenResponse:
+        token = await self._tokens.get(request.token_id)
+        if token["caller"] not in self._live.current.policy.config.callers:
+            raise _no_caller(token["caller"])
+        await self._tokens.reinstate(token, caller.actor)
+        return api.ReinstateTokenResponse(token=_token(await self._tokens.get(request.token_id)))
 
     async def GetWebhookSecret(
         self, request: api.GetWebhookSecretRequest, caller: Caller
@@ -169,6 +184,13 @@ class Admin:
             await self._tokens.revoke(token, operator.actor)
             raise _no_caller(name)
         return token, secret
+
+    async def _count_open_calls(self, token_id: str, *, pending: bool) -> int:
+        count, after = 0, ""
+        while page := await self._store.ledger.list_open(pending, after, 1000, bodies=False):
+            count += sum(token_id in stored.intent.token_ids for stored in page)
+            after = page[-1].intent.call_id
+        return count
 
 
 def _lifetime(

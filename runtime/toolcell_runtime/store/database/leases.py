@@ -30,6 +30,12 @@ class Leases:
         own = self._chain.id, self._chain.address
         return {instance_id: unescaped(address) for instance_id, address in (own, *rows)}
 
+    async def held_by_others(self) -> bool:
+        """Whether another instance holds a lease that has not expired."""
+        now = self._database.driver.now
+        sql = f"SELECT id FROM instances WHERE live = 1 AND expires >= {now} AND id <> ?"
+        return bool(await self._database.query(sql, self._chain.id))
+
     async def renew(self) -> None:
         """Any write renews our lease. This one also revokes those that have expired."""
         for instance_id in await self._database.write(self._revoke_expired):
