@@ -10,7 +10,7 @@ TEST_PACKAGES := chromium curl docker-registry gcc libc6-dev mmdebstrap postgres
 GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev \
 	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
-.PHONY: run install test test-quick test-interop test-model test-cluster conformance soak bench lint stubs \
+.PHONY: run install test test-quick test-interop test-integrations test-model test-cluster conformance soak bench lint stubs \
 	docs lock wheel deploy-images docker prerequisites
 
 run: install
@@ -53,12 +53,15 @@ test-interop: install
 		micromamba create -qy -p $(abspath .cache/grpcurl) -c conda-forge grpcurl >/dev/null
 	PATH="$$PATH:$(abspath .cache/grpcurl/bin)" $(PYTEST) -m interop
 
+test-integrations: prerequisites install
+	$(PYTEST) -m integration
+
 test-model: install
 	RIGS=$(abspath $(RIGS)) $(PYTEST) -m model
 
 test-cluster: prerequisites install
 	@tests/prerequisites.sh docker-compose iproute2 socat
-	RIGS=$(abspath $(RIGS)) $(PYTEST) -m 'not conformance and not model and not interop' \
+	RIGS=$(abspath $(RIGS)) $(PYTEST) -m 'not conformance and not model and not interop and not integration' \
 		tests/sandbox tests/store tests/deploy
 
 conformance: install
