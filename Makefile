@@ -85,6 +85,7 @@ stubs:
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=client --grpc_python_out=client \
 		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:client \
 		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=quiet:client proto/toolcell/v1/*.proto
+	$(BIN)/python scripts/remove_version_checks.py client/toolcell/v1
 	$(BIN)/python -m grpc_tools.protoc -I$(RULES) -o$(RULES)/syntax_tree.binpb syntax_tree.proto
 	$(BIN)/python scripts/generate_validate.py runtime/toolcell_runtime/contracts/protos/generated
 
