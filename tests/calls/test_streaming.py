@@ -16,7 +16,7 @@ from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1 import runtime_pb2_grpc
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import BadPath, Files
-from toolcell_runtime.server.grpc.streaming import Uploads
+from toolcell_runtime.server.streaming import Uploads
 
 COPY = {"command": "mkdir out; mv in.bin out/back.bin"}
 

@@ -31,6 +31,7 @@ from toolcell_runtime.credentials.tokens import TokenIssuer, reapply
 from toolcell_runtime.sandbox import Pool, open_pool
 from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authentication import RequestAuthenticator
+from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.grpc import servers
 from toolcell_runtime.server.grpc.admin import Admin
 from toolcell_runtime.server.grpc.approvals import Approvals
@@ -39,8 +40,8 @@ from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.server.grpc.peer import PeerService
 from toolcell_runtime.server.grpc.restores import Restores
 from toolcell_runtime.server.grpc.status import Status
-from toolcell_runtime.server.grpc.tool_runtime import ToolRuntime
 from toolcell_runtime.server.grpc.traces import Traces
+from toolcell_runtime.server.tool_runtime import ToolRuntime
 from toolcell_runtime.store import Store, open_store
 from toolcell_runtime.telemetry import Telemetry, open_telemetry, set_up_logging
 
@@ -231,10 +232,9 @@ async def _listen(
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),
     ]
     authenticator = RequestAuthenticator(live, store, operator_token(settings.home))
+    authorizer = Authorizer(authenticator.authenticate, failures)
     is_well = parts.monitor.is_well
-    for_callers = servers.caller_server(
-        services, authenticator, failures, runner, live, telemetry, is_well
-    )
+    for_callers = servers.caller_server(services, authorizer, runner, live, telemetry, is_well)
     addresses = [f"unix:{socket}"]
     for_callers.add_insecure_port(addresses[0])
     if settings.shared and (tcp := parts.files.port.open(for_callers)):

@@ -57,11 +57,11 @@ class Peer:
         self._peer: Any = peer_pb2_grpc.PeerStub(self.channel)
 
     async def execute(
-        self, request: runtime_pb2.ExecuteRequest, caller: Caller, headers: Mapping[str, str]
+        self, request: runtime_pb2.ExecuteRequest, caller: Caller
     ) -> runtime_pb2.ExecuteResponse:
         async with self._connected():
             reply: runtime_pb2.ExecuteResponse = await self._runtime.Execute(
-                request, metadata=self._acting_as(caller, headers)
+                request, metadata=self._acting_as(caller)
             )
         return reply
 
@@ -69,14 +69,13 @@ class Peer:
         self, request: runtime_pb2.CloseWorkspaceRequest, caller: Caller
     ) -> None:
         async with self._connected():
-            await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller, {}))
+            await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller))
 
     async def execute_stream(
         self,
         request: runtime_pb2.ExecuteRequest,
         rest: AsyncIterator[runtime_pb2.ExecuteStreamRequest],
         caller: Caller,
-        headers: Mapping[str, str],
     ) -> AsyncGenerator[runtime_pb2.ExecuteStreamResponse]:
         refused: RequestError | None = None
 
@@ -93,9 +92,7 @@ class Peer:
 
         try:
             async with self._connected():
-                call = self._runtime.ExecuteStream(
-                    parts(), metadata=self._acting_as(caller, headers)
-                )
+                call = self._runtime.ExecuteStream(parts(), metadata=self._acting_as(caller))
                 try:
                     async for reply in call:
                         yield reply
@@ -117,18 +114,14 @@ class Peer:
         async with self._connected():
             await self._peer.EndCall(request, metadata=self._identity, timeout=30)
 
-    def _acting_as(
-        self, caller: Caller, headers: Mapping[str, str]
-    ) -> tuple[tuple[str, str | bytes], ...]:
-        """Of the request's own `headers`, only the trace context goes on."""
+    def _acting_as(self, caller: Caller) -> tuple[tuple[str, str | bytes], ...]:
         who = record_pb2.Intent(
             caller=caller.name,
             end_user=caller.end_user,
             acting_service=caller.service,
             token_ids=caller.token_ids,
         )
-        trace = [(key, headers[key]) for key in ("traceparent", "tracestate") if key in headers]
-        return *self._identity, (CALLER, who.SerializeToString()), *trace
+        return *self._identity, (CALLER, who.SerializeToString()), *caller.origin.trace.items()
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[None]:

@@ -2,8 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple
 
 from toolcell.v1 import access_pb2
 from toolcell_runtime.core.people import person
@@ -55,6 +57,14 @@ class ToolSet:
         return self._wildcard.match(tool) is not None
 
 
+class Origin(NamedTuple):
+    """The request that a caller came with, as far as tracing needs it."""
+
+    method: str = ""
+    trace: Mapping[str, str] = MappingProxyType({})
+    """Its W3C trace context headers."""
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """An authenticated caller, with the rights and tools that its roles give it."""
@@ -76,6 +86,7 @@ class Caller:
     """For the local operator: the account on the host that is using its token."""
     table: object = field(default=None, compare=False, repr=False)
     """The CallerTable that gave these rights. They must be looked up again if it is replaced."""
+    origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     @property
     def person(self) -> str:

@@ -1,11 +1,9 @@
 """Serves plain classes over gRPC. Each RPC is authenticated, authorised and parsed here."""
 
-import logging
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf import message_factory
@@ -14,35 +12,25 @@ from google.protobuf.message import DecodeError, Message
 
 from toolcell import RpcError
 from toolcell.statuses import fail
-from toolcell.v1 import access_pb2
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
-from toolcell_runtime.server.auth_failures import AuthFailures
-
-log = logging.getLogger(__name__)
+from toolcell_runtime.core.errors import RequestError, malformed
+from toolcell_runtime.server.authentication import Credentials
+from toolcell_runtime.server.authorization import Authorizer, name_of, rights_of
+from toolcell_runtime.server.faults import for_caller
 
 Context = Any  # grpc.aio.ServicerContext, whose stubs leave out much of it.
-
-
-class Rpc(NamedTuple):
-    method: str
-    metadata: Mapping[str, str]
-
-
-current_rpc: ContextVar[Rpc] = ContextVar("rpc")
 
 
 @dataclass(frozen=True)
 class RpcDispatcher:
     """Mounts services. A method's `rights` option in its .proto says who may call it."""
 
-    authenticate: Callable[[Context, Mapping[str, str]], Caller]
-    failures: AuthFailures
+    authorizer: Authorizer
 
     def mount(self, server: grpc.aio.Server, service: Any) -> None:
         """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs."""
         handlers = {
-            method.name: self.handler(method, getattr(service, method.name), _rights(method))
+            method.name: self.handler(method, getattr(service, method.name), rights_of(method))
             for method in service.descriptor.methods
         }
         name = service.descriptor.full_name
@@ -51,7 +39,7 @@ class RpcDispatcher:
     def handler(
         self, method: MethodDescriptor, handle: Callable[..., Any], rights: Collection[int]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        name = f"{method.containing_service.full_name}/{method.name}"
+        name = name_of(method)
         request_class = message_factory.GetMessageClass(method.input_type)
         streams_in = method.client_streaming
 
@@ -69,7 +57,7 @@ class RpcDispatcher:
                 try:
                     reply: Message = await handle(parse(data, context), caller)
                 except RequestError as error:  # Such as for approving one's own call.
-                    self.failures.record(error, name, context.peer(), caller.name)
+                    self.authorizer.failures.record(error, name, context.peer(), caller.name)
                     raise
                 return reply.SerializeToString()
             except Exception as error:
@@ -94,20 +82,9 @@ class RpcDispatcher:
         return handler
 
     def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
-        metadata = dict(context.invocation_metadata())
-        try:
-            caller = self.authenticate(context, metadata)
-        except RequestError as error:
-            self.failures.record(error, method, context.peer())
-            raise
-        if caller.rights.isdisjoint(rights):
-            wanted = " or ".join(map(access_pb2.Right.Name, rights))  # type: ignore[arg-type]
-            message = f"{method} needs {wanted}, which the caller {caller.name!r} does not have."
-            missing = RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
-            self.failures.record(missing, method, context.peer(), caller.name)
-            raise missing
-        current_rpc.set(Rpc(method, metadata))
-        return caller
+        headers, peer = dict(context.invocation_metadata()), context.peer()
+        credentials = Credentials(headers, peer, peer.startswith("unix:"), context.peer_identities)
+        return self.authorizer.authorise(method, rights, credentials)
 
 
 def parse_message(message_class: type[Message], data: bytes) -> Message:
@@ -118,17 +95,7 @@ def parse_message(message_class: type[Message], data: bytes) -> Message:
 
 
 async def abort(context: Context, error: Exception, *details: Message) -> NoReturn:
-    """Fail the RPC. A fault of ours is logged, and the caller is told no more than that."""
-    if not isinstance(error, RequestError):
-        log.error("An RPC met a fault in the runtime", exc_info=error)
-        message = "The runtime met a fault of its own. Its log has the cause."
-        error = RequestError(ErrorCode.INTERNAL, "RUNTIME_FAULT", message)
+    error = for_caller(error)
     code = grpc.StatusCode[error.code.name]
     failure = RpcError(code, str(error), error.reason, error.retry_after, error.metadata)
     await fail(context, failure, *details)
-
-
-def _rights(method: MethodDescriptor) -> tuple[int, ...]:
-    rights = tuple(method.GetOptions().Extensions[access_pb2.rights])
-    assert rights and all(rights), f"{method.full_name} names no right"
-    return rights

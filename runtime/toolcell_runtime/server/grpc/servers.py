@@ -1,6 +1,6 @@
 """Builds the three gRPC servers: for callers, for other replicas, and for health probes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -8,13 +8,12 @@ import grpc
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.cluster.peers import Peers
-from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.server.auth_failures import AuthFailures
-from toolcell_runtime.server.authentication import RequestAuthenticator
+from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.grpc import health
-from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher
+from toolcell_runtime.server.grpc.dispatch import RpcDispatcher
 from toolcell_runtime.server.grpc.peer import PeerAuthInterceptor, forwarded_caller
 from toolcell_runtime.server.grpc.reflection import mount_reflection
 from toolcell_runtime.server.grpc.typed import TypedMethods
@@ -36,20 +35,14 @@ IsWell = Callable[[str], bool | None]
 
 def caller_server(
     services: Sequence[Any],
-    authenticator: RequestAuthenticator,
-    failures: AuthFailures,
+    authorizer: Authorizer,
     runner: CallRunner,
     live: LiveSnapshot,
     telemetry: Telemetry,
     is_well: IsWell,
 ) -> grpc.aio.Server:
     """Serves `services`, health, reflection, and each tool's typed method."""
-
-    def authenticate(context: Context, metadata: Mapping[str, str]) -> Caller:
-        private = context.peer().startswith("unix:")
-        return authenticator.authenticate(metadata, private, context.peer_identities)
-
-    server, dispatcher = grpc.aio.server(options=_OPTIONS), RpcDispatcher(authenticate, failures)
+    server, dispatcher = grpc.aio.server(options=_OPTIONS), RpcDispatcher(authorizer)
     for service in services:
         dispatcher.mount(server, service)
     health.Health(is_well, dispatcher).mount(server)
@@ -63,7 +56,8 @@ def peer_server(
     services: Sequence[Any], peers: Peers, failures: AuthFailures, live: LiveSnapshot
 ) -> grpc.aio.Server:
     server = grpc.aio.server(interceptors=[PeerAuthInterceptor(peers, failures)], options=_OPTIONS)
-    dispatcher = RpcDispatcher(lambda _, metadata: forwarded_caller(live, metadata), failures)
+    authorizer = Authorizer(lambda sent: forwarded_caller(live, sent.headers), failures)
+    dispatcher = RpcDispatcher(authorizer)
     for service in services:
         dispatcher.mount(server, service)
     return server

@@ -14,13 +14,7 @@ from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core.errors import ErrorCode, RequestError
-from toolcell_runtime.server.grpc.dispatch import (
-    Context,
-    RpcDispatcher,
-    abort,
-    current_rpc,
-    parse_message,
-)
+from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher, abort, parse_message
 from toolcell_runtime.telemetry import Telemetry
 
 _CODES = {
@@ -71,22 +65,22 @@ class TypedMethods(grpc.GenericRpcHandler):
 
     async def _call(self, method: str, data: bytes, context: Context) -> bytes:
         caller = self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
-        rpc = current_rpc.get()
+        metadata = dict(context.invocation_metadata())
         if method not in self._live.current.catalog.by_method:
             await self._live.reload_if_changed()
-            caller = self._dispatcher.authorise(rpc.method, context, (access_pb2.RIGHT_CALL,))
+            caller = self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
         tool = self._live.current.catalog.by_method.get(method)
         if tool and not caller.may_call(tool.name):
             tool = None
         envelope = runtime_pb2.ExecuteRequest(
             tool=tool.name if tool else clip(method, 200),
-            request_id=rpc.metadata.get("request_id") or rpc.metadata.get("request-id", ""),
+            request_id=metadata.get("request_id") or metadata.get("request-id", ""),
         )
         check_envelope(envelope)
         message = parse_message(tool.contract.request_class, data) if tool else None
         # Made-up method names must not become metric labels.
-        name = rpc.method if tool else "_OTHER"
-        timeline = self._telemetry.timeline(name, rpc.metadata)
+        name = caller.origin.method if tool else "_OTHER"
+        timeline = self._telemetry.timeline(name, caller.origin.trace)
         request = CallRequest.new(envelope, caller, timeline, message=message)
         result = await self._runner.execute(CallControl(request, timeline))
         call = result.answer

@@ -1,4 +1,4 @@
-"""The ToolRuntime service: listing tools, making and following calls, and workspaces."""
+"""The ToolRuntime service, for every transport: tools, calls and workspaces."""
 
 import asyncio
 import bisect
@@ -19,8 +19,7 @@ from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES
 from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
 from toolcell_runtime.sandbox import Pool
-from toolcell_runtime.server.grpc.dispatch import current_rpc
-from toolcell_runtime.server.grpc.streaming import ReplyBuffer, Uploads, read_first
+from toolcell_runtime.server.streaming import ReplyBuffer, Uploads, read_first
 from toolcell_runtime.telemetry import Telemetry
 
 _PAGE_SIZE = 200
@@ -48,7 +47,7 @@ class ToolRuntime:
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
         if peer := await self._router.peer_for(request.workspace_id):
-            return await peer.execute(request, caller, current_rpc.get().metadata)
+            return await peer.execute(request, caller)
         try:
             files = Files.taken_from(request)
         except BadPath as error:
@@ -67,7 +66,7 @@ class ToolRuntime:
         request = await read_first(parts)
         check_envelope(request)
         if peer := await self._router.peer_for(request.workspace_id):
-            stream = peer.execute_stream(request, parts, caller, current_rpc.get().metadata)
+            stream = peer.execute_stream(request, parts, caller)
         else:
             files, replies = await self._uploads.read(caller.name, request, parts), ReplyBuffer()
             control = self._new_call(request, caller, files, replies)
@@ -165,7 +164,7 @@ class ToolRuntime:
         files: Files | None,
         replies: ReplyBuffer | None = None,
     ) -> CallControl:
-        timeline = self._telemetry.timeline(*current_rpc.get())
+        timeline = self._telemetry.timeline(*caller.origin)
         return CallControl(CallRequest.new(request, caller, timeline, files), timeline, replies)
 
 

@@ -1,0 +1,49 @@
+"""Decides who may call a method, on any transport. The method's `rights` option says who."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from google.protobuf.descriptor import MethodDescriptor
+
+from toolcell.v1 import access_pb2
+from toolcell_runtime.core.caller import Caller, Origin
+from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.server.auth_failures import AuthFailures
+from toolcell_runtime.server.authentication import Credentials
+
+_TRACE_HEADERS = ("traceparent", "tracestate")
+
+
+@dataclass(frozen=True)
+class Authorizer:
+    """Turns a request's credentials into a caller with the needed right, and counts refusals."""
+
+    authenticate: Callable[[Credentials], Caller]
+    failures: AuthFailures
+
+    def authorise(self, method: str, rights: Collection[int], credentials: Credentials) -> Caller:
+        """The caller must have at least one of `rights`."""
+        try:
+            caller = self.authenticate(credentials)
+        except RequestError as error:
+            self.failures.record(error, method, credentials.peer)
+            raise
+        if caller.rights.isdisjoint(rights):
+            wanted = " or ".join(map(access_pb2.Right.Name, rights))  # type: ignore[arg-type]
+            message = f"{method} needs {wanted}, which the caller {caller.name!r} does not have."
+            missing = RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+            self.failures.record(missing, method, credentials.peer, caller.name)
+            raise missing
+        headers = credentials.headers
+        trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+        return replace(caller, origin=Origin(method, trace))
+
+
+def name_of(method: MethodDescriptor) -> str:
+    return f"{method.containing_service.full_name}/{method.name}"
+
+
+def rights_of(method: MethodDescriptor) -> tuple[int, ...]:
+    rights = tuple(method.GetOptions().Extensions[access_pb2.rights])
+    assert rights and all(rights), f"{method.full_name} names no right"
+    return rights
