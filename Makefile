@@ -78,6 +78,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	@# The client also ships alone, for older Pythons and for Windows.
+	$(BIN)/mypy --python-version 3.10 --platform win32 --cache-dir .mypy_cache/client \
+		--exclude 'toolcell/(configuration.py|integrations)' client
 	@# A tool's modules import each other by bare name, so each folder is checked by itself.
 	for tool in $(TOOLS); do MYPYPATH=$$tool $(BIN)/mypy $$tool*.py || exit 1; done
 
@@ -98,6 +101,7 @@ lock: .venv/installed
 
 wheel: .venv/installed
 	$(BIN)/uv build --wheel
+	$(BIN)/uv build --wheel --out-dir dist client
 
 deploy-images: install
 	$(BIN)/python deploy/build_images.py

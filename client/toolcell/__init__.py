@@ -1,9 +1,11 @@
 """Call tools on a Toolcell runtime."""
 
+from toolcell import installation as _installation  # noqa: F401 (it checks the installation)
 from toolcell.async_client import AsyncClient
 from toolcell.client import Client
 from toolcell.errors import ConfigError, RpcError
 from toolcell.locations import home
+from toolcell.reports import report
 from toolcell.results import Call, Dialect, Event, FileChunk, Outcome, Output, Started, Tool
 
 __all__ = [
@@ -20,4 +22,5 @@ __all__ = [
     "Started",
     "Tool",
     "home",
+    "report",
 ]

@@ -2,7 +2,9 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import Any
+
+from typing_extensions import Self, Unpack
 
 from toolcell.channels import AsyncChannel
 from toolcell.endpoint import Credentials, Endpoint

@@ -1,7 +1,9 @@
 """The blocking client."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, TypeVar
+
+from typing_extensions import Self, Unpack
 
 from toolcell.channels import SyncChannel
 from toolcell.endpoint import Credentials, Endpoint

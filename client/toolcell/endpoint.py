@@ -111,7 +111,9 @@ def is_loopback(address: str) -> bool:
 
 def host_user() -> str:
     """This process's account, such as "ana". Under sudo it is "ana as toolcell"."""
-    import pwd  # Not on Windows, whose clients use only TCP.
+    if sys.platform == "win32":
+        return os.environ.get("USERNAME", "")
+    import pwd
 
     try:
         account = pwd.getpwuid(os.getuid()).pw_name

@@ -1,9 +1,9 @@
 """Where Toolcell keeps its state and its sockets."""
 
-import fcntl
 import hashlib
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +27,11 @@ def home() -> Path:
 
 def socket_folder(state: Path) -> Path:
     """The folder for this state folder's sockets. Only this user can enter it."""
+    if sys.platform == "win32":
+        raise ConfigError(
+            "A runtime cannot run on Windows itself, so there is no local one to connect to. "
+            "Give its address as HOST:PORT, or set TOOLCELL_ADDRESS."
+        )
     folder = state / "run"
     if len(bytes(folder)) > _MAX_SOCKET_FOLDER_BYTES or _NOT_IN_AN_ADDRESS & set(str(folder)):
         name = hashlib.sha256(bytes(state.resolve())).hexdigest()[:16]
@@ -55,6 +60,9 @@ def default_socket(state: Path) -> Path:
 @contextmanager
 def lock_socket(socket: Path, remedy: str) -> Iterator[Path]:
     """Locks a socket's path, since gRPC would replace a socket that another process serves."""
+    assert sys.platform != "win32"
+    import fcntl
+
     with socket.with_suffix(".lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

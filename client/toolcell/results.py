@@ -5,12 +5,21 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from toolcell.v1 import call_pb2, runtime_pb2, tool_pb2
 
 
-class Outcome(enum.StrEnum):
+class StrEnum(str, enum.Enum):
+    """Stands in for enum.StrEnum, which Python 3.10 lacks."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Outcome(StrEnum):
     """How a call ended. proto/toolcell/v1/call.proto describes each."""
 
     OK = "OK"
@@ -42,7 +51,7 @@ _OUTCOMES: dict[int, Outcome] = {
 }
 
 
-class Dialect(enum.StrEnum):
+class Dialect(StrEnum):
     """The flavour of JSON Schema that tools are described in and arguments are written to."""
 
     PLAIN = "plain"

@@ -1,5 +1,5 @@
 """What a model is told about a finished call. `report` is public: see docs/guides/own-loop.md."""
 
-from toolcell_orchestrator.observation.results import report
+from toolcell import report
 
 __all__ = ["report"]

@@ -1,39 +1,11 @@
-"""Turns a call that the runtime answered into the text that a model reads."""
+"""Turns a call that the runtime answered into a result of bounded size, with its images."""
 
 import json
-from collections.abc import Sequence
 
-import msgspec
-
-from toolcell import Call, Outcome, Tool
-from toolcell_orchestrator.core.messages import Json, ToolResult, to_json
+from toolcell import Call, Tool, report
+from toolcell_orchestrator.core.messages import ToolResult, to_json
 from toolcell_orchestrator.core.truncation import truncate_json
 from toolcell_orchestrator.observation.images import select_images
-
-
-def runs_model_code(tool: Tool | None) -> bool:
-    """Whether the tool is one like `run_python`, which answers with its output and an exit code."""
-    return tool is not None and "exit_code" in tool.output_schema.get("properties", ())
-
-
-def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) -> str:
-    """The call as JSON: its result alone, or with its output and files, or its error."""
-    extras: Json = {"stdout": call.stdout.decode(errors="backslashreplace")}
-    # Another tool's stderr is its author's log, which the model can do nothing about.
-    if runs_model_code(tool):
-        extras["stderr"] = call.stderr.decode(errors="backslashreplace")
-    extras["files"] = [{"path": path, "bytes": len(data)} for path, data in call.files.items()]
-    extras["images_not_shown"] = images_not_shown
-    if call.workspace_ended:
-        extras["workspace"] = "The workspace has ended. Its variables and files are gone."
-    extras = {key: value for key, value in extras.items() if value}
-    if call.outcome is Outcome.OK:
-        result = call.result_json or "{}"
-        return to_json({"result": msgspec.Raw(result), **extras}) if extras else result
-    error: Json = {"error": call.outcome.value, "message": call.error or "The call did not finish."}
-    if call.exit_code:
-        error["exit_code"] = call.exit_code
-    return to_json(error | extras)
 
 
 def to_tool_result(

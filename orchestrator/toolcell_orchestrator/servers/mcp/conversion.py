@@ -3,8 +3,8 @@
 import mcp_types as types
 
 from toolcell import Call, Dialect, Outcome, Tool
+from toolcell.reports import report, runs_model_code
 from toolcell_orchestrator.observation.images import select_images
-from toolcell_orchestrator.observation.results import report, runs_model_code
 
 
 def to_mcp_tool(tool: Tool) -> types.Tool:

@@ -1,0 +1,40 @@
+"""Turns a call that the runtime answered into the text that a model reads."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from toolcell.results import Call, Outcome, Tool
+
+
+def runs_model_code(tool: Tool | None) -> bool:
+    """Whether the tool is one like `run_python`, which answers with its output and an exit code."""
+    return tool is not None and "exit_code" in tool.output_schema.get("properties", ())
+
+
+def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) -> str:
+    """The call as JSON: its result alone, or with its output and files, or its error."""
+    extras: dict[str, Any] = {"stdout": call.stdout.decode(errors="backslashreplace")}
+    # Another tool's stderr is its author's log, which the model can do nothing about.
+    if runs_model_code(tool):
+        extras["stderr"] = call.stderr.decode(errors="backslashreplace")
+    extras["files"] = [{"path": path, "bytes": len(data)} for path, data in call.files.items()]
+    extras["images_not_shown"] = images_not_shown
+    if call.workspace_ended:
+        extras["workspace"] = "The workspace has ended. Its variables and files are gone."
+    extras = {key: value for key, value in extras.items() if value}
+    if call.outcome is Outcome.OK:
+        # The result is already JSON, and may be large, so it is not parsed and written again.
+        result = call.result_json or "{}"
+        return f'{{"result":{result},{_to_json(extras)[1:]}' if extras else result
+    error: dict[str, Any] = {
+        "error": call.outcome.value,
+        "message": call.error or "The call did not finish.",
+    }
+    if call.exit_code:
+        error["exit_code"] = call.exit_code
+    return _to_json(error | extras)
+
+
+def _to_json(value: dict[str, Any]) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
