@@ -339,8 +339,13 @@ class RequestBody(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     SENSITIVE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    BLOB_ID_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """Distinguishes a repeat of this request from a different one with the same request_id."""
+    blob_id: _builtins.str
+    """The blob that holds the contents of request.files, one after another. Empty if they were not
+    stored. Bodies written by release 0.1.0 hold the contents themselves.
+    """
     @_builtins.property
     def request(self) -> _runtime_pb2.ExecuteRequest:
         """With canonical arguments, and each file's size and hash."""
@@ -355,10 +360,11 @@ class RequestBody(_message.Message):
         request: _runtime_pb2.ExecuteRequest | None = ...,
         sensitive: _abc.Iterable[_builtins.str] | None = ...,
         fingerprint: _builtins.bytes = ...,
+        blob_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "request", b"request", "sensitive", b"sensitive"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id", "fingerprint", b"fingerprint", "request", b"request", "sensitive", b"sensitive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -478,9 +484,12 @@ class OutcomeBody(_message.Message):
 
     CALL_FIELD_NUMBER: _builtins.int
     SENSITIVE_FIELD_NUMBER: _builtins.int
+    BLOB_ID_FIELD_NUMBER: _builtins.int
+    blob_id: _builtins.str
+    """As RequestBody.blob_id, for call.files."""
     @_builtins.property
     def call(self) -> _call_pb2.Call:
-        """As the caller got it."""
+        """As the caller got it, but without the contents of its files."""
 
     @_builtins.property
     def sensitive(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -491,10 +500,11 @@ class OutcomeBody(_message.Message):
         *,
         call: _call_pb2.Call | None = ...,
         sensitive: _abc.Iterable[_builtins.str] | None = ...,
+        blob_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "sensitive", b"sensitive"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id", "call", b"call", "sensitive", b"sensitive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
