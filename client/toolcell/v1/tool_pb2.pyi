@@ -34,6 +34,8 @@ class ToolOptions(_message.Message):
     CATEGORY_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
     REQUIRES_APPROVAL_FIELD_NUMBER: _builtins.int
+    VERBATIM_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that callers use: 1 to 64 of [A-Za-z0-9_-]. Default: the RPC's name in snake_case."""
     handler: _builtins.str
@@ -48,6 +50,15 @@ class ToolOptions(_message.Message):
     """The author's word that the tool changes nothing. A hint for clients, never for policy."""
     requires_approval: _builtins.bool
     """Every call waits for a person, unless the operator's grant says otherwise."""
+    verbatim: _builtins.bool
+    """Arguments and results pass as they were written: an absent field is not filled in, and numbers
+    and the order of keys are kept. The handler takes one dict and returns one. `toolcell add` sets
+    it.
+    """
+    signature: _builtins.str
+    """Set by `toolcell add python`: a hash of the function's signature and types at that time. The
+    handler is then called with the types in its annotations, and `toolcell check` reports drift.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. It reads JSON on stdin and writes JSON on stdout."""
@@ -67,14 +78,82 @@ class ToolOptions(_message.Message):
         category: _builtins.str = ...,
         read_only: _builtins.bool = ...,
         requires_approval: _builtins.bool = ...,
+        verbatim: _builtins.bool = ...,
+        signature: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "command", b"command", "handler", b"handler", "image", b"image", "name", b"name", "needs", b"needs", "read_only", b"read_only", "requires_approval", b"requires_approval"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "command", b"command", "handler", b"handler", "image", b"image", "name", b"name", "needs", b"needs", "read_only", b"read_only", "requires_approval", b"requires_approval", "signature", b"signature", "verbatim", b"verbatim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolOptions: _TypeAlias = ToolOptions  # noqa: Y015
+
+@_typing.final
+class JsonProperty(_message.Message):
+    """What JSON Schema says about a property, beyond the type of the field that holds it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REQUIRED_FIELD_NUMBER: _builtins.int
+    NULLABLE_FIELD_NUMBER: _builtins.int
+    SCHEMA_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The property's name in JSON. Default: the field's name."""
+    required: _builtins.bool
+    """It must be given. An empty or zero value counts as given."""
+    nullable: _builtins.bool
+    """It may be null. In a protobuf message, null is an unset field."""
+    schema: _builtins.str
+    """Further JSON Schema keywords, as JSON text. They are shown to the model and enforced."""
+    others: _builtins.bool
+    """This Struct field is no property itself: it holds all those that have no field of their own.
+    A message without such a field refuses unknown properties.
+    """
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        required: _builtins.bool = ...,
+        nullable: _builtins.bool = ...,
+        schema: _builtins.str = ...,
+        others: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "nullable", b"nullable", "others", b"others", "required", b"required", "schema", b"schema"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JsonProperty: _TypeAlias = JsonProperty  # noqa: Y015
+
+@_typing.final
+class JsonDefinition(_message.Message):
+    """A named JSON Schema."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SCHEMA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name under "$defs"."""
+    schema: _builtins.str
+    """The schema, as JSON text."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        schema: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "schema", b"schema"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JsonDefinition: _TypeAlias = JsonDefinition  # noqa: Y015
 
 @_typing.final
 class Needs(_message.Message):
@@ -173,6 +252,9 @@ Global___Limits: _TypeAlias = Limits  # noqa: Y015
 TOOL_FIELD_NUMBER: _builtins.int
 SENSITIVE_FIELD_NUMBER: _builtins.int
 DEFAULT_VALUE_FIELD_NUMBER: _builtins.int
+JSON_FIELD_NUMBER: _builtins.int
+JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+JSON_DEFINITION_FIELD_NUMBER: _builtins.int
 tool: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.MethodOptions, Global___ToolOptions]
 """Makes this RPC a tool. The RPC's comment is the description that a model reads."""
 sensitive: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _builtins.bool]
@@ -181,3 +263,11 @@ default_value: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOp
 """The value that an `optional` field takes when it is left out. Strings, enum names, times and
 base64 are written as they are, and anything else as JSON. Default: the field stays unset.
 """
+json: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, Global___JsonProperty]
+"""How this field of a `verbatim` tool appears in JSON."""
+json_schema: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.MessageOptions, _builtins.str]
+"""In a `verbatim` tool, the JSON Schema keywords that apply to this message as a whole and that
+its fields cannot express, as JSON text. They are shown to the model and enforced.
+"""
+json_definition: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FileOptions, _containers.RepeatedCompositeFieldContainer[Global___JsonDefinition]]
+"""A JSON Schema that the schemas in this file's options refer to, as "#/$defs/NAME"."""
