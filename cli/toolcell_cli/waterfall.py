@@ -101,7 +101,7 @@ def _tree(spans: Sequence[Span]) -> Iterable[tuple[Span, int]]:
 def _kind(span: Span) -> Kind:
     if span.reporter:
         return _OPERATIONS.get(span.attributes.get("gen_ai.operation.name", ""), "other")
-    if span.name == "connect":
+    if span.name == "connect" or "http.request.method" in span.attributes:
         return "connection"
     return "call" if span.attributes else "phase"
 
@@ -111,7 +111,7 @@ def _label(span: Span, kind: Kind) -> str:
     if kind == "call":
         return f"{span.name.rpartition('/')[2]} {get('toolcell.tool.name', '')}".rstrip()
     if kind == "connection":
-        return f"connect {get('server.address', '')}:{get('server.port', '')}"
+        return f"{span.name} {get('server.address', '')}:{get('server.port', '')}"
     return span.name
 
 

@@ -34,7 +34,7 @@ class Execution:
         self._control = control
         self._pool = pool
         self._workspace = workspace
-        self._broker = tool.egress.open()
+        self._broker = tool.egress.open(control.timeline.traceparent, control.timeline.tracestate)
         self._call = call_pb2.Call()
         self._files: Files | None = None
         self._maskers = {"stdout": tool.egress.masker(), "stderr": tool.egress.masker()}
@@ -129,6 +129,7 @@ class Execution:
         if last.exit_code is not None:
             call.exit_code = last.exit_code
         call.connections.extend(self._broker.connections)
+        self._control.timeline.add_requests(self._broker.requests)
         if files and self._broker.secrets:
             files = files.filtered(self._tool.egress.masker)
         if files:

@@ -6,18 +6,24 @@ from collections.abc import Mapping
 from toolcell_runtime.egress.connections import Stream, relay
 from toolcell_runtime.egress.http_session import HttpSession
 from toolcell_runtime.egress.routes import Routes
+from toolcell_runtime.egress.tracing import RequestTracer
 from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
 MAX_REASONS = 5
 
 
 class Broker:
-    """Owned by one call. `secrets` go to the tool, and `connections` go to the ledger."""
+    """Owned by one call. `secrets` go to the tool, `connections` to the ledger, and `requests` to
+    the trace."""
 
-    def __init__(self, routes: Routes, usage: EgressUsage, secrets: Mapping[str, str]) -> None:
+    def __init__(
+        self, routes: Routes, usage: EgressUsage, secrets: Mapping[str, str], tracer: RequestTracer
+    ) -> None:
         self._routes = routes
         self._usage = usage
+        self._tracer = tracer
         self.secrets = secrets
+        self.requests = tracer.requests
         self.connections = usage.connections
 
     async def serve(self, port: int, tunnel: Stream) -> None:
@@ -27,7 +33,8 @@ class Broker:
             if port in routes.forwards:
                 await relay(tunnel, await routes.dial(usage, routes.forwards[port], "tcp"))
             elif port == routes.proxy_port or port in routes.upstreams:
-                await HttpSession(routes, usage, tunnel, routes.upstreams.get(port)).run()
+                upstream = routes.upstreams.get(port)
+                await HttpSession(routes, usage, self._tracer, tunnel, upstream).run()
 
     def refusals(self) -> str:
         """Tells a model why connections were refused or cut off. Empty if none was."""

@@ -20,6 +20,7 @@ from toolcell_runtime.egress.addresses import (
     parse_host_pattern,
     parse_host_port,
 )
+from toolcell_runtime.egress.operations import check_operation
 from toolcell_runtime.egress.paths import check_path, check_pattern
 
 MIN_SECRET_CHARACTERS = 8
@@ -86,6 +87,13 @@ class UpstreamConfig(Section):
     paths: tuple[Annotated[str, AfterValidator(check_pattern)], ...] = Field(("/**",), min_length=1)
     """The paths under the base URL that a tool may request. `*` matches one segment, and a final
     `**` any number of them. Letter case matters."""
+    operations: tuple[Annotated[str, AfterValidator(check_operation)], ...] | None = None
+    """The only requests that a tool may make, each a method and a path under the base URL, such as
+    `"GET /users/{id}"`. `{id}` stands for any text within one segment. Use it instead of `methods`
+    and `paths`."""
+    allow_encoded_slashes: bool = False
+    """Lets a segment of a path hold `%2F`, as in a branch's or a file's name. Set it only if the
+    server does not read `%2F` as a separator, since a tool could then reach other paths."""
     networks: tuple[IPvAnyNetwork, ...] = ()
     """Private address ranges that the API's host name may resolve into."""
     ca: ConfigPath | None = None
@@ -124,6 +132,12 @@ class UpstreamConfig(Section):
                 'the secret would cross the network in the clear: use "https://", '
                 "or set allow_plain_http = true"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_rules(self) -> Self:
+        if self.operations is not None and self.model_fields_set & {"methods", "paths"}:
+            raise ValueError("operations replaces methods and paths: remove one or the other")
         return self
 
     @model_validator(mode="after")

@@ -24,6 +24,7 @@ from toolcell_runtime.egress.messages import (
 from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.responses import ResponseMasker
 from toolcell_runtime.egress.routes import Routes
+from toolcell_runtime.egress.tracing import RequestTracer, UpstreamRequest
 from toolcell_runtime.egress.upstream import Upstream
 from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
@@ -52,10 +53,16 @@ class HttpSession:
     """One HTTP connection from a tool. Keeps at most one server connection open, for reuse."""
 
     def __init__(
-        self, routes: Routes, usage: EgressUsage, tunnel: Stream, upstream: Upstream | None
+        self,
+        routes: Routes,
+        usage: EgressUsage,
+        tracer: RequestTracer,
+        tunnel: Stream,
+        upstream: Upstream | None,
     ) -> None:
         self._routes = routes
         self._usage = usage
+        self._tracer = tracer
         self._upstream = upstream
         self._tool = HttpPeer(h11.SERVER, tunnel)
         self._method = b""
@@ -96,12 +103,7 @@ class HttpSession:
             # Clients send an upstream's loopback URL to the proxy if no_proxy does not list it.
             upstream = self._routes.upstream_at(endpoint)
         if upstream is not None:
-            try:
-                outgoing = upstream.prepare(request, target)
-            except ValueError as error:
-                reason = f"The request to the upstream {upstream.name} was refused: {error}."
-                raise self._usage.refuse(reason, upstream.endpoint, upstream.name) from None
-            await self._exchange(outgoing, upstream.endpoint, upstream)
+            await self._call_upstream(upstream, request, target)
         elif request.method == b"CONNECT":
             await self._tunnel(endpoint)
         else:
@@ -109,6 +111,17 @@ class HttpSession:
             headers = host + end_to_end(request, HOP_BY_HOP) + framing(request)
             outgoing = h11.Request(method=request.method, target=target, headers=headers)
             await self._exchange(outgoing, endpoint, None)
+
+    async def _call_upstream(self, upstream: Upstream, request: h11.Request, target: str) -> None:
+        span_id, trace_headers = self._tracer.new_span()
+        try:
+            outgoing, template = upstream.prepare(request, target, trace_headers)
+        except ValueError as error:
+            reason = f"The request to the upstream {upstream.name} was refused: {error}."
+            raise self._usage.refuse(reason, upstream.endpoint, upstream.name) from None
+        endpoint, method = upstream.endpoint, request.method.decode()
+        with self._tracer.timing(span_id, upstream.name, endpoint, method, template) as traced:
+            await self._exchange(outgoing, endpoint, upstream, traced)
 
     def _destination(self, method: bytes, target: str) -> tuple[HostPort, str]:
         with contextlib.suppress(ValueError):
@@ -127,7 +140,11 @@ class HttpSession:
         await relay(self._tool.stream, connection, self._tool.http.trailing_data[0])
 
     async def _exchange(
-        self, request: h11.Request, endpoint: HostPort, upstream: Upstream | None
+        self,
+        request: h11.Request,
+        endpoint: HostPort,
+        upstream: Upstream | None,
+        traced: UpstreamRequest | None = None,
     ) -> None:
         if self._server and self._server.serves(endpoint, upstream):
             server = self._server.peer
@@ -138,7 +155,10 @@ class HttpSession:
         with contextlib.suppress(OSError):
             await self._pass_request(request, server)
         try:
-            await self._pass_response(request.method, server, masked=upstream is not None)
+            response = await _final_response(server)
+            if traced:
+                traced.status = response.status_code
+            await self._pass_response(request.method, response, server, masked=upstream is not None)
         except (OSError, h11.ProtocolError):
             reason = f"{endpoint} closed the connection early, or its response is not valid HTTP."
             raise EgressError(reason, 502) from None
@@ -164,10 +184,9 @@ class HttpSession:
         server.send(h11.EndOfMessage())  # without trailers, which were not checked
         await server.flush()
 
-    async def _pass_response(self, method: bytes, server: HttpPeer, *, masked: bool) -> None:
-        while not isinstance(response := await server.receive(), h11.Response):
-            if not isinstance(response, h11.InformationalResponse):
-                raise ConnectionResetError
+    async def _pass_response(
+        self, method: bytes, response: h11.Response, server: HttpPeer, *, masked: bool
+    ) -> None:
         if masked:
             masker = ResponseMasker(method, response, self._routes.response_masks, self._usage)
             self._tool.send(masker.head)
@@ -220,3 +239,10 @@ class HttpSession:
         if self._server is not None:
             self._server.connection.close(reason)
             self._server = None
+
+
+async def _final_response(server: HttpPeer) -> h11.Response:
+    while not isinstance(response := await server.receive(), h11.Response):
+        if not isinstance(response, h11.InformationalResponse):
+            raise ConnectionResetError
+    return response

@@ -10,11 +10,22 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 _PATH = re.compile(r"/(?:[A-Za-z0-9._~!$&'()*+,=:@/\[\]|^{}-]|%[0-9A-Fa-f]{2})*")
+_ENCODED_SLASH = re.compile("%2[Ff]")
 _STRUCTURE = re.compile(r"[/\\;?#\x00-\x1f\x7f]|%[0-9A-Fa-f]{2}|%[uU][0-9A-Fa-f]{4}")
 
 
-def check_path(path: str) -> str:
-    """Returns the path, or raises ValueError."""
+def check_path(path: str, *, encoded_slashes: bool = False) -> str:
+    """Returns the path, or raises ValueError.
+
+    With `encoded_slashes`, "%2F" is allowed wherever "/" would be.
+    """
+    if encoded_slashes:
+        check_path(_ENCODED_SLASH.sub("/", path))
+        return path
+    if _ENCODED_SLASH.search(path):
+        raise ValueError(
+            'a path may not hold an encoded "/", unless the upstream has allow_encoded_slashes'
+        )
     if not _PATH.fullmatch(path):
         raise ValueError('a path starts with "/" and holds only URL characters, without ";"')
     if "//" in path:

@@ -13,6 +13,7 @@ from toolcell_runtime.egress.masks import Masker, Masks
 from toolcell_runtime.egress.outbound_proxy import ProxySettings
 from toolcell_runtime.egress.routes import Routes, variable_name
 from toolcell_runtime.egress.secrets import read_secret
+from toolcell_runtime.egress.tracing import RequestTracer
 from toolcell_runtime.egress.upstream import Upstream
 from toolcell_runtime.egress.usage import EgressUsage
 
@@ -34,9 +35,10 @@ class EgressPolicy:
             upstream.name: upstream.describe() for upstream in routes.upstreams.values()
         }
 
-    def open(self) -> Broker:
-        """Creates the broker for one call."""
-        return Broker(self._routes, EgressUsage(self._grant, self._masks.mask), self._secrets)
+    def open(self, traceparent: str = "", tracestate: str = "") -> Broker:
+        """Creates the broker for one call, whose trace its upstream requests will continue."""
+        usage = EgressUsage(self._grant, self._masks.mask)
+        return Broker(self._routes, usage, self._secrets, RequestTracer(traceparent, tracestate))
 
     def mask(self, data: bytes) -> bytes:
         """Masks this tool's own secrets. Masking others' would let it test guesses at them."""

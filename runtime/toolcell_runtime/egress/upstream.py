@@ -1,9 +1,11 @@
 """An upstream: which requests may go to it, and the credentials that are added to them."""
 
 import base64
+import hashlib
 import re
 import ssl
 from collections.abc import Mapping
+from typing import NamedTuple
 from urllib.parse import quote, unquote_plus, urlencode, urlsplit
 
 import h11
@@ -12,7 +14,8 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress.addresses import Allowlist
 from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
 from toolcell_runtime.egress.connections import system_tls
-from toolcell_runtime.egress.messages import HOP_BY_HOP, end_to_end, framing, header_key
+from toolcell_runtime.egress.messages import HOP_BY_HOP, Headers, end_to_end, framing, header_key
+from toolcell_runtime.egress.operations import Operations
 from toolcell_runtime.egress.paths import check_path, path_allowed
 
 _DROPPED_HEADERS = HOP_BY_HOP | {
@@ -23,9 +26,18 @@ _DROPPED_HEADERS = HOP_BY_HOP | {
     *(b"x-http-method", b"x-http-method-override", b"x-method-override", b"x-original-method"),
     *(b"x-original-url", b"x-original-uri", b"x-rewrite-url", b"x-host", b"x-real-ip"),
     *(b"forwarded", b"proxy", b"max-forwards"),
+    # The broker sets these, so that a request always appears in its own call's trace.
+    *(b"traceparent", b"tracestate"),
 }
 _METHOD_PARAMETERS = frozenset({"_method", "_httpmethod", "x-http-method-override", "$httpmethod"})
 _PARAMETER_NAME = re.compile(r"(?:^|[&;])([^=&;]*)")
+_MAX_DESCRIBED_OPERATIONS = 32
+
+
+class Prepared(NamedTuple):
+    request: h11.Request
+    template: str
+    """The path of the operation that allowed it, if the upstream lists operations."""
 
 
 class Upstream:
@@ -73,20 +85,27 @@ class Upstream:
         self._query = urlencode(query, quote_via=quote)
         self._reserved = {_parameter_key(name) for name in (*_METHOD_PARAMETERS, *query)}
         self._paths = [self.base_path + pattern for pattern in config.paths]
+        self._operations = Operations(config.operations or (), self.base_path)
 
     def describe(self) -> dict[str, object]:
         """The upstream's rules and the names of its secrets, for a grant's description."""
         rules = self.config.model_dump(mode="json", include={"url", "methods", "paths", "networks"})
+        if (operations := self.config.operations) is not None:
+            del rules["methods"], rules["paths"]
+            rules["operations"] = sorted(operations)
+            # Each of an API's tools records this, so a long list would grow with its square.
+            if len(operations) > _MAX_DESCRIBED_OPERATIONS:
+                digest = hashlib.sha256("\n".join(rules["operations"]).encode()).hexdigest()
+                rules["operations"] = {"count": len(operations), "sha256": digest}
+        if self.config.allow_encoded_slashes:
+            rules["allow_encoded_slashes"] = True
         return {**rules, "secrets": sorted(self.config.secrets)}
 
-    def prepare(self, request: h11.Request, target: str) -> h11.Request:
+    def prepare(self, request: h11.Request, target: str, trace_headers: Headers) -> Prepared:
         """Checks the tool's request and adds the credentials. Raises ValueError to refuse it."""
         method = request.method.decode()
         path, _, query = target.partition("?")
-        if method not in self.config.methods:
-            raise ValueError(f"it allows only {', '.join(self.config.methods)}")
-        if not path_allowed(check_path(path), self._paths):
-            raise ValueError(f"it allows only the paths {', '.join(self.config.paths)}")
+        template = self._check_operation(method, path)
         names = (unquote_plus(name).partition("[")[0] for name in _PARAMETER_NAME.findall(query))
         if "#" in query or self._reserved.intersection(map(_parameter_key, names)):
             raise ValueError("the query holds a fragment or a reserved parameter")
@@ -102,11 +121,26 @@ class Upstream:
             # could then store that request's credentials where the tool can read them.
             headers.append((b"Connection", b"close"))
         query = "&".join(filter(None, (self._query, query)))
-        return h11.Request(
+        outgoing = h11.Request(
             method=method,
             target=f"{path}?{query}" if query else path,
-            headers=self._headers + headers + framing(request),
+            headers=self._headers + trace_headers + headers + framing(request),
         )
+        return Prepared(outgoing, template)
+
+    def _check_operation(self, method: str, path: str) -> str:
+        """Returns the template that the request matches, if there are any, or raises ValueError."""
+        config = self.config
+        check_path(path, encoded_slashes=config.allow_encoded_slashes)
+        if config.operations is not None:
+            if template := self._operations.template_of(method, path):
+                return template
+            raise ValueError("its method and path are not among the upstream's operations")
+        if method not in config.methods:
+            raise ValueError(f"it allows only {', '.join(config.methods)}")
+        if not path_allowed(path, self._paths):
+            raise ValueError(f"it allows only the paths {', '.join(config.paths)}")
+        return ""
 
 
 def _parameter_key(name: str) -> str:

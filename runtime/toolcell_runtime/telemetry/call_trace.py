@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 import msgspec
 
 from toolcell.v1 import call_pb2
+from toolcell_runtime.egress.tracing import UpstreamRequest
 
 Attributes = dict[str, str | int | float | bool]
 
@@ -104,6 +105,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
     cpu_seconds: float = 0
     peak_memory_bytes: int = 0
     count_only: bool = False
+    requests: list[UpstreamRequest] = []
 
     @property
     def title(self) -> str:
@@ -121,19 +123,22 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
         return {"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": status}
 
     def spans(self) -> list[Span]:
-        """The call's own span, then its phases, then each connection under the run that made it."""
+        """The call's own span, its phases, and each run's connections and upstream requests."""
         spans = [self._root()]
         for name, start, end in self.phases:
             span_id = self._child_id(len(spans))
             spans.append(Span(span_id, self.span_id, name, "INTERNAL", start, max(start, end), {}))
         runs = [span for span in spans if span.name == "run"]
+
+        def run_at(time: int) -> str:
+            return next((run.span_id for run in runs if run.start <= time <= run.end), self.span_id)
+
         for connection in self.connections:
             start = connection.start or self.start
-            within = (run.span_id for run in runs if run.start <= start <= run.end)
             spans.append(
                 Span(
                     self._child_id(len(spans)),
-                    next(within, self.span_id),
+                    run_at(start),
                     "connect",
                     "CLIENT",
                     start,
@@ -141,7 +146,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
                     connection.attributes(),
                 )
             )
-        return spans
+        return spans + [_request_span(request, run_at(request.start)) for request in self.requests]
 
     def _root(self) -> Span:
         attributes = _present(
@@ -175,6 +180,24 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
 
     def _child_id(self, index: int) -> str:
         return f"{(int(self.span_id, 16) + index) % 2**64 or 1:016x}"
+
+
+def _request_span(request: UpstreamRequest, parent_id: str) -> Span:
+    """Follows OpenTelemetry's conventions for HTTP clients, except that it has no `url.full`."""
+    failure = str(request.status) if request.status >= 400 else "" if request.complete else "cut"
+    attributes = _present(
+        {
+            "http.request.method": request.method,
+            "url.template": request.template,
+            "http.response.status_code": request.status or "",
+            "server.address": request.host,
+            "server.port": request.port,
+            "toolcell.upstream": request.upstream,
+            "error.type": failure,
+        }
+    )
+    name, end = f"{request.method} {request.template}".rstrip(), max(request.start, request.end)
+    return Span(request.span_id, parent_id, name, "CLIENT", request.start, end, attributes)
 
 
 def _present(attributes: Attributes) -> Attributes:

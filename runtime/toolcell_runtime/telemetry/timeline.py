@@ -8,6 +8,7 @@ from time import time_ns
 
 from toolcell import Outcome
 from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.egress.tracing import UpstreamRequest
 from toolcell_runtime.telemetry.call_trace import CallTrace, Connection
 
 Content = Callable[[], tuple[bytes, bytes]]
@@ -76,11 +77,18 @@ class Timeline:
     def traceparent(self) -> str:
         return f"00-{self.trace_id}-{self.span_id}-{self._trace.flags}"
 
+    @property
+    def tracestate(self) -> str:
+        return self._trace.tracestate
+
     def phase(self, name: str) -> _Phase:
         return _Phase(name, self._trace.phases)
 
     def add(self, name: str, start_ns: int, end_ns: int) -> None:
         self._trace.phases.append((name, start_ns, end_ns))
+
+    def add_requests(self, requests: list[UpstreamRequest]) -> None:
+        self._trace.requests += requests
 
     def count_only(self) -> None:
         """The call is one of a flood: metrics count it, and it gets no span or log line."""
