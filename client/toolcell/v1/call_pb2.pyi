@@ -124,6 +124,10 @@ class Call(_message.Message):
     FALLBACK_FOR_FIELD_NUMBER: _builtins.int
     FALLBACK_CALL_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_ENDED_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    REMOVED_PATHS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    STATE_RESET_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by the runtime; unique."""
     tool: _builtins.str
@@ -156,6 +160,10 @@ class Call(_message.Message):
     """Whether the call's workspace no longer exists, because it had already ended or this call ended
     it.
     """
+    state_reset: _builtins.bool
+    """Whether the tool's process in the workspace was restarted, during this call or since the last.
+    Its variables are lost, and the files are kept.
+    """
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """Each bad field, for INVALID_ARGUMENTS and INVALID_RESULT."""
@@ -171,6 +179,18 @@ class Call(_message.Message):
     @_builtins.property
     def connections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Connection]:
         """Each outbound connection, allowed or refused."""
+
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
+        """Symbolic links that the tool made or changed under its work folder. None is ever followed."""
+
+    @_builtins.property
+    def removed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The files and links that are no longer in the work folder, of those that were sent or returned."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a model or a person should know whatever the outcome, such as that output was cut."""
 
     def __init__(
         self,
@@ -194,10 +214,14 @@ class Call(_message.Message):
         fallback_for: _builtins.str = ...,
         fallback_call_id: _builtins.str = ...,
         workspace_ended: _builtins.bool = ...,
+        links: _abc.Iterable[Global___Link] | None = ...,
+        removed_paths: _abc.Iterable[_builtins.str] | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+        state_reset: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "outcome", b"outcome", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "links", b"links", "notes", b"notes", "outcome", b"outcome", "removed_paths", b"removed_paths", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "state_reset", b"state_reset", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -241,6 +265,7 @@ class File(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
+    EXECUTABLE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative to the work folder, with "/" between parts and no "..". At most 1,024 bytes."""
     content: _builtins.bytes
@@ -249,6 +274,8 @@ class File(_message.Message):
     """The length in bytes. Set by the runtime."""
     sha256: _builtins.str
     """The SHA-256 of the bytes, in hex. Set by the runtime."""
+    executable: _builtins.bool
+    """Whether its owner may execute it."""
     def __init__(
         self,
         *,
@@ -256,14 +283,41 @@ class File(_message.Message):
         content: _builtins.bytes = ...,
         size: _builtins.int = ...,
         sha256: _builtins.str = ...,
+        executable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "path", b"path", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "executable", b"executable", "path", b"path", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___File: _TypeAlias = File  # noqa: Y015
+
+@_typing.final
+class Link(_message.Message):
+    """A symbolic link in a sandbox's work folder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """As File.path."""
+    target: _builtins.str
+    """Where it points in the sandbox. The tool chose this text, so do not follow it on a host."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        target: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Link: _TypeAlias = Link  # noqa: Y015
 
 @_typing.final
 class FileChunk(_message.Message):
@@ -273,19 +327,23 @@ class FileChunk(_message.Message):
 
     PATH_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    EXECUTABLE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """As File.path."""
     data: _builtins.bytes
     """The next bytes; at most 1 MiB."""
+    executable: _builtins.bool
+    """As File.executable. Set it on every chunk of the file."""
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        executable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "executable", b"executable", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

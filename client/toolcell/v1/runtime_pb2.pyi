@@ -542,7 +542,7 @@ class OpenWorkspaceRequest(_message.Message):
 
     TOOL_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
-    """The one tool that runs in it. Default "run_python"."""
+    """The tool whose image, limits and grant it has. Default "run_python"."""
     def __init__(
         self,
         *,
@@ -585,6 +585,114 @@ class OpenWorkspaceResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OpenWorkspaceResponse: _TypeAlias = OpenWorkspaceResponse  # noqa: Y015
+
+@_typing.final
+class ListWorkspacesRequest(_message.Message):
+    """Asks for a page of workspaces."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALL_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    THIS_REPLICA_ONLY_FIELD_NUMBER: _builtins.int
+    all: _builtins.bool
+    """Lists those of every caller and end user."""
+    page_size: _builtins.int
+    """Workspaces in a page. Default 200; at most 1,000."""
+    page_token: _builtins.str
+    """From the previous page; empty for the first."""
+    this_replica_only: _builtins.bool
+    """Lists only those of the replica that answers."""
+    def __init__(
+        self,
+        *,
+        all: _builtins.bool = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+        this_replica_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "page_size", b"page_size", "page_token", b"page_token", "this_replica_only", b"this_replica_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListWorkspacesRequest: _TypeAlias = ListWorkspacesRequest  # noqa: Y015
+
+@_typing.final
+class ListWorkspacesResponse(_message.Message):
+    """A page of workspaces."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def workspaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Workspace]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        workspaces: _abc.Iterable[Global___Workspace] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "workspaces", b"workspaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListWorkspacesResponse: _TypeAlias = ListWorkspacesResponse  # noqa: Y015
+
+@_typing.final
+class Workspace(_message.Message):
+    """A workspace that exists."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_ID_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
+    END_USER_FIELD_NUMBER: _builtins.int
+    OPEN_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    LAST_USE_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    workspace_id: _builtins.str
+    """For ExecuteRequest.workspace_id."""
+    tool: _builtins.str
+    """The tool that it was opened for."""
+    caller: _builtins.str
+    """The caller that owns it."""
+    end_user: _builtins.str
+    """The end user that it was opened for. Empty if none."""
+    open_unix_nano: _builtins.int
+    """When it was opened, in nanoseconds since the Unix epoch."""
+    last_use_unix_nano: _builtins.int
+    """When a call in it last began or ended, in nanoseconds since the Unix epoch."""
+    calls: _builtins.int
+    """How many calls are running or queued in it."""
+    def __init__(
+        self,
+        *,
+        workspace_id: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        caller: _builtins.str = ...,
+        end_user: _builtins.str = ...,
+        open_unix_nano: _builtins.int = ...,
+        last_use_unix_nano: _builtins.int = ...,
+        calls: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "calls", b"calls", "end_user", b"end_user", "last_use_unix_nano", b"last_use_unix_nano", "open_unix_nano", b"open_unix_nano", "tool", b"tool", "workspace_id", b"workspace_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Workspace: _TypeAlias = Workspace  # noqa: Y015
 
 @_typing.final
 class CloseWorkspaceRequest(_message.Message):

@@ -66,6 +66,11 @@ class ToolRuntimeStub:
                 request_serializer=toolcell_dot_v1_dot_runtime__pb2.OpenWorkspaceRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_runtime__pb2.OpenWorkspaceResponse.FromString,
                 _registered_method=True)
+        self.ListWorkspaces = channel.unary_unary(
+                '/toolcell.v1.ToolRuntime/ListWorkspaces',
+                request_serializer=toolcell_dot_v1_dot_runtime__pb2.ListWorkspacesRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_runtime__pb2.ListWorkspacesResponse.FromString,
+                _registered_method=True)
         self.CloseWorkspace = channel.unary_unary(
                 '/toolcell.v1.ToolRuntime/CloseWorkspace',
                 request_serializer=toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceRequest.SerializeToString,
@@ -157,7 +162,9 @@ class ToolRuntimeServicer:
         raise NotImplementedError('Method not implemented!')
 
     def OpenWorkspace(self, request, context):
-        """Reserves one container for the caller, which keeps files and Python variables between calls.
+        """Reserves one container for the caller, which keeps files, variables and processes between
+        calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
+        workspace_list and workspace_remove in it.
 
         NOT_FOUND           no such tool is served to the caller.
         RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
@@ -166,8 +173,18 @@ class ToolRuntimeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListWorkspaces(self, request, context):
+        """Lists the caller's workspaces on every replica, oldest first.
+
+        PERMISSION_DENIED  `all` was set without RIGHT_OPERATE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CloseWorkspace(self, request, context):
         """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
+        RIGHT_OPERATE can close anyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -224,6 +241,11 @@ def add_ToolRuntimeServicer_to_server(servicer, server):
                     servicer.OpenWorkspace,
                     request_deserializer=toolcell_dot_v1_dot_runtime__pb2.OpenWorkspaceRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_runtime__pb2.OpenWorkspaceResponse.SerializeToString,
+            ),
+            'ListWorkspaces': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWorkspaces,
+                    request_deserializer=toolcell_dot_v1_dot_runtime__pb2.ListWorkspacesRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_runtime__pb2.ListWorkspacesResponse.SerializeToString,
             ),
             'CloseWorkspace': grpc.unary_unary_rpc_method_handler(
                     servicer.CloseWorkspace,
@@ -463,6 +485,33 @@ class ToolRuntime:
             '/toolcell.v1.ToolRuntime/OpenWorkspace',
             toolcell_dot_v1_dot_runtime__pb2.OpenWorkspaceRequest.SerializeToString,
             toolcell_dot_v1_dot_runtime__pb2.OpenWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWorkspaces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.ToolRuntime/ListWorkspaces',
+            toolcell_dot_v1_dot_runtime__pb2.ListWorkspacesRequest.SerializeToString,
+            toolcell_dot_v1_dot_runtime__pb2.ListWorkspacesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -79,13 +79,22 @@ class ToolRuntimeStub:
     WarmTool: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.WarmToolRequest, _runtime_pb2.WarmToolResponse]
     """Hints that a call of a tool is about to come, so that a sandbox can be ready. Returns at once."""
     OpenWorkspace: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.OpenWorkspaceRequest, _runtime_pb2.OpenWorkspaceResponse]
-    """Reserves one container for the caller, which keeps files and Python variables between calls.
+    """Reserves one container for the caller, which keeps files, variables and processes between
+    calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
+    workspace_list and workspace_remove in it.
 
       NOT_FOUND           no such tool is served to the caller.
       RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
     """
+    ListWorkspaces: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ListWorkspacesRequest, _runtime_pb2.ListWorkspacesResponse]
+    """Lists the caller's workspaces on every replica, oldest first.
+
+      PERMISSION_DENIED  `all` was set without RIGHT_OPERATE.
+    """
     CloseWorkspace: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.CloseWorkspaceRequest, _runtime_pb2.CloseWorkspaceResponse]
-    """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds."""
+    """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
+    RIGHT_OPERATE can close anyone's.
+    """
     ExportContract: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ExportContractRequest, _runtime_pb2.ExportContractResponse]
     """Returns what a stub generator needs to call a tool's typed method.
 
@@ -143,13 +152,22 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     WarmTool: _aio.UnaryUnaryMultiCallable[_runtime_pb2.WarmToolRequest, _runtime_pb2.WarmToolResponse]  # type: ignore[assignment]
     """Hints that a call of a tool is about to come, so that a sandbox can be ready. Returns at once."""
     OpenWorkspace: _aio.UnaryUnaryMultiCallable[_runtime_pb2.OpenWorkspaceRequest, _runtime_pb2.OpenWorkspaceResponse]  # type: ignore[assignment]
-    """Reserves one container for the caller, which keeps files and Python variables between calls.
+    """Reserves one container for the caller, which keeps files, variables and processes between
+    calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
+    workspace_list and workspace_remove in it.
 
       NOT_FOUND           no such tool is served to the caller.
       RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
     """
+    ListWorkspaces: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ListWorkspacesRequest, _runtime_pb2.ListWorkspacesResponse]  # type: ignore[assignment]
+    """Lists the caller's workspaces on every replica, oldest first.
+
+      PERMISSION_DENIED  `all` was set without RIGHT_OPERATE.
+    """
     CloseWorkspace: _aio.UnaryUnaryMultiCallable[_runtime_pb2.CloseWorkspaceRequest, _runtime_pb2.CloseWorkspaceResponse]  # type: ignore[assignment]
-    """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds."""
+    """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
+    RIGHT_OPERATE can close anyone's.
+    """
     ExportContract: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ExportContractRequest, _runtime_pb2.ExportContractResponse]  # type: ignore[assignment]
     """Returns what a stub generator needs to call a tool's typed method.
 
@@ -252,10 +270,23 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         request: _runtime_pb2.OpenWorkspaceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.OpenWorkspaceResponse, _abc.Awaitable[_runtime_pb2.OpenWorkspaceResponse]]:
-        """Reserves one container for the caller, which keeps files and Python variables between calls.
+        """Reserves one container for the caller, which keeps files, variables and processes between
+        calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
+        workspace_list and workspace_remove in it.
 
           NOT_FOUND           no such tool is served to the caller.
           RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
+        """
+
+    @_abc_1.abstractmethod
+    def ListWorkspaces(
+        self,
+        request: _runtime_pb2.ListWorkspacesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.ListWorkspacesResponse, _abc.Awaitable[_runtime_pb2.ListWorkspacesResponse]]:
+        """Lists the caller's workspaces on every replica, oldest first.
+
+          PERMISSION_DENIED  `all` was set without RIGHT_OPERATE.
         """
 
     @_abc_1.abstractmethod
@@ -264,7 +295,9 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         request: _runtime_pb2.CloseWorkspaceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.CloseWorkspaceResponse, _abc.Awaitable[_runtime_pb2.CloseWorkspaceResponse]]:
-        """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds."""
+        """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
+        RIGHT_OPERATE can close anyone's.
+        """
 
     @_abc_1.abstractmethod
     def ExportContract(

@@ -2,11 +2,12 @@
 
 import asyncio
 import secrets
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from toolcell.v1 import call_pb2
+from toolcell.v1 import access_pb2, call_pb2, runtime_pb2
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
@@ -43,12 +44,25 @@ class Workspace:
     def __init__(self, workspace_id: str, caller: Caller, tool: Tool) -> None:
         self.id = workspace_id
         self.owner = caller.name, caller.person
+        self.end_user = caller.end_user
+        self.opened = self.last_used = time.time_ns()
         self.token_ids = caller.token_ids
         self.spec = tool.spec
         self.sandbox: Sandbox | None = None
         self.end_reason = ""
         self.calls: set[CallControl] = set()
         self.timers: dict[str, asyncio.TimerHandle] = {}
+
+    def describe(self) -> runtime_pb2.Workspace:
+        return runtime_pb2.Workspace(
+            workspace_id=self.id,
+            tool=self.spec.tool,
+            caller=self.owner[0],
+            end_user=self.end_user,
+            open_unix_nano=self.opened,
+            last_use_unix_nano=self.last_used,
+            calls=len(self.calls),
+        )
 
     def live_sandbox(self) -> Sandbox:
         """Raises CallRejected if the workspace is gone."""
@@ -105,6 +119,13 @@ class Workspaces:
     def close(self, workspace_id: str, caller: Caller) -> None:
         if workspace := self._owned(workspace_id, caller):
             self._end(workspace, "it was closed")
+        elif access_pb2.RIGHT_OPERATE in caller.rights and workspace_id in self._open:
+            self._end(self._open[workspace_id], "an operator closed it")
+
+    def describe(self, owner: Caller | None) -> list[runtime_pb2.Workspace]:
+        """The workspaces of one owner, or of all."""
+        every = self._open.values()
+        return [each.describe() for each in every if not owner or self._owned(each.id, owner)]
 
     def end_stale(self, old: Snapshot, new: Snapshot) -> None:
         """A workspace must not outlast the code, the grant or the token that it was opened with."""
@@ -132,11 +153,13 @@ class Workspaces:
             )
             raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
         workspace.calls.add(control)
+        workspace.last_used = time.time_ns()
         workspace.timers["idle"].cancel()
         try:
             yield workspace
         finally:
             workspace.calls.discard(control)
+            workspace.last_used = time.time_ns()
             if workspace.loss_message():
                 self._end(workspace, _DIED)
             elif not workspace.calls:

@@ -65,6 +65,15 @@ class Peer:
             )
         return reply
 
+    async def list_workspaces(
+        self, request: runtime_pb2.ListWorkspacesRequest, caller: Caller
+    ) -> runtime_pb2.ListWorkspacesResponse:
+        async with self._connected():
+            page: runtime_pb2.ListWorkspacesResponse = await self._runtime.ListWorkspaces(
+                request, metadata=self._acting_as(caller), timeout=30
+            )
+        return page
+
     async def close_workspace(
         self, request: runtime_pb2.CloseWorkspaceRequest, caller: Caller
     ) -> None:
@@ -185,6 +194,11 @@ class Peers:
                 proof,
             )
         return self._known.get(instance_id)
+
+    async def others(self) -> list[Peer]:
+        return [
+            peer for each in await self._store.live_instances() if (peer := await self.find(each))
+        ]
 
     async def verify(self, metadata: Mapping[str, Any]) -> bool:
         """Whether a live instance sent this."""

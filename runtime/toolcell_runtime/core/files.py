@@ -6,11 +6,11 @@ caller or a tool chose is only ever a label: the runtime never opens it.
 
 import hashlib
 import itertools
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Protocol, Self
 
 from toolcell.v1 import call_pb2, runtime_pb2
@@ -24,6 +24,8 @@ from toolcell_runtime.core.limits import (
 
 if TYPE_CHECKING:
     from hashlib import _Hash
+
+_UNCARRIED = re.compile("[\x00-\x1f\ud800-\udfff]")
 
 
 class BadPath(ValueError):
@@ -40,6 +42,21 @@ class Filter(Protocol):
     def flush(self) -> bytes: ...
 
 
+def check_path(path: str) -> None:
+    """Raises BadPath unless the path is plain text that names something under a folder."""
+    encoded = path.encode(errors="replace")
+    if (
+        len(encoded) > MAX_PATH_BYTES
+        or any(part in (b"", b".", b"..") or len(part) > 255 for part in encoded.split(b"/"))
+        or _UNCARRIED.search(path)
+    ):
+        raise BadPath(
+            f"{path[:100]!r} is not a file path that Toolcell carries. Give a relative UTF-8 "
+            f"path of at most {MAX_PATH_BYTES:,} bytes (255 a part), with no empty, '.' or "
+            "'..' part and no control character."
+        )
+
+
 @dataclass
 class _Entry:
     offset: int
@@ -53,6 +70,8 @@ class Files:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.size = 0
+        self.executable: set[str] = set()
+        """The paths of the files that may be executed."""
         self._entries: dict[str, _Entry] = {}
         self._folders: set[str] = set()
         self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(MIB)  # noqa: SIM115
@@ -60,12 +79,14 @@ class Files:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, path: str, data: bytes) -> None:
+    def add(self, path: str, data: bytes, executable: bool = False) -> None:
         """Extend the latest file if `path` names it, else begin a new one."""
         if path != next(reversed(self._entries), None):
             self._begin(path)
         if self.size + len(data) > self.max_bytes:
             raise TooLarge(f"The files are larger than {self.max_bytes // MIB} MiB together.")
+        if executable:
+            self.executable.add(path)
         entry = self._entries[path]
         self._spool.seek(self.size)
         self._spool.write(data)
@@ -81,13 +102,14 @@ class Files:
         files = cls(MAX_INLINE_FILE_BYTES)
         for file in request.files:
             files._begin(file.path)
-            files.add(file.path, file.content)
+            files.add(file.path, file.content, file.executable)
         del request.files[:]
         return files
 
     def filtered(self, new_filter: Callable[[], Filter]) -> "Files":
         """A copy in which each file has passed through a filter of its own."""
         copy = Files(sys.maxsize)
+        copy.executable = self.executable
         for path, chunks in itertools.groupby(self.chunks(), key=lambda chunk: chunk[0]):
             each = new_filter()
             for _, data in chunks:
@@ -107,6 +129,7 @@ class Files:
                 path=path,
                 size=entry.size,
                 sha256=entry.digest.hexdigest(),
+                executable=path in self.executable,
                 content=self._read(entry.offset, entry.size) if content else b"",
             )
             for path, entry in self._entries.items()
@@ -125,18 +148,8 @@ class Files:
     def _begin(self, path: str) -> None:
         if len(self._entries) >= MAX_FILES:
             raise TooLarge(f"There are more than {MAX_FILES:,} files.")
-        parts = path.encode(errors="replace").split(b"/")
-        if (
-            sum(map(len, parts)) + len(parts) - 1 > MAX_PATH_BYTES
-            or any(part in (b"", b".", b"..") or len(part) > 255 for part in parts)
-            or any(char < " " or "\ud800" <= char <= "\udfff" for char in path)
-        ):
-            raise BadPath(
-                f"{path[:100]!r} is not a file path that Toolcell carries. Give a relative UTF-8 "
-                f"path of at most {MAX_PATH_BYTES:,} bytes (255 a part), with no empty, '.' or "
-                "'..' part and no control character."
-            )
-        folders = {str(parent) for parent in PurePosixPath(path).parents}
+        check_path(path)
+        folders = set(itertools.accumulate(path.split("/")[:-1], "{}/{}".format))
         if path in self._entries or path in self._folders or self._entries.keys() & folders:
             raise BadPath(f"{path[:100]!r} clashes with the path of an earlier file.")
         self._folders |= folders

@@ -54,7 +54,7 @@ class Uploads:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 while (part := await _next(parts)).HasField("file"):
                     take(len(part.file.data))
-                    files.add(part.file.path, part.file.data)
+                    files.add(part.file.path, part.file.data, part.file.executable)
         except (BadPath, TooLarge) as error:
             raise malformed(str(error)) from None
         except TimeoutError:
@@ -114,9 +114,11 @@ class ReplyBuffer:
             self.output("stderr", call.stderr)
         for reply in self._drain():
             yield reply
+        executable = {file.path for file in call.files if file.executable}
         spooled = result.files if streamed else None
         for path, data in spooled.chunks() if spooled and call.files else _inline_chunks(call):
-            yield ExecuteStreamResponse(file=call_pb2.FileChunk(path=path, data=data))
+            chunk = call_pb2.FileChunk(path=path, data=data, executable=path in executable)
+            yield ExecuteStreamResponse(file=chunk)
         call.stdout = call.stderr = b""
         for file in call.files:
             file.content = b""

@@ -14,7 +14,7 @@ from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import malformed, not_found
+from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES
 from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
@@ -139,6 +139,14 @@ class ToolRuntime:
             idle_seconds=workspaces.config.idle_seconds,
             lifetime_seconds=workspaces.config.lifetime_seconds,
         )
+
+    async def ListWorkspaces(
+        self, request: api.ListWorkspacesRequest, caller: Caller
+    ) -> api.ListWorkspacesResponse:
+        if request.all and access_pb2.RIGHT_OPERATE not in caller.rights:
+            message = "Listing everyone's workspaces takes the right to operate."
+            raise RequestError(ErrorCode.PERMISSION_DENIED, "RIGHT_MISSING", message)
+        return await self._router.list_workspaces(request, caller)
 
     async def CloseWorkspace(
         self, request: api.CloseWorkspaceRequest, caller: Caller

@@ -26,6 +26,22 @@ FILE = 32  # A path, a zero byte, and the file's next bytes.
 DATA = 33  # Tunnel id, bytes. No more than the sender has credit for.
 EOF = 34  # Tunnel id.
 CREDIT = 35  # Tunnel id, a count of bytes that were consumed.
+EXECUTABLE = 48  # The path of the file that was just sent.
+# From the sandbox, about its work folder.
+LINK = 49  # A path, a zero byte, and the link's target.
+REMOVED = 50  # A path.
+# Only in a workspace, whose calls run side by side.
+WORKSPACE = 51  # To it: marshalled limits. Once, between calls. It then takes the kinds below.
+PROGRAM = 52  # To it: as SETUP, for a tool that calls will name.
+STREAM = 53  # Both ways: the id of a call or a transfer, then one frame of it.
+STOP_PROCESSES = 54  # To it: kill every process, and keep the files.
+# Only inside STREAM.
+NOTE = 55  # From it: a sentence for the caller.
+OUTPUT_CUT = 56  # From it: STDOUT or STDERR as one byte, then what to show in place of the gap.
+STATE_RESET = 57  # From it: the tool's worker has been lost.
+EXPORT = 58  # To it: asks for the next ARCHIVE frame.
+ARCHIVE = 59  # Both ways: more of a tar file of the work folder, or nothing at its end.
+TRANSFER_END = 60  # From it: why an export or import failed, or nothing if it did not.
 
 # Verdicts: how the call ended, as far as the sandbox can tell. FAILED_FOR_NOW is a transient
 # failure, and UNFIT_RESULT a result that cannot be converted to the response type.
@@ -45,6 +61,7 @@ HIT_MEMORY = 4
 HIT_PROCESSES = 8
 HIT_SCRATCH = 16
 HIT_FILES = 32
+HIT_WORKSPACE_CPU = 64
 
 HEADER = Struct("!BI")
 # Verdict, hits, whether another call can follow, exit code (or -1), CPU microseconds, peak bytes.

@@ -54,6 +54,9 @@ class Redactor:
         call.error = replace(call.error, self._secrets)
         call.stdout, call.stderr = self._bytes(call.stdout), self._bytes(call.stderr)
         self._files(call.files)
+        self._fields(call.links, "path", "target")
+        for texts in (call.removed_paths, call.notes):
+            texts[:] = map(replacer(self._secrets, "\n".join(texts)), list(texts))
         self._fields(call.violations, "path", "message")
         self.redact_connections(call.connections)
         return call
