@@ -80,6 +80,8 @@ class Tool:
     read_only: bool
     open_world: bool
     limits: tool_pb2.Limits
+    server: str = ""
+    workspace_key: str = ""
 
     def definition(self, dialect: Dialect | str) -> dict[str, Any]:
         """The tool's definition in the form that the API takes (for OpenAI, Chat Completions).
@@ -126,6 +128,8 @@ class Tool:
             tool.read_only,
             tool.open_world,
             tool.limits,
+            tool.server,
+            tool.workspace_key,
         )
 
 

@@ -131,6 +131,8 @@ class Tool(_message.Message):
     READ_ONLY_FIELD_NUMBER: _builtins.int
     OPEN_WORLD_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    SERVER_FIELD_NUMBER: _builtins.int
+    WORKSPACE_KEY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 64 of [A-Za-z0-9_-]."""
     description: _builtins.str
@@ -149,6 +151,12 @@ class Tool(_message.Message):
     """As ToolOptions.read_only."""
     open_world: _builtins.bool
     """Whether the tool was granted any way to reach the outside."""
+    server: _builtins.str
+    """As ToolOptions.server."""
+    workspace_key: _builtins.str
+    """Set if the tool keeps state between calls. To let it, open one workspace for each key in a
+    conversation, and call all the tools that have this key in it.
+    """
     @_builtins.property
     def limits(self) -> _tool_pb2.Limits:
         """The limits in force."""
@@ -166,10 +174,12 @@ class Tool(_message.Message):
         read_only: _builtins.bool = ...,
         open_world: _builtins.bool = ...,
         limits: _tool_pb2.Limits | None = ...,
+        server: _builtins.str = ...,
+        workspace_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "limits", b"limits", "method", b"method", "name", b"name", "open_world", b"open_world", "output_schema_json", b"output_schema_json", "read_only", b"read_only", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "limits", b"limits", "method", b"method", "name", b"name", "open_world", b"open_world", "output_schema_json", b"output_schema_json", "read_only", b"read_only", "server", b"server", "version", b"version", "workspace_key", b"workspace_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolcell/v1/tool.proto\x12\x0btoolcell.v1\x1a google/protobuf/descriptor.proto\"\xd4\x01\n\x0bToolOptions\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12\r\n\x05image\x18\x04 \x01(\t\x12!\n\x05needs\x18\x05 \x01(\x0b\x32\x12.toolcell.v1.Needs\x12\x10\n\x08\x63\x61tegory\x18\x06 \x01(\t\x12\x11\n\tread_only\x18\x07 \x01(\x08\x12\x19\n\x11requires_approval\x18\x08 \x01(\x08\x12\x10\n\x08verbatim\x18\x14 \x01(\x08\x12\x11\n\tsignature\x18\x15 \x01(\t\"`\n\x0cJsonProperty\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08required\x18\x02 \x01(\x08\x12\x10\n\x08nullable\x18\x03 \x01(\x08\x12\x0e\n\x06schema\x18\x04 \x01(\t\x12\x0e\n\x06others\x18\x05 \x01(\x08\".\n\x0eJsonDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06schema\x18\x02 \x01(\t\"p\n\x05Needs\x12\r\n\x05hosts\x18\x01 \x03(\t\x12\x11\n\tupstreams\x18\x02 \x03(\t\x12\x0f\n\x07secrets\x18\x03 \x03(\t\x12\x0f\n\x07\x66olders\x18\x04 \x03(\t\x12#\n\x06limits\x18\x05 \x01(\x0b\x32\x13.toolcell.v1.Limits\"\x93\x01\n\x06Limits\x12\x14\n\x0ctime_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x63pu_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04\x63pus\x18\x03 \x01(\x01\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x11\n\tprocesses\x18\x05 \x01(\r\x12\x13\n\x0bscratch_mib\x18\x06 \x01(\r\x12\x14\n\x0coutput_bytes\x18\x07 \x01(\r:H\n\x04tool\x12\x1e.google.protobuf.MethodOptions\x18\x9e\x95\x03 \x01(\x0b\x32\x18.toolcell.v1.ToolOptions:2\n\tsensitive\x12\x1d.google.protobuf.FieldOptions\x18\x9e\x95\x03 \x01(\x08:6\n\rdefault_value\x12\x1d.google.protobuf.FieldOptions\x18\x9f\x95\x03 \x01(\t:H\n\x04json\x12\x1d.google.protobuf.FieldOptions\x18\xa0\x95\x03 \x01(\x0b\x32\x19.toolcell.v1.JsonProperty:6\n\x0bjson_schema\x12\x1f.google.protobuf.MessageOptions\x18\x9e\x95\x03 \x01(\t:T\n\x0fjson_definition\x12\x1c.google.protobuf.FileOptions\x18\x9e\x95\x03 \x03(\x0b\x32\x1b.toolcell.v1.JsonDefinitionB\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolcell/v1/tool.proto\x12\x0btoolcell.v1\x1a google/protobuf/descriptor.proto\"\xf6\x01\n\x0bToolOptions\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12\r\n\x05image\x18\x04 \x01(\t\x12!\n\x05needs\x18\x05 \x01(\x0b\x32\x12.toolcell.v1.Needs\x12\x10\n\x08\x63\x61tegory\x18\x06 \x01(\t\x12\x11\n\tread_only\x18\x07 \x01(\x08\x12\x19\n\x11requires_approval\x18\x08 \x01(\x08\x12\x10\n\x08verbatim\x18\x14 \x01(\x08\x12\x11\n\tsignature\x18\x15 \x01(\t\x12\x0e\n\x06server\x18\x1e \x01(\t\x12\x10\n\x08stateful\x18\x1f \x01(\x08\"`\n\x0cJsonProperty\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08required\x18\x02 \x01(\x08\x12\x10\n\x08nullable\x18\x03 \x01(\x08\x12\x0e\n\x06schema\x18\x04 \x01(\t\x12\x0e\n\x06others\x18\x05 \x01(\x08\".\n\x0eJsonDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06schema\x18\x02 \x01(\t\"p\n\x05Needs\x12\r\n\x05hosts\x18\x01 \x03(\t\x12\x11\n\tupstreams\x18\x02 \x03(\t\x12\x0f\n\x07secrets\x18\x03 \x03(\t\x12\x0f\n\x07\x66olders\x18\x04 \x03(\t\x12#\n\x06limits\x18\x05 \x01(\x0b\x32\x13.toolcell.v1.Limits\"\x93\x01\n\x06Limits\x12\x14\n\x0ctime_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x63pu_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04\x63pus\x18\x03 \x01(\x01\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x11\n\tprocesses\x18\x05 \x01(\r\x12\x13\n\x0bscratch_mib\x18\x06 \x01(\r\x12\x14\n\x0coutput_bytes\x18\x07 \x01(\r:H\n\x04tool\x12\x1e.google.protobuf.MethodOptions\x18\x9e\x95\x03 \x01(\x0b\x32\x18.toolcell.v1.ToolOptions:2\n\tsensitive\x12\x1d.google.protobuf.FieldOptions\x18\x9e\x95\x03 \x01(\x08:6\n\rdefault_value\x12\x1d.google.protobuf.FieldOptions\x18\x9f\x95\x03 \x01(\t:H\n\x04json\x12\x1d.google.protobuf.FieldOptions\x18\xa0\x95\x03 \x01(\x0b\x32\x19.toolcell.v1.JsonProperty:6\n\x0bjson_schema\x12\x1f.google.protobuf.MessageOptions\x18\x9e\x95\x03 \x01(\t:T\n\x0fjson_definition\x12\x1c.google.protobuf.FileOptions\x18\x9e\x95\x03 \x03(\x0b\x32\x1b.toolcell.v1.JsonDefinitionB\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,13 +25,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026toolcell/v1;toolcellv1'
   _globals['_TOOLOPTIONS']._serialized_start=74
-  _globals['_TOOLOPTIONS']._serialized_end=286
-  _globals['_JSONPROPERTY']._serialized_start=288
-  _globals['_JSONPROPERTY']._serialized_end=384
-  _globals['_JSONDEFINITION']._serialized_start=386
-  _globals['_JSONDEFINITION']._serialized_end=432
-  _globals['_NEEDS']._serialized_start=434
-  _globals['_NEEDS']._serialized_end=546
-  _globals['_LIMITS']._serialized_start=549
-  _globals['_LIMITS']._serialized_end=696
+  _globals['_TOOLOPTIONS']._serialized_end=320
+  _globals['_JSONPROPERTY']._serialized_start=322
+  _globals['_JSONPROPERTY']._serialized_end=418
+  _globals['_JSONDEFINITION']._serialized_start=420
+  _globals['_JSONDEFINITION']._serialized_end=466
+  _globals['_NEEDS']._serialized_start=468
+  _globals['_NEEDS']._serialized_end=580
+  _globals['_LIMITS']._serialized_start=583
+  _globals['_LIMITS']._serialized_end=730
 # @@protoc_insertion_point(module_scope)

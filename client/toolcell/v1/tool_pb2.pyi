@@ -36,6 +36,8 @@ class ToolOptions(_message.Message):
     REQUIRES_APPROVAL_FIELD_NUMBER: _builtins.int
     VERBATIM_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
+    SERVER_FIELD_NUMBER: _builtins.int
+    STATEFUL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that callers use: 1 to 64 of [A-Za-z0-9_-]. Default: the RPC's name in snake_case."""
     handler: _builtins.str
@@ -59,6 +61,14 @@ class ToolOptions(_message.Message):
     """Set by `toolcell add python`: a hash of the function's signature and types at that time. The
     handler is then called with the types in its annotations, and `toolcell check` reports drift.
     """
+    server: _builtins.str
+    """Set by `toolcell add mcp`: the imported MCP server that offers this tool. The tools of one
+    server share their warm sandboxes and workspaces, and each result is an MCP tool result.
+    """
+    stateful: _builtins.bool
+    """Whether that server keeps state between calls. If so, agents and `toolcell mcp` open one
+    workspace for it in each conversation or connection.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. It reads JSON on stdin and writes JSON on stdout."""
@@ -80,10 +90,12 @@ class ToolOptions(_message.Message):
         requires_approval: _builtins.bool = ...,
         verbatim: _builtins.bool = ...,
         signature: _builtins.str = ...,
+        server: _builtins.str = ...,
+        stateful: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "command", b"command", "handler", b"handler", "image", b"image", "name", b"name", "needs", b"needs", "read_only", b"read_only", "requires_approval", b"requires_approval", "signature", b"signature", "verbatim", b"verbatim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "command", b"command", "handler", b"handler", "image", b"image", "name", b"name", "needs", b"needs", "read_only", b"read_only", "requires_approval", b"requires_approval", "server", b"server", "signature", b"signature", "stateful", b"stateful", "verbatim", b"verbatim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
