@@ -1,5 +1,6 @@
 """The asyncio client."""
 
+import copy
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -75,11 +76,18 @@ class AsyncClient:
     async def close_workspace(self, workspace: str) -> None:
         await self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))
 
+    def for_end_user(self, end_user: str) -> Self:
+        other = copy.copy(self)
+        other._channel = self._channel.for_end_user(end_user)
+        other._runtime = other.service(ToolRuntimeStub)
+        return other
+
     def service(self, stub: Callable[[Any], object]) -> Any:
         return stub(self._channel)
 
     async def close(self) -> None:
-        await self._channel.raw.close()
+        if not self._channel.borrowed:
+            await self._channel.raw.close()
 
     async def __aenter__(self) -> Self:
         return self

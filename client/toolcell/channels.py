@@ -5,6 +5,7 @@ only the first is safe to retry. So a request is sent only on a channel that is 
 is not gets a health check first, and if that fails, the request is known not to have been sent.
 """
 
+import copy
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from functools import partial, partialmethod
 from typing import Any
 
 import grpc
+from typing_extensions import Self
 
 from toolcell.endpoint import Endpoint
 from toolcell.errors import translate, unreachable
@@ -60,6 +62,13 @@ class _Channel:
     def __init__(self, endpoint: Endpoint, raw: Any) -> None:
         self._endpoint = endpoint
         self.raw = raw
+        self.borrowed = False
+
+    def for_end_user(self, end_user: str) -> Self:
+        """The same connection, with another end user in each RPC's metadata."""
+        other = copy.copy(self)
+        other._endpoint, other.borrowed = self._endpoint.for_end_user(end_user), True
+        return other
 
     def _bind(self, kind: str, runner: str, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         method, run = getattr(self.raw, kind)(*args, **kwargs), getattr(self, runner)

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -82,12 +83,23 @@ class Client:
     def close_workspace(self, workspace: str) -> None:
         self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))
 
+    def for_end_user(self, end_user: str) -> Self:
+        """A client that acts for this end user. It is cheap to make, and needs no closing.
+
+        It shares this client's connection, so it works until this client is closed.
+        """
+        other = copy.copy(self)
+        other._channel = self._channel.for_end_user(end_user)
+        other._runtime = other.service(ToolRuntimeStub)
+        return other
+
     def service(self, stub: Callable[[Any], _Stub]) -> _Stub:
         """Bind any generated stub, such as AuditStub or a tool's own, to this connection."""
         return stub(self._channel)
 
     def close(self) -> None:
-        self._channel.raw.close()
+        if not self._channel.borrowed:
+            self._channel.raw.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """A client's address and credentials, from its arguments or the environment."""
 
+import copy
 import ipaddress
 import os
 import sys
@@ -77,6 +78,14 @@ class Endpoint:
         # Sent even when empty, so that a caller with no token never gets the service's own rights.
         if (acting_for := credentials.get("acting_for")) is not None:
             self._metadata += ((ACTING_FOR, _token(acting_for)),)
+
+    def for_end_user(self, end_user: str) -> "Endpoint":
+        if not end_user:  # It would get the service's own rights, and all its users' calls.
+            raise ValueError("The end user's name is empty.")
+        other = copy.copy(self)
+        kept = (item for item in self._metadata if item[0] != END_USER)
+        other._metadata = (*kept, (END_USER, quote(end_user)))
+        return other
 
     def open(self, insecure: Callable[..., _Channel], secure: Callable[..., _Channel]) -> _Channel:
         """Opens a channel. It uses TLS unless the address is a Unix socket or loopback."""

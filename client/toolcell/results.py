@@ -82,6 +82,7 @@ class Tool:
     limits: tool_pb2.Limits
     server: str = ""
     workspace_key: str = ""
+    may_need_approval: bool = False
 
     def definition(self, dialect: Dialect | str) -> dict[str, Any]:
         """The tool's definition in the form that the API takes (for OpenAI, Chat Completions).
@@ -130,6 +131,7 @@ class Tool:
             tool.limits,
             tool.server,
             tool.workspace_key,
+            may_need_approval=tool.may_need_approval,
         )
 
 

@@ -133,6 +133,7 @@ class Tool(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     SERVER_FIELD_NUMBER: _builtins.int
     WORKSPACE_KEY_FIELD_NUMBER: _builtins.int
+    MAY_NEED_APPROVAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 64 of [A-Za-z0-9_-]."""
     description: _builtins.str
@@ -157,6 +158,8 @@ class Tool(_message.Message):
     """Set if the tool keeps state between calls. To let it, open one workspace for each key in a
     conversation, and call all the tools that have this key in it.
     """
+    may_need_approval: _builtins.bool
+    """Whether its contract, its grant or a rule can make a call wait for a person's approval."""
     @_builtins.property
     def limits(self) -> _tool_pb2.Limits:
         """The limits in force."""
@@ -176,10 +179,11 @@ class Tool(_message.Message):
         limits: _tool_pb2.Limits | None = ...,
         server: _builtins.str = ...,
         workspace_key: _builtins.str = ...,
+        may_need_approval: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "limits", b"limits", "method", b"method", "name", b"name", "open_world", b"open_world", "output_schema_json", b"output_schema_json", "read_only", b"read_only", "server", b"server", "version", b"version", "workspace_key", b"workspace_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "limits", b"limits", "may_need_approval", b"may_need_approval", "method", b"method", "name", b"name", "open_world", b"open_world", "output_schema_json", b"output_schema_json", "read_only", b"read_only", "server", b"server", "version", b"version", "workspace_key", b"workspace_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -356,6 +360,58 @@ class ExecuteStreamResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
 Global___ExecuteStreamResponse: _TypeAlias = ExecuteStreamResponse  # noqa: Y015
+
+@_typing.final
+class NeedsApprovalRequest(_message.Message):
+    """A call that has not been made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    DIALECT_FIELD_NUMBER: _builtins.int
+    tool: _builtins.str
+    """As ExecuteRequest.tool."""
+    arguments_json: _builtins.str
+    """As ExecuteRequest.arguments_json."""
+    dialect: Global___Dialect.ValueType
+    """As ExecuteRequest.dialect."""
+    def __init__(
+        self,
+        *,
+        tool: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+        dialect: Global___Dialect.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "dialect", b"dialect", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NeedsApprovalRequest: _TypeAlias = NeedsApprovalRequest  # noqa: Y015
+
+@_typing.final
+class NeedsApprovalResponse(_message.Message):
+    """The answer to NeedsApproval."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEEDS_APPROVAL_FIELD_NUMBER: _builtins.int
+    needs_approval: _builtins.bool
+    """False both for a call that would run at once and for one that would be refused."""
+    def __init__(
+        self,
+        *,
+        needs_approval: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_approval", b"needs_approval"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NeedsApprovalResponse: _TypeAlias = NeedsApprovalResponse  # noqa: Y015
 
 @_typing.final
 class GetCallRequest(_message.Message):

@@ -41,6 +41,11 @@ class ToolRuntimeStub:
                 request_serializer=toolcell_dot_v1_dot_runtime__pb2.ExecuteStreamRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_runtime__pb2.ExecuteStreamResponse.FromString,
                 _registered_method=True)
+        self.NeedsApproval = channel.unary_unary(
+                '/toolcell.v1.ToolRuntime/NeedsApproval',
+                request_serializer=toolcell_dot_v1_dot_runtime__pb2.NeedsApprovalRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_runtime__pb2.NeedsApprovalResponse.FromString,
+                _registered_method=True)
         self.GetCall = channel.unary_unary(
                 '/toolcell.v1.ToolRuntime/GetCall',
                 request_serializer=toolcell_dot_v1_dot_runtime__pb2.GetCallRequest.SerializeToString,
@@ -121,6 +126,15 @@ class ToolRuntimeServicer:
         """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
         then any file chunks, then `start`. The last reply is the call. The errors are those of
         Execute.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NeedsApproval(self, request, context):
+        """Says whether Execute would make this call wait for approval, for agent frameworks that must
+        know before they run a tool. It counts against the caller's rate limit. Nothing runs, and no
+        call is recorded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,6 +230,11 @@ def add_ToolRuntimeServicer_to_server(servicer, server):
                     servicer.ExecuteStream,
                     request_deserializer=toolcell_dot_v1_dot_runtime__pb2.ExecuteStreamRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_runtime__pb2.ExecuteStreamResponse.SerializeToString,
+            ),
+            'NeedsApproval': grpc.unary_unary_rpc_method_handler(
+                    servicer.NeedsApproval,
+                    request_deserializer=toolcell_dot_v1_dot_runtime__pb2.NeedsApprovalRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_runtime__pb2.NeedsApprovalResponse.SerializeToString,
             ),
             'GetCall': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCall,
@@ -350,6 +369,33 @@ class ToolRuntime:
             '/toolcell.v1.ToolRuntime/ExecuteStream',
             toolcell_dot_v1_dot_runtime__pb2.ExecuteStreamRequest.SerializeToString,
             toolcell_dot_v1_dot_runtime__pb2.ExecuteStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NeedsApproval(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.ToolRuntime/NeedsApproval',
+            toolcell_dot_v1_dot_runtime__pb2.NeedsApprovalRequest.SerializeToString,
+            toolcell_dot_v1_dot_runtime__pb2.NeedsApprovalResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,11 @@ class ToolRuntimeStub:
     then any file chunks, then `start`. The last reply is the call. The errors are those of
     Execute.
     """
+    NeedsApproval: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.NeedsApprovalRequest, _runtime_pb2.NeedsApprovalResponse]
+    """Says whether Execute would make this call wait for approval, for agent frameworks that must
+    know before they run a tool. It counts against the caller's rate limit. Nothing runs, and no
+    call is recorded.
+    """
     GetCall: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.GetCallRequest, _runtime_pb2.GetCallResponse]
     """Returns the current state of one of the caller's calls.
 
@@ -132,6 +137,11 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
     then any file chunks, then `start`. The last reply is the call. The errors are those of
     Execute.
+    """
+    NeedsApproval: _aio.UnaryUnaryMultiCallable[_runtime_pb2.NeedsApprovalRequest, _runtime_pb2.NeedsApprovalResponse]  # type: ignore[assignment]
+    """Says whether Execute would make this call wait for approval, for agent frameworks that must
+    know before they run a tool. It counts against the caller's rate limit. Nothing runs, and no
+    call is recorded.
     """
     GetCall: _aio.UnaryUnaryMultiCallable[_runtime_pb2.GetCallRequest, _runtime_pb2.GetCallResponse]  # type: ignore[assignment]
     """Returns the current state of one of the caller's calls.
@@ -220,6 +230,17 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         """Execute, with output as it is written and files of up to 256 MiB each way. Send the request,
         then any file chunks, then `start`. The last reply is the call. The errors are those of
         Execute.
+        """
+
+    @_abc_1.abstractmethod
+    def NeedsApproval(
+        self,
+        request: _runtime_pb2.NeedsApprovalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.NeedsApprovalResponse, _abc.Awaitable[_runtime_pb2.NeedsApprovalResponse]]:
+        """Says whether Execute would make this call wait for approval, for agent frameworks that must
+        know before they run a tool. It counts against the caller's rate limit. Nothing runs, and no
+        call is recorded.
         """
 
     @_abc_1.abstractmethod

@@ -99,6 +99,18 @@ class CallRunner:
             if request.intent.call_id not in self.registry.active:
                 control.timeline.finish(request.intent, None)
 
+    async def needs_approval(self, control: CallControl) -> bool:
+        """Whether the call would wait for a person. It is checked, but not recorded or run."""
+        intent, waits = control.request.intent, False
+        try:
+            await self._checker.check(control.request, control)
+        except CallRejected as rejected:
+            waits = rejected.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL
+        log.info(
+            "%s asked if a call of %.64r needs approval: %s", intent.caller, intent.tool, waits
+        )
+        return waits
+
     async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         """Run an approved call. Returns once it has started, or has been rejected after all."""
         intent = stored.intent

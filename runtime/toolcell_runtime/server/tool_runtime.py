@@ -18,6 +18,7 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES
 from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
+from toolcell_runtime.policy import Policy
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.streaming import ReplyBuffer, Uploads, read_first
 from toolcell_runtime.telemetry import Telemetry
@@ -86,9 +87,19 @@ class ToolRuntime:
             if len(page.tools) == size or used > PAGE_BYTES:
                 page.next_page_token = to_token(page.tools[-1].name)
                 break
-            page.tools.append(_describe(tools[name], request.dialect))
+            page.tools.append(_describe(tools[name], request.dialect, self._live.current.policy))
             used += page.tools[-1].ByteSize()
         return page
+
+    async def NeedsApproval(
+        self, request: api.NeedsApprovalRequest, caller: Caller
+    ) -> api.NeedsApprovalResponse:
+        envelope = api.ExecuteRequest(
+            tool=request.tool, arguments_json=request.arguments_json, dialect=request.dialect
+        )
+        check_envelope(envelope)
+        waits = await self._runner.needs_approval(self._new_call(envelope, caller, None))
+        return api.NeedsApprovalResponse(needs_approval=waits)
 
     async def GetCall(self, request: api.GetCallRequest, caller: Caller) -> api.GetCallResponse:
         await self._registry.require_own(request.call_id, caller)
@@ -176,7 +187,7 @@ class ToolRuntime:
         return CallControl(CallRequest.new(request, caller, timeline, files), timeline, replies)
 
 
-def _describe(tool: Tool, dialect: api.Dialect.ValueType) -> api.Tool:
+def _describe(tool: Tool, dialect: api.Dialect.ValueType, policy: Policy) -> api.Tool:
     contract = tool.contract
     return api.Tool(
         name=tool.name,
@@ -189,4 +200,5 @@ def _describe(tool: Tool, dialect: api.Dialect.ValueType) -> api.Tool:
         read_only=contract.options.read_only,
         open_world=bool(tool.grant.hosts or tool.grant.upstreams),
         limits=tool.provenance.limits,
+        may_need_approval=bool(tool.approval_rule) or policy.rules.may_require_approval(tool.name),
     )

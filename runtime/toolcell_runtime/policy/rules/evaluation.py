@@ -51,6 +51,12 @@ class Rulebook:
             self._cel = new_environment(*end_user.functions())
         self._rules = [self._compile(rule) for rule in rules]
 
+    def may_require_approval(self, tool: str) -> bool:
+        """Whether any rule could make a call of the tool wait, whatever its arguments."""
+        return any(
+            each.rule.effect == "require_approval" and tool in each.tools for each in self._rules
+        )
+
     def first_match(self, caller: Caller, tool: str, arguments: Values) -> PolicyResult | None:
         rules = self._by_tool.get(tool)
         if rules is None:
