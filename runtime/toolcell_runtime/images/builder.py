@@ -46,6 +46,9 @@ class Image:
     triggers: tuple[str, ...]
     digests: tuple[str, ...]
     has_volumes: bool = False
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    working_folder: str = ""
 
 
 def dockerfile(name: str) -> str:
@@ -105,6 +108,9 @@ class ImageBuilder:
             triggers=tuple(config.get("OnBuild") or ()),
             has_volumes=bool(config.get("Volumes")),
             digests=tuple(details.get("RepoDigests") or ()),
+            entrypoint=tuple(config.get("Entrypoint") or ()),
+            command=tuple(config.get("Cmd") or ()),
+            working_folder=config.get("WorkingDir") or "",
         )
 
     def get(self, name: str) -> Image:
@@ -236,6 +242,7 @@ class ImageBuilder:
         *,
         labels: Mapping[str, str] = {},
         network: bool = False,
+        host_network: bool = False,
         target: str | None = None,
     ) -> None:
         memory = self.config.build_memory_mib * MIB
@@ -247,7 +254,7 @@ class ImageBuilder:
                 tag=tag,
                 target=target,
                 labels=dict(labels),
-                network_mode=None if network else "none",
+                network_mode=("host" if host_network else None) if network else "none",
                 container_limits={"memory": memory, "memswap": memory},
                 nocache=self.refresh,
                 forcerm=True,

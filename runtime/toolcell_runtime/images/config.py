@@ -20,6 +20,8 @@ class ImagesConfig(Section):
     debian_mirror: str | None = Field(None, pattern=r"^(https?|file|copy)://\S+$")
     """Bootstraps the base image from this Debian mirror, without trying a registry. It cannot be
     combined with `base`."""
+    npm_registry: str | None = Field(None, pattern=r"^https?://[^\s@]+$")
+    """The registry that npm packages come from. If unset, it is npm's own."""
     data: bool = False
     """Serves `run_python_data`, which has numpy, pandas and matplotlib."""
     lock: ConfigPath | None = None

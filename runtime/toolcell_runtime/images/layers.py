@@ -3,7 +3,7 @@
 root         Debian and Python
 base         root, with the supervisor
 interpreter  base, with a self-contained Python for images that have none
-source       the author's part: root with wheels, a Dockerfile's result, or a prebuilt image
+source       the author's part: root with packages, a Dockerfile's result, or a prebuilt image
 tool         source, with the supervisor
 """
 
@@ -13,7 +13,7 @@ import secrets
 from pydantic import BaseModel
 
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.images import dockerfiles, wheels
+from toolcell_runtime.images import dockerfiles, installs, wheels
 from toolcell_runtime.images.builder import Image, ImageBuilder, dockerfile
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
 from toolcell_runtime.images.folder import File, content_tag, fingerprint, pack, read_folder
@@ -117,9 +117,9 @@ def source_image(builder: ImageBuilder, recipe: Recipe, network: bool) -> Image:
     """Builds or pulls the author's image. It has its own tag, so an upgrade need not rebuild it."""
     if recipe.image:
         return builder.find_or_pull(recipe.image)
-    if recipe.requirements:
-        tag = _wheels_tag(recipe, builder.config)
-        return builder.ensure(tag, lambda: _build_wheels(builder, tag, recipe))
+    if recipe.has_packages:
+        tag = _packages_tag(recipe, builder.config)
+        return builder.ensure(tag, lambda: _build_packages(builder, tag, recipe))
     instructions = dockerfiles.render(
         recipe.instructions,
         lambda name: root_image(builder) if name == BASE_ALIAS else builder.find_or_pull(name),
@@ -146,8 +146,8 @@ def built_source(builder: ImageBuilder, recipe: Recipe) -> Image | None:
     """
     if recipe.image:
         return None
-    if recipe.requirements:
-        return builder.find(_wheels_tag(recipe, builder.config))
+    if recipe.has_packages:
+        return builder.find(_packages_tag(recipe, builder.config))
     try:
         instructions = dockerfiles.render(
             recipe.instructions,
@@ -159,7 +159,7 @@ def built_source(builder: ImageBuilder, recipe: Recipe) -> Image | None:
     return builder.find(_dockerfile_tag(instructions, recipe))
 
 
-def _wheels_tag(recipe: Recipe, config: ImagesConfig) -> str:
+def _packages_tag(recipe: Recipe, config: ImagesConfig) -> str:
     return content_tag("source", root_key(config), recipe.source_key, dockerfile("wheels"))
 
 
@@ -167,13 +167,20 @@ def _dockerfile_tag(instructions: str, recipe: Recipe) -> str:
     return content_tag("source", instructions, recipe.context_digest)
 
 
-def _build_wheels(builder: ImageBuilder, tag: str, recipe: Recipe) -> None:
+def _build_packages(builder: ImageBuilder, tag: str, recipe: Recipe) -> None:
     root, python = _root_python(builder)
-    builder.progress("Fetching wheels")
-    context = wheels.fetch(recipe.requirements, python, builder.config.build_seconds)
+    context = {}
+    if recipe.requirements:
+        builder.progress("Fetching wheels")
+        context = wheels.fetch(recipe.requirements, python, builder.config.build_seconds)
+    # Debian's packages come first: they need a network, which an author's code must not have.
+    base = installs.with_node(builder, root) if recipe.npm else root
+    parent = installs.with_apt_packages(builder, base, recipe.apt)
+    if recipe.npm:
+        parent = installs.with_npm_packages(builder, base, parent, recipe.npm)
     # Markers can leave nothing to install on Linux.
     instructions = dockerfile("wheels") if context else "FROM {parent}"
-    builder.build(tag, instructions.format(parent=root.id), context)
+    builder.build(tag, instructions.format(parent=parent.id), context)
 
 
 def _build_tool(builder: ImageBuilder, tag: str, source: Image, private_python: bool) -> None:

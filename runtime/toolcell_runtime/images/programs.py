@@ -161,7 +161,7 @@ def _programs(
                 "Give the tool a folder of its own."
             )
         recipe = read_recipe(folder, options)
-        bundle = b"" if recipe.private_python else bundle_of(folder)
+        bundle = bundle_of(folder) if recipe.sends_code else b""
         built = base if recipe == BASE else image_for(contract.name, recipe)
         return Program(
             image=built.image,

@@ -8,7 +8,7 @@ from pathlib import Path
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.images import dockerfiles, requirements
+from toolcell_runtime.images import dockerfiles, packages, requirements
 from toolcell_runtime.images.config import DATA_TOOL, SOURCES
 from toolcell_runtime.images.folder import File, fingerprint, is_excluded, pack, read_folder
 
@@ -16,13 +16,13 @@ MAX_BUNDLE_BYTES = 16 * MIB
 MAX_CONTEXT_BYTES = 512 * MIB
 MAX_RECIPE_BYTES = MIB
 
-_NOT_CODE = ("Dockerfile", "requirements.txt")
+_NOT_CODE = ("Dockerfile", "requirements.txt", packages.APT_FILE, packages.NPM_FILE)
 _RECIPE_FILES = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What to build: one of `requirements`, `instructions` and `image`, or none for the base."""
+    """What to build: lists of packages, `instructions` or an `image`, or none for the base."""
 
     requirements: tuple[str, ...] = ()
     instructions: tuple[dockerfiles.Instruction, ...] = ()
@@ -31,24 +31,34 @@ class Recipe:
     image: str = ""
     private_python: bool = False
     """Whether the supervisor brings its own Python, as it does for a tool with a `command`."""
+    apt: tuple[str, ...] = ()
+    npm: tuple[str, ...] = ()
+    sends_code: bool = field(default=True, compare=False)
+    """Whether the folder is sent to the sandbox. A `command` in its own image needs no files."""
+
+    @property
+    def has_packages(self) -> bool:
+        return bool(self.requirements or self.apt or self.npm)
 
     @functools.cached_property
     def source_key(self) -> str:
         """A hash of the author's part."""
         lines = [f"{word} {rest}" for word, rest in self.instructions]
-        return fingerprint(
-            "\n".join(self.requirements), "\n".join(lines), self.context_digest, self.image
-        )
+        parts = ["\n".join(self.requirements), "\n".join(lines), self.context_digest, self.image]
+        if self.apt or self.npm:  # Only then, so that other tools' pins still match.
+            parts += ["\n".join(self.apt), "\n".join(self.npm)]
+        return fingerprint(*parts)
 
 
 BASE = Recipe()
 
 
 def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
-    private_python = bool(options.command)
+    # An MCP server's image may have any Python or none, and its handler needs no package.
+    private_python, sends_code = bool(options.command or options.server), not options.command
     if options.image:
         dockerfiles.check_image_name(options.image)
-        return Recipe(image=options.image, private_python=private_python)
+        return Recipe(image=options.image, private_python=private_python, sends_code=sends_code)
     texts = {}
     for name, file in _read_recipe_files(folder).items():
         if _RECIPE_FILES[name.lower()] in texts:
@@ -59,7 +69,12 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
             raise SetupError(f"{folder / name} is not UTF-8 text. Save it as UTF-8.") from error
     if "Dockerfile" not in texts:
         text = texts.get("requirements.txt", "")
-        return Recipe(requirements=requirements.parse(text, folder / "requirements.txt"))
+        apt, npm = packages.APT_FILE, packages.NPM_FILE
+        return Recipe(
+            requirements=requirements.parse(text, folder / "requirements.txt"),
+            apt=packages.parse_apt(texts.get(apt, ""), folder / apt),
+            npm=packages.parse_npm(texts.get(npm, ""), folder / npm),
+        )
     instructions = dockerfiles.parse(texts["Dockerfile"], folder / "Dockerfile")
     context = {}
     # A Dockerfile that copies nothing needs no new build when the handler changes.
@@ -74,7 +89,9 @@ def read_recipe(folder: Path, options: tool_pb2.ToolOptions) -> Recipe:
     digest = fingerprint(
         *(part for name, f in context.items() for part in (name, str(f.executable), f.data))
     )
-    return Recipe((), instructions, context, digest, private_python=private_python)
+    return Recipe(
+        (), instructions, context, digest, private_python=private_python, sends_code=sends_code
+    )
 
 
 def _read_recipe_files(folder: Path) -> dict[str, File]:
@@ -111,11 +128,11 @@ def digest_of(bundle: bytes, recipe: Recipe) -> str:
 
 def code_digest(folder: Path, options: tool_pb2.ToolOptions) -> str:
     recipe = read_recipe(folder, options)
-    return digest_of(b"" if recipe.private_python else read_bundle(folder), recipe)
+    return digest_of(read_bundle(folder) if recipe.sends_code else b"", recipe)
 
 
 def read_program_files(folder: Path, options: tool_pb2.ToolOptions) -> dict[str, File]:
     """Every file that reaches the tool's build or its sandbox."""
     recipe = read_recipe(folder, options)
     files = {} if recipe.image else {**_read_recipe_files(folder), **recipe.context}
-    return files if recipe.private_python else files | _read_code(folder)
+    return files | _read_code(folder) if recipe.sends_code else files
