@@ -9,7 +9,7 @@ from tests.credentials.test_credentials import metric
 from tests.harness import eventually, free_port, serving
 from toolcell_runtime.credentials.expiry import Expiry
 from toolcell_runtime.policy.config import Server
-from toolcell_runtime.server.grpc.tcp_port import TcpPort
+from toolcell_runtime.server.ports import Ports
 
 HOUR, DAY = 3600, 86_400
 CONFIG = """
@@ -46,7 +46,7 @@ def test_the_first_of_the_client_authorities_to_expire_counts(tmp_path):
     own, ca = tmp_path / "own.pem", tmp_path / "ca.pem"
     ends = {"certificate": issue(own, 90), "client_ca": issue(ca, 2)}
     ca.write_bytes(trustme.CA().cert_pem.bytes() + ca.read_bytes())
-    listener = TcpPort(Server(certificate=own, key=own, client_ca=ca))
+    listener = Ports(Server(certificate=own, key=own, client_ca=ca))
     assert {expiry.label: expiry.expires for expiry in listener.expiries()} == ends
 
 

@@ -6,7 +6,7 @@ from tests.actions import refusal, token_for, tool_names
 from tests.harness import eventually, free_port, serving
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.policy.config import Server
-from toolcell_runtime.server.grpc.tcp_port import TcpPort
+from toolcell_runtime.server.ports import Ports
 
 CONFIG = """
 sandbox.warm = 1
@@ -101,6 +101,6 @@ def test_a_key_of_another_certificate_is_named_and_windows_line_ends_are_no_matt
     ours, theirs = (issue(ca, tmp_path, name, "localhost") for name in ("ours", "theirs"))
     for path in ours.values():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert TcpPort(Server(**ours)).files() == list(ours.values())
+    assert Ports(Server(**ours)).files() == list(ours.values())
     with pytest.raises(SetupError, match=r"theirs\.key is not the key of"):
-        TcpPort(Server(certificate=ours["certificate"], key=theirs["key"]))
+        Ports(Server(certificate=ours["certificate"], key=theirs["key"]))

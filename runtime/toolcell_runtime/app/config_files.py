@@ -14,7 +14,7 @@ from toolcell_runtime.app import config as configs
 from toolcell_runtime.app.config import Config
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import Egress
-from toolcell_runtime.server.grpc.tcp_port import TcpPort
+from toolcell_runtime.server.ports import Ports
 
 Stamps = dict[str, tuple[int, int, int, int] | None]
 
@@ -34,7 +34,7 @@ class ConfigFiles:
         self.config = config
         self.home = home
         self.egress = Egress(Config())
-        self.port = TcpPort(config.server)
+        self.ports = Ports(config.server)
         self._last_read: Stamps | None = None
 
     def mask(self, data: bytes) -> bytes:
@@ -42,7 +42,7 @@ class ConfigFiles:
 
     def private(self) -> list[Path]:
         """The configuration, secrets and certificates, which no sandbox may be shown."""
-        files = [*self.egress.watched_files(), *self.port.files()]
+        files = [*self.egress.watched_files(), *self.ports.files()]
         return [self.path, *files] if self.path else files
 
     def look(self) -> Stamps:

@@ -129,7 +129,7 @@ class Reloader:
         kept = {name: old for name, old in at_start.items() if getattr(config, name) != old}
         config = config.model_copy(update=kept)
         new, egress = snapshot_of(config), Egress(config)
-        use_certificates = self._files.port.prepare(config.server)
+        use_certificates = self._files.ports.prepare(config.server)
         guards = await self._remembered_guards()
         loaded = await self._load_tools(config, egress, guards, progress)
         in_force = self._rules or await recall_rules(self._store.state, config.rules)

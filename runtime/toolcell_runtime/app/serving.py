@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from contextlib import AbstractContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -174,7 +174,7 @@ async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSt
     pending = PendingCalls(store.ledger, live, telemetry, webhook)
     runner = CallRunner(live, store, pool, telemetry, pending)
     reloader = Reloader(files, live, store, shared=shared)
-    monitor = Monitor(live, runner, reloader, pool, store, files.port)
+    monitor = Monitor(live, runner, reloader, pool, store, files.ports)
     monitor.add_gauges(telemetry)
     return _Parts(files, store, telemetry, pool, live, webhook, pending, runner, monitor)
 
@@ -221,8 +221,9 @@ async def _listen(
     description = "Requests refused for their credential or rights."
     failures = AuthFailures(telemetry.counter("toolcell.auth.failures", description, "{request}"))
     stack.callback(failures.flush)
+    tool_runtime = ToolRuntime(runner, router, live, parts.pool, telemetry)
     services = [
-        ToolRuntime(runner, router, live, parts.pool, telemetry),
+        tool_runtime,
         Approvals(store.ledger, parts.pending, runner.registry, router),
         Admin(live, store, parts.webhook),
         Status(parts.monitor.report),
@@ -237,7 +238,7 @@ async def _listen(
     for_callers = servers.caller_server(services, authorizer, runner, live, telemetry, is_well)
     addresses = [f"unix:{socket}"]
     for_callers.add_insecure_port(addresses[0])
-    if settings.shared and (tcp := parts.files.port.open(for_callers)):
+    if settings.shared and (tcp := parts.files.ports.open_grpc(for_callers)):
         addresses.append(tcp)
 
     forwarded = [
@@ -255,4 +256,19 @@ async def _listen(
     for server in started:
         await server.start()
         stack.push_async_callback(server.stop, 2)
+    if settings.shared and (address := parts.files.ports.http_address):
+        http = _serving_http(address, parts, tool_runtime, authorizer)
+        addresses.append(await stack.enter_async_context(http))
     return addresses
+
+
+def _serving_http(
+    address: str, parts: _Parts, service: ToolRuntime, authorizer: Authorizer
+) -> AbstractAsyncContextManager[str]:
+    # Imported only if it is used, since aiohttp would slow every start.
+    from toolcell_runtime.server.http.dispatch import HttpDispatcher
+    from toolcell_runtime.server.http.listener import HttpListener
+
+    dispatcher = HttpDispatcher(service, authorizer, lambda: parts.monitor.is_well(""))
+    listener = HttpListener(dispatcher, parts.files.ports.http_tls, lambda: parts.runner.draining)
+    return listener.serving(address)

@@ -9,7 +9,7 @@ from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.credentials.expiry import Expiry, token_expiries, warnings
 from toolcell_runtime.sandbox import Pool
-from toolcell_runtime.server.grpc.tcp_port import TcpPort
+from toolcell_runtime.server.ports import Ports
 from toolcell_runtime.store import Store
 from toolcell_runtime.telemetry import Telemetry
 
@@ -23,7 +23,7 @@ class Monitor:
     reloader: Reloader
     pool: Pool
     store: Store
-    port: TcpPort
+    ports: Ports
 
     async def report(self) -> status_pb2.GetStatusResponse:
         await self.live.reload_if_changed()
@@ -33,7 +33,7 @@ class Monitor:
             engine_problem=pool.engine_problem,
             config_problem=self.reloader.problem,
             store_problem=self.store.problem,
-            certificate_problems=warnings(self.port.expiries()),
+            certificate_problems=warnings(self.ports.expiries()),
             token_warnings=warnings(self._token_expiries()),
             stopping=self.runner.draining,
             running=self.runner.admission.running,
@@ -64,7 +64,7 @@ class Monitor:
         return well and not (tool in pool.tools and pool.tools[tool].problem)
 
     def expiries(self) -> list[Expiry]:
-        return [*self.port.expiries(), *self._token_expiries()]
+        return [*self.ports.expiries(), *self._token_expiries()]
 
     def add_gauges(self, telemetry: Telemetry) -> None:
         runner, pool = self.runner, self.pool
@@ -96,7 +96,7 @@ class Monitor:
             "toolcell.certificate.expiry_timestamp",
             "When the first certificate in a file under [server] expires.",
             "s",
-            lambda: _earliest("setting", self.port.expiries()),
+            lambda: _earliest("setting", self.ports.expiries()),
         )
         telemetry.gauge(
             "toolcell.token.expiry_timestamp",

@@ -7,6 +7,7 @@ from toolcell_runtime.core.sections import Section
 
 MIB = 1024 * 1024
 
+MAX_REQUEST_BYTES = 32 * MIB
 MAX_ARGUMENT_BYTES = 8 * MIB
 MAX_RESULT_BYTES = 8 * MIB
 MAX_FILES = 1000

@@ -30,7 +30,11 @@ def split_address(address: str) -> tuple[str, int]:
     return str(parts.hostname), parts.port
 
 
-def _is_loopback(host: str) -> bool:
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -39,8 +43,11 @@ def _is_loopback(host: str) -> bool:
 
 class Server(Section):
     listen: str | None = None
-    """The TCP address to serve on, as `HOST:PORT`. If unset, only the private socket is served. A
-    change needs a restart."""
+    """The TCP address to serve gRPC on, as `HOST:PORT`. If unset, gRPC is served only on the
+    private socket. A change needs a restart."""
+    http: str | None = None
+    """The TCP address to serve HTTP and JSON on, as `HOST:PORT`, with the same tokens and TLS
+    settings as `listen`. If unset, HTTP is not served. A change needs a restart."""
     certificate: ConfigPath | None = None
     """A PEM file with the server's TLS certificate. Required unless the host is loopback."""
     key: ConfigPath | None = None
@@ -55,9 +62,11 @@ class Server(Section):
             raise ValueError("`certificate` and `key` go together")
         if self.client_ca and not self.certificate:
             raise ValueError("`client_ca` needs the server's own `certificate` and `key`")
-        if self.listen is not None:
-            host, _ = split_address(self.listen)
-            if not self.certificate and not _is_loopback(host):
+        addresses = [split_address(each) for each in (self.listen, self.http) if each is not None]
+        if len(addresses) > len(set(addresses)) and addresses[0][1]:
+            raise ValueError("`listen` and `http` each need a port of their own")
+        for host, _ in addresses:
+            if not self.certificate and not is_loopback(host):
                 raise ValueError(
                     f"{host} is not loopback, so tokens would cross the network in the clear. "
                     "Add `certificate` and `key`"

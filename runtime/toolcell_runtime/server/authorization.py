@@ -1,6 +1,7 @@
 """Decides who may call a method, on any transport. The method's `rights` option says who."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -37,6 +38,15 @@ class Authorizer:
         headers = credentials.headers
         trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         return replace(caller, origin=Origin(method, trace))
+
+    @contextmanager
+    def counting_refusals(self, caller: Caller, peer: str) -> Iterator[None]:
+        """Counts what a method itself refuses for want of a right, such as self-approval."""
+        try:
+            yield
+        except RequestError as error:
+            self.failures.record(error, caller.origin.method, peer, caller.name)
+            raise
 
 
 def name_of(method: MethodDescriptor) -> str:

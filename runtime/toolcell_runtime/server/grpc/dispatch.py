@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from toolcell import RpcError
 from toolcell.statuses import fail
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import RequestError, malformed
+from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.server.authentication import Credentials
 from toolcell_runtime.server.authorization import Authorizer, name_of, rights_of
 from toolcell_runtime.server.faults import for_caller
@@ -54,11 +54,8 @@ class RpcDispatcher:
         async def reply_once(data: Any, context: Context) -> bytes:
             try:
                 caller = self.authorise(name, context, rights)
-                try:
+                with self.authorizer.counting_refusals(caller, context.peer()):
                     reply: Message = await handle(parse(data, context), caller)
-                except RequestError as error:  # Such as for approving one's own call.
-                    self.authorizer.failures.record(error, name, context.peer(), caller.name)
-                    raise
                 return reply.SerializeToString()
             except Exception as error:
                 await abort(context, error)

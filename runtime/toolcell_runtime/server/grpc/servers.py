@@ -9,7 +9,7 @@ from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.cluster.peers import Peers
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.core.limits import MAX_REQUEST_BYTES
 from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.grpc import health
@@ -20,7 +20,7 @@ from toolcell_runtime.server.grpc.typed import TypedMethods
 from toolcell_runtime.telemetry import Telemetry
 
 _OPTIONS: list[tuple[str, Any]] = [
-    ("grpc.max_receive_message_length", 32 * MIB),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),
     # Clients then look for new replicas. Calls under way on the old connection finish there.
     ("grpc.max_connection_age_ms", 300_000),

@@ -1,5 +1,6 @@
-"""The TCP port, and its certificates, which can change while it serves."""
+"""The settings of the gRPC and HTTP ports, whose certificates can change while they serve."""
 
+import ssl
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -8,7 +9,7 @@ import grpc
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.credentials.expiry import Expiry
-from toolcell_runtime.policy.config import Server, split_address
+from toolcell_runtime.policy.config import Server, join_address, split_address
 
 if TYPE_CHECKING:
     from cryptography import x509
@@ -18,11 +19,12 @@ T = TypeVar("T")
 
 class _Certificates(NamedTuple):
     for_grpc: grpc.ServerCertificateConfiguration
+    for_http: ssl.SSLContext | None
     expiries: list[Expiry]
 
 
-class TcpPort:
-    """The port of `[server]`. A reload can replace its certificates, but not its address."""
+class Ports:
+    """The ports of `[server]`. A reload can replace their certificates, but not their addresses."""
 
     def __init__(self, config: Server) -> None:
         self._config = config
@@ -49,7 +51,15 @@ class TcpPort:
     def expiries(self) -> list[Expiry]:
         return self._certificates.expiries if self._certificates else []
 
-    def open(self, server: grpc.aio.Server) -> str | None:
+    @property
+    def http_address(self) -> str | None:
+        return self._config.http
+
+    def http_tls(self) -> ssl.SSLContext | None:
+        """For the next HTTP connection."""
+        return self._certificates.for_http if self._certificates else None
+
+    def open_grpc(self, server: grpc.aio.Server) -> str | None:
         self._open = True
         config = self._config
         if config.listen is None:
@@ -57,18 +67,18 @@ class TcpPort:
         host, port = split_address(config.listen)
         try:
             if self._certificates is None:
-                port = server.add_insecure_port(_join(host, port))
+                port = server.add_insecure_port(join_address(host, port))
             else:
                 credentials = grpc.dynamic_ssl_server_credentials(
                     self._fetch(), self._fetch, config.client_ca is not None
                 )
-                port = server.add_secure_port(_join(host, port), credentials)
+                port = server.add_secure_port(join_address(host, port), credentials)
         except RuntimeError:
             raise SetupError(
                 f"[server]: cannot listen on {config.listen}. The port is in use, or the "
                 "address is not one of this host's."
             ) from None
-        return _join(host, port)
+        return join_address(host, port)
 
     def _fetch(self) -> grpc.ServerCertificateConfiguration:
         """gRPC asks before each handshake, on a thread of its own."""
@@ -77,11 +87,7 @@ class TcpPort:
 
 
 def _fixed(config: Server) -> tuple[object, ...]:
-    return config.listen, config.certificate is None, config.client_ca is None
-
-
-def _join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return config.listen, config.http, config.certificate is None, config.client_ca is None
 
 
 def _load(config: Server) -> _Certificates | None:
@@ -112,7 +118,22 @@ def _load(config: Server) -> _Certificates | None:
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
         b"".join(certificate.public_bytes(pem) for certificate in chain),
     )
-    return _Certificates(grpc.ssl_server_certificate_configuration([pair], roots), expiries)
+    for_grpc = grpc.ssl_server_certificate_configuration([pair], roots)
+    for_http = _ssl_context(config.certificate, config.key, roots) if config.http else None
+    return _Certificates(for_grpc, for_http, expiries)
+
+
+def _ssl_context(certificate: Path, key: Path, roots: bytes | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 or later, and no default roots.
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        context.load_cert_chain(certificate, key, password="")
+        if roots:
+            context.load_verify_locations(cadata=roots.decode())
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise SetupError(f"[server]: cannot serve HTTPS with {certificate}: {error}") from None
+    return context
 
 
 def _first_expiry(setting: str, path: Path, certificates: list["x509.Certificate"]) -> Expiry:
