@@ -7,7 +7,7 @@ import pytest
 
 from toolcell_runtime.store import keys
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="Only root can change a file's owner.")
+pytestmark = pytest.mark.root
 
 
 @pytest.mark.parametrize("access", [(4321, 4321, 0o600), (0, 4321, 0o640), (0, 0, 0o600)])
