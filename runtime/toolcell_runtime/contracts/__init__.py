@@ -1,7 +1,7 @@
 """Loads tools' contracts from .proto files, describes them to models and validates JSON.
 
-Each part imports only later ones: lint, loading, contract, shape_builder, json_schema,
-validation, shapes, protos.
+Each part imports only later ones: importing and lint, loading, contract, shape_builder,
+json_schema, validation, shapes, protos.
 """
 
 from toolcell_runtime.contracts.contract import Contract

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import runtime_pb2, tool_pb2
 from toolcell.v1.record_pb2 import ContractFile
-from toolcell_runtime.contracts.json_schema.dialects import ANTHROPIC_STRICT, adapt
+from toolcell_runtime.contracts.json_schema.dialects import ANTHROPIC_STRICT, OPENAI_STRICT, adapt
 from toolcell_runtime.contracts.json_schema.writer import PLAIN, schema_of
 from toolcell_runtime.contracts.names import TOOL_NAME, tool_name
 from toolcell_runtime.contracts.protos.standard import standard_file, with_imports
@@ -103,7 +104,7 @@ class Contract:
             raise SetupError(f"{self.place}: {problem}")
 
         builder = ShapeBuilder(
-            definitions.symbols, definitions.validator, definitions.rule_results, self.place
+            definitions.symbols, definitions.validator, definitions.rule_results, self.place, verbatim=options.verbatim
         )
         try:
             self.request = builder.root(method.input_type)
@@ -113,6 +114,9 @@ class Contract:
         self.request_class = message_factory.GetMessageClass(method.input_type)
         self.response_class = message_factory.GetMessageClass(method.output_type)
         self.digest = self._digest([method.full_name, *builder.names, *definitions.extensions])
+        if builder.definitions:
+            referred = json.dumps([self.digest, builder.definitions], sort_keys=True)
+            self.digest = hashlib.sha256(referred.encode()).hexdigest()
         self._arguments = Checker(self.request, self.request_class, definitions.validator)
         self._result = Checker(self.response, self.response_class, definitions.validator)
         self.has_sensitive = self._arguments.has_secrets
@@ -151,7 +155,8 @@ class Contract:
 
     async def checked(self, size: int, check: Callable[..., Values], *given: object) -> Values:
         """Runs one of the three checks below, off the event loop unless it is sure to be quick."""
-        if size <= _MAX_INLINE_BYTES and not self.definitions.validator.in_subprocess:
+        checker = self._result if check == self.check_result else self._arguments
+        if size <= _MAX_INLINE_BYTES and not checker.may_be_slow:
             return check(*given)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self.definitions.thread, check, *given)
@@ -170,6 +175,8 @@ class Contract:
             null_is_absent=dialect != PLAIN,
             # Some models and MCP clients send every value as a string.
             unquote=dialect != PLAIN,
+            # OpenAI's strict mode has no other way to leave a field out.
+            keep_null=dialect != OPENAI_STRICT,
             # Anthropic's strict mode does not promise an enum's capitalisation.
             any_case=dialect == ANTHROPIC_STRICT,
         )
@@ -190,7 +197,14 @@ class Contract:
         if value is None and not self.response.fields:
             value = {}
         # A compiled tool may well print with its language's ProtoJSON library.
-        return self._result.check(value, self.response, null_is_absent=True, proto_json=True)
+        proto_json = not self.options.verbatim
+        return self._result.check(
+            value, self.response, null_is_absent=True, proto_json=proto_json, is_result=True
+        )
+
+    def schema_problems(self) -> list[str]:
+        """Why a JSON Schema in the options cannot be compiled, which would fail every call."""
+        return [problem for each in (self._arguments, self._result) if (problem := each.compile())]
 
     def _problem(self, method: Any) -> str:
         options = self.options

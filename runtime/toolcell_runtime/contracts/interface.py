@@ -20,6 +20,8 @@ _KINDS = {"double": "float", "field_mask": "string"}
 
 
 def interface_of(request: Record, response: Record) -> dict[str, Any]:
+    if request.verbatim:
+        return {"verbatim": True}
     records = (*records_in(request), *records_in(response))
     messages = {record.name: fields_of(record) for record in records}
     return {"request": request.name, "response": response.name, "messages": messages}

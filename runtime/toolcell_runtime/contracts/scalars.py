@@ -138,3 +138,15 @@ KINDS = {
     ),
 }
 TEXT_MESSAGES = ("timestamp", "duration", "field_mask")
+
+
+def _any_integer(value: Any) -> int:
+    return value if type(value) is int else int(KINDS["int64"].read(value))
+
+
+def _any_number(value: Any) -> int | float:
+    return value if type(value) is int else read_double(value)
+
+
+VERBATIM_READERS: dict[str, Callable[[Any], Any]] = {"int64": _any_integer, "double": _any_number}
+"""For a verbatim tool, in whose JSON an integer stays that integer, however large."""

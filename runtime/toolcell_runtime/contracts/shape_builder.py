@@ -1,5 +1,7 @@
 """Builds shapes from descriptors, and refuses a contract whose rules or defaults are invalid."""
 
+import json
+from collections import ChainMap
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from dataclasses import field as attribute
@@ -30,6 +32,7 @@ from toolcell_runtime.contracts.shapes import (
     Shape,
     element,
 )
+from toolcell_runtime.contracts.subschemas import Schema, definitions_used
 from toolcell_runtime.contracts.validation.decoder import Decoder, takes_text
 from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
 from toolcell_runtime.contracts.validation.values import Checker
@@ -55,6 +58,8 @@ _FREE: dict[str, Any] = {
     "google.protobuf.Value": "",
 }
 _WRAPPERS = "google/protobuf/wrappers.proto"
+_NOT_VERBATIM = "the JSON options work only in a tool that sets `verbatim: true`."
+_SEEN: Schema = {}
 
 
 @dataclass
@@ -66,6 +71,8 @@ class RuleResults:
 
     zero_fails: dict[Hashable, bool] = attribute(default_factory=dict)
     valid_defaults: set[tuple[Hashable, str]] = attribute(default_factory=set)
+    definitions: dict[str, dict[str, Schema]] = attribute(default_factory=dict)
+    """The parsed `json_definition` options, by file name."""
 
 
 def _cache_key(field: Any, record: Record, validator: Validator) -> Hashable:
@@ -89,7 +96,10 @@ class ShapeBuilder:
         validator: Validator,
         rule_results: RuleResults,
         place: str,
+        *,
+        verbatim: bool = False,
     ) -> None:
+        self._verbatim = verbatim
         self._rule_results = rule_results
         self._symbols = symbols
         self._validator = validator
@@ -98,6 +108,7 @@ class ShapeBuilder:
         self._defaults: list[tuple[Any, Field, str]] = []
         self.records: dict[str, Record] = {}
         self.names: list[str] = []
+        self.definitions: dict[str, Schema] = {}
         # Roughly the size of the schemas, which repeat an enum for each field that has it.
         self.size = 0
 
@@ -121,8 +132,11 @@ class ShapeBuilder:
             raise self._error(None, f"the tool uses over {MAX_TYPES} message types. Split it.")
         if message.extension_ranges:
             raise self._error(message, "a tool's messages cannot have extensions. Use fields.")
-        rules = read_options(message.GetOptions()).get("buf.validate.message", {})
+        options = read_options(message.GetOptions())
+        rules = options.get("buf.validate.message", {})
         record = Record(message.full_name, self._comment(message.full_name), rules)
+        record.verbatim, record.definitions = self._verbatim, self.definitions
+        record.schema = self._kept_schema(message, options.get("toolcell.v1.json_schema", ""))
         self.records[record.name] = record
         for rule in rules.get("oneof", ()):
             record.oneofs.append(OneOf(rule.get("fields", []), rule.get("required", False), False))
@@ -133,15 +147,64 @@ class ShapeBuilder:
                 names = [each.name for each in oneof.fields]
                 record.oneofs.append(OneOf(names, options.get("required", False)))
         for each in message.fields:
-            record.fields[each.name] = self._field(each, each.name in zero_is_unset)
+            self._add_field(record, each, each.name in zero_is_unset)
+        for group in record.oneofs:
+            known = record.by_proto_name
+            group.names = [known[name].name if name in known else name for name in group.names]
         if rules or any(each.rules for each in record.fields.values()):
             self._require_where_zero_fails(message, record)
         self._depth -= 1
         return record
 
-    def _field(self, field: Any, zero_is_unset: bool) -> Field:
+    def _add_field(self, record: Record, field: Any, zero_is_unset: bool) -> None:
         self.size += _BYTES_PER_FIELD + field.GetOptions().ByteSize()
         options = read_options(field.GetOptions())
+        shaped = self._field(field, options, zero_is_unset)
+        as_json = options.get("toolcell.v1.json", {})
+        if as_json and not self._verbatim:
+            raise self._error(field, _NOT_VERBATIM)
+        if as_json.get("others"):
+            is_struct = isinstance(shaped.shape, AnyJson) and shaped.shape.json_type == "object"
+            if not is_struct or record.others or len(options) > 1 or len(as_json) > 1:
+                problem = "`others` is for one Struct field of a message, with no other option."
+                raise self._error(field, problem)
+            record.others = field.name
+            return
+        shaped.name = as_json.get("name", field.name)
+        shaped.required |= as_json.get("required", False)
+        shaped.nullable = as_json.get("nullable", False)
+        shaped.schema = self._kept_schema(field, as_json.get("schema", ""))
+        if record.fields.setdefault(shaped.name, shaped) is not shaped:
+            raise self._error(field, f"two fields are named {shaped.name!r} in JSON. Rename one.")
+
+    def _kept_schema(self, owner: Any, text: str) -> Schema:
+        """Parses an option's JSON Schema, and notes the definitions that it refers to."""
+        if not text:
+            return {}
+        if not self._verbatim:
+            raise self._error(owner, _NOT_VERBATIM)
+        by_file = self._rule_results.definitions
+        try:
+            if owner.file.name not in by_file:
+                listed = read_options(owner.file.GetOptions()).get("toolcell.v1.json_definition", ())
+                by_file[owner.file.name] = {
+                    each.get("name", ""): _parse_schema(each.get("schema", "")) for each in listed
+                }
+            schema = _parse_schema(text)
+            # A definition that is already noted need not be walked again.
+            known = ChainMap[str, Schema](dict.fromkeys(self.definitions, _SEEN), by_file[owner.file.name])
+            used = definitions_used([schema], known)
+        except (ValueError, RecursionError) as error:
+            raise self._error(owner, f"a schema is not a JSON object: {error}.") from None
+        except KeyError as name:
+            problem = f"the schema refers to {name}, which no `json_definition` in this file names."
+            raise self._error(owner, problem) from None
+        new = {name: each for name, each in used.items() if each is not _SEEN}
+        self.definitions |= new
+        self.size += len(json.dumps(new))
+        return schema
+
+    def _field(self, field: Any, options: dict[str, Any], zero_is_unset: bool) -> Field:
         rules = options.get("buf.validate.field", {})
         if zero_is_unset:
             rules.setdefault("ignore", IGNORE_IF_ZERO)
@@ -150,6 +213,7 @@ class ShapeBuilder:
         shape = self._shape(field, rules)
         shaped = Field(
             name=field.name,
+            proto_name=field.name,
             json_name=field.json_name,
             shape=shape,
             description=self._comment(field.full_name),
@@ -157,7 +221,7 @@ class ShapeBuilder:
             has_presence=field.has_presence,
             sensitive=bool(options.get("toolcell.v1.sensitive") or options.get("debug_redact")),
             required=field.is_required or bool(rules.get("required") and "ignore" not in rules),
-            when_omitted=ABSENT if field.has_presence else _zero(shape),
+            when_omitted=ABSENT if field.has_presence or self._verbatim else _zero(shape),
         )
         default = options.get("toolcell.v1.default_value")
         if default is None and field.has_default_value:
@@ -219,15 +283,16 @@ class ShapeBuilder:
     def _require_where_zero_fails(self, message: Any, record: Record) -> None:
         """`min_len = 1` makes a plain string required. This also compiles the rules."""
         known = self._rule_results.zero_fails
-        ruled = [each for each in message.fields if record.fields[each.name].rules]
+        fields = record.by_proto_name
+        ruled = [message.fields_by_name[name] for name, each in fields.items() if each.rules]
         keys = {each.name: _cache_key(each, record, self._validator) for each in ruled}
         if keys and all(each in known for each in keys.values()):
             failing = {name for name, each in keys.items() if known[each]}
         else:
             failing = self._failing_zeros(message)
             known |= {each: name in failing for name, each in keys.items() if each}
-        for name in failing & record.fields.keys():
-            record.fields[name].required = True
+        for name in failing & fields.keys():
+            fields[name].required = True
 
     def _failing_zeros(self, message: Any) -> set[str]:
         self._check_budget()
@@ -266,9 +331,9 @@ class ShapeBuilder:
             self._check_budget()
             message_class = message_factory.GetMessageClass(field.containing_type)
             try:
-                Checker(record, message_class, self._validator).check({field.name: value}, record)
+                Checker(record, message_class, self._validator).check({shaped.name: value}, record)
             except Invalid as error:
-                faults = [each.message for each in error.violations if each.path == field.name]
+                faults = [each.message for each in error.violations if each.path == shaped.name]
         if faults:
             raise self._error(field, f"the default does not fit: {faults[0]}. Change it.")
         if key[0]:
@@ -286,6 +351,13 @@ class ShapeBuilder:
     def _error(self, descriptor: Any, problem: str) -> SetupError:
         symbol = self._symbols.get(descriptor.full_name) if descriptor else None
         return SetupError(f"{symbol.place if symbol else self._place}: {problem}")
+
+
+def _parse_schema(text: str) -> Schema:
+    schema = json.loads(text)
+    if not isinstance(schema, dict):
+        raise ValueError(f"it is {text[:40]}")
+    return schema
 
 
 def _zero(shape: Shape) -> Any:

@@ -1,11 +1,12 @@
 """Shapes describe the JSON form of a message type. Schemas and the decoder both follow them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from toolcell_runtime.contracts.protos.options import Rules
+from toolcell_runtime.contracts.subschemas import Schema
 
 MAX_DEPTH = 32
 """Levels of JSON. A level of Struct is three messages deep, and protobuf parsers stop at 100."""
@@ -69,6 +70,8 @@ class JsonText:
 @dataclass(eq=False)
 class Field:
     name: str
+    """Its name in JSON, which in a verbatim tool may differ from `proto_name`."""
+    proto_name: str
     json_name: str
     shape: "Shape"
     description: str
@@ -78,6 +81,9 @@ class Field:
     required: bool = False
     # What the field holds when it is left out: its default, or its zero if it has no presence.
     when_omitted: Any = ABSENT
+    nullable: bool = False
+    schema: Schema = field(default_factory=dict)
+    """JSON Schema keywords that apply besides the shape."""
 
 
 @dataclass(eq=False)
@@ -97,6 +103,24 @@ class Record:
     rules: Rules
     fields: dict[str, Field] = field(default_factory=dict)
     oneofs: list[OneOf] = field(default_factory=list)
+    verbatim: bool = False
+    """Whether it belongs to a tool whose JSON passes as written. Only then is the rest set."""
+    others: str = ""
+    """The Struct field that holds the properties with no field, if such are allowed."""
+    schema: Schema = field(default_factory=dict)
+    """JSON Schema keywords that apply besides the fields."""
+    definitions: Mapping[str, Schema] = field(default_factory=dict)
+    """What this tool's schemas refer to."""
+
+    @cached_property
+    def by_proto_name(self) -> dict[str, Field]:
+        return {each.proto_name: each for each in self.fields.values()}
+
+    @property
+    def expects_others(self) -> bool:
+        """Whether its schema speaks of other properties, rather than just not forbidding them."""
+        keywords = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf"}
+        return bool(self.others and (not self.fields or keywords & self.schema.keys()))
 
 
 Shape: TypeAlias = Scalar | EnumShape | AnyJson | ListOf | MapOf | JsonText | Record
@@ -105,6 +129,11 @@ Shape: TypeAlias = Scalar | EnumShape | AnyJson | ListOf | MapOf | JsonText | Re
 def element(shape: Shape) -> Shape:
     """What a list or map holds; any other shape itself."""
     return shape.item if isinstance(shape, ListOf | MapOf) else shape
+
+
+def holds_null(shape: Shape) -> bool:
+    """Whether the shape is a Value, the one type that has a null of its own."""
+    return isinstance(shape, AnyJson) and not shape.json_type
 
 
 def records_in(shape: Shape) -> Iterator[Record]:

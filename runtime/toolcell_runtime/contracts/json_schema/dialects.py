@@ -49,6 +49,8 @@ def adapt(root: Record, dialect: int) -> Record:
             case MapOf():
                 item = shape_of(shape.item, owner, level, step + 2)
                 return replace(shape, item=item, as_pairs=True)
+            case Record(expects_others=True):
+                return JsonText(shape)
             case Record() if dialect == ANTHROPIC_STRICT:
                 return JsonText(shape) if owner in within(shape) else record_of(shape, level)
             case Record():

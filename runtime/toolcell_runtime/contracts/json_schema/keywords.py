@@ -41,6 +41,7 @@ _RULES = {
     "default": ("default", "Default: {}."),
     "not_empty": ("minLength", "Not empty."),
 }
+_RULE_OF = {keyword: rule for rule, (keyword, _) in reversed(_RULES.items()) if keyword}
 _BOUNDS = {"gt", "gte", "lt", "lte"}
 _STRICT_RULES = {
     OPENAI_STRICT: {"in", "pattern", "format", "min_items", "max_items", *_BOUNDS},
@@ -96,6 +97,13 @@ class Annotations:
             else:
                 self.notes.append(f"Format: {rule.replace('_', ' ')}.")
         self.add_custom(rules)
+
+    def add_keywords(self, schema: dict[str, Any], *, in_words: bool) -> dict[str, Any]:
+        """Adds the JSON Schema keywords that have a rule, and returns the others."""
+        for keyword, value in schema.items():
+            if keyword in _RULE_OF:
+                self.add(_RULE_OF[keyword], value, in_words=in_words)
+        return {keyword: value for keyword, value in schema.items() if keyword not in _RULE_OF}
 
     def add_custom(self, rules: Rules) -> None:
         for rule in custom_rules(rules):

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from typing import Any
 
 from toolcell.v1 import runtime_pb2
 from toolcell_runtime.contracts.json_schema.dialects import OPENAI_STRICT, STRICT
@@ -20,21 +19,25 @@ from toolcell_runtime.contracts.shapes import (
     Scalar,
     Shape,
     element,
+    holds_null,
     records_in,
 )
+from toolcell_runtime.contracts.subschemas import Schema, definitions_used
 from toolcell_runtime.contracts.validation.decoder import expected
 from toolcell_runtime.contracts.validation.violations import quote
-
-Schema = dict[str, Any]
 
 PLAIN = runtime_pb2.DIALECT_UNSPECIFIED
 # Types that all hold each other would otherwise each repeat the lot.
 _MAX_EXPLAINED_CHARACTERS = 100_000
+_COMBINATORS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "enum", "const", "$ref"}
 
 
 def schema_of(root: Record, dialect: int, *, is_result: bool = False) -> str:
     """The schema as compact JSON. `root` must already be adapted to the dialect."""
-    schema = _Writer(root, dialect, is_result).document()
+    return _compact(_Writer(root, dialect, is_result).document())
+
+
+def _compact(schema: Schema) -> str:
     return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -50,7 +53,8 @@ class _Writer:
         uses = Counter(element(f.shape) for each in records_in(root) for f in each.fields.values())
         uses[root] += 1
         self._names: dict[Record, str] = {}
-        taken: Counter[str] = Counter()
+        self._definitions: dict[str, Schema] = {}
+        taken = Counter(root.definitions.keys())
         for record in records_in(root):
             if uses[record] > 1:
                 name = record.name.rpartition(".")[2]
@@ -65,6 +69,22 @@ class _Writer:
                 name: self._record(record, record.description)
                 for record, name in self._names.items()
             }
+        if self._definitions and self._dialect not in STRICT:
+            schema["$defs"] = schema.get("$defs", {}) | self._definitions
+        return schema
+
+    def _add_kept(self, schema: Schema, kept: Schema, annotations: Annotations) -> Schema:
+        """Adds the keywords that an option keeps: as they are, or in words for a strict mode."""
+        used = definitions_used([kept], self._root.definitions)
+        new = {name: each for name, each in used.items() if name not in self._definitions}
+        self._definitions |= new
+        if self._dialect not in STRICT:
+            return schema | kept
+        rest = annotations.add_keywords(kept, in_words=schema.get("type") == "object")
+        if rest:
+            rest |= {"$defs": new} if new else {}
+            earlier = " Its other $defs were given earlier." if len(new) < len(used) else ""
+            annotations.notes.append(f"It follows this JSON Schema: {_compact(rest)}{earlier}")
         return schema
 
     def _record(self, record: Record, description: str) -> Schema:
@@ -91,8 +111,15 @@ class _Writer:
             "type": "object",
             "properties": properties,
             "required": [name for name, field in record.fields.items() if self._is_listed(field)],
-            "additionalProperties": False,
         }
+        if not record.others or self._dialect in STRICT:
+            schema["additionalProperties"] = False
+        schema = self._add_kept(schema, record.schema, annotations)
+        # Providers refuse combinators at the root.
+        if record is self._root and self._dialect != PLAIN and not self._is_result:
+            moved = {key: schema.pop(key) for key in record.schema if key in _COMBINATORS & {*schema}}
+            if moved:
+                annotations.notes.append(f"The arguments also follow: {_compact(moved)}")
         return _annotated(schema, description, annotations)
 
     def _is_listed(self, field: Field) -> bool:
@@ -101,7 +128,7 @@ class _Writer:
 
     def _field(self, field: Field) -> Schema:
         shape = field.shape
-        schema = self._schema(shape)
+        schema = self._schema(shape, field.schema)
         annotations = Annotations(self._dialect)
         if isinstance(shape, Record):
             annotations.add_custom(field.rules)
@@ -109,18 +136,21 @@ class _Writer:
             _forbid_zero(shape, schema, annotations)
         if field.has_presence and field.when_omitted is not ABSENT and not field.sensitive:
             annotations.add("default", field.when_omitted, in_words=isinstance(shape, JsonText))
-        if self._dialect == OPENAI_STRICT and not field.required:
+        is_left_out_by_null = self._dialect == OPENAI_STRICT and not field.required
+        if is_left_out_by_null or (field.nullable and not holds_null(shape)):
             schema = _nullable(schema)
         return _annotated(schema, field.description, annotations)
 
-    def _schema(self, shape: Shape) -> Schema:
-        annotations = Annotations(self._dialect)
+    def _schema(self, shape: Shape, kept: Schema | None = None) -> Schema:
+        annotations, kept = Annotations(self._dialect), dict(kept or {})
         schema: Schema
         match shape:
             case Record() if shape in self._names:
-                return {"$ref": f"#/$defs/{self._names[shape]}"}
+                schema = {"$ref": f"#/$defs/{self._names[shape]}"}
+                if self._dialect in STRICT:  # Strict modes allow no keyword beside a $ref.
+                    kept = {}
             case Record():
-                return self._record(shape, shape.description)
+                schema = self._record(shape, shape.description)
             case Scalar():
                 schema = self._scalar(shape, annotations)
             case EnumShape():
@@ -131,16 +161,18 @@ class _Writer:
                     schema["items"] = {}
                 annotations.add_custom(shape.rules)
             case ListOf():
-                schema = {"type": "array", "items": self._schema(shape.item)}
+                schema = {"type": "array", "items": self._schema(shape.item, _take(kept, "items"))}
                 annotations.add_rules("repeated", shape.rules)
             case MapOf():
-                schema = self._map(shape, annotations)
+                schema = self._map(shape, _take(kept, "additionalProperties"), annotations)
             case JsonText():
                 schema = {"type": "string"}
                 annotations.notes.append(f"A string that holds {expected(shape.item)} as JSON.")
                 if isinstance(shape.item, Record):
                     annotations.notes.append(self._explain(shape.item))
-        return _annotated(schema, "", annotations)
+                if kept and self._dialect in STRICT:  # They apply to the JSON, not to its text.
+                    kept = annotations.add_keywords(kept, in_words=True)
+        return _annotated(self._add_kept(schema, kept, annotations), "", annotations)
 
     def _explain(self, record: Record) -> str:
         name = record.name.rpartition(".")[2]
@@ -168,14 +200,14 @@ class _Writer:
         annotations.add_rules(kind, shape.rules)
         return schema
 
-    def _map(self, shape: MapOf, annotations: Annotations) -> Schema:
+    def _map(self, shape: MapOf, kept: Schema, annotations: Annotations) -> Schema:
         key: Schema = {"type": "string"}
         if shape.key.kind == "string":
             key = self._schema(shape.key)
         else:
             spelling = '"true" or "false"' if shape.key.kind == "bool" else "an integer in decimal"
             annotations.notes.append(f"Each key is {spelling}.")
-        item = self._schema(shape.item)
+        item = self._schema(shape.item, kept)
         annotations.add_rules("map", shape.rules)
         if shape.as_pairs:
             pair = {
@@ -187,6 +219,10 @@ class _Writer:
             return {"type": "array", "items": pair}
         names = {"propertyNames": key} if len(key) > 1 else {}
         return {"type": "object", "additionalProperties": item, **names}
+
+
+def _take(kept: Schema, keyword: str) -> Schema:
+    return kept.pop(keyword) if isinstance(kept.get(keyword), dict) else {}
 
 
 def _enum(shape: EnumShape, annotations: Annotations) -> Schema:
@@ -225,9 +261,9 @@ def _forbid_zero(shape: Shape, schema: Schema, annotations: Annotations) -> None
 
 
 def _nullable(schema: Schema) -> Schema:
-    if schema.get("type") in (None, "object", "array") or "enum" in schema:
-        description = {"description": schema.pop("description")} if "description" in schema else {}
-        return {"anyOf": [schema, {"type": "null"}], **description}
+    if schema.get("type") in (None, "object", "array") or _COMBINATORS & schema.keys():
+        outer = {key: schema.pop(key) for key in ("default", "description") if key in schema}
+        return {"anyOf": [schema, {"type": "null"}], **outer}
     return schema | {"type": [schema["type"], "null"]}
 
 

@@ -18,6 +18,7 @@ from toolcell_runtime.contracts.protos.compiler import read_descriptor_sets
 from toolcell_runtime.contracts.protos.folders import Folder
 from toolcell_runtime.contracts.protos.options import IGNORE_ALWAYS, Rules, custom_rules
 from toolcell_runtime.contracts.shapes import Record, records_in
+from toolcell_runtime.contracts.subschemas import without_annotations
 from toolcell_runtime.core.errors import SetupError
 
 # Reserving a deleted field or value is not enough, since the runtime refuses what it does not know.
@@ -81,12 +82,18 @@ def _narrowings(new: Record, old: Record) -> Iterator[tuple[str, str]]:
         if oneof.required and not kept:
             yield new.name, f"one of {', '.join(oneof.names)} is newly required."
     for name, field in new.fields.items():
-        was, full_name = old.fields.get(name), f"{new.name}.{name}"
+        was, full_name = old.fields.get(name), f"{new.name}.{field.proto_name}"
         if field.required and not (was and was.required):
             yield full_name, f"{name} is newly required, and callers that omit it would fail."
         elif was:
             for rule in _tighter(field.rules, was.rules):
                 yield full_name, f"the rule {rule} of {name} {refused}"
+            if was.nullable and not field.nullable:
+                yield full_name, f"{name} can no longer be null."
+            before = without_annotations(was.schema)
+            for keyword, value in without_annotations(field.schema).items():
+                if before.get(keyword) != value:
+                    yield full_name, f"`{keyword}` in the schema of {name} is new or has changed."
 
 
 def _tighter(new: Rules, old: Rules) -> Iterator[str]:

@@ -45,7 +45,7 @@ def handler_problems(contract: Contract) -> list[tuple[str, str]]:
     if not _bindings(tree, name):
         return [] if _is_open_ended(tree) else [_missing_function(path, tree, name)]
     function = _definition(tree, name)
-    if not function:
+    if not function or contract.options.verbatim:
         return []
     fields = fields_of(contract.request)
     problems = list(_lost_defaults(function, fields))
@@ -57,7 +57,7 @@ def handler_problems(contract: Contract) -> list[tuple[str, str]]:
 def lost_defaults(contract: Contract) -> list[str]:
     """The problems that would give a wrong answer and no error, each with its place."""
     module, _, name = contract.options.handler.partition(":")
-    path = _module_file(contract.folder, module) if module else None
+    path = _module_file(contract.folder, module) if module and not contract.options.verbatim else None
     try:
         tree = _read(path) if path else None
     except SyntaxError:

@@ -80,7 +80,7 @@ def _description(contract: Contract) -> Iterator[Finding]:
 def _fields(contract: Contract) -> Iterator[Finding]:
     for record in records_in(contract.request):
         for field in record.fields.values():
-            if symbol := contract.definitions.symbols.get(f"{record.name}.{field.name}"):
+            if symbol := contract.definitions.symbols.get(f"{record.name}.{field.proto_name}"):
                 for rule, message in _field(field, is_top=record is contract.request):
                     yield Finding(rule, symbol.place, contract.name, f"{field.name} {message}")
 
@@ -93,7 +93,7 @@ def _field(field: Field, *, is_top: bool) -> Iterator[tuple[str, str]]:
     elif _PLACEHOLDER.search(text):
         yield "vague-description", "has a placeholder for a description. Write the real one."
     if isinstance(shape, Scalar) and is_string:
-        is_free = not {"in", "const", "pattern"} & shape.rules.get("string", {}).keys()
+        is_free = not {"in", "enum", "const", "pattern"} & {*shape.rules.get("string", {}), *field.schema}
         if is_free and _LISTS_CHOICES.search(text) and not _OPEN_ENDED.search(text):
             yield "free-string", "takes any string but lists choices. Use an enum, or `string.in`."
     if is_top and field.name in _ACTION_FIELDS and (is_string or isinstance(shape, EnumShape)):

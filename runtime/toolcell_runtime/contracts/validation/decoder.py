@@ -5,11 +5,12 @@ ABSENT, so that one error can list every fault.
 """
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from toolcell_runtime.contracts.names import nearest
-from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, BadValue, read_double
+from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, VERBATIM_READERS, BadValue, read_double
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
     MAX_DEPTH,
@@ -22,6 +23,7 @@ from toolcell_runtime.contracts.shapes import (
     Record,
     Scalar,
     Shape,
+    holds_null,
 )
 from toolcell_runtime.contracts.validation.json_parser import TOO_DEEP, parse
 from toolcell_runtime.contracts.validation.violations import MAX_VIOLATIONS, Path, describe, quote
@@ -47,7 +49,13 @@ class Decoder:
         unquote: bool = False,
         proto_json: bool = False,
         has_secrets: bool = False,
+        verbatim: bool = False,
+        keep_null: bool = True,
+        is_result: bool = False,
     ) -> None:
+        self._verbatim = verbatim
+        self._keep_null = keep_null
+        self._is_result = is_result
         self._null_is_absent = null_is_absent
         self._any_case = any_case
         self._unquote = unquote
@@ -97,7 +105,10 @@ class Decoder:
         kind = shape.kind
         if type(value) is str and self._proto_json and kind.endswith("64"):
             value = int(value) if _INTEGER.fullmatch(value) else value
-        return KINDS[kind].read(value)
+        return self._scalar_reader(kind)(value)
+
+    def _scalar_reader(self, kind: str) -> Callable[[Any], Any]:
+        return (self._verbatim and VERBATIM_READERS.get(kind)) or KINDS[kind].read
 
     def _enum(self, shape: EnumShape, value: Any) -> str:
         if type(value) is not str:
@@ -121,7 +132,7 @@ class Decoder:
             return [self._at(position, _ANY, item) for position, item in enumerate(value)]
         if kind is Decimal or kind is float:
             return read_double(value)
-        if kind is int and abs(value) > SAFE_INTEGER:
+        if kind is int and abs(value) > SAFE_INTEGER and not self._verbatim:
             try:
                 read_double(value)
             except BadValue:
@@ -133,7 +144,7 @@ class Decoder:
         item = shape.item
         if isinstance(item, Scalar) and item.kind != "bytes":
             try:
-                return list(map(KINDS[item.kind].read, value))
+                return list(map(self._scalar_reader(item.kind), value))
             except BadValue:
                 pass  # The slower loop below reports which item it is.
         return [self._at(position, item, each) for position, each in enumerate(value)]
@@ -148,7 +159,7 @@ class Decoder:
                 self._fault(f"expected a key that spells a valid {shape.key.kind}", key)
             else:
                 entries[key] = self._at(key, shape.item, item)
-        return dict(sorted(entries.items()))
+        return entries if self._verbatim else dict(sorted(entries.items()))
 
     def _json_text(self, shape: JsonText, value: Any) -> Any:
         if type(value) is not str:
@@ -166,9 +177,12 @@ class Decoder:
             raise LimitExceeded(
                 "The JSON's objects have over 20 million fields, with those left out."
             )
-        if not value.keys() <= shape.fields.keys():
-            value = self._known_fields(shape, value)
         plain = {}
+        if not value.keys() <= shape.fields.keys():
+            if shape.others:
+                plain = self._others(shape, value)
+            else:
+                value = self._known_fields(shape, value)
         for name, field in shape.fields.items():
             given = value.get(name, ABSENT)
             if given is ABSENT or (self._null_is_absent and self._means_absent(field, given)):
@@ -176,6 +190,8 @@ class Decoder:
                     self._fault(f"is required, expected {expected(field.shape)}", name)
                 elif field.when_omitted is not ABSENT:
                     plain[name] = self._fill_omitted(field)
+            elif given is None and field.nullable:
+                plain[name] = None
             elif field.sensitive and not self._in_secret:
                 self.sensitive.append((*self._path, name))
                 self._in_secret = True
@@ -189,12 +205,33 @@ class Decoder:
             if oneof.is_declared and (count > 1 or (oneof.required and not count)):
                 amount = "exactly" if oneof.required else "at most"
                 self._fault(f"got {count} of {', '.join(oneof.names)}, expected {amount} one")
+        if self._verbatim:
+            return {name: plain[name] for name in value if name in plain} | plain
         return plain
+
+    def _others(self, shape: Record, value: dict[str, Any]) -> dict[str, Any]:
+        """The properties that have no field.
+
+        Some JSON readers ignore letter case, so an argument that is a field's name in another case
+        could reach the field without passing its rules.
+        """
+        folded = {} if self._is_result else {_fold(name): name for name in shape.fields}
+        others = {}
+        for key, item in value.items():
+            if key in shape.fields:
+                continue
+            if meant := folded.get(_fold(key)):
+                self._fault(f"no such field. Did you mean {meant}?", key)
+            else:
+                others[key] = self._at(key, _ANY, item)
+        return others
 
     def _means_absent(self, field: Field, given: Any) -> bool:
         shape = field.shape
+        if given is None and field.nullable:
+            return not (self._keep_null or field.required)
         if given is None:
-            return not (isinstance(shape, AnyJson) and not shape.json_type)
+            return self._verbatim or not holds_null(shape)
         return isinstance(shape, EnumShape) and bool(given) and given == shape.unspecified
 
     def _fill_omitted(self, field: Field) -> Any:
@@ -237,9 +274,11 @@ def takes_text(shape: Shape) -> bool:
     """Whether a string is itself a value of this shape, and so must never be parsed."""
     if isinstance(shape, Scalar):
         return KINDS[shape.kind].json_type == "string"
-    return isinstance(shape, EnumShape | JsonText) or (
-        isinstance(shape, AnyJson) and not shape.json_type
-    )
+    return isinstance(shape, EnumShape | JsonText) or holds_null(shape)
+
+
+def _fold(name: str) -> str:
+    return name.upper().casefold()
 
 
 def _unquoted(text: str) -> Any:

@@ -1,15 +1,18 @@
-"""Runs protovalidate on a message. Run as a script, it is the worker process of `validator`.
+"""Runs protovalidate or a JSON Schema on a value. As a script, it is the worker of `validator`.
 
 It imports nothing of Toolcell's, so that the worker starts fast and stays small.
 """
 
+import json
 import resource
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache, partial, reduce
 from itertools import islice
+from operator import getitem
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -20,6 +23,8 @@ from google.protobuf.message import Message
 MAX_MESSAGE_CHARACTERS = 1000
 MAX_MEMORY_BYTES = 2**30
 _MAX_VIOLATIONS = 20_000
+_MAX_SCHEMA_VIOLATIONS = 20
+_MAX_QUOTED_SCHEMA = 300
 _MAX_GROWTH = 128 * 1024 * (1024 if sys.platform == "darwin" else 1)
 
 
@@ -41,13 +46,15 @@ class ValidationResult(NamedTuple):
 
 
 class WorkerRequest(NamedTuple):
-    group: int
-    files: list[bytes]
-    """The descriptors that the group lacks, imports first."""
-    type_name: str
     message: bytes
-    first_only: bool
-    cpu_seconds: float
+    group: int = 0
+    type_name: str = ""
+    first_only: bool = False
+    schema: str = ""
+    """If set, `message` is JSON, to check against this JSON Schema."""
+    files: tuple[bytes, ...] = ()
+    """The descriptors that the group lacks, imports first."""
+    cpu_seconds: float = 0
 
 
 class WorkerResponse(NamedTuple):
@@ -93,6 +100,63 @@ def _path(violation: Any) -> Iterator[str | int]:
             yield subscript.value if is_text else str(subscript.value).lower()
 
 
+def validate_json(schema: str, data: bytes) -> ValidationResult:
+    """The messages quote the schema and never the value, which may be a secret."""
+    try:
+        document, validator = _compiled(schema)
+    except (ValueError, RecursionError) as error:
+        return ValidationResult([], str(error).split("\n")[0][:_MAX_QUOTED_SCHEMA], compiles=False)
+    value = json.loads(data)
+    if validator.is_valid(value):
+        return ValidationResult([])
+    violations = []
+    for error in map(_most_specific, islice(validator.iter_errors(value), _MAX_SCHEMA_VIOLATIONS)):
+        keyword = str(error.kind.name)
+        try:
+            wanted = json.dumps(reduce(getitem, error.schema_path, document), ensure_ascii=False)
+        except (LookupError, TypeError):
+            wanted = ""
+        if len(wanted) > _MAX_QUOTED_SCHEMA:
+            wanted = f"{wanted[:_MAX_QUOTED_SCHEMA]}..."
+        message = f"it must satisfy {keyword}: {wanted}".removesuffix(": ")
+        path = tuple(error.instance_path)
+        violations.append(RuleViolation(path, f"schema.{keyword}", message, False, False))
+    return ValidationResult(violations)
+
+
+@lru_cache(256)
+def _compiled(schema: str) -> tuple[Any, Any]:
+    import jsonschema_rs
+
+    document = json.loads(schema)
+    # `offline` keeps a $ref from reaching the network or the disk.
+    return document, jsonschema_rs.Draft202012Validator(document, offline=True, mask="the value")
+
+
+def _most_specific(error: Any) -> Any:
+    """For a value that fits no alternative, the fault in the one that it came closest to."""
+    branches = [errors for errors in getattr(error.kind, "context", ()) if errors]
+    depth = len(error.instance_path)
+    close = [
+        errors
+        for errors in branches
+        if not any(
+            each.kind.name in ("type", "const", "enum") and len(each.instance_path) == depth
+            or (each.kind.name == "const" and len(each.instance_path) == depth + 1)
+            for each in errors
+        )
+    ]
+    return _most_specific(close[0][0]) if len(close) == 1 else error
+
+
+def _validate_message(
+    pool: descriptor_pool.DescriptorPool, evaluator: RuleEvaluator, request: WorkerRequest
+) -> ValidationResult:
+    message_class = message_factory.GetMessageClass(pool.FindMessageTypeByName(request.type_name))
+    message = message_class.FromString(request.message)
+    return evaluator.validate(message, first_only=request.first_only)
+
+
 def _serve(runtime: Connection) -> None:
     # A core file would hold the arguments.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -104,25 +168,25 @@ def _serve(runtime: Connection) -> None:
     groups: dict[int, tuple[descriptor_pool.DescriptorPool, RuleEvaluator]] = {}
     while True:
         request = msgspec.msgpack.decode(runtime.recv_bytes(), type=WorkerRequest)
-        if request.group not in groups:
-            groups[request.group] = descriptor_pool.DescriptorPool(), RuleEvaluator()
-        pool, evaluator = groups[request.group]
-        for file in request.files:
-            pool.AddSerializedFile(file)
+        if request.schema:
+            check = partial(validate_json, request.schema, request.message)
+        else:
+            if request.group not in groups:
+                groups[request.group] = descriptor_pool.DescriptorPool(), RuleEvaluator()
+            pool, evaluator = groups[request.group]
+            for file in request.files:
+                pool.AddSerializedFile(file)
+            check = partial(_validate_message, pool, evaluator, request)
         began = time.process_time()
         # The signal ends the process even inside native code. It counts CPU time, so a busy
         # machine fails no rule.
         signal.setitimer(signal.ITIMER_PROF, request.cpu_seconds)
-        message_class = message_factory.GetMessageClass(
-            pool.FindMessageTypeByName(request.type_name)
-        )
-        message = message_class.FromString(request.message)
-        result = evaluator.validate(message, first_only=request.first_only)
+        result = check()
         signal.setitimer(signal.ITIMER_PROF, 0)
         growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - at_start
         response = WorkerResponse(result, time.process_time() - began, growth > _MAX_GROWTH)
         runtime.send_bytes(msgspec.msgpack.encode(response))
-        del request, message
+        del request, check
 
 
 if __name__ == "__main__":

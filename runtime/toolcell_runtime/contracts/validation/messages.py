@@ -8,7 +8,7 @@ import base64
 import math
 from typing import Any
 
-from toolcell_runtime.contracts.scalars import SAFE_INTEGER, TEXT_MESSAGES, set_from_text
+from toolcell_runtime.contracts.scalars import SAFE_INTEGER, TEXT_MESSAGES, read_double, set_from_text
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
     AnyJson,
@@ -18,7 +18,9 @@ from toolcell_runtime.contracts.shapes import (
     Record,
     Scalar,
     Shape,
+    holds_null,
 )
+from toolcell_runtime.contracts.validation.violations import invalid
 
 
 def fill(message: Any, shape: Shape, plain: Any) -> None:
@@ -29,8 +31,13 @@ def fill(message: Any, shape: Shape, plain: Any) -> None:
     match shape:
         case Record():
             for name, value in plain.items():
-                if value is not ABSENT:
-                    _fill_field(message, name, shape.fields[name].shape, value)
+                field = shape.fields.get(name)
+                if not field:
+                    _fill_value(getattr(message, shape.others).fields[name], value)
+                elif value is None and field.nullable and not holds_null(field.shape):
+                    continue
+                elif value is not ABSENT:
+                    _fill_field(message, field.proto_name, field.shape, value)
         case Scalar(wrapped=True):
             message.value = _native(shape, plain)
         case Scalar():
@@ -82,7 +89,7 @@ def _fill_value(message: Any, plain: Any) -> None:
         case bool():
             message.bool_value = plain
         case int() | float():
-            message.number_value = float(plain)
+            message.number_value = _double(plain)
         case dict():
             _fill_container(message.struct_value, plain)
         case list():
@@ -102,12 +109,21 @@ def _native(shape: Any, plain: Any) -> Any:
         return next(iter(shape.names)) if plain is ABSENT else shape.numbers[plain]
     if plain is ABSENT:
         plain = "" if shape.kind in ("string", "bytes") else 0
+    if shape.kind == "double":
+        return _double(plain)
     return base64.b64decode(plain) if shape.kind == "bytes" else plain
+
+
+def _double(number: int | float) -> float:
+    """Raises BadValue rather than round an integer, which only a verbatim tool's JSON can need."""
+    return read_double(number) if type(number) is int else number
 
 
 def to_plain(shape: Shape, value: Any) -> Any:
     """A message as JSON values. What JSON cannot hold comes out as something a Decoder refuses."""
     match shape:
+        case Record(verbatim=True):
+            return _verbatim_record(shape, value)
         case Record():
             return {
                 field.name: to_plain(shape.fields[field.name].shape, item)
@@ -137,6 +153,21 @@ def to_plain(shape: Shape, value: Any) -> Any:
         case AnyJson(json_type="array"):
             return [_value(item) for item in value.values]
     return _value(value)
+
+
+def _verbatim_record(shape: Record, message: Any) -> dict[str, Any]:
+    """A message cannot tell empty or null from absent, so a required field is given those."""
+    given = {field.name: item for field, item in message.ListFields()}
+    plain = {}
+    for name, field in shape.fields.items():
+        if field.proto_name in given or (field.required and not field.has_presence):
+            plain[name] = to_plain(field.shape, getattr(message, field.proto_name))
+        elif field.required and field.nullable:
+            plain[name] = None
+    others = _struct(given[shape.others]) if shape.others in given else {}
+    if repeated := others.keys() & shape.fields.keys():
+        raise invalid(f"{min(repeated)} has a field of its own, so it cannot be in {shape.others}.")
+    return plain | others
 
 
 def _struct(message: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Evaluates a folder's protovalidate rules, in a subprocess if they may be costly.
+"""Evaluates a folder's protovalidate rules and JSON Schemas, in a subprocess if they may be costly.
 
 CEL and patterns are programs by an author who is not trusted, and protovalidate can neither count
 their cost nor stop them. So they run in a worker process that is killed when its budget is spent.
@@ -65,15 +65,20 @@ class Validator:
     def validate(self, message: Message, *, first_only: bool = False) -> ValidationResult:
         if not self.in_subprocess:
             return self._group.in_process.validate(message, first_only=first_only)
-        data = message.SerializePartialToString()
-        budget = _CPU_SECONDS + _CPU_SECONDS_PER_MIB * len(data) / MIB
-        descriptor, number = message.DESCRIPTOR, self._group.number
+        data, descriptor = message.SerializePartialToString(), message.DESCRIPTOR
+        request = WorkerRequest(data, self._group.number, descriptor.full_name, first_only)
+        return self._in_worker(request, descriptor.file)
+
+    def validate_json(self, schema: str, data: bytes) -> ValidationResult:
+        """Checks JSON against a JSON Schema, always in a worker."""
+        return self._in_worker(WorkerRequest(data, schema=schema))
+
+    def _in_worker(self, request: WorkerRequest, file: Any = None) -> ValidationResult:
+        budget = _CPU_SECONDS + _CPU_SECONDS_PER_MIB * len(request.message) / MIB
         with _worker_slots:
             worker = _take_worker()
-            files = list(worker.unsent_files(number, descriptor.file))
-            response = worker.ask(
-                WorkerRequest(number, files, descriptor.full_name, data, first_only, budget)
-            )
+            files = tuple(worker.unsent_files(request.group, file)) if file else ()
+            response = worker.ask(request._replace(files=files, cpu_seconds=budget))
             if response and not response.grew_too_large:
                 _idle.append(worker)
             else:

@@ -1,7 +1,8 @@
 """Validates arguments or a result, and holds those that passed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -11,7 +12,9 @@ from toolcell.v1 import call_pb2
 from toolcell_runtime.contracts.protos.options import custom_rules
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
 from toolcell_runtime.contracts.validation.decoder import Decoder, LimitExceeded
-from toolcell_runtime.contracts.validation.evaluator import RuleViolation
+from toolcell_runtime.contracts.validation.evaluator import RuleViolation, ValidationResult, validate_json
+from toolcell_runtime.contracts.validation.kept_schemas import KeptSchema, kept_schema
+from toolcell_runtime.contracts.scalars import BadValue
 from toolcell_runtime.contracts.validation.messages import fill
 from toolcell_runtime.contracts.validation.redaction import pointer_to
 from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
@@ -27,6 +30,7 @@ from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES
 
 # Past this size only the first broken rule is sought, since there could be millions.
 _MAX_FULL_REPORT_BYTES = 64 * 1024
+_MAX_IN_PROCESS_BYTES = 64 * 1024
 
 
 @dataclass(eq=False, repr=False)
@@ -59,9 +63,27 @@ class Checker:
             rule.get("message") for each in rules for rule in custom_rules(each)
         }
 
+    @cached_property
+    def _kept(self) -> KeptSchema | None:
+        return kept_schema(self._record) if self._record.verbatim else None
+
+    @cached_property
+    def may_be_slow(self) -> bool:
+        """Whether even a small value is checked in a subprocess, which may take seconds."""
+        has_costly_rules = self._has_rules and self._validator.in_subprocess
+        return has_costly_rules or bool(self._kept and self._kept.may_be_costly)
+
+    def compile(self) -> str:
+        """Compiles the JSON Schemas in the options, and returns why they are invalid, if they are."""
+        try:
+            result = self._check_schema(b"null")
+        except OverBudget as error:
+            return f"its schemas {error} to compile."
+        return "" if result.compiles else f"a schema is invalid: {result.error}"
+
     def check(self, value: Any, shape: Record, **leniency: bool) -> Values:
         """`shape` is this type's record, in the dialect that the value was written to."""
-        decoder = Decoder(has_secrets=self.has_secrets, **leniency)
+        decoder = Decoder(has_secrets=self.has_secrets, verbatim=shape.verbatim, **leniency)
         try:
             plain = decoder.read(shape, value)
         except LimitExceeded as reason:
@@ -72,16 +94,27 @@ class Checker:
         values = Values(msgspec.json.encode(plain), plain, pointers, self)
         if len(values.json) > MAX_ARGUMENT_BYTES:
             raise invalid("The JSON is over 8 MiB once it is written out in full.")
-        if self._has_rules and (
-            faults := self._rule_faults(values.message, plain, len(values.json))
-        ):
+        faults = self._faults(partial(self._check_schema, values.json), plain) if self._kept else []
+        if self._has_rules:
+            faults += self._rule_faults(values.message, plain, len(values.json))
+        if faults:
             raise self._invalid(faults)
         return values
 
     def message(self, plain: Any) -> Message:
         message = self._message_class()
-        fill(message, self._record, plain)
+        try:
+            fill(message, self._record, plain)
+        except (BadValue, ValueError):
+            raise invalid("An integer is too large for its field in a protobuf message.") from None
         return message
+
+    def _check_schema(self, data: bytes) -> ValidationResult:
+        if not self._kept:
+            return ValidationResult([])
+        if self._kept.may_be_costly or len(data) > _MAX_IN_PROCESS_BYTES:
+            return self._validator.validate_json(self._kept.text, data)
+        return validate_json(self._kept.text, data)
 
     def _other_faults(self, plain: Any, faults: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
         """The broken rules, except those caused by a value that could not be decoded."""
@@ -99,8 +132,27 @@ class Checker:
         ]
 
     def _rule_faults(self, message: Message, plain: Any, size: int) -> list[tuple[Path, str]]:
-        try:
+        def validate() -> ValidationResult:
             result = self._validator.validate(message, first_only=size > _MAX_FULL_REPORT_BYTES)
+            found = [each._replace(path=self._in_json(each.path)) for each in result.violations]
+            return result._replace(violations=found)
+
+        return self._faults(validate, plain)
+
+    def _in_json(self, path: Path) -> Path:
+        """The path with each field's name as JSON has it."""
+        shape: Any = self._record
+        steps = list(path)
+        for at, step in enumerate(path):
+            if not isinstance(shape, Record):
+                shape = element(shape)
+            elif field := shape.by_proto_name.get(str(step)):
+                steps[at], shape = field.name, field.shape
+        return tuple(steps)
+
+    def _faults(self, validate: Callable[[], ValidationResult], plain: Any) -> list[tuple[Path, str]]:
+        try:
+            result = validate()
         except OverBudget as error:
             return [((), f"The rules of the contract {error} to check this value.")]
         if result.error:

@@ -98,6 +98,7 @@ class Known:
     shape: Shape | None = None
     items: tuple["Known", ...] = ()
     """What a list that the rule builds can hold, or the keys of such a map."""
+    nullable: bool = False
 
     @property
     def constant(self) -> Any:
@@ -261,7 +262,14 @@ class Inference:
             return _of_shape(shape.item, label)
         if isinstance(shape, Record):
             if name in shape.fields:
-                return _of_shape(shape.fields[name].shape, label)
+                field = shape.fields[name]
+                known = replace(_of_shape(field.shape, label), nullable=field.nullable)
+                choices = field.schema.get("enum")
+                if known.sample == "" and isinstance(choices, list):
+                    return replace(known, options=tuple(choices))
+                return known
+            if shape.expects_others:
+                return _ANYTHING
             message = f"{holder.label} has no field {name!r}. {suggestion(name, shape.fields)}"
             self._note(node, fault, message, bool(nearest(name, shape.fields)))
         elif holder.sample not in (ABSENT, {}):
@@ -273,7 +281,7 @@ class Inference:
         if not isinstance(holder.shape, Record):
             return _BOOL
         if not (field := holder.shape.fields.get(name)):
-            return _constant(False)
+            return _BOOL if holder.shape.others else _constant(False)
         if field.required or field.when_omitted is ABSENT:
             return _BOOL
         message = f"{label} is always there: when it is left out, it is {field.when_omitted!r}."
@@ -311,6 +319,8 @@ class Inference:
             return None
         if left.type_name != right.type_name:
             if left.sample is None or right.sample is None:
+                if left.nullable or right.nullable:
+                    return None
                 self._note(node, Fault.NEEDLESS, f"{left} never equals {right}. Test with has().")
                 return False
             self._note(node, Fault.WRONG_TYPE, f"{left} never equals {right}.")
