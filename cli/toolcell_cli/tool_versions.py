@@ -73,7 +73,7 @@ def accept(name: str, yes: bool) -> None:
     pins.write_pin(path, name, pin)
     click.echo(f"Pinned {name} in {plain(str(path))}.")
     check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
-    _wait_for_reload(path)
+    wait_for_reload(path)
 
 
 def rollback(name: str, yes: bool) -> None:
@@ -101,10 +101,10 @@ def rollback(name: str, yes: bool) -> None:
     pins.write_pin(path, name, archived.pin)
     archive.note_in_force(name, archived)
     click.echo(plain(f"Pinned {name} to its previous version in {path}."))
-    _wait_for_reload(path)
+    wait_for_reload(path)
 
 
-def _wait_for_reload(path: Path) -> None:
+def wait_for_reload(path: Path) -> None:
     """Returns once the runtime that serves this file here, if any, has loaded it again."""
     if not (runtime_is_local() and is_serving() and configuration.was_last_served(path, home())):
         return

@@ -52,7 +52,7 @@ def command(
     It reports contracts that do not load, handlers that do not match their contracts, descriptions
     that confuse models, and changes that would break deployed clients. With no FOLDERS, it also
     checks rules and roles against the tools. It runs no tool, needs no Docker, and exits with 1 if
-    it finds anything.
+    it finds anything other than advice on an imported tool, whose words are its author's.
     """
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
@@ -78,6 +78,11 @@ def command(
         for contract in own
         for place, problem in handler_problems(contract)
     ]
+    findings += [
+        Finding("broken", contract.place, contract.name, problem)
+        for contract in own
+        for problem in contract.schema_problems()
+    ]
     findings += review(own, built_in, max_tools or MAX_TOOLS)
     if config:
         findings += [Finding("policy", "", "", problem) for problem in _policy_problems(config)]
@@ -92,7 +97,10 @@ def command(
         for rule, *parts in findings:
             click.echo(output.plain(f"{': '.join(filter(None, parts))} [{rule}]"))
         click.echo(f"Tools checked: {len(own)}. Findings: {len(findings)}.")
-    if findings:
+    imported = {contract.name for contract in own if contract.options.verbatim}
+    if len(own) - len(imported) <= (max_tools or MAX_TOOLS):
+        imported.add("")  # There are too many tools only with the imported ones.
+    if any(each.rule not in _ADVICE or each.tool not in imported for each in findings):
         raise SystemExit(1)
 
 

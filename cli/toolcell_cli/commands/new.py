@@ -22,10 +22,10 @@ from toolcell_cli import options, output
 )
 def command(name: str, parent: Path | None) -> None:
     """Create a working example tool called NAME, and add it to toolcell.toml."""
+    from toolcell_cli import config_editing
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.loading import BUILT_IN
-    from toolcell_runtime.contracts.protos.folders import tool_folders
 
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
         raise click.BadParameter(
@@ -48,11 +48,10 @@ def command(name: str, parent: Path | None) -> None:
         if problem := load([BUILT_IN, *listed, folder], cache).problems.get(str(folder)):
             shutil.rmtree(folder)
             raise output.CommandError(f"Choose another name. {problem}")
-        covered = (path for each in listed if each.is_dir() for path in tool_folders(each))
-        if not any(folder.samefile(path) for path in covered):
+        if changes := config_editing.listing(folder, config, listed):
             if not config.exists():
                 configuration.trust(config, home())
-            _register(folder.resolve(), config)
+            config_editing.write(config, config_editing.edited(config, changes))
     except OSError as error:
         raise output.CommandError(f"Cannot write the tool: {error}") from None
     click.echo(output.plain(f"Wrote {folder}, which {config} now serves. Try it:\n"))
@@ -76,19 +75,3 @@ def _write_tool(folder: Path, name: str) -> None:
     for template, file in files.items():
         text = (resources.files("toolcell_cli") / "templates" / f"{template}.template").read_text()
         (folder / file).write_text(Template(text).substitute(values))
-
-
-def _register(folder: Path, config: Path) -> None:
-    """Adds the folder to tool_folders, keeping the file's comments and layout."""
-    import tomlkit
-
-    from toolcell_runtime.core.atomic import replacing
-
-    base = config.parent.resolve()
-    entry = folder.relative_to(base) if folder.is_relative_to(base) else folder
-    config = config.resolve()
-    config.touch()
-    document = tomlkit.parse(config.read_bytes().decode("utf-8-sig"))
-    document.setdefault("tool_folders", []).append(entry.as_posix())
-    with replacing(config) as file:
-        file.write(tomlkit.dumps(document).encode())

@@ -31,8 +31,12 @@ class Config(CallsConfig, CatalogConfig, EgressConfig):
 def load(path: Path | None) -> Config:
     if path is None:
         return Config()
-    values = configuration.read(path)
-    values.pop("agents", None)  # The orchestrator's.
+    return from_values(configuration.read(path), path)
+
+
+def from_values(values: dict[str, Any], path: Path) -> Config:
+    """The configuration that a file at `path` would be, if it held these values."""
+    values = {key: value for key, value in values.items() if key != "agents"}  # The orchestrator's.
     try:
         return Config.model_validate(values, context={"folder": path.absolute().parent})
     except ValidationError as invalid:

@@ -34,10 +34,10 @@ def snapshot(contract: Contract) -> Snapshot:
             text = sources.get(file.name) or text_format.MessageToString(file, as_utf8=True)
             texts[f"(contract) {file.name}"] = text
     files = read_program_files(contract.folder, contract.options)
-    return texts | {f"./{path}": _shown(file.data) for path, file in files.items()}
+    return texts | {f"./{path}": shown(file.data) for path, file in files.items()}
 
 
-def _shown(data: bytes) -> str:
+def shown(data: bytes) -> str:
     if len(data) <= MAX_SHOWN_BYTES and b"\0" not in data:
         return data.decode(errors="backslashreplace")
     digest = hashlib.sha256(data).hexdigest()

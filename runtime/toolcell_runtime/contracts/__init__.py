@@ -1,6 +1,6 @@
 """Loads tools' contracts from .proto files, describes them to models and validates JSON.
 
-Each part imports only later ones: importing and lint, loading, contract, shape_builder,
+Each part imports only later ones: lint, importing, loading, contract, shape_builder,
 json_schema, validation, shapes, protos.
 """
 

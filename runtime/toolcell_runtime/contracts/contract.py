@@ -104,7 +104,11 @@ class Contract:
             raise SetupError(f"{self.place}: {problem}")
 
         builder = ShapeBuilder(
-            definitions.symbols, definitions.validator, definitions.rule_results, self.place, verbatim=options.verbatim
+            definitions.symbols,
+            definitions.validator,
+            definitions.rule_results,
+            self.place,
+            verbatim=options.verbatim,
         )
         try:
             self.request = builder.root(method.input_type)

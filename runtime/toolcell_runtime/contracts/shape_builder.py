@@ -186,13 +186,17 @@ class ShapeBuilder:
         by_file = self._rule_results.definitions
         try:
             if owner.file.name not in by_file:
-                listed = read_options(owner.file.GetOptions()).get("toolcell.v1.json_definition", ())
+                listed = read_options(owner.file.GetOptions()).get(
+                    "toolcell.v1.json_definition", ()
+                )
                 by_file[owner.file.name] = {
                     each.get("name", ""): _parse_schema(each.get("schema", "")) for each in listed
                 }
             schema = _parse_schema(text)
             # A definition that is already noted need not be walked again.
-            known = ChainMap[str, Schema](dict.fromkeys(self.definitions, _SEEN), by_file[owner.file.name])
+            known = ChainMap[str, Schema](
+                dict.fromkeys(self.definitions, _SEEN), by_file[owner.file.name]
+            )
             used = definitions_used([schema], known)
         except (ValueError, RecursionError) as error:
             raise self._error(owner, f"a schema is not a JSON object: {error}.") from None

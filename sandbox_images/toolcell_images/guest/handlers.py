@@ -52,11 +52,21 @@ class Function:
         """Raises CallFailure if the function's signature does not fit the interface."""
         self._function = function
         self._loop: Any = None
-        messages, response = interface.get("messages", {}), interface.get("response")
-        request = messages.get(interface.get("request"))
+        self._arguments: Any
+        self._results: Any
         inner = self._function
         while hasattr(inner, "__wrapped__"):
             inner = inner.__wrapped__
+        if interface.get("verbatim"):
+            self._arguments = self._results = _Verbatim()
+        else:
+            self._convert_by_fields(name, inner, interface)
+        if getattr(getattr(inner, "__code__", None), "co_flags", 0) & _CO_ASYNC:
+            self._await(_nothing())
+
+    def _convert_by_fields(self, name: str, inner: Any, interface: dict[str, Any]) -> None:
+        messages, response = interface.get("messages", {}), interface.get("response")
+        request = messages.get(interface.get("request"))
         try:
             self._arguments = Arguments(f"{name}()", self._function, request, messages)
             # A decorator may return something other than what the function does.
@@ -68,8 +78,6 @@ class Function:
         except Mismatch as mismatch:
             raise CallFailure(str(mismatch)) from None
         self._results = Results(response, messages)
-        if getattr(getattr(inner, "__code__", None), "co_flags", 0) & _CO_ASYNC:
-            self._await(_nothing())
 
     def warm_up(self) -> bytes:
         getattr(self._function, "rehearse", dict)()
@@ -102,6 +110,16 @@ class Function:
             self._loop = asyncio.new_event_loop()
             asyncio.set_event_loop(self._loop)
         return self._loop.run_until_complete(awaitable)
+
+
+class _Verbatim:
+    """Passes a handler its arguments as one dict, and takes its result as it is."""
+
+    def read(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        return [arguments], {}
+
+    def write(self, result: Any) -> Any:
+        return result
 
 
 async def _nothing() -> None:

@@ -63,7 +63,9 @@ class Definitions:
     def __getitem__(self, name: str) -> Schema:
         if name not in self._rewritten:
             document, pointer = self._originals[name]
-            self._rewritten[name] = self._rewrite(_follow(document.root, pointer), document, pointer)
+            self._rewritten[name] = self._rewrite(
+                _follow(document.root, pointer), document, pointer
+            )
         return self._rewritten[name]
 
     def _reference(self, pointer: str, document: _Document) -> str:
@@ -104,7 +106,9 @@ class Definitions:
                 with suppress(ValueError):  # Python allows a default or a bound to be infinite.
                     schema[keyword] = json.loads(text, parse_constant=int)
         if "pattern" in schema and not _is_valid_pattern(schema["pattern"]):
-            schema["$comment"] = f"Should match, but is not checked against: {schema.pop('pattern')}"
+            schema["$comment"] = (
+                f"Should match, but is not checked against: {schema.pop('pattern')}"
+            )
         if "required" in schema:
             schema["required"] = _required(schema)
         if given.get("nullable") is True or given.get("x-nullable") is True:

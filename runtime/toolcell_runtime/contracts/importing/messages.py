@@ -58,7 +58,7 @@ class _Type(NamedTuple):
 
 
 class MessageBuilder:
-    """Builds the messages of one file. A definition that is an object becomes one shared message."""
+    """Builds the messages of one file. A definition of an object is one shared message."""
 
     def __init__(self, definitions: Definitions, names: Names) -> None:
         self._definitions = definitions
@@ -78,7 +78,9 @@ class MessageBuilder:
         if further := self._properties_of_alternatives(schema):
             schema["properties"] = schema.get("properties", {}) | {each: {} for each in further}
         if is_closed and is_silent and "properties" in schema:
-            undeclared = [each for each in schema.get("required", ()) if each not in schema["properties"]]
+            undeclared = [
+                each for each in schema.get("required", ()) if each not in schema["properties"]
+            ]
             schema["properties"] = schema["properties"] | {each: {} for each in undeclared}
             schema["additionalProperties"] = False
         schema.pop("description", None)
@@ -228,7 +230,9 @@ class MessageBuilder:
         needed = list(schema.get("allOf", ()))
         if "$ref" in schema:
             needed.append(self._definitions[schema["$ref"].removeprefix(DEFINITIONS)])
-        groups = [[each] for each in needed] + [schema[k] for k in ("anyOf", "oneOf") if k in schema]
+        groups = [[each] for each in needed] + [
+            schema[k] for k in ("anyOf", "oneOf") if k in schema
+        ]
         return all(any(self._may_be_null(each, depth + 1) for each in group) for group in groups)
 
 

@@ -117,7 +117,9 @@ class _Writer:
         schema = self._add_kept(schema, record.schema, annotations)
         # Providers refuse combinators at the root.
         if record is self._root and self._dialect != PLAIN and not self._is_result:
-            moved = {key: schema.pop(key) for key in record.schema if key in _COMBINATORS & {*schema}}
+            moved = {
+                key: schema.pop(key) for key in record.schema if key in _COMBINATORS & {*schema}
+            }
             if moved:
                 annotations.notes.append(f"The arguments also follow: {_compact(moved)}")
         return _annotated(schema, description, annotations)

@@ -57,7 +57,9 @@ def handler_problems(contract: Contract) -> list[tuple[str, str]]:
 def lost_defaults(contract: Contract) -> list[str]:
     """The problems that would give a wrong answer and no error, each with its place."""
     module, _, name = contract.options.handler.partition(":")
-    path = _module_file(contract.folder, module) if module and not contract.options.verbatim else None
+    path = (
+        _module_file(contract.folder, module) if module and not contract.options.verbatim else None
+    )
     try:
         tree = _read(path) if path else None
     except SyntaxError:

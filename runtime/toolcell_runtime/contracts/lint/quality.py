@@ -93,7 +93,10 @@ def _field(field: Field, *, is_top: bool) -> Iterator[tuple[str, str]]:
     elif _PLACEHOLDER.search(text):
         yield "vague-description", "has a placeholder for a description. Write the real one."
     if isinstance(shape, Scalar) and is_string:
-        is_free = not {"in", "enum", "const", "pattern"} & {*shape.rules.get("string", {}), *field.schema}
+        is_free = not {"in", "enum", "const", "pattern"} & {
+            *shape.rules.get("string", {}),
+            *field.schema,
+        }
         if is_free and _LISTS_CHOICES.search(text) and not _OPEN_ENDED.search(text):
             yield "free-string", "takes any string but lists choices. Use an enum, or `string.in`."
     if is_top and field.name in _ACTION_FIELDS and (is_string or isinstance(shape, EnumShape)):

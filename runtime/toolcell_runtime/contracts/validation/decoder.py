@@ -10,7 +10,13 @@ from decimal import Decimal
 from typing import Any
 
 from toolcell_runtime.contracts.names import nearest
-from toolcell_runtime.contracts.scalars import KINDS, SAFE_INTEGER, VERBATIM_READERS, BadValue, read_double
+from toolcell_runtime.contracts.scalars import (
+    KINDS,
+    SAFE_INTEGER,
+    VERBATIM_READERS,
+    BadValue,
+    read_double,
+)
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
     MAX_DEPTH,

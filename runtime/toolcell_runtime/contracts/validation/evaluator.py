@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from itertools import islice
-from operator import getitem
 from multiprocessing.connection import Connection
+from operator import getitem
 from typing import Any, NamedTuple
 
 import msgspec
@@ -141,7 +141,7 @@ def _most_specific(error: Any) -> Any:
         errors
         for errors in branches
         if not any(
-            each.kind.name in ("type", "const", "enum") and len(each.instance_path) == depth
+            (each.kind.name in ("type", "const", "enum") and len(each.instance_path) == depth)
             or (each.kind.name == "const" and len(each.instance_path) == depth + 1)
             for each in errors
         )

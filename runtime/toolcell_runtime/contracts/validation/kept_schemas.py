@@ -4,7 +4,15 @@ import json
 import re
 from typing import NamedTuple
 
-from toolcell_runtime.contracts.shapes import Field, ListOf, MapOf, Record, element, holds_null, records_in
+from toolcell_runtime.contracts.shapes import (
+    Field,
+    ListOf,
+    MapOf,
+    Record,
+    element,
+    holds_null,
+    records_in,
+)
 from toolcell_runtime.contracts.subschemas import Schema, definitions_used, without_annotations
 
 _MAX_CHEAP_CHARACTERS = 1024

@@ -8,7 +8,12 @@ import base64
 import math
 from typing import Any
 
-from toolcell_runtime.contracts.scalars import SAFE_INTEGER, TEXT_MESSAGES, read_double, set_from_text
+from toolcell_runtime.contracts.scalars import (
+    SAFE_INTEGER,
+    TEXT_MESSAGES,
+    read_double,
+    set_from_text,
+)
 from toolcell_runtime.contracts.shapes import (
     ABSENT,
     AnyJson,

@@ -10,11 +10,15 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2
 from toolcell_runtime.contracts.protos.options import custom_rules
+from toolcell_runtime.contracts.scalars import BadValue
 from toolcell_runtime.contracts.shapes import ABSENT, Record, element, records_in
 from toolcell_runtime.contracts.validation.decoder import Decoder, LimitExceeded
-from toolcell_runtime.contracts.validation.evaluator import RuleViolation, ValidationResult, validate_json
+from toolcell_runtime.contracts.validation.evaluator import (
+    RuleViolation,
+    ValidationResult,
+    validate_json,
+)
 from toolcell_runtime.contracts.validation.kept_schemas import KeptSchema, kept_schema
-from toolcell_runtime.contracts.scalars import BadValue
 from toolcell_runtime.contracts.validation.messages import fill
 from toolcell_runtime.contracts.validation.redaction import pointer_to
 from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
@@ -74,7 +78,7 @@ class Checker:
         return has_costly_rules or bool(self._kept and self._kept.may_be_costly)
 
     def compile(self) -> str:
-        """Compiles the JSON Schemas in the options, and returns why they are invalid, if they are."""
+        """Compiles the JSON Schemas in the options. Returns what is wrong with them, if any."""
         try:
             result = self._check_schema(b"null")
         except OverBudget as error:
@@ -150,7 +154,9 @@ class Checker:
                 steps[at], shape = field.name, field.shape
         return tuple(steps)
 
-    def _faults(self, validate: Callable[[], ValidationResult], plain: Any) -> list[tuple[Path, str]]:
+    def _faults(
+        self, validate: Callable[[], ValidationResult], plain: Any
+    ) -> list[tuple[Path, str]]:
         try:
             result = validate()
         except OverBudget as error:

@@ -91,10 +91,11 @@ class TypedMethods(grpc.GenericRpcHandler):
             values = result.values or await tool.contract.checked(
                 len(call.result_json), tool.contract.check_result, call.result_json.encode()
             )
+            response = values.message
         except Invalid as invalid:
             raise _Failed(call, call_pb2.OUTCOME_INVALID_RESULT, str(invalid)) from None
         context.set_trailing_metadata((("call_id", call.call_id), ("trace_id", call.trace_id)))
-        return values.message.SerializeToString()
+        return response.SerializeToString()
 
 
 class _Failed(RequestError):

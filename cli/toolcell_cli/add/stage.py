@@ -1,0 +1,284 @@
+"""The steps of an import: discover the tools, convert them, review, build and install."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from toolcell import configuration, home
+from toolcell.v1 import tool_pb2
+from toolcell_cli import config_editing, output, tool_versions
+from toolcell_cli.add import installing, report
+from toolcell_cli.config_editing import Table, merged
+from toolcell_runtime import images
+from toolcell_runtime.app import config as runtime_config
+from toolcell_runtime.app.config import Config
+from toolcell_runtime.app.discovery import run_once
+from toolcell_runtime.catalog.grants import granted, pin_of
+from toolcell_runtime.contracts import Contract, load
+from toolcell_runtime.contracts.importing import ImportedTool, to_proto
+from toolcell_runtime.contracts.importing.manifest import FILE_NAME, Manifest, digest_of
+from toolcell_runtime.contracts.importing.naming import snake_case
+from toolcell_runtime.contracts.loading import BUILT_IN
+from toolcell_runtime.contracts.protos.folders import tool_folders
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.images import Program
+from toolcell_runtime.policy.rules.checking import check_rules
+
+_DISCOVERY = "toolcell_discovery"
+
+
+class Stage:
+    """One import in progress. Its files are in `folder` until `install` moves them to `target`."""
+
+    def __init__(self, name: str, target: Path, kind: str, temporary: Path) -> None:
+        self.target = target
+        self.folder = temporary / "tools" / name
+        self.folder.mkdir(parents=True)
+        self.config_path = configuration.find() or Path(configuration.FILE_NAME).absolute()
+        self._temporary = temporary
+        self._kind = kind
+        self._snake_name = snake_case(name)
+        self._sources: dict[str, str] = {}
+        self._values = configuration.read(self.config_path) if self.config_path.exists() else {}
+        self._config = self._config_with({})
+        self._earlier = Manifest.read(target)
+        if target.exists() and (not self._earlier or self._earlier.importer != kind):
+            raise output.CommandError(
+                f"{target} exists, and `toolcell add {kind}` did not write it. Choose another "
+                "name, or another place with --in."
+            )
+
+    def write(self, files: Mapping[str, str | bytes]) -> None:
+        for name, data in files.items():
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data.encode() if isinstance(data, str) else data)
+
+    def note_source(self, source: Path) -> None:
+        """Has `toolcell check` report when this file is no longer as it was imported."""
+        relative = os.path.relpath(source.resolve(), self.target.resolve())
+        self._sources[relative] = digest_of(source)
+
+    def secret_path(self, name: str) -> Path:
+        return home() / "secrets" / name
+
+    def discover(
+        self,
+        options: tool_pb2.ToolOptions,
+        arguments: dict[str, Any],
+        *,
+        grant: Table | None = None,
+        settings: Table | None = None,
+        secrets: Mapping[str, str] | None = None,
+        seconds: float = 120,
+    ) -> dict[str, Any]:
+        """Builds the folder's image, and runs the handler or command once in a sandbox."""
+        limits = {"time_seconds": seconds, "cpu_seconds": seconds}
+        own = merged({"limits": limits}, grant or {}) | {"pin": False}
+        changes = merged(settings or {}, {"grants": {_DISCOVERY: own}})
+        config = self._config_with(changes, secrets)
+        proto = self.folder / f"{_DISCOVERY}.proto"
+        proto.write_text(
+            to_proto(_DISCOVERY, [ImportedTool(_DISCOVERY, "", {}, None, options)]).text
+        )
+        try:
+            loaded = load([self.folder], home() / "cache")
+            if loaded.problems:
+                raise SetupError("\n".join(loaded.problems.values()))
+            (contract,) = loaded.contracts
+            program = self._build(loaded.contracts, config)[_DISCOVERY]
+            with output.progress("Discovering") as update:
+                update("Looking for its tools, in a sandbox")
+                return asyncio.run(run_once(contract, program, arguments, config, home()))
+        finally:
+            proto.unlink()
+
+    def install(
+        self,
+        tools: Sequence[ImportedTool],
+        *,
+        yes: bool,
+        grant: Table | Callable[[str], Table] | None = None,
+        settings: Table | None = None,
+        secrets: Mapping[str, str] | None = None,
+        skipped: Mapping[str, str] | None = None,
+    ) -> list[Contract]:
+        """Asks if anything is granted or replaced, and then serves the tools or changes nothing.
+
+        `grant` is each tool's table under [grants], and `settings` the other tables to add.
+        """
+        secrets, skipped = secrets or {}, dict(skipped or {})
+        before = load([self.target], home() / "cache").contracts if self._earlier else []
+        others = self._other_contracts()
+        for tool in tools:
+            if tool.name in others:
+                skipped[tool.name] = (
+                    f"there is already a tool of this name, at {others[tool.name].place}"
+                )
+        contracts = self._convert(tools, before, skipped)
+        report.print_skipped(skipped)
+        if not contracts:
+            raise output.CommandError("No tool could be imported, so nothing was added.")
+        self._keep_files_of_the_user()
+
+        grants = self._grants(contracts, before, grant)
+        changes = merged(settings or {}, {}) | ({"grants": grants} if grants else {})
+        config = self._config_with(changes, secrets)
+        self._check_can_be_served(contracts, others, config)
+        replaces = bool(self._earlier) and report.print_changes(
+            self.target, self.folder, before, contracts
+        )
+        grants_more = report.print_grants(self._values, changes, self.config_path)
+        report.print_secrets([self.secret_path(name) for name in secrets])
+        if (replaces or grants_more or secrets) and not yes:
+            click.confirm("Go ahead?", abort=True)
+
+        programs = self._build(contracts, config)
+        for contract in contracts:
+            if contract.name in config.grants and self._is_pinned(contract.name):
+                pin = pin_of(contract, programs[contract.name]).model_dump()
+                grants[contract.name] = {**(grants.get(contract.name) or {}), "pin": pin}
+        changes |= {"grants": grants} if grants else {}
+        changes |= config_editing.listing(self.target, self.config_path, self._config.tool_folders)
+        installing.install(
+            self.folder,
+            self.target,
+            self.config_path,
+            changes,
+            {self.secret_path(name): value for name, value in secrets.items()},
+        )
+        tool_versions.wait_for_reload(self.config_path)
+        report.print_added(contracts, self.target, self.config_path)
+        return contracts
+
+    def _config_with(self, changes: Table, secrets: Mapping[str, str] | None = None) -> Config:
+        """The configuration after the changes. New secrets are read from temporary copies."""
+        values = merged(self._values, changes)
+        copies = {}
+        for name, value in (secrets or {}).items():
+            copies[str(self.secret_path(name))] = copy = self._temporary / "secrets" / name
+            installing.write_secret(copy, value)
+        values["secrets"] = {
+            name: merged(source, {"file": str(copies[source["file"]])})
+            if isinstance(source, dict) and source.get("file") in copies
+            else source
+            for name, source in values.get("secrets", {}).items()
+        }
+        return runtime_config.from_values(values, self.config_path)
+
+    def _other_contracts(self) -> dict[str, Contract]:
+        folders = [
+            folder
+            for listed in self._config.tool_folders
+            if listed.is_dir()
+            for folder in tool_folders(listed)
+            if folder.resolve() != self.target.resolve()
+        ]
+        optional = self._config.images.optional_tools()
+        loaded = load([BUILT_IN, *optional, *folders], home() / "cache")
+        return {contract.name: contract for contract in loaded.contracts}
+
+    def _convert(
+        self, tools: Sequence[ImportedTool], before: list[Contract], skipped: dict[str, str]
+    ) -> list[Contract]:
+        """Writes the .proto file. A tool that does not load is added to `skipped` and left out."""
+        previous = (
+            before[0].definitions.files[before[0].method.containing_service.file.name]
+            if before
+            else None
+        )
+        if self._earlier and not before and any(self.target.glob("*.proto")):
+            raise output.CommandError(
+                f"The contract in {self.target} does not load, so its field numbers cannot be "
+                "kept. Fix what `toolcell check` reports, or remove the .proto file."
+            )
+        package = previous.package if previous else f"imported.{self._kind}_{self._snake_name}.v1"
+        while wanted := [tool for tool in tools if tool.name not in skipped]:
+            conversion = to_proto(package, wanted, previous)
+            skipped |= conversion.skipped
+            if all(tool.name in skipped for tool in wanted):
+                break
+            self.write({f"{self._snake_name}.proto": conversion.text})
+            loaded = load([self.folder], home() / "cache")
+            problems = {name: text.partition(": ")[2] for name, text in loaded.problems.items()}
+            for contract in loaded.contracts:
+                if invalid := contract.schema_problems():
+                    problems[contract.name] = invalid[0]
+            if not problems:
+                return loaded.contracts
+            if not problems.keys() <= {tool.name for tool in wanted}:
+                raise SetupError("\n".join(loaded.problems.values()))
+            skipped |= problems
+        return []
+
+    def _keep_files_of_the_user(self) -> None:
+        """Notes what the importer wrote, and copies in what anyone else added to the folder."""
+        written = installing.files_in(self.folder)
+        Manifest(importer=self._kind, files=written, sources=self._sources).write(self.folder)
+        if self._earlier:
+            replaced = {*self._earlier.files, *written, FILE_NAME}
+            for name in set(installing.files_in(self.target)) - replaced:
+                if "__pycache__" not in name:
+                    (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(self.target / name, self.folder / name, follow_symlinks=False)
+
+    def _grants(
+        self,
+        contracts: list[Contract],
+        before: list[Contract],
+        grant: Table | Callable[[str], Table] | None,
+    ) -> dict[str, Table | None]:
+        """Each tool's new grant, and None for that of a tool that is gone, if nobody edited it."""
+
+        def grant_of(name: str) -> Table:
+            return grant(name) if callable(grant) else grant or {}
+
+        written = self._values.get("grants", {})
+        names = [contract.name for contract in contracts]
+        grants: dict[str, Table | None] = {name: own for name in names if (own := grant_of(name))}
+        usual_keys = {"pin"}.union(*filter(None, grants.values()))
+        for gone in {contract.name for contract in before} - set(names):
+            if gone in written and written[gone].keys() <= usual_keys:
+                grants[gone] = None
+        return grants
+
+    def _is_pinned(self, name: str) -> bool:
+        return self._values.get("grants", {}).get(name, {}).get("pin") is not False
+
+    def _check_can_be_served(
+        self, contracts: list[Contract], others: dict[str, Contract], config: Config
+    ) -> None:
+        unpinned = {
+            name: each.model_copy(update={"pin": False}) for name, each in config.grants.items()
+        }
+        for contract in contracts:
+            granted(
+                contract,
+                config.model_copy(update={"grants": unpinned}),
+                config.limits,
+                built_in=False,
+            )
+        rules = check_rules(config, others | {each.name: each for each in contracts}, {})
+        for contract in contracts:
+            if problem := rules.withheld.get(contract.name):
+                raise SetupError(f"{problem} Then run this command again.")
+
+    def _build(self, contracts: Sequence[Contract], config: Config) -> dict[str, Program]:
+        with output.progress("Building") as update:
+            programs = images.build(
+                contracts,
+                config.images,
+                home(),
+                lambda step: update(step.replace(f"{_DISCOVERY}: ", "")),
+            )
+        built = {}
+        for name, program in programs.items():
+            if isinstance(program, SetupError):
+                raise SetupError(str(program).replace(str(self.folder), str(self.target)))
+            built[name] = program
+        return built
