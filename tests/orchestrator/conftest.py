@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import httpx2
@@ -17,6 +18,15 @@ def _no_model_settings(monkeypatch):
             monkeypatch.delenv(f"{provider}_{setting}", raising=False)
     for name in ("TOOLCELL_MODEL", "TOOLCELL_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
+    clouds = ("AWS_", "AZURE_", "GOOGLE_", "CLOUD_ML_", "ANTHROPIC_BEDROCK_", "ANTHROPIC_VERTEX_")
+    for name in [name for name in os.environ if name.startswith((*clouds, "OPENAI_API_VERSION"))]:
+        monkeypatch.delenv(name)
+    # No SDK may read the developer's profiles, or ask a cloud's metadata address for credentials.
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, os.devnull)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")
 
 
 @pytest.fixture

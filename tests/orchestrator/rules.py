@@ -26,6 +26,11 @@ def blocks(message):
 
 def signature(body, earlier):
     """Anthropic binds thinking to the instructions, the tools and every earlier message."""
+    # Cache breakpoints may move, and text is the same as one text block.
+    earlier = [
+        [m["role"], [{k: v for k, v in b.items() if k != "cache_control"} for b in blocks(m)]]
+        for m in earlier
+    ]
     bound = json.dumps([body.get("system"), body.get("tools"), earlier], sort_keys=True)
     return hashlib.sha256(bound.encode()).hexdigest()[:16]
 

@@ -75,6 +75,8 @@ class Request:
     body: dict
     headers: dict
     size: int
+    path: str = ""
+    data: bytes = b""
 
     @property
     def items(self):
@@ -116,10 +118,10 @@ def _text(content):
 
 
 class ScriptedModel:
-    def __init__(self, script=(), *, window=None, checked=True):
+    def __init__(self, script=(), *, window=None, checked=True, handler=None):
         self.play(script)
         self.window, self.checked = window, checked
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler or Handler)
         self._server.model = self
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
 
@@ -153,7 +155,7 @@ class ScriptedModel:
         self._server.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def setup(self):
@@ -169,11 +171,15 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def read_request(self, body):
+        """The request's API, and its body as that API has it."""
+        return _PATHS[self.path.partition("?")[0].rpartition("/")[2]], body
+
     def do_POST(self):
         data = self.rfile.read(int(self.headers["content-length"]))
-        api = _PATHS[self.path.rpartition("/")[2]]
         headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(api, json.loads(data), headers, len(data))
+        api, body = self.read_request(json.loads(data))
+        request = Request(api, body, headers, len(data), self.path, data)
         match step := self.server.model.answer(request):
             case Fail():
                 error = {"message": step.message, "code": step.code, "type": "error"}

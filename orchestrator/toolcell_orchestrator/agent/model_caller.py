@@ -21,12 +21,13 @@ from toolcell_orchestrator.core.settings import AgentSettings
 from toolcell_orchestrator.models.adapters.base import StreamObserver
 from toolcell_orchestrator.models.model import Model
 from toolcell_orchestrator.models.refused_images import images_to_withhold
-from toolcell_orchestrator.models.transcript import Transcript, message_tokens
+from toolcell_orchestrator.models.transcript import MIN_WINDOW_TOKENS, Transcript, message_tokens
 from toolcell_orchestrator.tools.executor import ToolExecutor
 
 _MAX_RETRY_AFTER_SECONDS = 120
 _MAX_OVERFLOWS = 3
-_MIN_WINDOW_TOKENS = 1000
+# Most rate limits are counted by the minute.
+_RATE_LIMIT_SECONDS = 60
 
 
 class ModelCaller:
@@ -49,6 +50,7 @@ class ModelCaller:
         self._emit, self._spend = emit, spend
         # Once a run has fallen back it stays there, and does not wait out the outage every turn.
         self.model, *self._fallbacks = models
+        self._first_model = self.model
         self._observer = StreamObserver(self._emit_text, tools.warm)
 
     @property
@@ -81,7 +83,7 @@ class ModelCaller:
                     # The window is smaller than configured, or the text denser than estimated.
                     overflow, overflows = error, overflows + 1
                     smaller = min(self.window, transcript.tokens) * 3 // 4
-                    self._conversation.windows[settings.model] = max(_MIN_WINDOW_TOKENS, smaller)
+                    self._conversation.windows[settings.model] = max(MIN_WINDOW_TOKENS, smaller)
                     continue
                 elif error.kind is ErrorKind.TRANSIENT and self._fallbacks:
                     self.model = self._fallbacks.pop(0)
@@ -116,6 +118,13 @@ class ModelCaller:
         tools = await self._tools.offered(model.adapter.dialect, model.settings.strict)
         images = model.settings.images and not model.settings.react
         options: Json = {"segment": conversation.segment, "images": images, "withheld": withheld}
+        first = self._first_model
+        if (
+            model.settings.model == first.settings.model
+            and model.transport.url != first.transport.url
+        ):
+            # One server's signed reasoning, ids and extra fields are not valid at another.
+            options["server"] = model.transport.url.netloc.decode()
         instructions = self._settings.instructions
         key = (model, instructions, tools, options)
         if conversation.transcript is None or key != conversation.transcript_key:
@@ -139,25 +148,54 @@ class ModelCaller:
     async def _complete_with_retries(
         self, transcript: Transcript, tool_choice: str, observer: StreamObserver
     ) -> Reply:
-        settings, failures = self.model.settings, 0
+        settings = self.model.settings
+        schedule = _RetrySchedule(settings.retries, has_fallback=bool(self._fallbacks))
         while True:
             try:
                 reply = await self.model.complete(transcript, tool_choice, observer)
             except ModelError as error:
-                backoff = backoff_seconds(failures, first=0.5, longest=8, jitter=0.25)
-                asked = error.retry_after or 0
-                delay = asked if asked > 0 else backoff
-                give_up = error.kind is not ErrorKind.TRANSIENT or delay > _MAX_RETRY_AFTER_SECONDS
                 # llama.cpp refuses images with a 500.
                 refused = transcript.has_images and error.is_about_images
-                if give_up or refused or failures == settings.retries:
+                if refused or (delay := schedule.next_delay(error)) is None:
                     raise
                 self._emit(Retrying(self._settings.name, settings.model, str(error), delay))
                 await asyncio.sleep(delay)
-                failures += 1
             else:
                 self._spend(_usage(transcript, reply))
                 return reply
+
+
+class _RetrySchedule:
+    """Decides whether to send one request again, and after how long."""
+
+    def __init__(self, retries: int, *, has_fallback: bool) -> None:
+        self._retries = retries
+        self._waits_out_rate_limits = retries > 0 and not has_fallback
+        self._failures = self._rate_limits = 0
+        self._waited = 0.0
+
+    def next_delay(self, error: ModelError) -> float | None:
+        """The seconds to wait after this error, or None to give up."""
+        asked = max(error.retry_after or 0, 0)
+        if error.kind is not ErrorKind.TRANSIENT or asked > _MAX_RETRY_AFTER_SECONDS:
+            return None
+        if error.rate_limited and self._waits_out_rate_limits:
+            return self._after_rate_limit(asked)
+        if self._failures == self._retries:
+            return None
+        self._failures += 1
+        return asked or backoff_seconds(self._failures - 1, first=0.5, longest=8, jitter=0.25)
+
+    def _after_rate_limit(self, asked: float) -> float | None:
+        used_up = self._rate_limits >= self._retries
+        if used_up and self._waited >= _RATE_LIMIT_SECONDS:
+            return None
+        backoff = backoff_seconds(self._rate_limits, first=1, longest=30, jitter=0.25)
+        # A server that keeps asking for very short waits is not sent a minute of rapid requests.
+        delay = max(asked, backoff) if used_up else asked or backoff
+        self._rate_limits += 1
+        self._waited += delay
+        return delay
 
 
 def _usage(transcript: Transcript, reply: Reply) -> Usage:

@@ -4,13 +4,41 @@ import enum
 import re
 
 # Providers have no common error code for these, so their messages are matched.
-_TOO_LONG = re.compile(
-    r"context.(length|window|size|limit)|prompt is too long|request.too.large(?! for)"
-    r"|input token count|too large for model",
+_CONTEXT_EXCEEDED = re.compile(r"context.(length|window|size|limit)|too large for model", re.I)
+_INPUT = r"\b(inputs?|prompts?|messages?|conversation|history|request)"
+_INPUT_TOO_LONG = re.compile(
+    "|".join(
+        (
+            rf"{_INPUT}([ _]\w+){{0,3}}[ _]too[ _](long|large|big)",
+            rf"{_INPUT}\W{{0,2}}[ _](tokens?|length)\b.{{0,60}}"
+            r"(exceed|too |greater|longer|larger|limit|must be (<|less|at most)|should be)",
+            rf"{_INPUT}( \([^)]*\))?( is| are)? (exceeds?|exceeded|longer than)"
+            r".{0,40}(length|tokens|context)",
+            rf"{_INPUT}\W{{0,2}} must have (less|fewer) than \d+ tokens",
+            rf"(reduce|shorten) (the (length|size) of )?(the|your) {_INPUT}",
+            r"max(imum)?( allowed)?[ _](prompt|input|sequence|seq|model)[ _](len|tokens)",
+            r"tokens?[ _]limit|too[ _]many[ _](\w+[ _])?tokens|input token count",
+            r"\btokens\b.{0,40}exceed|exceed.{0,40}\btokens\b",
+            r"string_above_max_length.*(content|output)\W*: string too long",
+            r"超长|(长度|tokens?).{0,10}超[过出]",
+        )
+    ),
     re.I,
 )
+# A summary does not help with a limit on the reply, on a tool's definition or on a quota.
+_OTHER_LIMIT = re.compile(
+    r"max_(output_|completion_)?tokens\W+(is|must|should|exceeds?|\(?\d)|maximum tokens you req"
+    r"|(output|completion) tokens? limit|\btools?[\[.]\d|quota|credit|balance|daily|monthly",
+    re.I,
+)
+_RATE_LIMIT = re.compile(
+    r"rate.?limit|throttl|too many requests|per (min|hour|day)|resource.exhausted|please wait", re.I
+)
+_WAIT = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?[a-z]+ ?)+)", re.I)
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milli|s|m|h)")
+_UNIT_SECONDS = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
 _NO_IMAGES = re.compile(r"image|\bvision|multi-?modal|content must be a string", re.I)
-_BAD_REQUEST = re.compile(r"invalid|authentication|permission|not_found|billing")
+_BAD_REQUEST = re.compile(r"invalid|validation|authentication|permission|not_found|billing", re.I)
 
 
 class ErrorKind(enum.Enum):
@@ -32,11 +60,13 @@ class ModelError(Exception):
         *,
         status: int | None = None,
         retry_after: float | None = None,
+        rate_limited: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.status = status
         self.retry_after = retry_after
+        self.rate_limited = rate_limited
 
     @property
     def is_about_images(self) -> bool:
@@ -57,13 +87,19 @@ def classify_error(
     if isinstance(error, dict):
         error = error.get("error", error)
     fields = error if isinstance(error, dict) else {}
-    message = str(fields.get("message") or error or "no reason was given")[:1000]
+    message = str(fields.get("message") or error or "no reason was given")
+    if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
+        # OpenRouter's own message is only "Provider returned error".
+        message = f"{message}: {metadata['raw']}"
+    message = message[:1000]
     code = f"{fields.get('code')} {fields.get('type')}"
+    text = f"{code} {message}"
+    rate_limited = 429 in (status, fields.get("code")) or _RATE_LIMIT.search(text) is not None
     if "tool_use_failed" in code:
         kind = ErrorKind.MALFORMED_CALL
     elif "insufficient_quota" in code or status in (401, 403):
         kind = ErrorKind.PERMANENT
-    elif status != 429 and (status == 413 or _TOO_LONG.search(f"{code} {message}")):
+    elif status == 413 or (not rate_limited and _is_too_long(text, status)):
         kind = ErrorKind.CONTEXT
     elif status is None:
         kind = ErrorKind.PERMANENT if _BAD_REQUEST.search(code) else ErrorKind.TRANSIENT
@@ -71,4 +107,22 @@ def classify_error(
         transient = status in (408, 409, 429) or status >= 500
         kind = ErrorKind.TRANSIENT if transient else ErrorKind.PERMANENT
     message = f"HTTP {status}: {message}" if status else message
-    return ModelError(message, kind, status=status, retry_after=retry_after)
+    retry_after = _wait_named_in(message) if retry_after is None else retry_after
+    return ModelError(
+        message, kind, status=status, retry_after=retry_after, rate_limited=rate_limited
+    )
+
+
+def _is_too_long(text: str, status: int | None) -> bool:
+    if _CONTEXT_EXCEEDED.search(text):
+        return True
+    # These wordings are looser, so they do not count in a timeout or a missing model's error.
+    refused = status in (None, 400, 422, 500)
+    return refused and bool(_INPUT_TOO_LONG.search(text)) and not _OTHER_LIMIT.search(text)
+
+
+def _wait_named_in(message: str) -> float | None:
+    """The seconds in a phrase such as "try again in 1m20.5s" or "retry after 20 seconds"."""
+    phrase = _WAIT.search(message)
+    parts = _DURATION.findall(phrase[1].lower()) if phrase else []
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts) or None

@@ -21,7 +21,21 @@ from pydantic import (
 from toolcell import ConfigError, configuration
 
 APIS = ("openai", "openai-chat", "anthropic")
-MODEL_FORMS = "openai:NAME, openai-chat:NAME or anthropic:NAME"
+# What may come before a model's name, with the API and the cloud that it selects.
+_PREFIXES = {
+    **{api: (api, "") for api in APIS},
+    "azure": ("openai", "azure"),
+    "azure-chat": ("openai-chat", "azure"),
+    "bedrock": ("anthropic", "bedrock"),
+    "vertex": ("anthropic", "vertex"),
+}
+MODEL_FORMS = ", ".join(f"{prefix}:NAME" for prefix in APIS) + (
+    " or, on a cloud, azure:NAME, azure-chat:NAME, bedrock:NAME or vertex:NAME"
+)
+_CLOUD_KEY_VARIABLES = {
+    "azure": ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
+    "bedrock": ("AWS_BEARER_TOKEN_BEDROCK",),
+}
 _MAX_DELEGATION_DEPTH = 5
 # In TOML, a key written below [agents.NAME.options] lands in that table.
 _NEVER_OPTIONS = {
@@ -46,7 +60,8 @@ class ModelSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str
-    """`openai:NAME`, `openai-chat:NAME` or `anthropic:NAME`. An agent that names none uses its
+    """`openai:NAME`, `openai-chat:NAME`, `anthropic:NAME` or, on a cloud, `azure:NAME`,
+    `azure-chat:NAME`, `bedrock:NAME` or `vertex:NAME`. An agent that names none uses its
     delegator's model, or else `TOOLCELL_MODEL`."""
     base_url: HttpUrl | None = None
     """The address of the model's API. If unset, the provider's."""
@@ -72,7 +87,8 @@ class ModelSettings(BaseModel):
     """The longest reply. If unset, the provider's default or, for Anthropic, the lesser of 16,000
     and a quarter of the window."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3
-    """How many times a failed request to the model is retried."""
+    """How many times a failed request to the model is retried. Unless this is 0 or a fallback can
+    take over, a rate limit is retried for at least a minute."""
     request_seconds: PositiveFloat = 600
     """How long the provider may be silent before a request fails."""
     options: dict[str, JsonValue] = {}
@@ -82,7 +98,7 @@ class ModelSettings(BaseModel):
     @classmethod
     def _check_model(cls, model: str) -> str:
         api, _, name = (part.strip() for part in model.partition(":"))
-        if api.lower() not in APIS or not name:
+        if api.lower() not in _PREFIXES or not name:
             raise ValueError(f"{model!r} is not of the form {MODEL_FORMS}")
         return f"{api.lower()}:{name}"
 
@@ -106,7 +122,12 @@ class ModelSettings(BaseModel):
 
     @property
     def api(self) -> str:
-        return self.model.partition(":")[0]
+        return _PREFIXES[self.model.partition(":")[0]][0]
+
+    @property
+    def cloud(self) -> str:
+        """The cloud that serves the model, or "" if none does."""
+        return _PREFIXES[self.model.partition(":")[0]][1]
 
     @property
     def model_name(self) -> str:
@@ -153,8 +174,10 @@ class AgentSettings(ModelSettings):
 
     @property
     def key_variables(self) -> set[str]:
-        """Every `api_key_env` of this agent, its fallback and its delegates."""
-        own = {model.api_key_env for model in (self, self.fallback) if model and model.api_key_env}
+        """The key variables that this agent, its fallback and its delegates name or imply."""
+        models = [model for model in (self, self.fallback) if model]
+        own = {model.api_key_env for model in models if model.api_key_env}
+        own.update(*(_CLOUD_KEY_VARIABLES.get(model.cloud, ()) for model in models))
         return own.union(*(delegate.key_variables for delegate in self.delegates))
 
     @field_validator("fallback", mode="before")

@@ -7,6 +7,7 @@ that `api_key_env` names.
 
 import os
 from dataclasses import dataclass
+from urllib.parse import parse_qsl
 
 from pydantic import HttpUrl
 
@@ -32,47 +33,62 @@ class Destination:
 
 
 def resolve_destination(settings: ModelSettings) -> Destination:
-    provider = _provider(settings)
+    provider = sdk_name(settings)
     prefix = provider.upper()
     url = _url(settings)
     official = is_official(settings)
-    third_party = not (official or _same_url(url, _url_from_environment(provider)))
+    third_party = not (official or _same_url(url, url_from(f"{prefix}_BASE_URL")))
     variable = settings.api_key_env or ("" if third_party else f"{prefix}_API_KEY")
-    key = os.environ.get(variable, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"{variable} holds characters that no key has. Copy it again.")
+    key = key_from(variable)
     if not key and (settings.api_key_env or (official and provider == "openai")):
         raise missing_key_error(settings)
 
     if not third_party:
         token = provider == "anthropic" and os.environ.get("ANTHROPIC_AUTH_TOKEN")
         return Destination(provider, url, key or ("" if token or official else NO_KEY), ())
-    lines = os.environ.get(f"{prefix}_CUSTOM_HEADERS", "").split("\n")
+    return Destination(provider, url, key or NO_KEY, environment_headers(provider))
+
+
+def environment_headers(provider: str) -> tuple[str, ...]:
+    """The names of the headers that a provider's SDK takes from the environment."""
+    lines = os.environ.get(f"{provider.upper()}_CUSTOM_HEADERS", "").split("\n")
     custom = (line.partition(":")[0].strip() for line in lines if ":" in line)
-    return Destination(
-        provider, url, key or NO_KEY, ("OpenAI-Organization", "OpenAI-Project", *custom)
-    )
+    return ("OpenAI-Organization", "OpenAI-Project", *custom)
+
+
+def key_from(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"{variable} holds characters that no key has. Copy it again.")
+    return key
+
+
+def split_query(url: str) -> tuple[str, dict[str, str]]:
+    """A URL without its query, and the query. The SDKs would add their paths after the query."""
+    url, _, query = url.partition("?")
+    return url.rstrip("/"), dict(parse_qsl(query, keep_blank_values=True))
 
 
 def is_official(settings: ModelSettings) -> bool:
     """Whether the requests go to the provider itself, and not to a server that imitates it."""
+    if settings.cloud:
+        return False
     url = _url(settings)
-    return not url or _same_url(url, _OFFICIAL[_provider(settings)])
+    return not url or _same_url(url, _OFFICIAL[sdk_name(settings)])
 
 
 def missing_key_error(settings: ModelSettings) -> ConfigError:
-    variable = settings.api_key_env or f"{_provider(settings).upper()}_API_KEY"
+    variable = settings.api_key_env or f"{sdk_name(settings).upper()}_API_KEY"
     return ConfigError(
         f"{settings.model} needs a key: set {variable}, or give the base URL of a local server."
     )
 
 
-def _provider(settings: ModelSettings) -> str:
+def sdk_name(settings: ModelSettings) -> str:
     return "anthropic" if settings.api == "anthropic" else "openai"
 
 
-def _url_from_environment(provider: str) -> str:
-    variable = f"{provider.upper()}_BASE_URL"
+def url_from(variable: str) -> str:
     url = os.environ.get(variable, "").strip()
     try:
         return str(HttpUrl(url)) if url else ""
@@ -81,7 +97,7 @@ def _url_from_environment(provider: str) -> str:
 
 
 def _url(settings: ModelSettings) -> str:
-    return str(settings.base_url or _url_from_environment(_provider(settings))).rstrip("/")
+    return str(settings.base_url or url_from(f"{sdk_name(settings).upper()}_BASE_URL"))
 
 
 def _same_url(one: str, other: str) -> bool:

@@ -127,7 +127,9 @@ async def test_report_9_chat_never_combines_tools_and_reasoning_from_gpt_5_4(ser
         await Exchange(server, model, http).ask()
     assert [r.body.get("reasoning_effort") for r in server.requests] == ["none", None, None]
     with pytest.raises(ConfigError, match=r"Use openai:gpt-5\.4"):
-        Exchange(server, "openai-chat:gpt-5.4", http, options={"reasoning_effort": "medium"})
+        await Exchange(
+            server, "openai-chat:gpt-5.4", http, options={"reasoning_effort": "medium"}
+        ).ask()
 
 
 async def test_report_12_an_empty_text_block_does_not_go_back(server, http):

@@ -1,11 +1,9 @@
 """The adapter for OpenAI's Chat Completions API, and the servers that imitate it."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec import Raw
 
-from toolcell import ConfigError
 from toolcell_orchestrator.core.errors import ModelError
 from toolcell_orchestrator.core.messages import (
     Finish,
@@ -24,7 +22,6 @@ from toolcell_orchestrator.models.adapters.base import (
     parse_call,
     token_count,
 )
-from toolcell_orchestrator.models.destination import is_official
 from toolcell_orchestrator.models.repair import is_object
 
 _FINISHES = {
@@ -52,30 +49,14 @@ class OpenAIChat(ApiAdapter):
         if settings.stream:
             base["stream_options"] = {"include_usage": True}
         if settings.max_output_tokens:
-            # OpenAI's newer models refuse the old name, and most other servers the new one.
-            name = "max_completion_tokens" if is_official(settings) else "max_tokens"
-            base[name] = settings.max_output_tokens
+            base["max_tokens"] = settings.max_output_tokens
         if tools:
             base["tools"] = [
                 {"type": "function", "function": function_definition(tool)} for tool in tools
             ]
-            base |= self._without_reasoning()
             if not settings.parallel_calls:
                 base["parallel_tool_calls"] = False
         return base
-
-    def _without_reasoning(self) -> Json:
-        """From GPT-5.4, this API takes tools only with reasoning turned off."""
-        name = self.settings.model_name
-        version = re.match(r"gpt-(\d)(?:\.(\d+))?(?!\d)", name)
-        if not version or (int(version[1]), int(version[2] or 0)) < (5, 4):
-            return {}
-        if self.settings.options.get("reasoning_effort", "none") != "none":
-            raise ConfigError(
-                f"{name} cannot both reason and call tools over Chat Completions. "
-                f"Use openai:{name}, or remove reasoning_effort."
-            )
-        return {"reasoning_effort": "none"}
 
     def request(self, base: Json, items: list[Raw], tool_choice: str) -> Json:
         request = {**base, "messages": base["messages"] + items}
@@ -124,24 +105,39 @@ class OpenAIChat(ApiAdapter):
         message, reason = choice["message"], choice.get("finish_reason") or ""
         if reason in _ABORTED:
             raise ModelError(f"the server gave up on the reply ({reason})")
+        calls = [entry for entry in message.get("tool_calls") or () if _is_function_call(entry)]
         return Reply(
             text=message.get("refusal") or _text(message.get("content")),
-            calls=[
-                parse_call(call.get("id"), call["function"])
-                for call in message.get("tool_calls") or ()
-            ],
+            calls=[parse_call(call.get("id"), call.get("function") or {}) for call in calls],
             finish=Finish.REFUSED if message.get("refusal") else _FINISHES.get(reason, Finish.DONE),
             finish_reason=reason,
             usage=Usage(
                 token_count(usage, "prompt_tokens"),
-                token_count(usage, "completion_tokens"),
+                _output_tokens(usage),
                 cache_read_tokens=token_count(usage, "prompt_tokens_details", "cached_tokens"),
                 reasoning_tokens=token_count(
                     usage, "completion_tokens_details", "reasoning_tokens"
                 ),
             ),
-            native=[message],
+            native=[{**message, "tool_calls": calls}],
         )
+
+
+def _is_function_call(entry: object) -> bool:
+    """`tool_calls` may also hold other kinds of entry, such as calls of "custom" tools."""
+    if not isinstance(entry, dict):
+        return False
+    function, kind = entry.get("function") or {}, entry.get("type")
+    return bool(function.get("name") or (kind in (None, "function") and function.get("arguments")))
+
+
+def _output_tokens(usage: Json | None) -> int:
+    """Includes reasoning, which xAI and Gemini count in the total but not in the completion."""
+    prompt, completion = (token_count(usage, f"{part}_tokens") for part in ("prompt", "completion"))
+    if prompt and (total := token_count(usage, "total_tokens")):
+        return max(completion, total - prompt)
+    reasoning = token_count(usage, "completion_tokens_details", "reasoning_tokens")
+    return completion + reasoning if reasoning > completion else completion
 
 
 def function_definition(tool: ToolSpec) -> Json:
@@ -229,7 +225,8 @@ class _ChunkAssembler(StreamAssembler):
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             delta = dict(choice.get("delta") or {})
             for fragment in delta.pop("tool_calls", None) or ():
-                self._add(dict(fragment))
+                if isinstance(fragment, dict):
+                    self._add(dict(fragment))
             _merge(self._message, delta)
             self._emit_text(_text(delta.get("content")))
 
