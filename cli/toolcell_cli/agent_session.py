@@ -32,7 +32,8 @@ agent_options = option_group(
     click.option(
         "--model",
         metavar="API:NAME",
-        help="The model: openai:NAME, openai-chat:NAME or anthropic:NAME. Default: TOOLCELL_MODEL.",
+        help="The model. API is openai, openai-chat, anthropic, azure, azure-chat, bedrock or "
+        "vertex. Default: TOOLCELL_MODEL.",
     ),
     click.option(
         "--base-url",
