@@ -45,7 +45,7 @@ def verify(export: str, outside: str, public_keys: str) -> int:
 
     chains = {}
     for line in lines:
-        if line["type"] == "checkpoint":
+        if line["type"] in ("checkpoint", "file"):
             continue
         hashes = chains.setdefault(line["chain"], [bytes(32)])
         place = line["chain"], len(hashes)

@@ -81,12 +81,12 @@ def rotate_key(kind: str, folder: Path | None) -> None:
     help="Copy the secret keys too, so that whoever has the backup can read it. Default: without.",
 )
 def backup(folder: Path, with_keys: bool) -> None:
-    """Copy a SQLite store, even while it is in use, to a new FOLDER."""
+    """Copy a SQLite store and its files, even while it is in use, to a new FOLDER."""
     from toolcell_runtime.store.restore.backup import back_up
 
     config = configured_store()
     keys = config.keys_folder(home())
-    back_up(config.driver(home()), keys, folder, with_secrets=with_keys)
+    back_up(config.driver(home()), keys, folder, with_secrets=with_keys, bucket=config.s3)
     click.echo(f"Backed up to {folder}. Check it with: toolcell audit verify {folder}")
     if with_keys:
         click.echo(

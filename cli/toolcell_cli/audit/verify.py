@@ -139,7 +139,7 @@ def _verify_store(
     else:
         config = configured_store()
         outside = outside or ((config.checkpoint_file,) if config.checkpoint_file else ())
-    driver = config.driver(home())
+    driver, bucket = config.driver(home()), config.s3
     if isinstance(driver, Sqlite) and not driver.path.exists():
         raise click.ClickException(f"There is no store at {driver.path}.")
     if public_key and not config.keys and not isinstance(driver, Sqlite):
@@ -153,7 +153,7 @@ def _verify_store(
             folder = config.keys_folder(home())
         readable = os.access(folder / keys.BODY_KEYS, os.R_OK)
         body_keys = keys.BodyKeys(folder, config.retired_body_keys) if readable else None
-    return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of, home())
+    return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of, home(), bucket)
 
 
 def _print(report: "VerificationReport") -> None:
@@ -173,6 +173,7 @@ def _print(report: "VerificationReport") -> None:
         "under an outside checkpoint": report.covered,
         "left out by a filter": report.withheld or None,
         "bodies checked": report.bodies,
+        "files checked": report.files or None,
         "redacted bodies checked by the export's signature": report.redacted_bodies or None,
         "bodies not in the export": report.omitted_bodies or None,
         "bodies NOT checked: unsigned, or with no body key": report.unchecked_bodies or None,

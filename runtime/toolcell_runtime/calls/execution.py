@@ -133,7 +133,7 @@ class Execution:
         if files and self._broker.secrets:
             files = files.filtered(self._tool.egress.masker)
         if files:
-            call.files.extend(files.describe(content=files.size <= MAX_INLINE_FILE_BYTES))
+            call.files.extend(files.describe(content=False))
         lost = self._workspace.loss_message() if self._workspace else ""
         call.workspace_ended = bool(lost)
         if call.outcome == call_pb2.OUTCOME_OK:

@@ -15,7 +15,6 @@ from toolcell_runtime.calls.request import EVERYTHING, CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
-from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import Store
 
@@ -23,6 +22,10 @@ log = logging.getLogger(__name__)
 
 _MAX_TURNED_AWAY_CHARACTERS = 4096
 _OUTCOME_WAIT_SECONDS = 5
+_FILES_NOT_STORED = (
+    "The contents of the returned files could not be stored, so asking for this call again gives "
+    "only their names and hashes."
+)
 
 _Committed = NewType("_Committed", CheckedCall)
 
@@ -51,6 +54,7 @@ class Recorder:
 
     def __init__(self, store: Store, live: LiveSnapshot) -> None:
         self._ledger = store.ledger
+        self._blobs = store.blobs
         self._restores = store.restores
         self._live = live
         self._floods = FloodCounter(store.ledger)
@@ -66,7 +70,7 @@ class Recorder:
             if request.approval:
                 await self._decide(request.intent, request.approval, None)
             else:
-                await self._ledger.begin(request.intent, _body(request, with_files=True))
+                await self._ledger.begin(request.intent, await self._body_with_files(request))
         control.recorded.set()
         self._restores.refuse_if_holding()  # That write may be the first to notice a restore.
         return RecordedCall(_Committed(checked))
@@ -76,7 +80,12 @@ class Recorder:
     ) -> CallResult:
         call = identify(result.call, recorded.checked.request.intent)
         with control.timeline.phase("record_outcome"):
-            await self._finish(call, result.values.sensitive if result.values else ())
+            try:
+                blob_id = await self._blobs.put(recorded.checked.request.caller, result.files)
+            except RequestError:  # The tool has run, so its outcome is recorded even without them.
+                blob_id = ""
+                call.notes.append(_FILES_NOT_STORED)
+            await self._finish(call, result.values.sensitive if result.values else (), blob_id)
         return result
 
     async def end_early(self, call: call_pb2.Call, control: CallControl) -> CallResult:
@@ -119,7 +128,7 @@ class Recorder:
         request, most = control.request, self._live.current.policy.config.approvals.max_per_caller
         async with self._pending_locks[request.caller.name]:
             if await self._ledger.count_pending(request.caller.name) < most:
-                body = _body(request, with_files=True)
+                body = await self._body_with_files(request)
                 return await self._ledger.settle(request.intent, body, call)
         message = (
             f"{most:,} calls of this caller already wait for approval (approvals.max_per_caller). "
@@ -129,6 +138,10 @@ class Recorder:
         await self.turn_away(error, control)
         raise error
 
+    async def _body_with_files(self, request: CallRequest) -> record_pb2.RequestBody:
+        blob_id = await self._blobs.put(request.caller, request.files)
+        return _body(request, blob_id)
+
     async def _decide(
         self, intent: record_pb2.Intent, approval: record_pb2.Approval, call: call_pb2.Call | None
     ) -> None:
@@ -136,10 +149,16 @@ class Recorder:
             raise no_longer_pending(intent.call_id)
 
     async def _finish(
-        self, call: call_pb2.Call, sensitive: Sequence[str] = (), release: bool = False
+        self,
+        call: call_pb2.Call,
+        sensitive: Sequence[str] = (),
+        blob_id: str = "",
+        release: bool = False,
     ) -> None:
         async def write() -> None:
-            if not await self._ledger.finish(call, sensitive=sensitive, release=release):
+            if not await self._ledger.finish(
+                call, sensitive=sensitive, release=release, blob_id=blob_id
+            ):
                 # Another replica has marked it UNKNOWN, and the reply must agree with the ledger.
                 message = "The runtime lost its lease mid-call. The tool may have run."
                 unknown = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
@@ -171,14 +190,15 @@ class Recorder:
             retry.result()
 
 
-def _body(request: CallRequest, with_files: bool = False) -> record_pb2.RequestBody:
-    """Unless `with_files`, it holds only the files' names, sizes and hashes."""
+def _body(request: CallRequest, blob_id: str = "") -> record_pb2.RequestBody:
+    """It holds the files' names, sizes and hashes. Their contents are in the blob, if any."""
     body = record_pb2.RequestBody(
-        request=request.envelope, sensitive=request.sensitive, fingerprint=request.fingerprint
+        request=request.envelope,
+        sensitive=request.sensitive,
+        fingerprint=request.fingerprint,
+        blob_id=blob_id,
     )
     body.request.arguments_json = request.arguments.text
     body.request.dialect = request.arguments.dialect
-    if files := request.files:
-        fits = files.size <= MAX_INLINE_FILE_BYTES
-        body.request.files.extend(files.describe(content=with_files and fits))
+    body.request.files.extend(request.file_hashes())
     return body

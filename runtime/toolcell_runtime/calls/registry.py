@@ -2,17 +2,21 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.approvals import not_pending
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.request import CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import not_found
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store import Ledger, StoredCall
+from toolcell_runtime.store import BlobStore, Ledger, StoredCall
 
 _FIRST_POLL_SECONDS = 0.02
 _SLOWEST_POLL_SECONDS = 0.25
@@ -27,8 +31,9 @@ class ActiveCall(NamedTuple):
 class CallRegistry:
     """Holds the task of each call that is queued or running on this replica."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, blobs: BlobStore) -> None:
         self._ledger = ledger
+        self._blobs = blobs
         self.active: dict[str, ActiveCall] = {}
         self._by_request_id: dict[tuple[str, str, str], CallControl] = {}
 
@@ -87,12 +92,15 @@ class CallRegistry:
             raise not_found("call", call_id)
 
     async def get(self, call_id: str) -> call_pb2.Call:
-        if active := self.active.get(call_id):
-            return identify(call_pb2.Call(), active.control.request.intent)
-        call = (await self._stored(call_id)).call
-        return await self.get(call.fallback_call_id) if call.fallback_call_id else call
+        return (await self._result(call_id, MAX_INLINE_FILE_BYTES)).answer
 
     async def wait(self, call_id: str, *, through_approval: bool) -> call_pb2.Call:
+        return (await self.wait_for_result(call_id, through_approval, MAX_INLINE_FILE_BYTES)).answer
+
+    async def wait_for_result(
+        self, call_id: str, through_approval: bool, max_file_bytes: int
+    ) -> CallResult:
+        """Files of more than `max_file_bytes` together are not fetched from the store."""
         unfinished = _OPEN if through_approval else _OPEN[:1]
         polls = 0
         while True:
@@ -101,15 +109,34 @@ class CallRegistry:
                 # A request that was turned away left no call to find, so its error is raised here.
                 # An approver's error is not the caller's, whose call goes on waiting.
                 if not active.control.request.approval:
-                    call = active.task.result().answer
-                    if call.outcome not in unfinished:
-                        return call
-            call = await self.get(call_id)
-            if call.outcome not in unfinished:
-                return call
+                    final = active.task.result().final
+                    if final.call.outcome not in unfinished:
+                        return CallResult(final.call, files=final.files)
+            result = await self._result(call_id, max_file_bytes)
+            if result.call.outcome not in unfinished:
+                return result
             # Another replica may end it, and the ledger is all that the two share.
             await asyncio.sleep(backoff_seconds(polls, _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS))
             polls += 1
+
+    async def _result(self, call_id: str, max_file_bytes: int) -> CallResult:
+        if active := self.active.get(call_id):
+            return CallResult(identify(call_pb2.Call(), active.control.request.intent))
+        stored = await self._stored(call_id)
+        call = stored.call
+        if call.fallback_call_id:
+            return await self._result(call.fallback_call_id, max_file_bytes)
+        if stored.blob_id and sum(file.size for file in call.files) <= max_file_bytes:
+            return CallResult(call, files=await self._blobs.load(stored.blob_id, call.files))
+        return CallResult(call)
+
+    async def files_sent(self, body: record_pb2.RequestBody) -> Files | None:
+        """The files of a call that waits for approval, with their contents."""
+        if not body.blob_id:  # They are all empty, or release 0.1.0 kept them in the body.
+            return Files.taken_from(deepcopy(body.request))
+        if files := await self._blobs.load(body.blob_id, body.request.files):
+            return files
+        raise not_pending("cannot run, since the key to its files was retired")
 
     async def _stored(self, call_id: str) -> StoredCall:
         if len(call_id) > 128 or not (stored := await self._ledger.get(call_id)):

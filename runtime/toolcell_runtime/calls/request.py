@@ -143,14 +143,16 @@ class CallRequest:
         body: record_pb2.RequestBody,
         caller: Caller,
         approval: record_pb2.Approval,
+        files: Files | None,
     ) -> Self:
         """The request of a call that has waited in the ledger, and is now approved."""
+        del body.request.files[:]
         return cls(
             intent,
             caller,
             body.request,
             _take_arguments(body.request),
-            Files.taken_from(body.request),
+            files,
             body.fingerprint,
             inherited_sensitive=tuple(body.sensitive),
             approval=approval,

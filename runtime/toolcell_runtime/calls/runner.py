@@ -24,6 +24,7 @@ from toolcell_runtime.calls.workspaces import Workspace, Workspaces
 from toolcell_runtime.contracts import redact
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
+from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
 from toolcell_runtime.policy.access import REVOKED
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.store import RequestExists, Store, StoredCall
@@ -53,7 +54,7 @@ class CallRunner:
         telemetry: Telemetry,
         pending: PendingCalls,
     ) -> None:
-        self.registry = CallRegistry(store.ledger)
+        self.registry = CallRegistry(store.ledger, store.blobs)
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
         self.workspaces = Workspaces(live, store.instance_id, pool, self.admission)
         self.draining = False
@@ -89,7 +90,7 @@ class CallRunner:
                 with contextlib.suppress(RequestExists):
                     control.request = request
                     if request.intent.request_id and (first := await self._join(request, control)):
-                        return CallResult(first)
+                        return first
                     return await asyncio.shield(self._start(request, control))
         except asyncio.CancelledError:
             if not request.intent.request_id:
@@ -113,11 +114,11 @@ class CallRunner:
 
     async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         """Run an approved call. Returns once it has started, or has been rejected after all."""
-        intent = stored.intent
+        intent, files = stored.intent, stored.body and await self.registry.files_sent(stored.body)
         if intent.call_id in self.registry.active or not stored.body:
             raise no_longer_pending(intent.call_id)
         caller = self._live.current.policy.caller_of(intent)
-        request = CallRequest.stored(intent, stored.body, caller, approval)
+        request = CallRequest.stored(intent, stored.body, caller, approval, files)
         control = CallControl(request, self._pending.timeline_after_wait(intent))
         task = self._start(request, control)
         started = asyncio.create_task(control.recorded.wait())
@@ -125,7 +126,7 @@ class CallRunner:
             await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
         finally:
             started.cancel()
-        return task.result().answer if task.done() else identify(call_pb2.Call(), intent)
+        return task.result().final.call if task.done() else identify(call_pb2.Call(), intent)
 
     async def cancel(self, call_id: str, reason: str) -> StoredCall | None:
         """End a call unless it has ended. If another replica runs it, returns it instead."""
@@ -157,7 +158,7 @@ class CallRunner:
             await asyncio.sleep(0.02)
         await self._recorder.close()
 
-    async def _join(self, request: CallRequest, control: CallControl) -> call_pb2.Call | None:
+    async def _join(self, request: CallRequest, control: CallControl) -> CallResult | None:
         """The answer to the first call with this request id, if there was one."""
         first = await self.registry.find_request(request.caller, request.intent.request_id)
         if not first:
@@ -170,7 +171,10 @@ class CallRunner:
             raise
         if control.sink:
             control.sink.started(first.intent.call_id)
-        return await self.registry.wait(first.intent.call_id, through_approval=False)
+        most = MAX_STREAMED_FILE_BYTES if control.sink else MAX_INLINE_FILE_BYTES
+        return await self.registry.wait_for_result(
+            first.intent.call_id, through_approval=False, max_file_bytes=most
+        )
 
     def _start(self, request: CallRequest, control: CallControl) -> asyncio.Task[CallResult]:
         self._refuse_if_draining()
@@ -246,9 +250,10 @@ class CallRunner:
         child = CallControl(replace(request, inherited_sensitive=failed.sensitive), timeline)
         control.cancelled.add_done_callback(lambda reason: child.cancel(reason.result()))
         try:
-            answer = (await self._start(child.request, child)).call
+            fallback = await self._start(child.request, child)
         except RequestError:
             return result
+        answer = fallback.call
         if answer.outcome in _REJECTIONS:
             # As the answer, it would say that nothing ran and hide the tool's own error.
             outcome = Outcome.from_proto(answer.outcome)
@@ -257,7 +262,7 @@ class CallRunner:
             )
             return result
         result.call.fallback_call_id = answer.call_id
-        return replace(result, fallback=answer)
+        return replace(result, fallback=fallback)
 
     def _refuse_if_draining(self) -> None:
         if self.draining:

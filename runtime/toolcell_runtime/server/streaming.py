@@ -106,7 +106,7 @@ class ReplyBuffer:
         finally:
             running.cancel()
         result, call = running.result(), call_pb2.Call()
-        call.CopyFrom(result.answer)  # Others may hold the original.
+        call.CopyFrom(result.final.call)  # Others may hold the original.
         # A repeat's or a fallback's output did not come here as it was written.
         streamed = call.call_id == call_id
         if not streamed:
@@ -115,7 +115,7 @@ class ReplyBuffer:
         for reply in self._drain():
             yield reply
         executable = {file.path for file in call.files if file.executable}
-        spooled = result.files if streamed else None
+        spooled = result.final.files
         for path, data in spooled.chunks() if spooled and call.files else _inline_chunks(call):
             chunk = call_pb2.FileChunk(path=path, data=data, executable=path in executable)
             yield ExecuteStreamResponse(file=chunk)

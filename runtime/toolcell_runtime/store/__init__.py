@@ -1,6 +1,7 @@
-"""Everything that is kept in the database: the ledger, shared state, spans and conversations."""
+"""Everything that is stored: the ledger, blobs, shared state, spans, conversations."""
 
 from toolcell_runtime.store.audit.log import AuditLog
+from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.conversations import ConversationLog
 from toolcell_runtime.store.ledger.ledger import Ledger, RequestExists
@@ -11,6 +12,7 @@ from toolcell_runtime.store.state import State
 
 __all__ = [
     "AuditLog",
+    "BlobStore",
     "ConversationLog",
     "Ledger",
     "RequestExists",

@@ -17,8 +17,26 @@ from toolcell_runtime.store.drivers import (
 
 DATABASE_FILE = "toolcell.db"
 KEYS_FOLDER = "keys"
+BLOBS_FOLDER = "blobs"
 
 KeyId = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{16}$", to_lower=True)]
+
+
+class BucketConfig(Section):
+    """An S3-compatible bucket for the contents of files. It needs `pip install 'toolcell[s3]'`.
+
+    Credentials come from `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, or else from the AWS role
+    of the pod or the host.
+    """
+
+    bucket: str = Field(pattern=r"^[A-Za-z0-9._-]{1,255}$")
+    """The bucket's name. It must exist already."""
+    prefix: str = Field(default="", pattern=r"^[A-Za-z0-9._/-]{0,255}$")
+    """A folder in the bucket to keep everything under."""
+    endpoint: str = Field(default="", pattern=r"^(https?://[A-Za-z0-9._:/\[\]-]+)?$")
+    """The server's URL, such as `https://s3.example.com`. If empty, Amazon S3."""
+    region: str = Field(default="", pattern=r"^[A-Za-z0-9_-]*$")
+    """The bucket's region. If empty, `AWS_REGION`, or else `us-east-1`."""
 
 
 class StoreConfig(Section):
@@ -50,6 +68,9 @@ class StoreConfig(Section):
     """How many days to keep spans."""
     max_spans: int = Field(default=200_000, ge=0, le=2**40)
     """The most spans to keep. A call and its phases count as one."""
+    s3: BucketConfig | None = None
+    """Where to keep the contents of files. If unset, in `blobs` beside the SQLite file, or in
+    PostgreSQL."""
 
     @field_validator("url")
     @classmethod

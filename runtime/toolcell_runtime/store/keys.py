@@ -64,6 +64,10 @@ class BodyKeys:
         self.keys = keys
         self._sealing = header, _cipher(keys[first], header), itertools.count()
 
+    def derive(self, purpose: str) -> bytes:
+        """A secret that changes with the first key, and does not reveal it."""
+        return hmac.digest(next(iter(self.keys.values())), f"derive {purpose}".encode(), "sha256")
+
     def seal(self, plain: bytes, context: bytes) -> bytes:
         header, cipher, count = self._sealing
         if next(count) == _MESSAGES_PER_SEED:

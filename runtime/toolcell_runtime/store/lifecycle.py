@@ -12,7 +12,9 @@ from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import keys, retention, schema
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.log import AuditLog
-from toolcell_runtime.store.config import StoreConfig
+from toolcell_runtime.store.blobs.blob_store import BlobStore
+from toolcell_runtime.store.blobs.placement import open_backend
+from toolcell_runtime.store.config import BLOBS_FOLDER, StoreConfig
 from toolcell_runtime.store.conversations import ConversationLog
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.database.keyring import Keyring, missing_keys, used_body_keys
@@ -30,6 +32,7 @@ _STATE_SECONDS = 1
 _TIDY_SECONDS = 5
 _KEYS_SECONDS = 10
 _SPANS_SECONDS = 30
+_BLOBS_SECONDS = 60
 _RETENTION_SECONDS = 3600
 
 _Job = Callable[[], Awaitable[object]]
@@ -47,6 +50,7 @@ class Store:
         self.instance_id = database.chain.id
         self._journal = Journal(database, home)
         self.ledger = Ledger(database, self._journal)
+        self.blobs = BlobStore(database, open_backend(database.driver, self.id, config.s3))
         self.state = State(database)
         self.restores = Restores(
             database, self.ledger, self.state, self._journal, home, is_backup=is_backup
@@ -56,7 +60,7 @@ class Store:
         self.private_paths = [keys_folder, *filter(None, [config.checkpoint_file])]
         """Files and folders that must never be mounted in a sandbox."""
         if isinstance(database.driver, Sqlite):
-            self.private_paths.append(database.driver.path)
+            self.private_paths += [database.driver.path, database.driver.path.parent / BLOBS_FOLDER]
         self.database = database
         self._config = config
         self._tidied = database.chain.head
@@ -67,7 +71,7 @@ class Store:
         self.headroom_bytes = database.driver.headroom_bytes
         self.keyring = Keyring(database, keys_folder)
         self.checkpoints = Checkpoints(database, self.keyring, config.checkpoint_file)
-        self.audit = AuditLog(database, self.checkpoints)
+        self.audit = AuditLog(database, self.checkpoints, self.blobs)
 
     @property
     def problem(self) -> str:
@@ -91,6 +95,8 @@ class Store:
         await retention.trim_spans(self.database, self._config)
         await retention.apply(self.database, self._config)
         await asyncio.to_thread(self._journal.remove_old)
+        await self.blobs.release_erased()
+        await self.blobs.delete_unused()
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
@@ -110,6 +116,7 @@ class Store:
             (_TIDY_SECONDS, self.tidy),
             (self._config.checkpoint_seconds, self.checkpoints.publish),
             (_SPANS_SECONDS, partial(retention.trim_spans, self.database, self._config)),
+            (_BLOBS_SECONDS, self.blobs.delete_unused),
         ]
         tasks = TaskSet()
         for seconds, job in jobs:
@@ -120,6 +127,7 @@ class Store:
             yield
         finally:
             await tasks.cancel()
+            await self.blobs.close()
             # If the store cannot be written, the lease expires and another instance does this.
             with suppress(RequestError):
                 await self.ledger.recover(closing=True)

@@ -41,7 +41,7 @@ class Approvals:
             covered = caller.may_approve(listed.intent.tool) and not has_expired(listed.intent)
             stored = await self._ledger.get(listed.intent.call_id) if covered else None
             if stored and stored.body and stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-                page.calls.append(_describe(stored, contents=False))
+                page.calls.append(_describe(stored))
                 room -= page.calls[-1].ByteSize()
             if room <= 0 or count == size:
                 page.next_page_token = to_token(listed.intent.call_id)
@@ -52,7 +52,11 @@ class Approvals:
         self, request: api.GetApprovalRequest, caller: Caller
     ) -> api.GetApprovalResponse:
         stored = await self._pending.get(request.call_id, caller)
-        return api.GetApprovalResponse(call=_describe(stored, contents=True))
+        call = _describe(stored)
+        if stored.body and (files := await self._registry.files_sent(stored.body)):
+            del call.files[:]
+            call.files.extend(files.describe(content=True))
+        return api.GetApprovalResponse(call=call)
 
     async def ApproveCall(
         self, request: api.ApproveCallRequest, caller: Caller
@@ -63,7 +67,10 @@ class Approvals:
         call = await self._router.resume(stored, approval)
         if request.wait and not call.outcome:
             # Its fallback may wait for approval in turn, and perhaps for this same person's.
-            call = await self._registry.wait(stored.intent.call_id, through_approval=False)
+            ended = await self._registry.wait_for_result(
+                stored.intent.call_id, through_approval=False, max_file_bytes=0
+            )
+            call = ended.call
         # Any other error is the tool's own words, which are for its caller.
         error = call.error if call.outcome == call_pb2.OUTCOME_DENIED else ""
         return api.ApproveCallResponse(outcome=call.outcome, error=error)
@@ -83,7 +90,7 @@ def check_remark(field: str, text: str) -> str:
     return text
 
 
-def _describe(stored: StoredCall, *, contents: bool) -> api.PendingCall:
+def _describe(stored: StoredCall) -> api.PendingCall:
     intent, body = stored.intent, stored.body
     if body is None:
         raise not_pending("cannot run, since the key to its arguments was retired")
@@ -105,6 +112,6 @@ def _describe(stored: StoredCall, *, contents: bool) -> api.PendingCall:
         workspace_id=intent.workspace_id,
     )
     for file in body.request.files:
-        content = file.content if contents else b""
-        pending.files.add(path=file.path, size=file.size, sha256=file.sha256, content=content)
+        pending.files.append(file)
+        pending.files[-1].ClearField("content")
     return pending

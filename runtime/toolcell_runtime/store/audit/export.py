@@ -11,6 +11,7 @@ from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.store.audit import lines, scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
+from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.chain import commitment
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
@@ -19,20 +20,26 @@ from toolcell_runtime.store.ledger import records, redaction
 
 
 async def export(
-    database: Database, checkpoints: Checkpoints, wanted: RecordFilter, bodies: bool
+    database: Database,
+    checkpoints: Checkpoints,
+    blobs: BlobStore,
+    wanted: RecordFilter,
+    bodies: bool,
 ) -> AsyncIterator[bytes]:
     """Yields whole lines. The last one holds a signature of the others."""
     # An export is most needed when things are failing, so it goes ahead without a checkpoint.
     with suppress(RequestError):
         await checkpoints.publish()
     digest = sha256()
-    async for text in _contents(database, wanted, bodies):
+    async for text in _contents(database, blobs, wanted, bodies):
         digest.update(text)
         yield text
     yield lines.encode(checkpoints.sign_export(digest.digest())) + b"\n"
 
 
-async def _contents(database: Database, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
+async def _contents(
+    database: Database, blobs: BlobStore, wanted: RecordFilter, bodies: bool
+) -> AsyncIterator[bytes]:
     """Entries that are written after the export began are left out."""
     chains = await database.read(scan.chains)
     keys = database.keys if bodies else None
@@ -41,50 +48,62 @@ async def _contents(database: Database, wanted: RecordFilter, bodies: bool) -> A
     for chain in chains:
         done = 0
         while done < chain.length:
-            text, done = await database.read(partial(_next_lines, chain, done, wanted, keys))
+            text, done, body = await database.read(partial(_next_lines, chain, done, wanted, keys))
             yield text
+            if body:
+                async for file, data in blobs.read(body.blob_id, records.files_of(body)):
+                    if data:
+                        yield lines.encode(lines.FileData(file.path, data)) + b"\n"
 
 
 def _next_lines(
     chain: scan.StoredChain, done: int, wanted: RecordFilter, keys: BodyKeys | None, db: Connection
-) -> tuple[bytes, int]:
-    """Also returns the sequence of the last entry that they hold."""
+) -> tuple[bytes, int, RequestBody | OutcomeBody | None]:
+    """Also returns the sequence of their last entry, and its body if its files must follow."""
     text, last = bytearray(), chain.length
     for stored in scan.page(db, chain.number, done, wanted, chain.length):
         place = chain.id, stored.sequence, stored.hash.hex()
         line: lines.Line
+        body = None
         if stored.wanted:
             line = lines.FullEntry(*place, stored.data, lines.view(stored.entry or Entry()))
             if keys and stored.entry and (sealed := stored.sealed_body(db)):
-                _add_body(db, keys, line, stored.entry, sealed)
+                body = _add_body(db, keys, line, stored.entry, sealed)
         else:
             line = lines.WithheldEntry(*place, sha256(stored.data).hexdigest())
         text += lines.encode(line) + b"\n"
         last = stored.sequence
+        if body and body.blob_id:
+            return bytes(text), last, body
         if len(text) > CHUNK_BYTES:
             break
-    return bytes(text), last
+    return bytes(text), last, None
 
 
 def _add_body(
     db: Connection, keys: BodyKeys, line: lines.FullEntry, entry: Entry, sealed: bytes
-) -> None:
-    """A body with sensitive values is exported redacted, so its commitment cannot be checked."""
+) -> RequestBody | OutcomeBody | None:
+    """Returns the body if it was added whole.
+
+    A body with sensitive values is exported redacted, so its commitment cannot be checked.
+    """
     if (salted := keys.open(sealed, entry.commitment)) is None:
-        return
+        return None
     if commitment(salted) != entry.commitment:  # The signature must not cover such a body.
         raise damaged("is not the body that its entry commits to")
     body = records.parse_body(entry, salted)
     request = body if isinstance(body, RequestBody) else _request_of(db, keys, entry)
     if request is None:
-        return  # Without it there is no telling which values are sensitive.
+        return None  # Without it there is no telling which values are sensitive.
     if not body.sensitive and not request.sensitive:
         line.body = lines.Body(salted, lines.view(body))
-    elif isinstance(body, RequestBody):
+        return body
+    if isinstance(body, RequestBody):
         line.redacted_body = lines.view(redaction.Redactor(request).request())
     else:
         call = redaction.Redactor(request, body.call, body.sensitive).call()
         line.redacted_body = lines.view(OutcomeBody(call=call, sensitive=body.sensitive))
+    return None
 
 
 def _request_of(db: Connection, keys: BodyKeys, outcome: Entry) -> RequestBody | None:

@@ -62,6 +62,13 @@ class FullEntry(_Line, tag="entry"):
     redacted_body: dict[str, Any] | None = None
 
 
+class FileData(_Line, tag="file"):
+    """The next bytes of a file in the body of the entry before it."""
+
+    path: str
+    data: bytes
+
+
 class WithheldEntry(_Line, tag="withheld"):
     chain: Hex
     sequence: Count
@@ -80,7 +87,7 @@ class End(_Line, tag="end"):
         return f"toolcell-export-2\n{digest.hex()}\n{self.time}\n".encode()
 
 
-Line = Header | Checkpoint | FullEntry | WithheldEntry | End
+Line = Header | Checkpoint | FullEntry | FileData | WithheldEntry | End
 
 _decoder = msgspec.json.Decoder(Line)
 

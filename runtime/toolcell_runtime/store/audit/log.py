@@ -9,6 +9,7 @@ from toolcell_runtime.core.errors import not_found
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.export import export
+from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.ledger import records, search
@@ -21,7 +22,8 @@ Cursor = tuple[int, int]
 class AuditLog:
     """The auditor's view of the ledger, owned by the Store. Sensitive values are redacted."""
 
-    def __init__(self, database: Database, checkpoints: Checkpoints) -> None:
+    def __init__(self, database: Database, checkpoints: Checkpoints, blobs: BlobStore) -> None:
+        self._blobs = blobs
         self._database = database
         self._checkpoints = checkpoints
 
@@ -48,7 +50,7 @@ class AuditLog:
         return answer
 
     def export(self, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
-        return export(self._database, self._checkpoints, wanted, bodies)
+        return export(self._database, self._checkpoints, self._blobs, wanted, bodies)
 
     async def checkpoint(self) -> list[str]:
         """Publishes checkpoints now, and returns the latest of each chain."""

@@ -21,14 +21,14 @@ class Readers:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._threads = ThreadPoolExecutor(_THREADS, "store-reader")
-        self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
+        self._connections = ConnectionPool(driver)
         self._problem = ""
 
     async def read(self, work: Callable[[Connection], _T]) -> _T:
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(_WAIT_SECONDS):
-                return await loop.run_in_executor(self._threads, self._run, work)
+                return await loop.run_in_executor(self._threads, self._connections.run, work)
         except (self._driver.error, TimeoutError) as error:
             if self._problem != (problem := str(error) or "it does not answer"):
                 self._problem = problem
@@ -39,10 +39,21 @@ class Readers:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        self._connections.close()
+
+
+class ConnectionPool:
+    """Lends a connection to each thread that asks, and keeps it for the next."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
+
+    def close(self) -> None:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _run(self, work: Callable[[Connection], _T]) -> _T:
+    def run(self, work: Callable[[Connection], _T]) -> _T:
         try:
             return self._run_on(self._idle.get_nowait(), work)
         except (queue.Empty, self._driver.error):

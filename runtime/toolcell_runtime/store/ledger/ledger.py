@@ -23,6 +23,7 @@ from toolcell.v1.record_pb2 import (
     ToolVersion,
 )
 from toolcell_runtime.core.people import person
+from toolcell_runtime.store.blobs import index as blob_index
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
@@ -102,7 +103,7 @@ class Ledger:
             raise RequestExists(holder)
 
     async def finish(
-        self, call: Call, *, sensitive: Sequence[str] = (), release: bool = False
+        self, call: Call, *, sensitive: Sequence[str] = (), release: bool = False, blob_id: str = ""
     ) -> bool:
         """Records the outcome. Safe to repeat. `release` frees the request_id, as nothing ran.
 
@@ -110,7 +111,7 @@ class Ledger:
         is kept, since a caller may have seen it, and this one is recorded as late.
         """
         call_id = indexed(call.call_id)
-        entry, data = self._outcome(call, self._running.get(call.call_id), sensitive)
+        entry, data = self._outcome(call, self._running.get(call.call_id), sensitive, blob_id)
         outcome, end = call.outcome, _END_AND_RELEASE if release else _END_CALL
 
         def work(db: Connection) -> bool:
@@ -120,7 +121,7 @@ class Ledger:
                 if found in (None, outcome):
                     return found is not None
             entry.outcome.late = not in_time
-            self._append(db, entry, data)
+            self._append(db, entry, data, blob_id)
             return in_time
 
         recorded = await self._database.write(work)
@@ -296,7 +297,7 @@ class Ledger:
         columns = call_columns(entry.intent)
         ending = None if call is None else self._outcome(call, body, ())
         outcome = RUNNING if call is None else call.outcome
-        key, fingerprint = None, body.fingerprint
+        key, fingerprint, blob_id = None, body.fingerprint, body.blob_id
         if claim and intent.request_id:
             key = request_hash(intent.caller, person(intent.end_user), intent.request_id)
 
@@ -307,7 +308,7 @@ class Ledger:
                 # Another replica may release the request_id between these two statements.
                 if holder := db.value("SELECT call_id FROM calls WHERE request_hash = ?", key):
                     return str(holder)
-            self._append(db, entry, data)
+            self._append(db, entry, data, blob_id)
             if ending:
                 self._append(db, *ending)
             elif key:
@@ -319,16 +320,18 @@ class Ledger:
         return work
 
     def _outcome(
-        self, call: Call, request: RequestBody | None, sensitive: Sequence[str]
+        self, call: Call, request: RequestBody | None, sensitive: Sequence[str], blob_id: str = ""
     ) -> tuple[Entry, bytes]:
         entry = Entry(outcome=records.outcome_of(call))
         if call.connections and (sensitive or (request and request.sensitive)):
             # Entries are not encrypted, and a tool chooses the hosts that it asks for.
             redactor = Redactor(request or RequestBody(), call, sensitive)
             redactor.redact_connections(entry.outcome.connections)
-        return entry, OutcomeBody(call=call, sensitive=sensitive).SerializeToString()
+        return entry, OutcomeBody(
+            call=call, sensitive=sensitive, blob_id=blob_id
+        ).SerializeToString()
 
-    def _append(self, db: Connection, entry: Entry, body: bytes) -> None:
+    def _append(self, db: Connection, entry: Entry, body: bytes, blob_id: str = "") -> None:
         salted = secrets.token_bytes(SALT_BYTES) + body
         entry.commitment = committed = commitment(salted)
         position = self._chain.append(db, entry)
@@ -336,6 +339,8 @@ class Ledger:
             "INSERT INTO bodies (entry, time, data) VALUES (?, ?, ?)",
             *(position, entry.time_unix_nano, self._database.keys.seal(salted, committed)),
         )
+        if blob_id:
+            blob_index.keep(db, blob_id, position)
 
     async def _select(self, where: str, *values: object, bodies: bool = True) -> list[StoredCall]:
         keys = self._database.keys if bodies else None

@@ -1,5 +1,6 @@
 """Reads a call back from its entries and bodies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolcell.v1 import call_pb2
@@ -50,6 +51,8 @@ class StoredCall:
     sensitive: tuple[str, ...] = ()
     """JSON pointers into call.result_json."""
     erased: bool = False
+    blob_id: str = ""
+    """The blob that holds the contents of call.files."""
 
 
 def outcome_of(call: Call) -> CallOutcome:
@@ -88,6 +91,10 @@ def parse_body(entry: Entry, salted: bytes) -> RequestBody | OutcomeBody:
     body = RequestBody() if entry.HasField("intent") else OutcomeBody()
     body.ParseFromString(salted[SALT_BYTES:])
     return body
+
+
+def files_of(body: RequestBody | OutcomeBody) -> Sequence[call_pb2.File]:
+    return body.request.files if isinstance(body, RequestBody) else body.call.files
 
 
 def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -> list[StoredCall]:
@@ -133,4 +140,5 @@ def _stored(keys: BodyKeys | None, row: Row) -> StoredCall:
         instance_id=instance_id,
         sensitive=tuple(outcome.sensitive),
         erased=erased,
+        blob_id=outcome.blob_id,
     )

@@ -14,11 +14,14 @@ from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import schema
 from toolcell_runtime.store.audit import lines, scan
+from toolcell_runtime.store.blobs.placement import open_backend
+from toolcell_runtime.store.config import BucketConfig
 from toolcell_runtime.store.database.chain import commitment
 from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.restore import bookmarks
+from toolcell_runtime.store.verification.files import ExportedFileChecker, StoredFileChecker
 from toolcell_runtime.store.verification.tables import TableChecker
 from toolcell_runtime.store.verification.verifier import (
     Link,
@@ -74,14 +77,19 @@ class _ExportSource:
         self._report = report
         self._end: lines.End | None = None
         self._redacted = 0
+        self._files = ExportedFileChecker(report)
 
     def links(self, found: Iterator[tuple[str, lines.Line | str]]) -> Iterator[Link]:
         for where, line in found:
+            if not isinstance(line, lines.FileData):
+                self._files.finish()
             if self._end or isinstance(line, str | lines.Header | lines.Checkpoint):
                 what = f"malformed: {line}" if isinstance(line, str) else "misplaced"
                 self._report.add(f"{where} is {what}")
             elif isinstance(line, lines.End):
                 self._end = line
+            elif isinstance(line, lines.FileData):
+                self._files.add(where, line)
             elif isinstance(line, lines.WithheldEntry):
                 digest = bytes.fromhex(line.digest)
                 yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, None)
@@ -127,6 +135,8 @@ class _ExportSource:
             body = records.parse_body(entry, line.body.data)
         except DecodeError:
             return mismatch
+        if body.blob_id:
+            self._files.expect(line, records.files_of(body))
         return "" if line.body.view == lines.view(body) else _unknown_fields(body) or mismatch
 
 
@@ -147,6 +157,7 @@ def verify_store(
     wanted: RecordFilter | None = None,
     as_of: int | None = None,
     home: Path | None = None,
+    bucket: BucketConfig | None = None,
 ) -> VerificationReport:
     """`home` is the state folder, whose bookmarks show how far the newest chains went.
 
@@ -157,7 +168,10 @@ def verify_store(
             if schema.revision(driver, db) is None:
                 raise SetupError(f"There is no Toolcell store in {driver.name}.")
             store_id = str(db.value("SELECT id FROM store"))
-            with _verifier(keys, store_id, outside, as_of) as verifier:
+            with (
+                _verifier(keys, store_id, outside, as_of) as verifier,
+                closing(open_backend(driver, store_id, bucket)) as backend,
+            ):
                 saved = bookmarks.of_database(home, store_id, driver) if home else []
                 for mark in saved:
                     witness = "a bookmark in the state folder"
@@ -170,7 +184,8 @@ def verify_store(
                         where = f"chain {chain.id}'s checkpoint"
                         verifier.add_checkpoint(where, line, outside=False)
                 report = verifier.report
-                tables = TableChecker(db, body_keys, wanted or RecordFilter(), report)
+                files = StoredFileChecker(driver, db, backend, body_keys, report)
+                tables = TableChecker(db, body_keys, wanted or RecordFilter(), report, files)
                 verifier.check(link for chain in chains for link in tables.links(chain))
                 tables.check_remaining_rows()
                 # SQLite numbers the chains without gaps, even those that no other vouches for.
@@ -184,5 +199,5 @@ def verify_store(
                     )
                 report.not_checked.append("spans and conversations, which are not in the chains")
                 return report
-    except driver.error as error:
+    except (driver.error, OSError) as error:
         raise SetupError(f"Cannot read the store ({driver.name}): {error}") from None

@@ -19,6 +19,7 @@ from toolcell_runtime.store.drivers import Connection, indexed, placeholders
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
+from toolcell_runtime.store.verification.files import StoredFileChecker
 from toolcell_runtime.store.verification.replay import Replay
 from toolcell_runtime.store.verification.verifier import Link, VerificationReport
 
@@ -61,7 +62,9 @@ class TableChecker:
         keys: BodyKeys | None,
         wanted: RecordFilter,
         report: VerificationReport,
+        files: StoredFileChecker,
     ) -> None:
+        self._files = files
         self._db = db
         self._keys = keys
         self._revision = db.value(f"SELECT version_num FROM {schema.VERSION_TABLE}")
@@ -209,8 +212,9 @@ class TableChecker:
             self._report.unchecked_bodies += 1
             return ""
         self._report.bodies += 1
-        matches = commitment(salted) == entry.commitment
-        return "" if matches else "its body is not the one that it commits to"
+        if commitment(salted) != entry.commitment:
+            return "its body is not the one that it commits to"
+        return self._files.flaw(stored.id, records.parse_body(entry, salted))
 
     @cached_property
     def _erased_before(self) -> int:

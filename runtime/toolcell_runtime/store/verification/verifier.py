@@ -80,6 +80,8 @@ class VerificationReport:
     """Entries under an outside checkpoint."""
     bodies: int = 0
     """Bodies that were checked against their commitments."""
+    files: int = 0
+    """Files from the blob store that were checked against the hashes in their bodies."""
     redacted_bodies: int = 0
     """Redacted bodies that were checked against the export's signature."""
     omitted_bodies: int = 0

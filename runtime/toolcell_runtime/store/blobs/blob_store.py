@@ -1,0 +1,186 @@
+"""Stores, loads and deletes blobs for a running runtime."""
+
+import asyncio
+import copy
+import hmac
+import json
+import logging
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import TypeVar
+
+from toolcell.v1.call_pb2 import File
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import RequestError, unavailable
+from toolcell_runtime.core.files import Files
+from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.store.blobs import index
+from toolcell_runtime.store.blobs.backends import Backend
+from toolcell_runtime.store.blobs.chunking import chunks_of
+from toolcell_runtime.store.blobs.reading import KeyRetired, context_of, read_files
+from toolcell_runtime.store.database.database import Database
+from toolcell_runtime.store.drivers import indexed
+from toolcell_runtime.store.keys import BodyKeys, damaged
+
+_BATCH_BYTES = 4 * MIB
+# These bound the memory that blobs take, and leave threads free for calls with small files.
+_LARGE_BATCHES_AT_ONCE = 4
+_THREADS = 8
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+def owner_of(caller: Caller) -> index.Owner:
+    return index.Owner(indexed(caller.name), indexed(caller.person))
+
+
+class BlobStore:
+    """The Store's blobs. Their bytes move on its own threads, a few MiB at a time.
+
+    Only rows that list them go through the ledger's writer. It checks no access: a blob's id is
+    kept in a record that has an owner, and no API accepts one. A failure raises RequestError.
+    """
+
+    def __init__(self, database: Database, backend: Backend) -> None:
+        self._database = database
+        self._backend = backend
+        self._threads = ThreadPoolExecutor(_THREADS, "blobs")
+        self._large_batches = asyncio.Semaphore(_LARGE_BATCHES_AT_ONCE)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        await asyncio.to_thread(self._backend.close)
+
+    async def put(self, caller: Caller, files: Files | None) -> str:
+        """Durably stores the files' contents. Returns the blob's id, or "" if they have no bytes.
+
+        The blob is deleted after a day, unless `index.keep` is called for it.
+        """
+        if not files or not files.size:
+            return ""
+        blob_id, owner, position, stored = index.new_id(), owner_of(caller), 0, 0
+        # A copy, so that one key encrypts the whole blob even if the key is rotated meanwhile.
+        upload = _Upload(files, owner, copy.copy(self._database.keys), self._backend)
+        try:
+            while stored < files.size:
+                async with self._large_batches if files.size > MIB else nullcontext():
+                    chunks = await self._in_thread(upload.cut_batch)
+                    ids = await self._database.write(
+                        partial(
+                            index.extend,
+                            blob_id=blob_id,
+                            owner=owner,
+                            position=position,
+                            chunks=chunks,
+                        )
+                    )
+                    await self._in_thread(partial(upload.write_batch, ids))
+                position += len(chunks)
+                stored += sum(chunk.size for chunk in chunks)
+        except RequestError:
+            with suppress(RequestError):  # The disk may be full, so free it at the next round.
+                await self.release(blob_id)
+            raise
+        return blob_id
+
+    async def release(self, blob_id: str) -> None:
+        await self._database.write(partial(index.release, blob_id=blob_id))
+
+    async def read(self, blob_id: str, files: Sequence[File]) -> AsyncIterator[tuple[File, bytes]]:
+        """The files' bytes in pieces of at most 1 MiB. Nothing, if their key has been retired."""
+        ids = await self._database.read(partial(index.chunk_ids, blob_id=blob_id))
+        if blob_id and not ids:
+            raise damaged("names files that are no longer in the blob store")
+        pieces = read_files(self._backend, self._database.keys, ids or [], files)
+        with suppress(KeyRetired):
+            while batch := await self._in_thread(lambda: _take(pieces, MIB, lambda p: len(p[1]))):
+                for piece in batch:
+                    yield piece
+
+    async def load(self, blob_id: str, files: Sequence[File]) -> Files | None:
+        """The files, with their contents. None if their key has been retired."""
+        loaded = Files(sys.maxsize)
+        async with self._large_batches if sum(f.size for f in files) > MIB else nullcontext():
+            async for file, data in self.read(blob_id, files):
+                loaded.add(file.path, data, file.executable)
+        return loaded if loaded.size == sum(file.size for file in files) else None
+
+    async def release_erased(self) -> None:
+        """Releases the blobs of the bodies that have been erased, by whatever means."""
+        for blob_id in await self._database.read(index.of_erased_bodies):
+            await self.release(blob_id)
+
+    async def delete_unused(self) -> None:
+        """Deletes the blobs that were released or have expired, and chunks that no other uses."""
+        database = self._database
+        while blob_ids := await database.read(index.expired):
+            for blob_id in blob_ids:
+                await database.write(partial(index.drop, blob_id=blob_id))
+        while ids := await database.read(index.unused_chunks):
+            ids = await database.write(partial(index.stop_sharing, ids=ids))
+            try:
+                await self._in_thread(partial(self._backend.delete, ids))
+            except BlockingIOError:
+                return  # A backup is being made, so the next round does this.
+            await database.write(partial(index.forget_chunks, ids=ids))
+
+    async def _in_thread(self, work: Callable[[], _T]) -> _T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            _log.error("The blob store cannot be used: %s", error)
+            message = "Files cannot be stored or read just now. The runtime's log has the cause."
+            raise unavailable("BLOB_STORE_UNAVAILABLE", message) from None
+
+
+class _Upload:
+    """The blocking steps of one `put`, which alternate: cut a batch of chunks, and write it."""
+
+    def __init__(self, files: Files, owner: index.Owner, keys: BodyKeys, backend: Backend) -> None:
+        self._keys = keys
+        self._backend = backend
+        # From the owner, so that nobody shares another's chunks or learns what they hold. From the
+        # current key, so that new data never depends on a key that may be retired.
+        self._secret = keys.derive(f"chunks of {json.dumps(owner)}")
+        self._uncut = chunks_of(files, int.from_bytes(hmac.digest(self._secret, b"", "sha256")[:7]))
+        self._batch: list[tuple[index.Chunk, bytes]] = []
+
+    def cut_batch(self) -> list[index.Chunk]:
+        self._batch = [
+            (
+                index.Chunk(index.new_id(), hmac.digest(self._secret, data, "sha256"), len(data)),
+                data,
+            )
+            for data in _take(self._uncut, _BATCH_BYTES, len)
+        ]
+        return [chunk for chunk, _ in self._batch]
+
+    def write_batch(self, ids: Sequence[str]) -> None:
+        """`ids` are those that the index gave, which differ for the chunks that it had already."""
+        batch, self._batch = self._batch, []
+        contents = {chunk_id: data for chunk_id, (_, data) in zip(ids, batch, strict=True)}
+        # A listed chunk may be absent: its writer may be slow or dead, or the store restored.
+        listed = contents.keys() - {chunk.id for chunk, _ in batch}
+        stored = self._backend.present(list(listed)) if listed else set()
+        if sealed := {
+            chunk_id: self._keys.seal(data, context_of(chunk_id))
+            for chunk_id, data in contents.items()
+            if chunk_id not in stored
+        }:
+            self._backend.write(sealed)
+
+
+def _take(items: Iterator[_T], enough: int, size_of: Callable[[_T], int]) -> list[_T]:
+    """The next items, until their sizes come to `enough` or there are no more."""
+    taken, total = [], 0
+    for item in items:
+        taken.append(item)
+        if (total := total + size_of(item)) >= enough:
+            break
+    return taken
