@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest
 RULES := runtime/toolcell_runtime/policy/rules
 TOOLS := $(dir $(wildcard sandbox_images/toolcell_images/*/*/*.proto))
 # The real servers that the tests run against.
-TEST_PACKAGES := chromium curl docker-registry gcc libc6-dev mmdebstrap postgresql prometheus runsc
+TEST_PACKAGES := chromium curl docker-registry gcc jq libc6-dev mmdebstrap nodejs postgresql prometheus runsc
 GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev \
 	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
