@@ -17,9 +17,10 @@ def restrictions(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The restricting settings, by dotted key. `settings` need not have been validated."""
     found = {key: value for key, value in settings.items() if key not in _UNRESTRICTING}
     found |= _picked("sandbox", found.pop("sandbox", None), _IN_SANDBOX)
-    if isinstance(grants := found.pop("grants", None), dict):
-        for tool, grant in grants.items():
-            found |= _picked(f"grants.{tool}", grant, _IN_GRANT)
+    for section in ("grants", "servers"):
+        if isinstance(grants := found.pop(section, None), dict):
+            for name, grant in grants.items():
+                found |= _picked(f"{section}.{name}", grant, _IN_GRANT)
     return {key: value for key, value in found.items() if value}
 
 

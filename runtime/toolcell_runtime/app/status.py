@@ -49,7 +49,7 @@ class Monitor:
                 version=tool.version,
                 image=tool.program.image,
                 grant_json=tool.grant_json,
-                **(pool.tools[name]._asdict() if name in pool.tools else {}),
+                **(counts._asdict() if (counts := pool.tools.get(tool.spec.tool)) else {}),
             )
         return reply
 
@@ -61,7 +61,8 @@ class Monitor:
             return well
         if tool not in catalog.tools:
             return False if tool in catalog.problems else None
-        return well and not (tool in pool.tools and pool.tools[tool].problem)
+        counts = pool.tools.get(catalog.tools[tool].spec.tool)
+        return well and not (counts and counts.problem)
 
     def expiries(self) -> list[Expiry]:
         return [*self.ports.expiries(), *self._token_expiries()]

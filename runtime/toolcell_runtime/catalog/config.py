@@ -38,7 +38,7 @@ FolderSource = Annotated[str, StringConstraints(min_length=1), AfterValidator(_f
 """An absolute path on the host, or "claim:NAME" for a Kubernetes volume claim."""
 
 
-class Grant(EgressGrant):
+class SharedGrant(EgressGrant):
     folders: dict[Name, FolderSource] = Field(default_factory=dict)
     """Folders to mount read-only at `/data/NAME`, by name. Each is a path on the host or, on
     Kubernetes, a volume claim written as `"claim:CLAIM"`."""
@@ -63,9 +63,6 @@ class Grant(EgressGrant):
     requires_approval: bool | None = None
     """`true` makes every call wait for approval, and `false` waives the contract's request for it.
     If unset, the contract decides."""
-    pin: Pin | Literal[False] | None = None
-    """The version of the tool that this grant is for, as written by `toolcell accept`. `false`
-    applies the grant to whatever is in the tool's folder. Required except for built-in tools."""
 
     @field_validator("environment")
     @classmethod
@@ -82,6 +79,14 @@ class Grant(EgressGrant):
                 )
         return environment
 
+
+class Grant(SharedGrant):
+    server: Name | Literal[""] = ""
+    """The name of a `[servers.NAME]` table, which supplies each key that this grant leaves out."""
+    pin: Pin | Literal[False] | None = None
+    """The version of the tool that this grant is for, as written by `toolcell accept`. `false`
+    applies the grant to whatever is in the tool's folder. Required except for built-in tools."""
+
     @field_validator("pin", mode="before")
     @classmethod
     def _pin_is_written_by_accept(cls, pin: object) -> object:
@@ -93,6 +98,8 @@ class Grant(EgressGrant):
 class CatalogConfig(PolicyConfig):
     """All that loading the tools reads. Roles and rules say which tools are guarded."""
 
+    servers: dict[Name, SharedGrant] = Field(default_factory=dict)
+    """What all the tools of the imported MCP server of this name may use."""
     grants: dict[Name, Grant] = Field(default_factory=dict)
     """What the tool of this name may use. A tool with no grant has no network, secret or folder."""
     tool_folders: tuple[ConfigPath, ...] = ()
@@ -101,3 +108,19 @@ class CatalogConfig(PolicyConfig):
     """The default limits of each call."""
     images: ImagesConfig = ImagesConfig()
     """How sandbox images are built and found."""
+
+    @field_validator("grants")
+    @classmethod
+    def _take_from_servers(cls, grants: dict[str, Grant], info: ValidationInfo) -> dict[str, Grant]:
+        if (servers := info.data.get("servers")) is None:  # That section has an error of its own.
+            return grants
+        return {name: _with_shared(name, grant, servers) for name, grant in grants.items()}
+
+
+def _with_shared(name: str, grant: Grant, servers: dict[str, SharedGrant]) -> Grant:
+    if not grant.server:
+        return grant
+    if (shared := servers.get(grant.server)) is None:
+        raise ValueError(f"[grants.{name}] names [servers.{grant.server}], which is missing")
+    keys = shared.model_fields_set - grant.model_fields_set
+    return grant.model_copy(update={key: getattr(shared, key) for key in keys})

@@ -26,6 +26,8 @@ from toolcell_runtime.images import Program
 from toolcell_runtime.images.recipe import read_program_files
 from toolcell_runtime.sandbox import Spec, check_folder
 
+_NOT_IN_SANDBOX = ("requires_approval", "retries", "fallback", "max_concurrency")
+
 
 def load_every_contract(config: CatalogConfig, home: Path) -> Loaded:
     """Includes the built-in tools that have no grant. A rule may name those too."""
@@ -170,16 +172,22 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
     grant, limits = granted(contract, config, config.limits, built_in=built_in)
     if problems := lost_defaults(contract):
         raise SetupError("\n".join(problems))
-    network = egress.policy_for(grant)
+    section = f"servers.{grant.server}" if grant.server else f"grants.{contract.name}"
+    network = egress.policy_for(grant, section)
     # How many are kept warm, and whether the grant is pinned, change nothing about a call.
     terms = grant.model_dump(mode="json", exclude={"pin", "min_warm"}, exclude_defaults=True)
     terms |= {"limits": limits.model_dump(), **network.description}
     grant_json = json.dumps(terms, sort_keys=True)
-    parts = [contract.name, contract.digest, program.code_digest, program.image, grant_json]
-    version = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+    version = _hash(contract.name, contract.digest, program.code_digest, program.image, grant_json)
+    shared_version = ""
+    if server := contract.options.server:
+        # An imported server's tools share sandboxes, unless they are granted different things.
+        given = {key: value for key, value in terms.items() if key not in _NOT_IN_SANDBOX}
+        parts = program.code_digest, program.handler, program.image
+        shared_version = _hash(server, *parts, json.dumps(given, sort_keys=True))
     spec = Spec(
-        tool=contract.name,
-        version=version,
+        tool=f"mcp.{server}" if server else contract.name,
+        version=shared_version or version,
         program=program,
         limits=limits,
         folders=tuple(sorted(grant.folders.items())),
@@ -198,3 +206,7 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
     return Tool(
         contract.name, version, contract, program, grant, network, spec, grant_json, provenance
     )
+
+
+def _hash(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]

@@ -149,6 +149,14 @@ class Allowlist:
 
     endpoints: tuple[HostPort, ...]
     networks: tuple[Network, ...]
+    section: str = ""
+    """The table of toolcell.toml that they come from."""
+
+    def how_to_grant(self, endpoint: HostPort) -> str:
+        """A sentence, after a space, with the line that would allow a host. It may be empty."""
+        line = f'"{endpoint}" to hosts' if self.endpoints else f'hosts = ["{endpoint}"]'
+        advice = f" An operator can add {line} under [{self.section}] in toolcell.toml."
+        return advice if self.section else ""
 
     def allows_host(self, endpoint: HostPort) -> bool:
         return any(granted.covers(endpoint) for granted in self.endpoints)

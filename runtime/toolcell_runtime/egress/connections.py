@@ -49,7 +49,8 @@ async def checked_addresses(
     """The addresses that may be dialled for an endpoint. Raises EgressError if there is none."""
     # Checked before resolving, since a DNS query could itself carry the tool's data out.
     if not allowlist.allows_host(endpoint):
-        raise EgressError(f"{endpoint} is not among the hosts granted to this tool.")
+        advice = allowlist.how_to_grant(endpoint)
+        raise EgressError(f"{endpoint} is not among the hosts granted to this tool.{advice}")
     if (address := endpoint.address) is not None:
         return [address]
     if endpoint.host == "localhost":

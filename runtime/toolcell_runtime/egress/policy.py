@@ -69,13 +69,14 @@ class Egress:
             files += [upstream.ca, upstream.certificate, upstream.key]
         return [file for file in files if file]
 
-    def policy_for(self, grant: EgressGrant) -> EgressPolicy:
+    def policy_for(self, grant: EgressGrant, section: str = "") -> EgressPolicy:
+        """`section` is the grant's table in toolcell.toml, which refusals name."""
         self._check(grant)
         upstreams = [self._upstreams[name] for name in dict.fromkeys(grant.upstreams)]
         secrets = {name: self._secrets[name] for name in grant.secrets}
         masks = self._masks_for(frozenset(secrets.values()))
         credentials = frozenset(value for upstream in upstreams for value in upstream.credentials)
-        routes = Routes(grant, upstreams, self._masks_for(credentials), self._dialer)
+        routes = Routes(grant, upstreams, self._masks_for(credentials), self._dialer, section)
         return EgressPolicy(grant, routes, secrets, masks)
 
     def mask(self, data: bytes) -> bytes:

@@ -21,12 +21,17 @@ class Routes:
     """One tool's ports: the HTTP proxy, one for each upstream, and one for each exact host."""
 
     def __init__(
-        self, grant: EgressGrant, upstreams: Sequence[Upstream], masks: Masks, dialer: Dialer
+        self,
+        grant: EgressGrant,
+        upstreams: Sequence[Upstream],
+        masks: Masks,
+        dialer: Dialer,
+        section: str,
     ) -> None:
         granted = tuple(map(parse_host_pattern, dict.fromkeys(grant.hosts)))
         self.response_masks = masks
         self._dialer = dialer
-        self._allowlist = Allowlist(granted, grant.networks)
+        self._allowlist = Allowlist(granted, grant.networks, section)
         self._upstream_names = {upstream.endpoint: upstream.name for upstream in upstreams}
         for endpoint in self._upstream_names.keys() & granted:
             raise SetupError(

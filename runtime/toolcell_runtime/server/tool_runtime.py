@@ -200,5 +200,7 @@ def _describe(tool: Tool, dialect: api.Dialect.ValueType, policy: Policy) -> api
         read_only=contract.options.read_only,
         open_world=bool(tool.grant.hosts or tool.grant.upstreams),
         limits=tool.provenance.limits,
+        server=contract.options.server,
+        workspace_key=tool.spec.version if contract.options.stateful else "",
         may_need_approval=bool(tool.approval_rule) or policy.rules.may_require_approval(tool.name),
     )

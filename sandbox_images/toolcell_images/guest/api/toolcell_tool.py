@@ -22,6 +22,8 @@ class Call:
     """The call in progress. Outside one, each field is empty."""
 
     call_id = ""
+    tool = ""
+    """The name of the tool that was called, for a handler that serves several."""
     caller = ""
     end_user = ""
     traceparent = ""
