@@ -60,7 +60,8 @@ def default_socket(state: Path) -> Path:
 @contextmanager
 def lock_socket(socket: Path, remedy: str) -> Iterator[Path]:
     """Locks a socket's path, since gRPC would replace a socket that another process serves."""
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        raise ConfigError("Toolcell's servers do not run on Windows.")
     import fcntl
 
     with socket.with_suffix(".lock").open("w") as lock:

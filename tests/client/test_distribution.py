@@ -80,7 +80,9 @@ def test_it_works_at_each_end_of_its_ranges(end, version, client_wheel, site):
     tests = Path(__file__).with_name("test_connection_errors.py")
     alone = ["--noconftest", "--config-file", PROJECT, "-p", "no:cacheprovider"]
     command = [python, "-m", "pytest", *alone, "--asyncio-mode", "auto", tests]
-    subprocess.check_call(command, cwd=site.folder, env={})
+    # An old grpcio looks at an idle connection only this often, by default every 5 s.
+    env = {"GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "20"}
+    subprocess.check_call(command, cwd=site.folder, env=env)
 
 
 @pytest.mark.parametrize(

@@ -171,11 +171,11 @@ asyncio.run(main())
 
 
 def test_the_approval_example_tells_the_model_each_decision(app, model, site):
-    calls = [asked("calculate", expression=text) for text in ("777+1", "777+2", "1+1")]
+    calls = [asked("calculate", expression=text) for text in ("1+1", "777+1", "777+2")]
     model.play([calls, "Done."])
     with app.running(app.program(ASK)) as process:
-        approve(site, call_id_of(site, calls[0].id))
-        denial = approvals_pb2.DenyCallRequest(call_id=call_id_of(site, calls[1].id), comment="No!")
+        approve(site, call_id_of(site, calls[1].id))
+        denial = approvals_pb2.DenyCallRequest(call_id=call_id_of(site, calls[2].id), comment="No!")
         site.operator().service(approvals_pb2_grpc.ApprovalsStub).DenyCall(denial)
         assert output_of(process) == "Done."
     results = "".join(model.requests[-1].results)

@@ -11,11 +11,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import grpc
 from agents import FunctionTool, RunContextWrapper, RunState, ToolApprovalItem
 from agents.tool_context import ToolContext
 from typing_extensions import Unpack
 
 from toolcell.client import Client
+from toolcell.errors import RpcError
 from toolcell.integrations._job import in_thread, with_retries
 from toolcell.integrations.toolbox import Toolbox, ToolboxOptions, request_id_from
 from toolcell.results import Call, Outcome, Tool
@@ -46,8 +48,14 @@ class ToolcellTools(list[FunctionTool]):
 
     async def reject(self, state: RunState[Any, Any], item: ToolApprovalItem) -> None:
         """Withdraws the call. If it has already run, the model is told its result instead."""
-        if call := await self.call_for(item):
-            call = await in_thread(partial(self._toolbox.client.cancel_call, call.call_id))
+        call = None
+        if request_id := _request_id(item.name or "", item.arguments or "", item.call_id or ""):
+            try:
+                cancel = partial(self._toolbox.client.cancel_call, request_id=request_id)
+                call = await in_thread(partial(with_retries, cancel))
+            except RpcError as error:
+                if error.code is not grpc.StatusCode.NOT_FOUND:
+                    raise
         if call and call.outcome is not Outcome.CANCELLED:
             state.approve(item)
         else:

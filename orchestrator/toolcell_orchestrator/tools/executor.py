@@ -8,7 +8,7 @@ from contextlib import suppress
 import grpc
 
 from toolcell import AsyncClient, Call, ConfigError, Dialect, Outcome, RpcError, Tool
-from toolcell.backoff import backoff_seconds
+from toolcell.retries import IN_DOUBT, retry_delay
 from toolcell_orchestrator.context.conversation import Conversation, Workspace
 from toolcell_orchestrator.core import spans
 from toolcell_orchestrator.core.events import Event, PendingApproval, ToolFinished, ToolStarted
@@ -20,8 +20,6 @@ from toolcell_orchestrator.tools import local
 from toolcell_orchestrator.tools.categories import OPEN_CATEGORIES, group_by_category
 from toolcell_orchestrator.tools.local import LocalTool, ResultOrPending
 
-_MAX_RETRIES = 3
-_MAX_WAIT_SECONDS = 10
 _MIN_RESULT_CHARS = 400
 _OUTCOME_UNKNOWN = (
     "The outcome of this call could not be fetched, so it may have run. Check before you repeat it."
@@ -30,15 +28,6 @@ _NOT_CANCELLED = (
     "The runtime could not be asked to cancel this call, so it may have run, or may still run. "
     "Check before you repeat it."
 )
-# Errors that do not say whether the runtime carried out the request.
-_IN_DOUBT = (
-    grpc.StatusCode.UNKNOWN,
-    grpc.StatusCode.INTERNAL,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.DATA_LOSS,
-)
-_NOTHING_RAN = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
 
 
 class ToolExecutor:
@@ -235,12 +224,10 @@ class ToolExecutor:
                     model_call_id=call.provider_id,
                 )
             except RpcError as error:
-                if error.code in _IN_DOUBT:
+                if error.code in IN_DOUBT:
                     self._may_have_run.add(call.id)
                 # The request id makes a repeat safe even if the first attempt ran.
-                transient = error.code in (*_NOTHING_RAN, *_IN_DOUBT)
-                delay = error.retry_after or backoff_seconds(retries, first=0.5, longest=2)
-                if not transient or retries == _MAX_RETRIES or delay > _MAX_WAIT_SECONDS:
+                if (delay := retry_delay(error, retries)) is None:
                     raise
             await asyncio.sleep(delay)
             retries += 1
