@@ -209,6 +209,12 @@ def test_files_go_in_and_come_out(http):
         assert [(file["path"], file["content"]) for file in call["files"]] == [("out", encoded)]
 
 
+def test_arguments_may_follow_the_files_unless_the_form_is_streamed(http):
+    parts = [("file", ("a", b"text")), ("arguments", (None, '{"command": "cat a"}'))]
+    assert http.post(SHELL, files=parts).json()["stdout"] == "text"
+    assert problem(http.post(SHELL, files=parts, headers=EVENTS)) == MALFORMED
+
+
 def test_files_too_large_for_one_message_stream_both_ways(http):
     large = random.Random(1).randbytes(33 * 2**20)
     form = {"data": {"arguments": '{"command": "cp a b"}'}, "files": {"file": ("a", large)}}

@@ -53,6 +53,8 @@ def test_the_javascript_example_runs(rt):
 
 
 def test_the_reference_lists_every_route():
-    rows = re.findall(r"^\| `(\w+) (/\S+)` \| (.+?) \|", (ROOT / "docs/reference/http.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(\w+) (/\S+)` \| (.+?) \|", (ROOT / "docs/reference/http.md").read_text(), re.M
+    )
     listed = {(verb, path, rpc) for verb, path, rpcs in rows for rpc in re.findall(r"\w+", rpcs)}
     assert listed == {(route.verb, route.path, route.rpc) for route in ROUTES}

@@ -17,7 +17,6 @@ SILENCE_SECONDS = 60
 WHOLE_BODY_SECONDS = 300
 
 _PIECE_BYTES = MIB // 4
-_FORM = "A form has an optional part `arguments` first, then parts `file` that each have a filename"
 
 
 async def open_body(request: web.BaseRequest, *media_types: str) -> None:
@@ -61,35 +60,37 @@ def check_size(size: int) -> None:
         )
 
 
-async def read_form(request: web.BaseRequest) -> tuple[str, AsyncIterator[call_pb2.FileChunk]]:
-    """The arguments of a multipart form, and its files, which are read as they are taken."""
+async def read_form(request: web.BaseRequest) -> AsyncIterator[str | call_pb2.FileChunk]:
+    """The text of a multipart form's arguments and the chunks of its files, as they come."""
     async with _reading():
         reader = await request.multipart()
-        part = await reader.next()
-    arguments = ""
-    if isinstance(part, BodyPartReader) and part.name == "arguments":
-        arguments = await read_text(_pieces_of_part(part))
+    paths: set[str] = set()
+    has_arguments = False
+    while True:
         async with _reading():
             part = await reader.next()
+        match part:
+            case None:
+                return
+            case BodyPartReader(name="arguments") if not has_arguments:
+                has_arguments = True
+                yield await read_text(_pieces_of_part(part))
+            case BodyPartReader(name="file", filename=str(path)) if path:
+                _add_path(paths, path)
+                async for piece in _pieces_of_part(part):
+                    yield call_pb2.FileChunk(path=path, data=piece)
+            case _:
+                raise malformed(
+                    "A form takes one part `arguments`, and parts `file` with filenames."
+                )
 
-    async def files() -> AsyncIterator[call_pb2.FileChunk]:
-        nonlocal part
-        paths: set[str] = set()
-        while part is not None:
-            if not (isinstance(part, BodyPartReader) and part.name == "file" and part.filename):
-                raise malformed(f"{_FORM}.")
-            path = part.filename
-            if path in paths or path.encode(errors="replace").decode() != path:
-                raise malformed(f"The filename {path[:100]!r} is given twice, or is not UTF-8.")
-            if len(paths) == MAX_FILES:
-                raise malformed(f"A call takes at most {MAX_FILES:,} files.")
-            paths.add(path)
-            async for piece in _pieces_of_part(part):
-                yield call_pb2.FileChunk(path=path, data=piece)
-            async with _reading():
-                part = await reader.next()
 
-    return arguments, files()
+def _add_path(paths: set[str], path: str) -> None:
+    if path in paths or path.encode(errors="replace").decode() != path:
+        raise malformed(f"The filename {path[:100]!r} is given twice, or is not UTF-8.")
+    if len(paths) == MAX_FILES:
+        raise malformed(f"A call takes at most {MAX_FILES:,} files.")
+    paths.add(path)
 
 
 @asynccontextmanager

@@ -28,7 +28,7 @@ _HEADERS = {
 _FORM = {
     "type": "object",
     "properties": {
-        "arguments": {"type": "string", "description": "The arguments as JSON. It comes first."},
+        "arguments": {"type": "string", "description": "As JSON. For events, it must come first."},
         "file": {
             "type": "array",
             "items": {"type": "string", "format": "binary"},

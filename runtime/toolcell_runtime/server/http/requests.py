@@ -13,16 +13,18 @@ from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.server.http import bodies, mapping
 from toolcell_runtime.server.http.routes import JSON, MULTIPART, Body, Route, percent_decoded
 
+Form = AsyncIterator[str | call_pb2.FileChunk]
+
 
 async def read_request(
     request: web.BaseRequest, route: Route, in_path: Mapping[str, str], headers: Mapping[str, str]
 ) -> Message | AsyncIterator[Message]:
     """The request message, or the stream of them if the RPC takes one."""
     fields = {**in_path, **query_fields(route, request.rel_url.raw_query_string)}
-    files = None
+    form = None
     if request.body_exists and route.takes_form and request.content_type == MULTIPART:
         await bodies.open_body(request)
-        fields["arguments_json"], files = await bodies.read_form(request)
+        form = bodies.read_form(request)
     elif request.body_exists:
         bodies.check_size(request.content_length or 0)
         await bodies.open_body(request, JSON)
@@ -31,9 +33,9 @@ async def read_request(
         _set_request_id(route, fields, headers["idempotency-key"])
     message = GetMessageClass(route.request_type)(**fields)
     if route.method.client_streaming:
-        return _stream(route, message, files)
-    if files:
-        await _attach(message, files)
+        return _stream(route, message, form)
+    if form:
+        await _attach(message, form)
     return message
 
 
@@ -80,25 +82,32 @@ def _set_request_id(route: Route, fields: dict[str, Any], header: str) -> None:
         raise malformed("Idempotency-Key and request_id differ. Give only one of them.")
 
 
-async def _attach(message: Any, chunks: AsyncIterator[call_pb2.FileChunk]) -> None:
+async def _attach(message: Any, form: Form) -> None:
     contents: dict[str, bytearray] = {}
-    size = message.ByteSize()
+    size = 0
     async with bodies.in_time(bodies.WHOLE_BODY_SECONDS):
-        async for chunk in chunks:
-            bodies.check_size(size := size + len(chunk.data))
-            contents.setdefault(chunk.path, bytearray()).extend(chunk.data)
+        async for item in form:
+            if isinstance(item, str):
+                message.arguments_json = item
+            else:
+                bodies.check_size(size := size + len(item.data))
+                contents.setdefault(item.path, bytearray()).extend(item.data)
     for path, content in contents.items():
         message.files.add(path=path, content=bytes(content))
 
 
-async def _stream(
-    route: Route, opening: Message, chunks: AsyncIterator[Any] | None
-) -> AsyncIterator[Message]:
+async def _stream(route: Route, opening: Any, form: Form | None) -> AsyncIterator[Message]:
     """A streamed request's fields are the opening message, a chunk, and a flag that ends it."""
     part = GetMessageClass(route.method.input_type)
     first, chunk, last = (field.name for field in route.method.input_type.fields)
+    item = await anext(form, None) if form else None
+    if isinstance(item, str):
+        opening.arguments_json = item
     yield part(**{first: opening})
-    if chunks:
-        async for each in chunks:
-            yield part(**{chunk: each})
+    if isinstance(item, call_pb2.FileChunk):
+        yield part(**{chunk: item})
+    while form and (item := await anext(form, None)) is not None:
+        if isinstance(item, str):
+            raise malformed("When events are asked for, `arguments` must be the form's first part.")
+        yield part(**{chunk: item})
     yield part(**{last: True})
