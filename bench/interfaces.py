@@ -13,6 +13,7 @@ import httpx2
 from anyio.from_thread import start_blocking_portal
 from google.protobuf.wrappers_pb2 import StringValue
 
+from bench.over_http import HttpClient
 from bench.timing import check
 from tests.actions import token_for
 from tests.orchestrator.scripted import ScriptedModel, call
@@ -87,9 +88,14 @@ def execute(client, tool=TOOL):
 def every_way(runtime):
     client, token = runtime.client(), token_for(runtime, "bench")
 
-    def streaming(text):
-        *_, done = client.stream(TOOL, {"text": text})
-        return lambda: done.error or done.result["text"]
+    http = HttpClient(runtime)
+
+    def streaming(client):
+        def way(text):
+            *_, done = client.stream(TOOL, {"text": text})
+            return lambda: done.error or done.result["text"]
+
+        return way
 
     def typed(text):
         # StringValue is the same on the wire as the tool's own message.
@@ -128,7 +134,9 @@ def every_way(runtime):
         yield {
             "Execute": execute(client),
             "Typed method": typed,
-            "ExecuteStream": streaming,
+            "ExecuteStream": streaming(client),
+            "HTTP": execute(http),
+            "HTTP with server-sent events": streaming(http),
             "MCP over stdio": mcp(enter(blocking(mcp_over_stdio(runtime)))),
             "MCP over HTTP": mcp(enter(blocking(mcp_over_http(url, token)))),
             "Agent service, two scripted turns": agent,

@@ -6,16 +6,18 @@ import random
 import string
 import time
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
-from bench import chart, comparison, interfaces
+from bench import chart, comparison, interfaces, over_http
 from bench import egress as broker
 from bench import ledger as store
 from bench.baselines import ROOT
 from bench.interfaces import BUILT_IN, TOOL, blocking, console, echo_ms, execute, write_tools
-from bench.timing import CODE, Row, check, p50, p99, paced, saturate, timed
+from bench.over_http import HttpClient
+from bench.timing import CODE, Row, check, interleaved, p50, p99, paced, saturate, timed
 from tests.actions import token_for
-from tests.harness import eventually, serving
+from tests.harness import Site, eventually, serving
 from tests.orchestrator.servers.operator_actions import spans
 from tests.orchestrator.servers.processes import mcp_over_stdio
 
@@ -35,7 +37,7 @@ def _median(env, measure, gap=0):
 
 def _echoing(env, tools, config=""):
     folder = env.folder()
-    return env.serving(write_tools(folder, tools) + config, folder)
+    return env.serving(over_http.config() + write_tools(folder, tools) + config, folder)
 
 
 def _found_warm(runtime):
@@ -81,6 +83,21 @@ def sizes(env):
                 yield Row(f"Console, {name}", _median(env, partial(timed, page)), "ms")
 
 
+def http(env):
+    """A small call over HTTP beside its twin over gRPC, in alternating blocks."""
+    with _echoing(env, 1) as runtime:
+        clients = {"HTTP": HttpClient(runtime), "gRPC": runtime.client()}
+        echoes = {
+            name: partial(echo_ms, execute(each), _text(100)) for name, each in clients.items()
+        }
+        for echo in echoes.values():
+            echo()
+        times = interleaved(echoes, max(1, env.calls // 2), GAP, partial(env.settle, runtime))
+        ours, theirs = p50(times["HTTP"]), p50(times["gRPC"])
+        target = 1 / over_http.MAX_RATIO
+        yield Row("A small call over HTTP, p50", ours, "ms", "gRPC", theirs, target)
+
+
 def tools(env, counts=(5, 500)):
     for count in counts:
         yield from _with_tools(env, count)
@@ -100,8 +117,13 @@ def _with_tools(env, count):
             echo()
             env.settle(runtime)
             yield Row(f"{count} tools: Execute, p50", _median(env, echo, GAP), "ms")
+            web = HttpClient(runtime)
+            echo = partial(echo_ms, execute(web), _text(100))
+            yield Row(f"{count} tools: HTTP, p50", _median(env, echo, GAP), "ms")
             for name, work in {
                 "ListTools": counted(client.list_tools),
+                "GET /v1/tools": counted(web.list_tools),
+                "GET /v1/openapi.json": counted(partial(_tool_operations, web)),
                 "MCP tools/list": counted(lambda: session("list_tools", cache_mode="bypass").tools),
                 "`toolcell tools`": counted(
                     lambda: json.loads(runtime.cli("tools", "--json").stdout)
@@ -111,11 +133,21 @@ def _with_tools(env, count):
                 yield Row(f"{count} tools: {name}, p50", _median(env, partial(timed, work)), "ms")
 
 
+def _tool_operations(web):
+    paths = web.get("/v1/openapi.json")["paths"].values()
+    return [path for path in paths if path.get("post", {}).get("tags") == ["tools"]]
+
+
 def skewed(env, count=40):
     """The tool of rank N gets 1/N of the first's calls (Zipf's law). The rarer half are "rare"."""
+    yield from _skewed(env, count, Site.client, "")
+    yield from _skewed(env, count, HttpClient, ", over HTTP")
+
+
+def _skewed(env, count, connect, over):
     chance, weights = random.Random(1), [1 / rank for rank in range(1, count + 1)]
     with _echoing(env, count) as runtime:
-        client = runtime.client()
+        client = connect(runtime)
 
         def one():
             [rank] = chance.choices(range(count), weights)
@@ -124,7 +156,7 @@ def skewed(env, count=40):
         paced(one, env.calls // 4, GAP)
         warm = _found_warm(runtime)
         times = paced(one, env.calls, GAP)
-        load = f"{count} tools, skewed, {1 / GAP:g} calls/s"
+        load = f"{count} tools, skewed, {1 / GAP:g} calls/s{over}"
         return [
             Row(f"{load}: found a warm container", warm(), "%"),
             Row(f"{load}: all, p50", p50([ms for _, ms in times]), "ms"),
@@ -138,16 +170,19 @@ def callers(env, counts=(1, 200), seconds=10):
     names = [f"caller_{number}" for number in range(max(counts))]
     config = "".join(f'callers.{name}.role = "bench"\n' for name in names)
     with _echoing(env, 1, config) as runtime:
-        ways = [execute(runtime.client(token=token_for(runtime, name))) for name in names]
-        echo_ms(ways[0], "warm")
-        for count in counts:
+        transports = {
+            "": [execute(runtime.client(token=token_for(runtime, name))) for name in names],
+            ", over HTTP": [execute(HttpClient(runtime, name)) for name in names],
+        }
+        for count, (over, ways) in product(counts, transports.items()):
+            echo_ms(ways[0], "warm")
             times = []
 
-            def call(caller, times=times):
+            def call(caller, times=times, ways=ways):
                 times.append(echo_ms(ways[caller], names[caller]))
 
             env.settle(runtime)
-            label = f"{count} caller{'s' * (count > 1)}, flat out"
+            label = f"{count} caller{'s' * (count > 1)}, flat out{over}"
             yield Row(label, saturate(call, count, seconds), "calls/s")
             yield Row(f"{label}, p50", p50(times), "ms")
             yield Row(f"{label}, p99", p99(times), "ms")
@@ -168,13 +203,13 @@ def ledger(env, calls=1_000_000):
 
 
 def _with_ledger(env, label, home, calls=0):
-    config = f'[store]\nkeys = "{home / "keys"}"\n'
+    config = over_http.config() + f'[store]\nkeys = "{home / "keys"}"\n'
     began = time.perf_counter()
     with serving(env.folder(), config, home=home) as runtime:
         yield Row(f"{label}: start", time.perf_counter() - began, "s")
         client = runtime.client()
 
-        def call():
+        def call(client=client):
             env.verify(done := client.call("run_python", {"code": CODE}))
             return done
 
@@ -182,6 +217,8 @@ def _with_ledger(env, label, home, calls=0):
             call()
             env.settle(runtime)
             yield Row(f"{label}: Execute, p50", _median(env, partial(timed, call), GAP), "ms")
+            web = partial(timed, partial(call, HttpClient(runtime)))
+            yield Row(f"{label}: HTTP, p50", _median(env, web, GAP), "ms")
             page = partial(load, "/calls", call().call_id)
             yield Row(f"{label}: console, calls", _median(env, partial(timed, page)), "ms")
         if calls:
@@ -212,34 +249,39 @@ class Step(NamedTuple):
 def pool(env, rates=(2, 5, 8, 10, 12, 15), seconds=20, path=ROOT / "docs" / "pool.svg"):
     """Calls arrive on time whether or not earlier ones are done, each rate on a settled pool."""
 
-    async def offer(rate, count):
-        async def call(due):
-            await asyncio.sleep(due - time.monotonic())
-            began = time.monotonic()
-            env.verify(await client.call("run_python", {"code": CODE}))
-            return (time.monotonic() - began) * 1000
-
-        async with env.runtime.async_client() as client:
-            await client.list_tools()
-            start = time.monotonic()
-            return await asyncio.gather(*(call(start + number / rate) for number in range(count)))
-
     steps = []
-    # The pool is sized by recent demand, so create some first.
-    asyncio.run(offer(rates[-1], round(rates[-1])))
-    for rate in rates:
-        env.settle()
-        warm = _found_warm(env.runtime)
-        times = asyncio.run(offer(rate, round(rate * seconds)))
-        steps.append(step := Step(rate, p50(times), p99(times), warm()))
-        label = f"{rate} calls/s offered for {seconds} s"
-        yield Row(f"{label}: found a warm container", step.warm, "%")
-        yield Row(f"{label}: p50", step.p50, "ms")
-        yield Row(f"{label}: p99", step.p99, "ms")
-    dry = next((step.rate for step in steps if step.warm < 95), None)
-    path.write_text(chart.draw(steps, dry))
+    for over in ("", ", over HTTP"):
+        with env.serving(over_http.config()) as runtime:
+            connect = HttpClient(runtime).concurrent if over else runtime.async_client
+            # The pool is sized by recent demand, so create some first.
+            asyncio.run(_offer(env, connect, rates[-1], round(rates[-1])))
+            for rate in rates:
+                env.settle(runtime)
+                warm = _found_warm(runtime)
+                times = asyncio.run(_offer(env, connect, rate, round(rate * seconds)))
+                steps.append(step := Step(rate, p50(times), p99(times), warm()))
+                label = f"{rate} calls/s offered for {seconds} s{over}"
+                yield Row(f"{label}: found a warm container", step.warm, "%")
+                yield Row(f"{label}: p50", step.p50, "ms")
+                yield Row(f"{label}: p99", step.p99, "ms")
+    over_grpc = steps[: len(rates)]
+    dry = next((step.rate for step in over_grpc if step.warm < 95), None)
+    path.write_text(chart.draw(over_grpc, dry))
     if dry:
         yield Row("The least rate at which over 5% of calls find the pool dry", dry, "calls/s")
 
 
-ROWS = [sizes, tools, skewed, callers, turns, ledger, egress, pool]
+async def _offer(env, connect, rate, count):
+    async def call(due):
+        await asyncio.sleep(due - time.monotonic())
+        began = time.monotonic()
+        env.verify(await client.call("run_python", {"code": CODE}))
+        return (time.monotonic() - began) * 1000
+
+    async with connect() as client:
+        await client.list_tools()
+        start = time.monotonic()
+        return await asyncio.gather(*(call(start + number / rate) for number in range(count)))
+
+
+ROWS = [sizes, http, tools, skewed, callers, turns, ledger, egress, pool]
