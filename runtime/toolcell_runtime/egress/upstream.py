@@ -112,7 +112,7 @@ class Upstream:
         headers = [
             (name, value)
             for name, value in end_to_end(request, self._dropped_headers)
-            if not header_key(name).startswith(b"x-forwarded-")
+            if not is_dropped_header(name)
         ]
         if any(value != b"0" for _, value in framing(request)):  # it has a body
             if method in ("GET", "HEAD", "OPTIONS"):
@@ -141,6 +141,12 @@ class Upstream:
         if not path_allowed(path, self._paths):
             raise ValueError(f"it allows only the paths {', '.join(config.paths)}")
         return ""
+
+
+def is_dropped_header(name: bytes) -> bool:
+    """Whether no upstream ever gets this header from a tool."""
+    key = header_key(name)
+    return key in _DROPPED_HEADERS or key.startswith(b"x-forwarded-")
 
 
 def _parameter_key(name: str) -> str:

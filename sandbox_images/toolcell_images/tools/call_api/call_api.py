@@ -1,24 +1,16 @@
 """The call_api tool. The broker checks each request and adds the credentials."""
 
-import contextlib
-import email.utils
-import http.client
 import os
-import random
 import re
-import time
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from bodies import as_bytes, as_text
-from toolcell_tool import ToolError, current_call, upstream_url
+from bodies import as_bytes
+from exchange import Request, exchange
+from toolcell_tool import ToolError, upstream_url
 
 MAX_BODY_BYTES = 1024 * 1024
-MAX_QUOTED_CHARACTERS = 2000
-MAX_ATTEMPTS = 4
-FIRST_DELAY_SECONDS = 0.25
 
-_REPEATABLE = ("GET", "PUT", "DELETE")
 _SHOWN_HEADERS = ("content-type", "location", "link", "etag")
 _PREFIX = "TOOLCELL_UPSTREAM_"
 
@@ -43,26 +35,16 @@ def call_api(
         headers["Content-Type"] = content_type
     payload = as_bytes(body, content_type) if body else None
 
-    for attempt in range(1, MAX_ATTEMPTS + 1):
-        response, data = _send(base.netloc, method, target, payload, headers)
-        busy = method in _REPEATABLE and (response.status == 429 or response.status >= 500)
-        delay = _delay(response, attempt)
-        if not busy or attempt == MAX_ATTEMPTS or time.time() + delay + 1 > current_call().deadline:
-            break
-        time.sleep(delay)
-
-    if refusal := response.getheader("Toolcell-Refusal"):
-        raise ToolError(refusal, transient=busy)
-    data, truncated = data[:MAX_BODY_BYTES], len(data) > MAX_BODY_BYTES
-    text = as_text(data, response.headers, whole=not truncated)
-    if response.status >= 400:
-        message = f"The API answered {response.status} after {attempt} attempt(s): "
-        raise ToolError(message + _excerpt(text, data), transient=busy)
+    response = exchange(base.netloc, Request(method, target, headers, payload), MAX_BODY_BYTES)
     return {
         "status": response.status,
-        **({"data": data} if text is None else {"body": text}),
-        "truncated": truncated,
-        "headers": {name: value for name in _SHOWN_HEADERS if (value := response.getheader(name))},
+        **({"data": response.data} if response.text is None else {"body": response.text}),
+        "truncated": response.truncated,
+        "headers": {
+            name: ", ".join(values)
+            for name in _SHOWN_HEADERS
+            if (values := response.headers.get_all(name))
+        },
     }
 
 
@@ -73,35 +55,3 @@ def _only_api() -> str:
     if len(names) > 1:
         raise ToolError(f"Set api to one of: {', '.join(names)}.")
     return names[0]
-
-
-def _send(
-    address: str, method: str, target: str, body: bytes | None, headers: dict[str, str]
-) -> tuple[http.client.HTTPResponse, bytes]:
-    try:
-        with contextlib.closing(http.client.HTTPConnection(address)) as connection:
-            # A refusal can arrive, and the connection close, before a long body is all sent.
-            with contextlib.suppress(ConnectionError):
-                connection.request(method, target, body, headers)
-            response = connection.getresponse()
-            data = response.read(MAX_BODY_BYTES + 1)
-            if response.length and len(data) <= MAX_BODY_BYTES:
-                raise http.client.IncompleteRead(data)
-            return response, data
-    except (OSError, http.client.HTTPException):
-        raise ToolError("The response was cut short. The request may have taken effect.") from None
-
-
-def _delay(response: http.client.HTTPResponse, attempt: int) -> float:
-    backoff = FIRST_DELAY_SECONDS * 2 ** (attempt - 1) * random.uniform(1, 1.5)
-    asked = response.getheader("Retry-After", "")
-    if asked.isdecimal():
-        return max(backoff, float(asked))
-    date = email.utils.parsedate_tz(asked)
-    return max(backoff, email.utils.mktime_tz(date) - time.time()) if date else backoff
-
-
-def _excerpt(text: str | None, data: bytes) -> str:
-    if text is None:
-        text = repr(data[:MAX_QUOTED_CHARACTERS])
-    return text if len(text) <= MAX_QUOTED_CHARACTERS else f"{text[:MAX_QUOTED_CHARACTERS]} [cut]"
