@@ -5,30 +5,25 @@ import re
 
 # Providers have no common error code for these, so their messages are matched.
 _CONTEXT_EXCEEDED = re.compile(r"context.(length|window|size|limit)|too large for model", re.I)
-_INPUT = r"\b(inputs?|prompts?|messages?|conversation|history|request)"
-_INPUT_TOO_LONG = re.compile(
-    "|".join(
-        (
-            rf"{_INPUT}([ _]\w+){{0,3}}[ _]too[ _](long|large|big)",
-            rf"{_INPUT}\W{{0,2}}[ _](tokens?|length)\b.{{0,60}}"
-            r"(exceed|too |greater|longer|larger|limit|must be (<|less|at most)|should be)",
-            rf"{_INPUT}( \([^)]*\))?( is| are)? (exceeds?|exceeded|longer than)"
-            r".{0,40}(length|tokens|context)",
-            rf"{_INPUT}\W{{0,2}} must have (less|fewer) than \d+ tokens",
-            rf"(reduce|shorten) (the (length|size) of )?(the|your) {_INPUT}",
-            r"max(imum)?( allowed)?[ _](prompt|input|sequence|seq|model)[ _](len|tokens)",
-            r"tokens?[ _]limit|too[ _]many[ _](\w+[ _])?tokens|input token count",
-            r"\btokens\b.{0,40}exceed|exceed.{0,40}\btokens\b",
-            r"string_above_max_length.*(content|output)\W*: string too long",
-            r"超长|(长度|tokens?).{0,10}超[过出]",
-        )
-    ),
-    re.I,
-)
-# A summary does not help with a limit on the reply, on a tool's definition or on a quota.
+# Any other error about a long input has all three parts, in any order.
+_INPUT_TOO_LONG = [
+    re.compile(part, re.I)
+    for part in (
+        # What is measured.
+        r"input|prompt|messages?\b|conversation|history|request|content|text|tokens?\b|输入",
+        # A measure of size.
+        r"token(s|.count|.limit)|length|_len\b|\bsize\b|bytes|too.(long|large|big)|长",
+        # That there is too much of it.
+        r"exceed|too.(long|large|big|many)|(longer|larger|greater|more|less|fewer) than|\bover\b"
+        r"|max(imum|length)|at most|limit|reduce|shorten|must be <|length should be|超",
+    )
+]
+# A summary does not help with a limit on the reply, on one field or on a quota.
 _OTHER_LIMIT = re.compile(
-    r"max_(output_|completion_)?tokens\W+(is|must|should|exceeds?|\(?\d)|maximum tokens you req"
-    r"|(output|completion) tokens? limit|\btools?[\[.]\d|quota|credit|balance|daily|monthly",
+    r"(max|budget)_(output_|completion_|new_)?tokens\W+(is|must (?!be <=)|should|value|exceed|\d)"
+    r"|maximum tokens you req|schema|grammar|extra_forbidden|not permitted|unsupported"
+    r"|(output|completion) (tokens? )?(limit|exceed)|\btools?[\[.]\d|\b(id|name)\W+(string )?too"
+    r"|\bimages?\b(?! and text)|quota|credit|balance|daily|monthly",
     re.I,
 )
 _RATE_LIMIT = re.compile(
@@ -93,13 +88,13 @@ def classify_error(
         message = f"{message}: {metadata['raw']}"
     message = message[:1000]
     code = f"{fields.get('code')} {fields.get('type')}"
-    text = f"{code} {message}"
-    rate_limited = 429 in (status, fields.get("code")) or _RATE_LIMIT.search(text) is not None
+    named = _RATE_LIMIT.search(f"{code} {message}") is not None
+    rate_limited = named or 429 in (status, fields.get("code"))
     if "tool_use_failed" in code:
         kind = ErrorKind.MALFORMED_CALL
     elif "insufficient_quota" in code or status in (401, 403):
         kind = ErrorKind.PERMANENT
-    elif status == 413 or (not rate_limited and _is_too_long(text, status)):
+    elif status == 413 or (not rate_limited and _is_too_long(code, message, status)):
         kind = ErrorKind.CONTEXT
     elif status is None:
         kind = ErrorKind.PERMANENT if _BAD_REQUEST.search(code) else ErrorKind.TRANSIENT
@@ -113,12 +108,15 @@ def classify_error(
     )
 
 
-def _is_too_long(text: str, status: int | None) -> bool:
-    if _CONTEXT_EXCEEDED.search(text):
+def _is_too_long(code: str, message: str, status: int | None) -> bool:
+    if _CONTEXT_EXCEEDED.search(f"{code} {message}"):
         return True
-    # These wordings are looser, so they do not count in a timeout or a missing model's error.
-    refused = status in (None, 400, 422, 500)
-    return refused and bool(_INPUT_TOO_LONG.search(text)) and not _OTHER_LIMIT.search(text)
+    # The looser test does not count in a timeout, an outage or a missing model's error.
+    if status not in (None, 400, 422, 500) or _OTHER_LIMIT.search(message):
+        return False
+    # Almost every refusal has this type, so its "request" says nothing.
+    text = f"{code.replace('invalid_request', '')} {message}"
+    return all(part.search(text) for part in _INPUT_TOO_LONG)
 
 
 def _wait_named_in(message: str) -> float | None:

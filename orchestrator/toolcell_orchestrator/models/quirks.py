@@ -96,6 +96,20 @@ def _move_cache_breakpoint(request: Json) -> Json:
     return {**request, "messages": [*earlier, last]}
 
 
+def _pause_thinking(request: Json) -> Json:
+    """Turns thinking off until the user's next message, if this turn began without any."""
+    opening = "thinking"
+    for encoded in reversed(request["messages"]):
+        message = msgspec.json.decode(encoded) if isinstance(encoded, msgspec.Raw) else encoded
+        content = message["content"]
+        kind = "text" if isinstance(content, str) else content[0]["type"]
+        if message["role"] == "assistant":
+            opening = kind
+        elif kind != "tool_result":
+            break
+    return request if opening.endswith("thinking") else _without(request, {"thinking"})
+
+
 def _turn_off_strict_mode(request: Json) -> Json:
     def lenient(tool: Json) -> Json:
         if "function" in tool:
@@ -175,6 +189,13 @@ QUIRKS = (
         expected=lambda settings: settings.cloud,
         refusal=r"cache_control",
         fix_request=_move_cache_breakpoint,
+    ),
+    Quirk(
+        "With thinking on, some Claude models refuse to continue a turn that began without it.",
+        ("https://github.com/obot-platform/obot/issues/1999",),
+        apis=("anthropic",),
+        refusal=r"must start with a thinking block|expected .?thinking.? or",
+        fix_request=_pause_thinking,
     ),
     Quirk(
         "Anthropic limits the complexity of strict tools, and some servers have no strict mode.",

@@ -72,3 +72,20 @@ async def test_the_same_model_at_another_address_is_another_model(mocks, agent_w
     agent = agent_with(**first.settings(retries=0, **same), fallback=second.settings(**same))
     assert (await agent.run("Go.")).text == "Rescued."
     assert not second.objections
+
+
+@pytest.mark.parametrize("name", ["anthropic", "bedrock"])
+async def test_claude_thinks_again_once_another_models_turn_is_over(name, mocks, agent_with):
+    def claude(request):
+        if "thinking" in request.body and request.prompts[-1] == "Go.":
+            return Fail(400, "a final assistant message must start with a thinking block")
+        return "Rescued." if len(request.results) % 2 == 0 else [call("d")]
+
+    first, second = mocks["openai"], mocks[name]
+    first.play([*two_turns_then_an_outage(), Fail(503)])
+    second.play(claude)
+    fallback = second.settings(options={"thinking": {"type": "enabled", "budget_tokens": 1024}})
+    agent, conversation = agent_with(**first.settings(retries=0), fallback=fallback), Conversation()
+    for prompt in ("Go.", "And now?"):
+        assert (await agent.run(prompt, conversation=conversation)).text == "Rescued."
+    assert ["thinking" in request.body for request in second.requests] == [True, False, False, True]

@@ -31,6 +31,16 @@ Input tokens exceed the configured limit of 272000 tokens.
 The decoder prompt (length 5000) is longer than the maximum model length of 4096.
 prompt (20000 tokens) + max tokens (4000) exceeds the context (16000)
 Total tokens of image and text exceed max message tokens.
+Your messages resulted in 9000 tokens, which is more than the limit of 8192
+Input exceeds the maximum size
+Requested token count exceeds the model's maximum
+total message size 5943865 exceeds limit 2097152
+too many total text bytes: 10000000 > 9000000
+Malformed input request: expected maxLength: 42000, actual: 50000
+The prompt is over the maximum length
+The request has 140000 tokens, but the model supports at most 131072
+Content is too long: 140000 tokens
+max_total_tokens must be less than or equal to max_seq_len
 Prompt 超长""".splitlines()
 
 OTHER = """\
@@ -46,6 +56,13 @@ Invalid 'messages': empty array. Expected an array with minimum length 1
 You have exceeded your monthly token limit
 Your credit balance is too low
 Invalid token
+Invalid input schema: maxLength is not allowed
+{'type': 'extra_forbidden', 'input': 'The text is over the length limit.'}
+Requested output tokens exceed the model limit
+max_new_tokens exceeds 4096 tokens
+thinking.budget_tokens must be less than max_tokens
+request id too long
+The input image is too large
 Schema is too complex for compilation
 messages: text content blocks must be non-empty""".splitlines()
 

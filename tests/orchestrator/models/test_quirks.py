@@ -1,9 +1,11 @@
 """Workarounds for providers' rules, and replies that only some providers give."""
 
 import json
+import subprocess
 
 import pytest
 
+from tests.harness import TOOLCELL
 from tests.orchestrator.models.providers import MockProvider
 from tests.orchestrator.models.replay import Exchange
 from tests.orchestrator.scripted import Call, Fail, Verbatim, call
@@ -12,6 +14,7 @@ from toolcell_orchestrator.core.messages import Image, ToolSpec
 from toolcell_orchestrator.models.transcript import Transcript
 
 STRICT = [ToolSpec("lookup", "Looks up.", {"type": "object", "properties": {}}, strict=True)]
+ANSWER = {"delta": {"content": "Hi"}, "finish_reason": "stop"}
 CUSTOM = {"id": "c1", "type": "custom", "custom": {"name": "grep", "input": "x"}}
 REAL = {"id": "c2", "type": "function", "function": {"name": "lookup", "arguments": "{}"}}
 
@@ -154,3 +157,18 @@ async def test_a_prompt_that_the_server_cut_is_reported_once(
         assert (await agent.run("word " * words)).completed
     assert caplog.text.count("OLLAMA_CONTEXT_LENGTH") == warnings
     assert caplog.text.count("--context-tokens") == warnings
+
+
+def test_the_command_shows_the_warning(server, shop):
+    server.play([Verbatim([{"choices": [ANSWER], "usage": {"prompt_tokens": 4096}}])])
+    command = [TOOLCELL, "ask", "--model", "openai-chat:m", "--base-url", server.url, "-"]
+    done = subprocess.run(
+        command,
+        input="word " * 20_000,
+        env=shop.env,
+        cwd=shop.folder,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (0, "Hi\n")
+    assert "OLLAMA_CONTEXT_LENGTH" in done.stderr
