@@ -12,6 +12,7 @@ from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.http import bodies, listener, responses
 from toolcell_runtime.server.http.dispatch import HttpDispatcher
+from toolcell_runtime.server.streaming import Uploads
 
 LIST = b"GET /v1/tools HTTP/1.1\r\nHost: localhost\r\nAuthorization: good\r\n\r\n"
 CALL = (
@@ -22,6 +23,7 @@ CALL = (
 
 class Service:
     def __init__(self):
+        self.uploads = Uploads(max_bytes=6)
         self.started, self.ended = asyncio.Event(), asyncio.Event()
 
     async def ListTools(self, request, caller):
@@ -135,6 +137,17 @@ async def test_hanging_up_cancels_the_handler(port):
     await port.service.started.wait()
     writer.close()
     await asyncio.wait_for(port.service.ended.wait(), 30)
+
+
+async def test_bodies_count_as_uploads_until_their_requests_end(port):
+    await port.open()
+    _, holder = await port.send(CALL % (b"a", b"*/*") + b"{}")
+    await port.service.started.wait()
+    another = CALL % (b"faulty", b"*/*") + b"{}"
+    assert await status((await port.send(another))[0]) == 429
+    holder.close()
+    await port.service.ended.wait()
+    assert await status((await port.send(another))[0]) == 500
 
 
 async def test_a_client_that_stops_reading_is_disconnected(port, monkeypatch):

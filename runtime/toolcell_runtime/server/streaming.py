@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from toolcell.v1 import call_pb2
@@ -34,9 +35,9 @@ class Uploads:
         self._max_bytes = max_bytes
         self._held: Counter[str] = Counter()
 
-    async def read(
-        self, caller: str, request: ExecuteRequest, parts: AsyncIterator[ExecuteStreamRequest]
-    ) -> Files | None:
+    @contextmanager
+    def reserving(self, caller: str) -> Iterator[Callable[[int], None]]:
+        """Gives a function that counts bytes as held until the block ends, or refuses them."""
         taken = 0
 
         def take(size: int) -> None:
@@ -48,19 +49,26 @@ class Uploads:
             taken += size
 
         try:
-            take(request.ByteSize() + _STREAM_BYTES)
-            files = Files.taken_from(request) or Files(0)
-            files.max_bytes = MAX_STREAMED_FILE_BYTES
-            async with asyncio.timeout(_UPLOAD_SECONDS):
-                while (part := await _next(parts)).HasField("file"):
-                    take(len(part.file.data))
-                    files.add(part.file.path, part.file.data, part.file.executable)
+            yield take
+        finally:
+            self._held[caller] -= taken
+
+    async def read(
+        self, caller: str, request: ExecuteRequest, parts: AsyncIterator[ExecuteStreamRequest]
+    ) -> Files | None:
+        try:
+            with self.reserving(caller) as take:
+                take(request.ByteSize() + _STREAM_BYTES)
+                files = Files.taken_from(request) or Files(0)
+                files.max_bytes = MAX_STREAMED_FILE_BYTES
+                async with asyncio.timeout(_UPLOAD_SECONDS):
+                    while (part := await _next(parts)).HasField("file"):
+                        take(len(part.file.data))
+                        files.add(part.file.path, part.file.data, part.file.executable)
         except (BadPath, TooLarge) as error:
             raise malformed(str(error)) from None
         except TimeoutError:
             raise malformed(f"The upload took over {_UPLOAD_SECONDS:,} s.") from None
-        finally:
-            self._held[caller] -= taken
         if not part.start:
             raise malformed(_ORDER)
         return files or None

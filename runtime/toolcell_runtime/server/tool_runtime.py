@@ -43,7 +43,7 @@ class ToolRuntime:
         self._live = live
         self._pool = pool
         self._telemetry = telemetry
-        self._uploads = Uploads()
+        self.uploads = Uploads()
 
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
@@ -69,7 +69,7 @@ class ToolRuntime:
         if peer := await self._router.peer_for(request.workspace_id):
             stream = peer.execute_stream(request, parts, caller)
         else:
-            files, replies = await self._uploads.read(caller.name, request, parts), ReplyBuffer()
+            files, replies = await self.uploads.read(caller.name, request, parts), ReplyBuffer()
             control = self._new_call(request, caller, files, replies)
             stream = replies.stream(control.request.intent.call_id, self._runner.execute(control))
         async with contextlib.aclosing(stream):

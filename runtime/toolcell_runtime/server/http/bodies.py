@@ -1,7 +1,7 @@
 """Reads the body of a request, within limits of size and time."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
@@ -17,6 +17,9 @@ SILENCE_SECONDS = 60
 WHOLE_BODY_SECONDS = 300
 
 _PIECE_BYTES = MIB // 4
+
+Take = Callable[[int], None]
+"""Counts bytes that are held in memory against the runtime's limit on uploads."""
 
 
 async def open_body(request: web.BaseRequest, *media_types: str) -> None:
@@ -38,10 +41,11 @@ async def pieces_of(request: web.BaseRequest) -> AsyncIterator[bytes]:
         yield piece
 
 
-async def read_text(pieces: AsyncIterator[bytes]) -> str:
+async def read_text(pieces: AsyncIterator[bytes], take: Take) -> str:
     data = bytearray()
     async with in_time(WHOLE_BODY_SECONDS):
         async for piece in pieces:
+            take(len(piece))
             data += piece
             check_size(len(data))
     try:
@@ -60,7 +64,9 @@ def check_size(size: int) -> None:
         )
 
 
-async def read_form(request: web.BaseRequest) -> AsyncIterator[str | call_pb2.FileChunk]:
+async def read_form(
+    request: web.BaseRequest, take: Take
+) -> AsyncIterator[str | call_pb2.FileChunk]:
     """The text of a multipart form's arguments and the chunks of its files, as they come."""
     async with _reading():
         reader = await request.multipart()
@@ -74,7 +80,7 @@ async def read_form(request: web.BaseRequest) -> AsyncIterator[str | call_pb2.Fi
                 return
             case BodyPartReader(name="arguments") if not has_arguments:
                 has_arguments = True
-                yield await read_text(_pieces_of_part(part))
+                yield await read_text(_pieces_of_part(part), take)
             case BodyPartReader(name="file", filename=str(path)) if path:
                 _add_path(paths, path)
                 async for piece in _pieces_of_part(part):

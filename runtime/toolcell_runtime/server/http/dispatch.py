@@ -75,17 +75,17 @@ class HttpDispatcher:
             return await responder.send_json(await openapi.document_for(self.service, caller))
 
         route, in_path = find_route(request.method, path, request.headers.get("Accept", ""))
-        authorise(route.method)
-        sent = await read_request(request, route, in_path, credentials.headers)
-        caller = authorise(route.method)  # A slow body can outlast its credential.
-        if not isinstance(sent, Message):
-            sent = _checking_each(sent, partial(authorise, route.method))
-        handle = getattr(self.service, route.rpc)
-        if route.method.server_streaming:
-            async with aclosing(handle(sent, caller)) as replies:
-                return await responder.send_events(replies)
-        with self.authorizer.counting_refusals(caller, credentials.peer):
-            reply = await handle(sent, caller)
+        with self.service.uploads.reserving(authorise(route.method).name) as take:
+            sent = await read_request(request, route, in_path, credentials.headers, take)
+            caller = authorise(route.method)  # A slow body can outlast its credential.
+            if not isinstance(sent, Message):
+                sent = _checking_each(sent, partial(authorise, route.method))
+            handle = getattr(self.service, route.rpc)
+            if route.method.server_streaming:
+                async with aclosing(handle(sent, caller)) as replies:
+                    return await responder.send_events(replies)
+            with self.authorizer.counting_refusals(caller, credentials.peer):
+                reply = await handle(sent, caller)
         answer = getattr(reply, route.reply) if route.reply else reply
         return await responder.send_json(mapping.to_json(answer))
 

@@ -17,25 +17,29 @@ Form = AsyncIterator[str | call_pb2.FileChunk]
 
 
 async def read_request(
-    request: web.BaseRequest, route: Route, in_path: Mapping[str, str], headers: Mapping[str, str]
+    request: web.BaseRequest,
+    route: Route,
+    in_path: Mapping[str, str],
+    headers: Mapping[str, str],
+    take: bodies.Take,
 ) -> Message | AsyncIterator[Message]:
     """The request message, or the stream of them if the RPC takes one."""
     fields = {**in_path, **query_fields(route, request.rel_url.raw_query_string)}
     form = None
     if request.body_exists and route.takes_form and request.content_type == MULTIPART:
         await bodies.open_body(request)
-        form = bodies.read_form(request)
+        form = bodies.read_form(request, take)
     elif request.body_exists:
         bodies.check_size(request.content_length or 0)
         await bodies.open_body(request, JSON)
-        fields |= body_fields(route, await bodies.read_text(bodies.pieces_of(request)))
+        fields |= body_fields(route, await bodies.read_text(bodies.pieces_of(request), take))
     if "idempotency-key" in headers and route.body is not Body.NOTHING:
         _set_request_id(route, fields, headers["idempotency-key"])
     message = GetMessageClass(route.request_type)(**fields)
     if route.method.client_streaming:
         return _stream(route, message, form)
     if form:
-        await _attach(message, form)
+        await _attach(message, form, take)
     return message
 
 
@@ -82,7 +86,7 @@ def _set_request_id(route: Route, fields: dict[str, Any], header: str) -> None:
         raise malformed("Idempotency-Key and request_id differ. Give only one of them.")
 
 
-async def _attach(message: Any, form: Form) -> None:
+async def _attach(message: Any, form: Form, take: bodies.Take) -> None:
     contents: dict[str, bytearray] = {}
     size = 0
     async with bodies.in_time(bodies.WHOLE_BODY_SECONDS):
@@ -91,6 +95,7 @@ async def _attach(message: Any, form: Form) -> None:
                 message.arguments_json = item
             else:
                 bodies.check_size(size := size + len(item.data))
+                take(len(item.data))
                 contents.setdefault(item.path, bytearray()).extend(item.data)
     for path, content in contents.items():
         message.files.add(path=path, content=bytes(content))
