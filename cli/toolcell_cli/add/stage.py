@@ -64,6 +64,10 @@ class Stage:
         relative = os.path.relpath(source.resolve(), self.target.resolve())
         self._sources[relative] = digest_of(source)
 
+    def setting(self, section: str, name: str) -> dict[str, Any]:
+        """What toolcell.toml now has under [SECTION.NAME]."""
+        return dict(self._values.get(section, {}).get(name, {}))
+
     def secret_path(self, name: str) -> Path:
         return home() / "secrets" / name
 

@@ -99,7 +99,7 @@ class CatalogConfig(PolicyConfig):
     """All that loading the tools reads. Roles and rules say which tools are guarded."""
 
     servers: dict[Name, SharedGrant] = Field(default_factory=dict)
-    """What all the tools of the imported MCP server of this name may use."""
+    """What all the tools of the imported MCP server or HTTP API of this name may use."""
     grants: dict[Name, Grant] = Field(default_factory=dict)
     """What the tool of this name may use. A tool with no grant has no network, secret or folder."""
     tool_folders: tuple[ConfigPath, ...] = ()

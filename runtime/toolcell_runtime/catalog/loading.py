@@ -179,14 +179,18 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
     terms |= {"limits": limits.model_dump(), **network.description}
     grant_json = json.dumps(terms, sort_keys=True)
     version = _hash(contract.name, contract.digest, program.code_digest, program.image, grant_json)
-    shared_version = ""
-    if server := contract.options.server:
+    shared_name = shared_version = ""
+    if contract.options.server:
+        shared_name = f"mcp.{contract.options.server}"
+    elif grant.server and contract.options.verbatim and not contract.options.signature:
+        shared_name = f"api.{grant.server}"
+    if shared_name:
         # An imported server's tools share sandboxes, unless they are granted different things.
         given = {key: value for key, value in terms.items() if key not in _NOT_IN_SANDBOX}
-        parts = program.code_digest, program.handler, program.image
-        shared_version = _hash(server, *parts, json.dumps(given, sort_keys=True))
+        parts = program.code_digest, program.handler, *program.command, program.image
+        shared_version = _hash(shared_name, *parts, json.dumps(given, sort_keys=True))
     spec = Spec(
-        tool=f"mcp.{server}" if server else contract.name,
+        tool=shared_name or contract.name,
         version=shared_version or version,
         program=program,
         limits=limits,
