@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from obstore.exceptions import BaseError
-from obstore.store import S3Config, S3Store
+from obstore.store import S3Store
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store.blobs.backends import Backend, relative_path
 from toolcell_runtime.store.config import BucketConfig
+
+if TYPE_CHECKING:
+    from obstore.store import S3Config
 
 _REQUESTS_AT_ONCE = 16
 _REQUEST_TIME = timedelta(seconds=30)
@@ -24,7 +27,7 @@ class Bucket(Backend):
 
     def __init__(self, config: BucketConfig, store_id: str, earlier: Backend) -> None:
         self._earlier = earlier
-        options = S3Config()
+        options: S3Config = {}
         if config.endpoint:
             options["endpoint"] = config.endpoint
         if config.region:
