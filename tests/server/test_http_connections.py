@@ -50,9 +50,9 @@ class Service:
 
 
 def authenticate(credentials):
-    if credentials.headers.get("authorization") != "good":
+    if (name := credentials.headers.get("authorization")) not in ("good", "other"):
         raise RequestError(ErrorCode.UNAUTHENTICATED, "NO_CREDENTIAL", "No.")
-    return Caller("app", rights=frozenset([access_pb2.RIGHT_CALL]))
+    return Caller(name, rights=frozenset([access_pb2.RIGHT_CALL]))
 
 
 class Port(AsyncExitStack):
@@ -105,11 +105,13 @@ async def test_a_connection_that_shows_no_credential_is_closed(port, monkeypatch
 
 
 async def test_strangers_make_room_for_callers_and_callers_are_bounded(port, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 4)
     await port.open()
     strangers = [(await port.send(b""))[0] for _ in range(6)]
     for _ in range(3):
         assert await status((await port.send(LIST))[0]) == 200
+    assert await status((await port.send(LIST))[0]) == 429
+    assert await status((await port.send(LIST.replace(b"good", b"other")))[0]) == 200
     assert all([await is_closed(each) for each in strangers])
     assert await is_closed((await port.send(LIST))[0])
 

@@ -36,11 +36,11 @@ class HttpDispatcher:
     is_well: Callable[[], bool | None]
 
     async def answer(
-        self, request: web.BaseRequest, responder: Responder, admitted: Callable[[], None]
+        self, request: web.BaseRequest, responder: Responder, admit: Callable[[Caller], None]
     ) -> web.StreamResponse:
-        """Calls `admitted` once the request has shown a good credential."""
+        """Calls `admit`, which may refuse, once the request has shown a good credential."""
         try:
-            await self._serve(request, responder, admitted)
+            await self._serve(request, responder, admit)
         except Exception as error:
             if isinstance(error, ConnectionError) and _is_closed(request):
                 raise
@@ -50,7 +50,7 @@ class HttpDispatcher:
         return responder.response
 
     async def _serve(
-        self, request: web.BaseRequest, responder: Responder, admitted: Callable[[], None]
+        self, request: web.BaseRequest, responder: Responder, admit: Callable[[Caller], None]
     ) -> None:
         try:
             refuse_web_pages(request)
@@ -61,7 +61,7 @@ class HttpDispatcher:
 
         def authorise(method: MethodDescriptor) -> Caller:
             caller = self.authorizer.authorise(name_of(method), rights_of(method), credentials)
-            admitted()
+            admit(caller)
             return caller
 
         if path == HEALTH_PATH:

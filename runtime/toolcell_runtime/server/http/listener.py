@@ -7,12 +7,14 @@ import resource
 import socket
 import ssl
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Any, cast
 
 from aiohttp import web
 
-from toolcell_runtime.core.errors import SetupError, malformed
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import SetupError, malformed, overloaded
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.policy.config import join_address, split_address
 from toolcell_runtime.server.http.dispatch import HttpDispatcher
@@ -82,7 +84,7 @@ class HttpListener:
 
     Each connection takes the TLS settings that are in force when it opens. When there are too
     many, the oldest one that has shown no credential makes room, so strangers cannot keep callers
-    out by holding connections open.
+    out by holding connections open. One caller can take three quarters of them.
     """
 
     def __init__(
@@ -98,7 +100,9 @@ class HttpListener:
         self._tasks = TaskSet()
         self._anonymous: dict[_Connection, None] = {}
         """In order of age."""
-        self._known: set[_Connection] = set()
+        self._known: dict[_Connection, str] = {}
+        """With the name of the caller that first used each."""
+        self._by_caller: Counter[str] = Counter()
         # The other half of the file descriptors is for sandboxes and the store.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
@@ -159,7 +163,8 @@ class HttpListener:
                     await connection.closed.wait()
         finally:
             self._anonymous.pop(connection, None)
-            self._known.discard(connection)
+            if caller := self._known.pop(connection, None):
+                self._by_caller[caller] -= 1
             if transport and not connection.closed.is_set():
                 transport.abort()
             connection.closed.set()
@@ -168,13 +173,12 @@ class HttpListener:
         connection, responder = cast(_Connection, request.protocol), Responder(request)
         admitted = False
 
-        def admit() -> None:
+        def admit(caller: Caller) -> None:
             nonlocal admitted
             if not admitted and not connection.closed.is_set():
-                admitted = True
-                self._anonymous.pop(connection, None)
-                self._known.add(connection)
+                self._assign(connection, caller.name)
                 connection.allow(None)
+                admitted = True
 
         def close_if_due(response: web.StreamResponse) -> None:
             if self._draining() or time.monotonic() - connection.opened > MAX_AGE_SECONDS:
@@ -191,6 +195,17 @@ class HttpListener:
         if not admitted or not request.content.is_eof():
             response.force_close()
         return response
+
+    def _assign(self, connection: _Connection, caller: str) -> None:
+        if connection in self._known:
+            return
+        most = self._most * 3 // 4
+        if self._by_caller[caller] >= most:
+            message = f"A caller may have {most:,} connections open, so nothing ran. Reuse one."
+            raise overloaded("TOO_MANY_CONNECTIONS", message)
+        self._anonymous.pop(connection, None)
+        self._known[connection] = caller
+        self._by_caller[caller] += 1
 
 
 def _listening_socket(address: str) -> socket.socket:
