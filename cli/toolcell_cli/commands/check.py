@@ -49,14 +49,15 @@ def command(
 ) -> None:
     """Check the tool contracts in FOLDERS, or in toolcell.toml's tool_folders.
 
-    It reports contracts that do not load, handlers that do not match their contracts, descriptions
-    that confuse models, and changes that would break deployed clients. With no FOLDERS, it also
-    checks rules and roles against the tools. It runs no tool, needs no Docker, and exits with 1 if
-    it finds anything other than advice on an imported tool, whose words are its author's.
+    It reports contracts that do not load, handlers and imported functions that do not match their
+    contracts, descriptions that confuse models, and changes that would break deployed clients. With
+    no FOLDERS, it also checks rules and roles against the tools. It runs no tool, needs no Docker,
+    and exits with 1 if it finds anything other than advice on an imported tool.
     """
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.contracts import load
     from toolcell_runtime.contracts.lint.breaking import breaking_changes, load_baseline
+    from toolcell_runtime.contracts.lint.drift import drift
     from toolcell_runtime.contracts.lint.handlers import handler_problems
     from toolcell_runtime.contracts.lint.quality import MAX_TOOLS, Finding, review
     from toolcell_runtime.contracts.loading import BUILT_IN
@@ -83,6 +84,7 @@ def command(
         for contract in own
         for problem in contract.schema_problems()
     ]
+    findings += drift(own)
     findings += review(own, built_in, max_tools or MAX_TOOLS)
     if config:
         findings += [Finding("policy", "", "", problem) for problem in _policy_problems(config)]

@@ -30,6 +30,7 @@ class Program:
     bundle: bytes = field(compare=False, repr=False)
     code_digest: str
     handler: str
+    """As "module:function", after "annotated:" for a function that was imported."""
     command: tuple[str, ...]
     environment: tuple[tuple[str, str], ...]
     launcher: str = ""
@@ -168,7 +169,7 @@ def _programs(
             entrypoint=built.entrypoint,
             bundle=bundle,
             code_digest=digest_of(bundle, recipe),
-            handler=options.handler,
+            handler=f"annotated:{options.handler}" if options.signature else options.handler,
             command=tuple(options.command),
             environment=built.environment,
             launcher=built.launcher,

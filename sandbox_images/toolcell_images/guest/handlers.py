@@ -35,6 +35,10 @@ def import_handler(name: str) -> Any:
     site.main()
     paths = os.environ.get("PYTHONPATH", "").split(":")
     sys.path[:0] = [layout.CODE, *filter(None, paths)]
+    if name.count(":") == 2:  # "annotated:module:function", from `toolcell add python`.
+        from .functions.handler import handler_for
+
+        return handler_for(name.partition(":")[2])
     module, _, attribute = name.partition(":")
     function = getattr(__import__(module, fromlist=["_"]), attribute)
     if not callable(function):

@@ -31,11 +31,11 @@ def handler_problems(contract: Contract) -> list[tuple[str, str]]:
     module, _, name = contract.options.handler.partition(":")
     if not module:
         return []
-    path = _module_file(contract.folder, module)
+    path = module_file(contract.folder, module)
     if not path:
         return _missing_module(contract, module)
     try:
-        tree = _read(path)
+        tree = read_module(path)
     except SyntaxError as error:
         problem = f"is not valid Python: {error.msg}."
         # An image of the tool's own may have a newer Python than this one.
@@ -58,10 +58,10 @@ def lost_defaults(contract: Contract) -> list[str]:
     """The problems that would give a wrong answer and no error, each with its place."""
     module, _, name = contract.options.handler.partition(":")
     path = (
-        _module_file(contract.folder, module) if module and not contract.options.verbatim else None
+        module_file(contract.folder, module) if module and not contract.options.verbatim else None
     )
     try:
-        tree = _read(path) if path else None
+        tree = read_module(path) if path else None
     except SyntaxError:
         return []
     if not tree or not (function := _definition(tree, name)):
@@ -74,7 +74,7 @@ def _has_own_image(contract: Contract) -> bool:
     return bool(contract.options.image) or (contract.folder / "Dockerfile").exists()
 
 
-def _module_file(folder: Path, module: str) -> Path | None:
+def module_file(folder: Path, module: str) -> Path | None:
     base = folder.joinpath(*module.split("."))
     for path in (base / "__init__.py", base.with_suffix(".py")):
         if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
@@ -106,7 +106,7 @@ def _missing_function(path: Path, tree: ast.Module, name: str) -> tuple[str, str
     return f"{path}:1", f"has no function `{name}`. {suggestion(name, functions) or 'Write it.'}"
 
 
-def _read(path: Path) -> ast.Module | None:
+def read_module(path: Path) -> ast.Module | None:
     """None if it is too large or too deeply nested to read here."""
     try:
         with path.open("rb") as file:
