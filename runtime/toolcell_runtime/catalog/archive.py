@@ -51,6 +51,8 @@ class Archive:
         self._copies = home / "accepted" / "copies"
         self._histories = home / "accepted" / "tools"
         self._loaded: dict[str, contracts.Loaded] = {}
+        # A folder may hold hundreds of tools, and is copied once for all those with the same code.
+        self._written: dict[tuple[Path, str], str] = {}
 
     def history(self, tool: str) -> list[KeptVersion]:
         try:
@@ -86,14 +88,11 @@ class Archive:
                 return kept.model_copy(update={"origin": contract.folder})
             except SetupError:
                 del self._loaded[kept.copy_name]
+                self._written.clear()
                 shutil.rmtree(self._copies / kept.copy_name, ignore_errors=True)
-        files = _contract_files(contract.folder)
-        files |= read_program_files(contract.folder, contract.options)
-        kept = KeptVersion(pin=pin, copy_name=fingerprint(pack(files)), origin=contract.folder)
-        try:
-            self._write_copy(self._copies / kept.copy_name, files)
-        except OSError as error:
-            raise SetupError(f"Cannot keep a copy of {contract.name}: {error}") from None
+        if (source := (contract.folder, pin.code)) not in self._written:
+            self._written[source] = self._copy_folder(contract)
+        kept = KeptVersion(pin=pin, copy_name=self._written[source], origin=contract.folder)
         self.load(contract.name, kept)  # The folder may have been edited during the copying.
         return kept
 
@@ -110,6 +109,17 @@ class Archive:
                     file.write(_HISTORY.dump_json([*others, kept]))
         except OSError as error:
             raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def _copy_folder(self, contract: Contract) -> str:
+        """Returns the copy's name."""
+        files = _contract_files(contract.folder)
+        files |= read_program_files(contract.folder, contract.options)
+        name = fingerprint(pack(files))
+        try:
+            self._write_copy(self._copies / name, files)
+        except OSError as error:
+            raise SetupError(f"Cannot keep a copy of {contract.name}: {error}") from None
+        return name
 
     def _write_copy(self, copy: Path, files: dict[str, File]) -> None:
         if copy.is_dir():
