@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 
 from tests.store.calls import ODD, Site, asking, ended, exported
+from tests.store.test_blobs import files_of
+from tests.store.test_saved_files import save
 from toolcell.v1 import call_pb2, conversations_pb2, record_pb2
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.server.grpc.conversations import Conversations
@@ -35,6 +37,7 @@ PAID, PAID_BODY = asking(
 PAID_CALL = ended(PAID, result_json='{"receipt":"r"}', stdout=b"\x96\xff\x00", exit_code=0)
 WAITING, WAITING_BODY = asking(call_id="0b", time_unix_nano=2, trace_id="cd" * 16)
 SPAN = SpanRow("ab" * 16, "01" * 8, "", ODD, 1, 2, False, "ada", "runtime", b"\0")
+FILES = {"empty": b"", "data/in.bin": bytes(range(256))}
 TURNS = [b"hello", b"\0\xff"]
 
 
@@ -51,6 +54,14 @@ async def _write(site: Site, export: Path) -> None:
     async with site.open() as second:
         await second.ledger.decide(PAID.call_id, APPROVAL, None)
         await second.ledger.finish(PAID_CALL, sensitive=["/receipt"])
+        intent, body = asking(call_id="0c", end_user="bo")
+        files = files_of(FILES)
+        body.request.files.extend(files.describe(content=False))
+        body.blob_id = await second.blobs.put(Caller("ada", "bo"), files)
+        await second.ledger.begin(intent, body)
+        await second.ledger.finish(ended(intent))
+        await save(second, "w", expires=2**62)
+        await second.saved_files.let_go("w")
         await exported(second, export, bodies=True)
 
 
@@ -64,3 +75,4 @@ if __name__ == "__main__":
         (target / "toolcell.db.gz").write_bytes(gzip.compress(data, mtime=0))
         shutil.copy(site.outside, target)
         shutil.copytree(site.home / "keys", target / "keys", ignore=lambda *_: ["signing.pem"])
+        shutil.copytree(site.home / "blobs", target / "blobs", ignore=lambda *_: ["drafts"])

@@ -8,7 +8,9 @@ import pytest
 from tests.store import formats
 from tests.store.calls import ODD, Site, run
 from tests.store.test_audit import listed, shown
+from tests.store.test_blobs import sent_to
 from tests.store.test_conversations import read
+from tests.store.test_saved_files import contents
 from toolcell_runtime.store import schema
 from toolcell_runtime.store.verification.sources import verify_export
 
@@ -39,10 +41,13 @@ async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_pat
         assert await store.spans.trace(formats.SPAN.trace_id) == [formats.SPAN]
         assert (await read(store)).entries == formats.TURNS
         assert await listed(store, end_user=ODD) == [formats.PAID.call_id]
+        if has_blobs := revision >= "0004":
+            assert await sent_to(store, "0c") == formats.FILES
+            assert await contents(store, "w") == b"one"
         await run(store)
     report = site.verify()
     assert (report.problems, report.uncovered, report.chains) == ([], [], 3)
     old = [formats.FOLDER / revision / "checkpoints.jsonl"]
     report = verify_export(home / "export.jsonl", site.public_keys, old)
-    assert (report.problems, report.uncovered, report.bodies) == ([], [], 2)
+    assert (report.problems, report.uncovered, report.bodies) == ([], [], 4 if has_blobs else 2)
     assert schema_of(home / "toolcell.db") == schema_of(migrated_file), "a migration is missing"

@@ -25,6 +25,7 @@ from toolcell_runtime.store.ledger.journal import Journal
 from toolcell_runtime.store.ledger.ledger import Ledger
 from toolcell_runtime.store.restore import copies
 from toolcell_runtime.store.restore.restores import UNCONFIRMED, Restores
+from toolcell_runtime.store.saved_files import SavedFiles
 from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
 
@@ -51,6 +52,7 @@ class Store:
         self._journal = Journal(database, home)
         self.ledger = Ledger(database, self._journal)
         self.blobs = BlobStore(database, open_backend(database.driver, self.id, config.s3))
+        self.saved_files = SavedFiles(database)
         self.state = State(database)
         self.restores = Restores(
             database, self.ledger, self.state, self._journal, home, is_backup=is_backup
@@ -80,6 +82,7 @@ class Store:
 
     async def _keep_lease(self) -> None:
         await self._leases.renew()
+        self.saved_files.on_lease_renewed()
         await self.ledger.recover()
 
     async def tidy(self) -> None:
@@ -96,6 +99,10 @@ class Store:
         await retention.apply(self.database, self._config)
         await asyncio.to_thread(self._journal.remove_old)
         await self.blobs.release_erased()
+        await self._delete_unused_files()
+
+    async def _delete_unused_files(self) -> None:
+        await self.saved_files.delete_expired()
         await self.blobs.delete_unused()
 
     @asynccontextmanager
@@ -116,7 +123,7 @@ class Store:
             (_TIDY_SECONDS, self.tidy),
             (self._config.checkpoint_seconds, self.checkpoints.publish),
             (_SPANS_SECONDS, partial(retention.trim_spans, self.database, self._config)),
-            (_BLOBS_SECONDS, self.blobs.delete_unused),
+            (_BLOBS_SECONDS, self._delete_unused_files),
         ]
         tasks = TaskSet()
         for seconds, job in jobs:

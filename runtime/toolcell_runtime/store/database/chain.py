@@ -73,6 +73,8 @@ class Chain:
         """The last entry known to be committed."""
         self.divergences = 0
         """How often the store was found to lack what this instance had written."""
+        self.lease_losses = 0
+        """How often this instance has found that another had revoked its lease."""
         self.record_heads_next = False
         """Whether the next entry records the other chains' heads, as the first always does."""
         # The head when this transaction began, with its entries, and at the last COMMIT sent.
@@ -163,4 +165,5 @@ class Chain:
             details = {"wrote": self.head.sequence, "found": found.sequence}
             self.append_event(db, DIVERGED, details)
         if was_live == 0:
+            self.lease_losses += 1
             self.append_event(db, REJOINED, {})

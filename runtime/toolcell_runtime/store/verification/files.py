@@ -8,6 +8,7 @@ from hashlib import sha256
 from toolcell.v1.call_pb2 import File
 from toolcell.v1.record_pb2 import OutcomeBody, RequestBody
 from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.store import saved_files
 from toolcell_runtime.store.audit import lines
 from toolcell_runtime.store.blobs import index
 from toolcell_runtime.store.blobs.backends import Backend
@@ -41,21 +42,42 @@ class StoredFileChecker:
         kept = "SELECT 1 FROM blobs WHERE id = ? AND entry = ? AND expires IS NULL"
         if not self._db.one(kept, body.blob_id, entry_id):
             return "the table of blobs does not keep its files"
-        files, ids = records.files_of(body), index.chunk_ids(self._db, body.blob_id) or []
+        return self._blob_flaw(body.blob_id, records.files_of(body))
+
+    def check_saved_files(self) -> None:
+        """Those of workspaces and snapshots, which no entry commits to."""
+        if not (self._keys and self._db.one(self._driver.has_table, "saved_files")):
+            return
+        sql = f"SELECT {saved_files.COLUMNS} FROM saved_files WHERE id > ? ORDER BY id LIMIT 500"
+        last = ""
+        while rows := self._db.all(sql, last):
+            for row in rows:
+                last = row[0]
+                try:
+                    saved = saved_files.parse(self._keys, row)
+                    flaw = saved.blob_id and self._blob_flaw(saved.blob_id, [saved.archive])
+                except RequestError:
+                    flaw = "its record has been changed"
+                if flaw:
+                    self._report.add(f"the saved workspace or snapshot {last}: {flaw}")
+
+    def _blob_flaw(self, blob_id: str, files: Sequence[File]) -> str:
+        assert self._keys
+        ids = index.chunk_ids(self._db, blob_id) or []
         try:
             deque(read_files(self._backend, self._keys, ids, files), maxlen=0)
         except KeyRetired:
             self._report.unchecked_bodies += 1
         except RequestError as error:
-            if not self._erased_meanwhile(entry_id):
+            if not (ids and self._deleted_meanwhile(blob_id)):
                 return f"its files cannot be read. {error}".removesuffix(".")
         else:
             self._report.files += len(files)
         return ""
 
-    def _erased_meanwhile(self, entry_id: int) -> bool:
+    def _deleted_meanwhile(self, blob_id: str) -> bool:
         with closing(self._driver.connect()) as now:
-            return not now.one("SELECT 1 FROM bodies WHERE entry = ?", entry_id)
+            return not index.chunk_ids(now, blob_id)
 
 
 class ExportedFileChecker:

@@ -188,6 +188,7 @@ def verify_store(
                 tables = TableChecker(db, body_keys, wanted or RecordFilter(), report, files)
                 verifier.check(link for chain in chains for link in tables.links(chain))
                 tables.check_remaining_rows()
+                files.check_saved_files()
                 # SQLite numbers the chains without gaps, even those that no other vouches for.
                 if isinstance(driver, Sqlite) and chains and chains[-1].number > len(chains):
                     count = f"{len(chains):,} of the {chains[-1].number:,} chains"
