@@ -141,10 +141,10 @@ class AsyncAgent:
             conversation.running = False
 
     async def close_workspace(self, conversation: Conversation) -> None:
-        """Frees the conversation's workspace now, instead of at its idle limit."""
-        if conversation.workspace_id:
-            await self.client.close_workspace(conversation.workspace_id)
-            conversation.add(Workspace(""))
+        """Frees the conversation's workspaces now, instead of at their idle limit."""
+        for key, workspace_id in list(conversation.workspace_ids.items()):
+            await self.client.close_workspace(workspace_id)
+            conversation.add(Workspace("", key))
             await conversation.save(self.client)
 
     async def close(self) -> None:

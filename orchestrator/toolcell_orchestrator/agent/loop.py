@@ -180,10 +180,11 @@ class AgentRun(Generic[T]):
         self._tools.close()
         conversation.stored |= paused
         await conversation.save(self._client)
-        if conversation.workspace_id and not (paused or conversation.multi_turn):
-            # If this fails, the runtime closes the workspace at its idle limit.
-            with suppress(RpcError):
-                await self._client.close_workspace(conversation.workspace_id)
+        if not (paused or conversation.multi_turn):
+            for workspace_id in conversation.workspace_ids.values():
+                # If this fails, the runtime closes the workspace at its idle limit.
+                with suppress(RpcError):
+                    await self._client.close_workspace(workspace_id)
 
     async def _run_turns(self, prompt: str | None, facts: Mapping[str, str]) -> _Stop:
         if prompt is not None:

@@ -48,10 +48,12 @@ class Segment(msgspec.Struct, tag="segment"):
     kept: int
 
 
-class Workspace(msgspec.Struct, tag="workspace"):
-    """Sets the conversation's workspace. An empty id means that it has ended."""
+class Workspace(msgspec.Struct, tag="workspace", omit_defaults=True):
+    """Sets one of the conversation's workspaces. An empty id means that it has ended."""
 
     id: str
+    key: str = ""
+    """An imported server's `workspace_key`. Empty for the one that the agent's settings name."""
 
 
 class Category(msgspec.Struct, tag="category"):
@@ -80,7 +82,7 @@ class Conversation:
         self.facts: dict[str, str] = {}
         self.segment = 0
         self.prompt = ""
-        self.workspace_id = ""
+        self.workspace_ids: dict[str, str] = {}
         self.categories: list[str] = []
         self.used_ids: set[str] = set()
         self.truncated: dict[str, ToolResult] = {}
@@ -130,6 +132,11 @@ class Conversation:
         return entry
 
     @property
+    def workspace_id(self) -> str:
+        """The id of the workspace that the agent's settings name, if it is open."""
+        return self.workspace_ids.get("", "")
+
+    @property
     def open_calls(self) -> list[ToolCall]:
         """The calls that have no result yet. No message can follow until they all have."""
         return [call for call in self._calls if call.id not in self._results]
@@ -161,8 +168,10 @@ class Conversation:
                 recent = self.messages[len(self.messages) - kept :]
                 self.messages = [UserMessage(preface, note=True), *recent]
                 self.segment += 1
-            case Workspace():
-                self.workspace_id = entry.id
+            case Workspace("", key):
+                self.workspace_ids.pop(key, None)
+            case Workspace(workspace_id, key):
+                self.workspace_ids[key] = workspace_id
             case MultiTurn():
                 self.multi_turn = True
             case Category(name):

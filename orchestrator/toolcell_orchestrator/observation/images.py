@@ -5,7 +5,8 @@ import io
 
 import imagesize
 
-from toolcell import Call, Outcome
+from toolcell import Call, Outcome, Tool
+from toolcell.mcp_results import attachments
 from toolcell_orchestrator.core.messages import Image
 
 MAX_IMAGES = 4
@@ -21,11 +22,14 @@ _SIGNATURES = {
 }
 
 
-def select_images(call: Call) -> tuple[list[Image], list[str]]:
+def select_images(call: Call, tool: Tool | None = None) -> tuple[list[Image], list[str]]:
     """The images to show from a successful call, and a sentence on each that is left out."""
     shown: list[Image] = []
     notes: list[str] = []
-    for path, data in call.files.items() if call.outcome is Outcome.OK else ():
+    files = call.files if call.outcome is Outcome.OK else {}
+    if tool and tool.server and call.result:
+        files = attachments(call.result) | files
+    for path, data in files.items():
         if not (media_type := _media_type(data)):
             continue
         if len(data) > MAX_IMAGE_BYTES:

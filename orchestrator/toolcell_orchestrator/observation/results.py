@@ -12,7 +12,7 @@ def to_tool_result(
     result_id: str, call: Call, tool: Tool | None, limit: int, read_tool: str
 ) -> ToolResult:
     """The call's report and images. A report over `limit` is truncated and names `read_tool`."""
-    images, not_shown = select_images(call)
+    images, not_shown = select_images(call, tool)
     text = report(call, tool, not_shown)
     if truncated := len(text) > limit:
         text = _excerpt(result_id, json.loads(text), len(text), limit, read_tool)

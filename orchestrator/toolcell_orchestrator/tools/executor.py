@@ -105,7 +105,8 @@ class ToolExecutor:
 
     def warm(self, name: str) -> None:
         """Asks the runtime to prepare a sandbox while the model is still writing the arguments."""
-        needs_sandbox = name in self._runtime_tools and name != self._settings.workspace
+        key = self._workspace_key(name)
+        needs_sandbox = name in self._runtime_tools and key not in self._conversation.workspace_ids
         if needs_sandbox and name not in self._warming:
             self._warming[name] = asyncio.create_task(self._warm(name))
 
@@ -123,14 +124,20 @@ class ToolExecutor:
         """Sets each call's dialect and workspace, so that they are stored before it is sent."""
         for call in calls:
             call.dialect = dialect.value
-            if call.name == self._settings.workspace and not call.problem:
+            if (key := self._workspace_key(call.name)) is not None and not call.problem:
                 try:
-                    if not self._conversation.workspace_id:
+                    if key not in self._conversation.workspace_ids:
                         opened = await self._client.open_workspace(call.name)
-                        self._conversation.add(Workspace(opened))
-                    call.workspace_id = self._conversation.workspace_id
+                        self._conversation.add(Workspace(opened, key))
+                    call.workspace_id = self._conversation.workspace_ids[key]
                 except RpcError as error:
                     call.problem = f"No workspace could be opened, so nothing ran: {error}"
+
+    def _workspace_key(self, name: str) -> str | None:
+        """Which of the conversation's workspaces a tool runs in. None if it runs in none."""
+        if (tool := self._runtime_tools.get(name)) and tool.workspace_key:
+            return tool.workspace_key
+        return "" if name == self._settings.workspace else None
 
     async def run_open_calls(self, context_tokens: int) -> list[PendingApproval]:
         """Runs the open calls. Returns those that wait for a person, which stay open."""
@@ -204,8 +211,10 @@ class ToolExecutor:
                 # Told only of the last error, the model would do the work again.
                 return failed("UNKNOWN", f"{_OUTCOME_UNKNOWN} ({error})")
             return failed(error.code.name, error)
-        if call.workspace_id and ran.workspace_ended:
-            self._conversation.add(Workspace(""))
+        if ran.workspace_ended:
+            for key, workspace_id in list(self._conversation.workspace_ids.items()):
+                if workspace_id == call.workspace_id:
+                    self._conversation.add(Workspace("", key))
         if ran.outcome is Outcome.PENDING_APPROVAL:
             return [PendingApproval(ran.call_id, call.name, call.arguments, ran.error or "")], ran
         return self._to_tool_result(call, ran), ran

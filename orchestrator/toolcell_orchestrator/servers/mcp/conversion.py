@@ -1,6 +1,9 @@
 """Converts the runtime's tools and calls to MCP's types."""
 
+from typing import Any
+
 import mcp_types as types
+from pydantic import ValidationError
 
 from toolcell import Call, Dialect, Outcome, Tool
 from toolcell.reports import report, runs_model_code
@@ -12,20 +15,43 @@ def to_mcp_tool(tool: Tool) -> types.Tool:
     # Some hosts show a model only the structured content, which would be just an exit code.
     if runs_model_code(tool):
         del definition["outputSchema"]
+    elif tool.server:
+        definition["outputSchema"] = _structured_schema(tool.output_schema)
     return types.Tool.model_validate(definition)
 
 
 def to_mcp_result(call: Call, tool: Tool | None) -> types.CallToolResult:
-    succeeded = call.outcome is Outcome.OK
-    images, not_shown = select_images(call)
-    content: list[types.ContentBlock] = [types.TextContent(text=report(call, tool, not_shown))]
-    content += (types.ImageContent(data=i.base64, mime_type=i.media_type) for i in images)
-    answer = types.CallToolResult(content=content, is_error=not succeeded)
+    from_server = tool and tool.server and call.outcome is Outcome.OK
+    answer = _as_the_server_sent(call) if from_server else _as_report(call, tool)
     answer.meta = {
         "toolcell/outcome": call.outcome.value,
         "toolcell/call_id": call.call_id,
         "toolcell/trace_id": call.trace_id,
     }
+    return answer
+
+
+def _as_report(call: Call, tool: Tool | None) -> types.CallToolResult:
+    succeeded = call.outcome is Outcome.OK
+    images, not_shown = select_images(call)
+    content: list[types.ContentBlock] = [types.TextContent(text=report(call, tool, not_shown))]
+    content += (types.ImageContent(data=i.base64, mime_type=i.media_type) for i in images)
+    answer = types.CallToolResult(content=content, is_error=not succeeded)
     if succeeded and not runs_model_code(tool):
         answer.structured_content = call.result
     return answer
+
+
+def _as_the_server_sent(call: Call) -> types.CallToolResult:
+    try:
+        return types.CallToolResult.model_validate(call.result)
+    except ValidationError:  # It has a block that MCP does not define.
+        return types.CallToolResult(content=[types.TextContent(text=call.result_json)])
+
+
+def _structured_schema(result: dict[str, Any]) -> dict[str, Any] | None:
+    """An imported tool's own output schema, from the schema of its whole result."""
+    if "structuredContent" not in result.get("required", ()):
+        return None
+    schema: dict[str, Any] = result["properties"]["structuredContent"]
+    return {"type": "object"} | schema | {key: result[key] for key in result.keys() & {"$defs"}}

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
 from toolcell_orchestrator.core.messages import to_json
 from toolcell_orchestrator.servers.auth import Caller, continue_trace
 from toolcell_orchestrator.servers.mcp.conversion import to_mcp_result, to_mcp_tool
+from toolcell_orchestrator.servers.mcp.server_calls import ServerCall
+from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
 REQUEST_ID = "toolcell/request_id"
 # Many hosts read only the first page, so it is as long as the runtime allows.
@@ -39,8 +41,10 @@ Connect = Callable[[Request], AbstractAsyncContextManager[AsyncClient]]
 """Gives a client with the rights of whoever made the request."""
 
 
-def make_server(connect: Connect, approval_seconds: float) -> Server[Any]:
-    tools = _ToolHandlers(connect, approval_seconds)
+def make_server(
+    connect: Connect, approval_seconds: float, connections: Connections | None = None
+) -> Server[Any]:
+    tools = _ToolHandlers(connect, connections or Connections(), approval_seconds)
     server: Server[Any] = Server(
         "toolcell",
         version=version("toolcell"),
@@ -81,8 +85,9 @@ async def _in_own_task(work: Coroutine[Any, Any, T]) -> T:
 class _ToolHandlers:
     """Forwards each request to the runtime, with the rights of whoever made it."""
 
-    def __init__(self, connect: Connect, approval_seconds: float) -> None:
+    def __init__(self, connect: Connect, connections: Connections, approval_seconds: float) -> None:
         self._connect = connect
+        self._connections = connections
         self._approval_seconds = approval_seconds
         # A cache of all callers' tools. It is used only to format results, so it grants nothing.
         self._tools: dict[str, tuple[float, Tool]] = {}
@@ -115,13 +120,19 @@ class _ToolHandlers:
         request_id = meta.get(REQUEST_ID)
         if not isinstance(request_id, str | None):
             raise MCPError(types.INVALID_PARAMS, f"{REQUEST_ID} must be a string.")
+        notes: Sequence[str] = ()
         try:
             async with self._connect(request) as client:
                 # First, so that a failure here cannot lose the answer of a call that ran.
                 tool = await self._tool(client, params.name)
-                call = await client.call(
-                    params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
-                )
+                if tool and tool.server:
+                    workspaces = self._connections.of(request.request and request.request.headers)
+                    sender = ServerCall(request, client, tool, params.arguments, request_id)
+                    call, notes = await sender.run(workspaces)
+                else:
+                    call = await client.call(
+                        params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
+                    )
                 if call.outcome is Outcome.PENDING_APPROVAL:
                     try:
                         call = await self._wait_for_approval(request, client, call, request_id)
@@ -137,7 +148,9 @@ class _ToolHandlers:
             return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
         if call.outcome is Outcome.UNKNOWN_TOOL:
             raise MCPError(types.INVALID_PARAMS, call.error or "There is no such tool.")
-        return to_mcp_result(call, tool)
+        answer = to_mcp_result(call, tool)
+        answer.content += (types.TextContent(text=note) for note in notes)
+        return answer
 
     async def _wait_for_approval(
         self, request: Request, client: AsyncClient, call: Call, request_id: str | None

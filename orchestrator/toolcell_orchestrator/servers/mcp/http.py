@@ -16,6 +16,7 @@ from toolcell import AsyncClient, RpcError
 from toolcell_orchestrator.servers.address import ListenAddress
 from toolcell_orchestrator.servers.auth import Caller, check_access, runtime_connection
 from toolcell_orchestrator.servers.mcp.handlers import Request, make_server
+from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
 PATH = "/mcp"
 # Room for 8 MiB of arguments from a client that escapes all but ASCII, which can triple them.
@@ -35,11 +36,20 @@ async def serve(
         assert request.request
         return Caller.from_headers(request.request.headers).client(runtime)
 
+    connections = Connections()
     sessions = StreamableHTTPSessionManager(
-        make_server(connect, approval_seconds), max_request_body_size=MAX_REQUEST_BYTES
+        make_server(connect, approval_seconds, connections), max_request_body_size=MAX_REQUEST_BYTES
     )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        if scope["method"] == "DELETE" and "mcp-session-id" in headers:
+            async with Caller.from_headers(headers).client(runtime) as client:
+                await connections.close(headers, client)
+        await sessions.asgi_app(scope, receive, send)
+
     config = uvicorn.Config(
-        _AuthMiddleware(sessions.asgi_app, runtime),
+        _AuthMiddleware(app, runtime),
         ssl_certfile=listen.certificate,
         ssl_keyfile=listen.key,
         log_config=None,

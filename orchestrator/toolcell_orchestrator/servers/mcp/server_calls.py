@@ -1,0 +1,73 @@
+"""Calls an imported MCP server's tool for an MCP client: in its workspace, and with progress."""
+
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from mcp.server.context import ServerRequestContext
+
+from toolcell import AsyncClient, Call, Dialect, Tool
+from toolcell.requests import CallOptions
+from toolcell.results import Output
+from toolcell_orchestrator.servers.mcp.workspaces import ConnectionWorkspaces
+
+_STARTED_AGAIN = "The {} server was started again before this call, so its earlier state is gone."
+
+
+class _Progress(msgspec.Struct):
+    """A line that the client in the sandbox prints for each of the server's notifications."""
+
+    progress: float
+    total: float | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True)
+class ServerCall:
+    request: ServerRequestContext[Any, Any]
+    client: AsyncClient
+    tool: Tool
+    arguments: dict[str, Any] | None
+    request_id: str | None
+
+    async def run(self, workspaces: ConnectionWorkspaces) -> tuple[Call, list[str]]:
+        """The call, and any sentences to add to its result."""
+        if not self.tool.workspace_key:
+            return await self._send(None), []
+        call = await self._send_in(workspaces)
+        # Desktop clients idle for longer than a workspace lasts. Nothing ran, so try a new one.
+        if call.workspace_ended and not (call.attempts or self.request_id):
+            return await self._send_in(workspaces), [_STARTED_AGAIN.format(self.tool.server)]
+        return call, []
+
+    async def _send_in(self, workspaces: ConnectionWorkspaces) -> Call:
+        workspace_id = await workspaces.id_for(self.client, self.tool)
+        call = await self._send(workspace_id)
+        if call.workspace_ended:
+            workspaces.forget(workspace_id)
+        return call
+
+    async def _send(self, workspace_id: str | None) -> Call:
+        options = CallOptions(
+            dialect=Dialect.MCP, request_id=self.request_id, workspace=workspace_id
+        )
+        if "progress_token" not in (self.request.meta or {}):
+            return await self.client.call(self.tool.name, self.arguments, **options)
+        unfinished = b""
+        async with aclosing(
+            self.client.stream(self.tool.name, self.arguments, **options)
+        ) as events:
+            async for event in events:
+                if isinstance(event, Call):
+                    call = event
+                elif isinstance(event, Output) and event.stream == "stdout":
+                    *lines, unfinished = (unfinished + event.data).split(b"\n")
+                    for line in lines:
+                        await self._report(line)
+        return call
+
+    async def _report(self, line: bytes) -> None:
+        with suppress(msgspec.DecodeError):
+            step = msgspec.json.decode(line, type=_Progress)
+            await self.request.session.report_progress(step.progress, step.total, step.message)
