@@ -1,9 +1,32 @@
 """Turns the Berkeley Function Calling Leaderboard's schemas into contracts, for tests alone."""
 
 import json
+import os
+from pathlib import Path
 
 SCALARS = {"string": "string", "integer": "int64", "float": "double", "boolean": "bool"}
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+# Cases with an accepted answer that breaks the case's own schema.
+BREAK_THEIR_OWN_SCHEMA = {
+    "multiple_76": "outside the enum",
+    "parallel_152": "null for a number",
+    "parallel_multiple_12": "an undeclared parameter",
+    "parallel_multiple_21": "a string for a list",
+    "parallel_multiple_26": "an undeclared parameter",
+    "parallel_multiple_94": "strings for integers",
+    "parallel_multiple_143": "outside the enum",
+    "parallel_multiple_173": "outside the enum",
+    "parallel_multiple_194": "outside the enum",
+    "simple_python_149": "lists for strings",
+    "simple_python_307": "a boolean for a string",
+    "simple_python_358": "outside the enum",
+}
+
+
+def rows(subfolder=""):
+    folder = Path(os.environ["CORPORA"], "bfcl", subfolder)
+    lines = (line for file in folder.glob("*.json") for line in file.read_text().splitlines())
+    return {row["id"]: row for row in map(json.loads, lines)}
 
 
 def is_list(schema):

@@ -1,8 +1,6 @@
 """1,000 cases of the Berkeley Function Calling Leaderboard (Apache-2.0), with its answers."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -14,33 +12,13 @@ from toolcell_runtime.contracts import Invalid, load
 
 pytestmark = pytest.mark.conformance
 
-# Cases with an accepted answer that breaks the case's own schema.
-BREAK_THEIR_OWN_SCHEMA = {
-    "multiple_76": "outside the enum",
-    "parallel_152": "null for a number",
-    "parallel_multiple_12": "an undeclared parameter",
-    "parallel_multiple_21": "a string for a list",
-    "parallel_multiple_26": "an undeclared parameter",
-    "parallel_multiple_94": "strings for integers",
-    "parallel_multiple_143": "outside the enum",
-    "parallel_multiple_173": "outside the enum",
-    "parallel_multiple_194": "outside the enum",
-    "simple_python_149": "lists for strings",
-    "simple_python_307": "a boolean for a string",
-    "simple_python_358": "outside the enum",
-}
 
 
 @pytest.fixture(scope="module")
 def calls(tmp_path_factory, cache):
     """Each answer, as (case id, contract, source schema, arguments)."""
-    corpus, root = Path(os.environ["CORPORA"]) / "bfcl", tmp_path_factory.mktemp("bfcl")
-
-    def rows(folder):
-        lines = (line for file in folder.glob("*.json") for line in file.read_text().splitlines())
-        return {row["id"]: row for row in map(json.loads, lines)}
-
-    cases, functions = rows(corpus), {}
+    root = tmp_path_factory.mktemp("bfcl")
+    cases, functions = bfcl.rows(), {}
     for case_id, case in cases.items():
         for number, function in enumerate(case["function"]):
             name = f"{case_id}_{number}"
@@ -55,7 +33,7 @@ def calls(tmp_path_factory, cache):
             assert_accepted(json.loads(contract.input_schema(dialect)), dialect)
 
     calls = []
-    for case_id, row in rows(corpus / "possible_answer").items():
+    for case_id, row in bfcl.rows("possible_answer").items():
         for ((function, truth),) in map(dict.items, row["ground_truth"]):
             name, schema = functions[case_id, function]
             calls += [(case_id, contracts[name], schema, a) for a in bfcl.answers(truth, schema)]
@@ -90,4 +68,4 @@ def test_answers_that_break_their_own_schema_are_refused(calls):
                 contract.decode_arguments(
                     json.dumps(bfcl.in_contract(answer, source, filled=False))
                 )
-    assert broken == BREAK_THEIR_OWN_SCHEMA.keys()
+    assert broken == bfcl.BREAK_THEIR_OWN_SCHEMA.keys()

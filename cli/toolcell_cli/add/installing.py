@@ -51,6 +51,8 @@ def write_secret(path: Path, value: str) -> None:
     """Only the user can read it."""
     path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(mode=0o700, exist_ok=True)
+    if path.exists():
+        path.chmod(0o600)
     with replacing(path, 0o600) as file:
         file.write(value.encode())
 
