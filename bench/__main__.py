@@ -10,6 +10,7 @@ import click
 
 from bench import comparison, scaling
 from bench.environment import Environment
+from bench.functions import functions
 from toolcell_runtime.images.docker_host import connect
 
 DEFAULT = [
@@ -20,6 +21,7 @@ DEFAULT = [
     comparison.sustained,
     comparison.workspaces,
     comparison.loop,
+    functions,
 ]
 ROWS = {row.__name__: [row] for row in [*DEFAULT, comparison.fresh, *scaling.ROWS]} | {
     "wide": scaling.ROWS

@@ -114,7 +114,10 @@ def test_a_failure_at_the_last_step_undoes_all_the_others(tmp_path, monkeypatch,
 
     monkeypatch.setenv("TOOLCELL_HOME", str(tmp_path / "state"))
     earlier = {} if is_first else {"tools/x/f.py": "old", "home/secrets/key": "old"}
-    site, new = tree(tmp_path / "site", {"README": ""} | earlier), tree(tmp_path / "new", {"f.py": "new"})
+    site, new = (
+        tree(tmp_path / "site", {"README": ""} | earlier),
+        tree(tmp_path / "new", {"f.py": "new"}),
+    )
     before = contents()
     with pytest.raises(OSError):
         install(site / "no-such-folder/toolcell.toml")

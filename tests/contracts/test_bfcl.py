@@ -13,7 +13,6 @@ from toolcell_runtime.contracts import Invalid, load
 pytestmark = pytest.mark.conformance
 
 
-
 @pytest.fixture(scope="module")
 def calls(tmp_path_factory, cache):
     """Each answer, as (case id, contract, source schema, arguments)."""

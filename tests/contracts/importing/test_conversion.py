@@ -13,7 +13,10 @@ from toolcell.v1.runtime_pb2 import DIALECT_MCP, DIALECT_OPENAI_STRICT
 from toolcell_runtime.app.config import Config
 from toolcell_runtime.contracts import Invalid, load
 from toolcell_runtime.contracts.importing import to_proto
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.policy.config import Rule
 from toolcell_runtime.policy.rules.checking import check_rules
+from toolcell_runtime.policy.rules.evaluation import Rulebook
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 
@@ -101,7 +104,7 @@ def test_a_bad_tool_is_skipped_with_its_reason_and_the_rest_are_kept(tmp_path, c
 
 
 def test_an_authors_text_stays_text_and_can_be_seen(convert):
-    evil = 'a\r}\u2028 rpc */ "\' \\\0 \U000e0041\u202e'
+    evil = "a\r}\u2028 rpc */ \"' \\\0 \U000e0041\u202e"
     schema = having(**{evil: {"enum": [evil], "description": evil}})
     contract = convert(schema, description=evil)
     assert text_of(contract).replace("\n", "").isprintable()
@@ -149,6 +152,25 @@ def test_rules_are_checked_against_the_fields(convert, when, problem):
     found = check_rules(Config.model_validate({"rules": [rule]}), {"it": convert(fields)}, {})
     said = " ".join([*found.errors, *found.warnings.values(), *found.withheld.values()])
     assert problem in said and bool(said) == bool(problem)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_denied"),
+    [
+        ({"n": [1]}, False),
+        ({"n": [4]}, True),
+        ({"n": [4.5]}, True),
+        ({"n": [2**70]}, True),
+        ({}, True),
+    ],
+)
+def test_a_rule_reads_any_number_as_a_double_and_denies_what_it_cannot_read(
+    convert, arguments, is_denied
+):
+    contract = convert(having(n={"type": "array", "items": {"type": "number"}}))
+    rules = Rulebook([Rule(name="r", tools=["it"], when="args.n[0] * 1.5 > 3.0", effect="deny")])
+    values = contract.decode_arguments(json.dumps(arguments))
+    assert bool(rules.first_match(Caller("me"), "it", values)) == is_denied
 
 
 def test_rules_added_by_hand_apply_and_use_the_names_in_json(convert, tmp_path, cache):

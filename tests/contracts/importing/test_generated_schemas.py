@@ -15,7 +15,7 @@ from toolcell_runtime.contracts import Invalid
 SCHEMAS = int(os.environ.get("GENERATED_SCHEMAS", 150))
 # No two differ only in letter case, which Toolcell refuses though JSON Schema does not.
 NAMES = ["a", "b", "userId", "user_id", "user-id", "from", "option", "größe", "名", "2x", "$ref"]
-NAMES += ["other_fields", "google", "toolcell", "a/b~", "it's \"x\"\\", "type", "logEntry", "Clear"]
+NAMES += ["other_fields", "google", "toolcell", "a/b~", 'it\'s "x"\\', "type", "logEntry", "Clear"]
 SCALARS = {
     "string": ["", "a", "ab", "5", "null", "é\n\u202e😀"],
     "integer": [0, 1, -3, 7, 2**53 + 1, -(2**70)],

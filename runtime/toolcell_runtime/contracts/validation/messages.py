@@ -124,6 +124,21 @@ def _double(number: int | float) -> float:
     return read_double(number) if type(number) is int else number
 
 
+def with_doubles(shape: Shape, plain: Any) -> Any:
+    """A verbatim tool's values, with each integer that stands in a double field as a float."""
+    match shape, plain:
+        case Scalar(kind="double"), int() if abs(plain) <= SAFE_INTEGER:
+            return float(plain)
+        case ListOf(item=item), list():
+            return [with_doubles(item, each) for each in plain]
+        case MapOf(item=item), dict():
+            return {key: with_doubles(item, each) for key, each in plain.items()}
+        case Record(fields=fields), dict():
+            known = plain.keys() & fields.keys()
+            return plain | {name: with_doubles(fields[name].shape, plain[name]) for name in known}
+    return plain
+
+
 def to_plain(shape: Shape, value: Any) -> Any:
     """A message as JSON values. What JSON cannot hold comes out as something a Decoder refuses."""
     match shape:

@@ -19,7 +19,7 @@ from toolcell_runtime.contracts.validation.evaluator import (
     validate_json,
 )
 from toolcell_runtime.contracts.validation.kept_schemas import KeptSchema, kept_schema
-from toolcell_runtime.contracts.validation.messages import fill
+from toolcell_runtime.contracts.validation.messages import fill, with_doubles
 from toolcell_runtime.contracts.validation.redaction import pointer_to
 from toolcell_runtime.contracts.validation.validator import OverBudget, Validator
 from toolcell_runtime.contracts.validation.violations import (
@@ -50,12 +50,18 @@ class Values:
     def message(self) -> Message:
         return self._checker.message(self.plain)
 
+    @cached_property
+    def for_rules(self) -> dict[str, Any]:
+        """`plain`, with a float in each double field, since CEL's arithmetic needs exact types."""
+        record = self._checker.record
+        return with_doubles(record, self.plain) if record.verbatim else self.plain
+
 
 class Checker:
     """Checks JSON against one message type: its shape, then its rules. Errors quote no secret."""
 
     def __init__(self, record: Record, message_class: type[Message], validator: Validator) -> None:
-        self._record = record
+        self.record = record
         self._message_class = message_class
         self._validator = validator
         records = list(records_in(record))
@@ -69,7 +75,7 @@ class Checker:
 
     @cached_property
     def _kept(self) -> KeptSchema | None:
-        return kept_schema(self._record) if self._record.verbatim else None
+        return kept_schema(self.record) if self.record.verbatim else None
 
     @cached_property
     def may_be_slow(self) -> bool:
@@ -108,7 +114,7 @@ class Checker:
     def message(self, plain: Any) -> Message:
         message = self._message_class()
         try:
-            fill(message, self._record, plain)
+            fill(message, self.record, plain)
         except (BadValue, ValueError):
             raise invalid("An integer is too large for its field in a protobuf message.") from None
         return message
@@ -145,7 +151,7 @@ class Checker:
 
     def _in_json(self, path: Path) -> Path:
         """The path with each field's name as JSON has it."""
-        shape: Any = self._record
+        shape: Any = self.record
         steps = list(path)
         for at, step in enumerate(path):
             if not isinstance(shape, Record):
@@ -189,7 +195,7 @@ class Checker:
 
     def _secret_at(self, path: Path) -> Path | None:
         """The path of the sensitive field that this one is at or in."""
-        shape: Any = self._record
+        shape: Any = self.record
         for depth, step in enumerate(path, 1):
             if not isinstance(shape, Record):
                 shape = element(shape)

@@ -42,7 +42,7 @@ def _roles(config: PolicyConfig, tool: str) -> list[str]:
 
 # `caller` is declared field by field, so that a misspelt field fails when the configuration loads.
 VARIABLES = (
-    Variable("args", dict, lambda call: call.arguments.plain),
+    Variable("args", dict, lambda call: call.arguments.for_rules),
     Variable("caller.name", str, lambda call: call.caller.name, _callers),
     Variable("caller.role", str, lambda call: call.caller.role, _roles),
     Variable("caller.service", str, lambda call: call.caller.service, _services),
