@@ -1,5 +1,6 @@
 """Saves the files that a tool returns, for `toolcell call --save`."""
 
+import os
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -15,19 +16,20 @@ class FileSaver:
         self.saved_paths: dict[str, str | None] = {}
         """Where each file was saved, by its path in the sandbox. None without a folder."""
 
-    def write(self, path: str, data: bytes) -> None:
+    def write(self, path: str, data: bytes, executable: bool = False) -> None:
         try:
             if path not in self.saved_paths:
                 self.__exit__()
-                self._file = self._create(self._folder, path) if self._folder else None
-                self.saved_paths[path] = self._file.name if self._file else None
+                mode = 0o777 if executable else 0o666
+                self._file = self._create(self._folder, path, mode) if self._folder else None
+                self.saved_paths[path] = str(self._file.name) if self._file else None
             if self._file:
                 self._file.write(data)
         except OSError as error:
             raise click.ClickException(f"Cannot save {path!r}: {error.strerror}.") from None
 
     @staticmethod
-    def _create(folder: Path, path: str) -> BinaryIO:
+    def _create(folder: Path, path: str, mode: int) -> BinaryIO:
         wanted = folder / path
         if not wanted.parent.resolve().is_relative_to(folder.resolve()):
             raise click.ClickException(f"The tool's file {path!r} would land outside {folder}.")
@@ -35,7 +37,7 @@ class FileSaver:
         candidate, copies = wanted, 0
         while True:
             try:
-                return candidate.open("xb")
+                return open(candidate, "xb", opener=lambda name, flags: os.open(name, flags, mode))
             except FileExistsError:
                 copies += 1
                 candidate = wanted.with_name(f"{wanted.stem}-{copies}{wanted.suffix}")

@@ -7,9 +7,12 @@ from toolcell.errors import ConfigError, RpcError
 from toolcell.locations import home
 from toolcell.reports import report
 from toolcell.results import Call, Dialect, Event, FileChunk, Outcome, Output, Started, Tool
+from toolcell.workspace_files import WorkspaceError
+from toolcell.workspaces import AsyncWorkspace, Workspace
 
 __all__ = [
     "AsyncClient",
+    "AsyncWorkspace",
     "Call",
     "Client",
     "ConfigError",
@@ -21,6 +24,8 @@ __all__ = [
     "RpcError",
     "Started",
     "Tool",
+    "Workspace",
+    "WorkspaceError",
     "home",
     "report",
 ]

@@ -14,6 +14,7 @@ from toolcell.requests import Arguments, CallOptions, FileSources, execute_reque
 from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
 from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+from toolcell.workspaces import AsyncWorkspace
 
 
 class AsyncClient:
@@ -68,6 +69,15 @@ class AsyncClient:
 
     async def warm(self, name: str) -> None:
         await self._runtime.WarmTool(api.WarmToolRequest(tool=name))
+
+    def workspace(self, tool: str = "run_python", *, id: str | None = None) -> AsyncWorkspace:
+        if id == "":
+            raise ValueError("A workspace's id cannot be empty.")
+        return AsyncWorkspace(self, tool, id)
+
+    async def list_workspaces(self, *, all: bool = False) -> list[api.Workspace]:
+        listing = async_pages(self._runtime.ListWorkspaces, api.ListWorkspacesRequest(all=all))
+        return [workspace async for page in listing for workspace in page.workspaces]
 
     async def open_workspace(self, tool: str = "run_python") -> str:
         reply = await self._runtime.OpenWorkspace(api.OpenWorkspaceRequest(tool=tool))

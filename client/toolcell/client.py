@@ -13,6 +13,7 @@ from toolcell.requests import Arguments, CallOptions, FileSources, execute_reque
 from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
 from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
+from toolcell.workspaces import Workspace
 
 _Stub = TypeVar("_Stub")
 
@@ -75,6 +76,20 @@ class Client:
     def warm(self, name: str) -> None:
         """Hint that this tool is about to be called."""
         self._runtime.WarmTool(api.WarmToolRequest(tool=name))
+
+    def workspace(self, tool: str = "run_python", *, id: str | None = None) -> Workspace:
+        """Open a workspace with this tool's image, limits and grant, or attach to one by `id`.
+
+        Leaving a `with` block closes a workspace that was opened here, and not an attached one.
+        """
+        if id == "":
+            raise ValueError("A workspace's id cannot be empty.")
+        return Workspace(self, id or self.open_workspace(tool), close_on_exit=not id)
+
+    def list_workspaces(self, *, all: bool = False) -> list[api.Workspace]:
+        """The caller's workspaces, oldest first. An operator can ask for `all` callers'."""
+        listing = pages(self._runtime.ListWorkspaces, api.ListWorkspacesRequest(all=all))
+        return [workspace for page in listing for workspace in page.workspaces]
 
     def open_workspace(self, tool: str = "run_python") -> str:
         """Reserve a container that keeps files and variables. Pass the id as `workspace`."""

@@ -6,6 +6,8 @@ from typing import Any
 
 from toolcell.results import Call, Outcome, Tool
 
+_MAX_NAMES = 50
+
 
 def runs_model_code(tool: Tool | None) -> bool:
     """Whether the tool is one like `run_python`, which answers with its output and an exit code."""
@@ -19,6 +21,11 @@ def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) 
     if runs_model_code(tool):
         extras["stderr"] = call.stderr.decode(errors="backslashreplace")
     extras["files"] = [{"path": path, "bytes": len(data)} for path, data in call.files.items()]
+    extras["links"] = dict(list(call.links.items())[:_MAX_NAMES])
+    extras["removed"] = list(call.removed_paths[:_MAX_NAMES])
+    if (more := len(call.removed_paths) - _MAX_NAMES) > 0:
+        extras["removed"].append(f"and {more:,} more")
+    extras["notes"] = list(call.notes)
     extras["images_not_shown"] = images_not_shown
     if call.workspace_ended:
         extras["workspace"] = "The workspace has ended. Its variables and files are gone."

@@ -4,6 +4,7 @@ import base64
 import datetime
 import io
 import json
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any, TypedDict
@@ -18,6 +19,10 @@ Arguments = Mapping[str, Any] | str | None
 """Values by field name (bytes for a bytes field), or JSON text as a model wrote it."""
 FileSources = Mapping[str, bytes | Path]
 """By path in the work folder: the content, or a local file to read it from."""
+
+
+class Executable(bytes):
+    """The content of a file that may be executed. A local file brings its own executable bit."""
 
 
 class CallOptions(TypedDict, total=False):
@@ -62,7 +67,7 @@ def execute_request(
         request.dialect = Dialect(dialect).to_proto()
     for path, source in (files or {}).items():
         content = source.read_bytes() if isinstance(source, Path) else source
-        request.files.add(path=path, content=content)
+        request.files.add(path=path, content=content, executable=_is_executable(source))
     return request
 
 
@@ -80,16 +85,23 @@ def _parts(
 ) -> Iterator[runtime_pb2.ExecuteStreamRequest]:
     yield runtime_pb2.ExecuteStreamRequest(request=request)
     for path, source in files.items():
+        executable = _is_executable(source)
         with _open(source) as file:
             while True:
                 data = file.read(CHUNK_BYTES)
                 yield runtime_pb2.ExecuteStreamRequest(
-                    file=call_pb2.FileChunk(path=path, data=data)
+                    file=call_pb2.FileChunk(path=path, data=data, executable=executable)
                 )
                 if len(data) < CHUNK_BYTES:
                     break
     # To a server, a dropped connection looks like the end of the stream, so mark the real end.
     yield runtime_pb2.ExecuteStreamRequest(start=True)
+
+
+def _is_executable(source: bytes | Path) -> bool:
+    if isinstance(source, Path):
+        return bool(source.stat().st_mode & stat.S_IXUSR)
+    return isinstance(source, Executable)
 
 
 def _open(source: bytes | Path) -> io.BufferedIOBase:

@@ -3,7 +3,7 @@
 import enum
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -157,6 +157,13 @@ class Call:
     attempts: int
     fallback_for: str | None
     workspace_ended: bool
+    executable: frozenset[str] = frozenset()
+    """The paths of the returned files that may be executed."""
+    links: dict[str, str] = field(default_factory=dict)
+    """Each link's target, by its path."""
+    removed_paths: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    state_reset: bool = False
 
     @cached_property
     def result(self) -> Any:
@@ -185,6 +192,11 @@ class Call:
             call.attempts,
             call.fallback_for or None,
             call.workspace_ended,
+            frozenset(file.path for file in call.files if file.executable),
+            {link.path: link.target for link in call.links},
+            list(call.removed_paths),
+            list(call.notes),
+            call.state_reset,
         )
 
 
@@ -203,6 +215,7 @@ class Output:
 class FileChunk:
     path: str
     data: bytes
+    executable: bool = False
 
 
 Event = Started | Output | FileChunk | Call
@@ -218,6 +231,6 @@ def event_from_proto(reply: runtime_pb2.ExecuteStreamResponse) -> Event:
         case "stderr":
             return Output("stderr", reply.stderr)
         case "file":
-            return FileChunk(reply.file.path, reply.file.data)
+            return FileChunk(reply.file.path, reply.file.data, reply.file.executable)
         case _:
             return Call.from_proto(reply.call)

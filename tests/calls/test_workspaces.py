@@ -29,13 +29,15 @@ def test_variables_and_files_last_until_it_is_closed(site, client, workspace):
     eventually(lambda: first.sandbox_id not in site.containers())
 
 
-def test_an_exception_keeps_the_state_and_a_timeout_says_that_it_is_gone(client, workspace):
+def test_a_failed_call_says_what_it_cost(client, workspace):
     assert run(client, workspace, "x = 1; 1 / 0").outcome == "TOOL_ERROR"
+    late = run(client, workspace, "while True: pass", timeout=0.2)
+    assert (late.outcome, late.workspace_ended, late.state_reset) == ("TIMEOUT", False, False)
+    assert "files and variables were kept" in late.error
     assert run(client, workspace, "x").outcome == "OK"
-    ended = run(client, workspace, "while True: pass", timeout=0.2)
-    assert (ended.outcome, ended.workspace_ended) == ("TIMEOUT", True)
-    assert "workspace is gone" in ended.error
-    assert run(client, workspace, "x").limit == "workspace"
+    crashed = run(client, workspace, "import os; os._exit(3)")
+    assert crashed.state_reset
+    assert "variables were reset" in crashed.error
 
 
 def test_nobody_else_can_use_or_close_it(site, client, workspace):
@@ -45,7 +47,7 @@ def test_nobody_else_can_use_or_close_it(site, client, workspace):
     assert run(client, workspace, "1").outcome == "OK"
 
 
-def test_it_runs_only_the_tool_that_it_was_opened_for(client, workspace):
+def test_another_authors_tool_cannot_run_in_it(client, workspace):
     assert "opened for run_python" in client.call("echo", workspace=workspace).error
 
 

@@ -18,7 +18,7 @@ from toolcell.v1 import call_pb2, tool_pb2
 from toolcell_runtime import images
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MIB, Limits
-from toolcell_runtime.sandbox import Job, SandboxConfig, Spec, open_pool
+from toolcell_runtime.sandbox import Changes, Job, SandboxConfig, Spec, WorkspaceSandbox, open_pool
 
 TOOLS = Path(toolcell_images.__file__).parent / "tools"
 
@@ -54,6 +54,25 @@ class Result:
     stderr: bytes
     files: dict
     sandbox_id: str
+    changes: Changes
+    executable: set
+
+
+async def hang_up(port, tunnel):
+    tunnel.close()
+
+
+class Workspace(WorkspaceSandbox):
+    """Runs its own tool unless a spec is given."""
+
+    def __init__(self, sandbox):
+        self.spec = sandbox.spec
+        shell = self.spec.tool == "run_shell"
+        super().__init__(sandbox, hang_up, cpu_seconds=600, confined=False, side_by_side=shell)
+
+    async def run(self, job, spec=None):
+        spec = spec or self.spec
+        return await super().run(spec, job, side_by_side=spec.tool == "run_shell")
 
 
 class Rig:
@@ -91,9 +110,10 @@ class Rig:
 
     @asynccontextmanager
     async def sandbox(self, spec=None, *, keep=True):
-        sandbox = await self.pool.take(spec or self.spec(), keep=keep)
+        """A workspace, unless `keep` is off."""
+        sandbox = await self.pool.take(spec or self.spec())
         try:
-            yield sandbox
+            yield Workspace(sandbox) if keep else sandbox
         finally:
             self.pool.retire(sandbox)
 
@@ -109,6 +129,7 @@ async def run(
     max_file_bytes=256 * MIB,
     watch=None,
     parse=json.loads,
+    spec=None,
     **fields,
 ):
     """`arguments` may be just the code for run_python."""
@@ -121,9 +142,6 @@ async def run(
         output[stream] += data
         if watch:
             watch(data)
-
-    async def hang_up(port, tunnel):
-        tunnel.close()
 
     defaults = {
         "time_seconds": 60,
@@ -138,9 +156,10 @@ async def run(
         files_in=files_in,
         files_out=files_out,
         on_output=on_output,
+        on_output_cut=on_output,
         **defaults | fields,
     )
-    ending = await sandbox.run(job)
+    ending = await (sandbox.run(job, spec) if spec else sandbox.run(job))
     returned = {file.path: file.content for file in files_out.describe(content=True)}
     files_in.close()
     files_out.close()
@@ -156,6 +175,8 @@ async def run(
         bytes(output["stderr"]),
         returned,
         sandbox.id,
+        ending.changes,
+        files_out.executable,
     )
 
 

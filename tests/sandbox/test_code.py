@@ -109,8 +109,9 @@ async def test_a_workspace_keeps_its_state_through_errors(rig):
         call = await run(workspace, "import sent; print(x + sent.y)", files={"sent.py": b"y = 1"})
         assert call.stdout == b"42\n"
         assert workspace.alive
-        assert (await run(workspace, "import os; os._exit(4)")).exit_code == 4
-        assert not workspace.alive
+        call = await run(workspace, "import os; os._exit(4)")
+        assert (call.exit_code, call.changes.state_reset) == (4, True)
+        assert (await run(workspace, "import sent; print('x' in dir())")).stdout == b"False\n"
 
 
 async def test_the_shell_runs_scripts_of_any_length(rig):

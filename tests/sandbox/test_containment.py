@@ -1,13 +1,12 @@
 """What a tool cannot do, each beside what it can. Runs on every engine."""
 
-import asyncio
 import json
 import socket
 from textwrap import dedent
 
 import pytest
 
-from tests.sandbox.rig import run, until
+from tests.sandbox.rig import Workspace, run, until
 from toolcell_images.guest import frames
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -123,50 +122,34 @@ async def test_garbage_written_to_every_descriptor_ends_that_call(rig):
 
 
 async def test_no_process_of_a_call_outlives_it(rig):
-    detach = dedent("""
-        import subprocess, time
+    code = dedent("""
+        import subprocess
         subprocess.run("trap '' TERM HUP; setsid sleep 60 & (sleep 60 &)", shell=True)
     """)
-    async with rig.sandbox() as workspace:
-        during = await run(workspace, detach + OTHERS)
-        assert len(set(during.stdout.split()) - {b"Z"}) > 0
-        await asyncio.sleep(0.2)
-        after = await run(workspace, OTHERS)
+    async with rig.sandbox(keep=False) as sandbox:
+        assert set((await run(sandbox, code + OTHERS)).stdout.split()) - {b"Z"}
+        # Only a call can look inside, so the used sandbox is made a workspace for one.
+        sandbox.alive = True
+        after = await run(Workspace(sandbox), OTHERS, spec=rig.spec(limits={"cpu_seconds": 29}))
         assert after.outcome == "OK"
         assert set(after.stdout.split()) <= {b"Z"}
 
 
-async def test_a_workspaces_threads_stand_still_between_calls(rig):
-    tick = dedent("""
-        import threading, time
-        ticks = []
-        def tick():
-            while True:
-                ticks.append(time.monotonic())
-                time.sleep(0.005)
-        threading.Thread(target=tick, daemon=True).start()
-        time.sleep(0.1)
-    """)
-    gap = "time.sleep(0.1); print(max(b - a for a, b in zip(ticks, ticks[1:])))"
-    async with rig.sandbox() as workspace:
-        await run(workspace, tick)
-        await asyncio.sleep(0.8)
-        assert float((await run(workspace, gap)).stdout) > 0.6
-
-
-async def test_a_workspace_that_wakes_itself_between_calls_is_destroyed(rig):
-    code = dedent("""
+async def test_a_tool_that_wakes_itself_before_its_call_is_destroyed(rig):
+    source = dedent("""
         import ctypes, signal
         libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
         event = (ctypes.c_int * 16)(0, 0, signal.{})
         assert libc.timer_create(1, event, ctypes.byref(timer)) == 0
-        assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 2 * 10**8, 0, 2 * 10**8), 0) == 0
+        assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(1, 0, 1, 0), 0) == 0
+        def handle(): return dict()
     """)
-    async with rig.sandbox() as workspace:
-        assert (await run(workspace, code.format("SIGWINCH"))).outcome == "OK"
-        await asyncio.sleep(0.5)
-        assert (await run(workspace, code.format("SIGCONT"))).outcome == "OK"
-        await until(lambda: not workspace.alive)
+    async with (
+        rig.sandbox(rig.tool(source.format("SIGWINCH")), keep=False) as twin,
+        rig.sandbox(rig.tool(source.format("SIGCONT")), keep=False) as waking,
+    ):
+        await until(lambda: not waking.alive)
+        assert (await run(twin, {})).outcome == "OK"
 
 
 async def test_a_fork_bomb_ends_with_its_call(rig):

@@ -10,8 +10,8 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 @pytest.mark.parametrize("prelude", ["", "trap '' TERM INT;"])
 async def test_sleep_30_ends_at_a_limit_of_2_seconds(rig, prelude):
-    async with rig.sandbox(rig.spec("run_shell")) as shell:
-        assert (await run(shell, {"command": f"{prelude} sleep 0.1"})).outcome == "OK"
+    assert (await rig.shell(f"{prelude} sleep 0.1")).outcome == "OK"
+    async with rig.sandbox(rig.spec("run_shell"), keep=False) as shell:
         call = await run(shell, {"command": f"{prelude} echo kept; sleep 30"}, time_seconds=2)
         assert not shell.alive
     assert (call.outcome, call.limit, call.stdout) == ("TIMEOUT", "time_seconds", b"kept\n")
@@ -20,9 +20,9 @@ async def test_sleep_30_ends_at_a_limit_of_2_seconds(rig, prelude):
 
 
 async def test_cpu_time_counts_every_process_of_the_call(rig):
-    async with rig.sandbox(rig.spec(limits={"cpu_seconds": 0.5})) as sandbox:
-        assert (await run(sandbox, "import time; time.sleep(0.7)")).outcome == "OK"
-        call = await run(sandbox, "import os\nif os.fork(): os.wait()\nwhile True: pass")
+    limits = {"cpu_seconds": 0.5}
+    assert (await rig.python("import time; time.sleep(0.7)", limits=limits)).outcome == "OK"
+    call = await rig.python("import os\nif os.fork(): os.wait()\nwhile True: pass", limits=limits)
     assert (call.outcome, call.limit) == ("TIMEOUT", "cpu_seconds")
     assert 0.5 <= call.usage.cpu_seconds < 5
 
@@ -35,11 +35,12 @@ async def test_cpu_time_counts_every_process_of_the_call(rig):
     ],
     ids=["itself", "a child that it waits for"],
 )
-async def test_memory_past_the_limit_is_out_of_memory(rig, hog):
-    async with rig.sandbox(rig.spec(limits={"memory_mib": 128})) as sandbox:
-        twin = await run(sandbox, "x = b'x' * 2**25")
-        assert twin.outcome == "OK"
-        assert twin.usage.peak_memory_bytes > 2**25
+@pytest.mark.parametrize("keep", [False, True], ids=["fresh", "workspace"])
+async def test_memory_past_the_limit_is_out_of_memory(rig, hog, keep):
+    twin = await rig.python("x = b'x' * 2**25", limits={"memory_mib": 128})
+    assert twin.outcome == "OK"
+    assert twin.usage.peak_memory_bytes > 2**25
+    async with rig.sandbox(rig.spec(limits={"memory_mib": 128}), keep=keep) as sandbox:
         call = await run(sandbox, f"import time; print('kept'); time.sleep(0.1)\n{hog}")
     assert (call.outcome, call.limit, call.stdout) == ("OUT_OF_MEMORY", "memory_mib", b"kept\n")
     assert "128 MiB" in call.error
@@ -76,17 +77,15 @@ async def test_what_a_tool_says_names_no_limit(rig):
 
 async def test_a_full_disk_is_seen_although_the_tool_cleans_up_and_says_nothing(rig):
     code = "head -c {} /dev/zero > f 2> /dev/null; sleep 0.5; rm f; exit 1"
-    async with rig.sandbox(rig.spec("run_shell", limits={"scratch_mib": 4})) as sandbox:
-        assert (await run(sandbox, {"command": code.format("5M")})).limit == "scratch_mib"
-        assert (await run(sandbox, {"command": code.format("3M")})).limit == ""
+    for size, limit in (("5M", "scratch_mib"), ("3M", "")):
+        assert (await rig.shell(code.format(size), limits={"scratch_mib": 4})).limit == limit
 
 
 async def test_processes_past_the_limit_are_refused(rig):
     code = "import subprocess\nfor n in range({}): subprocess.Popen(['sleep', '30']); print(n)"
-    async with rig.sandbox(rig.spec(limits={"processes": 12})) as sandbox:
-        twin = await run(sandbox, code.format(8))
-        assert (twin.outcome, twin.limit) == ("OK", "")
-        call = await run(sandbox, code.format(50))
+    twin = await rig.python(code.format(8), limits={"processes": 12})
+    assert (twin.outcome, twin.limit) == ("OK", "")
+    call = await rig.python(code.format(50), limits={"processes": 12})
     assert (call.outcome, call.limit) == ("TOOL_ERROR", "processes")
     assert "12 processes" in call.error
     assert len(call.stdout.split()) <= 12
@@ -109,9 +108,8 @@ async def test_scratch_space_is_one_limit_for_all_that_is_writable(rig):
 @pytest.mark.parametrize("writes", [1, 2000])
 async def test_the_output_cap_is_the_same_in_one_write_and_in_many(rig, writes):
     code = f"import os\nfor _ in range({writes}): os.write(1, b'x' * {20_000 // writes})"
-    async with rig.sandbox() as sandbox:
-        twin = await run(sandbox, code, output_bytes=20_000)
-        call = await run(sandbox, code, output_bytes=19_999)
+    twin = await rig.python(code, output_bytes=20_000)
+    call = await rig.python(code, output_bytes=19_999)
     assert (twin.outcome, twin.stdout) == ("OK", b"x" * 20_000)
     assert (call.outcome, call.limit, call.stdout) == (
         "OUTPUT_LIMIT",

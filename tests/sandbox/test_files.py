@@ -51,8 +51,11 @@ async def test_only_regular_files_under_the_work_folder_come_back(rig):
             echo outside > /tmp/outside; ln -s /tmp/outside link; ln -s /etc folder; mkfifo pipe
             mkdir locked; echo inside > locked/file; chmod 0 locked/file locked
         """
-        call = await run(shell, {"command": script})
+        call = await rig.shell(script)
         assert (call.outcome, call.files) == ("OK", {"locked/file": b"inside\n"})
+        assert call.changes.links == {"link": "/tmp/outside", "folder": "/etc"}
+        call = await run(shell, {"command": script})  # A workspace's modes are left as they are.
+        assert (call.outcome, call.files, len(call.changes.links)) == ("OK", {}, 2)
         files = {"link": b"new", "pipe": b"er"}
         call = await run(shell, {"command": "cat link pipe /tmp/outside"}, files=files)
         assert call.stdout == b"neweroutside\n"
@@ -61,17 +64,16 @@ async def test_only_regular_files_under_the_work_folder_come_back(rig):
 
 
 async def test_returned_files_are_bounded_in_count_and_size(rig):
-    async with rig.sandbox() as workspace:
-        many = "for n in range({}): open(f'{}{{n}}', 'w').close()"
-        twin = await run(workspace, many.format(1000, "a"))
-        assert (twin.outcome, len(twin.files)) == ("OK", 1000)
-        call = await run(workspace, many.format(1001, "b"))
-        assert (call.outcome, call.limit, len(call.files)) == ("OUTPUT_LIMIT", "files", 1000)
-        sized = "open('small', 'w').write('s'); open('big', 'w').truncate({})"
-        twin = await run(workspace, sized.format(2**20 - 1), max_file_bytes=2**20)
-        assert (twin.outcome, sorted(twin.files)) == ("OK", ["big", "small"])
-        call = await run(workspace, sized.format(2**21), max_file_bytes=2**20)
-        assert (call.outcome, call.limit, call.files) == ("OUTPUT_LIMIT", "files", {"small": b"s"})
+    many = "for n in range({}): open(f'{{n}}', 'w').close()"
+    twin = await rig.python(many.format(1000))
+    assert (twin.outcome, len(twin.files)) == ("OK", 1000)
+    call = await rig.python(many.format(1001))
+    assert (call.outcome, call.limit, len(call.files)) == ("OUTPUT_LIMIT", "files", 1000)
+    sized = "open('small', 'w').write('s'); open('big', 'w').truncate({})"
+    twin = await rig.python(sized.format(2**20 - 1), max_file_bytes=2**20)
+    assert (twin.outcome, sorted(twin.files)) == ("OK", ["big", "small"])
+    call = await rig.python(sized.format(2**21), max_file_bytes=2**20)
+    assert (call.outcome, call.limit, call.files) == ("OUTPUT_LIMIT", "files", {"small": b"s"})
 
 
 async def test_a_file_whose_name_cannot_be_carried_is_reported(rig):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     type=options.FOLDER,
     help="Save the files that the tool makes in this folder. Existing files are kept.",
 )
+@click.option("--workspace", metavar="ID", help="Run it in this workspace instead.")
 @output.json_option
 def command(
     tool: str,
@@ -47,6 +48,7 @@ def command(
     end_user: str | None,
     files: tuple[Path, ...],
     save: Path | None,
+    workspace: str | None,
     as_json: bool,
 ) -> None:
     """Call TOOL once, in a fresh container.
@@ -63,16 +65,20 @@ def command(
     from toolcell_cli.file_saver import FileSaver
 
     text, sources = _read_arguments(arguments), {file.name: file for file in files}
+    if workspace == "":
+        raise click.BadParameter("The id is empty.", param_hint="--workspace")
     if len(sources) < len(files):
         raise click.BadParameter("Two of the files have the same name.", param_hint="--file")
     streams = {name: _OutputStream(name, as_json) for name in ("stdout", "stderr")}
     with connect(end_user=end_user) as client, FileSaver(save) as saver:
-        events = client.stream(tool, text, files=sources, timeout=timeout, request_id=request_id)
+        events = client.stream(
+            tool, text, files=sources, timeout=timeout, request_id=request_id, workspace=workspace
+        )
         for event in events:
             if isinstance(event, Output):
                 streams[event.stream].write(event.data)
             elif isinstance(event, FileChunk):
-                saver.write(event.path, event.data)
+                saver.write(event.path, event.data, event.executable)
             elif isinstance(event, Call):
                 call = event
         captured = {name: stream.close() for name, stream in streams.items()}
@@ -127,6 +133,9 @@ def _print_outcome(call: "Call", saved_paths: dict[str, str | None]) -> None:
     for path, place in saved_paths.items():
         note = f"saved as {place}" if place else "not saved (use --save FOLDER)"
         click.echo(output.plain(f"File {path}: {note}"), err=True)
+    links = [f"Link {path} -> {target}: not saved" for path, target in call.links.items()]
+    for line in (*links, *(f"Removed {path}" for path in call.removed_paths), *call.notes):
+        click.echo(output.plain(line), err=True)
     if call.outcome == "PENDING_APPROVAL":
         remedy = f"To run it: toolcell approvals approve {call.call_id}"
         click.echo(output.plain(f"{call.outcome}: {call.error}\n{remedy}"), err=True)
@@ -137,7 +146,8 @@ def _print_outcome(call: "Call", saved_paths: dict[str, str | None]) -> None:
 def _as_json(call: "Call") -> dict[str, Any]:
     to_dict = functools.partial(output.message_to_dict, defaults=True)
     names = "call_id tool outcome result error limit exit_code trace_id sandbox_id attempts"
-    return {name: getattr(call, name) for name in [*names.split(), "fallback_for"]} | {
+    names += " fallback_for links removed_paths notes state_reset"
+    return {name: getattr(call, name) for name in names.split()} | {
         "violations": [to_dict(each) for each in call.violations],
         "connections": [to_dict(each) for each in call.connections],
         "usage": to_dict(call.usage) | {"peak_memory_bytes": call.usage.peak_memory_bytes},

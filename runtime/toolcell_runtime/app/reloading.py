@@ -17,6 +17,7 @@ from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.catalog.grants import unmatched
 from toolcell_runtime.catalog.guards import GUARDED_TOOL, Guards
 from toolcell_runtime.catalog.loading import LoadedTools, load_tools
+from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.credentials.tokens import TokenIssuer
 from toolcell_runtime.egress import Egress
@@ -189,8 +190,12 @@ class Reloader:
             await state.delete(GUARDED_TOOL, name, actor="")
 
     async def _record_versions(self, catalog: Catalog) -> None:
-        known = {tool.version for tool in self._live.current.catalog.tools.values()}
-        fresh = [tool for tool in catalog.tools.values() if tool.version not in known]
+        served = self._live.current.catalog
+        fresh = [
+            tool
+            for name, tool in {**catalog.tools, **catalog.file_tools}.items()
+            if not (known := served.find(name)) or known.version != tool.version
+        ]
         files = [file for tool in fresh for file in tool.contract.records]
         await self._store.ledger.record_versions([tool.record() for tool in fresh], files)
 
@@ -216,10 +221,13 @@ def _catalog(config: Config, loaded: LoadedTools, rules: RuleCheck) -> Catalog:
     """Leaves out each tool that no longer fits its rules. Raises SetupError for a bad rule."""
     if rules.errors:
         raise SetupError("\n".join(rules.errors))
-    tools = sorted(loaded.tools, key=lambda tool: tool.name)
+    in_order = sorted(loaded.tools, key=lambda tool: tool.name)
+    tools = {tool.name: tool for tool in in_order if tool.name not in rules.withheld}
+    file_tools = {name: tools.pop(name) for name in WORKSPACE_FILE_TOOLS & tools.keys()}
     problems = loaded.problems | rules.withheld
     return Catalog(
-        tools={tool.name: tool for tool in tools if tool.name not in rules.withheld},
+        tools=tools,
+        file_tools=file_tools,
         problems=problems,
         notices=loaded.notices,
         missing=rules.warnings | unmatched(config, loaded.contracts.keys() | problems.keys()),

@@ -51,7 +51,7 @@ class Checker:
         control.request = request = replace(request, sensitive=request.sensitive_with(assumed))
         if not request.approval:
             self.throttle(request.caller)
-        if request.intent.tool not in self._live.current.catalog.tools:
+        if not self._live.current.catalog.find(request.intent.tool):
             await self._live.reload_if_changed()  # It may have been written a moment ago.
         return await self._check(request, control)
 
@@ -150,7 +150,7 @@ def _authorise(request: CallRequest, catalog: Catalog) -> Tool:
     """A tool that is not the caller's is refused in the same words as one that does not exist."""
     name, caller = request.intent.tool, request.caller
     allowed = caller.may_call(name)
-    if allowed and (tool := catalog.tools.get(name)):
+    if allowed and (tool := catalog.find(name)):
         return tool
     if request.approval:
         _refuse_approved(name, caller, catalog)

@@ -25,6 +25,9 @@ class WorkspacesConfig(Section):
     """A workspace ends after this long without a call."""
     lifetime_seconds: float = Field(3600, gt=0, le=7 * 86_400)
     """A workspace ends this long after it opened. A change applies to workspaces opened later."""
+    cpu_seconds: float = Field(1800, gt=0, le=86_400 * 64)
+    """The CPU time of all of a workspace's processes over its life. Past it they are killed, and
+    only its files can still be used. A change applies to workspaces opened later."""
     max_per_caller: int = Field(16, ge=0)
     """The most workspaces that one caller has open. All workspaces together also take at most 75%
     of `queue.memory_mib`."""

@@ -12,11 +12,24 @@ from toolcell_runtime.contracts import Invalid, Values, redact_text
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
-from toolcell_runtime.sandbox import BrokenTool, ExecutionResult, Job, Pool, Sandbox, Stream
+from toolcell_runtime.sandbox import (
+    BrokenTool,
+    Changes,
+    ExecutionResult,
+    Job,
+    Pool,
+    Sandbox,
+    Stream,
+)
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 10.0
 _STDERR_CHARACTERS_IN_ERROR = 1000
+# A secret can be printed with each byte as an escape, such as \u00e9.
+_SECRET_SPELLING_FACTOR = 6
+_STATE_RESET = "The tool's process was restarted, so its variables were reset. Files were kept."
+_STATE_KEPT = "The workspace's files and variables were kept."
+_STOPPED = (call_pb2.OUTCOME_TIMEOUT, call_pb2.OUTCOME_OUT_OF_MEMORY, call_pb2.OUTCOME_CANCELLED)
 
 
 class Execution:
@@ -34,11 +47,14 @@ class Execution:
         self._control = control
         self._pool = pool
         self._workspace = workspace
-        self._broker = tool.egress.open(control.timeline.traceparent, control.timeline.tracestate)
+        # A workspace's files may hold the secrets of its grant, whichever tool reads them.
+        self._egress = egress = (workspace.tool if workspace else tool).egress
+        self._broker = egress.open(control.timeline.traceparent, control.timeline.tracestate)
         self._call = call_pb2.Call()
         self._files: Files | None = None
-        self._maskers = {"stdout": tool.egress.masker(), "stderr": tool.egress.masker()}
+        self._maskers = {"stdout": egress.masker(), "stderr": egress.masker()}
         self._output = {"stdout": bytearray(), "stderr": bytearray()}
+        self._to_skip = {"stdout": 0, "stderr": 0}
         self._earlier_stderr_bytes = 0
         self._output_left = self._request.intent.limits.output_bytes
 
@@ -63,18 +79,23 @@ class Execution:
         return last.transient and tries_left and self._output_left > 0
 
     async def _attempt(self) -> ExecutionResult:
-        sandbox = self._workspace.live_sandbox() if self._workspace else await self._take_sandbox()
+        call, usage, phase = self._call, self._call.usage, self._control.timeline.phase
         self._earlier_stderr_bytes = len(self._output["stderr"])
-        try:
-            with self._control.timeline.phase("run"):
-                attempt = await sandbox.run(self._job())
-        finally:
-            if not self._workspace:
+        if workspace := self._workspace:
+            with phase("run"):
+                job = self._job()
+                attempt = await workspace.run(self._tool, job, self._broker, self._without_secrets)
+            call.sandbox_id, usage.warm = workspace.sandbox.id if workspace.sandbox else "", True
+        else:
+            sandbox = await self._take_sandbox()
+            try:
+                with phase("run"):
+                    attempt = await sandbox.run(self._job())
+            finally:
                 self._pool.retire(sandbox)
-        call, usage = self._call, self._call.usage
+            call.sandbox_id, usage.warm = sandbox.id, sandbox.warm
         call.attempts += 1
-        call.sandbox_id = sandbox.id
-        usage.warm = sandbox.warm or self._workspace is not None
+        call.state_reset |= attempt.changes.state_reset
         usage.wall_seconds += attempt.usage.wall_seconds
         usage.cpu_seconds += attempt.usage.cpu_seconds
         usage.peak_memory_bytes = max(usage.peak_memory_bytes, attempt.usage.peak_memory_bytes)
@@ -104,6 +125,7 @@ class Execution:
             files_in=self._request.files,
             files_out=self._files,
             on_output=self._on_output,
+            on_output_cut=self._on_output_cut,
             on_connection=self._broker.serve,
             cancelled=control.cancelled,
         )
@@ -112,7 +134,16 @@ class Execution:
         self._output_left -= len(data)
         self._keep_output(stream, self._maskers[stream].feed(data))
 
+    def _on_output_cut(self, stream: Stream, marker: bytes) -> None:
+        """The cut may split a secret, so as much as one could take is dropped on both sides."""
+        self._maskers[stream] = self._egress.masker()
+        self._keep_output(stream, self._egress.mask(marker))
+        longest = max((len(value.encode()) for value in self._broker.secrets.values()), default=0)
+        self._to_skip[stream] = longest * _SECRET_SPELLING_FACTOR
+
     def _keep_output(self, stream: Stream, data: bytes) -> None:
+        if skip := self._to_skip[stream]:
+            self._to_skip[stream], data = max(skip - len(data), 0), data[skip:]
         if data:
             self._output[stream] += data
             if self._control.sink:
@@ -131,25 +162,46 @@ class Execution:
         call.connections.extend(self._broker.connections)
         self._control.timeline.add_requests(self._broker.requests)
         if files and self._broker.secrets:
-            files = files.filtered(self._tool.egress.masker)
+            files = files.filtered(self._egress.masker)
         if files:
             call.files.extend(files.describe(content=False))
         lost = self._workspace.loss_message() if self._workspace else ""
         call.workspace_ended = bool(lost)
+        self._add_changes(last.changes)
+        state = lost or self._state_message()
         if call.outcome == call_pb2.OUTCOME_OK:
+            call.notes.extend(filter(None, [state]))
             values = await self._validate_result(last.result)
         else:
-            lines = last.error, self._how_to_raise(last.limit), self._broker.refusals(), lost
+            lines = last.error, self._how_to_raise(last.limit), self._broker.refusals(), state
             call.error = self._without_secrets("\n".join(filter(None, lines)))
             if last.unexplained and self._tool.contract.options.command:
                 call.error += self._end_of_stderr()
         return CallResult(call, values, files, last.transient)
 
+    def _add_changes(self, changes: Changes) -> None:
+        def masked(text: str) -> str:
+            return self._egress.mask(text.encode()).decode(errors="replace")
+
+        for path, target in changes.links.items():
+            self._call.links.add(path=masked(path), target=masked(target))
+        self._call.removed_paths.extend(map(masked, changes.removed_paths))
+        self._call.notes.extend(map(self._without_secrets, changes.notes))
+
+    def _state_message(self) -> str:
+        """What the call has cost its workspace, if it has one."""
+        if self._call.state_reset:
+            return _STATE_RESET
+        was_stopped = (
+            self._call.outcome in _STOPPED and self._call.limit != "workspaces.cpu_seconds"
+        )
+        return _STATE_KEPT if self._workspace and was_stopped else ""
+
     async def _validate_result(self, data: bytes) -> Values | None:
         call, contract = self._call, self._tool.contract
         with self._control.timeline.phase("validate_result"):
             try:
-                data = self._tool.egress.mask(data)
+                data = self._egress.mask(data)
                 values = await contract.checked(len(data), contract.check_result, data)
             except Invalid as invalid:
                 call.outcome = call_pb2.OUTCOME_INVALID_RESULT
@@ -186,5 +238,5 @@ class Execution:
 
     def _without_secrets(self, error: str) -> str:
         """Masks the tool's secrets, and redacts the call's sensitive arguments."""
-        error = self._tool.egress.mask(error.encode(errors="replace")).decode(errors="replace")
+        error = self._egress.mask(error.encode(errors="replace")).decode(errors="replace")
         return redact_text(error, self._arguments.json, self._request.sensitive)

@@ -31,7 +31,7 @@ async def require_repeat(
         raise _id_used(first.intent, "whose arguments are erased")
     if fingerprint == request.fingerprint:
         return
-    tool = catalog.tools.get(request.intent.tool)
+    tool = catalog.find(request.intent.tool)
     if tool and tool.name == first.intent.tool and request.caller.may_call(tool.name):
         throttle(request.caller)
         contract, hashes = tool.contract, request.file_hashes()

@@ -76,7 +76,8 @@ class Arguments:
                 data = msgspec.json.encode(msgspec.json.decode(self.text or "{}"), order="sorted")
             except (msgspec.MsgspecError, RecursionError):
                 data = self.text.encode()
-        parts = [tool, workspace_id, data, *sorted(f"{file.sha256} {file.path}" for file in files)]
+        names = (f"{file.sha256}{'*' * file.executable} {file.path}" for file in files)
+        parts = [tool, workspace_id, data, *sorted(names)]
         return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 

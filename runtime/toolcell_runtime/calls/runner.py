@@ -56,7 +56,7 @@ class CallRunner:
     ) -> None:
         self.registry = CallRegistry(store.ledger, store.blobs)
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
-        self.workspaces = Workspaces(live, store.instance_id, pool, self.admission)
+        self.workspaces = Workspaces(live, store, pool, self.admission)
         self.draining = False
         self._live = live
         self._ledger = store.ledger
@@ -72,9 +72,12 @@ class CallRunner:
         """The whole life of a call. A step that ends it early raises."""
         checked = await self._checker.check(request, control)
         with self.workspaces.using(checked.request, control) as workspace:
-            async with self._admitted(checked, control):
+            async with self._admitted(checked, control, workspace):
                 checked = await self._checker.recheck_if_stale(checked, control)
-                if not workspace:
+                if workspace:
+                    access = checked.snapshot.policy.access
+                    workspace.require_welcome(checked.tool, checked.request.caller, access)
+                else:
                     self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
                 recorded = await self._recorder.begin(checked, control)
                 result = await Execution(recorded, control, self._pool, workspace).run()
@@ -156,6 +159,7 @@ class CallRunner:
             if hurry.is_set() or time.monotonic() >= deadline:
                 self.registry.cancel_matching(lambda _: True, "The runtime was stopped.")
             await asyncio.sleep(0.02)
+        await self.workspaces.close_all()
         await self._recorder.close()
 
     async def _join(self, request: CallRequest, control: CallControl) -> CallResult | None:
@@ -215,13 +219,15 @@ class CallRunner:
         return await self._recorder.end_early(call, control)
 
     @contextlib.asynccontextmanager
-    async def _admitted(self, checked: CheckedCall, control: CallControl) -> AsyncIterator[None]:
+    async def _admitted(
+        self, checked: CheckedCall, control: CallControl, workspace: Workspace | None
+    ) -> AsyncIterator[None]:
         """Waits in the queue, and holds a place among the running calls."""
         request, tool = checked.request, checked.tool
         limits: ConcurrencyLimits = ((tool.name, n),) if (n := tool.grant.max_concurrency) else ()
         memory = tool.spec.limits.memory_mib
-        if workspace_id := request.intent.workspace_id:  # Its memory is counted already.
-            limits, memory = (*limits, (workspace_id, 1)), 0
+        if workspace:  # Its memory is counted already.
+            limits, memory = (*limits, workspace.concurrency_limit(tool)), 0
         size = len(request.arguments.text) + (request.files.size if request.files else 0)
         ticket = Ticket(request.caller.name, memory, limits, size)
         with control.timeline.phase("queue"), control.interruptible():

@@ -21,7 +21,10 @@ _EMPTY_GRANT = Grant()
 def wanted(contract: Contract, config: CatalogConfig, *, built_in: bool) -> bool:
     """False for a built-in tool that needs a grant and has none, which is not an error."""
     name = contract.name
-    return not built_in or name in config.grants or runs_any_code(name) or name == "calculate"
+    needs_none = (
+        runs_any_code(name) or name == "calculate" or contract.options.category == "workspace"
+    )
+    return not built_in or name in config.grants or needs_none
 
 
 def pin_of(contract: Contract, program: Program) -> Pin:

@@ -63,6 +63,8 @@ class Catalog:
 
     tools: Mapping[str, Tool] = field(default_factory=dict)
     """In the order of their names."""
+    file_tools: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that put, get, list and remove a workspace's files. No list of tools shows them."""
     problems: Mapping[str, str] = field(default_factory=dict)
     """Why each tool or folder that is set up is not served."""
     notices: Mapping[str, str] = field(default_factory=dict)
@@ -79,6 +81,9 @@ class Catalog:
     def any_sensitive(self) -> bool:
         # A tool that is set up but not served still gets calls, and any field may be sensitive.
         return bool(self.problems) or any(t.contract.has_sensitive for t in self.tools.values())
+
+    def find(self, name: str) -> Tool | None:
+        return self.tools.get(name) or self.file_tools.get(name)
 
     def tool_for(self, caller: Caller, name: str) -> Tool:
         """Another caller's tool is refused in the same words as one that does not exist."""

@@ -10,6 +10,11 @@ from typing import NamedTuple
 from toolcell.v1 import access_pb2
 from toolcell_runtime.core.people import person
 
+WORKSPACE_FILE_TOOLS = frozenset(
+    ("workspace_put", "workspace_get", "workspace_list", "workspace_remove")
+)
+"""No role names these. They take the right to call the tool that their workspace was opened for."""
+
 
 def runs_any_code(tool: str) -> bool:
     return tool == "run_shell" or tool.startswith("run_python")
@@ -110,7 +115,8 @@ class Caller:
         )
 
     def may_call(self, tool: str) -> bool:
-        return access_pb2.RIGHT_CALL in self.rights and self._covers(tool)
+        covered = tool in WORKSPACE_FILE_TOOLS or self._covers(tool)
+        return access_pb2.RIGHT_CALL in self.rights and covered
 
     def may_call_once_accepted(self, tool: str) -> bool:
         matched = all(toolset.matches(tool) for toolset in self.toolsets)

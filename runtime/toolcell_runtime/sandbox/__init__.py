@@ -6,10 +6,20 @@ from toolcell_runtime.sandbox.lifecycle import open_pool
 from toolcell_runtime.sandbox.pool.pool import Pool, PoolStatus
 from toolcell_runtime.sandbox.pool.tool_pool import ToolStatus
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
-from toolcell_runtime.sandbox.spec import BrokenTool, ExecutionResult, Job, Spec, Stream, Tunnel
+from toolcell_runtime.sandbox.protocol.workspace import TransferFailed, WorkspaceSandbox
+from toolcell_runtime.sandbox.spec import (
+    BrokenTool,
+    Changes,
+    ExecutionResult,
+    Job,
+    Spec,
+    Stream,
+    Tunnel,
+)
 
 __all__ = [
     "BrokenTool",
+    "Changes",
     "ExecutionResult",
     "Job",
     "Pool",
@@ -19,7 +29,9 @@ __all__ = [
     "Spec",
     "Stream",
     "ToolStatus",
+    "TransferFailed",
     "Tunnel",
+    "WorkspaceSandbox",
     "check_folder",
     "open_pool",
 ]

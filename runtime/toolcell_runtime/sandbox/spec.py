@@ -85,9 +85,21 @@ class Job:
     files_in: Files | None = None
     files_out: Files
     on_output: Callable[[Stream, bytes], None]
+    on_output_cut: Callable[[Stream, bytes], None] = lambda stream, marker: None
+    """In a workspace: output has been left out here, and the marker says so."""
     on_connection: Callable[[int, Tunnel], Awaitable[None]]
     cancelled: asyncio.Future[str]
     """Set its result, the reason, to end the call as CANCELLED."""
+
+
+@dataclass(slots=True)
+class Changes:
+    """What a call changed besides regular files. Each field is as in Call."""
+
+    links: dict[str, str] = field(default_factory=dict)
+    removed_paths: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    state_reset: bool = False
 
 
 @dataclass(slots=True)
@@ -101,4 +113,5 @@ class ExecutionResult:
     transient: bool = False
     unexplained: bool = False
     """Whether the tool exited with a failing status and gave no message."""
+    changes: Changes = field(default_factory=Changes)
     usage: call_pb2.Usage = field(default_factory=call_pb2.Usage)

@@ -156,7 +156,7 @@ class ToolRuntime:
     ) -> api.ListWorkspacesResponse:
         if request.all and access_pb2.RIGHT_OPERATE not in caller.rights:
             message = "Listing everyone's workspaces takes the right to operate."
-            raise RequestError(ErrorCode.PERMISSION_DENIED, "RIGHT_MISSING", message)
+            raise RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
         return await self._router.list_workspaces(request, caller)
 
     async def CloseWorkspace(

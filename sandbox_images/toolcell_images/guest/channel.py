@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 READ_BYTES = 65536
 
 
+def read_some(fd: int) -> bytes | None:
+    """None if a non-blocking pipe holds nothing yet, and no bytes at its end."""
+    try:
+        return os.read(fd, READ_BYTES)
+    except BlockingIOError:
+        return None
+
+
 class Channel:
     """Reads frames from stdin, queues frames for stdout, and runs the supervisor's poll loop."""
 
@@ -22,6 +30,7 @@ class Channel:
         self.while_blocked: Callable[[], None] = lambda: None
         self._decoder = frames.Decoder()
         self._queued: list[bytes] = []
+        self._queued_bytes = 0
         self._poll = select.poll()
         self._callbacks: dict[int, Callable[[], None]] = {}
         os.set_blocking(1, False)
@@ -38,11 +47,16 @@ class Channel:
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         self._queued.append(frames.encode(kind, payload))
+        self._queued_bytes += len(payload)
+
+    def is_worth_flushing(self) -> bool:
+        return self._queued_bytes >= READ_BYTES
 
     def flush(self) -> None:
         """Write all queued frames at once, since each write wakes three processes."""
         data = memoryview(b"".join(self._queued))
         self._queued.clear()
+        self._queued_bytes = 0
         while data:
             try:
                 data = data[os.write(1, data) :]

@@ -66,6 +66,7 @@ HIT_WORKSPACE_CPU = 64
 HEADER = Struct("!BI")
 # Verdict, hits, whether another call can follow, exit code (or -1), CPU microseconds, peak bytes.
 REPORT = Struct("!BB?hQQ")
+STREAM_HEADER = Struct("!IBI")  # A stream's id, then HEADER.
 ID = Struct("!I")
 ID_AND_NUMBER = Struct("!II")
 
@@ -75,6 +76,11 @@ SEAL_BYTES = 8
 CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 1024 * 1024
 MAX_OPEN_TUNNELS = 64
+MAX_LINKS = 1000
+MAX_REMOVED = 10_000
+# How long a tool may take to load in a workspace that is already open.
+LOAD_SECONDS = 60
+GARBAGE = b"The tool wrote garbage to its supervisor's descriptor."
 
 
 class BadFrame(ValueError):
@@ -83,6 +89,17 @@ class BadFrame(ValueError):
 
 def encode(kind: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
+
+
+def read_reply(verdict: int, reply: bytes, result_bytes: int) -> tuple[int, bytes, int]:
+    """The verdict, body and exit code (or -1) in a worker's reply: a status, then a body."""
+    if verdict >= LARGE_RESULT or not reply:
+        raise BadFrame
+    status, body = reply[0], reply[1:]
+    if len(body) > result_bytes:
+        return LARGE_RESULT, b"", -1
+    has_exited = verdict != RETURNED and (status or verdict == EXITED)
+    return verdict, body, status if has_exited else -1
 
 
 class Decoder:

@@ -1,8 +1,12 @@
-"""The two C functions that Python does not wrap."""
+"""The C functions that Python does not wrap."""
 
 import _ctypes
+from _struct import pack
 
 _PR_SET_DUMPABLE = 4
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_UTIME_OMIT = (1 << 30) - 2
 
 
 class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg]
@@ -17,6 +21,7 @@ class _Function(_ctypes.CFuncPtr):
 _process = _ctypes.dlopen(None)  # type: ignore[arg-type]
 _prctl = _Function(_ctypes.dlsym(_process, "prctl"))
 _fflush = _Function(_ctypes.dlsym(_process, "fflush"))
+_utimensat = _Function(_ctypes.dlsym(_process, "utimensat"))
 
 
 def set_dumpable(dumpable: bool) -> None:
@@ -27,3 +32,8 @@ def set_dumpable(dumpable: bool) -> None:
 
 def flush_streams() -> None:
     _fflush(None)
+
+
+def clear_access_time(path: bytes) -> None:
+    """os.utime would set the modification time too, and so could hide another process's write."""
+    _utimensat(_AT_FDCWD, path, pack("4l", 0, 0, 0, _UTIME_OMIT), _AT_SYMLINK_NOFOLLOW)

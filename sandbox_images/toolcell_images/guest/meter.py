@@ -21,9 +21,9 @@ def process_ids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
-def _process_statistics() -> list[list[bytes]]:
-    """The fields of each process's /proc/PID/stat that follow its name."""
-    found = []
+def process_statistics() -> dict[int, list[bytes]]:
+    """By process id, the fields of /proc/PID/stat that follow its name."""
+    found = {}
     for pid in process_ids():
         try:
             with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
@@ -31,8 +31,13 @@ def _process_statistics() -> list[list[bytes]]:
         except OSError:  # The process has exited.
             continue
         if fields:
-            found.append(fields)
+            found[pid] = fields
     return found
+
+
+def count_tasks() -> int:
+    """Processes and threads, as the process limit counts them."""
+    return sum(max(int(fields[17]), 1) for fields in process_statistics().values())
 
 
 def _is_full(path: str) -> bool:
@@ -73,6 +78,19 @@ class _Counter:
         return int(words[words.index(self._key) + 1 if self._key else 0]) // self._divisor
 
 
+class Usage:
+    """The sandbox's counters since it started."""
+
+    def __init__(self, cpu: int, kills: int, refusals: int, peak: int) -> None:
+        self.cpu = cpu
+        """In microseconds."""
+        self.kills = kills
+        """Processes that were killed for want of memory."""
+        self.refusals = refusals
+        """Processes and threads that could not be started."""
+        self.peak = peak
+
+
 class Meter:
     """Measures one call at a time, as the change in the sandbox's counters since the last."""
 
@@ -105,14 +123,21 @@ class Meter:
             hits |= frames.HIT_CPU
         return hits
 
+    def totals(self) -> Usage:
+        """For a workspace, whose calls overlap and so each take their own difference."""
+        self.sample()
+        peak = self._peak.read() or self._resident
+        return Usage(self._cpu_now, self._kills_now, self._refusals.read(), peak)
+
+    def exhausted(self) -> int:
+        """The HIT bits of the limits that the kernel keeps no counter for, and that are reached."""
+        hits = frames.HIT_SCRATCH if any(map(_is_full, _WRITABLE)) else 0
+        if self._task_rlimit and count_tasks() >= self._task_rlimit:
+            hits |= frames.HIT_PROCESSES
+        return hits
+
     def note_exhaustion(self) -> None:
-        """Record which limits that the kernel keeps no counter for are reached now."""
-        if any(map(_is_full, _WRITABLE)):
-            self._exhausted |= frames.HIT_SCRATCH
-        if self._task_rlimit:
-            tasks = sum(max(int(fields[17]), 1) for fields in _process_statistics())
-            if tasks >= self._task_rlimit:
-                self._exhausted |= frames.HIT_PROCESSES
+        self._exhausted |= self.exhausted()
 
     def close(self, *, failed: bool) -> tuple[int, int, int]:
         """The call's other HIT bits, CPU microseconds and peak bytes, as of the last sample."""
@@ -128,7 +153,7 @@ class Meter:
 
     def _scan(self) -> None:
         ticks = pages = 0
-        for fields in _process_statistics():
+        for fields in process_statistics().values():
             ticks += sum(map(int, fields[11:15]))
             pages += int(fields[21])
         # gVisor counts time spent waiting for a core, so its figure is held to what is possible.

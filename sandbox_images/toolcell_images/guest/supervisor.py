@@ -4,6 +4,8 @@ It guarantees:
 - Each CALL gets one END, and by then every other process is killed or, if it is kept, stopped.
 - Between calls it sends nothing but PONG.
 - It exits when the channel closes, or when a worker that should be waiting is not.
+
+A WORKSPACE frame hands the sandbox over to workspace/supervisor.py, which has its own rules.
 """
 
 from __future__ import annotations
@@ -15,8 +17,8 @@ import resource
 import select
 import time
 
-from . import dns, frames, layout, libc, work_folder
-from .channel import READ_BYTES, Channel
+from . import dns, frames, libc, work_folder
+from .channel import READ_BYTES, Channel, read_some
 from .meter import Meter
 from .tunnels import Tunnels
 from .worker_process import WorkerProcess
@@ -55,11 +57,7 @@ def main() -> None:
 
 
 def _install(settings: dict[str, Any]) -> dict[str, Any]:
-    os.makedirs(layout.CODE)
-    for name, mode, content in settings.pop("bundle"):
-        fd = work_folder.create(os.fsencode(f"{layout.CODE}/{name}"), mode)
-        work_folder.write_all(fd, content)
-        os.close(fd)
+    work_folder.install(settings["code"], settings.pop("bundle"))
     if limit := settings.get("process_rlimit"):
         resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
     return settings
@@ -72,16 +70,14 @@ class Supervisor:
         self._channel = channel
         self._folder = work_folder.WorkFolder()
         environment = settings.pop("environment")
-        # The dynamic loader reads its variables only as a process starts.
-        reload = bool(settings["handler"]) and any(name[:3] == "LD_" for name in environment)
-        self._worker = worker = WorkerProcess(environment, fresh_interpreter=reload)
+        self._worker = worker = WorkerProcess(environment, bool(settings["handler"]))
         self._meter = Meter(settings["cpu_seconds"], settings["cpus"], settings["processes"])
         self._tunnels = Tunnels(channel, settings["ports"])
         self._result_bytes = settings["result_bytes"]
         # A reply is an exit status, then a body. One byte past the limit shows a result too large.
         self._replies = frames.Decoder(1 + self._result_bytes + 1)
         self._outputs = {worker.stdout: frames.STDOUT, worker.stderr: frames.STDERR}
-        self._unsent = memoryview(frames.encode(frames.SETUP, marshal.dumps(settings)))
+        worker.queue(frames.SETUP, marshal.dumps(settings))
         self._call: dict[str, Any] | None = None
         self._finished = False  # Whether the sandbox can take no further call.
         self._seal = b""
@@ -116,17 +112,27 @@ class Supervisor:
                 _exit_with_error("The tool did not stop after its last call.")
 
     def handle(self, received: list[tuple[int, bytes]]) -> None:
-        for kind, payload in received:
+        for place, (kind, payload) in enumerate(received):
             if kind == frames.CALL:
                 self._begin(payload)
             elif kind == frames.PING:
                 self._channel.send(frames.PONG)
             elif kind == frames.FILE:
                 self._folder.receive(payload)
+            elif kind == frames.EXECUTABLE:
+                self._folder.make_executable()
+            elif kind == frames.WORKSPACE:
+                self._become_workspace(marshal.loads(payload), received[place + 1 :])
             elif kind != frames.STOP:
                 self._tunnels.receive(kind, payload)
             elif self._call:
                 self._end(frames.STOPPED)
+
+    def _become_workspace(self, settings: dict[str, Any], unread: list[tuple[int, bytes]]) -> None:
+        from .workspace.supervisor import Workspace
+
+        workspace = Workspace(settings, self._channel, self._meter, self._tunnels, self._folder)
+        workspace.serve(self._worker, self._wakeups, unread)
 
     def _begin(self, payload: bytes) -> None:
         self._seal, payload = payload[: frames.SEAL_BYTES], payload[frames.SEAL_BYTES :]
@@ -135,10 +141,10 @@ class Supervisor:
         if problem := self._folder.finish_receiving():
             self._end(frames.FAILED, problem.encode())
             return
-        self._unsent = memoryview(bytes(self._unsent) + frames.encode(frames.CALL, payload))
+        self._worker.queue(frames.CALL, payload)
         # The SIGCHLD from resuming the worker would slow a quick call, so block it for one batch.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGCHLD)
-        self._send_request()
+        self._worker.send_queued(self._channel)
         self._worker.resume()
         now = time.monotonic()
         self._deadline = now + call["seconds"] + _OVERTIME_SECONDS
@@ -150,38 +156,17 @@ class Supervisor:
         if self._worker.exit_code is not None:
             self._end(frames.EXITED, exit_code=self._worker.exit_code)
 
-    def _send_request(self) -> None:
-        fd = self._worker.requests
-        try:
-            self._unsent = self._unsent[os.write(fd, self._unsent) :]
-        except BlockingIOError:
-            pass
-        except BrokenPipeError:  # Its exit ends the call.
-            self._unsent = memoryview(b"")
-        if self._unsent:
-            self._channel.watch(fd, self._send_request, select.POLLOUT)
-        else:
-            self._channel.unwatch(fd)
-
     def _on_reply(self) -> None:
-        data = _read(self._worker.replies)
+        data = read_some(self._worker.replies)
         if data == b"":
             self._channel.unwatch(self._worker.replies)
         try:
             for verdict, reply in self._replies.feed(data or b"")[:1]:
-                if verdict >= frames.LARGE_RESULT or not reply:
-                    raise frames.BadFrame
-                status, body = reply[0], reply[1:]
-                if len(body) > self._result_bytes:
-                    self._end(frames.LARGE_RESULT)
-                elif verdict == frames.RETURNED:
-                    self._end(verdict, body)
-                else:
-                    has_exited = status or verdict == frames.EXITED
-                    self._end(verdict, body, exit_code=status if has_exited else -1)
+                verdict, body, exit_code = frames.read_reply(verdict, reply, self._result_bytes)
+                self._end(verdict, body, exit_code=exit_code)
         except frames.BadFrame:
             self._finished = True
-            self._end(frames.FAILED, b"The tool wrote garbage to its supervisor's descriptor.")
+            self._end(frames.FAILED, frames.GARBAGE)
 
     def _on_output(self) -> None:
         if self._forward_output() < READ_BYTES // 4:
@@ -192,7 +177,7 @@ class Supervisor:
     def _forward_output(self) -> int:
         count = 0
         for fd, kind in list(self._outputs.items()):
-            data = _read(fd)
+            data = read_some(fd)
             if data:
                 self._channel.send(kind, data)
                 count += len(data)
@@ -202,7 +187,7 @@ class Supervisor:
         return count
 
     def _on_sigchld(self) -> None:
-        _read(self._wakeups)
+        read_some(self._wakeups)
         worker = self._worker
         was_paused = worker.paused
         worker.reap()
@@ -258,9 +243,7 @@ class Supervisor:
         more_hits, cpu, peak = self._meter.close(failed=failed)
         if verdict != frames.STOPPED:
             try:
-                hits |= self._folder.send_changes(
-                    channel, call["max_files"], call["max_file_bytes"], not self._finished
-                )
+                hits |= self._send_changes(call)
             except OSError as error:
                 verdict = frames.FAILED
                 body = f"The work folder could not be read: {error.strerror}.".encode()
@@ -271,14 +254,16 @@ class Supervisor:
         channel.flush()
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _SIGCHLD)
 
+    def _send_changes(self, call: dict[str, Any]) -> int:
+        """Returns HIT_FILES if any file did not fit."""
+        limits = call["max_files"], call["max_file_bytes"]
+        for kind, payload in self._folder.changes(*limits, keep=not self._finished):
+            self._channel.send(kind, payload)
+            if self._channel.is_worth_flushing():
+                self._channel.flush()
+        return frames.HIT_FILES if self._folder.left_behind else 0
+
 
 def _exit_with_error(why: str) -> None:
     os.write(2, why.encode())
     os._exit(1)
-
-
-def _read(fd: int) -> bytes | None:
-    try:
-        return os.read(fd, READ_BYTES)
-    except BlockingIOError:
-        return None

@@ -1,4 +1,4 @@
-"""Loopback listeners whose connections are carried over the channel, during a call only.
+"""Loopback listeners whose connections are carried over the channel, once a call has begun.
 
 Each side sends no more than the credit that the other gave it, so a slow peer holds up its own
 tunnel and never the channel. A tunnel keeps its place until the runtime closes it.
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Tunnels:
-    """Listens on the granted ports, and owns the open tunnels. It drops them after each call."""
+    """Listens on the granted ports, and owns the open tunnels between `begin` and `end`."""
 
     def __init__(self, channel: Channel, ports: list[int]) -> None:
         self.channel = channel

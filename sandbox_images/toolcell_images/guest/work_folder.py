@@ -1,10 +1,10 @@
-"""The work folder: receives files before a call, and sends back those that the call changed.
+"""The work folder: receives files before a call, and finds what has changed after it.
 
-No process of the tool runs meanwhile, but any path may be a link or a pipe that it left. So a file
-is only ever created anew, and read only if it is regular and reached through no link.
+Any path may be a link or a pipe that a tool left. So a file is only ever created anew, and read
+only if it is regular. In a workspace, other processes may be changing the folder meanwhile.
 
-A write through a memory map need not move a file's time. So a file that a call may have mapped,
-which is one that it accessed or that was mapped already, is also compared by its checksum.
+Neither a write through a memory map nor one within the same clock tick need move a file's time. So
+a file is also compared by its checksum, unless its access time was cleared and shows no use since.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import stat
 import time
 from binascii import crc32
 
-from . import frames
+from . import frames, libc
 from .layout import PRIVATE, WORK
 from .meter import process_ids
 
@@ -22,10 +22,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from .channel import Channel
-
 _ROOT = os.fsencode(WORK)
 _CLOCK_TICK_NS = 20_000_000
+# Clearing an access time looks like a change to git, so a small file is read again instead.
+_SMALL_BYTES = 65536
 
 
 def create(path: bytes, mode: int = 0o644) -> int:
@@ -35,15 +35,55 @@ def create(path: bytes, mode: int = 0o644) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
 
-def write_all(fd: int, data: bytes) -> None:
+def install(folder: str, bundle: list[tuple[str, int, bytes]]) -> None:
+    os.makedirs(folder)
+    for name, mode, content in bundle:
+        fd = create(os.fsencode(f"{folder}/{name}"), mode)
+        try:
+            write_all(fd, content)
+        finally:
+            os.close(fd)
+
+
+def repair() -> None:
+    """Make the work folder usable again, if a call has removed, replaced or locked it."""
+    if os.path.islink(WORK) or not os.path.isdir(WORK):
+        discard(WORK)
+        os.mkdir(WORK)
+    elif not os.access(WORK, os.R_OK | os.W_OK | os.X_OK):
+        os.chmod(WORK, 0o755)
+
+
+def discard(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        return
+
+
+def chunks(path: bytes, size: int) -> Iterator[bytes]:
+    """At most `size` bytes of a regular file. An empty file is one empty chunk."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        for start in range(0, size or 1, frames.CHUNK_BYTES):
+            yield os.read(fd, min(frames.CHUNK_BYTES, size - start))
+    finally:
+        os.close(fd)
+
+
+def write_all(fd: int, data: bytes | memoryview) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]
 
 
 class WorkFolder:
+    """Remembers the files and links as the caller last had them, and reports the difference."""
+
     def __init__(self) -> None:
-        self._known: dict[bytes, tuple[tuple[int, int, int], int | None]] = {}
+        self.left_behind: list[bytes] = []
+        """What the last `changes` found and could not send."""
+        self._known: dict[bytes, tuple[tuple[int, ...], int | None]] = {}
         """Each file's signature and checksum, as the caller last had it."""
         self._mapped: set[int] = set()
         self._mmap_updates_atime: bool | None = None
@@ -67,32 +107,86 @@ class WorkFolder:
         except OSError as error:
             self._problem = f"The file {name.decode()!r} could not be stored: {error.strerror}."
 
+    def make_executable(self) -> None:
+        """Applies to the file that is being received."""
+        if self._incoming:
+            os.fchmod(self._fd, 0o755)
+
     def finish_receiving(self) -> str:
         """What went wrong with the call's files, if anything."""
         self._close_incoming()
         problem, self._problem = self._problem, ""
         return problem
 
-    def send_changes(self, channel: Channel, max_files: int, max_bytes: int, keep: bool) -> int:
-        """Send each new or changed file that fits. Returns HIT_FILES if any did not."""
-        hits = 0
-        before, self._known = self._known, {}
-        for name, status in self._walk():
-            signature, checksum = before.get(name, (None, None))
-            is_changed = signature != _signature(status)
-            if not is_changed and checksum is not None and self._may_be_mapped(status):
-                is_changed = checksum != _checksum(name, status)
-            if is_changed:
-                if max_files and status.st_size <= max_bytes:
-                    max_files -= 1
-                    max_bytes -= status.st_size
-                    checksum = _send(channel, name, status)
+    def changes(self, max_files: int, max_bytes: int, keep: bool) -> Iterator[tuple[int, bytes]]:
+        """The frames for each new or changed file that fits, each link, and each removal.
+
+        With `keep`, more calls will follow, so it remembers what it saw and changes no mode.
+        """
+        self.left_behind = []
+        missing, max_links = set(self._known), frames.MAX_LINKS
+        began = time.time_ns()
+        for name, status in _walk(unlock=not keep):
+            missing.discard(name)
+            path = _ROOT + b"/" + name
+            signature, checksum = self._known.get(name, ((), None))
+            try:
+                if self._is_unchanged(path, status, signature, checksum):
+                    pass
+                elif stat.S_ISLNK(status.st_mode) and max_links:
+                    max_links, checksum = max_links - 1, None
+                    yield frames.LINK, name + b"\0" + os.readlink(path)
+                elif stat.S_ISREG(status.st_mode) and max_files and status.st_size <= max_bytes:
+                    max_files, max_bytes, checksum = max_files - 1, max_bytes - status.st_size, 0
+                    for data in chunks(path, status.st_size):
+                        checksum = crc32(data, checksum)
+                        yield frames.FILE, name + b"\0" + data
+                    if status.st_mode & stat.S_IXUSR:
+                        yield frames.EXECUTABLE, name
                 else:  # It is not read, as it may be a huge sparse file.
-                    hits, checksum = frames.HIT_FILES, None
+                    self.left_behind.append(name)
+                    checksum = None
+            except FileNotFoundError:
+                continue
+            except OSError:
+                if not keep:
+                    raise
+                if signature != _signature(status):
+                    self.left_behind.append(name)
+                checksum = None
             if keep:
-                self._remember(name, status, checksum)
-        self._mapped = _mapped_inodes() if self._known else set()
-        return hits
+                self._remember(name, status, checksum, began)
+        for name in sorted(filter(_is_gone, missing))[: frames.MAX_REMOVED]:
+            if self._known.pop(name, None):
+                yield frames.REMOVED, name
+        self._mapped = _mapped_inodes() if keep and self._known else set()
+
+    def acknowledge(self, path: str, checksum: int | None) -> None:
+        """The caller has put this file or link here, so it is not a change to report."""
+        if path.startswith(f"{WORK}/"):
+            self._known[os.fsencode(path[len(WORK) + 1 :])] = _signature(os.lstat(path)), checksum
+
+    def acknowledge_all(self) -> None:
+        self._known = {name: (_signature(status), None) for name, status in _walk(unlock=False)}
+
+    def forget(self, path: str) -> None:
+        """The caller has removed this file or folder."""
+        name = os.fsencode(os.path.relpath(path, WORK))
+        if not self._known.pop(name, None):
+            for each in [each for each in self._known if each.startswith(name + b"/")]:
+                del self._known[each]
+
+    def _is_unchanged(
+        self, path: bytes, status: os.stat_result, signature: tuple[int, ...], checksum: int | None
+    ) -> bool:
+        if signature != _signature(status):
+            return False
+        if checksum is None or not self._may_be_mapped(status):
+            return True
+        found = 0
+        for data in chunks(path, status.st_size):
+            found = crc32(data, found)
+        return found == checksum
 
     def _may_be_mapped(self, status: os.stat_result) -> bool:
         if status.st_atime_ns or status.st_ino in self._mapped:
@@ -103,38 +197,51 @@ class WorkFolder:
 
     def _close_incoming(self) -> None:
         if self._incoming:
-            self._remember(self._incoming, os.fstat(self._fd), self._checksum)
+            # With its time moved back by a tick, any later write shows.
+            os.utime(self._fd, ns=(0, time.time_ns() - _CLOCK_TICK_NS))
+            self._known[self._incoming] = _signature(os.fstat(self._fd)), self._checksum
             os.close(self._fd)
             self._incoming = b""
 
-    def _remember(self, name: bytes, status: os.stat_result, checksum: int | None) -> None:
-        # File times move in ticks, so a write within this one would go unseen: move the time back.
-        modified = status.st_mtime_ns
-        if abs(time.time_ns() - modified) < _CLOCK_TICK_NS:
-            modified -= _CLOCK_TICK_NS
-        # With an access time of 0, the next read or mmap can be detected.
-        os.utime(_ROOT + b"/" + name, ns=(0, modified))
-        self._known[name] = (status.st_ino, status.st_size, modified), checksum
+    def _remember(
+        self, name: bytes, status: os.stat_result, checksum: int | None, now: int
+    ) -> None:
+        self._known[name] = _signature(status), checksum
+        is_settled = now - status.st_mtime_ns > _CLOCK_TICK_NS
+        if checksum is not None and status.st_size > _SMALL_BYTES and is_settled:
+            libc.clear_access_time(_ROOT + b"/" + name)
 
-    def _walk(self) -> Iterator[tuple[bytes, os.stat_result]]:
-        pending = [_ROOT]
-        while pending:
-            path = pending.pop()
-            try:
-                status = os.lstat(path)
-            except FileNotFoundError:  # The tool removed the work folder itself.
-                os.mkdir(path)
-                continue
-            if stat.S_ISDIR(status.st_mode):
-                if status.st_mode & 0o500 != 0o500:
-                    os.chmod(path, status.st_mode | 0o500)
+
+def _walk(*, unlock: bool) -> Iterator[tuple[bytes, os.stat_result]]:
+    """Each regular file and link. With `unlock`, what cannot be read is made readable."""
+    pending = [_ROOT]
+    while pending:
+        path = pending.pop()
+        try:
+            status = os.lstat(path)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            needed = 0o500 if is_folder else 0o400
+            if unlock and status.st_mode & needed != needed:
+                os.chmod(path, status.st_mode | needed)
+            if is_folder:
                 pending += [path + b"/" + name for name in sorted(os.listdir(path), reverse=True)]
-            elif stat.S_ISREG(status.st_mode) and path != _ROOT:
-                yield path[len(_ROOT) + 1 :], status
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            continue
+        if path != _ROOT and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            yield path[len(_ROOT) + 1 :], status
 
 
-def _signature(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _is_gone(name: bytes) -> bool:
+    """A file that the walk did not meet may only be in a folder that cannot be read."""
+    try:
+        os.lstat(_ROOT + b"/" + name)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return os.access(os.path.dirname(_ROOT + b"/" + name), os.R_OK)
+
+
+def _signature(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode & stat.S_IXUSR
 
 
 def _probe_mmap_updates_atime() -> bool:
@@ -163,32 +270,3 @@ def _mapped_inodes() -> set[int]:
             continue
         inodes |= {int(words[4]) for words in lines if words[1].endswith(b"s")}
     return inodes
-
-
-def _checksum(name: bytes, status: os.stat_result) -> int:
-    checksum = 0
-    for data in _chunks(name, status):
-        checksum = crc32(data, checksum)
-    return checksum
-
-
-def _send(channel: Channel, name: bytes, status: os.stat_result) -> int:
-    """Returns the file's checksum."""
-    checksum = 0
-    for data in _chunks(name, status):
-        checksum = crc32(data, checksum)
-        channel.send(frames.FILE, name + b"\0" + data)
-        channel.flush()
-    return checksum
-
-
-def _chunks(name: bytes, status: os.stat_result) -> Iterator[bytes]:
-    path = _ROOT + b"/" + name
-    if not status.st_mode & 0o400:
-        os.chmod(path, status.st_mode | 0o400)
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        for start in range(0, status.st_size or 1, frames.CHUNK_BYTES):
-            yield os.read(fd, min(frames.CHUNK_BYTES, status.st_size - start))
-    finally:
-        os.close(fd)

@@ -55,6 +55,7 @@ class _Worker:
 
         self._api = toolcell_tool
         self._settings = settings
+        layout.CODE = settings["code"]
         self._tool: handlers.Function | handlers.Command | None = None
         self._has_served = False
 
@@ -81,10 +82,8 @@ class _Worker:
         return frames.RETURNED, 0, result[: self._settings["result_bytes"] + 1]
 
     def _enter(self, call: dict[str, Any]) -> None:
-        if self._has_served:
-            _reap()
-            if any(getattr(sys, f"__{name}__").closed for name in _STREAMS):  # As exit() does.
-                _open_streams()
+        if self._has_served and any(getattr(sys, f"__{name}__").closed for name in _STREAMS):
+            _open_streams()  # exit() closes stdin.
         self._has_served = not call["rehearsal"]
         os.chdir(layout.WORK)
         current = self._api._current = self._api.Call()
@@ -119,9 +118,17 @@ class _Worker:
 
 def _requests() -> Iterator[dict[str, Any]]:
     decoder = frames.Decoder()
-    while data := os.read(REQUESTS, READ_BYTES):
+    while data := _read_request():
         for _, payload in decoder.feed(data):
             yield marshal.loads(payload)
+
+
+def _read_request() -> bytes:
+    while True:
+        try:
+            return os.read(REQUESTS, READ_BYTES)
+        except KeyboardInterrupt:  # It was meant for a call that has just returned.
+            continue
 
 
 def _open_streams() -> None:
@@ -140,15 +147,6 @@ def _flush() -> None:
         except Exception:  # The tool may have closed it, or put anything in its place.
             continue
     libc.flush_streams()
-
-
-def _reap() -> None:
-    """The last call's children were killed, and count as processes until they are collected."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return
 
 
 def _text(message: str) -> bytes:

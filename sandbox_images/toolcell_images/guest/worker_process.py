@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import os
+import select
 import sys
 
-from . import libc, worker
+from . import frames, libc, worker
 from .meter import process_ids
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .channel import Channel
 
 _NO_PRIORITY = os.sched_param(0)
 
@@ -15,12 +20,20 @@ _NO_PRIORITY = os.sched_param(0)
 class WorkerProcess:
     """Forks the worker, holds its pipes, and stops or kills it with all that it started."""
 
-    def __init__(self, environment: dict[str, str], fresh_interpreter: bool) -> None:
+    def __init__(self, environment: dict[str, str], runs_python: bool) -> None:
+        # The dynamic loader reads its variables only as a process starts.
+        fresh_interpreter = runs_python and any(name[:3] == "LD_" for name in environment)
         requests, self.requests = os.pipe()
         self.replies, replies = os.pipe()
         self.stdout, stdout = os.pipe()
         self.stderr, stderr = os.pipe()
-        self.pid = os.fork()
+        ours = self.requests, self.replies, self.stdout, self.stderr
+        try:
+            self.pid = os.fork()
+        except OSError:
+            for fd in (*ours, requests, replies, stdout, stderr):
+                os.close(fd)
+            raise
         if not self.pid:
             try:
                 _become_worker(requests, replies, stdout, stderr, environment, fresh_interpreter)
@@ -30,11 +43,28 @@ class WorkerProcess:
                 os._exit(1)
         for fd in (requests, replies, stdout, stderr):
             os.close(fd)
-        for fd in (self.requests, self.replies, self.stdout, self.stderr):
+        for fd in ours:
             os.set_blocking(fd, False)
         self.exit_code: int | None = None
         self.paused = self._between_calls = self._killed_leftovers = False
         self._started_at_import: set[int] = set()
+        self._unsent = memoryview(b"")
+
+    def queue(self, kind: int, payload: bytes) -> None:
+        self._unsent = memoryview(bytes(self._unsent) + frames.encode(kind, payload))
+
+    def send_queued(self, channel: Channel) -> None:
+        """Write what the pipe takes now, and the rest as the worker reads."""
+        try:
+            self._unsent = self._unsent[os.write(self.requests, self._unsent) :]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # Its exit ends the call.
+            self._unsent = memoryview(b"")
+        if self._unsent:
+            channel.watch(self.requests, lambda: self.send_queued(channel), select.POLLOUT)
+        else:
+            channel.unwatch(self.requests)
 
     def reap(self) -> None:
         """Reap orphaned processes, and record whether the worker has stopped or exited."""
@@ -50,10 +80,8 @@ class WorkerProcess:
                 return
             if pid == self.pid:
                 self.paused = os.WIFSTOPPED(status)
-                if os.WIFEXITED(status):
-                    self.exit_code = os.WEXITSTATUS(status)
-                elif os.WIFSIGNALED(status):
-                    self.exit_code = 128 + os.WTERMSIG(status)
+                if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                    self.exit_code = exit_code_of(status)
 
     def kill(self) -> None:
         """Kill every other process. None runs again after this, so there is no need to wait."""
@@ -62,29 +90,34 @@ class WorkerProcess:
             os.sched_setscheduler(self.pid, os.SCHED_IDLE, _NO_PRIORITY)
         except OSError:
             pass
-        _signal_process(-1, _signal.SIGKILL)
+        signal_process(-1, _signal.SIGKILL)
 
     def pause(self) -> None:
         """Stop the worker and what its imports started, and kill all that the call started."""
-        _signal_process(-1, _signal.SIGSTOP)
+        signal_process(-1, _signal.SIGSTOP)
         self._between_calls = True
         self._started_at_import = self._started_at_import or process_ids()
         seen = set(self._started_at_import)
         while leftovers := process_ids() - seen:
             for pid in leftovers:
-                _signal_process(pid, _signal.SIGKILL)
+                signal_process(pid, _signal.SIGKILL)
             seen |= leftovers
             self._killed_leftovers = True
 
     def resume(self) -> None:
         self.paused = self._between_calls = False
-        _signal_process(-1, _signal.SIGCONT)
+        signal_process(-1, _signal.SIGCONT)
         if self._killed_leftovers:
             self._killed_leftovers = False
             self.reap()
 
 
-def _signal_process(pid: int, number: int) -> None:
+def exit_code_of(status: int) -> int:
+    """As a shell gives it: 128 plus the signal, for a process that was killed."""
+    return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
+
+
+def signal_process(pid: int, number: int) -> None:
     """From PID 1, -1 is every other process of the sandbox at once: no fork can escape it."""
     try:
         os.kill(pid, number)
@@ -107,6 +140,9 @@ def _become_worker(
     os.dup2(requests, worker.REQUESTS)
     os.dup2(replies, worker.REPLIES)
     os.closerange(3, worker.REQUESTS)
+    if _signal.set_wakeup_fd(-1) != -1:  # It joins a workspace, whose supervisor has more to hide.
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        os.closerange(worker.REPLIES + 1, os.sysconf("SC_OPEN_MAX"))
     # Its own group, but not its own session: a stopped group with no parent there is sent SIGHUP.
     os.setpgid(0, 0)
     libc.set_dumpable(True)

@@ -93,8 +93,8 @@ class Pool:
                     sandbox.ping()
                     return
 
-    async def take(self, spec: Spec, *, keep: bool = False) -> Sandbox:
-        """A live sandbox, to be given to `retire` afterwards. With `keep` it serves many calls.
+    async def take(self, spec: Spec) -> Sandbox:
+        """A live sandbox, to be given to `retire` afterwards.
 
         Raises RequestError(UNAVAILABLE) in bounded time, or BrokenTool.
         """
@@ -116,7 +116,6 @@ class Pool:
             self._reconcile_in_pause()
         tool.hits += sandbox.warm
         tool.misses += not sandbox.warm
-        sandbox.keep = keep
         self._taken[sandbox] = tool
         return sandbox
 

@@ -93,6 +93,14 @@ def out_of_memory(limits: Limits) -> ExecutionResult:
     return ExecutionResult(OUTCOME_OUT_OF_MEMORY, error=error, limit="memory_mib")
 
 
+def out_of_workspace_cpu(seconds: float) -> ExecutionResult:
+    error = (
+        f"The workspace has used up its {seconds:g} s of CPU time, and runs nothing more. "
+        "Its files can still be fetched. Open a new one."
+    )
+    return ExecutionResult(OUTCOME_TIMEOUT, error=error, limit="workspaces.cpu_seconds")
+
+
 def too_much_output(job: Job) -> ExecutionResult:
     error = f"The tool was stopped at its output limit of {job.output_bytes:,} bytes. Print less."
     return ExecutionResult(OUTCOME_OUTPUT_LIMIT, error=error, limit="output_bytes")

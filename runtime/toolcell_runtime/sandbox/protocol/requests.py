@@ -2,7 +2,6 @@
 
 import marshal
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from toolcell_images.guest import layout
@@ -20,44 +19,47 @@ _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 # These override the image's own values, which would name folders that are read-only here.
-_PATHS = {"HOME": layout.SCRATCH, "TMPDIR": layout.SCRATCH, "TOOLCELL_TOOL_FOLDER": layout.CODE}
+_PATHS = {"HOME": layout.SCRATCH, "TMPDIR": layout.SCRATCH}
 
 
-def setup_request(spec: Spec, engine_settings: Mapping[str, object]) -> bytes:
+def setup_settings(spec: Spec, code: str = layout.CODE) -> dict[str, Any]:
+    """`code` is the folder for the tool's code."""
     program, limits = spec.program, spec.limits
     # Numerical libraries start a thread for each of the host's cores, past the process limit.
     threads = dict.fromkeys(
         ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(math.ceil(limits.cpus))
     )
     environment = _ENVIRONMENT | threads | dict(program.environment) | _PATHS
-    return _marshal(
-        bundle=unpack_bundle(program.bundle),
-        handler=program.handler,
-        interface=dict(spec.interface),
-        command=list(program.command),
-        environment=environment | dict(spec.environment),
-        folders=[name for name, _ in spec.folders],
-        ports=list(spec.ports),
-        cpu_seconds=limits.cpu_seconds,
-        cpus=limits.cpus,
-        processes=limits.processes,
-        result_bytes=MAX_RESULT_BYTES,
-        **engine_settings,
-    )
+    environment["TOOLCELL_TOOL_FOLDER"] = code
+    return {
+        "code": code,
+        "bundle": unpack_bundle(program.bundle),
+        "handler": program.handler,
+        "interface": dict(spec.interface),
+        "command": list(program.command),
+        "environment": environment | dict(spec.environment),
+        "folders": [name for name, _ in spec.folders],
+        "ports": list(spec.ports),
+        "cpu_seconds": limits.cpu_seconds,
+        "cpus": limits.cpus,
+        "processes": limits.processes,
+        "result_bytes": MAX_RESULT_BYTES,
+    }
 
 
-def call_request(job: Job, *, keep: bool, warm_up: bool) -> bytes:
-    return _marshal(
+def call_request(job: Job, *, keep: bool, warm_up: bool = False, **more: object) -> bytes:
+    return marshalled(
         arguments=job.arguments,
         context=dict(job.context),
         secrets=dict(job.secrets),
         seconds=job.time_seconds,
         max_files=0 if warm_up else MAX_FILES,
         max_file_bytes=job.files_out.max_bytes,
-        keep=keep or warm_up,
+        keep=keep,
         rehearsal=warm_up,
+        **more,
     )
 
 
-def _marshal(**values: Any) -> bytes:
+def marshalled(**values: Any) -> bytes:
     return marshal.dumps(values, _MARSHAL_VERSION)

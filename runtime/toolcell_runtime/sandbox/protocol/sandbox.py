@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from toolcell.v1.call_pb2 import OUTCOME_OK, OUTCOME_UNKNOWN
 from toolcell_images.guest import frames
@@ -12,12 +13,15 @@ from toolcell_runtime.core.limits import MAX_RESULT_BYTES, MIB
 from toolcell_runtime.sandbox.engines.engine import Container, Engine, EngineError
 from toolcell_runtime.sandbox.protocol import outcomes
 from toolcell_runtime.sandbox.protocol.exchange import Exchange
-from toolcell_runtime.sandbox.protocol.requests import call_request, setup_request
+from toolcell_runtime.sandbox.protocol.requests import call_request, marshalled, setup_settings
 from toolcell_runtime.sandbox.spec import BrokenTool, ExecutionResult, Job, Spec, Tunnel
 
 # The first warm-up call loads the handler. The second takes the path of a real call, which wakes
 # a stopped worker and finds the handler loaded.
 _WARM_UP_CALLS = 2
+_MAX_FRAME_BYTES = (
+    frames.STREAM_HEADER.size + frames.SEAL_BYTES + frames.REPORT.size + MAX_RESULT_BYTES
+)
 _PING = frames.encode(frames.PING)
 _PING_VALID_SECONDS = 0.1
 
@@ -25,7 +29,7 @@ _PING_VALID_SECONDS = 0.1
 class Sandbox:
     """One container, and the `Receiver` of its stream. The pool starts it and removes it.
 
-    It runs one call and is then no longer `alive`, unless `keep` is set.
+    It runs one call and is then no longer `alive`, unless a WorkspaceSandbox takes it over.
     """
 
     container: Container
@@ -35,14 +39,16 @@ class Sandbox:
         self.id = ""
         self.warm = False
         """Whether it was ready before it was asked for."""
-        self.keep = False
         self.alive = True
         """Whether it can take a call."""
         self.on_death: Callable[[], None] | None = None
         """Called if it ends while no call runs."""
-        self._decoder = frames.Decoder(frames.SEAL_BYTES + frames.REPORT.size + MAX_RESULT_BYTES)
+        self.on_frame: Callable[[int, bytes], None] | None = None
+        """Takes every frame, once the sandbox is a workspace."""
+        self._decoder = frames.Decoder(_MAX_FRAME_BYTES)
+        self._protocol_error: ExecutionResult | None = None
         self._exchange: Exchange | None = None
-        self._stream_abandoned = self._has_served = False
+        self._stream_abandoned = False
         self._pong: asyncio.Future[None] | None = None
         self._last_pong = 0.0
 
@@ -52,7 +58,7 @@ class Sandbox:
 
     async def load(self, seconds: float) -> int:
         """Load the tool, and return the bytes that took. Raises BrokenTool or EngineError."""
-        setup = setup_request(self.spec, self.container.settings)
+        setup = marshalled(**setup_settings(self.spec), **self.container.settings)
         self.container.write(frames.encode(frames.SETUP, setup))
         output = bytearray()
         job = unprivileged_job(b"{}", seconds, 4 * MIB, output)
@@ -84,52 +90,38 @@ class Sandbox:
         """Never raises for what a tool or engine did. Once it returns, nothing of the call runs."""
         assert not self._exchange, "a sandbox runs one call at a time"
         exchange = self._exchange = Exchange(self.container, self.spec, job)
-        if job.cancelled.done():
-            exchange.on_cancel(job.cancelled)
-        elif not self.alive:
-            exchange.finish()
-        self.alive = False
-        job.cancelled.add_done_callback(exchange.on_cancel)
+        was_alive, self.alive = self.alive, False
         try:
-            if job.files_in and not exchange.finished.done():
-                await exchange.upload()
-            if not exchange.finished.done():
-                exchange.begin(call_request(job, keep=self.keep, warm_up=warm_up))
-            await exchange.finished
+            await exchange.run(call_request(job, keep=warm_up, warm_up=warm_up), alive=was_alive)
         except asyncio.CancelledError:
             self.container.write(frames.encode(frames.STOP))
             self._stream_abandoned = True
             raise
         finally:
-            job.cancelled.remove_done_callback(exchange.on_cancel)
-            exchange.finish()
             self._exchange = None
             if exchange.tunnels:
                 await exchange.tunnels.close()
-        result = await self._result_of(exchange, job)
-        if end := exchange.end_frame:
-            result.usage.cpu_seconds = end.cpu_microseconds / 1e6
-            result.usage.peak_memory_bytes = end.peak_bytes
-            interrupted = exchange.forced_result or self._stream_abandoned
-            self.alive = (self.keep or warm_up) and end.reusable and not interrupted
-        result.usage.wall_seconds = exchange.started and exchange.ended - exchange.started
-        result.usage.warm = self.warm or self._has_served
-        self._has_served = not warm_up
-        return result
-
-    async def _result_of(self, exchange: Exchange, job: Job) -> ExecutionResult:
         if end := exchange.end_frame:
             result = exchange.forced_result or outcomes.from_end_frame(end, self.spec.limits, job)
             if exchange.bad_path and result.outcome == OUTCOME_OK:
-                return outcomes.failed(exchange.bad_path)
-            return result
-        self._stream_abandoned = True
+                result = outcomes.failed(exchange.bad_path)
+            interrupted = exchange.forced_result or self._stream_abandoned
+            self.alive = warm_up and end.reusable and not interrupted
+        else:
+            result = await self.abandon(exchange)
+        result.usage.warm = self.warm
+        return exchange.complete(result)
+
+    async def abandon(self, exchange: Exchange) -> ExecutionResult:
+        """The result of a call that got no END frame. Once it returns, nothing runs here."""
+        forced = exchange.forced_result or self._protocol_error
+        self.stream_ended()
         try:
-            if not exchange.forced_result:
+            if not forced:
                 return outcomes.from_exit(await self.container.exit_status(), self.spec.limits)
             if exchange.started:
                 await self.container.kill()
-            return exchange.forced_result
+            return replace(forced)
         except EngineError as error:
             return outcomes.unknown(str(error))
 
@@ -143,13 +135,14 @@ class Sandbox:
                     self._release_pong()
                 elif self._exchange:
                     self._exchange.receive(kind, payload)
+                elif self.on_frame:
+                    self.on_frame(kind, payload)
                 else:
                     raise BadFrame("a frame outside a call")
         except BadFrame as error:
-            if exchange := self._exchange:
-                exchange.end_frame = None
-                broken = outcomes.protocol_error(str(error))
-                exchange.forced_result = exchange.forced_result or broken
+            self._protocol_error = outcomes.protocol_error(str(error))
+            if self._exchange:
+                self._exchange.end_frame = None
             self.stream_ended()
 
     def stream_ended(self) -> None:

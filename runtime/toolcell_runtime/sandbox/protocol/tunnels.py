@@ -3,22 +3,30 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
 
 from toolcell_images.guest import frames
 from toolcell_images.guest.frames import BadFrame
 from toolcell_runtime.core.tasks import TaskSet
-from toolcell_runtime.sandbox.engines.engine import Container
 from toolcell_runtime.sandbox.spec import Tunnel
 
 _log = logging.getLogger(__name__)
 
 
+class Writer(Protocol):
+    """The way to a supervisor: a `Container`, or one stream of a workspace's."""
+
+    def write(self, data: bytes) -> None: ...
+
+    async def drain(self) -> None: ...
+
+
 class Tunnels:
-    """One call's connections. Their number and each one's buffer are limited, and so is memory."""
+    """One call's or one workspace's connections. Their number and their buffers are limited."""
 
     def __init__(
         self,
-        container: Container,
+        container: Writer,
         ports: Sequence[int],
         serve: Callable[[int, Tunnel], Awaitable[None]],
     ) -> None:
@@ -65,7 +73,7 @@ class Tunnels:
 class _Tunnel:
     """A `Tunnel` with flow control: each side sends only the bytes that it has credit for."""
 
-    def __init__(self, container: Container, number: int, release: Callable[[], object]) -> None:
+    def __init__(self, container: Writer, number: int, release: Callable[[], object]) -> None:
         self._container = container
         self._number = number
         self._tag = frames.ID.pack(number)

@@ -1,0 +1,153 @@
+"""The calls that put, get, list and remove a workspace's files, for both clients. No I/O.
+
+Each operation is a generator that yields the calls to make, and is sent each one's answer.
+"""
+
+import errno
+import posixpath
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, TypeVar
+
+from toolcell.requests import Executable, FileSources
+from toolcell.results import Call, Outcome
+
+WORK_FOLDER = "/tmp/work"
+MAX_FILES = 1000
+_INLINE_BYTES = 16 * 1024 * 1024
+_STREAMED_BYTES = 256 * 1024 * 1024
+
+SandboxPath = str | PurePosixPath
+"""Relative to the work folder or, in the workspace of a code tool, absolute."""
+
+
+class WorkspaceError(Exception):
+    """A file operation was refused or failed, other than for a reason that OSError has."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(f"{call.outcome}: {call.error}")
+        self.call = call
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file, folder or link. Its path is relative to the folder that was listed."""
+
+    path: str
+    kind: Literal["file", "folder", "link", "other"]
+    size: int
+    mode: int
+    modified: float
+    """In seconds since the Unix epoch."""
+    target: str
+    """Where a link points."""
+
+
+@dataclass(frozen=True)
+class Step:
+    tool: str
+    arguments: dict[str, Any]
+    files: FileSources = field(default_factory=dict)
+    streamed: bool = False
+
+
+_T = TypeVar("_T")
+Steps = Generator[Step, Call, _T]
+
+
+def locate(paths: Iterable[SandboxPath]) -> tuple[str, list[str]]:
+    """A folder that holds all the paths ("" for the work folder), and each path relative to it."""
+    absolute = [posixpath.normpath(posixpath.join(WORK_FOLDER, path)) for path in paths]
+    if all(path.startswith(f"{WORK_FOLDER}/") for path in absolute):
+        return "", [path[len(WORK_FOLDER) + 1 :] for path in absolute]
+    return "/", [path.lstrip("/") for path in absolute]
+
+
+def put_one(path: SandboxPath, data: bytes | Path, executable: bool) -> Steps[None]:
+    if executable:
+        data = Executable(data.read_bytes() if isinstance(data, Path) else data)
+    return put({str(path): data}, {})
+
+
+def put(files: FileSources, links: Mapping[str, str]) -> Steps[None]:
+    folder, names = locate(files)
+    sources = dict(zip(names, files.values(), strict=True))
+    sizes = {k: v.stat().st_size if isinstance(v, Path) else len(v) for k, v in sources.items()}
+    for batch in batches(sizes):
+        streamed = sum(sizes[name] for name in batch) > _INLINE_BYTES
+        sent = {name: sources[name] for name in batch}
+        checked((yield Step("workspace_put", {"folder": folder}, sent, streamed)))
+    folder, names = locate(links)
+    pairs = list(zip(names, links.values(), strict=True))
+    for start in range(0, len(pairs), MAX_FILES):
+        arguments = {"folder": folder, "links": dict(pairs[start : start + MAX_FILES])}
+        checked((yield Step("workspace_put", arguments)))
+
+
+def get(paths: Iterable[SandboxPath]) -> Steps[dict[str, bytes]]:
+    asked = list(map(str, paths))
+    folder, names = locate(asked)
+    found: dict[str, bytes] = {}
+    # Sizes are not known, so the quickest way is tried first, then a stream, then fewer files.
+    pending = [(names[at : at + MAX_FILES], False) for at in range(0, len(names), MAX_FILES)]
+    while pending:
+        batch, streamed = pending.pop()
+        call = yield Step("workspace_get", {"folder": folder, "paths": batch}, streamed=streamed)
+        if _errno_of(call) != errno.EFBIG or (streamed and len(batch) == 1):
+            found |= checked(call).files
+        elif streamed:
+            pending += [(batch[::2], True), (batch[1::2], True)]
+        else:
+            pending.append((batch, True))
+    if missing := set(names) - found.keys():
+        raise OSError(errno.EINVAL, "Toolcell does not carry a file with this name", min(missing))
+    return {path: found[name] for path, name in zip(asked, names, strict=True)}
+
+
+def list_folder(path: SandboxPath, recursive: bool) -> Steps[list[Entry]]:
+    call = checked((yield Step("workspace_list", {"path": str(path), "recursive": recursive})))
+    return [
+        Entry(
+            each["path"],
+            each["kind"],
+            int(each.get("size", 0)),
+            each.get("mode", 0),
+            each.get("modified", 0),
+            each.get("target", ""),
+        )
+        for each in call.result.get("entries", ())
+    ]
+
+
+def remove(path: SandboxPath, recursive: bool) -> Steps[None]:
+    checked((yield Step("workspace_remove", {"paths": [str(path)], "recursive": recursive})))
+
+
+def checked(call: Call) -> Call:
+    """Raises the OSError that the workspace met, such as FileNotFoundError, or WorkspaceError."""
+    if call.outcome is Outcome.OK:
+        return call
+    if number := _errno_of(call):
+        raise OSError(number, (call.error or "").partition(": ")[2])
+    raise WorkspaceError(call)
+
+
+def _errno_of(call: Call) -> int:
+    name = (call.error or "").partition(": ")[0]
+    is_errno = call.outcome is Outcome.TOOL_ERROR and name in errno.errorcode.values()
+    return int(getattr(errno, name)) if is_errno else 0
+
+
+def batches(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """The names in groups, each as much as one call carries."""
+    batch: list[str] = []
+    total = 0
+    for name, size in sizes.items():
+        if batch and (len(batch) == MAX_FILES or total + size > _STREAMED_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(name)
+        total += size
+    if batch:
+        yield batch

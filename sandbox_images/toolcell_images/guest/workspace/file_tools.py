@@ -1,0 +1,247 @@
+"""workspace_put, workspace_get, workspace_list and workspace_remove.
+
+The supervisor does them itself, so they need no free process and wait for no running command. A
+failure's message starts with the name of its errno, such as "ENOENT: ".
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from binascii import crc32
+
+from .. import fast_json, frames, layout, work_folder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from .stream import Stream
+
+_INCOMING = f"{layout.PRIVATE}/incoming"
+# Writing a tool's code, or a process's memory, would run code that no rule has seen.
+_CLOSED = (layout.PRIVATE, "/proc")
+_MAX_ENTRIES = 50_000
+_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+
+
+class Upload:
+    """A call's files as they arrive. They wait aside, so that no process sees half of one."""
+
+    def __init__(self, stream_id: int) -> None:
+        self.files: dict[str, tuple[str, int]] = {}
+        """By each file's name: where it waits, and its checksum."""
+        self.executable: set[str] = set()
+        self.error: OSError | None = None
+        self._prefix = f"{_INCOMING}/{stream_id}-"
+
+    def receive(self, payload: bytes) -> None:
+        if self.error:
+            return
+        end = payload.index(b"\0")
+        name, data = payload[:end].decode(), memoryview(payload)[end + 1 :]
+        try:
+            if not self.files:
+                os.makedirs(_INCOMING, exist_ok=True)
+            flags = os.O_APPEND if name in self.files else os.O_CREAT | os.O_EXCL
+            path, checksum = self.files.get(name) or (f"{self._prefix}{len(self.files)}", 0)
+            self.files[name] = path, crc32(data, checksum)
+            fd = os.open(path, flags | os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+            try:
+                work_folder.write_all(fd, data)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            self.error = OSError(error.errno, error.strerror, name)
+            self.discard()
+
+    def discard(self) -> None:
+        while self.files:
+            work_folder.discard(self.files.popitem()[1][0])
+
+
+class FileTools:
+    """The operations on one workspace's files. If `confined`, they reach only the work folder."""
+
+    def __init__(self, folder: work_folder.WorkFolder, confined: bool) -> None:
+        self._folder = folder
+        self._confined = confined
+
+    def run(self, stream: Stream, request: dict[str, Any], upload: Upload) -> Iterator[None]:
+        """Does one call in steps, between which the supervisor serves the others."""
+        arguments, result = fast_json.decode(request["arguments"]), {}
+        try:
+            work_folder.repair()
+            if (operation := request["file_tool"]) == "workspace_put":
+                self.store(upload, arguments.get("folder", ""))
+                self._link(arguments.get("folder", ""), arguments.get("links", {}))
+            elif operation == "workspace_get":
+                yield from self._get(stream, arguments, request["max_file_bytes"])
+            elif operation == "workspace_list":
+                result = {"entries": self._list(arguments)}
+            else:
+                self._remove(arguments)
+        except OSError as error:
+            fail(stream, error)
+        else:
+            body = fast_json.encode(result)
+            fits = len(body) <= request["result_bytes"]
+            stream.end(frames.RETURNED if fits else frames.LARGE_RESULT, body * fits)
+        finally:
+            upload.discard()
+
+    def store(self, upload: Upload, folder: str, *, follow: bool = True) -> None:
+        """Move the files to their places. One that is replaced keeps its mode. Raises OSError."""
+        if upload.error:
+            raise upload.error
+        for name, (waiting, checksum) in list(upload.files.items()):
+            path = self._resolve(folder, name, follow=follow)
+            try:
+                mode = _mode_to_replace(path, check=follow) | 0o111 * (name in upload.executable)
+                if mode != 0o644:
+                    os.chmod(waiting, mode)
+                os.replace(waiting, path)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
+            del upload.files[name]
+            self._folder.acknowledge(path, checksum)
+
+    def _link(self, folder: str, links: dict[str, str]) -> None:
+        for name, target in links.items():
+            path = self._resolve(folder, name, follow=False)
+            _mode_to_replace(path, check=False)
+            work_folder.discard(path)
+            os.symlink(_without_nul(target), path)
+            self._folder.acknowledge(path, None)
+
+    def _get(self, stream: Stream, arguments: dict[str, Any], room: int) -> Iterator[None]:
+        found = {}
+        for name in arguments["paths"]:
+            path = self._resolve(arguments.get("folder", ""), name, also=layout.OUTPUT)
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode):
+                raise _error(errno.EISDIR, path)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.EINVAL, "Not a regular file", path)
+            if (room := room - status.st_size) < 0:
+                raise OSError(errno.EFBIG, "The files are larger than one call returns", path)
+            found[name] = path, status
+        for name, (path, status) in found.items():
+            for data in work_folder.chunks(os.fsencode(path), status.st_size):
+                stream.send(frames.FILE, name.encode() + b"\0" + data)
+                yield
+            if status.st_mode & stat.S_IXUSR:
+                stream.send(frames.EXECUTABLE, name.encode())
+
+    def _list(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        root = self._resolve("", arguments.get("path", ""))
+        entries = []
+        pending = [""]
+        while pending:
+            prefix = pending.pop()
+            try:
+                names = os.listdir(os.path.join(root, prefix))
+            except OSError:
+                if prefix:  # It is listed itself, though what it holds cannot be.
+                    continue
+                raise
+            for name in names:
+                try:
+                    entry = _describe(root, prefix + name)
+                except OSError:  # It has just been removed.
+                    continue
+                entries.append(entry)
+                if entry["kind"] == "folder" and arguments.get("recursive"):
+                    pending.append(f"{prefix}{name}/")
+            if len(entries) > _MAX_ENTRIES:
+                message = f"It holds over {_MAX_ENTRIES:,} entries, so list its folders one by one"
+                raise OSError(errno.E2BIG, message, root)
+        return sorted(entries, key=lambda entry: entry["path"])
+
+    def _remove(self, arguments: dict[str, Any]) -> None:
+        import shutil
+
+        for name in arguments["paths"]:
+            path = self._resolve("", name, follow=False)
+            if _is_within(layout.WORK, path):
+                raise OSError(errno.EINVAL, "The work folder itself cannot be removed", path)
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                os.unlink(path)
+            elif arguments.get("recursive"):
+                try:
+                    shutil.rmtree(path)
+                except RecursionError:
+                    raise OSError(errno.ELOOP, "Its folders are nested too deeply", path) from None
+            else:
+                os.rmdir(path)
+            self._folder.forget(path)
+
+    def _resolve(self, folder: str, name: str, *, follow: bool = True, also: str = "") -> str:
+        """The real path. Without `follow`, a link in the last place stands for itself."""
+        given = _without_nul(os.path.join(layout.WORK, folder, name)).rstrip("/") or "/"
+        parent, last = os.path.split(given)
+        if follow or last in (".", ".."):
+            path = os.path.realpath(given)
+        else:
+            path = os.path.join(os.path.realpath(parent), last)
+        if any(_is_within(path, closed) for closed in _CLOSED):
+            raise _error(errno.EACCES, given)
+        allowed = (layout.WORK, also or layout.WORK)
+        if self._confined and not any(_is_within(path, each) for each in allowed):
+            raise OSError(errno.EACCES, "It is outside the work folder", given)
+        return path
+
+
+def fail(stream: Stream, error: OSError) -> None:
+    code = errno.errorcode.get(error.errno or 0, "EIO")
+    place = f": {os.fsdecode(error.filename)!r}" if error.filename else ""
+    message = f"{code}: {error.strerror}{place}.".encode(errors="backslashreplace")
+    stream.end(frames.FAILED, message, hits=frames.HIT_SCRATCH * (error.errno == errno.ENOSPC))
+
+
+def _mode_to_replace(path: str, *, check: bool) -> int:
+    """The mode for a new file at this path, whose folder is made if it is missing."""
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        if not os.path.isdir(parent := os.path.dirname(path)):
+            os.makedirs(parent)
+        return 0o644
+    if stat.S_ISDIR(status.st_mode):
+        raise _error(errno.EISDIR, path)
+    if check and not os.access(path, os.W_OK):
+        raise _error(errno.EACCES, path)
+    return stat.S_IMODE(status.st_mode) if stat.S_ISREG(status.st_mode) else 0o644
+
+
+def _describe(root: str, name: str) -> dict[str, Any]:
+    status = os.lstat(path := os.path.join(root, name))
+    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
+    return {
+        "path": _text(name),
+        "kind": kind,
+        "size": status.st_size if kind == "file" else 0,
+        "mode": stat.S_IMODE(status.st_mode),
+        "modified": status.st_mtime,
+        "target": _text(os.readlink(path)) if kind == "link" else "",
+    }
+
+
+def _text(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _without_nul(path: str) -> str:
+    if "\0" in path:
+        raise OSError(errno.EINVAL, "A path cannot hold a NUL character", path)
+    return path
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _error(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
