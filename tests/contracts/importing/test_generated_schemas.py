@@ -1,4 +1,4 @@
-"""Seeded random schemas and values. The `jsonschema` package, which Toolcell does not use, judges."""
+"""Seeded random schemas and values, judged by `jsonschema`, which the runtime does not use."""
 
 import json
 import os
