@@ -68,6 +68,7 @@ class Origin(NamedTuple):
     method: str = ""
     trace: Mapping[str, str] = MappingProxyType({})
     """Its W3C trace context headers."""
+    protocol: str = "grpc"
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ class Credentials(NamedTuple):
     """Whether the request came over the socket in the state folder."""
     certificate_names: Callable[[], Iterable[bytes] | None]
     """Gives the names in the client's verified certificate."""
+    protocol: str = "grpc"
 
 
 class RequestAuthenticator:
@@ -31,7 +32,7 @@ class RequestAuthenticator:
         self._operator_token_hash = token_hash(operator_token)
 
     def authenticate(self, credentials: Credentials) -> Caller:
-        headers, _, private, certificate_names = credentials
+        headers, _, private, certificate_names, _ = credentials
         caller = Authenticator(self._live.current.policy, self._operator_token_hash).authenticate(
             headers, private=private, certificate_names=certificate_names
         )

@@ -37,7 +37,7 @@ class Authorizer:
             raise missing
         headers = credentials.headers
         trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
-        return replace(caller, origin=Origin(method, trace))
+        return replace(caller, origin=Origin(method, trace, credentials.protocol))
 
     @contextmanager
     def counting_refusals(self, caller: Caller, peer: str) -> Iterator[None]:

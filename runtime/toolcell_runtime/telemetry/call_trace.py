@@ -105,6 +105,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
     cpu_seconds: float = 0
     peak_memory_bytes: int = 0
     count_only: bool = False
+    protocol: str = "grpc"
     requests: list[UpstreamRequest] = []
 
     @property
@@ -120,7 +121,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
     @property
     def rpc_attributes(self) -> Attributes:
         method, status = self.rpc_method, self.status
-        return {"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": status}
+        return {"rpc.system.name": self.protocol, "rpc.method": method, "rpc.status_code": status}
 
     def spans(self) -> list[Span]:
         """The call's own span, its phases, and each run's connections and upstream requests."""

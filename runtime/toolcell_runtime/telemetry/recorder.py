@@ -65,8 +65,10 @@ class Telemetry:
         self._count_dropped = self.counter("toolcell.telemetry.dropped", description, "{record}")
         self._count_dropped(0, {})
 
-    def timeline(self, rpc_method: str, metadata: Mapping[str, str]) -> Timeline:
-        return Timeline(rpc_method, metadata, self._accept)
+    def timeline(
+        self, rpc_method: str, metadata: Mapping[str, str], protocol: str = "grpc"
+    ) -> Timeline:
+        return Timeline(rpc_method, metadata, self._accept, protocol)
 
     def gauge(self, name: str, description: str, unit: str, read: "Read") -> None:
         """`read` runs on the event loop whenever metrics are collected, and may be async."""

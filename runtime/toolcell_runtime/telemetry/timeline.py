@@ -52,6 +52,7 @@ class Timeline:
         rpc_method: str,
         metadata: Mapping[str, str],
         deliver: Callable[[CallTrace, Content | None], None],
+        protocol: str = "grpc",
     ) -> None:
         ids = _random.randbytes(24).hex()
         self.span_id = ids[:16]
@@ -68,6 +69,7 @@ class Timeline:
             state if len(state) <= _MAX_TRACESTATE else "",
             rpc_method.lstrip("/"),
             time_ns(),
+            protocol=protocol,
         )
         self._deliver = deliver
         self.finished = False

@@ -15,7 +15,11 @@ _READ_HEADERS = ("authorization", "idempotency-key", "toolcell-", "traceparent",
 def credentials_of(request: web.BaseRequest) -> Credentials:
     """No HTTP request is private: any user of the host can connect, even on loopback."""
     return Credentials(
-        _headers(request), peer_of(request), False, lambda: _certificate_names(request)
+        _headers(request),
+        peer_of(request),
+        private=False,
+        certificate_names=lambda: _certificate_names(request),
+        protocol="http",
     )
 
 
