@@ -10,6 +10,7 @@ import pytest
 
 from tests.actions import approve, new_token, token_for
 from tests.harness import eventually
+from tests.orchestrator.servers.operator_actions import spans
 from tests.server.http_site import (
     CONFIG,
     EVENTS,
@@ -62,6 +63,8 @@ def test_a_call_is_the_same_one_that_grpc_sees(rt, http):
     assert same.result == call["result"]
     assert "42" in same.result_json
     assert http.get(f"/v1/calls/{call['call_id']}", headers=headers).json() == call
+    recorded = eventually(lambda: spans(rt.operator(), trace))
+    assert "http" in {span.attributes.get("rpc.system.name") for span in recorded}
     someone_else = {"Toolcell-End-User": "Ana"}
     hidden = http.get(f"/v1/calls/{call['call_id']}", headers=someone_else)
     assert problem(hidden) == (404, "CALL_NOT_FOUND")
@@ -277,6 +280,7 @@ def test_the_openapi_document_describes_the_callers_own_tools(rt, http):
     with http_client(rt.url, token_for(rt, "other")) as other:
         assert SHELL not in other.get("/v1/openapi.json").json()["paths"]
     document = http.get("/v1/openapi.json").json()
+    assert "paths" in document["components"]["schemas"]["workspace_get.Arguments"]["required"]
     operation = document["paths"][SHELL]["post"]
 
     def is_valid(part, value):

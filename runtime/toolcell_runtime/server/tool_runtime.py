@@ -176,6 +176,12 @@ class ToolRuntime:
             descriptor_set=contract.descriptor_set, sources=contract.sources
         )
 
+    def workspace_file_tools(self) -> list[api.Tool]:
+        """Those that ListTools leaves out, since they are for programs and not for models."""
+        now = self._live.current
+        tools = now.catalog.file_tools.values()
+        return [_describe(tool, api.DIALECT_UNSPECIFIED, now.policy) for tool in tools]
+
     def _new_call(
         self,
         request: api.ExecuteRequest,

@@ -10,7 +10,7 @@ import msgspec
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from toolcell.v1 import runtime_pb2
-from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.server.http import mapping
 from toolcell_runtime.server.http.comments import api_comments
 from toolcell_runtime.server.http.problems import PROBLEM_JSON, Problem
@@ -40,7 +40,7 @@ _FORM = {
 
 
 async def document_for(service: ToolRuntime, caller: Caller) -> Json:
-    tools: list[runtime_pb2.Tool] = []
+    tools = service.workspace_file_tools()
     request = runtime_pb2.ListToolsRequest()
     while True:
         page = await service.ListTools(request, caller)
@@ -76,9 +76,12 @@ def _tool_operation(tool: runtime_pb2.Tool, general: Json, schemas: Json) -> Jso
     typed = {"type": "object", "properties": {"result": {"anyOf": [result, {"type": "null"}]}}}
     answer = general["responses"]["200"]
     call = {"schema": {"allOf": [answer["content"][JSON]["schema"], typed]}}
+    bodies = {JSON: {"schema": arguments}}
+    if tool.name == "workspace_put":
+        bodies[MULTIPART] = {"schema": _FORM}
     return {
         "operationId": f"call_{tool.name}",
-        "tags": ["tools"],
+        "tags": ["workspace files" if tool.name in WORKSPACE_FILE_TOOLS else "tools"],
         "description": tool.description,
         # The schema of the arguments is in the plain dialect.
         "parameters": [
@@ -86,7 +89,7 @@ def _tool_operation(tool: runtime_pb2.Tool, general: Json, schemas: Json) -> Jso
             for each in general["parameters"]
             if not each["$ref"].endswith((".tool", ".dialect"))
         ],
-        "requestBody": {"required": True, "content": {JSON: {"schema": arguments}}},
+        "requestBody": {"required": True, "content": bodies},
         "responses": general["responses"]
         | {"200": answer | {"content": answer["content"] | {JSON: call}}},
     }
