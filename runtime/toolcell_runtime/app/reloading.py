@@ -182,12 +182,13 @@ class Reloader:
         return {name: Guards.model_validate(record) for name, record in stored.items()}
 
     async def _remember_guards(self, before: dict[str, Guards], after: dict[str, Guards]) -> None:
-        state = self._store.state
-        for name, guards in after.items():
-            if before.get(name) != guards:
-                await state.put(GUARDED_TOOL, name, guards.model_dump(mode="json"), actor="")
-        for name in before.keys() - after.keys():
-            await state.delete(GUARDED_TOOL, name, actor="")
+        changed = {
+            name: guards.model_dump(mode="json")
+            for name, guards in after.items()
+            if before.get(name) != guards
+        }
+        gone = dict.fromkeys(before.keys() - after.keys())
+        await self._store.state.update(GUARDED_TOOL, changed | gone, actor="")
 
     async def _record_versions(self, catalog: Catalog) -> None:
         served = self._live.current.catalog

@@ -34,7 +34,7 @@ class Guards(BaseModel, frozen=True):
     entry: str
     """Its handler or command."""
     neighbours: dict[str, str] = {}
-    """The `entry` of each other tool that its folder served along with it."""
+    """The `entry` of each tool that its folder served along with it, and that has no record."""
 
     @classmethod
     def of(cls, contract: Contract, origin: Path | None = None) -> "Guards":
@@ -129,14 +129,18 @@ def review_guards(
 def _remember_neighbours(
     review: GuardReview, now: Mapping[str, Guards], remembered: Mapping[str, Guards]
 ) -> None:
-    """Notes which tools share a folder, so that none is later taken for another one renamed."""
+    """Notes which tools share a folder, so that none is later taken for another one renamed.
+
+    A tool with a record of its own is left out, or a folder's records would grow with its square.
+    """
     served = {name: guards for name, guards in now.items() if name not in review.problems}
+    unrecorded = {name: guards for name, guards in served.items() if name not in review.remembered}
     for name in review.remembered.keys() & served.keys():
         guards = review.remembered[name]
         neighbours = {
             other: theirs.entry
-            for other, theirs in served.items()
-            if other != name and theirs.folder == guards.folder
+            for other, theirs in unrecorded.items()
+            if theirs.folder == guards.folder
         }
         if name in remembered:  # One that is broken just now is still a neighbour.
             neighbours = remembered[name].neighbours | neighbours
@@ -175,10 +179,16 @@ def _former_names(
     name: str, now: Mapping[str, Guards], remembered: Mapping[str, Guards]
 ) -> dict[str, Guards]:
     """The remembered tools that this one seems to be, under another name."""
+    guards, before = now[name], remembered.get(name)
+    if before and (before.folder, before.entry) == (guards.folder, guards.entry):
+        # It already had this name and this code, so it can only have taken over another's RPC.
+        remembered = {
+            o: theirs for o, theirs in remembered.items() if theirs.method == guards.method
+        }
     return {
         other: theirs
         for other, theirs in remembered.items()
-        if other != name and _is_same_tool(name, now[name], theirs, other_is_served=other in now)
+        if other != name and _is_same_tool(name, guards, theirs, other_is_served=other in now)
     }
 
 

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
@@ -12,6 +12,13 @@ Records = dict[str, dict[str, dict[str, Any]]]
 """By kind, then by key."""
 
 _log = logging.getLogger(__name__)
+
+
+class _Change(NamedTuple):
+    sql: str
+    values: tuple[str, ...]
+    event: str
+    details: dict[str, Any]
 
 
 class State:
@@ -24,21 +31,22 @@ class State:
         self._watchers: list[Callable[[Records], object]] = []
 
     async def put(self, kind: str, key: str, value: Mapping[str, Any], *, actor: str) -> None:
-        text = json.dumps(dict(value))
-        await self._change(
-            "INSERT INTO state (kind, name, value) VALUES (?, ?, ?)"
-            " ON CONFLICT (kind, name) DO UPDATE SET value = excluded.value",
-            (escaped(kind), escaped(key), text),
-            (f"{kind}.put", {"key": key, "value": json.loads(text)}, actor),
-        )
+        await self._change([_put(kind, key, value)], actor)
 
     async def delete(self, kind: str, key: str, *, actor: str) -> bool:
         """Returns whether there was such a record."""
-        return await self._change(
-            "DELETE FROM state WHERE kind = ? AND name = ?",
-            (escaped(kind), escaped(key)),
-            (f"{kind}.delete", {"key": key}, actor),
-        )
+        return await self._change([_delete(kind, key)], actor)
+
+    async def update(
+        self, kind: str, values: Mapping[str, Mapping[str, Any] | None], *, actor: str
+    ) -> None:
+        """Puts several records in one transaction. None deletes a record."""
+        changes = [
+            _delete(kind, key) if value is None else _put(kind, key, value)
+            for key, value in values.items()
+        ]
+        if changes:
+            await self._change(changes, actor)
 
     async def all(self) -> Records:
         await self.refresh()
@@ -59,16 +67,18 @@ class State:
             # A lower version is a restored database, unless a change was applied during this read.
             self._apply(*found, even_older=seen == self._version)
 
-    async def _change(
-        self, sql: str, values: tuple[str, ...], event: tuple[str, dict[str, Any], str]
-    ) -> bool:
+    async def _change(self, changes: Sequence[_Change], actor: str) -> bool:
         def work(db: Connection) -> tuple[bool, int, Records]:
-            # First, so that its row lock puts all replicas' changes in one order.
-            db.run("UPDATE store SET state_version = state_version + 1")
-            version = db.value("SELECT state_version FROM store")
-            if changed := db.run(sql, *values) > 0:
-                kind, details, actor = event
-                self._database.chain.append_event(db, kind, details | {"version": version}, actor)
+            changed = False
+            for sql, values, event, details in changes:
+                # First, so that its row lock puts all replicas' changes in one order.
+                db.run("UPDATE store SET state_version = state_version + 1")
+                version = db.value("SELECT state_version FROM store")
+                if db.run(sql, *values) > 0:
+                    changed = True
+                    self._database.chain.append_event(
+                        db, event, details | {"version": version}, actor
+                    )
             return changed, version, _load(db)
 
         changed, version, records = await self._database.write(work)
@@ -84,6 +94,22 @@ class State:
                 callback(records)
             except Exception:
                 _log.exception("A watcher of the store's state failed.")
+
+
+def _put(kind: str, key: str, value: Mapping[str, Any]) -> _Change:
+    text = json.dumps(dict(value))
+    return _Change(
+        "INSERT INTO state (kind, name, value) VALUES (?, ?, ?)"
+        " ON CONFLICT (kind, name) DO UPDATE SET value = excluded.value",
+        (escaped(kind), escaped(key), text),
+        f"{kind}.put",
+        {"key": key, "value": json.loads(text)},
+    )
+
+
+def _delete(kind: str, key: str) -> _Change:
+    sql = "DELETE FROM state WHERE kind = ? AND name = ?"
+    return _Change(sql, (escaped(kind), escaped(key)), f"{kind}.delete", {"key": key})
 
 
 def _load(db: Connection) -> Records:
