@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from toolcell.mcp_results import readable_result
 from toolcell.results import Call, Outcome, Tool
 
 _MAX_NAMES = 50
@@ -16,7 +17,9 @@ def runs_model_code(tool: Tool | None) -> bool:
 
 def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) -> str:
     """The call as JSON: its result alone, or with its output and files, or its error."""
-    extras: dict[str, Any] = {"stdout": call.stdout.decode(errors="backslashreplace")}
+    from_server = tool is not None and bool(tool.server)  # Its stdout holds only progress.
+    stdout = b"" if from_server else call.stdout
+    extras: dict[str, Any] = {"stdout": stdout.decode(errors="backslashreplace")}
     # Another tool's stderr is its author's log, which the model can do nothing about.
     if runs_model_code(tool):
         extras["stderr"] = call.stderr.decode(errors="backslashreplace")
@@ -32,7 +35,7 @@ def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) 
     extras = {key: value for key, value in extras.items() if value}
     if call.outcome is Outcome.OK:
         # The result is already JSON, and may be large, so it is not parsed and written again.
-        result = call.result_json or "{}"
+        result = _to_json(readable_result(call.result)) if from_server else call.result_json or "{}"
         return f'{{"result":{result},{_to_json(extras)[1:]}' if extras else result
     error: dict[str, Any] = {
         "error": call.outcome.value,

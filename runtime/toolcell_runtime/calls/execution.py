@@ -115,6 +115,7 @@ class Execution:
             arguments=self._arguments.json,
             context={
                 "call_id": intent.call_id,
+                "tool": intent.tool,
                 "caller": intent.caller,
                 "end_user": intent.end_user,
                 "traceparent": control.timeline.traceparent,

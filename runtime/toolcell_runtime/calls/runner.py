@@ -11,6 +11,7 @@ from toolcell import Outcome
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.admission import Admission, ConcurrencyLimits, Ticket
 from toolcell_runtime.calls.approvals import PendingCalls, child_timeline, decision
+from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
@@ -81,6 +82,7 @@ class CallRunner:
                     self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
                 recorded = await self._recorder.begin(checked, control)
                 result = await Execution(recorded, control, self._pool, workspace).run()
+        withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
         result = await self._fall_back_if_needed(checked, result, control)
         return await self._recorder.finish(recorded, result, control)
 

@@ -96,7 +96,7 @@ class Catalog:
         tools = sorted(
             self.tools.values(), key=lambda t: (t.name != "run_python", not is_built_in(t.contract))
         )
-        return [tool.spec for tool in tools]
+        return list(dict.fromkeys(tool.spec for tool in tools))
 
     def may_be_broken(self, name: str) -> bool:
         """Whether a tool that is not served may only be at fault, rather than removed.

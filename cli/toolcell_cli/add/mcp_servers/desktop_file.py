@@ -1,0 +1,83 @@
+"""Reads the `mcpServers` file that desktop clients use."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from toolcell_cli.add.mcp_servers.source import Source, expand, without_launcher
+from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import MIB
+
+MAX_BYTES = 16 * MIB
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+    type: str = ""
+    command: str = ""
+    args: list[str] = []
+    env: dict[str, str | bool] = {}
+    url: str = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
+    headers: dict[str, str] = {}
+    disabled: bool = False
+
+
+def read_servers(path: Path) -> dict[str, Source | SetupError | None]:
+    """By name: each server, or why it cannot be imported, or None if it is disabled."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise SetupError(f"{path} is over {MAX_BYTES // MIB} MiB.")
+        document = json.loads(data)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not JSON: {error}.") from None
+    entries = isinstance(document, dict) and (document.get("mcpServers") or document.get("servers"))
+    if not (entries and isinstance(entries, dict)):
+        raise SetupError(f'{path} has no "mcpServers" object with a server in it.')
+
+    servers: dict[str, Source | SetupError | None] = {}
+    for label, entry in entries.items():
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", label).strip("_-")
+        if name in servers:
+            raise SetupError(f"Two servers in {path} would both be named {name}. Rename one.")
+        try:
+            servers[name] = _source(name, entry)
+        except SetupError as error:
+            servers[name] = error
+    return servers
+
+
+def _source(name: str, values: Any) -> Source | None:
+    try:
+        entry = _Entry.model_validate(values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise SetupError(f"{'.'.join(map(str, error['loc']))} {error['msg']}.".strip()) from None
+    if entry.disabled:
+        return None
+    if entry.type == "sse":
+        raise SetupError("It uses the older HTTP+SSE transport. Import its Streamable HTTP URL.")
+    if entry.url:
+        headers = {header: expand(value, {}) for header, value in entry.headers.items()}
+        return Source(name, url=expand(entry.url, {}), headers=headers)
+    if not entry.command:
+        raise SetupError('It has neither a "command" nor a "url".')
+    environment = {
+        variable: expand(value, {}) if isinstance(value, str) else json.dumps(value)
+        for variable, value in entry.env.items()
+    }
+    command = tuple(expand(word, environment) for word in (entry.command, *entry.args))
+    source = without_launcher(Source(name, command, environment=environment))
+    if not (source.pip or source.npm or source.image or source.url):
+        raise SetupError(
+            f"It runs {entry.command} from this machine, which a sandbox cannot see. Name its "
+            f"packages instead: toolcell add mcp {name} --pip PACKAGE -- COMMAND."
+        )
+    return source
