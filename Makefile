@@ -4,7 +4,8 @@ RIGS ?= ../shared/rigs
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 RULES := runtime/toolcell_runtime/policy/rules
-TOOLS := $(dir $(wildcard sandbox_images/toolcell_images/*/*/*.proto))
+IMAGES := sandbox_images/toolcell_images
+TOOLS := $(dir $(wildcard $(IMAGES)/*/*/*.proto))
 # The real servers that the tests run against.
 TEST_PACKAGES := chromium curl docker-registry gcc jq libc6-dev mmdebstrap nodejs postgresql prometheus runsc
 GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev \
@@ -83,6 +84,7 @@ lint: .venv/installed
 		--exclude 'toolcell/(configuration.py|integrations)' client
 	@# A tool's modules import each other by bare name, so each folder is checked by itself.
 	for tool in $(TOOLS); do MYPYPATH=$$tool $(BIN)/mypy $$tool*.py || exit 1; done
+	MYPYPATH=$(IMAGES)/openapi:$(IMAGES)/tools/call_api $(BIN)/mypy $(IMAGES)/openapi/*.py
 
 stubs:
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=client --grpc_python_out=client \

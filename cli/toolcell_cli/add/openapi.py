@@ -1,0 +1,85 @@
+"""`toolcell add openapi`: imports an HTTP API's operations as tools."""
+
+from pathlib import Path
+
+import click
+
+from toolcell_cli.add.flow import add_options, staged
+
+_MAX_NAME = 32
+
+
+@click.command()
+@click.argument("name")
+@click.argument("document")
+@click.option(
+    "--url",
+    required=True,
+    metavar="BASE",
+    help="The API's base URL. If it has no path, not even /, the document's base path is added.",
+)
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="ID,...",
+    help="Import only these operations, by their ids or their tools' names. Default: all.",
+)
+@click.option(
+    "--secret-env",
+    metavar="VARIABLE",
+    help="The environment variable that holds the API's token, key or password. Its value is "
+    "copied to a file that only you can read.",
+)
+@click.option(
+    "--secret-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A file that holds the secret, which the runtime will read where it is.",
+)
+@click.option(
+    "--auth",
+    metavar="SCHEME",
+    help="How to send the secret: a security scheme's name in the document, or bearer, basic, "
+    "header:NAME or query:NAME. Default: as the document says.",
+)
+@click.option(
+    "--prefix",
+    metavar="WORD",
+    help="What goes before the secret in its header, such as Bearer. Default: from the document.",
+)
+@click.option("--user", help="The user name, for Basic authentication.")
+@add_options
+def command(
+    name: str,
+    document: str,
+    url: str,
+    only: tuple[str, ...],
+    secret_env: str | None,
+    secret_file: Path | None,
+    auth: str | None,
+    prefix: str | None,
+    user: str | None,
+    parent: Path | None,
+    yes: bool,
+) -> None:
+    """Import the operations of an OpenAPI or Swagger DOCUMENT, as tools named NAME_OPERATION_ID.
+
+    DOCUMENT is a JSON or YAML file, or its URL. Requests go through the upstream NAME, which adds
+    the secret and allows only the imported operations. All but GET and HEAD need approval.
+    """
+    from toolcell_cli.openapi.credentials import Login
+    from toolcell_cli.openapi.importing import import_api
+
+    if len(name) > _MAX_NAME:
+        raise click.BadParameter(f"use at most {_MAX_NAME} characters.", param_hint="NAME")
+    if secret_env and secret_file:
+        raise click.UsageError("Give either --secret-env or --secret-file.")
+    login = None
+    if secret_env or secret_file:
+        login = Login(secret_env, secret_file and secret_file.absolute(), auth, prefix, user)
+    elif auth or prefix or user:
+        raise click.UsageError("Say where the secret is, with --secret-env or --secret-file.")
+    wanted = [each.strip() for listed in only for each in listed.split(",") if each.strip()]
+    if only and not wanted:
+        raise click.BadParameter("name at least one operation.", param_hint="--only")
+    with staged(name, parent, kind="openapi") as stage:
+        import_api(stage, name, document, url, wanted, login, yes=yes)

@@ -1,0 +1,1 @@
+"""Turns an OpenAPI or Swagger document into tools, for `toolcell add openapi`."""

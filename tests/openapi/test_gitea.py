@@ -1,0 +1,150 @@
+"""Imports the whole API of a real Gitea, and calls it."""
+
+import base64
+import os
+import subprocess
+import tempfile
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.actions import approve
+from tests.harness import TOOLCELL, Site, eventually, free_port
+from tests.installs import conda_programs
+
+pytestmark = pytest.mark.integration
+
+NOBODY = 65534
+SETTINGS = """
+[server]
+HTTP_ADDR = 127.0.0.1
+HTTP_PORT = {port}
+DISABLE_SSH = true
+OFFLINE_MODE = true
+[database]
+DB_TYPE = sqlite3
+[security]
+INSTALL_LOCK = true
+[cron.update_checker]
+ENABLED = false
+"""
+# Searches all that a sandbox with the API's grant can see for the token, which it gets reversed.
+SEARCH = """
+import os, pathlib, urllib.request
+url = os.environ["TOOLCELL_UPSTREAM_GITEA"] + "/user"
+seen = urllib.request.urlopen(url).read() + repr(os.environ).encode()
+for root in ("/tmp", "/run", "/data"):
+    seen += b"".join(p.read_bytes() for p in pathlib.Path(root).rglob("*") if p.is_file())
+print(b'"login":"ana"' in seen, {reversed!r}[::-1].encode() in seen)
+"""
+
+
+def answers(url):
+    with suppress(OSError), urllib.request.urlopen(url):
+        return True
+
+
+@pytest.fixture(scope="module")
+def gitea():
+    """Its URL and a token. Gitea refuses to run as root."""
+    programs, port = conda_programs("gitea=1.25.5"), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "app.ini").write_text(SETTINGS.format(port=port))
+        env = {"PATH": f"{programs}:{os.defpath}", "HOME": folder, "USER": "gitea"}
+        how = {"env": env, "cwd": folder}
+        if os.getuid() == 0:
+            how |= {"user": NOBODY, "group": NOBODY}
+            for path in (folder, Path(folder, "app.ini")):
+                os.chown(path, NOBODY, NOBODY)
+        command = [programs / "gitea", "--work-path", folder, "--config", f"{folder}/app.ini"]
+
+        def run(words):
+            return subprocess.check_output([*command, *words.split()], text=True, **how)
+
+        run("migrate")
+        run("admin user create --username ana --random-password --email ana@example.com --admin")
+        token = run("admin user generate-access-token --username ana --scopes all --raw").strip()
+        with subprocess.Popen([*command, "web"], stdout=subprocess.DEVNULL, **how) as server:
+            try:
+                url = f"http://127.0.0.1:{port}"
+                eventually(lambda: answers(f"{url}/api/v1/version"))
+                yield url, token
+            finally:
+                server.kill()
+
+
+@pytest.fixture(scope="module")
+def rt(gitea, tmp_path_factory):
+    url, token = gitea
+    config = f'[upstreams.gitea]\nurl = "{url}"\nallow_encoded_slashes = true\n'
+    config += '[grants.run_python]\nupstreams = ["gitea"]\n'
+    site = Site(tmp_path_factory.mktemp("gitea"), config)
+    options = ["--url", url, "--secret-env", "TOKEN", "--yes"]
+    added = site.cli(
+        "add", "openapi", "gitea", f"{url}/swagger.v1.json", *options, env={"TOKEN": token}
+    )
+    assert (added.returncode, added.stderr) == (0, "")
+    site.start()
+    yield site
+    site.stop()
+
+
+def approved(rt, tool, arguments):
+    client = rt.client()
+    call = client.call(tool, arguments)
+    assert call.outcome == "PENDING_APPROVAL", call.error
+    approve(rt, call.call_id, wait=True)
+    call = client.get_call(call.call_id)
+    assert call.outcome == "OK", call.error
+    return call.result
+
+
+def test_every_operation_is_served_from_a_few_sandboxes(rt):
+    assert sum(tool.name.startswith("gitea_") for tool in rt.client().list_tools()) == 467
+    assert rt.cli("check").returncode == 0
+    assert len(rt.containers()) < 16
+
+
+def test_a_repository_is_created_and_listed_with_a_token_that_no_sandbox_sees(rt, gitea):
+    _, token = gitea
+    created = approved(
+        rt, "gitea_create_current_user_repo", {"body": {"name": "a", "private": True}}
+    )
+    assert (created["status"], created["body"]["full_name"]) == (201, "ana/a")
+    listed = rt.client().call("gitea_user_current_list_repos", {"limit": 50}).result
+    assert "ana/a" in [each["full_name"] for each in listed["body"]]
+
+    search = rt.client().call("run_python", {"code": SEARCH.format(reversed=token[::-1])})
+    assert search.stdout.split() == [b"True", b"False"], search.stderr
+    for path in [rt.config, rt.folder / "serve.log", *(rt.folder / "tools/gitea").iterdir()]:
+        assert token.encode() not in path.read_bytes()
+
+
+def test_files_text_and_attachments(rt):
+    repo, client, data = {"owner": "ana", "repo": "b"}, rt.client(), bytes(range(256))
+    encoded = base64.b64encode(data).decode()
+    approved(rt, "gitea_create_current_user_repo", {"body": {"name": "b", "auto_init": True}})
+    file = repo | {"filepath": "my docs/é.bin"}
+    approved(rt, "gitea_repo_create_file", file | {"body": {"content": encoded}})
+    raw = client.call("gitea_repo_get_raw_file", file)
+    assert raw.files[raw.result["file"]] == data
+
+    approved(rt, "gitea_issue_create_issue", repo | {"body": {"title": "Hello"}})
+    upload = {"index": 1, "body": {"attachment": {"base64": encoded, "filename": "a.zip"}}}
+    attached = approved(rt, "gitea_issue_create_issue_attachment", repo | upload)["body"]
+    assert (attached["name"], attached["size"]) == ("a.zip", 256)
+    assert "<em>a</em>" in approved(rt, "gitea_render_markdown_raw", {"body": "*a*"})["text"]
+    assert approved(rt, "gitea_repo_delete", repo)["status"] == 204
+    assert "404" in client.call("gitea_repo_get", repo).error
+
+
+def test_the_guides_example_runs(gitea, tmp_path):
+    url, token = gitea
+    guide = (Path(__file__).parents[2] / "docs/guides/openapi.md").read_text()
+    script = guide.split("```sh\n")[1].split("```")[0].replace("http://localhost:3000", url)
+    site = Site(tmp_path)
+    env = site.env | {"GITEA_TOKEN": token, "PATH": f"{Path(TOOLCELL).parent}:{site.env['PATH']}"}
+    printed = subprocess.check_output(["sh", "-ec", script], input=b"y\n", env=env, cwd=tmp_path)
+    assert b'"status": 200' in printed
