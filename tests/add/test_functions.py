@@ -50,6 +50,7 @@ CALLS = [
         {"json": "j", "_id": 1, "model_config": True, "fromDate": "d", "größe": 2},
         ["j", 1, True, "d", 2],
     ),
+    ("area", {"side": 3}, 18),
     ("half", {"n": 3}, "3/2"),
     ("log", {"message": "hello"}, None),
 ]
@@ -114,6 +115,9 @@ def test_descriptions_and_defaults_come_from_each_style_of_docstring(contracts):
     }
     assert shown("slugify", "title") == {"type": "string", "description": "The page's title."}
     assert shown("top_words", "n")["description"] == "How many."
+    assert shown("area", "side")["description"] == "In metres."
+    assert "The edge is ignored." in contracts["area"].description
+    assert shown("escalate", "priority")["description"] == "1 is LOW, 9 is HIGH."
     assert "What the node says." in contracts["mirror"].input_schema()
     assert contracts["open_account"].request.fields["password"].sensitive
 

@@ -179,6 +179,26 @@ def log(message: str) -> None:
     print(message)
 
 
+def _doubled(function):
+    def wrapper(*args, **kwargs):
+        return 2 * function(*args, **kwargs)
+
+    return wrapper
+
+
+@_doubled
+def area(side: Annotated[int, "In metres."]) -> int:
+    """Measures both faces of a square.
+
+    Returns:
+        Square metres.
+
+    Warning:
+        The edge is ignored.
+    """
+    return side * side
+
+
 def apply(function: Callable[[int], int]) -> int:
     return function(1)
 

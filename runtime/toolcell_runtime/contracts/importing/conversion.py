@@ -63,8 +63,10 @@ def to_proto(
     for tool, rpc_name in zip(tools, rpc_names, strict=True):
         shared = dict(builder.shared)
         try:
-            if tool.name in rpcs or not TOOL_NAME.fullmatch(tool.name):
-                raise BadSchema("its name is taken, or is not 1 to 64 of A-Z a-z 0-9 _ -")
+            if tool.name in rpcs:
+                raise BadSchema("two tools have this name")
+            if not TOOL_NAME.fullmatch(tool.name):
+                raise BadSchema("a tool's name must be 1 to 64 of A-Z a-z 0-9 _ -")
             rpc = _rpc(tool, rpc_name, builder, definitions)
             new = _new_messages([rpc.request, rpc.response], messages)
             schemas = [part.schema for each in new for part in (each, *each.fields)]

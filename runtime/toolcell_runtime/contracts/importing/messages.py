@@ -133,7 +133,7 @@ class MessageBuilder:
             name,
             chosen.name,
             chosen.label,
-            description=description or inherited,
+            description="\n".join(dict.fromkeys(filter(None, [description, inherited]))),
             nullable=nullable,
             sensitive=kept.get("format") == "password",
             schema=kept,

@@ -107,8 +107,13 @@ class Conversion:
             # A made-up attribute, since a parameter may be named `json`, `copy` or `_id`.
             self._attributes[name] = attribute = f"argument_{len(fields)}"
             field = FieldInfo.from_annotated_attribute(hint, default)
-            alias = pydantic.Field(validation_alias=field.alias or name)
-            fields[attribute] = Annotated[hint, alias], default
+            more: dict[str, Any] = {
+                "validation_alias": field.validation_alias or field.alias or name
+            }
+            notes = [each for each in field.metadata if isinstance(each, str)]
+            if notes and not field.description:  # As in Annotated[str, "The city."].
+                more["description"] = notes[0]
+            fields[attribute] = Annotated[hint, pydantic.Field(**more)], default
 
         for each in self._signature.parameters.values():
             if each.name in self._declared.hidden and each.default is not each.empty:

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import inspect
-import re
 import warnings
 from typing import Any
 
-import docstring_parser
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
 from toolcell_tool import ToolError
 
-from . import import_module
+from . import docstrings, import_module
 from .conversion import RESULT, Conversion
 from .frameworks import Declared, Unsupported, declared
 
-_DOCUMENTED_TYPES = {
-    **dict.fromkeys(["str", "string"], "string"),
-    **dict.fromkeys(["int", "integer"], "integer"),
-    **dict.fromkeys(["float", "number"], "number"),
-    **dict.fromkeys(["bool", "boolean"], "boolean"),
-    "list": "array",
-    "dict": "object",
-}
-_DOCUMENTED_TYPE = re.compile(r"(\w+)(\[.*\]| of \w+)?(,? optional|, default.*)?", re.IGNORECASE)
+
+class _SchemaGenerator(GenerateJsonSchema):
+    def enum_schema(self, schema: Any) -> dict[str, Any]:
+        """Names the members of an enum whose values are numbers, which alone mean nothing."""
+        made = super().enum_schema(schema)
+        if made.get("type") != "string":
+            names = ", ".join(f"{each.value!r} is {each.name}" for each in schema["members"])
+            made["description"] = f"{made.get('description', '')} {names}.".strip()
+        return made
 
 
 def describe(request: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +41,7 @@ def describe(request: dict[str, Any]) -> dict[str, Any]:
     inputs: list[Any] = []
     for attribute, (_, _, arguments, result) in found.items():
         inputs += [(attribute, "validation", arguments), (attribute, "serialization", result)]
-    schemas, document = pydantic.TypeAdapter.json_schemas(inputs)
+    schemas, document = pydantic.TypeAdapter.json_schemas(inputs, schema_generator=_SchemaGenerator)
     tools = []
     for attribute, (each, conversion, _, _) in found.items():
         name = schemas[attribute, "validation"]["$ref"].rpartition("/")[2]
@@ -50,10 +49,10 @@ def describe(request: dict[str, Any]) -> dict[str, Any]:
         tools.append(_tool(attribute, each, conversion, arguments, result))
     for definition in document.get("$defs", {}).values():
         if "properties" in definition and "description" in definition:
-            parsed = docstring_parser.parse(definition["description"])
+            parsed = docstrings.parse(definition["description"])
             if parsed.params:
-                _describe_properties(definition, parsed)
-                definition["description"] = _prose(parsed)
+                docstrings.describe_properties(definition, parsed)
+                definition["description"] = docstrings.prose(parsed)
     return {"tools": tools, "document": document, "skipped": skipped}
 
 
@@ -96,12 +95,12 @@ def _adapters(conversion: Conversion) -> tuple[Conversion, Any, Any]:
 def _tool(
     attribute: str, each: Declared, conversion: Conversion, arguments: Any, result: Any
 ) -> dict[str, Any]:
-    parsed = docstring_parser.parse(each.function.__doc__ or "")
-    _describe_properties(arguments, parsed)
-    _add_documented_types(arguments, parsed, inspect.signature(each.function))
+    parsed = docstrings.parse(each.function.__doc__ or "")
+    docstrings.describe_properties(arguments, parsed)
+    docstrings.add_documented_types(arguments, parsed, inspect.signature(each.function))
     # A framework's description is often the whole docstring, whose parameters are shown already.
-    stated = docstring_parser.parse(each.description) if each.description else parsed
-    description = _prose(stated)
+    stated = docstrings.parse(each.description) if each.description else parsed
+    description = docstrings.prose(stated)
     if (
         returns := (stated.returns or parsed.returns)
         and (stated.returns or parsed.returns).description
@@ -123,39 +122,3 @@ def _tool(
         "read_only": each.read_only,
         "requires_approval": each.requires_approval,
     }
-
-
-def _prose(parsed: docstring_parser.Docstring) -> str:
-    """All but the lists of parameters, results and exceptions."""
-    sections = [
-        f"{each.args[0].replace('_', ' ').capitalize()}:\n{text}"
-        for each in parsed.meta
-        if type(each) in (docstring_parser.DocstringMeta, docstring_parser.common.DocstringExample)
-        and (text := "\n".join(filter(None, [getattr(each, "snippet", ""), each.description])))
-    ]
-    return "\n\n".join(filter(None, [(parsed.description or "").strip(), *sections]))
-
-
-def _documented(parsed: docstring_parser.Docstring) -> dict[str, docstring_parser.DocstringParam]:
-    """NumPy's style may describe several parameters at once, as in `x, y : int`."""
-    return {name.strip(" *\\"): each for each in parsed.params for name in each.arg_name.split(",")}
-
-
-def _describe_properties(schema: Any, parsed: docstring_parser.Docstring) -> None:
-    for name, each in _documented(parsed).items():
-        if name in schema.get("properties", ()) and each.description:
-            schema["properties"][name].setdefault("description", each.description)
-
-
-def _add_documented_types(
-    schema: Any, parsed: docstring_parser.Docstring, signature: inspect.Signature
-) -> None:
-    for name, each in _documented(parsed).items():
-        parameter = signature.parameters.get(name)
-        match = _DOCUMENTED_TYPE.fullmatch(each.type_name or "")
-        kind = match and _DOCUMENTED_TYPES.get(match[1].lower())
-        if not (kind and parameter and parameter.annotation is parameter.empty):
-            continue
-        if (known := schema["properties"].get(name)) is not None and "type" not in known:
-            known.pop("anyOf", None)
-            known["type"] = [kind, "null"] if parameter.default is None else kind

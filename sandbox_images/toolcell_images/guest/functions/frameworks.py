@@ -5,6 +5,7 @@ No framework is imported here: each is recognised by the names of its classes.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import typing
@@ -53,7 +54,21 @@ def declared(value: Any, namespace: dict[str, Any]) -> Declared | None:
             for tool in server._tool_manager.list_tools():
                 if tool.fn is value:
                     return _of_mcp(value, tool)
-    return Declared(value)
+    return Declared(_with_inner_signature(value))
+
+
+def _with_inner_signature(function: Any) -> Any:
+    """Adds what functools.wraps would have, to a decorator's `wrapper(*args, **kwargs)`."""
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return function
+    parameters = inspect.signature(function).parameters.values()
+    if [each.kind.name for each in parameters] != ["VAR_POSITIONAL", "VAR_KEYWORD"]:
+        return function
+    held = inspect.getclosurevars(function).nonlocals.values()
+    inner = [each for each in held if inspect.isfunction(each) and each is not function]
+    if len(inner) != 1:
+        return function
+    return functools.update_wrapper(function, _with_inner_signature(inner[0]))
 
 
 def supplier(hint: Any) -> Callable[[], Any] | None:
