@@ -188,3 +188,17 @@ def test_a_file_that_fails_leaves_nothing_and_never_runs_on_the_host(tmp_path):
     assert failed.returncode == 1
     assert 'broken.py", line 1' in failed.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.py", "home"]
+
+
+def test_a_grant_that_is_already_there_goes_to_new_code_only_when_accepted(tmp_path):
+    grant = '[secrets.other]\nenv = "NOT_SET_HERE"\n[grants.one]\nhosts = ["example.com:443"]\n'
+    site = Site(tmp_path, grant)
+    (tmp_path / "f.py").write_text("def one() -> int:\n    return 1\n")
+    refused = site.cli("add", "python", "f.py", input="n\n")
+    assert refused.returncode == 1
+    assert 'hosts = ["example.com:443"]' in refused.stdout, refused.stderr
+    assert site.config.read_text() == grant
+    assert site.cli("add", "python", "f.py", input="y\n").returncode == 0
+    assert "pin = {" in site.config.read_text()
+    again = site.cli("add", "python", "tools/f/f.py", input="")
+    assert (again.returncode, "Nothing in tools/f has changed" in again.stdout) == (0, True)

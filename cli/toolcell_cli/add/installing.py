@@ -8,6 +8,7 @@ from pathlib import Path
 
 from toolcell import configuration, home
 from toolcell_cli import config_editing
+from toolcell_runtime.contracts.importing.manifest import FILE_NAME
 from toolcell_runtime.core.atomic import replacing
 
 
@@ -58,5 +59,7 @@ def write_secret(path: Path, value: str) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
+    """Leaves out the manifest and Python's caches."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    names = (path.relative_to(folder).as_posix() for path in paths)
+    return sorted(name for name in names if name != FILE_NAME and "__pycache__" not in name)

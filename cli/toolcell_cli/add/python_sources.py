@@ -83,6 +83,7 @@ def find_requirements(file: Path, named: Path | None) -> tuple[str, Path | None]
         if missing := [each for each in _OWN_REQUIREMENTS if each.partition(">")[0] not in names]:
             raise CommandError(f"{source} has hashes, so it must also pin {' and '.join(missing)}.")
         return "".join(f"{line}\n" for line in listed), source
+    listed = tuple(each for each in listed if each not in _OWN_REQUIREMENTS)
     own = [
         "# Toolcell reads the functions' annotations and docstrings with these.",
         *_OWN_REQUIREMENTS,

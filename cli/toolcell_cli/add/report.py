@@ -13,7 +13,6 @@ from toolcell_cli.review import print_quoted, visible
 from toolcell_cli.tool_versions import print_dropped_guards
 from toolcell_runtime.catalog import pins
 from toolcell_runtime.contracts import Contract
-from toolcell_runtime.contracts.importing.manifest import FILE_NAME
 
 _MAX_LISTED = 20
 
@@ -44,18 +43,30 @@ def print_changes(
 def print_grants(values: Table, changes: Table, config: Path) -> bool:
     """Prints the settings that are new, and returns whether there are any."""
     new = _new_in(changes, values)
-    alike: dict[str, list[str]] = {}
-    for name, grant in new.pop("grants", {}).items():
-        alike.setdefault(as_toml(grant), []).append(name)
-    if not (new or alike):
+    grants = new.pop("grants", {})
+    if not (new or grants):
         return False
     click.secho(plain(f"This will be added to {config}:"), bold=True)
     if new:
         print_quoted(as_toml(new))
-    for text, names in alike.items():
-        click.echo(f"A grant for {_listed(names)}, pinned to this version:")
-        print_quoted(text)
+    _print_grouped(grants)
     return True
+
+
+def print_inherited(grants: Mapping[str, Table], config: Path) -> bool:
+    if grants:
+        click.secho(plain(f"The new code will get what {config} already grants:"), bold=True)
+        _print_grouped(grants)
+    return bool(grants)
+
+
+def _print_grouped(grants: Mapping[str, Table]) -> None:
+    alike: dict[str, list[str]] = {}
+    for name, grant in grants.items():
+        alike.setdefault(as_toml(grant), []).append(name)
+    for text, names in alike.items():
+        click.echo(f"The grant of {_listed(names)}:")
+        print_quoted(text or "# Only a pin, which marks the tool as reviewed.")
 
 
 def print_secrets(paths: Sequence[Path]) -> None:
@@ -92,7 +103,7 @@ def _texts(folder: Path) -> dict[str, str]:
     texts = {}
     for name in files_in(folder):
         path = folder / name
-        if name != FILE_NAME and "__pycache__" not in name and not path.is_symlink():
+        if not path.is_symlink():
             data = path.read_bytes()
             # A contract is always shown, however long it is.
             texts[name] = (

@@ -18,10 +18,11 @@ from toolcell_runtime import images
 from toolcell_runtime.app import config as runtime_config
 from toolcell_runtime.app.config import Config
 from toolcell_runtime.app.discovery import run_once
+from toolcell_runtime.catalog.archive import has_pinned_files
 from toolcell_runtime.catalog.grants import granted, pin_of
 from toolcell_runtime.contracts import Contract, load
 from toolcell_runtime.contracts.importing import ImportedTool, to_proto
-from toolcell_runtime.contracts.importing.manifest import FILE_NAME, Manifest, digest_of
+from toolcell_runtime.contracts.importing.manifest import Manifest, digest_of
 from toolcell_runtime.contracts.importing.naming import snake_case
 from toolcell_runtime.contracts.loading import BUILT_IN
 from toolcell_runtime.contracts.protos.folders import tool_folders
@@ -52,17 +53,25 @@ class Stage:
                 f"{target} exists, and `toolcell add {kind}` did not write it. Choose another "
                 "name, or another place with --in."
             )
+        self._files_of_the_user = set[str]()
+        if self._earlier:
+            self._files_of_the_user = {*installing.files_in(target)} - {*self._earlier.files}
+        # The code may need them to start. A .proto waits, as only the new tools are to be loaded.
+        self._copy_files_of_the_user(contracts=False)
 
     def write(self, files: Mapping[str, str | bytes]) -> None:
         for name, data in files.items():
             path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            self._files_of_the_user.discard(name)
             path.write_bytes(data.encode() if isinstance(data, str) else data)
 
     def note_source(self, source: Path) -> None:
         """Has `toolcell check` report when this file is no longer as it was imported."""
         relative = os.path.relpath(source.resolve(), self.target.resolve())
-        self._sources[relative] = digest_of(source)
+        if relative.startswith(os.pardir):  # Otherwise the copy itself is being imported again.
+            self._sources[relative] = digest_of(source)
 
     def setting(self, section: str, name: str) -> dict[str, Any]:
         """What toolcell.toml now has under [SECTION.NAME]."""
@@ -117,7 +126,8 @@ class Stage:
         `grant` is each tool's table under [grants], and `settings` the other tables to add.
         """
         secrets, skipped = secrets or {}, dict(skipped or {})
-        before = load([self.target], home() / "cache").contracts if self._earlier else []
+        present = load([self.target], home() / "cache").contracts if self._earlier else []
+        before = [contract for contract in present if contract.options.verbatim]
         others = self._other_contracts()
         for tool in tools:
             if tool.name in others:
@@ -128,7 +138,9 @@ class Stage:
         report.print_skipped(skipped)
         if not contracts:
             raise output.CommandError("No tool could be imported, so nothing was added.")
-        self._keep_files_of_the_user()
+        self._copy_files_of_the_user(contracts=True)
+        written = sorted({*installing.files_in(self.folder)} - self._files_of_the_user)
+        Manifest(importer=self._kind, files=written, sources=self._sources).write(self.folder)
 
         grants = self._grants(contracts, before, grant)
         changes = merged(settings or {}, {}) | ({"grants": grants} if grants else {})
@@ -138,6 +150,7 @@ class Stage:
             self.target, self.folder, before, contracts
         )
         grants_more = report.print_grants(self._values, changes, self.config_path)
+        grants_more |= report.print_inherited(self._inherited_grants(contracts), self.config_path)
         report.print_secrets([self.secret_path(name) for name in secrets])
         if (replaces or grants_more or secrets) and not yes:
             click.confirm("Go ahead?", abort=True)
@@ -220,16 +233,11 @@ class Stage:
             skipped |= problems
         return []
 
-    def _keep_files_of_the_user(self) -> None:
-        """Notes what the importer wrote, and copies in what anyone else added to the folder."""
-        written = installing.files_in(self.folder)
-        Manifest(importer=self._kind, files=written, sources=self._sources).write(self.folder)
-        if self._earlier:
-            replaced = {*self._earlier.files, *written, FILE_NAME}
-            for name in set(installing.files_in(self.target)) - replaced:
-                if "__pycache__" not in name:
-                    (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy2(self.target / name, self.folder / name, follow_symlinks=False)
+    def _copy_files_of_the_user(self, *, contracts: bool) -> None:
+        for name in self._files_of_the_user:
+            if name.endswith(".proto") == contracts:
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self.target / name, self.folder / name, follow_symlinks=False)
 
     def _grants(
         self,
@@ -251,8 +259,26 @@ class Stage:
                 grants[gone] = None
         return grants
 
+    def _inherited_grants(self, contracts: list[Contract]) -> dict[str, Table]:
+        """The grants that are there already, and were not given to this version of their tools."""
+        inherited = {}
+        accepted_code = set[str]()
+        for contract in contracts:
+            if not (grant := self._config.grants.get(contract.name)):
+                continue
+            if pin := grant.pin:
+                # All the tools have the same code, which is slow to hash.
+                is_known = pin.code in accepted_code and pin.contract == contract.digest
+                if is_known or has_pinned_files(contract, pin):
+                    accepted_code.add(pin.code)
+                    continue
+            elif pin is False and self._earlier:
+                continue
+            inherited[contract.name] = merged(self.setting("grants", contract.name), {"pin": None})
+        return inherited
+
     def _is_pinned(self, name: str) -> bool:
-        return self._values.get("grants", {}).get(name, {}).get("pin") is not False
+        return self.setting("grants", name).get("pin") is not False
 
     def _check_can_be_served(
         self, contracts: list[Contract], others: dict[str, Contract], config: Config

@@ -23,6 +23,9 @@ async def run_once(
     contract: Contract, program: Program, arguments: dict[str, Any], config: Config, home: Path
 ) -> dict[str, Any]:
     """The tool's result, under the grant and limits that `config` gives it. Raises SetupError."""
+    grant = config.grants[contract.name]
+    if not (grant.secrets or grant.upstreams):  # Other tools' secrets may be unreadable from here.
+        config = config.model_copy(update={"secrets": {}, "upstreams": {}})
     tool = bind_tool(contract, program, config, Egress(config))
     # Labels of its own, so that no runtime sweeps this sandbox and it sweeps none of theirs.
     name = f"discovery-{secrets.token_hex(6)}"

@@ -69,7 +69,9 @@ def to_proto(
                 raise BadSchema("a tool's name must be 1 to 64 of A-Z a-z 0-9 _ -")
             rpc = _rpc(tool, rpc_name, builder, definitions)
             new = _new_messages([rpc.request, rpc.response], messages)
-            schemas = [part.schema for each in new for part in (each, *each.fields)]
+            schemas = [each.schema for each in new] + [
+                f.schema for each in new for f in each.fields
+            ]
             used |= definitions_used(schemas, definitions)
         except (BadSchema, RecursionError) as error:
             skipped[tool.name] = str(error) if isinstance(error, BadSchema) else _TOO_DEEP

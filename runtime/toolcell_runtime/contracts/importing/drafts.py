@@ -112,7 +112,9 @@ class Definitions:
         if "required" in schema:
             schema["required"] = _required(schema)
         if given.get("nullable") is True or given.get("x-nullable") is True:
-            outer = {key: schema.pop(key) for key in ("description", "default") if key in schema}
+            outer: Schema = {
+                key: schema.pop(key) for key in ("description", "default") if key in schema
+            }
             return {"anyOf": [schema, {"type": "null"}], **outer}
         return schema
 

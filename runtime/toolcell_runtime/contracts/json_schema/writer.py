@@ -264,7 +264,9 @@ def _forbid_zero(shape: Shape, schema: Schema, annotations: Annotations) -> None
 
 def _nullable(schema: Schema) -> Schema:
     if schema.get("type") in (None, "object", "array") or _COMBINATORS & schema.keys():
-        outer = {key: schema.pop(key) for key in ("default", "description") if key in schema}
+        outer: Schema = {
+            key: schema.pop(key) for key in ("default", "description") if key in schema
+        }
         return {"anyOf": [schema, {"type": "null"}], **outer}
     return schema | {"type": [schema["type"], "null"]}
 

@@ -104,8 +104,8 @@ def validate_json(schema: str, data: bytes) -> ValidationResult:
     """The messages quote the schema and never the value, which may be a secret."""
     try:
         document, validator = _compiled(schema)
-    except (ValueError, RecursionError) as error:
-        return ValidationResult([], str(error).split("\n")[0][:_MAX_QUOTED_SCHEMA], compiles=False)
+    except (ValueError, RecursionError) as reason:
+        return ValidationResult([], str(reason).split("\n")[0][:_MAX_QUOTED_SCHEMA], compiles=False)
     value = json.loads(data)
     if validator.is_valid(value):
         return ValidationResult([])
