@@ -86,7 +86,7 @@ def test_bytes_that_are_not_text_survive_the_reply_the_ledger_and_the_trace(site
     code = r"""
 import os, time
 os.write(1, b"a" * 8191 + b"\xe2"); time.sleep(0.1); os.write(1, b"\x82\xac")
-os.write(1, b"\x96\xff\x00"); os.write(2, b"\x96\xff\x00")
+os.write(1, b"\x96\xff\x00"); os.write(2, b"\x96\xff\x00");
 """
     call = client.call("run_python", {"code": code})
     assert call.stdout == b"a" * 8191 + "€".encode() + b"\x96\xff\x00"

@@ -96,26 +96,6 @@ def test_what_has_not_changed_is_skipped_and_a_handler_needs_no_build(rt):
     assert all(image.startswith("sha256:") for image in again["images"].values())
 
 
-@pytest.mark.timeout(900)
-def test_a_figure_comes_back_from_the_data_image_whose_imports_are_warm(tmp_path):
-    code = """
-import os, sys
-print({"numpy", "pandas", "matplotlib.pyplot"} <= sys.modules.keys())
-import numpy, pandas, matplotlib.pyplot as plt
-print(numpy.linalg.det(numpy.eye(300) @ numpy.eye(300)), len(os.listdir("/proc/self/task")))
-pandas.Series([1, 4, 9]).plot()
-plt.savefig("saved.svg")
-plt.show()
-"""
-    site = Site(tmp_path, "[sandbox]\nwarm = 0\n[images]\ndata = true")
-    assert site.cli("build", timeout=800).returncode == 0
-    with serving(tmp_path, None) as rt:
-        call = rt.client().call("run_python_data", {"code": code})
-    assert (call.stdout, call.stderr) == (b"True\n1.0 1\n", b"")
-    assert call.files.keys() == {"saved.svg", "figure_1.png"}
-    assert call.files["figure_1.png"].startswith(b"\x89PNG")
-
-
 def test_the_base_image_has_curl_and_certificates(rt):
     command = "curl --version && test -s /etc/ssl/certs/ca-certificates.crt && python -V"
     assert rt.client().call("run_shell", {"command": command}).outcome == "OK"

@@ -33,7 +33,7 @@ async def test_20_calls_at_once_on_a_pool_of_3_all_finish_apart(tmp_path, client
     async with open_rig(tmp_path, warm=3) as rig:
         rig.pool.serve([rig.spec()])
         await settled(rig, run_python=3)
-        code = "import os; print({}, os.listdir()); open('mine', 'w')"
+        code = "import os; print({}, os.listdir()); open('mine', 'w');"
         calls = await asyncio.gather(*(rig.python(code.format(n)) for n in range(20)))
         assert [call.stdout for call in calls] == [b"%d []\n" % n for n in range(20)]
         used = {call.sandbox_id for call in calls}

@@ -99,7 +99,7 @@ async def test_every_byte_of_output_is_either_shown_or_counted(workspace):
     for _ in range(25):
         limit = generator.choice([1, 1000, 100_000])
         out, err = (generator.choice([0, 1, limit // 2, limit, 3 * limit]) for _ in range(2))
-        code = f"import os; os.write(1, b'@' * {out}); os.write(2, b'@' * {err})"
+        code = f"import os; os.write(1, b'@' * {out}); os.write(2, b'@' * {err});"
         call = await run(workspace, code, output_bytes=limit)
         assert call.outcome == "OK"
         assert bool(call.changes.notes) == (out + err > limit)

@@ -8,6 +8,7 @@ from toolcell_runtime.app.reloading import Reloader
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.credentials.expiry import Expiry, token_expiries, warnings
+from toolcell_runtime.images.code_tools import full_description
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.ports import Ports
 from toolcell_runtime.store import Store
@@ -45,7 +46,9 @@ class Monitor:
         for name, tool in catalog.tools.items():
             reply.tools.add(
                 name=name,
-                description=tool.contract.description,
+                description=full_description(
+                    tool.contract.description, tool.contract.folder, catalog.images
+                ),
                 version=tool.version,
                 image=tool.program.image,
                 grant_json=tool.grant_json,

@@ -33,7 +33,9 @@ def refusal(opened_for: Tool, tool: Tool, caller: Caller) -> str:
         return "" if allowed else f"{opened}, and its files take the right to call that tool."
     ours, theirs = opened_for.program, tool.program
     if is_code_tool(opened_for) and is_code_tool(tool):
-        if theirs.image not in (ours.image, ours.base_image):
+        # The data tool's image has all that the other code tools' image has.
+        has_more = opened_for.name == "run_python_data" and tool.name != opened_for.name
+        if not has_more and theirs.image not in (ours.image, ours.base_image):
             return f"{opened}, whose image lacks what {tool.name} needs. Open one for {tool.name}."
     elif (ours.image, ours.code_digest) != (theirs.image, theirs.code_digest):
         return f"{opened}, and {tool.name} cannot run in it. Call {tool.name} without it."

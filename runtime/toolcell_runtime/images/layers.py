@@ -9,6 +9,7 @@ tool         source, with the supervisor
 
 import functools
 import secrets
+from dataclasses import replace
 
 from pydantic import BaseModel
 
@@ -168,6 +169,10 @@ def _dockerfile_tag(instructions: str, recipe: Recipe) -> str:
 
 
 def _build_packages(builder: ImageBuilder, tag: str, recipe: Recipe) -> None:
+    if recipe.last_steps:
+        installed = source_image(builder, replace(recipe, last_steps=""), network=False)
+        builder.build(tag, f"FROM {installed.id}\n{recipe.last_steps}")
+        return
     root, python = _root_python(builder)
     context = {}
     if recipe.requirements:

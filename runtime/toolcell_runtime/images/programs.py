@@ -13,10 +13,11 @@ from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import layers
 from toolcell_runtime.images.accepted import build_accepted, find_accepted_in_lock
 from toolcell_runtime.images.builder import open_builder
+from toolcell_runtime.images.code_tools import recipe_for
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.layers import BuiltImage, build_image, tag_of
 from toolcell_runtime.images.lock import REMEDY, read_lock
-from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle, read_recipe
+from toolcell_runtime.images.recipe import BASE, Recipe, digest_of, read_bundle
 
 _STAMP = "images.built"
 
@@ -76,7 +77,7 @@ async def resolve(
 
     def find_all() -> Programs:
         if config.lock:
-            return _programs(contracts, home, *_from_lock(config.lock, config, accepted))
+            return _programs(contracts, config, home, *_from_lock(config.lock, config, accepted))
         with open_builder(config, report) as builder:
 
             @functools.cache
@@ -92,7 +93,7 @@ async def resolve(
                     return build_accepted(builder, recipe, accepted[name])[1]
                 return find(recipe)
 
-            return _programs(contracts, home, build_image(builder, BASE), image_for)
+            return _programs(contracts, config, home, build_image(builder, BASE), image_for)
 
     try:
         return await asyncio.to_thread(find_all)
@@ -117,7 +118,7 @@ def build(
             builder.progress = lambda step: progress(f"{name}: {step}")
             return build_image(builder, recipe, network=name in networked)
 
-        programs = _programs(contracts, home, base, make)
+        programs = _programs(contracts, config, home, base, make)
     if builder.built_tags:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         (home / _STAMP).touch()
@@ -149,7 +150,11 @@ def _from_lock(
 
 
 def _programs(
-    contracts: Sequence[ToolSource], home: Path, base: BuiltImage, image_for: _ImageFor
+    contracts: Sequence[ToolSource],
+    config: ImagesConfig,
+    home: Path,
+    base: BuiltImage,
+    image_for: _ImageFor,
 ) -> Programs:
     state = home.resolve()
     bundle_of = functools.cache(read_bundle)
@@ -161,7 +166,7 @@ def _programs(
                 f"{folder} holds Toolcell's state folder, which would be sent to the tool. "
                 "Give the tool a folder of its own."
             )
-        recipe = read_recipe(folder, options)
+        recipe = recipe_for(folder, options, config)
         bundle = bundle_of(folder) if recipe.sends_code else b""
         built = base if recipe == BASE else image_for(contract.name, recipe)
         return Program(

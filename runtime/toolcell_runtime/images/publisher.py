@@ -8,6 +8,7 @@ from pathlib import Path
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.accepted import build_accepted, lock_source, pinned_name
 from toolcell_runtime.images.builder import open_builder
+from toolcell_runtime.images.code_tools import recipe_for
 from toolcell_runtime.images.config import ImagesConfig
 from toolcell_runtime.images.dockerfiles import check_image_name
 from toolcell_runtime.images.layers import BuiltImage, tag_of
@@ -35,7 +36,7 @@ def publish(
         raise SetupError('Add `lock = "images.lock.json"` under [images] in toolcell.toml first.')
     if repository:
         check_image_name(repository)
-    recipes = {BASE, *(read_recipe(contract.folder, contract.options) for contract in contracts)}
+    recipes = {BASE, *(recipe_for(each.folder, each.options, config) for each in contracts)}
     tags = {tag_of(recipe, config) for recipe in recipes}
     earlier = None
     with contextlib.suppress(SetupError):

@@ -9,7 +9,7 @@ from toolcell.v1 import tool_pb2
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images import dockerfiles, packages, requirements
-from toolcell_runtime.images.config import DATA_TOOL, SOURCES
+from toolcell_runtime.images.config import DATA_TOOL, EDITING_TOOLS, SOURCES
 from toolcell_runtime.images.folder import File, fingerprint, is_excluded, pack, read_folder
 
 MAX_BUNDLE_BYTES = 16 * MIB
@@ -18,6 +18,8 @@ MAX_RECIPE_BYTES = MIB
 
 _NOT_CODE = ("Dockerfile", "requirements.txt", packages.APT_FILE, packages.NPM_FILE)
 _RECIPE_FILES = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
+# Built-in tools that import the modules of another.
+_BORROWED_CODE = {DATA_TOOL: SOURCES / "tools/run_python", EDITING_TOOLS: SOURCES / "tools/files"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Recipe:
     """Whether the supervisor brings its own Python, as it does for a tool with a `command`."""
     apt: tuple[str, ...] = ()
     npm: tuple[str, ...] = ()
+    last_steps: str = ""
+    """Toolcell's own Dockerfile instructions, which run once the packages are installed."""
     sends_code: bool = field(default=True, compare=False)
     """Whether the folder is sent to the sandbox. A `command` in its own image needs no files."""
 
@@ -47,6 +51,8 @@ class Recipe:
         parts = ["\n".join(self.requirements), "\n".join(lines), self.context_digest, self.image]
         if self.apt or self.npm:  # Only then, so that other tools' pins still match.
             parts += ["\n".join(self.apt), "\n".join(self.npm)]
+        if self.last_steps:
+            parts.append(self.last_steps)
         return fingerprint(*parts)
 
 
@@ -116,8 +122,8 @@ def _read_code(folder: Path) -> dict[str, File]:
 
 def read_bundle(folder: Path) -> bytes:
     files = _read_code(folder)
-    if folder.name == DATA_TOOL.name and folder.samefile(DATA_TOOL):
-        files |= _read_code(SOURCES / "tools/run_python")
+    if borrowed := _BORROWED_CODE.get(folder):
+        files |= _read_code(borrowed)
     return pack(files)
 
 

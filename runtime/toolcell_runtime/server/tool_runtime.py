@@ -10,7 +10,7 @@ from toolcell.v1 import runtime_pb2 as api
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.request import CallRequest, check_dialect, check_envelope
 from toolcell_runtime.calls.runner import CallRunner
-from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
@@ -18,7 +18,7 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES
 from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
-from toolcell_runtime.policy import Policy
+from toolcell_runtime.images.code_tools import full_description
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.streaming import ReplyBuffer, Uploads, read_first
 from toolcell_runtime.telemetry import Telemetry
@@ -87,7 +87,7 @@ class ToolRuntime:
             if len(page.tools) == size or used > PAGE_BYTES:
                 page.next_page_token = to_token(page.tools[-1].name)
                 break
-            page.tools.append(_describe(tools[name], request.dialect, self._live.current.policy))
+            page.tools.append(_describe(tools[name], request.dialect, self._live.current))
             used += page.tools[-1].ByteSize()
         return page
 
@@ -180,7 +180,7 @@ class ToolRuntime:
         """Those that ListTools leaves out, since they are for programs and not for models."""
         now = self._live.current
         tools = now.catalog.file_tools.values()
-        return [_describe(tool, api.DIALECT_UNSPECIFIED, now.policy) for tool in tools]
+        return [_describe(tool, api.DIALECT_UNSPECIFIED, now) for tool in tools]
 
     def _new_call(
         self,
@@ -193,11 +193,11 @@ class ToolRuntime:
         return CallControl(CallRequest.new(request, caller, timeline, files), timeline, replies)
 
 
-def _describe(tool: Tool, dialect: api.Dialect.ValueType, policy: Policy) -> api.Tool:
-    contract = tool.contract
+def _describe(tool: Tool, dialect: api.Dialect.ValueType, now: Snapshot) -> api.Tool:
+    contract, policy = tool.contract, now.policy
     return api.Tool(
         name=tool.name,
-        description=contract.description,
+        description=full_description(contract.description, contract.folder, now.catalog.images),
         input_schema_json=contract.input_schema(dialect),
         output_schema_json=contract.output_schema(),
         version=tool.version,

@@ -30,13 +30,13 @@ EXECUTABLE = 48  # The path of the file that was just sent.
 # From the sandbox, about its work folder.
 LINK = 49  # A path, a zero byte, and the link's target.
 REMOVED = 50  # A path.
+NOTE = 55  # A sentence for the caller.
 # Only in a workspace, whose calls run side by side.
 WORKSPACE = 51  # To it: marshalled limits. Once, between calls. It then takes the kinds below.
 PROGRAM = 52  # To it: as SETUP, for a tool that calls will name.
 STREAM = 53  # Both ways: the id of a call or a transfer, then one frame of it.
 STOP_PROCESSES = 54  # To it: kill every process, and keep the files.
 # Only inside STREAM.
-NOTE = 55  # From it: a sentence for the caller.
 OUTPUT_CUT = 56  # From it: STDOUT or STDERR as one byte, then what to show in place of the gap.
 STATE_RESET = 57  # From it: the tool's worker has been lost.
 EXPORT = 58  # To it: asks for the next ARCHIVE frame.
@@ -76,6 +76,8 @@ SEAL_BYTES = 8
 CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 1024 * 1024
 MAX_OPEN_TUNNELS = 64
+MAX_NOTES = 10
+MAX_NOTE_BYTES = 2000
 MAX_LINKS = 1000
 MAX_REMOVED = 10_000
 # How long a tool may take to load in a workspace that is already open.

@@ -74,6 +74,7 @@ class Supervisor:
         self._meter = Meter(settings["cpu_seconds"], settings["cpus"], settings["processes"])
         self._tunnels = Tunnels(channel, settings["ports"])
         self._result_bytes = settings["result_bytes"]
+        self._note_files_outside = settings["note_files_outside"]
         # A reply is an exit status, then a body. One byte past the limit shows a result too large.
         self._replies = frames.Decoder(1 + self._result_bytes + 1)
         self._outputs = {worker.stdout: frames.STDOUT, worker.stderr: frames.STDERR}
@@ -261,6 +262,8 @@ class Supervisor:
             self._channel.send(kind, payload)
             if self._channel.is_worth_flushing():
                 self._channel.flush()
+        if self._note_files_outside and (note := self._folder.note_on_files_outside()):
+            self._channel.send(frames.NOTE, note.encode())
         return frames.HIT_FILES if self._folder.left_behind else 0
 
 

@@ -15,7 +15,7 @@ import time
 from binascii import crc32
 
 from . import frames, libc
-from .layout import PRIVATE, WORK
+from .layout import OUTPUT, PRIVATE, SCRATCH, WORK
 from .meter import process_ids
 
 TYPE_CHECKING = False
@@ -26,6 +26,9 @@ _ROOT = os.fsencode(WORK)
 _CLOCK_TICK_NS = 20_000_000
 # Clearing an access time looks like a change to git, so a small file is read again instead.
 _SMALL_BYTES = 65536
+# Settings, caches, and the temporary folders of multiprocessing, pytest and pip.
+_NOT_RESULTS = (".", "pymp-", "pytest-of-", "pip-")
+_NAMES_IN_NOTE = 5
 
 
 def create(path: bytes, mode: int = 0o644) -> int:
@@ -77,6 +80,12 @@ def write_all(fd: int, data: bytes | memoryview) -> None:
         view = view[os.write(fd, view) :]
 
 
+def listed(paths: list[str]) -> str:
+    """The first few paths, for a note."""
+    names = ", ".join(repr(path[:200]) for path in paths[:_NAMES_IN_NOTE])
+    return names + f" and {len(paths) - _NAMES_IN_NOTE:,} more" * (len(paths) > _NAMES_IN_NOTE)
+
+
 class WorkFolder:
     """Remembers the files and links as the caller last had them, and reports the difference."""
 
@@ -85,6 +94,7 @@ class WorkFolder:
         """What the last `changes` found and could not send."""
         self._known: dict[bytes, tuple[tuple[int, ...], int | None]] = {}
         """Each file's signature and checksum, as the caller last had it."""
+        self._seen_outside = {os.path.basename(WORK), os.path.basename(OUTPUT)}
         self._mapped: set[int] = set()
         self._mmap_updates_atime: bool | None = None
         self._checksum = 0
@@ -160,6 +170,18 @@ class WorkFolder:
             if self._known.pop(name, None):
                 yield frames.REMOVED, name
         self._mapped = _mapped_inodes() if keep and self._known else set()
+
+    def note_on_files_outside(self) -> str:
+        """Names what has appeared in /tmp, which a model may take for a file that was returned."""
+        try:
+            new = set(os.listdir(SCRATCH)) - self._seen_outside
+        except OSError:
+            return ""
+        self._seen_outside |= new
+        paths = [f"{SCRATCH}/{name}" for name in sorted(new) if not name.startswith(_NOT_RESULTS)]
+        if not paths:
+            return ""
+        return f"Not returned: {listed(paths)}. To return a file, save it under {WORK}."
 
     def acknowledge(self, path: str, checksum: int | None) -> None:
         """The caller has put this file or link here, so it is not a change to report."""

@@ -161,7 +161,7 @@ async def test_an_image_reaches_a_model_unless_it_refuses_images(api, agent, ser
 async def test_a_result_that_a_resumed_run_fetches_has_its_images_and_its_bytes(
     api, agent, server, client
 ):
-    odd = r"import os; [os.write(n, b'a' * 8191 + '€'.encode() + b'\x96\xff\x00') for n in (1, 2)]"
+    odd = r"import os; [os.write(n, b'a' * 8191 + '€'.encode() + b'\x96\xff\x00') for n in (1, 2)];"
     server.play([[python(f"{DRAW}; {odd}")], "Seen.", "Seen again."])
     assistant, name = agent(api, max_result_chars=20_000), uuid.uuid4().hex
     await assistant.run("Go.", conversation=name)

@@ -56,7 +56,7 @@ async def test_the_official_client_lists_calls_and_cancels(site, url, tokens, tr
         assert not done.is_error
         assert done.structured_content == told(done) == site.client().call("calculate", SUM).result
 
-        code = f"print('héllo'); open('plot.png', 'wb').write({PNG!r})"
+        code = f"print('héllo'); open('plot.png', 'wb').write({PNG!r});"
         drawn = await client.call_tool("run_python", {"code": code})
         assert (told(drawn)["stdout"], drawn.structured_content) == ("héllo\n", None)
         image = drawn.content[1]

@@ -166,6 +166,8 @@ class Exchange:
             self._on_file(payload)
         elif kind in (frames.EXECUTABLE, frames.LINK, frames.REMOVED):
             self._on_change(kind, payload)
+        elif kind == frames.NOTE and len(self.changes.notes) < frames.MAX_NOTES:
+            self.changes.notes.append(payload[: frames.MAX_NOTE_BYTES].decode(errors="replace"))
         else:
             self._on_other_frame(kind, payload)
 

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from toolcell_images.guest import layout
+from toolcell_runtime.core.caller import runs_any_code
 from toolcell_runtime.core.limits import MAX_FILES, MAX_RESULT_BYTES
 from toolcell_runtime.sandbox.spec import Job, Spec, unpack_bundle
 
@@ -44,6 +45,7 @@ def setup_settings(spec: Spec, code: str = layout.CODE) -> dict[str, Any]:
         "cpus": limits.cpus,
         "processes": limits.processes,
         "result_bytes": MAX_RESULT_BYTES,
+        "note_files_outside": runs_any_code(spec.tool),
     }
 
 

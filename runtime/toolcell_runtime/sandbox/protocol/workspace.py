@@ -23,8 +23,6 @@ from toolcell_runtime.sandbox.protocol.tunnels import Tunnels
 from toolcell_runtime.sandbox.spec import ExecutionResult, Job, Spec, Stream, Tunnel
 
 _MAX_OUTPUT_FILE_BYTES = 64 * MIB
-_MAX_NOTES = 10
-_MAX_NOTE_BYTES = 2000
 _TRANSFER_SECONDS = 60
 
 _T = TypeVar("_T")
@@ -229,10 +227,8 @@ class _WorkspaceExchange(Exchange):
     def _on_other_frame(self, kind: int, payload: bytes) -> None:
         if kind == frames.STATE_RESET:
             self.changes.state_reset = True
-        elif kind == frames.NOTE and len(self.changes.notes) < _MAX_NOTES:
-            self.changes.notes.append(_text(payload))
         elif kind == frames.OUTPUT_CUT and payload and payload[0] in self._uncut:
-            self._job.on_output_cut(self._uncut.pop(payload[0]), payload[1:_MAX_NOTE_BYTES])
+            self._job.on_output_cut(self._uncut.pop(payload[0]), payload[1 : frames.MAX_NOTE_BYTES])
         else:
             raise BadFrame(f"a frame of kind {kind} that does not belong in a call")
 
@@ -251,4 +247,4 @@ async def _in_time(step: Awaitable[_T]) -> _T:
 
 
 def _text(payload: bytes) -> str:
-    return payload[:_MAX_NOTE_BYTES].decode(errors="replace")
+    return payload[: frames.MAX_NOTE_BYTES].decode(errors="replace")

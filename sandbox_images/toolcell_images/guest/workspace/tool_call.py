@@ -8,6 +8,7 @@ import os
 import time
 
 from .. import frames
+from ..work_folder import listed
 from ..worker_process import signal_process
 from .output import CallOutput
 from .processes import kill_started_by, running
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 _INTERRUPT_SECONDS = 1
 _IDLE_WORKERS = 2
 _LOAD_OUTPUT_BYTES = 2000
-_NAMES_IN_NOTE = 5
 
 
 class ToolCall:
@@ -171,9 +171,11 @@ class ToolCall:
         except OSError as error:
             self._stream.note(f"The work folder could not be read: {error.strerror}.")
         if left := folder.left_behind:
-            names = ", ".join(repr(os.fsdecode(name)[:200]) for name in left[:_NAMES_IN_NOTE])
-            more = f" and {len(left) - _NAMES_IN_NOTE:,} more" * (len(left) > _NAMES_IN_NOTE)
+            names = listed([os.fsdecode(name) for name in left])
             self._stream.note(
                 f"A call returns at most {files:,} readable files and {size >> 20:,} MiB. These "
-                f"were not returned, and are still in the workspace: {names}{more}."
+                f"were not returned, and are still in the workspace: {names}."
             )
+        settings = self._worker.program.settings
+        if settings["note_files_outside"] and (note := folder.note_on_files_outside()):
+            self._stream.note(note)
