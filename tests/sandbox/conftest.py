@@ -9,7 +9,9 @@ from tests.engines import private_engine
 from tests.sandbox.rig import built_in, open_rig
 
 # gVisor is installed in the private engine only.
-RUNTIMES = ["runc", pytest.param("gvisor", marks=pytest.mark.root)]
+CONTAINER_RUNTIMES = ["runc", pytest.param("gvisor", marks=pytest.mark.root)]
+RUNTIMES = [*CONTAINER_RUNTIMES, "fork"]
+SETTINGS = {"runc": {}, "fork": {"engine": "fork"}, "gvisor": {"runtime": "runsc"}}
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +28,7 @@ async def rig(request, tmp_path_factory):
     async with AsyncExitStack() as stack:
         with mock.patch.dict(os.environ, environment):
             home = tmp_path_factory.mktemp("home")
-            opening = open_rig(home, request.param, warm=1, runtime="runsc" if gvisor else "")
+            opening = open_rig(home, request.param, warm=1, **SETTINGS[request.param])
             rig = await stack.enter_async_context(opening)
         rig.home = home
         rig.pool.serve([rig.spec()])

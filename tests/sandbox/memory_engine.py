@@ -126,6 +126,8 @@ class MemoryEngine:
 
 
 class MemoryContainer:
+    engine = "memory"
+
     def __init__(self, engine, container_id, spec, receiver):
         self.id = container_id
         self.spec = spec

@@ -76,12 +76,13 @@ class Workspace(WorkspaceSandbox):
 
 
 class Rig:
-    """`kind` names the engine and its runtime: runc, gvisor or kubernetes."""
+    """`kind` names the engine and its runtime: runc, fork, gvisor or kubernetes."""
 
     def __init__(self, pool, kind, store_id, adapt=lambda program: program):
         self.pool, self.kind, self.store_id, self.adapt = pool, kind, store_id, adapt
 
     def spec(self, tool="run_python", *, limits=None, program=None, **fields):
+        fields["built_in"] = not program
         program = self.adapt(dataclasses.replace(built_in(tool), **program or {}))
         return Spec(tool, "1", program, Limits(**limits or {}), **fields)
 

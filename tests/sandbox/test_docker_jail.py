@@ -1,4 +1,4 @@
-"""The parts of the jail that Docker's settings make, on runc and gVisor."""
+"""The parts of the jail that Toolcell sets on a Docker host: on runc, gVisor and forks."""
 
 import dataclasses
 import json
@@ -8,11 +8,14 @@ from textwrap import dedent
 
 import pytest
 
+from tests.sandbox.conftest import CONTAINER_RUNTIMES
 from tests.sandbox.rig import built_in, run
 from toolcell_runtime.images.docker_host import connect
 from toolcell_runtime.sandbox import BrokenTool
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
+# These inspect a sandbox's own container. test_fork_engine.py has what stands in for them.
+in_containers = pytest.mark.parametrize("rig", CONTAINER_RUNTIMES, indirect=True)
 
 # Numbers on x86-64 and arm64.
 REFUSED = {
@@ -65,6 +68,7 @@ async def test_the_seccomp_allowlist_refuses_what_a_tool_never_needs(rig, client
     assert passed == {*ALLOWED, "clone", "inet"}
 
 
+@in_containers
 async def test_nothing_runs_in_a_container_once_its_call_is_answered(rig, client):
     code = "import subprocess; subprocess.Popen('setsid sleep 60', shell=True); print('started')"
     async with rig.sandbox(keep=False) as sandbox:
@@ -83,6 +87,7 @@ async def test_nothing_runs_in_a_container_once_its_call_is_answered(rig, client
     assert settings["HostConfig"]["LogConfig"]["Type"] == "none"
 
 
+@in_containers
 async def test_an_images_own_settings_never_take_effect(rig, client):
     base = built_in("run_python")
     asked = {
@@ -104,7 +109,8 @@ async def test_an_images_own_settings_never_take_effect(rig, client):
         print(os.getuid(), os.getcwd(), os.access("/var/tmp", os.W_OK), os.environ["LD_PRELOAD"])
     """
     try:
-        async with rig.sandbox(dataclasses.replace(rig.spec(), program=program)) as sandbox:
+        spec = dataclasses.replace(rig.spec(), program=program)
+        async with rig.sandbox(spec, keep=False) as sandbox:
             call = await run(sandbox, dedent(code))
             settings = client.inspect_container(sandbox.id)
             await sandbox.container.kill()

@@ -139,6 +139,7 @@ def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]
         yield "approval", f"{verdict}{by} at {utc_time(approval.time_unix_nano)} {approval.comment}"
     yield from (("file in", pairs(file)) for file in answer.request.request.files)
     yield "sandbox", outcome.sandbox_id
+    yield "engine", outcome.usage.engine
     for connection in outcome.connections:
         yield "connection" if connection.allowed else "refused", pairs(connection)
     yield "outcome", Outcome.from_proto(outcome.outcome)

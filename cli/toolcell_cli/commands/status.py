@@ -47,14 +47,14 @@ def command(preview: bool, as_json: bool) -> None:
             f"{status.running} running, {status.queued} queued, {status.workspaces} workspaces\n"
         )
         output.print_table(
-            ["TOOL", "VERSION", "WARM", "STARTING", "BUSY", "HITS", "MISSES"],
+            ["TOOL", "VERSION", "WARM", "STARTING", "BUSY", "HITS", "MISSES", "ENGINE"],
             [
-                (t.name, t.version[:12], t.warm, t.starting, t.busy, t.hits, t.misses)
+                (t.name, t.version[:12], t.warm, t.starting, t.busy, t.hits, t.misses, t.engine)
                 for t in status.tools
             ],
         )
         for name, problem in [*problems, *sorted(status.notices.items())]:
             click.echo(output.plain(f"\n{name}: {problem}"))
-        for warning in status.token_warnings:
+        for warning in filter(None, [*status.token_warnings, status.advice]):
             click.echo(output.plain(f"\nWarning: {warning}"))
     sys.exit(bool(problems))

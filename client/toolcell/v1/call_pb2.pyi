@@ -149,7 +149,7 @@ class Call(_message.Message):
     trace_id: _builtins.str
     """The OpenTelemetry trace, as 32 hex digits."""
     sandbox_id: _builtins.str
-    """The container or pod that ran the call. Empty if it never ran."""
+    """The container, forked sandbox or pod that ran the call. Empty if it never ran."""
     attempts: _builtins.int
     """How often the tool ran. More than 1 only where the operator granted retries."""
     fallback_for: _builtins.str
@@ -359,6 +359,7 @@ class Usage(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     wall_seconds: _builtins.float
     """Running time in seconds, by the runtime's clock."""
     cpu_seconds: _builtins.float
@@ -367,6 +368,8 @@ class Usage(_message.Message):
     """Peak memory in bytes, as the sandbox reported it."""
     warm: _builtins.bool
     """Whether the sandbox was already running when the call arrived."""
+    engine: _builtins.str
+    """What started the sandbox: "docker", "fork" or "kubernetes". Empty in older records."""
     def __init__(
         self,
         *,
@@ -374,10 +377,11 @@ class Usage(_message.Message):
         cpu_seconds: _builtins.float = ...,
         peak_memory_bytes: _builtins.int = ...,
         warm: _builtins.bool = ...,
+        engine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "peak_memory_bytes", b"peak_memory_bytes", "wall_seconds", b"wall_seconds", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "engine", b"engine", "peak_memory_bytes", b"peak_memory_bytes", "wall_seconds", b"wall_seconds", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

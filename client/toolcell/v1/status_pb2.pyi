@@ -94,6 +94,7 @@ class GetStatusResponse(_message.Message):
     CERTIFICATE_PROBLEMS_FIELD_NUMBER: _builtins.int
     TOKEN_WARNINGS_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
@@ -110,6 +111,8 @@ class GetStatusResponse(_message.Message):
     """Why the latest write to the store failed. Empty when it did not."""
     stopping: _builtins.bool
     """Whether it is stopping, and so refuses new calls."""
+    advice: _builtins.str
+    """A setting that would make calls faster, while the pool keeps running dry. Else empty."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolStatus]:
         """The tools that are served, by name."""
@@ -146,10 +149,11 @@ class GetStatusResponse(_message.Message):
         certificate_problems: _abc.Iterable[_builtins.str] | None = ...,
         token_warnings: _abc.Iterable[_builtins.str] | None = ...,
         stopping: _builtins.bool = ...,
+        advice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +176,7 @@ class ToolStatus(_message.Message):
     HITS_FIELD_NUMBER: _builtins.int
     MISSES_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The tool's name."""
     description: _builtins.str
@@ -194,6 +199,10 @@ class ToolStatus(_message.Message):
     """Calls that had to wait for one to start."""
     problem: _builtins.str
     """Why its containers fail to start. Empty when they do start."""
+    engine: _builtins.str
+    """What starts its sandboxes: "docker", "fork" or "kubernetes". With the fork engine, a tool that
+    has its own image, Dockerfile or packages still says "docker".
+    """
     def __init__(
         self,
         *,
@@ -208,10 +217,11 @@ class ToolStatus(_message.Message):
         hits: _builtins.int = ...,
         misses: _builtins.int = ...,
         problem: _builtins.str = ...,
+        engine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "description", b"description", "grant_json", b"grant_json", "hits", b"hits", "image", b"image", "misses", b"misses", "name", b"name", "problem", b"problem", "starting", b"starting", "version", b"version", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "description", b"description", "engine", b"engine", "grant_json", b"grant_json", "hits", b"hits", "image", b"image", "misses", b"misses", "name", b"name", "problem", b"problem", "starting", b"starting", "version", b"version", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -123,7 +123,7 @@ PROBES = (
     Probe("User namespaces", "make one", _UNSHARE, "refused"),
 )
 # A pod has a network that is cut off elsewhere, and the cluster's own seccomp profile.
-DOCKER_PROBES = (
+OWN_JAIL_PROBES = (
     Probe("System calls", "make one off the allowlist", _SYSTEM_CALL, "refused"),
     Probe(
         "Network",
@@ -153,7 +153,7 @@ async def examine_host(
         config, home, store_id=name, instance_id=name, live_instances=live_instances
     ) as pool:
         findings = []
-        for probe in PROBES + DOCKER_PROBES * (config.engine == "docker"):
+        for probe in PROBES + OWN_JAIL_PROBES * config.capabilities.own_jail:
             progress(probe.name)
             limits = Limits.model_validate({"time_seconds": _PROBE_SECONDS} | probe.limits)
             try:

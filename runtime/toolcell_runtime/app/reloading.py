@@ -165,7 +165,6 @@ class Reloader:
     ) -> LoadedTools:
         private = [*self._files.private(), *egress.watched_files(), *self._store.private_paths]
         disabled = self._live.current.policy.access.disabled_tools
-        on_host = config.sandbox.engine == "docker"
         return await load_tools(
             config,
             egress,
@@ -174,7 +173,7 @@ class Reloader:
             progress,
             guards,
             disabled,
-            folders_on_host=on_host,
+            folders_on_host=config.sandbox.capabilities.host_folders,
         )
 
     async def _remembered_guards(self) -> dict[str, Guards]:

@@ -186,6 +186,7 @@ async def _start_background_work(settings: Settings, parts: _Parts, stack: Async
     if settings.sandboxes:
         with settings.progress("Loading tools") as update:
             await reloader.load(update)
+            await parts.pool.check_engine()
         tasks.start(reloader.watch())
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.force)
     else:

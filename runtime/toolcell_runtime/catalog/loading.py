@@ -198,6 +198,7 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
         ports=network.ports,
         environment=(*sorted(grant.environment.items()), *network.environment),
         min_warm=grant.min_warm,
+        built_in=built_in,
         interface=interface_of(contract.request, contract.response),
     )
     provenance = record_pb2.Intent(

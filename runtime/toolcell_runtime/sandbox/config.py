@@ -1,19 +1,39 @@
 """The `[sandbox]` section of toolcell.toml."""
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from toolcell_runtime.core.sections import Section
 from toolcell_runtime.sandbox.kubernetes_config import KubernetesConfig
+from toolcell_runtime.sandbox.spec import Spec
+
+
+class Capabilities(NamedTuple):
+    """What the rest of the runtime needs to know about an engine."""
+
+    host_folders: bool
+    """Granted folders are this host's, and so can be checked here."""
+    own_jail: bool
+    """Toolcell's system call allowlist applies, and loopback is the only network interface."""
+    faster_engine: str = ""
+    """An engine that starts sandboxes faster on the same host."""
+
+
+_CAPABILITIES = {
+    "docker": Capabilities(host_folders=True, own_jail=True, faster_engine="fork"),
+    "fork": Capabilities(host_folders=True, own_jail=True),
+    "kubernetes": Capabilities(host_folders=False, own_jail=False),
+}
 
 
 class SandboxConfig(Section):
-    engine: Literal["docker", "kubernetes"] = "docker"
-    """What runs the sandboxes. Kubernetes needs the package's `kubernetes` extra."""
+    engine: Literal["docker", "fork", "kubernetes"] = "docker"
+    """What runs the sandboxes. `"fork"` starts them many times faster than Docker does, but needs
+    a privileged helper container. Kubernetes needs the package's `kubernetes` extra."""
     runtime: str = ""
     """An OCI runtime that Docker knows, such as `"runsc"` for gVisor, or a RuntimeClass on
-    Kubernetes. If empty, the engine's default."""
+    Kubernetes. If empty, the engine's default. It cannot be combined with `engine = "fork"`."""
     warm: int = Field(32, ge=0, le=4096)
     """The most warm sandboxes, for all tools together. With 0, every call waits for one to
     start."""
@@ -23,6 +43,24 @@ class SandboxConfig(Section):
     """The longest wait for a sandbox to start, and for a handler's imports."""
     kubernetes: KubernetesConfig = KubernetesConfig()
     """Settings for `engine = "kubernetes"`."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return _CAPABILITIES[self.engine]
+
+    def engine_for(self, spec: Spec) -> str:
+        """A template is privileged, so an image that an author has a say in is never forked."""
+        is_ours = spec.built_in or spec.program.image == spec.program.base_image
+        return "docker" if self.engine == "fork" and not is_ours else self.engine
+
+    @model_validator(mode="after")
+    def _keeps_its_runtime(self) -> Self:
+        if self.engine == "fork" and self.runtime:
+            raise ValueError(
+                f'engine = "fork" cannot run sandboxes under runtime = "{self.runtime}". Remove '
+                'the runtime, or keep it and set engine = "docker"'
+            )
+        return self
 
     @model_validator(mode="after")
     def _names_its_engine(self) -> Self:

@@ -37,6 +37,8 @@ class Spec:
     environment: tuple[tuple[str, str], ...] = ()
     """Must hold no secret, since a sandbox gets it before any call is authorised."""
     min_warm: int = 0
+    built_in: bool = False
+    """Whether its code ships with Toolcell, and no author has a say in its image."""
     interface: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
     """The contract's types, which `version` covers. If empty, the handler takes and gives JSON."""
 

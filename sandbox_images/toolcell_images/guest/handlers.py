@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 _CO_ASYNC = 0x80 | 0x200  # A coroutine, or an async generator.
 
+SET_AT_IMPORT: dict[str, str] = {}
+"""The variables that a handler set when a fork's template imported it."""
+_site_folders: list[str] = []
+
 
 class CallFailure(Exception):
     """Ends the call with this verdict and message, and without a traceback."""
@@ -29,10 +33,21 @@ class CallFailure(Exception):
         self.status = status
 
 
-def import_handler(name: str) -> Any:
-    import site
+def site_folders() -> list[str]:
+    """Where the image's packages are. A fork's template finds them once for all its forks."""
+    if not _site_folders:
+        import site
 
-    site.main()
+        before = sys.path[:]
+        site.main()
+        _site_folders.extend(folder for folder in sys.path if folder not in before)
+        sys.path[:] = before
+    return _site_folders
+
+
+def import_handler(name: str) -> Any:
+    sys.path += site_folders()
+    os.environ.update(SET_AT_IMPORT)
     paths = os.environ.get("PYTHONPATH", "").split(":")
     sys.path[:0] = [layout.CODE, *filter(None, paths)]
     if name.count(":") == 2:  # "annotated:module:function", from `toolcell add python`.

@@ -40,6 +40,8 @@ class Container(Protocol):
     """Each coroutine but `drain` ends in bounded time, if need be with EngineError."""
 
     id: str
+    engine: str
+    """What the ledger names as the engine of a call that runs here."""
     settings: Mapping[str, object]
     """Added to the SETUP frame. `process_rlimit` makes the supervisor set RLIMIT_NPROC."""
 
@@ -69,6 +71,9 @@ class Engine(Protocol):
         Raises BrokenTool if the spec is at fault, else EngineError. What a failed or cancelled
         start leaves behind is for `sweep` to find.
         """
+
+    async def check(self, specs: list[Spec]) -> None:
+        """Raise EngineError if a limit cannot be enforced, where finding out takes an image."""
 
     async def ping(self) -> None:
         """Raise EngineError, within a few seconds, unless the engine answers."""

@@ -19,6 +19,10 @@ async def open_engine(
             from toolcell_runtime.sandbox.engines.docker.engine import DockerEngine
 
             return await DockerEngine.open(config, labels, protected)
+        case "fork":
+            from toolcell_runtime.sandbox.engines.fork.engine import ForkEngine
+
+            return await ForkEngine.open(config, labels, protected)
         case "kubernetes":
             if not importlib.util.find_spec("kubernetes_asyncio"):
                 raise SetupError(
@@ -38,4 +42,4 @@ class NoEngine:
     async def _fail(self, *_: object, **__: object) -> NoReturn:
         raise EngineError(self.PROBLEM)
 
-    start = ping = owners = sweep = close = _fail
+    start = check = ping = owners = sweep = close = _fail

@@ -17,12 +17,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from toolcell_runtime.core.errors import unavailable
+from toolcell_runtime.core.errors import SetupError, unavailable
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engines.engine import Engine, EngineError
 from toolcell_runtime.sandbox.pool.demand import Demand
 from toolcell_runtime.sandbox.pool.health import Health
+from toolcell_runtime.sandbox.pool.shortage import Shortage
 from toolcell_runtime.sandbox.pool.sizing import warm_targets
 from toolcell_runtime.sandbox.pool.tool_pool import ToolPool, ToolStatus
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
@@ -41,6 +42,7 @@ _HOST_MEMORY_SHARE = 0.125
 class PoolStatus(NamedTuple):
     engine_problem: str
     tools: dict[str, ToolStatus]
+    advice: str = ""
 
 
 class Pool:
@@ -50,8 +52,11 @@ class Pool:
         self._keep_warm = keep_warm
         self.memory_bytes = engine.memory_bytes
         self.health = Health(engine, self._reconcile)
+        self.engine_for = config.engine_for
         self._engine = engine
         self._config = config
+        # No other engine can keep an OCI runtime that the operator has chosen.
+        self._shortage = Shortage("" if config.runtime else config.capabilities.faster_engine)
         self._loop = asyncio.get_running_loop()
         self._tools: dict[Spec, ToolPool] = {}
         self._start_queue: deque[ToolPool] = deque()
@@ -76,6 +81,13 @@ class Pool:
                 tool.demand, tool.hits, tool.misses = earlier.demand, earlier.hits, earlier.misses
             tool.demand.configure(rank, spec.min_warm)
         self._reconcile()
+
+    async def check_engine(self) -> None:
+        """Raises SetupError if the engine cannot enforce a limit on the tools that are served."""
+        try:
+            await self._engine.check([spec for spec, tool in self._tools.items() if tool.served])
+        except (EngineError, BrokenTool) as error:
+            raise SetupError(str(error)) from error
 
     def warm(self, spec: Spec) -> None:
         """Hint that a call is likely soon, so that a sandbox is started for it."""
@@ -116,6 +128,8 @@ class Pool:
             self._reconcile_in_pause()
         tool.hits += sandbox.warm
         tool.misses += not sandbox.warm
+        if not sandbox.warm and (advice := self._shortage.record_miss(now)):
+            _log.warning("%s", advice)
         self._taken[sandbox] = tool
         return sandbox
 
@@ -127,7 +141,7 @@ class Pool:
 
     def status(self) -> PoolStatus:
         tools = {spec.tool: tool.status() for spec, tool in self._tools.items() if tool.served}
-        return PoolStatus(self.health.problem, tools)
+        return PoolStatus(self.health.problem, tools, self._shortage.advice(time.monotonic()))
 
     async def close(self) -> None:
         """Stop all work. The engine's own `close` removes the containers."""
@@ -279,7 +293,9 @@ class Pool:
         sandbox = Sandbox(tool.spec)
         try:
             await sandbox.start(self._engine)
-            tool.bytes_each = await sandbox.load(self._config.start_seconds)
+            tool.bytes_each = await sandbox.load(
+                self._config.start_seconds, is_awaited=lambda: bool(tool.waiters)
+            )
         except Exception as error:
             if sandbox.id:
                 self._discard(sandbox)

@@ -17,7 +17,7 @@ from toolcell_runtime.sandbox.protocol.requests import call_request, marshalled,
 from toolcell_runtime.sandbox.spec import BrokenTool, ExecutionResult, Job, Spec, Tunnel
 
 # The first warm-up call loads the handler. The second takes the path of a real call, which wakes
-# a stopped worker and finds the handler loaded.
+# a stopped worker and finds the handler loaded. It only saves time if no call is waiting.
 _WARM_UP_CALLS = 2
 _MAX_FRAME_BYTES = (
     frames.STREAM_HEADER.size + frames.SEAL_BYTES + frames.REPORT.size + MAX_RESULT_BYTES
@@ -56,7 +56,7 @@ class Sandbox:
         self.container = await engine.start(self.spec, self)
         self.id = self.container.id
 
-    async def load(self, seconds: float) -> int:
+    async def load(self, seconds: float, is_awaited: Callable[[], bool] = bool) -> int:
         """Load the tool, and return the bytes that took. Raises BrokenTool or EngineError."""
         setup = marshalled(**setup_settings(self.spec), **self.container.settings)
         self.container.write(frames.encode(frames.SETUP, setup))
@@ -70,6 +70,9 @@ class Sandbox:
                 tail = output[-2000:].decode(errors="replace")
                 problem = f"{self.spec.tool} could not be loaded. {result.error}\n{tail}"
                 raise BrokenTool(problem.strip())
+            if is_awaited():
+                self._last_pong = time.monotonic()  # Its answer is as good as a ping's.
+                break
         if not self.alive:
             raise BrokenTool(f"{self.spec.tool} exited while loading.")
         return min(result.usage.peak_memory_bytes, self.spec.limits.memory_mib * MIB)
@@ -109,7 +112,7 @@ class Sandbox:
             self.alive = warm_up and end.reusable and not interrupted
         else:
             result = await self.abandon(exchange)
-        result.usage.warm = self.warm
+        result.usage.warm, result.usage.engine = self.warm, self.container.engine
         return exchange.complete(result)
 
     async def abandon(self, exchange: Exchange) -> ExecutionResult:

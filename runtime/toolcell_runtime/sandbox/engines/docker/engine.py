@@ -6,9 +6,10 @@ leaves only the containers that it had created and not yet started.
 
 import asyncio
 import contextlib
+import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from http import HTTPStatus
 from typing import Any, Self
@@ -41,6 +42,8 @@ _REMOVE_SECONDS = 30
 _EXIT_SECONDS = 2
 _FOLDER_CHECK_SECONDS = 10
 
+Adjust = Callable[[dict[str, Any], hardening.Host], dict[str, Any]]
+
 
 class DockerEngine:
     """An `Engine` on one Docker daemon, which is known to enforce every limit."""
@@ -59,7 +62,7 @@ class DockerEngine:
         self.held: dict[str, DockerContainer] = {}
         """By name, from before each is created until it is removed or given up on."""
         self._docker_host = docker_host
-        self._host = host
+        self.host = host
         self._config = config
         self._protected = protected
         self._labels = labels
@@ -81,18 +84,23 @@ class DockerEngine:
             raise SetupError(str(error)) from error
         return cls(client, docker_host, host, config, protected, labels)
 
-    async def start(self, spec: Spec, receiver: Receiver) -> "DockerContainer":
-        settings = hardening.supervisor_settings(spec, self._host)
+    async def start(
+        self, spec: Spec, receiver: Receiver, adjust: Adjust = lambda request, _: request
+    ) -> "DockerContainer":
+        """`adjust` changes the request to create the container, as for a fork engine's helper."""
+        settings = hardening.supervisor_settings(spec, self.host)
         container = DockerContainer(self, Attachment(receiver), settings)
         self.held[container.name] = container
         # Shielded, since the engine goes on with a request whether or not anyone waits for it.
-        await asyncio.shield(self._starts.start(self._start(spec, container)))
+        await asyncio.shield(self._starts.start(self._start(spec, container, adjust)))
         return container
 
-    async def _start(self, spec: Spec, container: "DockerContainer") -> None:
+    async def _start(self, spec: Spec, container: "DockerContainer", adjust: Adjust) -> None:
         seconds = self._config.start_seconds
         try:
-            container.id = await call_docker(lambda: self._create(spec, container.name), seconds)
+            container.id = await call_docker(
+                lambda: self._create(spec, container.name, adjust), seconds
+            )
             try:
                 async with asyncio.timeout(seconds):
                     await container.stream.open(
@@ -110,7 +118,7 @@ class DockerEngine:
                 raise BrokenTool(f"{spec.tool} could not be started. {error}") from error
             raise
 
-    def _create(self, spec: Spec, name: str) -> str:
+    def _create(self, spec: Spec, name: str, adjust: Adjust) -> str:
         image = spec.program.image
         client: Any = self.client  # These two methods have no types.
         try:
@@ -118,8 +126,8 @@ class DockerEngine:
                 self._images[image] = client.inspect_image(image).get("Config") or {}
             folders = {name: self._check_folder(source) for name, source in spec.folders}
             labels = {**self._labels, TOOL_LABEL: spec.tool}
-            body = hardening.container(spec, self._host, self._images[image], folders, labels)
-            created = client.create_container_from_config(body, name)
+            body = hardening.container(spec, self.host, self._images[image], folders, labels)
+            created = client.create_container_from_config(adjust(body, self.host), name)
         except docker.errors.ImageNotFound as error:
             raise BrokenTool(f"{spec.tool}'s image is gone. Run `toolcell build`.") from error
         except SetupError as error:
@@ -135,6 +143,21 @@ class DockerEngine:
             path = str(check_folder(source, self._protected()))
             self._checked_folders[source] = (time.monotonic() + _FOLDER_CHECK_SECONDS, path)
         return path
+
+    async def folder_identities(self, spec: Spec) -> tuple[tuple[int, int], ...]:
+        """Checks the granted folders as a start does, and returns each one's device and inode."""
+
+        def identify() -> tuple[tuple[int, int], ...]:
+            try:
+                found = [os.stat(self._check_folder(source)) for _, source in spec.folders]
+            except (SetupError, OSError) as error:
+                raise BrokenTool(str(error)) from error
+            return tuple((status.st_dev, status.st_ino) for status in found)
+
+        return await in_thread(identify) if spec.folders else ()
+
+    async def check(self, specs: list[Spec]) -> None:
+        """`open` has already asked Docker about each limit."""
 
     async def ping(self) -> None:
         await call_docker(self.client.ping, _PING_SECONDS)
@@ -182,6 +205,8 @@ class DockerEngine:
 
 class DockerContainer:
     """A `Container`. Its name is chosen first, so that the sweep can tell it from an orphan."""
+
+    engine = "docker"
 
     def __init__(
         self, engine: DockerEngine, stream: Attachment, settings: Mapping[str, object]

@@ -1,4 +1,4 @@
-"""All of a container's isolation settings, and the check that Docker can enforce them. Pure."""
+"""A sandbox's jail as a container's settings, and the check that Docker can enforce them. Pure."""
 
 import posixpath
 from collections.abc import Mapping
@@ -7,14 +7,11 @@ from typing import Any
 
 from toolcell_images.guest import layout
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.sandbox.engines import sizes
 from toolcell_runtime.sandbox.engines.docker import seccomp
+from toolcell_runtime.sandbox.engines.jail import jail_of
 from toolcell_runtime.sandbox.spec import Spec
 
-_NOBODY = "65534:65534"
 _WRITABLE = "rw,nosuid,nodev,mode=1777"
-_CPU_PERIOD_MICROSECONDS = 100_000
 # gVisor's own threads and stubs count against the host's limit, so its kernel keeps the tool's.
 _GVISOR_TASKS = 256
 
@@ -80,10 +77,9 @@ def container(
     labels: Mapping[str, str],
 ) -> dict[str, Any]:
     """The body of the request to create a container. `image` is the image's own Config."""
-    limits = spec.limits
+    jail = jail_of(spec)
     # A socket that appears in a granted folder after the check would be a way out.
     rules = seccomp.profile(host.architecture, unix_sockets=not folders, gvisor=host.gvisor)
-    tasks = limits.processes + 1
     mounts = {f"{layout.DATA}/{name}": source for name, source in folders.items()}
     volumes = {posixpath.normpath(path) for path in image.get("Volumes") or ()} - mounts.keys()
     if odd := [path for path in volumes if not path.startswith("/") or path.startswith("//")]:
@@ -95,7 +91,7 @@ def container(
         "Entrypoint": spec.program.entrypoint,
         "Cmd": [],
         "Env": [variable.partition("=")[0] for variable in image.get("Env") or ()],
-        "User": _NOBODY,
+        "User": f"{jail.user}:{jail.user}",
         "WorkingDir": "/",
         "Healthcheck": {"Test": ["NONE"]},
         "StopSignal": "SIGKILL",
@@ -114,16 +110,17 @@ def container(
             "LogConfig": {"Type": "none"},
             "NetworkMode": "none",
             "IpcMode": "private",
-            # Lets the supervisor answer for `localhost` on port 53.
-            "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
+            "Sysctls": jail.sysctls,
             "CapDrop": ["ALL"],
             "SecurityOpt": ["no-new-privileges", f"seccomp={rules}"],
             "ReadonlyRootfs": True,
             "Tmpfs": {
                 # An image's VOLUME would be unlimited, writable space on the host's disk.
                 **dict.fromkeys(volumes, "ro,size=4096"),
-                layout.SCRATCH: f"{_WRITABLE},exec,size={sizes.scratch_bytes(spec)}",
-                "/dev/shm": f"{_WRITABLE},noexec,size={sizes.shared_memory_bytes(spec)}",
+                **{
+                    folder: f"{_WRITABLE},{'exec' if executable else 'noexec'},size={size}"
+                    for folder, size, executable in jail.writable
+                },
             },
             "Mounts": [
                 {
@@ -136,17 +133,15 @@ def container(
                 }
                 for target, source in mounts.items()
             ],
-            "Memory": limits.memory_mib * MIB,
-            "MemorySwap": limits.memory_mib * MIB,
-            "CpuPeriod": _CPU_PERIOD_MICROSECONDS,
-            "CpuQuota": round(limits.cpus * _CPU_PERIOD_MICROSECONDS),
-            "PidsLimit": 4 * tasks + _GVISOR_TASKS if host.gvisor else tasks,
+            "Memory": jail.memory_bytes,
+            "MemorySwap": jail.memory_bytes,
+            "CpuPeriod": jail.cpu_period,
+            "CpuQuota": jail.cpu_quota,
+            "PidsLimit": 4 * jail.tasks + _GVISOR_TASKS if host.gvisor else jail.tasks,
             # If the host itself runs out of memory, a sandbox goes before the runtime does.
             "OomScoreAdj": 500,
             "Ulimits": [
-                {"Name": "nofile", "Soft": sizes.OPEN_FILES, "Hard": sizes.OPEN_FILES},
-                # Of all values, only 1 also stops a dump from being piped to the host's handler.
-                {"Name": "core", "Soft": 1, "Hard": 1},
+                {"Name": name, "Soft": value, "Hard": value} for name, value in jail.rlimits.items()
             ],
         },
     }

@@ -54,7 +54,9 @@ ARCHITECTURES = {"x86_64": ("SCMP_ARCH_X86_64", _X86_64), "aarch64": ("SCMP_ARCH
 
 
 @cache
-def profile(architecture: str, *, unix_sockets: bool, gvisor: bool) -> str:
+def profile(
+    architecture: str, *, unix_sockets: bool, gvisor: bool, more: tuple[str, ...] = ()
+) -> str:
     """For the native ABI alone, which is less to attack, and quicker to load at each start."""
     name, extra = ARCHITECTURES[architecture]
     # clone3's flags are out of a filter's sight. ENOSYS makes libc fall back to clone, but gVisor
@@ -63,7 +65,7 @@ def profile(architecture: str, *, unix_sockets: bool, gvisor: bool) -> str:
     # A datagram pair can still send to any path, while a stream pair stays a pair.
     pairs = [] if unix_sockets else [_masked(1, _SOCK_TYPE_MASK, _SOCK_STREAM)]
     rules = [
-        _allow(allowed),
+        _allow([*allowed, *more]),
         _allow(["clone"], _masked(0, _NEW_NAMESPACES, 0)),
         *(
             _allow(

@@ -146,6 +146,9 @@ class KubernetesEngine:
         with contextlib.suppress(EngineError):
             await self._pods.delete(name)
 
+    async def check(self, specs: list[Spec]) -> None:
+        """Each pod checks its own limits as it starts."""
+
     async def ping(self) -> None:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):

@@ -29,6 +29,8 @@ async def wait_until(pods: Pods, name: str, done: Callable[[Json], bool]) -> Jso
 class Pod:
     """A `Container`. It passes what the channel reads to the receiver until the stream ends."""
 
+    engine = "kubernetes"
+
     def __init__(
         self,
         pods: Pods,
