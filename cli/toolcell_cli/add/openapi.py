@@ -66,8 +66,8 @@ def command(
     DOCUMENT is a JSON or YAML file, or its URL. Requests go through the upstream NAME, which adds
     the secret and allows only the imported operations. All but GET and HEAD need approval.
     """
+    from toolcell_cli.add.openapi_folder import import_api
     from toolcell_cli.openapi.credentials import Login
-    from toolcell_cli.openapi.importing import import_api
 
     if len(name) > _MAX_NAME:
         raise click.BadParameter(f"use at most {_MAX_NAME} characters.", param_hint="NAME")

@@ -25,7 +25,7 @@ MAX_ALL_RESULT_TYPES_BYTES = 8 * 1024 * 1024
 
 _VARIABLE = re.compile(r"\{([^{}/]+)\}")
 _MAX_NAME = 64
-_RESULT_FIELDS = {
+_RESULT_FIELDS: Schema = {
     "status": {"type": "integer", "description": "The HTTP status."},
     "body": {"description": "A response that is JSON."},
     "text": {"type": "string", "description": "A response that is text, or does not fit `body`."},
@@ -222,7 +222,9 @@ def _read_responses(
     responses = dict(operation.at("responses").entries())
     successes = [status for status in responses if status.startswith("2")] or ["default"]
     produces = operation.at("produces").texts() or document.root.at("produces").texts()
-    bodies, headers, media_types = [], [], []
+    bodies: list[Node] = []
+    headers: list[str] = []
+    media_types: list[str] = []
     for status in filter(responses.__contains__, successes):
         try:
             response = document.follow(responses[status])
