@@ -1,7 +1,6 @@
 """Turns a response into a tool's result. One that strays from the document is never lost."""
 
 import json
-import math
 import mimetypes
 from pathlib import Path
 from typing import Any
@@ -50,6 +49,8 @@ def _content(response: Response, shape: Any, shapes: dict[str, Any]) -> dict[str
     if media_type.endswith("json") or isinstance(shape, dict | list) or str(shape)[0] == "#":
         try:
             body = json.loads(response.text)
+            # Raises ValueError for NaN, or for half of a character, which a result cannot hold.
+            json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
         except (ValueError, RecursionError):
             pass
         else:
@@ -81,4 +82,4 @@ def fits(value: Any, shape: Any, shapes: dict[str, Any], depth: int = 0) -> bool
         )
     if isinstance(value, list):
         return all(fits(item, shape and shape[0], shapes, depth + 1) for item in value)
-    return not isinstance(value, float) or math.isfinite(value)
+    return True
