@@ -17,7 +17,7 @@ CALLER = Caller("helpdesk", end_user="ana", service="agent", role="support")
 
 
 def apply_rules(rules, tool="refund", **arguments):
-    values = SimpleNamespace(plain=arguments, json=json.dumps(arguments).encode())
+    values = SimpleNamespace(for_rules=arguments, json=json.dumps(arguments).encode())
     return rules.first_match(CALLER, tool, values)
 
 

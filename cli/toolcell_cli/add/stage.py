@@ -261,7 +261,7 @@ class Stage:
 
     def _inherited_grants(self, contracts: list[Contract]) -> dict[str, Table]:
         """The grants that are there already, and were not given to this version of their tools."""
-        inherited = {}
+        inherited: dict[str, Table] = {}
         accepted_code = set[str]()
         for contract in contracts:
             if not (grant := self._config.grants.get(contract.name)):
