@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 _INCOMING = f"{layout.PRIVATE}/incoming"
 # Writing a tool's code, or a process's memory, would run code that no rule has seen.
-_CLOSED = (layout.PRIVATE, "/proc")
+_CLOSED = (f"{layout.PRIVATE}/", "/proc/")
+_WORK = f"{layout.WORK}/"
 _MAX_ENTRIES = 50_000
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
@@ -68,12 +69,15 @@ class FileTools:
     def __init__(self, folder: work_folder.WorkFolder, confined: bool) -> None:
         self._folder = folder
         self._confined = confined
+        self._real_folders: dict[str, str] = {}
+        """Holds only while one operation runs without a pause, and changes no link."""
 
     def run(self, stream: Stream, request: dict[str, Any], upload: Upload) -> Iterator[None]:
         """Does one call in steps, between which the supervisor serves the others."""
         arguments, result = fast_json.decode(request["arguments"]), {}
         try:
             work_folder.repair()
+            self._real_folders.clear()
             if (operation := request["file_tool"]) == "workspace_put":
                 self.store(upload, arguments.get("folder", ""))
                 self._link(arguments.get("folder", ""), arguments.get("links", {}))
@@ -96,6 +100,7 @@ class FileTools:
         """Move the files to their places. One that is replaced keeps its mode. Raises OSError."""
         if upload.error:
             raise upload.error
+        self._real_folders.clear()
         for name, (waiting, checksum) in list(upload.files.items()):
             path = self._resolve(folder, name, follow=follow)
             try:
@@ -107,9 +112,12 @@ class FileTools:
                 raise OSError(error.errno, error.strerror, path) from None
             del upload.files[name]
             self._folder.acknowledge(path, checksum)
+            if not follow:  # It may have replaced a link.
+                self._real_folders.clear()
 
     def _link(self, folder: str, links: dict[str, str]) -> None:
         for name, target in links.items():
+            self._real_folders.clear()
             path = self._resolve(folder, name, follow=False)
             _mode_to_replace(path, check=False)
             work_folder.discard(path)
@@ -164,8 +172,9 @@ class FileTools:
         import shutil
 
         for name in arguments["paths"]:
+            self._real_folders.clear()
             path = self._resolve("", name, follow=False)
-            if _is_within(layout.WORK, path):
+            if _WORK.startswith(path.rstrip("/") + "/"):
                 raise OSError(errno.EINVAL, "The work folder itself cannot be removed", path)
             if not stat.S_ISDIR(os.lstat(path).st_mode):
                 os.unlink(path)
@@ -180,16 +189,16 @@ class FileTools:
 
     def _resolve(self, folder: str, name: str, *, follow: bool = True, also: str = "") -> str:
         """The real path. Without `follow`, a link in the last place stands for itself."""
-        given = _without_nul(os.path.join(layout.WORK, folder, name)).rstrip("/") or "/"
-        parent, last = os.path.split(given)
-        if follow or last in (".", ".."):
-            path = os.path.realpath(given)
-        else:
-            path = os.path.join(os.path.realpath(parent), last)
-        if any(_is_within(path, closed) for closed in _CLOSED):
+        given = _without_nul(os.path.join(layout.WORK, folder, name)).rstrip("/")
+        parent, _, last = given.rpartition("/")
+        if parent not in self._real_folders:
+            self._real_folders[parent] = os.path.realpath(f"{parent}/").rstrip("/")
+        path = f"{self._real_folders[parent]}/{last}"
+        if last in (".", "..") or (follow and os.path.islink(path)):
+            path = os.path.realpath(path)
+        if f"{path}/".startswith(_CLOSED):
             raise _error(errno.EACCES, given)
-        allowed = (layout.WORK, also or layout.WORK)
-        if self._confined and not any(_is_within(path, each) for each in allowed):
+        if self._confined and not f"{path}/".startswith((_WORK, f"{also or layout.WORK}/")):
             raise OSError(errno.EACCES, "It is outside the work folder", given)
         return path
 
@@ -206,7 +215,7 @@ def _mode_to_replace(path: str, *, check: bool) -> int:
     try:
         status = os.lstat(path)
     except FileNotFoundError:
-        if not os.path.isdir(parent := os.path.dirname(path)):
+        if not os.access(parent := path.rpartition("/")[0] or "/", os.F_OK):
             os.makedirs(parent)
         return 0o644
     if stat.S_ISDIR(status.st_mode):
@@ -237,10 +246,6 @@ def _without_nul(path: str) -> str:
     if "\0" in path:
         raise OSError(errno.EINVAL, "A path cannot hold a NUL character", path)
     return path
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def _error(number: int, path: str) -> OSError:

@@ -134,7 +134,9 @@ class Workspace:
 
     def _on_stream(self, stream: Stream, kind: int, payload: bytes) -> None:
         if kind == frames.FILE:
-            self._uploads.setdefault(stream.id, Upload(stream.id)).receive(payload)
+            if stream.id not in self._uploads:
+                self._uploads[stream.id] = Upload(stream.id)
+            self._uploads[stream.id].receive(payload)
         elif kind == frames.EXECUTABLE:
             self._uploads[stream.id].executable.add(payload.decode())
         elif kind == frames.CALL:
