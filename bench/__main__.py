@@ -11,6 +11,7 @@ import click
 from bench import comparison, scaling
 from bench.environment import Environment
 from bench.functions import functions
+from bench.workspace_files import workspace_files
 from toolcell_runtime.images.docker_host import connect
 
 DEFAULT = [
@@ -20,6 +21,7 @@ DEFAULT = [
     comparison.burst,
     comparison.sustained,
     comparison.workspaces,
+    workspace_files,
     comparison.loop,
     functions,
 ]
