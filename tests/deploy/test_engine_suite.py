@@ -14,6 +14,7 @@ from tests.sandbox.test_containment import *
 from tests.sandbox.test_endings import *
 from tests.sandbox.test_files import *
 from tests.sandbox.test_tunnels import *
+from tests.sandbox.test_workspace import *
 from toolcell_runtime.images.lock import read_lock
 
 pytestmark = [

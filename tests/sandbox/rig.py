@@ -66,7 +66,7 @@ class Workspace(WorkspaceSandbox):
     """Runs its own tool unless a spec is given."""
 
     def __init__(self, sandbox):
-        self.spec = sandbox.spec
+        self.spec, self.container = sandbox.spec, sandbox.container
         shell = self.spec.tool == "run_shell"
         super().__init__(sandbox, hang_up, cpu_seconds=600, confined=False, side_by_side=shell)
 

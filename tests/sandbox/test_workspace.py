@@ -130,7 +130,7 @@ async def test_a_background_process_outlives_calls_and_prints_in_none(shell):
 
 
 async def test_commands_run_side_by_side(shell):
-    meet = "touch /tmp/at{}; until [ $(ls /tmp/at? | wc -l) = 6 ]; do sleep 0.05; done; echo {}"
+    meet = "touch /tmp/at{}; until [ $(echo /tmp/at? | wc -w) = 6 ]; do sleep 0.05; done; echo {}"
     calls = await asyncio.gather(*(shell(meet.format(n, n)) for n in range(6)))
     assert [call.stdout for call in calls] == [b"%d\n" % n for n in range(6)]
 
