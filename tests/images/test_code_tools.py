@@ -60,4 +60,7 @@ def test_an_added_package_is_described_and_can_be_used_from_python_and_the_shell
         assert (
             client.call("run_python", {"code": "import added; added.N"}, **shared).stdout == b"7\n"
         )
-        assert client.call("run_shell", {"command": "python3 -c 'import added'"}, **shared).exit_code == 0
+        assert (
+            client.call("run_shell", {"command": "python3 -c 'import added'"}, **shared).exit_code
+            == 0
+        )

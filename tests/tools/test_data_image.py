@@ -28,9 +28,9 @@ def client(tmp_path_factory):
 def cell(client):
     workspace = client.open_workspace("run_python_data")
 
-    def run(code):
+    def run(code, outcome="OK"):
         call = client.call("run_python_data", {"code": dedent(code)}, workspace=workspace)
-        assert call.outcome == "OK", call.stderr.decode()
+        assert call.outcome == outcome, call.stderr.decode()
         return call
 
     run("import pandas as pd, matplotlib.pyplot as plt")
@@ -62,6 +62,7 @@ def test_each_figure_comes_back_once(cell):
     assert list(cell("plt.plot([1, 2]); plt.savefig('only.pdf')").files) == ["only.pdf"]
     assert len(cell("figure, axes = plt.subplots(); figure").files) == 1
     assert not cell("plt.plot([1]); plt.close()").files
+    assert not cell("plt.plot([1]); 1 / 0", "TOOL_ERROR").files
     call = cell("import PIL.Image; display(PIL.Image.new('RGB', (2, 2))); plt.get_fignums()")
     assert (list(call.files), call.stdout) == (["image_1.png"], b"[Saved as image_1.png]\n[]\n")
 

@@ -156,7 +156,7 @@ def _execute(code: str, path: str) -> object:
                 awaiting.run(coroutine)
         finally:
             if figures := sys.modules.get("toolcell_notebook.figures"):
-                figures.finish_call()
+                figures.finish_call(save=sys.exc_info()[0] in (None, SystemExit))
     except SystemExit as exit:
         return exit.code
     except BaseException as error:

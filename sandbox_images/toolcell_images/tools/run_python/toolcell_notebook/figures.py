@@ -33,12 +33,15 @@ class FigureCanvas(FigureCanvasAgg):
         return super().print_figure(*args, **kwargs)
 
 
-def finish_call() -> None:
-    """Saves each figure that was drawn and never saved, and closes them all, as a notebook does."""
+def finish_call(*, save: bool) -> None:
+    """Closes every figure, as a notebook does. With `save`, first saves those that never were.
+
+    A failed call saves none: they may be half drawn, and after a timeout there is no time to.
+    """
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         try:
             for figure in map(pyplot.figure, pyplot.get_fignums()):
-                if figure.axes and not getattr(figure.canvas, "was_saved", True):
+                if save and figure.axes and not getattr(figure.canvas, "was_saved", True):
                     save_figure(figure)
         finally:
             pyplot.close("all")
