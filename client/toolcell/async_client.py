@@ -14,7 +14,7 @@ from toolcell.requests import Arguments, CallOptions, FileSources, execute_reque
 from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
 from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
-from toolcell.workspaces import AsyncWorkspace
+from toolcell.workspaces import AsyncWorkspace, check_names
 
 
 class AsyncClient:
@@ -70,18 +70,30 @@ class AsyncClient:
     async def warm(self, name: str) -> None:
         await self._runtime.WarmTool(api.WarmToolRequest(tool=name))
 
-    def workspace(self, tool: str = "run_python", *, id: str | None = None) -> AsyncWorkspace:
-        if id == "":
-            raise ValueError("A workspace's id cannot be empty.")
-        return AsyncWorkspace(self, tool, id)
+    def workspace(
+        self, tool: str = "", *, id: str | None = None, snapshot: str | None = None
+    ) -> AsyncWorkspace:
+        check_names(id, snapshot)
+        return AsyncWorkspace(self, tool, id, snapshot or "")
 
     async def list_workspaces(self, *, all: bool = False) -> list[api.Workspace]:
         listing = async_pages(self._runtime.ListWorkspaces, api.ListWorkspacesRequest(all=all))
         return [workspace async for page in listing for workspace in page.workspaces]
 
-    async def open_workspace(self, tool: str = "run_python") -> str:
-        reply = await self._runtime.OpenWorkspace(api.OpenWorkspaceRequest(tool=tool))
-        return str(reply.workspace_id)
+    async def open_workspace(self, tool: str = "", *, snapshot: str = "") -> str:
+        request = api.OpenWorkspaceRequest(tool=tool, snapshot_id=snapshot)
+        return str((await self._runtime.OpenWorkspace(request)).workspace_id)
+
+    async def create_snapshot(self, workspace: str) -> str:
+        request = api.CreateSnapshotRequest(workspace_id=workspace)
+        return str((await self._runtime.CreateSnapshot(request)).snapshot.snapshot_id)
+
+    async def list_snapshots(self) -> list[api.Snapshot]:
+        listing = async_pages(self._runtime.ListSnapshots, api.ListSnapshotsRequest())
+        return [snapshot async for page in listing for snapshot in page.snapshots]
+
+    async def delete_snapshot(self, snapshot: str) -> None:
+        await self._runtime.DeleteSnapshot(api.DeleteSnapshotRequest(snapshot_id=snapshot))
 
     async def close_workspace(self, workspace: str) -> None:
         await self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))

@@ -13,7 +13,7 @@ from toolcell.requests import Arguments, CallOptions, FileSources, execute_reque
 from toolcell.results import Call, Dialect, Event, Tool, event_from_proto
 from toolcell.v1 import runtime_pb2 as api
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
-from toolcell.workspaces import Workspace
+from toolcell.workspaces import Workspace, check_names
 
 _Stub = TypeVar("_Stub")
 
@@ -77,23 +77,40 @@ class Client:
         """Hint that this tool is about to be called."""
         self._runtime.WarmTool(api.WarmToolRequest(tool=name))
 
-    def workspace(self, tool: str = "run_python", *, id: str | None = None) -> Workspace:
+    def workspace(
+        self, tool: str = "", *, id: str | None = None, snapshot: str | None = None
+    ) -> Workspace:
         """Open a workspace with this tool's image, limits and grant, or attach to one by `id`.
 
-        Leaving a `with` block closes a workspace that was opened here, and not an attached one.
+        The tool is run_python by default. With `snapshot`, it starts with that snapshot's files and
+        tool. Leaving a `with` block closes a workspace that was opened here, not an attached one.
         """
-        if id == "":
-            raise ValueError("A workspace's id cannot be empty.")
-        return Workspace(self, id or self.open_workspace(tool), close_on_exit=not id)
+        check_names(id, snapshot)
+        opened = id or self.open_workspace(tool, snapshot=snapshot or "")
+        return Workspace(self, opened, close_on_exit=not id)
 
     def list_workspaces(self, *, all: bool = False) -> list[api.Workspace]:
         """The caller's workspaces, oldest first. An operator can ask for `all` callers'."""
         listing = pages(self._runtime.ListWorkspaces, api.ListWorkspacesRequest(all=all))
         return [workspace for page in listing for workspace in page.workspaces]
 
-    def open_workspace(self, tool: str = "run_python") -> str:
+    def open_workspace(self, tool: str = "", *, snapshot: str = "") -> str:
         """Reserve a container that keeps files and variables. Pass the id as `workspace`."""
-        return str(self._runtime.OpenWorkspace(api.OpenWorkspaceRequest(tool=tool)).workspace_id)
+        request = api.OpenWorkspaceRequest(tool=tool, snapshot_id=snapshot)
+        return str(self._runtime.OpenWorkspace(request).workspace_id)
+
+    def create_snapshot(self, workspace: str) -> str:
+        """Save a copy of a workspace's work folder. Pass the id to `workspace(snapshot=...)`."""
+        request = api.CreateSnapshotRequest(workspace_id=workspace)
+        return str(self._runtime.CreateSnapshot(request).snapshot.snapshot_id)
+
+    def list_snapshots(self) -> list[api.Snapshot]:
+        """The caller's snapshots, oldest first."""
+        listing = pages(self._runtime.ListSnapshots, api.ListSnapshotsRequest())
+        return [snapshot for page in listing for snapshot in page.snapshots]
+
+    def delete_snapshot(self, snapshot: str) -> None:
+        self._runtime.DeleteSnapshot(api.DeleteSnapshotRequest(snapshot_id=snapshot))
 
     def close_workspace(self, workspace: str) -> None:
         self._runtime.CloseWorkspace(api.CloseWorkspaceRequest(workspace_id=workspace))

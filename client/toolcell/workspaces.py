@@ -21,6 +21,8 @@ class _Client(Protocol):
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[Event]: ...
 
+    def create_snapshot(self, workspace: str) -> str: ...
+
     def close_workspace(self, workspace: str) -> None: ...
 
 
@@ -29,9 +31,19 @@ class _AsyncClient(Protocol):
 
     def stream(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Event, None]: ...
 
-    async def open_workspace(self, tool: str) -> str: ...
+    async def open_workspace(self, tool: str, *, snapshot: str) -> str: ...
+
+    async def create_snapshot(self, workspace: str) -> str: ...
 
     async def close_workspace(self, workspace: str) -> None: ...
+
+
+def check_names(id: str | None, snapshot: str | None) -> None:
+    """An empty one would otherwise open an empty workspace without a word."""
+    if "" in (id, snapshot):
+        raise ValueError("The id of a workspace or a snapshot cannot be empty.")
+    if id and snapshot:
+        raise ValueError("Give id to attach to a workspace or snapshot to start one, not both.")
 
 
 class Workspace:
@@ -91,6 +103,10 @@ class Workspace:
         """Remove a file, a link or an empty folder. With `recursive`, any folder."""
         self._run(workspace_files.remove(path, recursive))
 
+    def snapshot(self) -> str:
+        """Save a copy of the work folder. `client.workspace(snapshot=...)` takes the result."""
+        return self._client.create_snapshot(self.id)
+
     def close(self) -> None:
         self._client.close_workspace(self.id)
 
@@ -119,10 +135,11 @@ class Workspace:
 class AsyncWorkspace:
     """The asyncio form of Workspace. Open it with `async with`, or with `await`."""
 
-    def __init__(self, client: _AsyncClient, tool: str, id: str | None) -> None:
+    def __init__(self, client: _AsyncClient, tool: str, id: str | None, snapshot: str = "") -> None:
         self.id = id or ""
         self._client = client
         self._tool = tool
+        self._snapshot = snapshot
         self._close_on_exit = not id
 
     async def call(
@@ -169,6 +186,9 @@ class AsyncWorkspace:
     async def remove(self, path: SandboxPath, *, recursive: bool = False) -> None:
         await self._run(workspace_files.remove(path, recursive))
 
+    async def snapshot(self) -> str:
+        return await self._client.create_snapshot(self._opened_id())
+
     async def close(self) -> None:
         await self._client.close_workspace(self._opened_id())
 
@@ -176,7 +196,7 @@ class AsyncWorkspace:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        self.id = self.id or await self._client.open_workspace(self._tool)
+        self.id = self.id or await self._client.open_workspace(self._tool, snapshot=self._snapshot)
         return self
 
     async def __aexit__(self, *_: object) -> None:

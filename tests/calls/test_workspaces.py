@@ -67,9 +67,9 @@ def test_closing_it_cancels_the_call_in_it(client, workspace):
     assert list(events)[-1].outcome == "CANCELLED"
 
 
-def test_its_number_idle_time_and_lifetime_are_bounded(tmp_path):
+def test_without_saving_its_number_idle_time_and_lifetime_are_bounded(tmp_path):
     config = "[sandbox]\nwarm = 2\n[workspaces]\nidle_seconds = 3\nlifetime_seconds = 6\n"
-    with serving(tmp_path, config + "max_per_caller = 2\n") as site:
+    with serving(tmp_path, config + "max_per_caller = 2\nsaved_days = 0\n") as site:
         client = site.client()
         idle, busy = client.open_workspace(), client.open_workspace()
         with pytest.raises(toolcell.RpcError, match="max_per_caller") as raised:

@@ -81,6 +81,21 @@ class ToolRuntimeStub:
                 request_serializer=toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceResponse.FromString,
                 _registered_method=True)
+        self.CreateSnapshot = channel.unary_unary(
+                '/toolcell.v1.ToolRuntime/CreateSnapshot',
+                request_serializer=toolcell_dot_v1_dot_runtime__pb2.CreateSnapshotRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_runtime__pb2.CreateSnapshotResponse.FromString,
+                _registered_method=True)
+        self.ListSnapshots = channel.unary_unary(
+                '/toolcell.v1.ToolRuntime/ListSnapshots',
+                request_serializer=toolcell_dot_v1_dot_runtime__pb2.ListSnapshotsRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_runtime__pb2.ListSnapshotsResponse.FromString,
+                _registered_method=True)
+        self.DeleteSnapshot = channel.unary_unary(
+                '/toolcell.v1.ToolRuntime/DeleteSnapshot',
+                request_serializer=toolcell_dot_v1_dot_runtime__pb2.DeleteSnapshotRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_runtime__pb2.DeleteSnapshotResponse.FromString,
+                _registered_method=True)
         self.ExportContract = channel.unary_unary(
                 '/toolcell.v1.ToolRuntime/ExportContract',
                 request_serializer=toolcell_dot_v1_dot_runtime__pb2.ExportContractRequest.SerializeToString,
@@ -180,8 +195,13 @@ class ToolRuntimeServicer:
         calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
         workspace_list and workspace_remove in it.
 
-        NOT_FOUND           no such tool is served to the caller.
-        RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
+        When a workspace is idle or its runtime stops, its work folder is saved and its container is
+        removed. Its next call starts it again, on any replica.
+
+        NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
+        FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
+        RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
+        later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -199,6 +219,33 @@ class ToolRuntimeServicer:
     def CloseWorkspace(self, request, context):
         """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
         RIGHT_OPERATE can close anyone's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateSnapshot(self, request, context):
+        """Saves a copy of a workspace's work folder, from which OpenWorkspace can start others. The
+        workspace goes on as it was.
+
+        NOT_FOUND            the caller has no such workspace.
+        FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
+        RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSnapshots(self, request, context):
+        """Lists the caller's snapshots, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSnapshot(self, request, context):
+        """Deletes a snapshot, but not the workspaces that were started from it. Deleting one that is gone
+        succeeds. RIGHT_OPERATE can delete anyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -270,6 +317,21 @@ def add_ToolRuntimeServicer_to_server(servicer, server):
                     servicer.CloseWorkspace,
                     request_deserializer=toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceResponse.SerializeToString,
+            ),
+            'CreateSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSnapshot,
+                    request_deserializer=toolcell_dot_v1_dot_runtime__pb2.CreateSnapshotRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_runtime__pb2.CreateSnapshotResponse.SerializeToString,
+            ),
+            'ListSnapshots': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSnapshots,
+                    request_deserializer=toolcell_dot_v1_dot_runtime__pb2.ListSnapshotsRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_runtime__pb2.ListSnapshotsResponse.SerializeToString,
+            ),
+            'DeleteSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSnapshot,
+                    request_deserializer=toolcell_dot_v1_dot_runtime__pb2.DeleteSnapshotRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_runtime__pb2.DeleteSnapshotResponse.SerializeToString,
             ),
             'ExportContract': grpc.unary_unary_rpc_method_handler(
                     servicer.ExportContract,
@@ -585,6 +647,87 @@ class ToolRuntime:
             '/toolcell.v1.ToolRuntime/CloseWorkspace',
             toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceRequest.SerializeToString,
             toolcell_dot_v1_dot_runtime__pb2.CloseWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.ToolRuntime/CreateSnapshot',
+            toolcell_dot_v1_dot_runtime__pb2.CreateSnapshotRequest.SerializeToString,
+            toolcell_dot_v1_dot_runtime__pb2.CreateSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSnapshots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.ToolRuntime/ListSnapshots',
+            toolcell_dot_v1_dot_runtime__pb2.ListSnapshotsRequest.SerializeToString,
+            toolcell_dot_v1_dot_runtime__pb2.ListSnapshotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolcell.v1.ToolRuntime/DeleteSnapshot',
+            toolcell_dot_v1_dot_runtime__pb2.DeleteSnapshotRequest.SerializeToString,
+            toolcell_dot_v1_dot_runtime__pb2.DeleteSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

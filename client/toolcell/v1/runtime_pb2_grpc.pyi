@@ -88,8 +88,13 @@ class ToolRuntimeStub:
     calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
     workspace_list and workspace_remove in it.
 
-      NOT_FOUND           no such tool is served to the caller.
-      RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
+    When a workspace is idle or its runtime stops, its work folder is saved and its container is
+    removed. Its next call starts it again, on any replica.
+
+      NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
+      FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
+      RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
+                           later.
     """
     ListWorkspaces: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ListWorkspacesRequest, _runtime_pb2.ListWorkspacesResponse]
     """Lists the caller's workspaces on every replica, oldest first.
@@ -99,6 +104,20 @@ class ToolRuntimeStub:
     CloseWorkspace: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.CloseWorkspaceRequest, _runtime_pb2.CloseWorkspaceResponse]
     """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
     RIGHT_OPERATE can close anyone's.
+    """
+    CreateSnapshot: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.CreateSnapshotRequest, _runtime_pb2.CreateSnapshotResponse]
+    """Saves a copy of a workspace's work folder, from which OpenWorkspace can start others. The
+    workspace goes on as it was.
+
+      NOT_FOUND            the caller has no such workspace.
+      FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
+      RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+    """
+    ListSnapshots: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ListSnapshotsRequest, _runtime_pb2.ListSnapshotsResponse]
+    """Lists the caller's snapshots, oldest first."""
+    DeleteSnapshot: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.DeleteSnapshotRequest, _runtime_pb2.DeleteSnapshotResponse]
+    """Deletes a snapshot, but not the workspaces that were started from it. Deleting one that is gone
+    succeeds. RIGHT_OPERATE can delete anyone's.
     """
     ExportContract: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ExportContractRequest, _runtime_pb2.ExportContractResponse]
     """Returns what a stub generator needs to call a tool's typed method.
@@ -166,8 +185,13 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
     workspace_list and workspace_remove in it.
 
-      NOT_FOUND           no such tool is served to the caller.
-      RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
+    When a workspace is idle or its runtime stops, its work folder is saved and its container is
+    removed. Its next call starts it again, on any replica.
+
+      NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
+      FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
+      RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
+                           later.
     """
     ListWorkspaces: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ListWorkspacesRequest, _runtime_pb2.ListWorkspacesResponse]  # type: ignore[assignment]
     """Lists the caller's workspaces on every replica, oldest first.
@@ -177,6 +201,20 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     CloseWorkspace: _aio.UnaryUnaryMultiCallable[_runtime_pb2.CloseWorkspaceRequest, _runtime_pb2.CloseWorkspaceResponse]  # type: ignore[assignment]
     """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
     RIGHT_OPERATE can close anyone's.
+    """
+    CreateSnapshot: _aio.UnaryUnaryMultiCallable[_runtime_pb2.CreateSnapshotRequest, _runtime_pb2.CreateSnapshotResponse]  # type: ignore[assignment]
+    """Saves a copy of a workspace's work folder, from which OpenWorkspace can start others. The
+    workspace goes on as it was.
+
+      NOT_FOUND            the caller has no such workspace.
+      FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
+      RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+    """
+    ListSnapshots: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ListSnapshotsRequest, _runtime_pb2.ListSnapshotsResponse]  # type: ignore[assignment]
+    """Lists the caller's snapshots, oldest first."""
+    DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_runtime_pb2.DeleteSnapshotRequest, _runtime_pb2.DeleteSnapshotResponse]  # type: ignore[assignment]
+    """Deletes a snapshot, but not the workspaces that were started from it. Deleting one that is gone
+    succeeds. RIGHT_OPERATE can delete anyone's.
     """
     ExportContract: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ExportContractRequest, _runtime_pb2.ExportContractResponse]  # type: ignore[assignment]
     """Returns what a stub generator needs to call a tool's typed method.
@@ -295,8 +333,13 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         calls. To put, get, list and remove its files, call the tools workspace_put, workspace_get,
         workspace_list and workspace_remove in it.
 
-          NOT_FOUND           no such tool is served to the caller.
-          RESOURCE_EXHAUSTED  too many workspaces are open. Close one, or retry later.
+        When a workspace is idle or its runtime stops, its work folder is saved and its container is
+        removed. Its next call starts it again, on any replica.
+
+          NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
+          FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
+          RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
+                               later.
         """
 
     @_abc_1.abstractmethod
@@ -318,6 +361,38 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_runtime_pb2.CloseWorkspaceResponse, _abc.Awaitable[_runtime_pb2.CloseWorkspaceResponse]]:
         """Destroys a workspace, and ends any call in it. Closing one that is gone succeeds.
         RIGHT_OPERATE can close anyone's.
+        """
+
+    @_abc_1.abstractmethod
+    def CreateSnapshot(
+        self,
+        request: _runtime_pb2.CreateSnapshotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.CreateSnapshotResponse, _abc.Awaitable[_runtime_pb2.CreateSnapshotResponse]]:
+        """Saves a copy of a workspace's work folder, from which OpenWorkspace can start others. The
+        workspace goes on as it was.
+
+          NOT_FOUND            the caller has no such workspace.
+          FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
+          RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+        """
+
+    @_abc_1.abstractmethod
+    def ListSnapshots(
+        self,
+        request: _runtime_pb2.ListSnapshotsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.ListSnapshotsResponse, _abc.Awaitable[_runtime_pb2.ListSnapshotsResponse]]:
+        """Lists the caller's snapshots, oldest first."""
+
+    @_abc_1.abstractmethod
+    def DeleteSnapshot(
+        self,
+        request: _runtime_pb2.DeleteSnapshotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.DeleteSnapshotResponse, _abc.Awaitable[_runtime_pb2.DeleteSnapshotResponse]]:
+        """Deletes a snapshot, but not the workspaces that were started from it. Deleting one that is gone
+        succeeds. RIGHT_OPERATE can delete anyone's.
         """
 
     @_abc_1.abstractmethod

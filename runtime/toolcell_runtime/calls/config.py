@@ -22,15 +22,30 @@ class QueueConfig(Section):
 
 class WorkspacesConfig(Section):
     idle_seconds: float = Field(600, gt=0, le=7 * 86_400)
-    """A workspace ends after this long without a call."""
+    """After this long without a call, a workspace's files are saved and its sandbox is removed."""
     lifetime_seconds: float = Field(3600, gt=0, le=7 * 86_400)
-    """A workspace ends this long after it opened. A change applies to workspaces opened later."""
+    """The same happens this long after its sandbox started, whatever it is doing. A change applies
+    to sandboxes started later."""
     cpu_seconds: float = Field(1800, gt=0, le=86_400 * 64)
     """The CPU time of all of a workspace's processes over its life. Past it they are killed, and
     only its files can still be used. A change applies to workspaces opened later."""
     max_per_caller: int = Field(16, ge=0)
-    """The most workspaces that one caller has open. All workspaces together also take at most 75%
-    of `queue.memory_mib`."""
+    """The most workspaces of one caller that have a sandbox on one runtime. All workspaces together
+    also take at most 75% of `queue.memory_mib`. Idle ones are saved to make room."""
+    saved_days: float = Field(7, ge=0, le=36_500)
+    """How many days a saved workspace waits for its next call before it is deleted. With 0 nothing
+    is saved: a workspace ends with its sandbox, and snapshots are refused."""
+    snapshot_days: float = Field(30, gt=0, le=36_500)
+    """How many days a snapshot is kept."""
+    max_saved_mib: int = Field(1024, ge=1, le=65_536)
+    """The largest work folder that can be saved, or copied to a snapshot."""
+    max_saved_per_caller: int = Field(20_000, ge=1)
+    """A caller with this many saved workspaces cannot open another."""
+    max_snapshots: int = Field(100, ge=0)
+    """The most snapshots that a caller has for one end user."""
+    saved_mib_per_caller: int = Field(51_200, ge=1)
+    """A caller whose saved workspaces and snapshots add up to this cannot open a workspace or make
+    a snapshot."""
 
 
 class CallsConfig(Section):

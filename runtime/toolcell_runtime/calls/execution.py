@@ -7,7 +7,7 @@ from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.recording import RecordedCall
 from toolcell_runtime.calls.result import CallResult
-from toolcell_runtime.calls.workspaces import Workspace
+from toolcell_runtime.calls.workspace import Workspace
 from toolcell_runtime.contracts import Invalid, Values, redact_text
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
@@ -167,9 +167,10 @@ class Execution:
         if files:
             call.files.extend(files.describe(content=False))
         lost = self._workspace.loss_message() if self._workspace else ""
-        call.workspace_ended = bool(lost)
+        call.workspace_ended = bool(lost and self._workspace and not self._workspace.can_come_back)
         self._add_changes(last.changes)
         state = lost or self._state_message()
+        call.state_reset |= last.changes.reset_before
         if call.outcome == call_pb2.OUTCOME_OK:
             call.notes.extend(filter(None, [state]))
             values = await self._validate_result(last.result)

@@ -21,7 +21,8 @@ from toolcell_runtime.calls.repeats import require_repeat
 from toolcell_runtime.calls.request import CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
-from toolcell_runtime.calls.workspaces import Workspace, Workspaces
+from toolcell_runtime.calls.workspace import Workspace
+from toolcell_runtime.calls.workspaces import Workspaces
 from toolcell_runtime.contracts import redact
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
@@ -72,16 +73,18 @@ class CallRunner:
     async def _run(self, request: CallRequest, control: CallControl) -> CallResult:
         """The whole life of a call. A step that ends it early raises."""
         checked = await self._checker.check(request, control)
-        with self.workspaces.using(checked.request, control) as workspace:
-            async with self._admitted(checked, control, workspace):
-                checked = await self._checker.recheck_if_stale(checked, control)
-                if workspace:
-                    access = checked.snapshot.policy.access
-                    workspace.require_welcome(checked.tool, checked.request.caller, access)
-                else:
-                    self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
-                recorded = await self._recorder.begin(checked, control)
-                result = await Execution(recorded, control, self._pool, workspace).run()
+        async with (
+            self.workspaces.using(checked.request, control) as workspace,
+            self._admitted(checked, control, workspace),
+        ):
+            checked = await self._checker.recheck_if_stale(checked, control)
+            if workspace:
+                access = checked.snapshot.policy.access
+                workspace.require_welcome(checked.tool, checked.request.caller, access)
+            else:
+                self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
+            recorded = await self._recorder.begin(checked, control)
+            result = await Execution(recorded, control, self._pool, workspace).run()
         withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
         result = await self._fall_back_if_needed(checked, result, control)
         return await self._recorder.finish(recorded, result, control)
@@ -148,14 +151,20 @@ class CallRunner:
             return await self.cancel(stored.call.fallback_call_id, reason)
         return None if stored.call.outcome else stored
 
-    async def open_workspace(self, caller: Caller, tool: str) -> Workspace:
+    async def open_workspace(self, caller: Caller, tool: str, snapshot_id: str = "") -> Workspace:
         self._refuse_if_draining()
         self._checker.throttle(caller)
-        return await self.workspaces.open(caller, self._live.current.catalog.tool_for(caller, tool))
+        return await self.workspaces.open(caller, tool, snapshot_id)
+
+    async def snapshot_workspace(self, caller: Caller, workspace_id: str) -> runtime_pb2.Snapshot:
+        self._refuse_if_draining()
+        self._checker.throttle(caller)
+        return await self.workspaces.snapshot(workspace_id, caller)
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuse new calls, and give the rest until the drain time has passed or `hurry` is set."""
         self.draining = True
+        self.workspaces.drain()
         deadline = time.monotonic() + self.admission.config.drain_seconds
         while self.registry.active:
             if hurry.is_set() or time.monotonic() >= deadline:

@@ -1,13 +1,19 @@
-"""Workspaces: sandboxes that one caller keeps for several calls, for a bounded time."""
+"""The life of workspaces: opening, saving when idle, starting again on any replica, and ending.
+
+A workspace is in `_open` while it has a sandbox here. Otherwise it exists only if the store has its
+files. `_stop` takes away its sandbox, and `_end` its saved files too.
+"""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-from google.protobuf.json_format import MessageToDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from weakref import WeakValueDictionary
 
 from toolcell.v1 import access_pb2, call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls import workspace_tools
@@ -16,117 +22,30 @@ from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import CallRequest
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
-from toolcell_runtime.calls.workspace_connections import WorkspaceConnections
-from toolcell_runtime.catalog import Tool
+from toolcell_runtime.calls.workspace import DIED, REVOKED, TOOL_CHANGED, Workspace, gone
+from toolcell_runtime.calls.workspace_archive import (
+    CannotRestore,
+    WorkspaceArchive,
+    describe_snapshot,
+    describe_workspace,
+)
+from toolcell_runtime.calls.workspace_room import lack_of_room
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
-from toolcell_runtime.egress.broker import Broker
+from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, unavailable
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.policy import Policy
-from toolcell_runtime.policy.access import AccessState
-from toolcell_runtime.sandbox import BrokenTool, ExecutionResult, Job, Pool, WorkspaceSandbox
-from toolcell_runtime.store import Ledger, Store
+from toolcell_runtime.sandbox import BrokenTool, Pool, WorkspaceSandbox
+from toolcell_runtime.store import Store
+from toolcell_runtime.store.saved_files import SNAPSHOT, WORKSPACE, Saved
+
+log = logging.getLogger(__name__)
 
 _REMEMBERED_ENDINGS = 10_000
-_SHARE_OF_MEMORY = 0.75
-_CALLS_SIDE_BY_SIDE = 16
-_DIED = "its sandbox ended"
-
-
-def instance_of(workspace_id: str) -> str:
-    """The instance that opened the workspace."""
-    return workspace_id.rpartition(".")[0]
-
-
-def _gone_message(why: str) -> str:
-    return f"The workspace is gone, with its variables and files: {why}. Open a new one."
-
-
-def _gone(why: str) -> CallRejected:
-    return CallRejected(
-        call_pb2.OUTCOME_TOOL_ERROR, _gone_message(why), limit="workspace", workspace_ended=True
-    )
-
-
-class Workspace:
-    """One open workspace: its owner, its sandbox and the calls that are using it."""
-
-    def __init__(self, workspace_id: str, caller: Caller, tool: Tool, ledger: Ledger) -> None:
-        self.id = workspace_id
-        self.owner = caller.name, caller.person
-        self.opened_by = caller
-        self.opened = self.last_used = time.time_ns()
-        self.tool = tool
-        """The tool that it was opened for, whose image, limits and grant it has."""
-        self.tools_used = {tool.name}
-        self.sandbox: WorkspaceSandbox | None = None
-        self.connections = WorkspaceConnections(tool.egress.open(), self._record_connections)
-        self.notes: list[str] = []
-        """What the next call of a tool is told."""
-        self.state_reset = False
-        """Whether that call is also told that variables were lost."""
-        self._ledger = ledger
-        self.end_reason = ""
-        self.calls: set[CallControl] = set()
-        self.timers: dict[str, asyncio.TimerHandle] = {}
-
-    def describe(self) -> runtime_pb2.Workspace:
-        return runtime_pb2.Workspace(
-            workspace_id=self.id,
-            tool=self.tool.name,
-            caller=self.owner[0],
-            end_user=self.opened_by.end_user,
-            open_unix_nano=self.opened,
-            last_use_unix_nano=self.last_used,
-            calls=len(self.calls),
-        )
-
-    def concurrency_limit(self, tool: Tool) -> tuple[str, int]:
-        """The calls of a tool that keeps state take turns. File tools never wait for commands."""
-        most = _CALLS_SIDE_BY_SIDE if workspace_tools.runs_side_by_side(tool) else 1
-        return f"{self.id}/{tool.spec.tool}", most
-
-    def require_welcome(self, tool: Tool, caller: Caller, access: AccessState) -> None:
-        """Raises CallRejected unless this tool may run here."""
-        if why := workspace_tools.refusal(self.tool, tool, caller):
-            raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, why)
-        if self.tool.name in access.disabled_tools and not tool.contract.options.read_only:
-            why = f"An operator has disabled {self.tool.name}, which this workspace was opened for."
-            raise CallRejected(call_pb2.OUTCOME_DENIED, why)
-
-    async def run(
-        self, tool: Tool, job: Job, broker: Broker, redact: Callable[[str], str]
-    ) -> ExecutionResult:
-        """Raises CallRejected if the workspace is gone."""
-        if self.end_reason or not (self.sandbox and self.sandbox.alive):
-            raise _gone(self.end_reason or _DIED)
-        if tool.name in WORKSPACE_FILE_TOOLS:
-            return await self.sandbox.run_file_tool(tool.spec, job)
-        self.tools_used.add(tool.name)
-        side_by_side = workspace_tools.runs_side_by_side(tool)
-        if workspace_tools.works_on_files(tool):  # Its own grant says nothing about this place.
-            result = await self.sandbox.run(tool.spec, job, side_by_side=side_by_side)
-        else:
-            async with self.connections.during_call(broker, redact):
-                result = await self.sandbox.run(tool.spec, job, side_by_side=side_by_side)
-        result.changes.notes[:0], self.notes = self.notes, []
-        result.changes.state_reset |= self.state_reset
-        self.state_reset = False
-        return result
-
-    async def _record_connections(self, connections: list[call_pb2.Connection]) -> None:
-        details = {
-            "workspace_id": self.id,
-            "tool": self.tool.name,
-            "connections": [
-                MessageToDict(c, preserving_proto_field_name=True) for c in connections
-            ],
-        }
-        await self._ledger.record_event("workspace.connections", self.owner[0], details)
-
-    def loss_message(self) -> str:
-        """What to tell a caller whose call has cost it the workspace. Empty if it has not."""
-        alive = self.sandbox and self.sandbox.alive
-        return _gone_message(self.end_reason or _DIED) if self.end_reason or not alive else ""
+_SAVING_AT_STOP_SECONDS = 45
+_RESTARTED = (
+    "The workspace was started again from its saved files. Variables were reset, and processes, "
+    "the shell's state and files outside /tmp/work are gone. The files in /tmp/work were kept."
+)
 
 
 class Workspaces:
@@ -134,13 +53,18 @@ class Workspaces:
 
     def __init__(self, live: LiveSnapshot, store: Store, pool: Pool, admission: Admission) -> None:
         self._live = live
-        self._instance_id = store.instance_id
-        self._ledger = store.ledger
-        self._closing: set[asyncio.Task[None]] = set()
+        self._store = store
+        self._saved = store.saved_files
+        self._archive = WorkspaceArchive(live, store)
         self._pool = pool
         self._admission = admission
         self._open: dict[str, Workspace] = {}
         self._ended: OrderedDict[tuple[str, str, str], str] = OrderedDict()
+        self._starting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._saves = TaskSet()
+        self._closing = TaskSet()
+        self._draining = False
+        self._saved.on_lease_renewed = self._stop_superseded
 
     def __len__(self) -> int:
         return len(self._open)
@@ -149,14 +73,188 @@ class Workspaces:
     def config(self) -> WorkspacesConfig:
         return self._live.current.config.workspaces
 
-    async def open(self, caller: Caller, tool: Tool) -> Workspace:
-        self._check_room(caller, tool)
-        workspace = Workspace(
-            f"{self._instance_id}.{secrets.token_hex(16)}", caller, tool, self._ledger
-        )
+    async def open(self, caller: Caller, tool_name: str, snapshot_id: str = "") -> Workspace:
+        checked_under, snapshot = self._live.current, None
+        if snapshot_id:
+            snapshot, tool = await self._archive.find_snapshot(snapshot_id, caller)
+            if tool_name not in ("", tool.name):
+                raise malformed(f"The snapshot is of a workspace for {tool.name}. Name no other.")
+            tool_name = tool.name
+        tool = checked_under.catalog.tool_for(caller, tool_name or "run_python")
+        await self._archive.require_room(caller)
+        workspace_id = f"{self._store.instance_id}.{secrets.token_hex(16)}"
+        workspace = Workspace(workspace_id, caller, tool, self._store)
+        async with self._started(workspace, checked_under, snapshot):
+            if snapshot:
+                details = {"workspace_id": workspace_id, "snapshot_id": snapshot.id}
+                await self._store.ledger.record_event("workspace.copied", caller.actor, details)
+        self._leave(workspace)
+        return workspace
+
+    async def close(self, workspace_id: str, caller: Caller) -> None:
+        workspace, is_operator = self._open.get(workspace_id), _operates(caller)
+        if workspace and workspace.belongs_to(caller):
+            self._end(workspace, "it was closed")
+        elif workspace and is_operator:
+            self._end(workspace, "an operator closed it")
+        if not workspace or workspace.lease_losses is not None:
+            await self._saved.delete(WORKSPACE, workspace_id, None if is_operator else caller)
+
+    async def locate(self, workspace_id: str, *, may_take: bool) -> str:
+        """The instance that the workspace's calls go to. A saved one that none holds comes here."""
+        if (workspace := self._open.get(workspace_id)) and not workspace.superseded:
+            return self._store.instance_id
+        holder = await self._saved.holder(workspace_id)
+        if holder == "" and may_take:
+            holder = await self._saved.hold(workspace_id)
+        # One that was never saved is where it was opened, which its id says.
+        return workspace_id.rpartition(".")[0] if holder is None else holder
+
+    def describe(self, owner: Caller | None) -> list[runtime_pb2.Workspace]:
+        """The workspaces with a sandbox here, of one owner or of all."""
+        every = self._open.values()
+        return [each.describe() for each in every if not owner or each.belongs_to(owner)]
+
+    async def describe_saved(
+        self, owner: Caller | None, after: tuple[int, str], count: int
+    ) -> list[runtime_pb2.Workspace]:
+        return list(map(describe_workspace, await self._saved.page(WORKSPACE, owner, after, count)))
+
+    async def snapshot(self, workspace_id: str, caller: Caller) -> runtime_pb2.Snapshot:
+        try:
+            workspace = await self._enter(workspace_id, caller)
+        except CallRejected as missing:
+            error = missing.call.error
+            raise RequestError(ErrorCode.NOT_FOUND, "WORKSPACE_NOT_FOUND", error) from None
+        try:
+            self._live.current.catalog.tool_for(caller, workspace.tool.name)
+            return await self._archive.snapshot(workspace, caller)
+        finally:
+            self._leave(workspace)
+
+    async def describe_snapshots(
+        self, owner: Caller, after: tuple[int, str], count: int
+    ) -> list[runtime_pb2.Snapshot]:
+        return list(map(describe_snapshot, await self._saved.page(SNAPSHOT, owner, after, count)))
+
+    async def delete_snapshot(self, snapshot_id: str, caller: Caller) -> None:
+        await self._saved.delete(SNAPSHOT, snapshot_id, None if _operates(caller) else caller)
+
+    def drain(self) -> None:
+        """From now on each workspace is saved once it is idle, for another replica to take."""
+        self._draining = True
+        for workspace in list(self._open.values()):
+            if not workspace.users:
+                self._save(workspace, "its runtime stopped", must_stop=True)
+
+    async def close_all(self) -> None:
+        """For a runtime that is stopping. Returns once files and connections are stored."""
+        for workspace in list(self._open.values()):
+            self._save(workspace, "its runtime stopped", must_stop=True)
+        if self._saves:
+            await asyncio.wait(self._saves, timeout=_SAVING_AT_STOP_SECONDS)
+        await self._saves.cancel()
+        for workspace in list(self._open.values()):
+            log.error("The workspace %s could not be saved in time.", workspace.id)
+            self._stop(workspace, "its runtime stopped")
+        await asyncio.gather(*self._closing)
+
+    def end_stale(self, old: Snapshot, new: Snapshot) -> None:
+        """A sandbox must not outlast the code, the grant or the token that it was started with.
+
+        If its caller or its tool may run no more, its processes are killed and its files stay.
+        """
+        revoked = revoked_between(old, new)
+        for workspace in list(self._open.values()):
+            self._end_if_stale(workspace, revoked, old, new)
+
+    @asynccontextmanager
+    async def using(
+        self, request: CallRequest, control: CallControl
+    ) -> AsyncIterator[Workspace | None]:
+        """The call's workspace, if it names one, started if need be and kept from going idle."""
+        if not (workspace_id := request.intent.workspace_id):
+            if request.intent.tool in WORKSPACE_FILE_TOOLS:
+                message = f"{request.intent.tool} runs only in a workspace. Give a workspace_id."
+                raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
+            yield None
+            return
+        with control.interruptible():
+            workspace = await self._enter(workspace_id, request.caller)
+        workspace.calls.add(control)
+        try:
+            yield workspace
+        finally:
+            workspace.calls.discard(control)
+            self._leave(workspace)
+
+    async def _enter(self, workspace_id: str, caller: Caller) -> Workspace:
+        """Raises CallRejected if it is gone. Otherwise `_leave` must follow."""
+        async with self._starting.setdefault(workspace_id, asyncio.Lock()):
+            while (workspace := self._open.get(workspace_id)) and workspace.belongs_to(caller):
+                if workspace.saving:
+                    await asyncio.wait([workspace.saving])
+                elif workspace.superseded or (workspace.has_stopped and workspace.can_come_back):
+                    self._stop(workspace, DIED)
+                else:
+                    workspace.users += 1
+                    workspace.last_used, workspace.save_failed = time.time_ns(), False
+                    if timer := workspace.timers.get("idle"):
+                        timer.cancel()
+                    return workspace
+            if why := self._ended.get((workspace_id, caller.name, caller.person)):
+                raise gone(why)
+            return await self._restore(workspace_id, caller)
+
+    def _leave(self, workspace: Workspace) -> None:
+        workspace.users -= 1
+        workspace.last_used = time.time_ns()
+        if workspace.has_stopped:
+            self._lose(workspace, DIED)
+        elif not workspace.users and self._draining:
+            self._save(workspace, "its runtime stopped", must_stop=True)
+        elif not workspace.users:
+            self._start_idle_timer(workspace)
+
+    async def _restore(self, workspace_id: str, caller: Caller) -> Workspace:
+        checked_under, saved = self._live.current, None
+        if await self._saved.get(WORKSPACE, workspace_id, caller):
+            if await self._saved.hold(workspace_id) not in (None, self._store.instance_id):
+                raise _held_elsewhere()
+            # Read again, since another replica may have run it until now.
+            saved = await self._saved.get(WORKSPACE, workspace_id, caller)
+        if not saved:
+            raise gone(
+                "this caller has none with that id, or it was closed, went unused for too long or "
+                "was lost with its runtime"
+            )
+        try:
+            tool = await self._archive.tool_for(saved)
+        except CannotRestore as why:
+            raise gone(str(why)) from None
+        owner = replace(caller, end_user=saved.end_user, token_ids=saved.token_ids)
+        workspace = Workspace(workspace_id, owner, tool, self._store)
+        workspace.opened, workspace.state_reset = saved.opened, True
+        workspace.lease_losses = self._saved.lease_losses
+        workspace.tell_next_call(_RESTARTED, *saved.notes, *_note_of_lost_changes(saved))
+        async with self._started(workspace, checked_under, saved):
+            if not await self._saved.mark_running(workspace_id):
+                raise _held_elsewhere()
+        return workspace
+
+    @asynccontextmanager
+    async def _started(
+        self, workspace: Workspace, checked_under: Snapshot, files: Saved | None
+    ) -> AsyncIterator[None]:
+        """Gives the workspace a sandbox with these files. It loses it again if the block raises."""
+        tool = workspace.tool
+        await self._make_room(workspace)
         self._open[workspace.id] = workspace
         self._admission.reserve(tool.spec.limits.memory_mib)
         try:
+            if (now := self._live.current) is not checked_under:
+                revoked = revoked_between(checked_under, now)
+                self._end_if_stale(workspace, revoked, checked_under, now)
             workspace.sandbox = WorkspaceSandbox(
                 await self._pool.take(tool.spec),
                 workspace.connections.serve,
@@ -164,126 +262,154 @@ class Workspaces:
                 confined=not workspace_tools.is_code_tool(tool),
                 side_by_side=workspace_tools.runs_side_by_side(tool),
             )
-        except BrokenTool as broken:
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(broken)) from None
-        finally:
-            if not workspace.sandbox:
-                self._end(workspace, "it never opened")
-        if workspace.end_reason:
-            self._pool.retire(workspace.sandbox.taken)
-        else:
-            seconds = self.config.lifetime_seconds
-            self._end_in(workspace, "life", seconds, f"it reached its lifetime of {seconds:g} s")
-            self._start_idle_timer(workspace)
-        return workspace
+            if workspace.end_reason:  # It had no sandbox to remove when it ended.
+                self._closing.start(self._retire(workspace, workspace.sandbox))
+            elif files:
+                await self._archive.unpack(files, workspace.sandbox)
+            yield
+            if workspace.end_reason:
+                why = f"The workspace was stopped while it started: {workspace.end_reason}."
+                raise unavailable("WORKSPACE_STOPPED", why)
+        except BaseException as error:
+            self._stop(workspace, "it never opened")
+            if isinstance(error, BrokenTool):
+                raise RequestError(
+                    ErrorCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(error)
+                ) from None
+            raise
+        seconds = self.config.lifetime_seconds
+        why = f"it reached its lifetime of {seconds:g} s"
+        self._save_in(workspace, "life", seconds, why, must_stop=True)
 
-    def close(self, workspace_id: str, caller: Caller) -> None:
-        if workspace := self._owned(workspace_id, caller):
-            self._end(workspace, "it was closed")
-        elif access_pb2.RIGHT_OPERATE in caller.rights and workspace_id in self._open:
-            self._end(self._open[workspace_id], "an operator closed it")
-
-    def describe(self, owner: Caller | None) -> list[runtime_pb2.Workspace]:
-        """The workspaces of one owner, or of all."""
-        every = self._open.values()
-        return [each.describe() for each in every if not owner or self._owned(each.id, owner)]
-
-    async def close_all(self) -> None:
-        """For a runtime that is stopping. Returns once their connections are recorded."""
-        for workspace in list(self._open.values()):
-            self._end(workspace, "its runtime stopped")
-        await asyncio.gather(*self._closing)
-
-    def end_stale(self, old: Snapshot, new: Snapshot) -> None:
-        """A workspace must not outlast the code, the grant or the token that it was opened with.
-
-        If its caller or its tool may run no more, its processes are killed and its files stay.
-        """
-        revoked = revoked_between(old, new)
-        for workspace in list(self._open.values()):
-            tool = new.catalog.tools.get(workspace.tool.name)
-            if not tool or tool.version != workspace.tool.version:
-                self._end(workspace, "its tool or that tool's grant changed")
-            elif not revoked.isdisjoint(workspace.opened_by.token_ids):
-                self._end(workspace, "the token that opened it was revoked")
-            else:
-                if tool is not workspace.tool:
-                    workspace.tool = tool
-                    workspace.connections.replace_background(tool.egress.open())
-                if workspace.sandbox and _has_lost_a_right(workspace, old, new):
-                    workspace.sandbox.stop_processes()
-                    workspace.notes = ["An operator's change stopped the workspace's processes."]
-
-    @contextmanager
-    def using(self, request: CallRequest, control: CallControl) -> Iterator[Workspace | None]:
-        """The call's workspace, if it names one, kept from going idle meanwhile."""
-        if not (workspace_id := request.intent.workspace_id):
-            if request.intent.tool in WORKSPACE_FILE_TOOLS:
-                message = f"{request.intent.tool} runs only in a workspace. Give a workspace_id."
-                raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
-            yield None
-            return
-        caller = request.caller
-        if not (workspace := self._owned(workspace_id, caller)):
-            why = self._ended.get((workspace_id, caller.name, caller.person))
-            raise _gone(why or "this caller has none with that id, or its runtime has stopped")
-        workspace.calls.add(control)
-        workspace.last_used = time.time_ns()
-        workspace.timers["idle"].cancel()
-        try:
-            yield workspace
-        finally:
-            workspace.calls.discard(control)
-            workspace.last_used = time.time_ns()
-            if workspace.loss_message():
-                self._end(workspace, _DIED)
-            elif not workspace.calls:
-                self._start_idle_timer(workspace)
-
-    def _owned(self, workspace_id: str, caller: Caller) -> Workspace | None:
-        workspace = self._open.get(workspace_id)
-        return workspace if workspace and workspace.owner == (caller.name, caller.person) else None
-
-    def _check_room(self, caller: Caller, tool: Tool) -> None:
-        most = self.config.max_per_caller
-        if sum(each.owner[0] == caller.name for each in self._open.values()) >= most:
-            message = f"This caller has {most} workspaces open (workspaces.max_per_caller)."
-            remedy = "Close one: `toolcell workspace list` and ListWorkspaces show them."
-            raise overloaded("TOO_MANY_WORKSPACES", f"{message} {remedy}")
-        held = sum(each.tool.spec.limits.memory_mib for each in self._open.values())
-        if held and held + tool.spec.limits.memory_mib > (
-            self._admission.budget_mib * _SHARE_OF_MEMORY
+    async def _make_room(self, new: Workspace) -> None:
+        """Saves idle workspaces until this one fits. Raises RequestError if all are busy."""
+        while lack := lack_of_room(
+            new, self._open.values(), self.config, self._admission.budget_mib
         ):
-            message = (
-                "Open workspaces hold all the memory that they may. Close one, or retry later."
-            )
-            raise overloaded("TOO_MANY_WORKSPACES", message)
+            if lack.idlest:
+                self._save(lack.idlest, "another workspace needed its place", must_stop=False)
+            leaving = [lack.idlest] if lack.idlest else lack.others
+            if not (saves := [each.saving for each in leaving if each.saving]):
+                raise lack.error
+            await asyncio.wait(saves, return_when=asyncio.FIRST_COMPLETED)
+
+    def _end_if_stale(
+        self, workspace: Workspace, revoked: frozenset[str], old: Snapshot, new: Snapshot
+    ) -> None:
+        tool = new.catalog.tools.get(workspace.tool.name)
+        if not revoked.isdisjoint(workspace.opened_by.token_ids):
+            self._end(workspace, REVOKED)
+        elif not tool or tool.version != workspace.tool.version:
+            self._save(workspace, TOOL_CHANGED, must_stop=True)
+        else:
+            if tool is not workspace.tool:
+                workspace.tool = tool
+                workspace.connections.replace_background(tool.egress.open())
+            if workspace.sandbox and _has_lost_a_right(workspace, old, new):
+                workspace.sandbox.stop_processes()
+                workspace.tell_next_call("An operator's change stopped the workspace's processes.")
+
+    def _stop_superseded(self) -> None:
+        for workspace in [each for each in self._open.values() if each.superseded]:
+            self._stop(workspace, "its runtime lost its lease")
 
     def _start_idle_timer(self, workspace: Workspace) -> None:
         seconds = self.config.idle_seconds
-        self._end_in(workspace, "idle", seconds, f"it was idle for {seconds:g} s")
+        self._save_in(workspace, "idle", seconds, f"it was idle for {seconds:g} s", must_stop=False)
 
-    def _end_in(self, workspace: Workspace, timer: str, seconds: float, why: str) -> None:
+    def _save_in(
+        self, workspace: Workspace, timer: str, seconds: float, why: str, must_stop: bool
+    ) -> None:
+        if earlier := workspace.timers.get(timer):
+            earlier.cancel()
         loop = asyncio.get_running_loop()
-        workspace.timers[timer] = loop.call_later(seconds, self._end, workspace, why)
+        workspace.timers[timer] = loop.call_later(seconds, self._save, workspace, why, must_stop)
+
+    def _save(self, workspace: Workspace, why: str, must_stop: bool) -> None:
+        """Begins to save its files and remove its sandbox. Whatever runs in it is ended at once."""
+        if "life" not in workspace.timers:  # It is still starting, so it has nothing new to save.
+            self._stop(workspace, why)
+            return
+        if not (self.config.saved_days and workspace.sandbox):
+            self._end(workspace, why)
+            return
+        workspace.must_stop |= must_stop
+        if not workspace.saving:
+            for control in workspace.calls:
+                control.cancel(f"The workspace's processes were stopped: {why}.")
+            workspace.sandbox.stop_processes()
+            workspace.saving = self._saves.start(self._finish_saving(workspace, why))
+
+    async def _finish_saving(self, workspace: Workspace, why: str) -> None:
+        try:
+            while workspace.users:
+                await asyncio.sleep(0.02)
+            if not workspace.end_reason:
+                await self._archive.save(workspace)
+        except Exception as error:
+            self._on_failure_to_save(workspace, why, error)
+        else:
+            stopped_here = self._stop(workspace, why)
+            with suppress(RequestError):  # Then this replica stays its holder, which does no harm.
+                if workspace.deleted:
+                    await self._saved.delete(WORKSPACE, workspace.id, None)
+                elif stopped_here:
+                    await self._saved.let_go(workspace.id)
+        finally:
+            workspace.saving = None
+
+    def _on_failure_to_save(self, workspace: Workspace, why: str, error: Exception) -> None:
+        """It keeps its sandbox for as long as it may, since that has the only copy of its files."""
+        if workspace.end_reason:
+            return
+        is_fault = not isinstance(error, RequestError)
+        log.warning("The workspace %s was not saved: %s", workspace.id, error, exc_info=is_fault)
+        problem = "The runtime met a fault of its own." if is_fault else str(error)
+        if not (workspace.must_stop or workspace.has_stopped or workspace.superseded):
+            workspace.save_failed = workspace.state_reset = True
+            workspace.tell_next_call(
+                f"The workspace's processes were stopped and its variables reset, since {why}. Its "
+                f"files are here, but could not be saved for later. {problem}"
+            )
+            self._start_idle_timer(workspace)
+        else:
+            self._lose(workspace, f"{why}, and it could not be saved. {problem.removesuffix('.')}")
+
+    def _lose(self, workspace: Workspace, why: str) -> None:
+        """Its sandbox goes unsaved. Files that were saved earlier stay, for its next call."""
+        if workspace.can_come_back:
+            self._stop(workspace, why)
+        else:
+            self._end(workspace, why)
 
     def _end(self, workspace: Workspace, why: str) -> None:
-        if not self._open.pop(workspace.id, None):
+        if not self._stop(workspace, why):
             return
-        workspace.end_reason = why
+        workspace.deleted = True
         self._ended[workspace.id, *workspace.owner] = why
         if len(self._ended) > _REMEMBERED_ENDINGS:
             self._ended.popitem(last=False)
+        if workspace.lease_losses is not None:
+            self._closing.start(self._delete_saved_files(workspace))
+
+    async def _delete_saved_files(self, workspace: Workspace) -> None:
+        with suppress(RequestError):  # They expire in time.
+            await self._saved.delete(WORKSPACE, workspace.id, None)
+
+    def _stop(self, workspace: Workspace, why: str) -> bool:
+        """False if it had stopped already."""
+        if self._open.get(workspace.id) is not workspace:
+            return False
+        del self._open[workspace.id]
+        workspace.end_reason = why
         for timer in workspace.timers.values():
             timer.cancel()
         for control in workspace.calls:
             control.cancel("The call's workspace ended.")
         if workspace.sandbox:
-            self._closing.add(
-                task := asyncio.create_task(self._retire(workspace, workspace.sandbox))
-            )
-            task.add_done_callback(self._closing.discard)
+            self._closing.start(self._retire(workspace, workspace.sandbox))
         self._admission.reserve(-workspace.tool.spec.limits.memory_mib)
+        return True
 
     async def _retire(self, workspace: Workspace, sandbox: WorkspaceSandbox) -> None:
         # Later, so that a call in it ends as CANCELLED rather than as a broken sandbox.
@@ -292,6 +418,24 @@ class Workspaces:
         await sandbox.close_tunnels()
         self._pool.retire(sandbox.taken)
         await workspace.connections.flush()
+
+
+def _operates(caller: Caller) -> bool:
+    return access_pb2.RIGHT_OPERATE in caller.rights
+
+
+def _held_elsewhere() -> RequestError:
+    return unavailable("WORKSPACE_MOVED", "Another runtime has the workspace just now. Try again.")
+
+
+def _note_of_lost_changes(saved: Saved) -> list[str]:
+    if not saved.ran_since:
+        return []
+    when = datetime.fromtimestamp(saved.time / 1e9, UTC)
+    return [
+        f"The workspace could not be saved when it last stopped, so its files are as they were at "
+        f"{when:%Y-%m-%d %H:%M:%S} UTC. Later changes are lost."
+    ]
 
 
 def _has_lost_a_right(workspace: Workspace, old: Snapshot, new: Snapshot) -> bool:

@@ -80,6 +80,15 @@ class Peer:
         async with self._connected():
             await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller))
 
+    async def create_snapshot(
+        self, request: runtime_pb2.CreateSnapshotRequest, caller: Caller
+    ) -> runtime_pb2.CreateSnapshotResponse:
+        async with self._connected():
+            reply: runtime_pb2.CreateSnapshotResponse = await self._runtime.CreateSnapshot(
+                request, metadata=self._acting_as(caller)
+            )
+        return reply
+
     async def execute_stream(
         self,
         request: runtime_pb2.ExecuteRequest,

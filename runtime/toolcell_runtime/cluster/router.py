@@ -5,7 +5,6 @@ from copy import deepcopy
 
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.runner import CallRunner
-from toolcell_runtime.calls.workspaces import instance_of
 from toolcell_runtime.cluster.peers import Peer, Peers
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.paging import from_token, page_size, to_token
@@ -23,20 +22,28 @@ class Router:
 
     async def peer_for(self, workspace_id: str) -> Peer | None:
         """The other replica that holds this workspace, if one does."""
-        return await self._peers.find(instance_of(workspace_id)) if workspace_id else None
+        if not workspace_id:
+            return None
+        runner = self._runner
+        holder = await runner.workspaces.locate(workspace_id, may_take=not runner.draining)
+        return await self._peers.find(holder)
 
     async def list_workspaces(
         self, request: runtime_pb2.ListWorkspacesRequest, caller: Caller
     ) -> runtime_pb2.ListWorkspacesResponse:
-        """Merges this replica's workspaces with a page from each other replica."""
+        """Merges this replica's workspaces with a page of each other's, and one of saved ones."""
         size, token = page_size(request.page_size, _PAGE_SIZE), request.page_token
         after = from_token(token, tuple[int, str]) if token else (0, "")
         forwarded = deepcopy(request)
         forwarded.this_replica_only = True
         peers = [] if request.this_replica_only else await self._peers.others()
         pages = await asyncio.gather(*(peer.list_workspaces(forwarded, caller) for peer in peers))
-        found = self._runner.workspaces.describe(None if request.all else caller)
-        found += [each for page in pages for each in page.workspaces]
+        workspaces, owner = self._runner.workspaces, None if request.all else caller
+        found = workspaces.describe(owner) + [each for page in pages for each in page.workspaces]
+        if not request.this_replica_only:
+            running = {each.workspace_id for each in found}
+            saved = await workspaces.describe_saved(owner, after, size + 1)
+            found += [each for each in saved if each.workspace_id not in running]
         found = sorted((each for each in found if _position(each) > after), key=_position)
         has_more = len(found) > size or any(page.next_page_token for page in pages)
         return runtime_pb2.ListWorkspacesResponse(

@@ -102,6 +102,8 @@ class Changes:
     removed_paths: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     state_reset: bool = False
+    reset_before: bool = False
+    """Whether the state was reset before the call began, as `notes` then explains."""
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES
-from toolcell_runtime.core.paging import PAGE_BYTES, name_after, page_size, to_token
+from toolcell_runtime.core.paging import PAGE_BYTES, from_token, name_after, page_size, to_token
 from toolcell_runtime.images.code_tools import full_description
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.streaming import ReplyBuffer, Uploads, read_first
@@ -143,12 +143,13 @@ class ToolRuntime:
     async def OpenWorkspace(
         self, request: api.OpenWorkspaceRequest, caller: Caller
     ) -> api.OpenWorkspaceResponse:
-        workspace = await self._runner.open_workspace(caller, request.tool or "run_python")
+        workspace = await self._runner.open_workspace(caller, request.tool, request.snapshot_id)
         workspaces = self._runner.workspaces
         return api.OpenWorkspaceResponse(
             workspace_id=workspace.id,
             idle_seconds=workspaces.config.idle_seconds,
             lifetime_seconds=workspaces.config.lifetime_seconds,
+            saved_seconds=workspaces.config.saved_days * 86_400,
         )
 
     async def ListWorkspaces(
@@ -165,8 +166,34 @@ class ToolRuntime:
         if peer := await self._router.peer_for(request.workspace_id):
             await peer.close_workspace(request, caller)
         else:
-            self._runner.workspaces.close(request.workspace_id, caller)
+            await self._runner.workspaces.close(request.workspace_id, caller)
         return api.CloseWorkspaceResponse()
+
+    async def CreateSnapshot(
+        self, request: api.CreateSnapshotRequest, caller: Caller
+    ) -> api.CreateSnapshotResponse:
+        if peer := await self._router.peer_for(request.workspace_id):
+            return await peer.create_snapshot(request, caller)
+        snapshot = await self._runner.snapshot_workspace(caller, request.workspace_id)
+        return api.CreateSnapshotResponse(snapshot=snapshot)
+
+    async def ListSnapshots(
+        self, request: api.ListSnapshotsRequest, caller: Caller
+    ) -> api.ListSnapshotsResponse:
+        size, token = page_size(request.page_size, _PAGE_SIZE), request.page_token
+        after = from_token(token, tuple[int, str]) if token else (0, "")
+        found = await self._runner.workspaces.describe_snapshots(caller, after, size + 1)
+        page = api.ListSnapshotsResponse(snapshots=found[:size])
+        if len(found) > size:
+            last = page.snapshots[-1]
+            page.next_page_token = to_token(last.create_unix_nano, last.snapshot_id)
+        return page
+
+    async def DeleteSnapshot(
+        self, request: api.DeleteSnapshotRequest, caller: Caller
+    ) -> api.DeleteSnapshotResponse:
+        await self._runner.workspaces.delete_snapshot(request.snapshot_id, caller)
+        return api.DeleteSnapshotResponse()
 
     async def ExportContract(
         self, request: api.ExportContractRequest, caller: Caller

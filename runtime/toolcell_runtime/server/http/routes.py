@@ -105,6 +105,9 @@ ROUTES = (
     Route("ListWorkspaces", "GET", "/v1/workspaces"),
     Route("OpenWorkspace", "POST", "/v1/workspaces", Body.FIELDS),
     Route("CloseWorkspace", "DELETE", "/v1/workspaces/{workspace_id}"),
+    Route("CreateSnapshot", "POST", "/v1/workspaces/{workspace_id}/snapshots", reply="snapshot"),
+    Route("ListSnapshots", "GET", "/v1/snapshots"),
+    Route("DeleteSnapshot", "DELETE", "/v1/snapshots/{snapshot_id}"),
 )
 
 

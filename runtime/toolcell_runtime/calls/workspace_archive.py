@@ -1,0 +1,197 @@
+"""Moves a workspace's files between its sandbox and the store, within the limits on saving."""
+
+import asyncio
+import json
+import secrets
+import time
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from toolcell.v1 import runtime_pb2
+from toolcell_runtime.calls.config import WorkspacesConfig
+from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.calls.workspace import REVOKED, TOOL_CHANGED, Workspace
+from toolcell_runtime.catalog import Tool
+from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found, unavailable
+from toolcell_runtime.core.files import Files, TooLarge
+from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.sandbox import TransferFailed, WorkspaceSandbox
+from toolcell_runtime.store import Store
+from toolcell_runtime.store.saved_files import ARCHIVE, SNAPSHOT, Saved
+
+# Each takes temporary disk space for a whole work folder.
+_EXPORTS_AT_ONCE = 8
+_DAY_NANOSECONDS = 86_400e9
+
+
+class CannotRestore(Exception):
+    """The saved files may not be used as things are. The message says why, as a clause."""
+
+
+class WorkspaceArchive:
+    """Saves workspaces, makes snapshots, and says whether saved files may be used again.
+
+    The sandbox makes and unpacks the tar file. The runtime stores it and never looks inside.
+    """
+
+    def __init__(self, live: LiveSnapshot, store: Store) -> None:
+        self._live = live
+        self._blobs = store.blobs
+        self._ledger = store.ledger
+        self._saved = store.saved_files
+        self._exports = asyncio.Semaphore(_EXPORTS_AT_ONCE)
+
+    @property
+    def _config(self) -> WorkspacesConfig:
+        return self._live.current.config.workspaces
+
+    async def require_room(self, caller: Caller, *, for_snapshot: bool = False) -> None:
+        """Checked before something new is made, so that what exists can always be saved."""
+        config = self._config
+        if not config.saved_days:
+            return
+        used, remedy = await self._saved.usage(caller), "Close workspaces or delete snapshots."
+        if used.size >= config.saved_mib_per_caller * MIB:
+            what = f"{config.saved_mib_per_caller:,} MiB saved (workspaces.saved_mib_per_caller)"
+        elif for_snapshot and used.snapshots >= config.max_snapshots:
+            what = f"{config.max_snapshots:,} snapshots (workspaces.max_snapshots)"
+            remedy = "Delete one: ListSnapshots shows them."
+        elif not for_snapshot and used.workspaces >= config.max_saved_per_caller:
+            what = f"{config.max_saved_per_caller:,} saved workspaces"
+            what += " (workspaces.max_saved_per_caller)"
+            remedy = "Close one: `toolcell workspace list` and ListWorkspaces show them."
+        else:
+            return
+        message = f"This caller has {what}. {remedy}"
+        raise RequestError(ErrorCode.RESOURCE_EXHAUSTED, "TOO_MUCH_SAVED", message)
+
+    async def save(self, workspace: Workspace) -> None:
+        """This replica still holds the workspace afterwards. Raises RequestError."""
+        saved = await self._export(workspace, self._config.saved_days)
+        if workspace.lease_losses is None:
+            workspace.lease_losses = self._saved.lease_losses
+        saved = replace(saved, notes=tuple(workspace.notes))
+        if workspace.superseded or not await self._saved.save_workspace(saved):
+            raise unavailable("WORKSPACE_MOVED", "Another replica has taken the workspace over.")
+
+    async def snapshot(self, workspace: Workspace, caller: Caller) -> runtime_pb2.Snapshot:
+        if not self._config.saved_days:
+            raise _cannot_save("This runtime saves no files, since workspaces.saved_days is 0.")
+        await self.require_room(caller, for_snapshot=True)
+        saved = await self._export(workspace, self._config.snapshot_days)
+        tokens = tuple(dict.fromkeys((*saved.token_ids, *caller.token_ids)))
+        saved = replace(saved, id=secrets.token_hex(16), opened=saved.time, token_ids=tokens)
+        details = {"workspace_id": workspace.id, "snapshot_id": saved.id, "size": saved.size}
+        await self._saved.add_snapshot(saved, caller.actor, details)
+        return describe_snapshot(saved)
+
+    async def find_snapshot(self, snapshot_id: str, caller: Caller) -> tuple[Saved, Tool]:
+        """Another owner's snapshot is refused in the same words as one that does not exist."""
+        if not (saved := await self._saved.get(SNAPSHOT, snapshot_id, caller)):
+            raise not_found("snapshot", snapshot_id)
+        try:
+            return saved, await self.tool_for(saved)
+        except CannotRestore as why:
+            message = f"The snapshot cannot be used: {why}."
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "SNAPSHOT_STALE", message) from None
+
+    async def tool_for(self, saved: Saved) -> Tool:
+        """The tool that these files may run under again. Raises CannotRestore.
+
+        The files can hold code, so the tool's access must be what it was. Its limits may have
+        changed, and Toolcell may have been upgraded.
+        """
+        if not saved.blob_id:
+            raise CannotRestore("the key to its files was retired")
+        suspended = self._live.current.policy.access.suspended_token_ids
+        if await self._live.is_revoked(saved.token_ids) or not suspended.isdisjoint(
+            saved.token_ids
+        ):
+            raise CannotRestore(REVOKED)
+        catalog = self._live.current.catalog
+        if not (tool := catalog.tools.get(saved.tool)):
+            raise CannotRestore(TOOL_CHANGED)
+        if tool.version != saved.tool_version:
+            before = await self._ledger.tool_version(saved.tool_version)
+            if (
+                not before
+                or _upstreams(before.grant_json) != _upstreams(tool.grant_json)
+                or await catalog.what_changed(before, tool)
+            ):
+                raise CannotRestore(TOOL_CHANGED)
+        return tool
+
+    async def unpack(self, saved: Saved, sandbox: WorkspaceSandbox) -> None:
+        """Raises RequestError, and the saved files stay as they are."""
+        try:
+            pieces = self._blobs.read(saved.blob_id, [saved.archive])
+            await sandbox.import_files(data async for _, data in pieces)
+        except TransferFailed as failure:
+            message = f"The saved files could not be put back, and are still saved. {failure}"
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "RESTORE_FAILED", message) from None
+
+    async def _export(self, workspace: Workspace, days: float) -> Saved:
+        assert workspace.sandbox
+        owner, most = workspace.opened_by, self._config.max_saved_mib
+        files = Files(most * MIB)
+        async with self._exports:
+            try:
+                async with aclosing(workspace.sandbox.export_files()) as archive:
+                    async for data in archive:
+                        files.add(ARCHIVE, data)
+            except TooLarge:
+                limit = f"the {most:,} MiB that can be saved (workspaces.max_saved_mib)"
+                raise _cannot_save(f"The work folder holds more than {limit}.") from None
+            except (TransferFailed, OSError) as failure:
+                raise _cannot_save(f"The work folder could not be copied. {failure}") from None
+            if not files:
+                raise _cannot_save("The work folder could not be copied.")
+            blob_id = await self._blobs.put(owner, files)
+        [described], now = files.describe(content=False), time.time_ns()
+        return Saved(
+            id=workspace.id,
+            opened=workspace.opened,
+            expires=now + int(days * _DAY_NANOSECONDS),
+            caller=owner.name,
+            end_user=owner.end_user,
+            tool=workspace.tool.name,
+            tool_version=workspace.tool.version,
+            token_ids=owner.token_ids,
+            time=now,
+            blob_id=blob_id,
+            size=described.size,
+            sha256=described.sha256,
+        )
+
+
+def describe_snapshot(saved: Saved) -> runtime_pb2.Snapshot:
+    return runtime_pb2.Snapshot(
+        snapshot_id=saved.id,
+        tool=saved.tool,
+        size=saved.size,
+        create_unix_nano=saved.opened,
+        expire_unix_nano=saved.expires,
+    )
+
+
+def describe_workspace(saved: Saved) -> runtime_pb2.Workspace:
+    return runtime_pb2.Workspace(
+        workspace_id=saved.id,
+        tool=saved.tool,
+        caller=saved.caller,
+        end_user=saved.end_user,
+        open_unix_nano=saved.opened,
+        last_use_unix_nano=saved.time,
+        saved_until_unix_nano=saved.expires,
+    )
+
+
+def _upstreams(grant_json: str) -> object:
+    """With their methods and paths, which `what_changed` leaves out."""
+    return json.loads(grant_json).get("upstreams")
+
+
+def _cannot_save(message: str) -> RequestError:
+    return RequestError(ErrorCode.FAILED_PRECONDITION, "CANNOT_SAVE", message)
