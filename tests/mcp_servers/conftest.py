@@ -6,6 +6,11 @@ from tests.harness import serving
 
 SOURCE = Path(__file__).with_name("small_server.py").read_text()
 SMALL_SERVER = ("python3", "-c", SOURCE)
+CONFIG = """
+sandbox.warm = 3
+roles.small.tools = ["small_*"]
+callers.ana.role = "small"
+"""
 
 
 def add(site, *arguments, env=None):
@@ -16,5 +21,5 @@ def add(site, *arguments, env=None):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("mcp"), "[sandbox]\nwarm = 3\n") as running:
+    with serving(tmp_path_factory.mktemp("mcp"), CONFIG) as running:
         yield running

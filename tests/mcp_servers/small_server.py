@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import urllib.request
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="  # noqa: E501
@@ -31,6 +32,10 @@ def text(value):
 
 def echo(params):
     return text({**params, "key": os.environ.get("API_KEY", "")[::-1], "argv": sys.argv[1:]})
+
+
+def listed(_):
+    return text(state["listed"])
 
 
 def count(_):
@@ -73,21 +78,24 @@ def fetch(params):
         return text(str(error)) | {"isError": True}
 
 
-TOOLS = {tool.__name__: tool for tool in (echo, count, media, fail, crash, ask, work, fetch)}
+TOOLS = {
+    tool.__name__: tool for tool in (echo, listed, count, media, fail, crash, ask, work, fetch)
+}
 
 
 def definitions():
-    listed = {name: {"name": name, "inputSchema": ANYTHING} for name in TOOLS}
-    listed["count"]["outputSchema"] = COUNT
-    listed["echo"]["annotations"] = {"readOnlyHint": True}
-    listed["media"]["description"] = os.environ.get("DESCRIPTION", "Shows a dot.")
-    return list(listed.values())
+    tools = {name: {"name": name, "inputSchema": ANYTHING} for name in TOOLS}
+    tools["count"]["outputSchema"] = COUNT
+    tools["echo"]["annotations"] = {"readOnlyHint": True}
+    tools["media"]["description"] = os.environ.get("DESCRIPTION", "Shows a dot.")
+    return list(tools.values())
 
 
 def answer(method, params):
     if method == "initialize":
         return {"protocolVersion": "2024-11-05", "capabilities": {"tools": {}}}
     if method == "tools/list":
+        state["listed"] = time.time()
         first = {"tools": definitions()[:3], "nextCursor": "more"}
         return {"tools": definitions()[3:]} if params.get("cursor") else first
     if method == "notifications/cancelled":
@@ -97,6 +105,8 @@ def answer(method, params):
 
 def main():
     print("A banner, which is not JSON.", flush=True)
+    with open("started.log", "w") as log:
+        log.write("Real servers write files as they start.")
     if url := os.environ.get("FETCH_AT_START"):
         urllib.request.urlopen(url).close()
     while line := sys.stdin.readline():

@@ -154,6 +154,9 @@ class HttpSession:
         # A server may answer and close before it has the whole request.
         with contextlib.suppress(OSError):
             await self._pass_request(request, server)
+        # A stream of events may be silent for long, and MCP cancels a request by hanging up.
+        wants_events = b"text/event-stream" in header_values(request, b"accept")
+        watcher = asyncio.create_task(self._pass_on_hang_up()) if wants_events else None
         try:
             response = await _final_response(server)
             if traced:
@@ -162,7 +165,17 @@ class HttpSession:
         except (OSError, h11.ProtocolError):
             reason = f"{endpoint} closed the connection early, or its response is not valid HTTP."
             raise EgressError(reason, 502) from None
+        finally:
+            if watcher:
+                watcher.cancel()
         if not server.start_next() or server.http.trailing_data[0]:
+            self._close_server()
+
+    async def _pass_on_hang_up(self) -> None:
+        """Closes the connection to the server if the tool closes its own during a response."""
+        data = await self._tool.stream.read()
+        self._tool.http.receive_data(data)
+        if not data:
             self._close_server()
 
     async def _dial(

@@ -264,7 +264,8 @@ class Supervisor:
                 self._channel.flush()
         if self._note_files_outside and (note := self._folder.note_on_files_outside()):
             self._channel.send(frames.NOTE, note.encode())
-        return frames.HIT_FILES if self._folder.left_behind else 0
+        # Files that a tool makes as it loads stay where they are, and belong to no call.
+        return frames.HIT_FILES if self._folder.left_behind and not call["rehearsal"] else 0
 
 
 def _exit_with_error(why: str) -> None:

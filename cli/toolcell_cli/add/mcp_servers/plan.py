@@ -90,7 +90,8 @@ def _plan_local(plan: Plan, source: Source) -> None:
         for variable, secret in secrets.items():
             word = word.replace(plan.secrets[secret], f"${{{variable}}}")
         option, value = _option_and_value(source.command[index - 1], word)
-        if "${" not in value and looks_secret(option, value):
+        is_script = "\n" in value and not _SECRET_NAME.search(option)
+        if "${" not in value and not is_script and looks_secret(option, value):
             variable = f"MCP_ARGUMENT_{index}"
             secrets[variable] = plan.keep_secret(f"argument {index}", value)
             word = f"{word.removesuffix(value)}${{{variable}}}"

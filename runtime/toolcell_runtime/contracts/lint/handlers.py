@@ -29,7 +29,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 def handler_problems(contract: Contract) -> list[tuple[str, str]]:
     """The place and the message of each reason why the handler could not serve its contract."""
     module, _, name = contract.options.handler.partition(":")
-    if not module:
+    if not module or module == "toolcell_mcp":  # The guest's own handler for MCP servers.
         return []
     path = module_file(contract.folder, module)
     if not path:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import sys
 import time
 
@@ -51,6 +52,7 @@ class Server:
                 self.stop()
 
     def call(self, tool: str, arguments: Json) -> Json:
+        was_running = self._session is not None
         try:
             try:
                 return self._call(tool, arguments)
@@ -59,6 +61,10 @@ class Server:
                 return self._call(tool, arguments)
         except ConnectionLost:
             self.stop()
+            raise
+        except KeyboardInterrupt:
+            if not was_running:  # What a cancelled call started is killed with it.
+                self.stop()
             raise
         finally:
             if self._session:
@@ -109,8 +115,10 @@ class Server:
         # A caller's files may change what a local server lists, which says nothing to others.
         same_for_all = "upstream" in self._settings or not os.listdir()
         self._session, listed = self.connect(deadline)
-        self._changed = differences(self._accepted, listed)
-        self._unreported = self._changed if same_for_all else {}
+        changed = differences(self._accepted, listed)
+        # `_unreported` may hold what was found during warm-up, before any caller's files came.
+        self._unreported = changed if same_for_all or changed == self._unreported else {}
+        self._changed = changed
         return self._session
 
     def _transport(self) -> Transport:
@@ -158,6 +166,7 @@ def discover(_: Json) -> Json:
     """Lists the server's tools, for `toolcell add mcp`."""
     session, listed = Server(_read("server.json"), {}).connect(_deadline())
     session.transport.close()
+    shutil.rmtree(".", ignore_errors=True)  # What the server wrote as it started is of no use.
     return {"tools": [*map(contract_of, listed.values())], "stateless": session.stateless}
 
 

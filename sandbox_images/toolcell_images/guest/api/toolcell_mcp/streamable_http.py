@@ -27,10 +27,30 @@ _SHORT_WAIT_SECONDS = 2
 _BODY_CHARACTERS_IN_ERROR = 500
 
 
+class _Request:
+    """One HTTP request's connection, which either the caller or the reading thread may close."""
+
+    def __init__(self, address: str) -> None:
+        self.connection = http.client.HTTPConnection(address)
+        try:
+            self.connection.connect()
+        except OSError as error:
+            raise ConnectionLost(f"The MCP server cannot be reached: {error}.") from None
+        self._socket = self.connection.sock
+        self.answered = threading.Event()
+        """Set when the response begins."""
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        with contextlib.suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
 class HttpTransport:
     """Sends each message in a POST. A thread reads each response into one queue.
 
-    No connection stays open between calls.
+    A POST's connection ends with its call. A session's GET stream stays open until `close`.
     """
 
     def __init__(self, url: str, definitions: Iterable[Json]) -> None:
@@ -40,13 +60,14 @@ class HttpTransport:
         self._schemas = {tool["name"]: tool.get("inputSchema") for tool in definitions}
         self._session_headers: dict[str, str] = {}
         self._received: queue.SimpleQueue[Json | ConnectionLost] = queue.SimpleQueue()
-        self._sockets: list[socket.socket] = []
+        self._requests: list[_Request] = []
+        self._listener: _Request | None = None
 
     def send(self, message: Json) -> None:
-        answered = self._request("POST", message)
+        self._requests.append(request := self._start("POST", message))
         # The next message must not overtake a notification, such as `initialized`.
         if "id" not in message:
-            answered.wait(_SHORT_WAIT_SECONDS)
+            request.answered.wait(_SHORT_WAIT_SECONDS)
 
     def receive(self, deadline: float) -> Json | None:
         try:
@@ -59,56 +80,52 @@ class HttpTransport:
 
     def begin_call(self) -> None:
         # A server with sessions may send its own requests on this stream, and wait for answers.
-        if "Mcp-Session-Id" in self._session_headers:
-            self._request("GET").wait(_SHORT_WAIT_SECONDS)
+        is_listening = self._listener and not self._listener.closed
+        if "Mcp-Session-Id" in self._session_headers and not is_listening:
+            self._listener = self._start("GET")
+            self._listener.answered.wait(_SHORT_WAIT_SECONDS)
 
     def end_call(self) -> None:
-        # The threads keep the old queue, so what they report from now on is dropped.
-        self._received = queue.SimpleQueue()
-        while self._sockets:
-            with contextlib.suppress(OSError), self._sockets.pop() as each:
-                each.shutdown(socket.SHUT_RDWR)
+        while self._requests:
+            self._requests.pop().close()
 
     def close(self) -> None:
         if "Mcp-Session-Id" in self._session_headers:
             with contextlib.suppress(ConnectionLost):
-                self._request("DELETE").wait(_SHORT_WAIT_SECONDS)
+                self._requests.append(request := self._start("DELETE"))
+                request.answered.wait(_SHORT_WAIT_SECONDS)
+        if self._listener:
+            self._listener.close()
         self.end_call()
 
-    def _request(self, method: str, message: Json | None = None) -> threading.Event:
-        """Sends a request. The event is set when its response begins."""
+    def _start(self, method: str, message: Json | None = None) -> _Request:
         headers = {"Accept": "application/json, text/event-stream", **self._session_headers}
         if message:
             headers |= {"Content-Type": "application/json", **self._routing_headers(message)}
-        connection = http.client.HTTPConnection(self._address)
         body = json.dumps(message, separators=(",", ":")).encode() if message else None
-        try:
-            connection.connect()
-        except OSError as error:
-            raise ConnectionLost(f"The MCP server cannot be reached: {error}.") from None
-        self._sockets.append(connection.sock)
+        request = _Request(self._address)
         # A server may refuse a request before it has read it all, and its response says why.
         with contextlib.suppress(OSError):
-            connection.request(method, self._path, body, headers)
-        answered, received = threading.Event(), self._received
-        request = message if message and "method" in message and "id" in message else None
+            request.connection.request(method, self._path, body, headers)
+        question = message if message and "method" in message and "id" in message else None
+        threading.Thread(target=self._read, args=(request, question), daemon=True).start()
+        return request
 
-        def read() -> None:
-            try:
-                response = connection.getresponse()
-                answered.set()
-                for each in self._messages(response, request):
-                    received.put(each)
-            except (OSError, ValueError, RecursionError, http.client.HTTPException) as error:
-                if request:
-                    received.put(ConnectionLost(f"The MCP server's response broke off: {error}."))
-            except ConnectionLost as error:
-                received.put(error)
-            finally:
-                answered.set()
-
-        threading.Thread(target=read, daemon=True).start()
-        return answered
+    def _read(self, request: _Request, question: Json | None) -> None:
+        try:
+            with request.connection.getresponse() as response:
+                request.answered.set()
+                for message in self._messages(response, question):
+                    self._received.put(message)
+        except ConnectionLost as error:
+            if not request.closed:
+                self._received.put(error)
+        except (OSError, ValueError, RecursionError, http.client.HTTPException) as error:
+            if question and not request.closed:
+                self._received.put(ConnectionLost(f"The MCP server's response broke off: {error}."))
+        finally:
+            request.close()
+            request.answered.set()
 
     def _messages(self, response: http.client.HTTPResponse, request: Json | None) -> Iterator[Json]:
         """What a response holds, up to and including the answer to `request`."""
@@ -118,7 +135,7 @@ class HttpTransport:
             return
         if not (request or is_stream):
             return
-        for data in events(response) if is_stream else [_read_body(response)]:
+        for data in _events(response) if is_stream else [_read_body(response)]:
             for message in messages_in(json.loads(data)):
                 is_answer = request and message.get("id") == request["id"]
                 is_answer = is_answer and "method" not in message
@@ -161,7 +178,7 @@ class HttpTransport:
         return headers
 
 
-def events(response: http.client.HTTPResponse) -> Iterator[bytes]:
+def _events(response: http.client.HTTPResponse) -> Iterator[bytes]:
     """The data of each server-sent event that has any."""
     data = bytearray()
     while line := response.readline(MAX_MESSAGE_BYTES + 1):
