@@ -58,6 +58,7 @@ LONGEST_DEFAULT = 60
 # Where the model alone would mislead: the key's table is listed elsewhere, or its value is
 # converted or filled in before the model sees it.
 TYPE_OVERRIDES = {
+    "servers": "tables with the keys of a [grant](#grantsname), except `server` and `pin`",
     "grants.NAME.limits": "[table](#limits)",
     "agents.NAME.delegates": "list of string",
     "agents.NAME.fallback": "string or table",

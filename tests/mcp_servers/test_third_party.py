@@ -4,10 +4,12 @@ import asyncio
 import http.server
 import io
 import json
+import shlex
 import subprocess
 import tarfile
 import threading
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -114,6 +116,15 @@ def test_a_real_server_answers_through_grpc_an_agent_and_mcp(site, web, server):
     answers.append(asyncio.run(through_mcp()))
     for answer in answers:
         assert expected in "".join(answer.split())
+
+
+def test_the_guides_first_example_works(tmp_path):
+    guide = (Path(__file__).parents[2] / "docs/guides/import-mcp.md").read_text()
+    with serving(tmp_path) as site:
+        for line in guide.partition("```sh\n")[2].partition("```")[0].splitlines():
+            done = site.cli(*shlex.split(line)[1:], input="y\n")
+            assert done.returncode == 0, done.stderr
+    assert "+09:00" in done.stdout
 
 
 def test_an_unpinned_server_that_dies_is_reported_with_its_stderr(site):
