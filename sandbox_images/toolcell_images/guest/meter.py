@@ -153,8 +153,9 @@ class Meter:
 
     def _scan(self) -> None:
         ticks = pages = 0
-        for fields in process_statistics().values():
-            ticks += sum(map(int, fields[11:15]))
+        for pid, fields in process_statistics().items():
+            # The supervisor counts only for its dead children, since its own polling reads high.
+            ticks += sum(map(int, fields[13 if pid == 1 else 11 : 15]))
             pages += int(fields[21])
         # gVisor counts time spent waiting for a core, so its figure is held to what is possible.
         now = time.monotonic()
