@@ -1,6 +1,8 @@
 PYTHON ?= python3
 CORPORA ?= ../shared/corpora
 RIGS ?= ../shared/rigs
+ENGINE ?= docker
+SOAK_SECONDS ?= 600
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 RULES := runtime/toolcell_runtime/policy/rules
@@ -69,9 +71,10 @@ conformance: install
 	CORPORA=$(abspath $(CORPORA)) $(PYTEST) -m conformance
 
 soak: prerequisites install
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak --engine $(ENGINE) --seconds $(SOAK_SECONDS)
 
 bench: install
+	@tests/prerequisites.sh bubblewrap
 	$(BIN)/python -m bench $(ROWS)
 
 lint: .venv/installed

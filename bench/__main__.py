@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from bench import comparison, scaling
+from bench import comparison, forks, scaling
 from bench.environment import Environment
 from bench.functions import functions
 from bench.workspace_files import workspace_files
@@ -20,6 +20,7 @@ DEFAULT = [
     comparison.latency,
     comparison.burst,
     comparison.sustained,
+    *forks.ROWS,
     comparison.workspaces,
     workspace_files,
     comparison.loop,
@@ -37,7 +38,7 @@ def figure(value):
 def line(row):
     rival = f"{row.rival}, {figure(row.theirs)}" if row.rival else ""
     ratio = f"{figure(row.ratio)}×" if row.rival and row.ours > 0 else ""
-    target = "" if row.target is None else f"{row.target:g}×" if row.rival else f"< {row.target:g}"
+    target = "" if row.target is None else f"{row.target:.2g}×" if row.rival else f"< {row.target:g}"
     verdict = {None: "", True: "met", False: "**missed**"}[row.met]
     cells = [row.measure, f"{figure(row.ours)} {row.unit}", rival, ratio, target, verdict]
     return f"| {' | '.join(cells)} |"

@@ -9,6 +9,7 @@ from pathlib import Path
 from bench import baselines
 from bench.timing import ANSWER, CODE, check
 from tests.harness import Site, eventually, serving
+from toolcell_runtime.sandbox.engines.fork.privileges import HELPER_LABEL
 
 
 class Environment(ExitStack):
@@ -63,7 +64,8 @@ class Environment(ExitStack):
 
         def quiet():
             tools = runtime.status().tools
-            held = sum(tool.warm + tool.busy for tool in tools)
+            held = sum(tool.warm + tool.busy for tool in tools if tool.engine != "fork")
+            held += len(runtime.containers(label=HELPER_LABEL))
             return not any(tool.starting for tool in tools) and len(runtime.containers()) == held
 
         eventually(quiet, timeout=300)

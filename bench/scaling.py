@@ -140,13 +140,13 @@ def _tool_operations(web):
 
 def skewed(env, count=40):
     """The tool of rank N gets 1/N of the first's calls (Zipf's law). The rarer half are "rare"."""
-    yield from _skewed(env, count, Site.client, "")
-    yield from _skewed(env, count, HttpClient, ", over HTTP")
+    yield from skewed_calls(env, count)
+    yield from skewed_calls(env, count, HttpClient, ", over HTTP")
 
 
-def _skewed(env, count, connect, over):
+def skewed_calls(env, count, connect=Site.client, over="", config=""):
     chance, weights = random.Random(1), [1 / rank for rank in range(1, count + 1)]
-    with _echoing(env, count) as runtime:
+    with _echoing(env, count, config) as runtime:
         client = connect(runtime)
 
         def one():
@@ -254,11 +254,11 @@ def pool(env, rates=(2, 5, 8, 10, 12, 15), seconds=20, path=ROOT / "docs" / "poo
         with env.serving(over_http.config()) as runtime:
             connect = HttpClient(runtime).concurrent if over else runtime.async_client
             # The pool is sized by recent demand, so create some first.
-            asyncio.run(_offer(env, connect, rates[-1], round(rates[-1])))
+            asyncio.run(offer(env, connect, rates[-1], round(rates[-1])))
             for rate in rates:
                 env.settle(runtime)
                 warm = _found_warm(runtime)
-                times = asyncio.run(_offer(env, connect, rate, round(rate * seconds)))
+                times = asyncio.run(offer(env, connect, rate, round(rate * seconds)))
                 steps.append(step := Step(rate, p50(times), p99(times), warm()))
                 label = f"{rate} calls/s offered for {seconds} s{over}"
                 yield Row(f"{label}: found a warm container", step.warm, "%")
@@ -271,7 +271,7 @@ def pool(env, rates=(2, 5, 8, 10, 12, 15), seconds=20, path=ROOT / "docs" / "poo
         yield Row("The least rate at which over 5% of calls find the pool dry", dry, "calls/s")
 
 
-async def _offer(env, connect, rate, count):
+async def offer(env, connect, rate, count):
     async def call(due):
         await asyncio.sleep(due - time.monotonic())
         began = time.monotonic()

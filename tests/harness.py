@@ -110,10 +110,11 @@ class Site:
     def log(self):
         return (self.folder / "serve.log").read_text(errors="replace")
 
-    def containers(self, instance_id=None):
+    def containers(self, instance_id=None, label=None):
         """The full ids of the containers, running or not, that the latest runtime started."""
-        label = f"label=toolcell.instance={instance_id or self.instance_id}"
-        command = ["docker", "ps", "--all", "--quiet", "--no-trunc", "--filter", label]
+        labels = filter(None, [f"toolcell.instance={instance_id or self.instance_id}", label])
+        command = ["docker", "ps", "--all", "--quiet", "--no-trunc"]
+        command += [f"--filter=label={each}" for each in labels]
         return subprocess.check_output(command, env=self.env, text=True).split()
 
 

@@ -20,6 +20,7 @@ import psutil
 import toolcell
 from tests.engines import private_engine
 from tests.harness import Site, eventually, serving
+from toolcell_runtime.sandbox.engines.fork.privileges import HELPER_LABEL
 
 # Code, and the outcomes that it may have while the engine is well.
 HOSTILE = [
@@ -38,6 +39,7 @@ CONFIG = """
 url = "sqlite:///{store}"
 lease_seconds = 10
 [sandbox]
+engine = "{engine}"
 warm = 4
 [limits]
 memory_mib = 96
@@ -152,12 +154,23 @@ class Soak:
 
 
 def at_rest(engine, sites):
-    """Wait until the engine holds the pools' warm containers and no other."""
+    """Wait until the engine holds the pools' warm sandboxes and no other."""
+
+    def sandboxes():
+        """A container is one, but a helper holds as many as it has cgroups with a number."""
+        patterns = ("pids/*/*{}*/[0-9]*", "*/*{}*/[0-9]*")  # On cgroup v1, and on v2.
+        cgroups = Path("/sys/fs/cgroup")
+        return sum(
+            sum(len(list(cgroups.glob(pattern.format(each["Id"])))) for pattern in patterns)
+            if HELPER_LABEL in each["Labels"]
+            else 1
+            for each in engine.containers()
+        )
 
     def only_pools():
         tools = [tool for site in sites for tool in site.status().tools]
         idle = not any(tool.busy or tool.starting for tool in tools)
-        return idle and len(engine.containers()) == sum(tool.warm for tool in tools)
+        return idle and sandboxes() == sum(tool.warm for tool in tools)
 
     eventually(only_pools, timeout=180, interval=0.5)
     return psutil.Process(sites[0].process.pid).num_fds()
@@ -165,12 +178,13 @@ def at_rest(engine, sites):
 
 @click.command()
 @click.option("--seconds", default=600)
-def main(seconds):
+@click.option("--engine", "kind", default="docker", type=click.Choice(["docker", "fork"]))
+def main(seconds, kind):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         built = json.loads(Site(folder / "build").cli("build", "--json").stdout)
         engine = stack.enter_context(private_engine(built["images"]["run_python"]))
-        config = CONFIG.format(store=folder / "shared.db")
+        config = CONFIG.format(store=folder / "shared.db", engine=kind)
         with (
             serving(folder / "survivor", config, engine.env) as survivor,
             serving(folder / "victim", config, engine.env) as victim,

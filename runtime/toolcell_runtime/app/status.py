@@ -42,6 +42,7 @@ class Monitor:
             workspaces=len(self.runner.workspaces),
             problems={**catalog.problems, **catalog.missing},
             notices=catalog.notices,
+            advice=pool.advice,
         )
         for name, tool in catalog.tools.items():
             reply.tools.add(
@@ -52,6 +53,7 @@ class Monitor:
                 version=tool.version,
                 image=tool.program.image,
                 grant_json=tool.grant_json,
+                engine=self.pool.engine_for(tool.spec),
                 **(counts._asdict() if (counts := pool.tools.get(tool.spec.tool)) else {}),
             )
         return reply
