@@ -85,7 +85,9 @@ class Execution:
             with phase("run"):
                 job = self._job()
                 attempt = await workspace.run(self._tool, job, self._broker, self._without_secrets)
-            call.sandbox_id, usage.warm = workspace.sandbox.id if workspace.sandbox else "", True
+            usage.warm = True
+            if held := workspace.sandbox:
+                call.sandbox_id, usage.engine = held.id, held.taken.container.engine
         else:
             sandbox = await self._take_sandbox()
             try:
@@ -94,6 +96,7 @@ class Execution:
             finally:
                 self._pool.retire(sandbox)
             call.sandbox_id, usage.warm = sandbox.id, sandbox.warm
+            usage.engine = attempt.usage.engine
         call.attempts += 1
         call.state_reset |= attempt.changes.state_reset
         usage.wall_seconds += attempt.usage.wall_seconds

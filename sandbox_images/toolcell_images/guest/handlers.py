@@ -15,12 +15,13 @@ from .results import Results
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _CO_ASYNC = 0x80 | 0x200  # A coroutine, or an async generator.
 
-SET_AT_IMPORT: dict[str, str] = {}
-"""The variables that a handler set when a fork's template imported it."""
+preloaded: dict[tuple[str, str], Callable[[], Function]] = {}
+"""By code folder and handler, a way to take over the tool that a fork's template has loaded."""
 _site_folders: list[str] = []
 
 
@@ -47,7 +48,6 @@ def site_folders() -> list[str]:
 
 def import_handler(name: str) -> Any:
     sys.path += site_folders()
-    os.environ.update(SET_AT_IMPORT)
     paths = os.environ.get("PYTHONPATH", "").split(":")
     sys.path[:0] = [layout.CODE, *filter(None, paths)]
     if name.count(":") == 2:  # "annotated:module:function", from `toolcell add python`.
@@ -59,6 +59,10 @@ def import_handler(name: str) -> Any:
     if not callable(function):
         raise TypeError(f"{name} is not a function")
     return function
+
+
+def load_function(handler: str, interface: dict[str, Any]) -> Function:
+    return Function(handler.partition(":")[2], import_handler(handler), interface)
 
 
 class Function:
@@ -151,6 +155,8 @@ async def _collect(items: Any) -> list[Any]:
 
 def _needs_return_check(returned: Any) -> bool:
     """A dict's keys are not known until it is returned, so a check is not worth its imports."""
+    if isinstance(returned, str):  # After `from __future__ import annotations`.
+        return returned.partition("[")[0] != "dict" or "|" in returned.rpartition("]")[2]
     return returned is not None and getattr(returned, "__origin__", returned) is not dict
 
 

@@ -41,11 +41,18 @@ def create(path: bytes, mode: int = 0o644) -> int:
 def install(folder: str, bundle: list[tuple[str, int, bytes]]) -> None:
     os.makedirs(folder)
     for name, mode, content in bundle:
-        fd = create(os.fsencode(f"{folder}/{name}"), mode)
-        try:
-            write_all(fd, content)
-        finally:
-            os.close(fd)
+        store(f"{folder}/{name}", content, mode)
+
+
+def store(path: str, content: bytes, mode: int = 0o644) -> None:
+    try:  # Nearly always, the folder is there and the file is not.
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    except OSError:
+        fd = create(os.fsencode(path), mode)
+    try:
+        write_all(fd, content)
+    finally:
+        os.close(fd)
 
 
 def repair() -> None:

@@ -104,10 +104,11 @@ class _Worker:
                         f"The folder {name!r} is not readable by the sandbox's user "
                         f"({os.getuid()}). Let others read it: chmod -R o+rX."
                     )
-            if handler := settings["handler"]:
-                function = handlers.import_handler(handler)
-                name = handler.partition(":")[2]
-                self._tool = handlers.Function(name, function, settings["interface"])
+            if adopt := handlers.preloaded.get((layout.CODE, settings["handler"])):
+                self._tool = adopt()
+                return b"{}"
+            if settings["handler"]:
+                self._tool = handlers.load_function(settings["handler"], settings["interface"])
             else:
                 self._tool = handlers.Command(settings["command"], settings["result_bytes"])
         result = self._tool.warm_up()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -11,46 +12,109 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_API = handlers.__file__.rpartition("/")[0] + "/api"
+# Python rewrites a function's bytecode over its first calls, which would copy pages in each fork.
+_REHEARSALS = 10
+
 
 def guest() -> None:
     """For the first template: what every worker loads."""
     # A tool may have modules of these names, which only the helper has imported.
     for name in ("ctypes", "ctypes._endian", "struct", "types"):
         sys.modules.pop(name, None)
-    path = sys.path[:]
-    sys.path.append(handlers.__file__.rpartition("/")[0] + "/api")
+    os.environ.clear()
+    sys.path.append(_API)
     __import__("toolcell_tool")
-    sys.path[:] = path
+    sys.path.remove(_API)
     handlers.site_folders()
+    # These were made from the helper's home folder. Unset, they are made again from a tool's.
+    vars(sys.modules["site"]).update(USER_BASE=None, USER_SITE=None)
 
 
 def load(settings: dict[str, Any]) -> None:
     """For a further template: some modules, and perhaps one of Toolcell's own tools."""
-    path, arguments, main = sys.path[:], sys.argv, sys.modules["__main__"]
-    try:
-        for name in settings["modules"]:
-            __import__(name)
-        if tool := settings["tool"]:
-            _import_tool(tool)
-    except Exception:  # Each sandbox imports the tool again, and reports the failure as its own.
-        sys.__excepthook__(*sys.exc_info())
-    # The supervisor must not import from a folder that a tool can write to.
-    sys.path[:], sys.argv, sys.modules["__main__"] = path, arguments, main
-    sys.path_importer_cache.clear()
-    os.chdir("/")
+    for name in settings["modules"]:
+        __import__(name)
+    if tool := settings["tool"]:
+        untouched = _ImportState()
+        try:
+            handlers.preloaded[layout.CODE, tool["handler"]] = _PreloadedTool(tool).adopt
+        except Exception:  # Each sandbox then imports it, and reports the failure as its own.
+            sys.__excepthook__(*sys.exc_info())
+        # The supervisor must not import from a folder that a tool can write to.
+        untouched.restore()
+        for name in _tools_modules():
+            del sys.modules[name]
+        os.environ.clear()
+        os.chdir("/")
     os.register_at_fork(after_in_child=_reseed_worker)
+    gc.collect()
 
 
-def _import_tool(tool: dict[str, Any]) -> None:
-    os.environ.update(tool["environment"])
-    before = dict(os.environ)
-    work_folder.install(layout.CODE, tool["bundle"])
-    os.mkdir(layout.WORK)
-    os.chdir(layout.WORK)
-    sys.dont_write_bytecode = True
-    sys.path.append(handlers.__file__.rpartition("/")[0] + "/api")
-    handlers.import_handler(tool["handler"])
-    handlers.SET_AT_IMPORT.update(os.environ.items() - before.items())
+class _ImportState:
+    """Where this process looks for modules, and what it takes for its main program."""
+
+    def __init__(self) -> None:
+        self._values = {name: getattr(sys, name)[:] for name in ("path", "meta_path", "argv")}
+        self._main = sys.modules["__main__"]
+
+    def restore(self) -> None:
+        for name, value in self._values.items():
+            getattr(sys, name)[:] = value
+        sys.modules["__main__"] = self._main
+
+
+class _PreloadedTool:
+    """A tool that is imported and warmed up here, with the state that a worker needs to run it."""
+
+    def __init__(self, tool: dict[str, Any]) -> None:
+        os.environ.update(tool["environment"])
+        work_folder.install(layout.CODE, tool["bundle"])
+        os.mkdir(layout.WORK)
+        os.chdir(layout.WORK)
+        sys.dont_write_bytecode = True
+        sys.path.append(_API)
+        self._function = handlers.load_function(tool["handler"], tool["interface"])
+        self._files = _files_in_scratch()
+        for _ in range(_REHEARSALS):
+            self._function.warm_up()
+        self._variables = dict(os.environ.items() - tool["environment"].items())
+        self._modules = _tools_modules()
+        self._imports = _ImportState()
+        for folder in [name for name in sys.path_importer_cache if _is_in_scratch(name)]:
+            del sys.path_importer_cache[folder]
+
+    def adopt(self) -> handlers.Function:
+        """Leaves a worker as if it had loaded the tool itself."""
+        self._imports.restore()
+        sys.modules.update(self._modules)
+        os.environ.update(self._variables)
+        for path, content in self._files.items():
+            work_folder.store(path, content)
+        return self._function
+
+
+def _is_in_scratch(path: str) -> bool:
+    return path.startswith(f"{layout.SCRATCH}/")
+
+
+def _tools_modules() -> dict[str, Any]:
+    modules = list(sys.modules.items())
+    return {name: each for name, each in modules if _is_in_scratch(_file_of(each))}
+
+
+def _file_of(module: object) -> str:
+    return getattr(module, "__dict__", {}).get("__file__") or ""
+
+
+def _files_in_scratch() -> dict[str, bytes]:
+    """What importing the tool has written, such as a library's cache."""
+    files = {}
+    for folder, _, names in os.walk(layout.SCRATCH):
+        for name in () if folder.startswith(layout.CODE) else names:
+            with open(f"{folder}/{name}", "rb") as file:
+                files[file.name] = file.read()
+    return files
 
 
 def _reseed_worker() -> None:

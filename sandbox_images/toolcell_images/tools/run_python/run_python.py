@@ -80,6 +80,7 @@ sys.meta_path.insert(0, _session)
 def run_python(code: str) -> dict[str, int]:
     if not _session.calls:
         _session.forget()  # What was made while warming is frozen, and would never be finalised.
+        _session.descriptors = _count_descriptors() if current_call().in_workspace else 0
     _session.calls += 1
     name = "main.py" if _session.calls == 1 else f"main_{_session.calls}.py"
     status = _execute(code, f"{_SOURCES}/{name}")
@@ -94,7 +95,6 @@ def run_python(code: str) -> dict[str, int]:
 
 def rehearse() -> None:
     _session.forget()
-    _session.descriptors = _count_descriptors()
     if sys.path[0] != os.getcwd():
         sys.path.insert(0, os.getcwd())
     _execute(_REHEARSAL, f"{_SOURCES}/rehearsal.py")

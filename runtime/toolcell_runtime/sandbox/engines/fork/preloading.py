@@ -28,7 +28,7 @@ def preload_of(spec: Spec) -> bytes:
         return b""
     if spec.built_in:
         settings = setup_settings(spec)
-        tool = {name: settings[name] for name in ("bundle", "handler", "environment")}
+        tool = {name: settings[name] for name in ("bundle", "handler", "interface", "environment")}
         return marshalled(modules=(), tool=tool)
     # A tool's own json.py would be hidden by a json that is already imported.
     names = {path.partition("/")[0].partition(".")[0] for path, *_ in unpack_bundle(program.bundle)}
