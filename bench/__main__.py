@@ -38,7 +38,9 @@ def figure(value):
 def line(row):
     rival = f"{row.rival}, {figure(row.theirs)}" if row.rival else ""
     ratio = f"{figure(row.ratio)}×" if row.rival and row.ours > 0 else ""
-    target = "" if row.target is None else f"{row.target:.2g}×" if row.rival else f"< {row.target:g}"
+    target = (
+        "" if row.target is None else f"{row.target:.2g}×" if row.rival else f"< {row.target:g}"
+    )
     verdict = {None: "", True: "met", False: "**missed**"}[row.met]
     cells = [row.measure, f"{figure(row.ours)} {row.unit}", rival, ratio, target, verdict]
     return f"| {' | '.join(cells)} |"

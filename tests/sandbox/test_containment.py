@@ -78,7 +78,7 @@ async def test_there_is_no_network_but_the_sandboxs_own_loopback(rig):
 
 
 async def test_no_call_sees_anothers_files_or_container(rig):
-    code = "import os; print(os.listdir(), os.path.exists('/tmp/a')); open('/tmp/a', 'w')"
+    code = "import os; print(os.listdir(), os.path.exists('/tmp/a')); open('/tmp/a', 'w');"
     calls = [await rig.python(code, files={"own": b""} if n else None) for n in (1, 0)]
     assert [call.stdout for call in calls] == [b"['own'] False\n", b"[] False\n"]
     assert calls[0].sandbox_id != calls[1].sandbox_id

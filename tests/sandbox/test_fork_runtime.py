@@ -11,6 +11,8 @@ CONFIG = """
 [sandbox]
 engine = "fork"
 warm = 0
+[grants.run_shell]
+hosts = ["{host}"]
 [grants.run_python]
 hosts = ["{host}"]
 """
@@ -42,8 +44,9 @@ def test_the_ledger_and_the_status_name_the_engine(site):
 def test_a_fork_reaches_its_granted_host_through_the_broker_alone(site):
     fetch = f"import urllib.request as r; print(r.urlopen('{site.server.url}').status)"
     assert site.client().call("run_python", {"code": fetch}).stdout == b"200\n"
-    denied = site.client().call("run_shell", {"command": f"curl -fs {site.server.url}"})
-    assert denied.outcome == "TOOL_ERROR"
+    with http_server() as other:
+        denied = site.client().call("run_shell", {"command": f"curl -fs {other.url}"})
+    assert (denied.outcome, other.requests) == ("TOOL_ERROR", [])
 
 
 def test_a_workspaces_supervisor_imports_nothing_that_its_tool_wrote(site):

@@ -89,8 +89,9 @@ class _PreloadedTool:
         self._imports.restore()
         sys.modules.update(self._modules)
         os.environ.update(self._variables)
-        for path, content in self._files.items():
+        for path, (content, modified) in self._files.items():
             work_folder.store(path, content)
+            os.utime(path, (modified, modified))
         return self._function
 
 
@@ -107,13 +108,13 @@ def _file_of(module: object) -> str:
     return getattr(module, "__dict__", {}).get("__file__") or ""
 
 
-def _files_in_scratch() -> dict[str, bytes]:
-    """What importing the tool has written, such as a library's cache."""
+def _files_in_scratch() -> dict[str, tuple[bytes, float]]:
+    """What importing the tool has written, such as a library's cache, and when."""
     files = {}
     for folder, _, names in os.walk(layout.SCRATCH):
         for name in () if folder.startswith(layout.CODE) else names:
             with open(f"{folder}/{name}", "rb") as file:
-                files[file.name] = file.read()
+                files[file.name] = file.read(), os.path.getmtime(file.name)
     return files
 
 
