@@ -234,3 +234,21 @@ def test_another_grant_is_refused_and_used_up_cpu_time_leaves_the_files(site, po
         assert python(w, "while True: pass").limit == "workspaces.cpu_seconds"
         assert python(w, "1").limit == "workspaces.cpu_seconds"
         assert w.get("kept") == b"1"
+
+
+def test_its_files_take_the_right_to_call_the_tool_that_it_was_opened_for(site, port):
+    role = '[callers.local]\nrole = "one"\n[roles.one]\nrights = ["call"]\ntools = ["{}"]\n'
+    client = site.client()
+
+    def allow_only(tool):
+        site.configure(config(port, more=role.format(tool)))
+        eventually(lambda: [each.name for each in client.list_tools()] == [tool])
+
+    allow_only("run_python")
+    with client.workspace() as w:
+        w.put("f", b"1")
+        allow_only("calculate")
+        with pytest.raises(toolcell.WorkspaceError, match="take the right to call"):
+            w.put("f", b"2")
+        allow_only("run_python")
+        assert w.get("f") == b"1"
