@@ -1,7 +1,9 @@
 """The console's pages. Each is a few RPCs made with the user's own rights, and a template."""
 
+import posixpath
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -9,7 +11,7 @@ import grpc
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
@@ -60,6 +62,7 @@ class Pages:
             Route("/runs/{trace_id}", self.run),
             Route("/calls", self.calls),
             Route("/calls/{call_id}", self.call),
+            Route("/calls/{call_id}/file", self.file),
             Route("/approvals", self.approvals),
             Route("/approvals/{call_id}", self.approval),
             Route("/approvals/{call_id}", self.decide, methods=["POST"]),
@@ -125,6 +128,26 @@ class Pages:
         if not found.record.outcome.outcome:
             response.headers["refresh"] = "1"
         return response
+
+    async def file(self, request: Request) -> Response:
+        """Always a download: a tool wrote it, so as a page it could act with the user's rights."""
+        query = audit_pb2.ReadFileRequest(
+            call_id=request.path_params["call_id"],
+            path=request.query_params.get("path", ""),
+            sent=bool(_query_value(request, "sent")),
+        )
+        parts = self._audit.ReadFile(query)
+        first = await anext(parts)  # An error comes here, while a page can still report it.
+
+        async def contents() -> AsyncIterator[bytes]:
+            async with aclosing(parts):
+                yield first.data
+                async for part in parts:
+                    yield part.data
+
+        name = quote(posixpath.basename(query.path), safe="")
+        headers = {"content-disposition": f"attachment; filename*=UTF-8''{name}"}
+        return StreamingResponse(contents(), headers=headers, media_type="application/octet-stream")
 
     async def approvals(self, request: Request) -> Response:
         query = approvals_pb2.ListApprovalsRequest(page_token=_query_value(request, "page"))

@@ -29,6 +29,11 @@ class AuditStub:
                 request_serializer=toolcell_dot_v1_dot_audit__pb2.GetRecordRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_audit__pb2.GetRecordResponse.FromString,
                 _registered_method=True)
+        self.ReadFile = channel.unary_stream(
+                '/toolcell.v1.Audit/ReadFile',
+                request_serializer=toolcell_dot_v1_dot_audit__pb2.ReadFileRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_audit__pb2.ReadFileResponse.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/toolcell.v1.Audit/ListEvents',
                 request_serializer=toolcell_dot_v1_dot_audit__pb2.ListEventsRequest.SerializeToString,
@@ -70,6 +75,17 @@ class AuditServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadFile(self, request, context):
+        """Streams one file that a call was sent or returned.
+
+        NOT_FOUND            there is no such call or file, or the file has been erased.
+        FAILED_PRECONDITION  the call has sensitive values, which cannot be hidden in a file.
+        DATA_LOSS            the stored file is damaged. Run `toolcell audit verify`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEvents(self, request, context):
         """Lists changes of configuration, credentials and keys, newest first.
         """
@@ -106,6 +122,11 @@ def add_AuditServicer_to_server(servicer, server):
                     servicer.GetRecord,
                     request_deserializer=toolcell_dot_v1_dot_audit__pb2.GetRecordRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_audit__pb2.GetRecordResponse.SerializeToString,
+            ),
+            'ReadFile': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadFile,
+                    request_deserializer=toolcell_dot_v1_dot_audit__pb2.ReadFileRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_audit__pb2.ReadFileResponse.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -181,6 +202,33 @@ class Audit:
             '/toolcell.v1.Audit/GetRecord',
             toolcell_dot_v1_dot_audit__pb2.GetRecordRequest.SerializeToString,
             toolcell_dot_v1_dot_audit__pb2.GetRecordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/toolcell.v1.Audit/ReadFile',
+            toolcell_dot_v1_dot_audit__pb2.ReadFileRequest.SerializeToString,
+            toolcell_dot_v1_dot_audit__pb2.ReadFileResponse.FromString,
             options,
             channel_credentials,
             insecure,

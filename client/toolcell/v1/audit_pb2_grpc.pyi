@@ -45,6 +45,13 @@ class AuditStub:
       NOT_FOUND  there is no such call.
       DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
     """
+    ReadFile: _grpc.UnaryStreamMultiCallable[_audit_pb2.ReadFileRequest, _audit_pb2.ReadFileResponse]
+    """Streams one file that a call was sent or returned.
+
+      NOT_FOUND            there is no such call or file, or the file has been erased.
+      FAILED_PRECONDITION  the call has sensitive values, which cannot be hidden in a file.
+      DATA_LOSS            the stored file is damaged. Run `toolcell audit verify`.
+    """
     ListEvents: _grpc.UnaryUnaryMultiCallable[_audit_pb2.ListEventsRequest, _audit_pb2.ListEventsResponse]
     """Lists changes of configuration, credentials and keys, newest first."""
     ExportLedger: _grpc.UnaryStreamMultiCallable[_audit_pb2.ExportLedgerRequest, _audit_pb2.ExportLedgerResponse]
@@ -72,6 +79,13 @@ class AuditAsyncStub(AuditStub):
 
       NOT_FOUND  there is no such call.
       DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
+    """
+    ReadFile: _aio.UnaryStreamMultiCallable[_audit_pb2.ReadFileRequest, _audit_pb2.ReadFileResponse]  # type: ignore[assignment]
+    """Streams one file that a call was sent or returned.
+
+      NOT_FOUND            there is no such call or file, or the file has been erased.
+      FAILED_PRECONDITION  the call has sensitive values, which cannot be hidden in a file.
+      DATA_LOSS            the stored file is damaged. Run `toolcell audit verify`.
     """
     ListEvents: _aio.UnaryUnaryMultiCallable[_audit_pb2.ListEventsRequest, _audit_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists changes of configuration, credentials and keys, newest first."""
@@ -109,6 +123,19 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
 
           NOT_FOUND  there is no such call.
           DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
+        """
+
+    @_abc_1.abstractmethod
+    def ReadFile(
+        self,
+        request: _audit_pb2.ReadFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_audit_pb2.ReadFileResponse], _abc.AsyncIterator[_audit_pb2.ReadFileResponse]]:
+        """Streams one file that a call was sent or returned.
+
+          NOT_FOUND            there is no such call or file, or the file has been erased.
+          FAILED_PRECONDITION  the call has sensitive values, which cannot be hidden in a file.
+          DATA_LOSS            the stored file is damaged. Run `toolcell audit verify`.
         """
 
     @_abc_1.abstractmethod

@@ -28,6 +28,12 @@ class Audit:
     async def GetRecord(self, request: pb.GetRecordRequest, caller: Caller) -> pb.GetRecordResponse:
         return await self._log.record(request.call_id, caller.name if request.unmask else None)
 
+    async def ReadFile(
+        self, request: pb.ReadFileRequest, caller: Caller
+    ) -> AsyncIterator[pb.ReadFileResponse]:
+        async for data in self._log.file(request.call_id, request.path, sent=request.sent):
+            yield pb.ReadFileResponse(data=data)
+
     async def ListEvents(
         self, request: pb.ListEventsRequest, caller: Caller
     ) -> pb.ListEventsResponse:

@@ -5,7 +5,8 @@ from functools import partial
 
 from toolcell.v1.audit_pb2 import GetRecordResponse, Record, RecordFilter
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.core.errors import not_found
+from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
+from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.export import export
@@ -13,6 +14,7 @@ from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.ledger import records, search
+from toolcell_runtime.store.ledger.records import StoredCall
 from toolcell_runtime.store.ledger.redaction import Redactor
 
 Cursor = tuple[int, int]
@@ -49,6 +51,34 @@ class AuditLog:
             answer.masked = False
         return answer
 
+    async def file(self, call_id: str, path: str, *, sent: bool) -> AsyncIterator[bytes]:
+        """A file that the call was sent or returned, in pieces.
+
+        As in an export, the files of a call with sensitive values are withheld.
+        """
+        stored = await self._database.read(partial(self._read_call, call_id))
+        if not stored.body or stored.erased:
+            raise not_found("file", path)
+        if stored.body.sensitive or stored.sensitive:
+            message = "This call has sensitive values, so the contents of its files are withheld."
+            raise RequestError(ErrorCode.FAILED_PRECONDITION, "SENSITIVE", message)
+        files = stored.body.request.files if sent else stored.call.files
+        blob_id = stored.body.blob_id if sent else stored.blob_id
+        if not (wanted := next((file for file in files if file.path == path), None)):
+            raise not_found("file", path)
+        if wanted.content or not wanted.size:  # Release 0.1.0 kept some contents in the body.
+            for start in range(0, wanted.size or 1, CHUNK_BYTES):
+                yield wanted.content[start : start + CHUNK_BYTES]
+            return
+        left = wanted.size
+        if blob_id:
+            async for file, data in self._blobs.read(blob_id, files):
+                if file.path == path:
+                    yield data
+                    if not (left := left - len(data)):
+                        return
+        raise not_found("file", path)
+
     def export(self, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
         return export(self._database, self._checkpoints, self._blobs, wanted, bodies)
 
@@ -57,10 +87,16 @@ class AuditLog:
         await self._checkpoints.publish()
         return [c.checkpoint for c in await self._database.read(scan.chains) if c.checkpoint]
 
+    def _read_call(self, call_id: str, db: Connection) -> StoredCall:
+        found = records.select(db, self._database.keys, "c.call_id = ?", indexed(call_id))
+        if not found:
+            raise not_found("call", call_id)
+        return found[0]
+
     def _read_record(self, call_id: str, unmask: bool, db: Connection) -> GetRecordResponse:
         if not (record := search.record(db, call_id)):
             raise not_found("call", call_id)
-        [stored] = records.select(db, self._database.keys, "c.call_id = ?", indexed(call_id))
+        stored = self._read_call(call_id, db)
         ran_as = record.approval.tool_version or record.intent.tool_version
         version = records.tool_version(db, ran_as)
         answer = GetRecordResponse(record=record, erased=stored.erased, tool_version=version)
