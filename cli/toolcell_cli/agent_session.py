@@ -2,19 +2,22 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import grpc
 
 from toolcell import Client, RpcError
+from toolcell.requests import Executable
+from toolcell.saving import FileSaver
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 from toolcell_cli.connection import operator_token, runtime_address
-from toolcell_cli.options import option_group
-from toolcell_cli.output import CommandError, plain
+from toolcell_cli.options import FOLDER, option_group
+from toolcell_cli.output import CommandError, plain, print_saved
 from toolcell_cli.review import print_pending
 
 if TYPE_CHECKING:
@@ -52,7 +55,24 @@ agent_options = option_group(
     click.option(
         "--conversation", metavar="ID", help="Start or continue this stored conversation."
     ),
-    click.option("--workspace", is_flag=True, help="Keep run_python's state between calls."),
+    click.option(
+        "--file",
+        "files",
+        multiple=True,
+        type=click.Path(exists=True, path_type=Path),
+        help="Give the agent this file or folder. Can be repeated.",
+    ),
+    click.option(
+        "--save",
+        type=FOLDER,
+        help="Save the files that the agent makes in this folder. Existing files are kept.",
+    ),
+    click.option(
+        "--workspace",
+        is_flag=True,
+        help="Keep state between calls, in a workspace for run_python. With files or a "
+        "conversation, there is a workspace anyway.",
+    ),
     click.option("--react", is_flag=True, help="Use text for tool calls, if the model has none."),
     click.option(
         "--max-turns", type=int, metavar="N", help="The most turns per question. Default: 25."
@@ -69,12 +89,15 @@ def open_session(
     workspace: bool,
     react: bool,
     no_stream: bool,
+    save: Path | None,
     **settings: Any,
 ) -> Iterator["Session"]:
     from toolcell.telemetry import reporting
     from toolcell_orchestrator import Agent, ConversationError, ModelError
     from toolcell_orchestrator.core.settings import agent_settings, named_settings
 
+    if save:
+        _check_writable(save)
     if tools is not None:
         settings["tools"] = [tool.strip() for tool in tools.split(",") if tool.strip()]
     settings["workspace"] = "run_python" if workspace else None
@@ -91,9 +114,16 @@ def open_session(
             reporting(address, "toolcell-orchestrator"),
             Agent(checked, address=address) as agent,
         ):
-            yield Session(agent, address)
+            yield Session(agent, address, save)
     except (ConversationError, ModelError) as error:
         raise CommandError(str(error)) from None
+
+
+def _check_writable(folder: Path) -> None:
+    """Before the run, whose files would be lost if they could not be saved."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise CommandError(f"Cannot save files in {folder}: {nearest} is not a writable folder.")
 
 
 @contextmanager
@@ -111,35 +141,50 @@ def _runtime_without_keys(settings: "AgentSettings") -> Iterator[str]:
 class Session:
     """Prints an agent's runs as they happen, and asks the user about calls that need approval."""
 
-    def __init__(self, agent: "Agent", address: str) -> None:
-        self.agent, self._address = agent, address
+    def __init__(self, agent: "Agent", address: str, save: Path | None) -> None:
+        self.agent, self._address, self._save = agent, address, save
+        self.saved_paths: dict[str, str | None] = {}
+        """Where each of the last answer's files was saved. None without --save."""
         self._mid_line = False
 
     def answer(
-        self, prompt: str | None, conversation: "Conversation | str | None", *, quiet: bool = False
+        self,
+        prompt: str | None,
+        conversation: "Conversation | str | None",
+        files: Sequence[Path] = (),
+        *,
+        quiet: bool = False,
     ) -> "RunResult[Any]":
         """Runs until the model answers, or until the user postpones an approval."""
         # A pipe gets only the final answer, since streamed text may be from a turn that is retried.
         live = sys.stdout.isatty() and not quiet
+        self.saved_paths = {}
         while True:
-            result = self._stream_run(prompt, conversation, live)
+            result = self._stream_run(prompt, conversation, files, live)
+            self._save_files(result)
             if not (
                 result.pending and sys.stdin.isatty() and self._ask_for_approvals(result.pending)
             ):
                 break
-            prompt, conversation = None, conversation or result.conversation_id
+            prompt, files, conversation = None, (), conversation or result.conversation_id
         already_printed = live and result.turns and result.stop_reason != "REFUSED"
         if result.text and not (already_printed or quiet):
             click.echo(plain(result.text))
         return result
 
     def _stream_run(
-        self, prompt: str | None, conversation: "Conversation | str | None", live: bool
+        self,
+        prompt: str | None,
+        conversation: "Conversation | str | None",
+        files: Sequence[Path],
+        live: bool,
     ) -> "RunResult[Any]":
         from toolcell_orchestrator import RunResult, TextDelta
 
         try:
-            with closing(self.agent.stream(prompt, conversation=conversation)) as events:
+            with closing(
+                self.agent.stream(prompt, conversation=conversation, files=files)
+            ) as events:
                 for event in events:
                     if isinstance(event, RunResult):
                         return event
@@ -151,6 +196,17 @@ class Session:
         finally:
             self._end_line()
         raise AssertionError("A stream ends with its result.")
+
+    def _save_files(self, result: "RunResult[Any]") -> None:
+        with FileSaver(self._save) as saver:
+            for path, data in result.files.items():
+                saver.write(path, data, isinstance(data, Executable))
+        self.saved_paths |= saver.saved_paths
+        print_saved(saver.saved_paths)
+        for path in result.omitted_files:
+            click.echo(
+                plain(f"File {path}: too large to return, or could not be fetched"), err=True
+            )
 
     def _end_line(self) -> None:
         if self._mid_line:

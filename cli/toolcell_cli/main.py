@@ -57,9 +57,10 @@ def main() -> None:
         toolcell(prog_name="toolcell")
     except Exception as error:
         from toolcell import ConfigError, RpcError
+        from toolcell.saving import SaveError
         from toolcell_runtime.core.errors import RequestError, SetupError
 
-        if not isinstance(error, ConfigError | RequestError | RpcError | SetupError):
+        if not isinstance(error, ConfigError | RequestError | RpcError | SaveError | SetupError):
             raise
         click.echo(f"Error: {plain(str(error))}", err=True)
         sys.exit(1)

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -52,6 +52,12 @@ def message_to_dict(message: Any, *, defaults: bool = False) -> dict[str, Any]:
 def print_json(value: object) -> None:
     text = json.dumps(value, indent=2, ensure_ascii=False)
     click.echo(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def print_saved(saved_paths: Mapping[str, str | None]) -> None:
+    for path, place in saved_paths.items():
+        note = f"saved as {place}" if place else "not saved (use --save FOLDER)"
+        click.echo(plain(f"File {path}: {note}"), err=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -83,6 +83,7 @@ class Tool:
     server: str = ""
     workspace_key: str = ""
     may_need_approval: bool = False
+    workspace_tools: Sequence[str] = ()
 
     def definition(self, dialect: Dialect | str) -> dict[str, Any]:
         """The tool's definition in the form that the API takes (for OpenAI, Chat Completions).
@@ -132,6 +133,7 @@ class Tool:
             tool.server,
             tool.workspace_key,
             may_need_approval=tool.may_need_approval,
+            workspace_tools=tuple(tool.workspace_tools),
         )
 
 

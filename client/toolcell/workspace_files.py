@@ -70,7 +70,9 @@ def put_one(path: SandboxPath, data: bytes | Path, executable: bool) -> Steps[No
     return put({str(path): data}, {})
 
 
-def put(files: FileSources, links: Mapping[str, str]) -> Steps[None]:
+def put(
+    files: FileSources, links: Mapping[str, str], folders: Iterable[SandboxPath] = ()
+) -> Steps[None]:
     folder, names = locate(files)
     sources = dict(zip(names, files.values(), strict=True))
     sizes = {k: v.stat().st_size if isinstance(v, Path) else len(v) for k, v in sources.items()}
@@ -82,6 +84,10 @@ def put(files: FileSources, links: Mapping[str, str]) -> Steps[None]:
     pairs = list(zip(names, links.values(), strict=True))
     for start in range(0, len(pairs), MAX_FILES):
         arguments = {"folder": folder, "links": dict(pairs[start : start + MAX_FILES])}
+        checked((yield Step("workspace_put", arguments)))
+    folder, names = locate(folders)
+    for start in range(0, len(names), MAX_FILES):
+        arguments = {"folder": folder, "folders": names[start : start + MAX_FILES]}
         checked((yield Step("workspace_put", arguments)))
 
 

@@ -85,10 +85,14 @@ class Workspace:
         self._run(workspace_files.put_one(path, data, executable))
 
     def put_many(
-        self, files: Mapping[str, bytes | Path], *, links: Mapping[str, str] | None = None
+        self,
+        files: Mapping[str, bytes | Path],
+        *,
+        links: Mapping[str, str] | None = None,
+        folders: Iterable[SandboxPath] = (),
     ) -> None:
-        """Store files, 1,000 to a call, and make symbolic links to the targets in `links`."""
-        self._run(workspace_files.put(files, links or {}))
+        """Store files, 1,000 to a call, and make `folders` and links to the targets in `links`."""
+        self._run(workspace_files.put(files, links or {}, folders))
 
     def get(self, path: SandboxPath) -> bytes:
         return self.get_many([path])[str(path)]
@@ -168,9 +172,13 @@ class AsyncWorkspace:
         await self._run(workspace_files.put_one(path, data, executable))
 
     async def put_many(
-        self, files: Mapping[str, bytes | Path], *, links: Mapping[str, str] | None = None
+        self,
+        files: Mapping[str, bytes | Path],
+        *,
+        links: Mapping[str, str] | None = None,
+        folders: Iterable[SandboxPath] = (),
     ) -> None:
-        await self._run(workspace_files.put(files, links or {}))
+        await self._run(workspace_files.put(files, links or {}, folders))
 
     async def get(self, path: SandboxPath) -> bytes:
         return (await self.get_many([path]))[str(path)]

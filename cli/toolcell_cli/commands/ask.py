@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,7 +19,11 @@ _PAUSED = 3
 @agent_options
 @json_option
 def command(
-    words: tuple[str, ...], conversation: str | None, as_json: bool, **options: Any
+    words: tuple[str, ...],
+    conversation: str | None,
+    files: tuple[Path, ...],
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Ask a model one question. The model can call your tools.
 
@@ -34,12 +40,13 @@ def command(
         raise click.UsageError("Give a question, or --conversation to go on with one.")
 
     with open_session(**options) as session:
-        result = session.answer(question, conversation, quiet=as_json)
+        result = session.answer(question, conversation, files, quiet=as_json)
     if as_json:
         import msgspec
 
         usage = msgspec.structs.asdict(result.usage)
-        print_json(msgspec.to_builtins(result) | {"usage": usage})
+        fields = msgspec.to_builtins(replace(result, files={}))
+        print_json(fields | {"usage": usage, "files": session.saved_paths})
     if not result.completed:
         stored = shlex.quote(result.conversation_id)
         print_stop_reason(

@@ -61,8 +61,8 @@ def command(
       toolcell call run_python '{"code": "print(6*7)"}'
     """
     from toolcell import Call, FileChunk, Output
+    from toolcell.saving import FileSaver
     from toolcell_cli.connection import connect
-    from toolcell_cli.file_saver import FileSaver
 
     text, sources = _read_arguments(arguments), {file.name: file for file in files}
     if workspace == "":
@@ -130,9 +130,7 @@ def _print_outcome(call: "Call", saved_paths: dict[str, str | None]) -> None:
     # run_python and run_shell return only their exit code, which is not worth printing when 0.
     if call.result is not None and call.result != {"exit_code": 0}:
         output.print_json(call.result)
-    for path, place in saved_paths.items():
-        note = f"saved as {place}" if place else "not saved (use --save FOLDER)"
-        click.echo(output.plain(f"File {path}: {note}"), err=True)
+    output.print_saved(saved_paths)
     links = [f"Link {path} -> {target}: not saved" for path, target in call.links.items()]
     for line in (*links, *(f"Removed {path}" for path in call.removed_paths), *call.notes):
         click.echo(output.plain(line), err=True)

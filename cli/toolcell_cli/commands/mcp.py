@@ -7,6 +7,7 @@ import click
 
 from toolcell_cli.logs import log_warnings
 from toolcell_cli.options import listen_options
+from toolcell_cli.output import plain
 
 
 @click.command()
@@ -18,8 +19,25 @@ from toolcell_cli.options import listen_options
     show_default=True,
     help="How many seconds a call may wait for approval before it is withdrawn.",
 )
+@click.option(
+    "--workspace",
+    is_flag=True,
+    help="Give each connection a workspace, in which the code tools keep files and variables.",
+)
+@click.option(
+    "--file",
+    "files",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="Start the workspace with this file or folder. Can be repeated. Not with --listen.",
+)
 def command(
-    listen: str | None, certificate: Path | None, key: Path | None, approval_seconds: float
+    listen: str | None,
+    certificate: Path | None,
+    key: Path | None,
+    approval_seconds: float,
+    workspace: bool,
+    files: tuple[Path, ...],
 ) -> None:
     """Serve the tools to MCP clients.
 
@@ -28,19 +46,28 @@ def command(
     """
     import uvloop
 
+    from toolcell.local_files import LocalFiles
     from toolcell.telemetry import reporting
     from toolcell_cli.connection import runtime_address
     from toolcell_orchestrator.servers.address import ListenAddress
     from toolcell_orchestrator.servers.mcp import http, stdio
+    from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
     log_warnings()
     listen_at = ListenAddress.parse(listen, certificate, key)
+    if files and listen_at:
+        raise click.UsageError("With --listen, --file would give your files to every caller.")
+    try:
+        given = LocalFiles.find(files) if files else None
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(plain(str(error)), param_hint="--file") from None
+    connections = Connections(workspace=workspace, files=given)
     with (
         runtime_address() as runtime,
         reporting(runtime, "toolcell-mcp"),
         suppress(KeyboardInterrupt),
     ):
         if listen_at:
-            uvloop.run(http.serve(runtime, listen_at, approval_seconds, click.echo))
+            uvloop.run(http.serve(runtime, listen_at, approval_seconds, click.echo, connections))
         else:
-            uvloop.run(stdio.serve(runtime, approval_seconds))
+            uvloop.run(stdio.serve(runtime, approval_seconds, connections))

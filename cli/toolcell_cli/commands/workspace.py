@@ -1,6 +1,5 @@
 """`toolcell workspace`: opens, lists and closes workspaces, and moves their files."""
 
-import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +12,7 @@ from toolcell_cli import options, output
 
 if TYPE_CHECKING:
     from toolcell import Client, Workspace
-    from toolcell_cli.file_saver import FileSaver
+    from toolcell.saving import FileSaver
 
 _end_user = click.option("--end-user", help="The end user that the workspace is for.")
 _workspace_id = click.argument("workspace_id", metavar="ID")
@@ -74,20 +73,14 @@ def list_workspaces(everyones: bool, end_user: str | None, as_json: bool) -> Non
 @_end_user
 def put(workspace_id: str, sources: tuple[Path, ...], to: str, end_user: str | None) -> None:
     """Copy files and folders into a workspace. Links inside a folder are copied as links."""
-    files: dict[str, Path] = {}
-    links: dict[str, str] = {}
+    from toolcell.local_files import LocalFiles
+
+    try:
+        found = LocalFiles.find(sources, to)
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(output.plain(str(error)), param_hint="SOURCES") from None
     with _attached(workspace_id, end_user) as workspace:
-        for source in sources:
-            top = posixpath.join(to, os.path.basename(os.path.abspath(source)))
-            if source.is_file():
-                _add_once(files, top, source)
-            for path in source.rglob("*"):
-                name = posixpath.join(top, path.relative_to(source).as_posix())
-                if path.is_symlink():
-                    links[name] = os.readlink(path)
-                elif path.is_file():
-                    _add_once(files, name, path)
-        workspace.put_many(files, links=links)
+        workspace.put_many(found.files, links=found.links, folders=found.empty_folders)
 
 
 @command.command()
@@ -102,7 +95,7 @@ def put(workspace_id: str, sources: tuple[Path, ...], to: str, end_user: str | N
 @_end_user
 def get(workspace_id: str, paths: tuple[str, ...], save: Path, end_user: str | None) -> None:
     """Copy files and folders out of a workspace. Links inside a folder are reported, not made."""
-    from toolcell_cli.file_saver import FileSaver
+    from toolcell.saving import FileSaver
 
     with _attached(workspace_id, end_user) as workspace:
         for path in map(posixpath.normpath, paths):
@@ -178,11 +171,6 @@ def _attached(workspace_id: str, end_user: str | None) -> Iterator["Workspace"]:
             yield client.workspace(id=workspace_id)
         except (OSError, WorkspaceError) as error:
             raise output.CommandError(str(error)) from None
-
-
-def _add_once(files: dict[str, Path], name: str, source: Path) -> None:
-    if files.setdefault(name, source) != source:
-        raise click.BadParameter(f"Two files would both be {name}.", param_hint="SOURCES")
 
 
 def _save(workspace: "Workspace", folder: str, name: str, saver: "FileSaver") -> None:

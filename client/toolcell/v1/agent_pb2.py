@@ -14,9 +14,10 @@ _sym_db = _symbol_database.Default()
 
 
 from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
+from toolcell.v1 import call_pb2 as toolcell_dot_v1_dot_call__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolcell/v1/agent.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x13\n\x11ListAgentsRequest\"w\n\x12ListAgentsResponse\x12\x35\n\x06\x61gents\x18\x01 \x03(\x0b\x32%.toolcell.v1.ListAgentsResponse.Entry\x1a*\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"\xc2\x01\n\nRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x10\n\x06resume\x18\x03 \x01(\x08H\x00\x12\x17\n\x0f\x63onversation_id\x18\x04 \x01(\t\x12\x31\n\x05\x66\x61\x63ts\x18\x05 \x03(\x0b\x32\".toolcell.v1.RunRequest.FactsEntry\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05input\"\xb8\x04\n\x0bRunResponse\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12<\n\x0ctool_started\x18\x03 \x01(\x0b\x32$.toolcell.v1.RunResponse.ToolStartedH\x00\x12>\n\rtool_finished\x18\x04 \x01(\x0b\x32%.toolcell.v1.RunResponse.ToolFinishedH\x00\x12\x35\n\x08retrying\x18\x05 \x01(\x0b\x32!.toolcell.v1.RunResponse.RetryingH\x00\x12\x37\n\tcompacted\x18\x06 \x01(\x0b\x32\".toolcell.v1.RunResponse.CompactedH\x00\x12(\n\x06result\x18\x07 \x01(\x0b\x32\x16.toolcell.v1.RunResultH\x00\x1a?\n\x0bToolStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x1aX\n\x0cToolFinished\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x1a\x30\n\x08Retrying\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rdelay_seconds\x18\x02 \x01(\x01\x1a\x1c\n\tCompacted\x12\x0f\n\x07summary\x18\x01 \x01(\tB\x07\n\x05\x65vent\"\x86\x06\n\tRunResult\x12\x36\n\x0bstop_reason\x18\x01 \x01(\x0e\x32!.toolcell.v1.RunResult.StopReason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12,\n\x05usage\x18\x04 \x01(\x0b\x32\x1d.toolcell.v1.RunResult.Tokens\x12\r\n\x05turns\x18\x05 \x01(\r\x12\x17\n\x0f\x63onversation_id\x18\x06 \x01(\t\x12\x10\n\x08trace_id\x18\x07 \x01(\t\x12/\n\x07pending\x18\x08 \x03(\x0b\x32\x1e.toolcell.v1.RunResult.Pending\x1a\x86\x01\n\x06Tokens\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x04\x12\x15\n\routput_tokens\x18\x02 \x01(\x04\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x03 \x01(\x04\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x04 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x04\x1aP\n\x07Pending\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xae\x02\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x19\n\x15STOP_REASON_COMPLETED\x10\x01\x12 \n\x1cSTOP_REASON_PENDING_APPROVAL\x10\x02\x12\x1b\n\x17STOP_REASON_TURN_BUDGET\x10\x03\x12\x1c\n\x18STOP_REASON_TOKEN_BUDGET\x10\x04\x12\x1b\n\x17STOP_REASON_TIME_BUDGET\x10\x05\x12\x19\n\x15STOP_REASON_REPEATING\x10\x06\x12\x17\n\x13STOP_REASON_REFUSED\x10\x07\x12\x1c\n\x18STOP_REASON_OUTPUT_LIMIT\x10\x08\x12\x1c\n\x18STOP_REASON_CONTEXT_FULL\x10\t2\xa0\x01\n\x05\x41gent\x12T\n\nListAgents\x12\x1e.toolcell.v1.ListAgentsRequest\x1a\x1f.toolcell.v1.ListAgentsResponse\"\x05\xfa\xa9\x19\x01\x01\x12\x41\n\x03Run\x12\x17.toolcell.v1.RunRequest\x1a\x18.toolcell.v1.RunResponse\"\x05\xfa\xa9\x19\x01\x01\x30\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolcell/v1/agent.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\"\x13\n\x11ListAgentsRequest\"w\n\x12ListAgentsResponse\x12\x35\n\x06\x61gents\x18\x01 \x03(\x0b\x32%.toolcell.v1.ListAgentsResponse.Entry\x1a*\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"\xe4\x01\n\nRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x10\n\x06resume\x18\x03 \x01(\x08H\x00\x12\x17\n\x0f\x63onversation_id\x18\x04 \x01(\t\x12\x31\n\x05\x66\x61\x63ts\x18\x05 \x03(\x0b\x32\".toolcell.v1.RunRequest.FactsEntry\x12 \n\x05\x66iles\x18\x06 \x03(\x0b\x32\x11.toolcell.v1.File\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05input\"\xe0\x04\n\x0bRunResponse\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12<\n\x0ctool_started\x18\x03 \x01(\x0b\x32$.toolcell.v1.RunResponse.ToolStartedH\x00\x12>\n\rtool_finished\x18\x04 \x01(\x0b\x32%.toolcell.v1.RunResponse.ToolFinishedH\x00\x12\x35\n\x08retrying\x18\x05 \x01(\x0b\x32!.toolcell.v1.RunResponse.RetryingH\x00\x12\x37\n\tcompacted\x18\x06 \x01(\x0b\x32\".toolcell.v1.RunResponse.CompactedH\x00\x12(\n\x06result\x18\x07 \x01(\x0b\x32\x16.toolcell.v1.RunResultH\x00\x12&\n\x04\x66ile\x18\x08 \x01(\x0b\x32\x16.toolcell.v1.FileChunkH\x00\x1a?\n\x0bToolStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x1aX\n\x0cToolFinished\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x1a\x30\n\x08Retrying\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rdelay_seconds\x18\x02 \x01(\x01\x1a\x1c\n\tCompacted\x12\x0f\n\x07summary\x18\x01 \x01(\tB\x07\n\x05\x65vent\"\xbf\x06\n\tRunResult\x12\x36\n\x0bstop_reason\x18\x01 \x01(\x0e\x32!.toolcell.v1.RunResult.StopReason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12,\n\x05usage\x18\x04 \x01(\x0b\x32\x1d.toolcell.v1.RunResult.Tokens\x12\r\n\x05turns\x18\x05 \x01(\r\x12\x17\n\x0f\x63onversation_id\x18\x06 \x01(\t\x12\x10\n\x08trace_id\x18\x07 \x01(\t\x12/\n\x07pending\x18\x08 \x03(\x0b\x32\x1e.toolcell.v1.RunResult.Pending\x12 \n\x05\x66iles\x18\t \x03(\x0b\x32\x11.toolcell.v1.File\x12\x15\n\romitted_files\x18\n \x03(\t\x1a\x86\x01\n\x06Tokens\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x04\x12\x15\n\routput_tokens\x18\x02 \x01(\x04\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x03 \x01(\x04\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x04 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x04\x1aP\n\x07Pending\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xae\x02\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x19\n\x15STOP_REASON_COMPLETED\x10\x01\x12 \n\x1cSTOP_REASON_PENDING_APPROVAL\x10\x02\x12\x1b\n\x17STOP_REASON_TURN_BUDGET\x10\x03\x12\x1c\n\x18STOP_REASON_TOKEN_BUDGET\x10\x04\x12\x1b\n\x17STOP_REASON_TIME_BUDGET\x10\x05\x12\x19\n\x15STOP_REASON_REPEATING\x10\x06\x12\x17\n\x13STOP_REASON_REFUSED\x10\x07\x12\x1c\n\x18STOP_REASON_OUTPUT_LIMIT\x10\x08\x12\x1c\n\x18STOP_REASON_CONTEXT_FULL\x10\t2\xa0\x01\n\x05\x41gent\x12T\n\nListAgents\x12\x1e.toolcell.v1.ListAgentsRequest\x1a\x1f.toolcell.v1.ListAgentsResponse\"\x05\xfa\xa9\x19\x01\x01\x12\x41\n\x03Run\x12\x17.toolcell.v1.RunRequest\x1a\x18.toolcell.v1.RunResponse\"\x05\xfa\xa9\x19\x01\x01\x30\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,34 +31,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AGENT'].methods_by_name['ListAgents']._serialized_options = b'\372\251\031\001\001'
   _globals['_AGENT'].methods_by_name['Run']._loaded_options = None
   _globals['_AGENT'].methods_by_name['Run']._serialized_options = b'\372\251\031\001\001'
-  _globals['_LISTAGENTSREQUEST']._serialized_start=66
-  _globals['_LISTAGENTSREQUEST']._serialized_end=85
-  _globals['_LISTAGENTSRESPONSE']._serialized_start=87
-  _globals['_LISTAGENTSRESPONSE']._serialized_end=206
-  _globals['_LISTAGENTSRESPONSE_ENTRY']._serialized_start=164
-  _globals['_LISTAGENTSRESPONSE_ENTRY']._serialized_end=206
-  _globals['_RUNREQUEST']._serialized_start=209
-  _globals['_RUNREQUEST']._serialized_end=403
-  _globals['_RUNREQUEST_FACTSENTRY']._serialized_start=350
-  _globals['_RUNREQUEST_FACTSENTRY']._serialized_end=394
-  _globals['_RUNRESPONSE']._serialized_start=406
-  _globals['_RUNRESPONSE']._serialized_end=974
-  _globals['_RUNRESPONSE_TOOLSTARTED']._serialized_start=732
-  _globals['_RUNRESPONSE_TOOLSTARTED']._serialized_end=795
-  _globals['_RUNRESPONSE_TOOLFINISHED']._serialized_start=797
-  _globals['_RUNRESPONSE_TOOLFINISHED']._serialized_end=885
-  _globals['_RUNRESPONSE_RETRYING']._serialized_start=887
-  _globals['_RUNRESPONSE_RETRYING']._serialized_end=935
-  _globals['_RUNRESPONSE_COMPACTED']._serialized_start=937
-  _globals['_RUNRESPONSE_COMPACTED']._serialized_end=965
-  _globals['_RUNRESULT']._serialized_start=977
-  _globals['_RUNRESULT']._serialized_end=1751
-  _globals['_RUNRESULT_TOKENS']._serialized_start=1230
-  _globals['_RUNRESULT_TOKENS']._serialized_end=1364
-  _globals['_RUNRESULT_PENDING']._serialized_start=1366
-  _globals['_RUNRESULT_PENDING']._serialized_end=1446
-  _globals['_RUNRESULT_STOPREASON']._serialized_start=1449
-  _globals['_RUNRESULT_STOPREASON']._serialized_end=1751
-  _globals['_AGENT']._serialized_start=1754
-  _globals['_AGENT']._serialized_end=1914
+  _globals['_LISTAGENTSREQUEST']._serialized_start=90
+  _globals['_LISTAGENTSREQUEST']._serialized_end=109
+  _globals['_LISTAGENTSRESPONSE']._serialized_start=111
+  _globals['_LISTAGENTSRESPONSE']._serialized_end=230
+  _globals['_LISTAGENTSRESPONSE_ENTRY']._serialized_start=188
+  _globals['_LISTAGENTSRESPONSE_ENTRY']._serialized_end=230
+  _globals['_RUNREQUEST']._serialized_start=233
+  _globals['_RUNREQUEST']._serialized_end=461
+  _globals['_RUNREQUEST_FACTSENTRY']._serialized_start=408
+  _globals['_RUNREQUEST_FACTSENTRY']._serialized_end=452
+  _globals['_RUNRESPONSE']._serialized_start=464
+  _globals['_RUNRESPONSE']._serialized_end=1072
+  _globals['_RUNRESPONSE_TOOLSTARTED']._serialized_start=830
+  _globals['_RUNRESPONSE_TOOLSTARTED']._serialized_end=893
+  _globals['_RUNRESPONSE_TOOLFINISHED']._serialized_start=895
+  _globals['_RUNRESPONSE_TOOLFINISHED']._serialized_end=983
+  _globals['_RUNRESPONSE_RETRYING']._serialized_start=985
+  _globals['_RUNRESPONSE_RETRYING']._serialized_end=1033
+  _globals['_RUNRESPONSE_COMPACTED']._serialized_start=1035
+  _globals['_RUNRESPONSE_COMPACTED']._serialized_end=1063
+  _globals['_RUNRESULT']._serialized_start=1075
+  _globals['_RUNRESULT']._serialized_end=1906
+  _globals['_RUNRESULT_TOKENS']._serialized_start=1385
+  _globals['_RUNRESULT_TOKENS']._serialized_end=1519
+  _globals['_RUNRESULT_PENDING']._serialized_start=1521
+  _globals['_RUNRESULT_PENDING']._serialized_end=1601
+  _globals['_RUNRESULT_STOPREASON']._serialized_start=1604
+  _globals['_RUNRESULT_STOPREASON']._serialized_end=1906
+  _globals['_AGENT']._serialized_start=1909
+  _globals['_AGENT']._serialized_end=2069
 # @@protoc_insertion_point(module_scope)

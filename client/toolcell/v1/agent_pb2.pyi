@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from toolcell.v1 import call_pb2 as _call_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -115,6 +116,7 @@ class RunRequest(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
     FACTS_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent's name. It can be left out if there is only one."""
     prompt: _builtins.str
@@ -133,6 +135,12 @@ class RunRequest(_message.Message):
         turns are summarised. An empty value removes a fact.
         """
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_call_pb2.File]:
+        """Put in the agent's workspace, and named to the model. They are sent with a prompt, and each
+        needs its `path` and `content`.
+        """
+
     def __init__(
         self,
         *,
@@ -141,10 +149,11 @@ class RunRequest(_message.Message):
         resume: _builtins.bool = ...,
         conversation_id: _builtins.str = ...,
         facts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        files: _abc.Iterable[_call_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "prompt", b"prompt", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "conversation_id", b"conversation_id", "facts", b"facts", "input", b"input", "prompt", b"prompt", "resume", b"resume"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "conversation_id", b"conversation_id", "facts", b"facts", "files", b"files", "input", b"input", "prompt", b"prompt", "resume", b"resume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "resume"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
@@ -273,6 +282,7 @@ class RunResponse(_message.Message):
     RETRYING_FIELD_NUMBER: _builtins.int
     COMPACTED_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent that the event came from: the agent that was run, or one of its delegates."""
     text: _builtins.str
@@ -297,6 +307,10 @@ class RunResponse(_message.Message):
     def result(self) -> Global___RunResult:
         """How the run ended. It is always the last event."""
 
+    @_builtins.property
+    def file(self) -> _call_pb2.FileChunk:
+        """More of a file that the run made or changed. The files come just before the result."""
+
     def __init__(
         self,
         *,
@@ -307,12 +321,13 @@ class RunResponse(_message.Message):
         retrying: Global___RunResponse.Retrying | None = ...,
         compacted: Global___RunResponse.Compacted | None = ...,
         result: Global___RunResult | None = ...,
+        file: _call_pb2.FileChunk | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compacted", b"compacted", "event", b"event", "result", b"result", "retrying", b"retrying", "text", b"text", "tool_finished", b"tool_finished", "tool_started", b"tool_started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compacted", b"compacted", "event", b"event", "file", b"file", "result", b"result", "retrying", b"retrying", "text", b"text", "tool_finished", b"tool_finished", "tool_started", b"tool_started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "compacted", b"compacted", "event", b"event", "result", b"result", "retrying", b"retrying", "text", b"text", "tool_finished", b"tool_finished", "tool_started", b"tool_started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "compacted", b"compacted", "event", b"event", "file", b"file", "result", b"result", "retrying", b"retrying", "text", b"text", "tool_finished", b"tool_finished", "tool_started", b"tool_started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["text", "tool_started", "tool_finished", "retrying", "compacted", "result"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["text", "tool_started", "tool_finished", "retrying", "compacted", "result", "file"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -451,6 +466,8 @@ class RunResult(_message.Message):
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     PENDING_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    OMITTED_FILES_FIELD_NUMBER: _builtins.int
     stop_reason: Global___RunResult.StopReason.ValueType
     """Check this before using the text."""
     detail: _builtins.str
@@ -471,6 +488,14 @@ class RunResult(_message.Message):
     def pending(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunResult.Pending]:
         """The calls that wait for approval. Set only with STOP_REASON_PENDING_APPROVAL."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_call_pb2.File]:
+        """The files that the run made or changed, without `content`, which came as `file` events."""
+
+    @_builtins.property
+    def omitted_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The paths of those that were too large or too many to return, or could not be fetched."""
+
     def __init__(
         self,
         *,
@@ -482,10 +507,12 @@ class RunResult(_message.Message):
         conversation_id: _builtins.str = ...,
         trace_id: _builtins.str = ...,
         pending: _abc.Iterable[Global___RunResult.Pending] | None = ...,
+        files: _abc.Iterable[_call_pb2.File] | None = ...,
+        omitted_files: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_id", b"conversation_id", "detail", b"detail", "pending", b"pending", "stop_reason", b"stop_reason", "text", b"text", "trace_id", b"trace_id", "turns", b"turns", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_id", b"conversation_id", "detail", b"detail", "files", b"files", "omitted_files", b"omitted_files", "pending", b"pending", "stop_reason", b"stop_reason", "text", b"text", "trace_id", b"trace_id", "turns", b"turns", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -134,6 +134,7 @@ class Tool(_message.Message):
     SERVER_FIELD_NUMBER: _builtins.int
     WORKSPACE_KEY_FIELD_NUMBER: _builtins.int
     MAY_NEED_APPROVAL_FIELD_NUMBER: _builtins.int
+    WORKSPACE_TOOLS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """1 to 64 of [A-Za-z0-9_-]."""
     description: _builtins.str
@@ -164,6 +165,12 @@ class Tool(_message.Message):
     def limits(self) -> _tool_pb2.Limits:
         """The limits in force."""
 
+    @_builtins.property
+    def workspace_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Set for a code tool: the caller's tools, itself included, that can run in a workspace that is
+        opened for it.
+        """
+
     def __init__(
         self,
         *,
@@ -180,10 +187,11 @@ class Tool(_message.Message):
         server: _builtins.str = ...,
         workspace_key: _builtins.str = ...,
         may_need_approval: _builtins.bool = ...,
+        workspace_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "limits", b"limits", "may_need_approval", b"may_need_approval", "method", b"method", "name", b"name", "open_world", b"open_world", "output_schema_json", b"output_schema_json", "read_only", b"read_only", "server", b"server", "version", b"version", "workspace_key", b"workspace_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "limits", b"limits", "may_need_approval", b"may_need_approval", "method", b"method", "name", b"name", "open_world", b"open_world", "output_schema_json", b"output_schema_json", "read_only", b"read_only", "server", b"server", "version", b"version", "workspace_key", b"workspace_key", "workspace_tools", b"workspace_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

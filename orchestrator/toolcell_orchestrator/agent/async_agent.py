@@ -8,6 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 import httpx2
 
 from toolcell import AsyncClient
+from toolcell.local_files import GivenFiles, LocalFiles
 from toolcell_orchestrator.agent.loop import AgentModels, AgentRun
 from toolcell_orchestrator.context.conversation import Conversation, MultiTurn, Workspace
 from toolcell_orchestrator.core.errors import ConversationError
@@ -27,6 +28,8 @@ class RunOptions(TypedDict, total=False):
     """What the run continues. An id names a stored conversation, and starts it if it is new."""
     facts: Mapping[str, str] | None
     """Kept word for word however long the conversation grows. An empty value forgets one."""
+    files: GivenFiles | None
+    """For the workspace: paths of files and folders, or a mapping from names to bytes or Paths."""
 
 
 class AsyncAgent:
@@ -110,9 +113,16 @@ class AsyncAgent:
         *,
         conversation: Conversation | str | None = None,
         facts: Mapping[str, str] | None = None,
+        files: GivenFiles | None = None,
     ) -> RunResult[T]:
         if prompt is not None and not prompt.strip():
             raise ConversationError("The prompt is empty.")
+        if prompt is None and files:
+            raise ConversationError("Files can only be given with a prompt.")
+        try:
+            given = await asyncio.to_thread(LocalFiles.find, files) if files else None
+        except (OSError, ValueError) as error:
+            raise ConversationError(f"The files could not be given to the agent. {error}") from None
         multi_turn = conversation is not None and prompt is not None
         if isinstance(conversation, str):
             conversation = await self.conversation(conversation)
@@ -133,7 +143,7 @@ class AsyncAgent:
 
         if multi_turn and not conversation.multi_turn:
             conversation.add(MultiTurn())
-        run = AgentRun(self._models, self.client, conversation, emit, output=output)
+        run = AgentRun(self._models, self.client, conversation, emit, output=output, files=given)
         conversation.running = True
         try:
             return await run.execute(fix_surrogates(prompt), facts)
@@ -141,7 +151,7 @@ class AsyncAgent:
             conversation.running = False
 
     async def close_workspace(self, conversation: Conversation) -> None:
-        """Frees the conversation's workspaces now, instead of at their idle limit."""
+        """Destroys the conversation's workspaces now, with their files."""
         for key, workspace_id in list(conversation.workspace_ids.items()):
             await self.client.close_workspace(workspace_id)
             conversation.add(Workspace("", key))

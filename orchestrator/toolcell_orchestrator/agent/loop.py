@@ -16,9 +16,10 @@ from typing import Any, Generic
 import httpx2
 
 from toolcell import AsyncClient, ConfigError, RpcError
+from toolcell.local_files import LocalFiles
 from toolcell_orchestrator.agent.budget import Budget
 from toolcell_orchestrator.agent.model_caller import ModelCaller
-from toolcell_orchestrator.context.compaction import format_facts
+from toolcell_orchestrator.context.compaction import format_facts, format_files
 from toolcell_orchestrator.context.conversation import Conversation, Fact
 from toolcell_orchestrator.core import spans
 from toolcell_orchestrator.core.errors import ConversationError, ErrorKind, ModelError
@@ -105,15 +106,19 @@ class AgentRun(Generic[T]):
         emit: Callable[[Event], None],
         *,
         output: type[T] | None = None,
-        parent: Budget | None = None,
+        files: LocalFiles | None = None,
+        parent: "AgentRun[Any] | None" = None,
     ) -> None:
         self._models, self._client, self._conversation = models, client, conversation
         self._emit = emit
+        self._files = files if files and files.names else None
         self._settings = settings = models.settings
         self._answer_type = AnswerType(output) if output is not None else None
         self._answer_tool = ""
-        self._budget = Budget(settings, parent)
-        self._tools = ToolExecutor(settings, client, conversation, emit)
+        self._budget: Budget = Budget(settings, parent._budget if parent else None)
+        self._tools: ToolExecutor = ToolExecutor(
+            settings, client, conversation, emit, parent._tools if parent else None
+        )
         self._model_caller = ModelCaller(
             settings, models.candidates, conversation, self._tools, emit, self._budget.spend
         )
@@ -141,6 +146,8 @@ class AgentRun(Generic[T]):
             conversation.id if conversation.stored else "",
             f"{context.trace_id:032x}" if context.is_valid else "",
             list(stop.pending),
+            dict(self._tools.made_files.files),
+            sorted(self._tools.made_files.omitted),
         )
 
     async def _run_with_deadline(self, prompt: str | None, facts: Mapping[str, str]) -> _Stop:
@@ -156,16 +163,16 @@ class AgentRun(Generic[T]):
                 async with asyncio.timeout(_CLEANUP_SECONDS):
                     if timed_out or isinstance(error, asyncio.CancelledError):
                         await self._tools.cancel_open_calls(_INTERRUPTED)
-                    await self._clean_up(paused=False)
+                    await self._clean_up(paused=False, has_result=timed_out)
             if not timed_out:
                 raise
             return _Stop(StopReason.TIME_BUDGET, f"The run took {seconds:g} s (max_seconds).")
-        await self._clean_up(paused=bool(stop.pending))
+        await self._clean_up(paused=bool(stop.pending), has_result=True)
         return stop
 
     async def _set_up_tools(self) -> None:
         tools, choice = self._tools, self._settings.tool_choice
-        await tools.open(self._model_caller.model.adapter.dialect)
+        await tools.open(self._model_caller.model.adapter.dialect, has_files=bool(self._files))
         for models in self._models.delegates:
             tools.add(local.delegate(models.settings, partial(self._delegate, models)))
         if self._conversation.multi_turn:
@@ -175,11 +182,13 @@ class AgentRun(Generic[T]):
         if choice not in TOOL_CHOICES and choice not in tools:
             raise ConfigError(f"tool_choice {choice!r} is not auto, required, none or a tool.")
 
-    async def _clean_up(self, *, paused: bool) -> None:
+    async def _clean_up(self, *, paused: bool, has_result: bool) -> None:
         conversation = self._conversation
         self._tools.close()
         conversation.stored |= paused
         await conversation.save(self._client)
+        if has_result:
+            await self._tools.made_files.fetch_the_rest(conversation.workspace_id)
         if not (paused or conversation.multi_turn):
             for workspace_id in conversation.workspace_ids.values():
                 # If this fails, the runtime closes the workspace at its idle limit.
@@ -190,6 +199,8 @@ class AgentRun(Generic[T]):
         if prompt is not None:
             if await self._call_tools():
                 await self._tools.cancel_open_calls(_WITHDRAWN)
+            if self._files:
+                self._add_user_message(await self._tools.workspaces.give(self._files, self._tools))
             self._add_prompt(prompt, facts)
             await self._conversation.save(self._client)
         while True:
@@ -308,9 +319,12 @@ class AgentRun(Generic[T]):
         else:
             conversation = Conversation()
             conversation.id = call.request_id
-        run = AgentRun[None](models, self._client, conversation, self._emit, parent=self._budget)
+        prompt = None if conversation.messages else task
+        if prompt and (lent := self._tools.workspaces_with_files()):
+            conversation.add(UserMessage(format_files(lent.file_names), note=True))
+        run = AgentRun[None](models, self._client, conversation, self._emit, parent=self)
         try:
-            result = await run.execute(None if conversation.messages else task, {})
+            result = await run.execute(prompt, {})
         except (ModelError, ConfigError, RpcError) as error:
             return error_result(call, "TOOL_ERROR", f"{error} {_work_done(conversation)}".strip())
         if result.pending:

@@ -15,10 +15,21 @@ INSTRUCTIONS = (
     "Write the summary alone, in at most {words} words."
 )
 _MAX_SUMMARY_CHARS = 12_000
+_MAX_NAMES = 100
 
 
 def format_facts(facts: Mapping[str, str]) -> str:
     return f"Known facts: {to_json(facts)}"
+
+
+def format_files(names: Sequence[str], tools: Sequence[str] = ()) -> str:
+    """Tells a model of the user's files. The names are quoted, as they are not instructions."""
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    reach = f" These tools work in that folder: {', '.join(tools)}." if tools else ""
+    return (
+        f"The user's files are in /tmp/work: {to_json(names[-_MAX_NAMES:])}{more}.{reach} "
+        "The user receives the files that you save there."
+    )
 
 
 async def compact(
@@ -47,6 +58,8 @@ async def compact(
     parts = [f"Summary of the conversation so far:\n{summary}"]
     if conversation.facts:
         parts.append(format_facts(conversation.facts))
+    if conversation.file_names:
+        parts.append(truncate_text(format_files(conversation.file_names), max_tokens // 4))
     if not any(isinstance(message, UserMessage) and not message.note for message in recent):
         prompt = truncate_text(conversation.prompt, max_tokens // 2)
         parts.append(f"The user's latest message:\n{prompt}")

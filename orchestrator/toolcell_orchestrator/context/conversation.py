@@ -53,7 +53,9 @@ class Workspace(msgspec.Struct, tag="workspace", omit_defaults=True):
 
     id: str
     key: str = ""
-    """An imported server's `workspace_key`. Empty for the one that the agent's settings name."""
+    """An imported server's `workspace_key`. Empty for the workspace of code and files."""
+    tool: str = ""
+    """The tool that it was opened for. Release 0.1.0 did not store this."""
 
 
 class Category(msgspec.Struct, tag="category"):
@@ -83,6 +85,9 @@ class Conversation:
         self.segment = 0
         self.prompt = ""
         self.workspace_ids: dict[str, str] = {}
+        self.workspace_tool = ""
+        self.file_names: list[str] = []
+        """The files and folders that the user has put in the workspace."""
         self.categories: list[str] = []
         self.used_ids: set[str] = set()
         self.truncated: dict[str, ToolResult] = {}
@@ -133,7 +138,7 @@ class Conversation:
 
     @property
     def workspace_id(self) -> str:
-        """The id of the workspace that the agent's settings name, if it is open."""
+        """The id of the workspace of code and files, if it is open."""
         return self.workspace_ids.get("", "")
 
     @property
@@ -150,6 +155,7 @@ class Conversation:
             case UserMessage():
                 self.messages.append(entry)
                 self.prompt = self.prompt if entry.note else entry.text
+                self.file_names = list(dict.fromkeys([*self.file_names, *entry.files]))
             case Reply():
                 self.messages.append(entry)
                 self._calls, self._results = entry.calls, {}
@@ -168,14 +174,19 @@ class Conversation:
                 recent = self.messages[len(self.messages) - kept :]
                 self.messages = [UserMessage(preface, note=True), *recent]
                 self.segment += 1
-            case Workspace("", key):
-                self.workspace_ids.pop(key, None)
-            case Workspace(workspace_id, key):
-                self.workspace_ids[key] = workspace_id
+            case Workspace():
+                self._set_workspace(entry)
             case MultiTurn():
                 self.multi_turn = True
             case Category(name):
                 self.categories = [*(c for c in self.categories if c != name), name]
+
+    def _set_workspace(self, entry: Workspace) -> None:
+        self.workspace_ids.pop(entry.key, None)
+        if entry.id:
+            self.workspace_ids[entry.key] = entry.id
+        if not entry.key:
+            self.workspace_tool, self.file_names = entry.tool, []
 
     async def save(self, client: AsyncClient) -> None:
         while self.stored and self._unsaved:

@@ -1,10 +1,13 @@
 """The events that a run emits, and its result. An event's `agent` names the agent or delegate."""
 
 import enum
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic
 
 from toolcell import Call
+from toolcell.saving import save_files
 from toolcell_orchestrator.core.messages import T, Usage
 
 
@@ -50,10 +53,18 @@ class RunResult(Generic[T]):
     conversation_id: str
     trace_id: str
     pending: list[PendingApproval] = field(default_factory=list)
+    # What the run's calls made or changed, by path in the work folder.
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)
+    # The paths of those that were too large or too many to return, or could not be fetched.
+    omitted_files: list[str] = field(default_factory=list)
 
     @property
     def completed(self) -> bool:
         return self.stop_reason is StopReason.COMPLETED
+
+    def save_files(self, folder: str | os.PathLike[str]) -> dict[str, Path]:
+        """Saves `files`, and returns where each one is. A name that is taken gets a number."""
+        return save_files(self.files, Path(folder))
 
 
 @dataclass(frozen=True)

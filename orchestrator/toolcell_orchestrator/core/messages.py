@@ -84,6 +84,8 @@ class UserMessage(msgspec.Struct, tag="user", omit_defaults=True):
     text: str
     # Written by the loop to correct the model, not by the user.
     note: bool = False
+    # The names of the user's files that this note tells the model of.
+    files: list[str] = []
 
 
 class Reply(msgspec.Struct, tag="reply", omit_defaults=True):

@@ -152,7 +152,8 @@ class AgentSettings(ModelSettings):
     max_tools: Annotated[int, Field(ge=1, le=128)] = 15
     """With more tools than this, the model first chooses a category of tools."""
     workspace: Annotated[str, Field(min_length=1)] | None = None
-    """The tool whose calls share one sandbox, and so keep their files and variables."""
+    """The tool that the agent's workspace is opened for. If unset, an agent that has files, a
+    conversation or the editing tools gets the one in which most of its tools can run."""
     delegates: tuple["AgentSettings", ...] = ()
     """The agents that this one can hand tasks to. In toolcell.toml, list their names. In Python,
     give dicts of settings, each with a `name`."""

@@ -9,7 +9,7 @@ import grpc
 
 from toolcell import AsyncClient, Call, ConfigError, Dialect, Outcome, RpcError, Tool
 from toolcell.retries import IN_DOUBT, retry_delay
-from toolcell_orchestrator.context.conversation import Conversation, Workspace
+from toolcell_orchestrator.context.conversation import Conversation
 from toolcell_orchestrator.core import spans
 from toolcell_orchestrator.core.events import Event, PendingApproval, ToolFinished, ToolStarted
 from toolcell_orchestrator.core.messages import ToolCall, ToolResult, ToolSpec, error_result
@@ -19,6 +19,8 @@ from toolcell_orchestrator.observation.results import to_tool_result, truncate_r
 from toolcell_orchestrator.tools import local
 from toolcell_orchestrator.tools.categories import OPEN_CATEGORIES, group_by_category
 from toolcell_orchestrator.tools.local import LocalTool, ResultOrPending
+from toolcell_orchestrator.tools.made_files import MadeFiles
+from toolcell_orchestrator.tools.workspaces import MAIN, Workspaces
 
 _MIN_RESULT_CHARS = 400
 _OUTCOME_UNKNOWN = (
@@ -43,9 +45,15 @@ class ToolExecutor:
         client: AsyncClient,
         conversation: Conversation,
         emit: Callable[[Event], None],
+        parent: "ToolExecutor | None" = None,
     ) -> None:
         self._settings, self._client, self._conversation = settings, client, conversation
         self._emit = emit
+        self.made_files: MadeFiles = parent.made_files if parent else MadeFiles(client)
+        self.workspaces = Workspaces(client, conversation)
+        # A delegate works on the user's files where its delegator keeps them.
+        self._lent: Workspaces | None = parent.workspaces_with_files() if parent else None
+        self._served: dict[str, Tool] = {}
         self._listings: dict[Dialect, dict[str, Tool]] = {}
         self._runtime_tools: dict[str, Tool] = {}
         self._local_tools: dict[str, LocalTool] = {}
@@ -57,9 +65,14 @@ class ToolExecutor:
         self._may_have_run = {call.id for call in conversation.open_calls}
         self._result_chars = settings.max_result_chars
 
-    async def open(self, dialect: Dialect) -> None:
+    async def open(self, dialect: Dialect, *, has_files: bool) -> None:
         settings, conversation = self._settings, self._conversation
         self._runtime_tools = tools = await self._list_tools(dialect)
+        usable = tools
+        if has_files or conversation.file_names:
+            served = self._served or {t.name: t for t in await self._client.list_tools(dialect)}
+            usable = {name: tool for name, tool in served.items() if _can_use(settings, name)}
+        self.workspaces.plan(usable, settings.workspace, has_files=has_files)
         self._read_tool = self.add(local.read_result(conversation, self._client, tools))
         if len(tools) > settings.max_tools:
             self._categories = group_by_category(tools.values(), settings.max_tools)
@@ -73,14 +86,14 @@ class ToolExecutor:
         self._local_tools[name] = tool
         return name
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._runtime_tools or name in self._local_tools
 
     async def _list_tools(self, dialect: Dialect) -> dict[str, Tool]:
         if dialect not in self._listings:
             # An agent that has none of the runtime's tools can run without the runtime.
             listed = await self._client.list_tools(dialect) if self._settings.tools != () else []
-            served = {tool.name: tool for tool in listed}
+            self._served = served = {tool.name: tool for tool in listed}
             names = served if self._settings.tools is None else self._settings.tools
             for name in [*names, *filter(None, [self._settings.workspace])]:
                 if name not in served:
@@ -105,8 +118,8 @@ class ToolExecutor:
 
     def warm(self, name: str) -> None:
         """Asks the runtime to prepare a sandbox while the model is still writing the arguments."""
-        key = self._workspace_key(name)
-        needs_sandbox = name in self._runtime_tools and key not in self._conversation.workspace_ids
+        tool = self._runtime_tools.get(name)
+        needs_sandbox = tool and not self._workspaces_of(tool).is_open(tool)
         if needs_sandbox and name not in self._warming:
             self._warming[name] = asyncio.create_task(self._warm(name))
 
@@ -124,20 +137,21 @@ class ToolExecutor:
         """Sets each call's dialect and workspace, so that they are stored before it is sent."""
         for call in calls:
             call.dialect = dialect.value
-            if (key := self._workspace_key(call.name)) is not None and not call.problem:
+            if (tool := self._runtime_tools.get(call.name)) and not call.problem:
+                workspaces = self._workspaces_of(tool)
                 try:
-                    if key not in self._conversation.workspace_ids:
-                        opened = await self._client.open_workspace(call.name)
-                        self._conversation.add(Workspace(opened, key))
-                    call.workspace_id = self._conversation.workspace_ids[key]
+                    call.workspace_id = await workspaces.id_for(tool)
+                    if workspaces.key_of(tool) == MAIN:
+                        await self.made_files.watch(call.workspace_id)
                 except RpcError as error:
                     call.problem = f"No workspace could be opened, so nothing ran: {error}"
 
-    def _workspace_key(self, name: str) -> str | None:
-        """Which of the conversation's workspaces a tool runs in. None if it runs in none."""
-        if (tool := self._runtime_tools.get(name)) and tool.workspace_key:
-            return tool.workspace_key
-        return "" if name == self._settings.workspace else None
+    def _workspaces_of(self, tool: Tool) -> Workspaces:
+        return self._lent if self._lent and self._lent.key_of(tool) == MAIN else self.workspaces
+
+    def workspaces_with_files(self) -> Workspaces | None:
+        """This run's workspaces or its delegator's, whichever hold files of the user's."""
+        return self.workspaces if self._conversation.file_names else self._lent
 
     async def run_open_calls(self, context_tokens: int) -> list[PendingApproval]:
         """Runs the open calls. Returns those that wait for a person, which stay open."""
@@ -212,9 +226,7 @@ class ToolExecutor:
                 return failed("UNKNOWN", f"{_OUTCOME_UNKNOWN} ({error})")
             return failed(error.code.name, error)
         if ran.workspace_ended:
-            for key, workspace_id in list(self._conversation.workspace_ids.items()):
-                if workspace_id == call.workspace_id:
-                    self._conversation.add(Workspace("", key))
+            self._workspaces_of(self._runtime_tools[call.name]).forget(call.workspace_id)
         if ran.outcome is Outcome.PENDING_APPROVAL:
             return [PendingApproval(ran.call_id, call.name, call.arguments, ran.error or "")], ran
         return self._to_tool_result(call, ran), ran
@@ -247,6 +259,8 @@ class ToolExecutor:
 
     def _record(self, call: ToolCall, result: ToolResult, ran: Call | None) -> None:
         self._conversation.add(result)
+        if ran:
+            self.made_files.add(ran, call.workspace_id)
         agent = self._settings.name
         self._emit(ToolFinished(agent, call.id, call.name, result.outcome, result.text, ran))
 
@@ -278,6 +292,12 @@ class ToolExecutor:
                     self._record(call, self._to_tool_result(call, ran), ran)
                 else:
                     self._record(call, error_result(call, "CANCELLED", why), ran)
+
+
+def _can_use(settings: AgentSettings, name: str) -> bool:
+    """Whether the agent or one of its delegates is given this tool."""
+    own = settings.tools is None or name in settings.tools
+    return own or any(_can_use(delegate, name) for delegate in settings.delegates)
 
 
 def _suggest(name: str, names: list[str]) -> str:

@@ -1,5 +1,7 @@
 """Which tools may run in a workspace, and which of them side by side. Pure."""
 
+from collections.abc import Iterable
+
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.catalog.tools import is_built_in
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller, runs_any_code
@@ -46,6 +48,19 @@ def refusal(opened_for: Tool, tool: Tool, caller: Caller) -> str:
             f"[grants.{opened_for.name}] agree."
         )
     return ""
+
+
+def sharing_with(opened_for: Tool, tools: Iterable[Tool], caller: Caller) -> list[str]:
+    """The names of the caller's tools that can run in a code tool's workspace."""
+    if not is_code_tool(opened_for):
+        return []
+    return [
+        tool.name
+        for tool in tools
+        if (is_code_tool(tool) or works_on_files(tool))
+        and caller.may_call(tool.name)
+        and not refusal(opened_for, tool, caller)
+    ]
 
 
 def _grant_differences(one: Tool, other: Tool) -> list[str]:

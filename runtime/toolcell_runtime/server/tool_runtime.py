@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
+from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.request import CallRequest, check_dialect, check_envelope
 from toolcell_runtime.calls.runner import CallRunner
@@ -88,6 +89,9 @@ class ToolRuntime:
                 page.next_page_token = to_token(page.tools[-1].name)
                 break
             page.tools.append(_describe(tools[name], request.dialect, self._live.current))
+            if self._live.current.config.workspaces.max_per_caller:
+                sharing = workspace_tools.sharing_with(tools[name], tools.values(), caller)
+                page.tools[-1].workspace_tools.extend(sharing)
             used += page.tools[-1].ByteSize()
         return page
 

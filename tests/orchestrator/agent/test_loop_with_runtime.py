@@ -95,7 +95,11 @@ async def test_report_7_after_a_cancellation_the_call_ends_and_the_history_is_ac
                 break
     slow = (await assistant.conversation(name)).messages[1].calls[0]
     again = await client.call(
-        slow.name, slow.arguments, request_id=slow.request_id, dialect=slow.dialect
+        slow.name,
+        slow.arguments,
+        request_id=slow.request_id,
+        dialect=slow.dialect,
+        workspace=slow.workspace_id,
     )
     assert again.outcome is Outcome.CANCELLED
     assert (await assistant.run("Never mind.", conversation=name)).text == "Fine."

@@ -1,14 +1,18 @@
 """Converts a run's events to RunResponse messages, and its exceptions to gRPC errors."""
 
+import hashlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 import msgspec
 
 from toolcell import ConfigError, RpcError
+from toolcell.requests import CHUNK_BYTES, Executable
 from toolcell.statuses import fail
 from toolcell.v1.agent_pb2 import RunResponse, RunResult
+from toolcell.v1.call_pb2 import FileChunk
 from toolcell_orchestrator.core import events
 from toolcell_orchestrator.core.errors import ConversationError, ModelError
 from toolcell_orchestrator.core.messages import fix_surrogates
@@ -17,7 +21,19 @@ from toolcell_orchestrator.servers.auth import AUTH_ERRORS
 log = logging.getLogger(__name__)
 
 
-def to_response(event: events.Event, agent: str) -> RunResponse:
+def to_responses(event: events.Event, agent: str) -> Iterator[RunResponse]:
+    """One response for each event. A result's files come before it, in chunks."""
+    for path, data in event.files.items() if isinstance(event, events.RunResult) else ():
+        executable = isinstance(data, Executable)
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            part = data[start : start + CHUNK_BYTES]
+            yield RunResponse(
+                agent=agent, file=FileChunk(path=path, data=part, executable=executable)
+            )
+    yield _to_response(event, agent)
+
+
+def _to_response(event: events.Event, agent: str) -> RunResponse:
     fields: Any
     match event:
         case events.TextDelta():
@@ -58,6 +74,16 @@ def _result(result: events.RunResult[Any]) -> dict[str, Any]:
             }
             for p in result.pending
         ],
+        "files": [
+            {
+                "path": path,
+                "size": len(data),
+                "sha256": hashlib.sha256(data).hexdigest(),
+                "executable": isinstance(data, Executable),
+            }
+            for path, data in result.files.items()
+        ],
+        "omitted_files": result.omitted_files,
     }
 
 

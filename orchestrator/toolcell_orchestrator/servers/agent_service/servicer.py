@@ -8,6 +8,8 @@ from typing import Any
 import grpc
 
 from toolcell import AsyncClient, RpcError
+from toolcell.local_files import LocalFiles
+from toolcell.requests import Executable
 from toolcell.telemetry import on_behalf_of
 from toolcell.v1 import agent_pb2 as api
 from toolcell_orchestrator.agent.async_agent import AsyncAgent
@@ -48,13 +50,16 @@ class AgentServicer:
         async with self._as_caller(context) as (caller, client):
             agent, prompt = self._agent(request.agent).using(client), _prompt(request)
             conversation = request.conversation_id or None
-            events = agent.stream(prompt, conversation=conversation, facts=dict(request.facts))
+            events = agent.stream(
+                prompt, conversation=conversation, facts=dict(request.facts), files=_files(request)
+            )
             seconds = agent.settings.max_seconds + _READING_SECONDS
             with self._run_slot(caller.token):
                 try:
                     async with aclosing(events), asyncio.timeout(seconds):
                         async for event in events:
-                            await context.write(responses.to_response(event, agent.settings.name))
+                            for response in responses.to_responses(event, agent.settings.name):
+                                await context.write(response)
                 except Exception as error:
                     raise responses.to_rpc_error(error) from error
 
@@ -100,10 +105,21 @@ class AgentServicer:
                 self.idle.set()
 
 
+def _files(request: api.RunRequest) -> dict[str, bytes]:
+    files = {f.path: Executable(f.content) if f.executable else f.content for f in request.files}
+    if len(files) < len(request.files):
+        raise malformed("Two of the files have the same path.")
+    try:
+        LocalFiles.find(files)
+    except ValueError as error:
+        raise malformed(str(error)[:1000]) from None
+    return files
+
+
 def _prompt(request: api.RunRequest) -> str | None:
     if request.resume:
-        if not request.conversation_id or request.facts:
-            raise malformed("resume needs a conversation_id, and takes no facts.")
+        if not request.conversation_id or request.facts or request.files:
+            raise malformed("resume needs a conversation_id, and takes no facts or files.")
         return None
     if not request.prompt.strip():
         raise malformed("Give a prompt, or resume with a conversation_id.")

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from toolcell import Call, Dialect, Outcome, Tool
 from toolcell.reports import report, runs_model_code
+from toolcell_orchestrator.core.messages import to_json
 from toolcell_orchestrator.observation.images import select_images
 
 
@@ -29,6 +30,11 @@ def to_mcp_result(call: Call, tool: Tool | None) -> types.CallToolResult:
         "toolcell/trace_id": call.trace_id,
     }
     return answer
+
+
+def error_result(code: str, message: str) -> types.CallToolResult:
+    text = to_json({"error": code, "message": message})
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
 
 
 def _as_report(call: Call, tool: Tool | None) -> types.CallToolResult:

@@ -4,26 +4,37 @@ import asyncio
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 import anyio
 import grpc
 import mcp_types as types
-from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import Server
 from mcp.shared.exceptions import MCPError
 
-from toolcell import AsyncClient, Call, Dialect, Outcome, RpcError, Tool
+from toolcell import (
+    AsyncClient,
+    Call,
+    ConfigError,
+    Dialect,
+    Outcome,
+    RpcError,
+    Tool,
+    WorkspaceError,
+)
 from toolcell.telemetry import on_behalf_of
 from toolcell.v1.runtime_pb2 import ListToolsRequest
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
-from toolcell_orchestrator.core.messages import to_json
+from toolcell_orchestrator.context.compaction import format_files
 from toolcell_orchestrator.servers.auth import Caller, continue_trace
-from toolcell_orchestrator.servers.mcp.conversion import to_mcp_result, to_mcp_tool
-from toolcell_orchestrator.servers.mcp.server_calls import ServerCall
+from toolcell_orchestrator.servers.mcp import put_file, resources
+from toolcell_orchestrator.servers.mcp.conversion import error_result, to_mcp_result, to_mcp_tool
+from toolcell_orchestrator.servers.mcp.files import Connect, FileHandlers, Request
+from toolcell_orchestrator.servers.mcp.outgoing_call import OutgoingCall
 from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
 REQUEST_ID = "toolcell/request_id"
@@ -32,24 +43,28 @@ PAGE_SIZE = 1000
 FRESH_SECONDS = 30
 _PROGRESS_SECONDS = 5
 _CLEANUP_SECONDS = 5
+# Earlier revisions of the protocol have no resource links.
+_FIRST_WITH_LINKS = "2025-06-18"
 _UNFINISHED = (Outcome.PENDING_APPROVAL, Outcome.RUNNING)
 _RUNTIME_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN)
 
 T = TypeVar("T")
-Request = ServerRequestContext[Any, Any]
-Connect = Callable[[Request], AbstractAsyncContextManager[AsyncClient]]
-"""Gives a client with the rights of whoever made the request."""
 
 
 def make_server(
     connect: Connect, approval_seconds: float, connections: Connections | None = None
 ) -> Server[Any]:
-    tools = _ToolHandlers(connect, connections or Connections(), approval_seconds)
+    connections = connections or Connections()
+    files = FileHandlers(connect, connections)
+    tools = _ToolHandlers(connect, connections, files, approval_seconds)
     server: Server[Any] = Server(
         "toolcell",
         version=version("toolcell"),
         on_list_tools=lambda request, params: _in_own_task(tools.list(request, params)),
         on_call_tool=lambda request, params: _in_own_task(tools.call(request, params)),
+        on_list_resources=lambda request, params: _in_own_task(files.list(request, params)),
+        on_read_resource=lambda request, params: _in_own_task(files.read(request, params)),
+        on_list_resource_templates=_list_templates,
         # No schema has header parameters. Unless told, the SDK lists every tool for each call.
         get_tool_input_schema=lambda _: None,
     )
@@ -66,6 +81,11 @@ def make_server(
 
     server.middleware = [traced]
     return server
+
+
+async def _list_templates(*_: object) -> types.ListResourceTemplatesResult:
+    """There are none, but hosts ask for them whenever a server has resources."""
+    return types.ListResourceTemplatesResult(resource_templates=[])
 
 
 async def _in_own_task(work: Coroutine[Any, Any, T]) -> T:
@@ -85,7 +105,14 @@ async def _in_own_task(work: Coroutine[Any, Any, T]) -> T:
 class _ToolHandlers:
     """Forwards each request to the runtime, with the rights of whoever made it."""
 
-    def __init__(self, connect: Connect, connections: Connections, approval_seconds: float) -> None:
+    def __init__(
+        self,
+        connect: Connect,
+        connections: Connections,
+        files: FileHandlers,
+        approval_seconds: float,
+    ) -> None:
+        self._files = files
         self._connect = connect
         self._connections = connections
         self._approval_seconds = approval_seconds
@@ -102,12 +129,23 @@ class _ToolHandlers:
         try:
             async with self._connect(request) as client:
                 page = await client.service(ToolRuntimeStub).ListTools(asked)
+                code_tool = await self._connections.of(request).code_tool(client)
+                offers_put = code_tool and not (
+                    cursor or await self._tool(client, put_file.TOOL.name)
+                )
         except RpcError as error:
             bad_cursor = error.code is grpc.StatusCode.INVALID_ARGUMENT
             code = types.INVALID_PARAMS if bad_cursor else types.INTERNAL_ERROR
             raise MCPError(code, str(error)) from None
+        tools = [to_mcp_tool(self._cache(Tool.from_proto(tool))) for tool in page.tools]
+        # Every host shows its model the tools' descriptions, and few show it resources.
+        given = self._connections.files
+        about_files = format_files(given.names) if given else "Files last between calls."
+        for tool in tools:
+            if code_tool and tool.name in code_tool.workspace_tools:
+                tool.description = f"{tool.description} {about_files}"
         return types.ListToolsResult(
-            tools=[to_mcp_tool(self._cache(Tool.from_proto(tool))) for tool in page.tools],
+            tools=[*tools, put_file.TOOL] if offers_put else tools,
             next_cursor=page.next_page_token or None,
             ttl_ms=FRESH_SECONDS * 1000,
             cache_scope="private",
@@ -120,15 +158,17 @@ class _ToolHandlers:
         request_id = meta.get(REQUEST_ID)
         if not isinstance(request_id, str | None):
             raise MCPError(types.INVALID_PARAMS, f"{REQUEST_ID} must be a string.")
+        connection = self._connections.of(request)
         notes: Sequence[str] = ()
         try:
             async with self._connect(request) as client:
                 # First, so that a failure here cannot lose the answer of a call that ran.
                 tool = await self._tool(client, params.name)
-                if tool and tool.server:
-                    workspaces = self._connections.of(request.request and request.request.headers)
-                    sender = ServerCall(request, client, tool, params.arguments, request_id)
-                    call, notes = await sender.run(workspaces)
+                if tool:
+                    sender = OutgoingCall(request, client, tool, params.arguments, request_id)
+                    call, notes = await sender.run(connection)
+                elif params.name == put_file.TOOL.name and await connection.code_tool(client):
+                    return await self._files.put(request, client, params.arguments)
                 else:
                     call = await client.call(
                         params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
@@ -144,12 +184,17 @@ class _ToolHandlers:
                         )
                         call = dataclasses.replace(call, outcome=Outcome.UNKNOWN, error=message)
         except RpcError as error:
-            text = to_json({"error": error.code.name, "message": str(error)})
-            return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
+            return error_result(error.code.name, str(error))
+        except (ConfigError, OSError, WorkspaceError) as error:
+            return error_result("TOOL_ERROR", f"The files could not be stored. {error}")
         if call.outcome is Outcome.UNKNOWN_TOOL:
             raise MCPError(types.INVALID_PARAMS, call.error or "There is no such tool.")
         answer = to_mcp_result(call, tool)
         answer.content += (types.TextContent(text=note) for note in notes)
+        made = resources.of_call(call)
+        connection.recent_files += made
+        if request.protocol_version >= _FIRST_WITH_LINKS:
+            answer.content += resources.links_to(made)
         return answer
 
     async def _wait_for_approval(

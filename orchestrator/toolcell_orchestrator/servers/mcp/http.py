@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from toolcell import AsyncClient, RpcError
 from toolcell_orchestrator.servers.address import ListenAddress
 from toolcell_orchestrator.servers.auth import Caller, check_access, runtime_connection
-from toolcell_orchestrator.servers.mcp.handlers import Request, make_server
+from toolcell_orchestrator.servers.mcp.files import Request
+from toolcell_orchestrator.servers.mcp.handlers import make_server
 from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
 PATH = "/mcp"
@@ -30,13 +31,16 @@ _STATUSES = {
 
 
 async def serve(
-    runtime: str, listen: ListenAddress, approval_seconds: float, announce: Callable[[str], None]
+    runtime: str,
+    listen: ListenAddress,
+    approval_seconds: float,
+    announce: Callable[[str], None],
+    connections: Connections,
 ) -> None:
     def connect(request: Request) -> AsyncClient:
         assert request.request
         return Caller.from_headers(request.request.headers).client(runtime)
 
-    connections = Connections()
     sessions = StreamableHTTPSessionManager(
         make_server(connect, approval_seconds, connections), max_request_body_size=MAX_REQUEST_BYTES
     )

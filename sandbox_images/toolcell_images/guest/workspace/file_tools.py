@@ -81,6 +81,8 @@ class FileTools:
             if (operation := request["file_tool"]) == "workspace_put":
                 self.store(upload, arguments.get("folder", ""))
                 self._link(arguments.get("folder", ""), arguments.get("links", {}))
+                for name in arguments.get("folders", ()):
+                    os.makedirs(self._resolve(arguments.get("folder", ""), name), exist_ok=True)
             elif operation == "workspace_get":
                 yield from self._get(stream, arguments, request["max_file_bytes"])
             elif operation == "workspace_list":

@@ -1,4 +1,4 @@
-"""Calls an imported MCP server's tool for an MCP client: in its workspace, and with progress."""
+"""Sends an MCP client's call: in its workspace if it has one, and with a server's progress."""
 
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from mcp.server.context import ServerRequestContext
 from toolcell import AsyncClient, Call, Dialect, Tool
 from toolcell.requests import CallOptions
 from toolcell.results import Output
-from toolcell_orchestrator.servers.mcp.workspaces import ConnectionWorkspaces
+from toolcell_orchestrator.servers.mcp.workspaces import Connection
 
 _STARTED_AGAIN = "The {} server was started again before this call, so its earlier state is gone."
+_NEW_WORKSPACE = "The workspace had ended, so this call ran in a new one, without earlier files."
 
 
 class _Progress(msgspec.Struct):
@@ -24,35 +25,36 @@ class _Progress(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class ServerCall:
+class OutgoingCall:
     request: ServerRequestContext[Any, Any]
     client: AsyncClient
     tool: Tool
     arguments: dict[str, Any] | None
     request_id: str | None
 
-    async def run(self, workspaces: ConnectionWorkspaces) -> tuple[Call, list[str]]:
+    async def run(self, connection: Connection) -> tuple[Call, list[str]]:
         """The call, and any sentences to add to its result."""
-        if not self.tool.workspace_key:
+        if (key := await connection.key_of(self.client, self.tool)) is None:
             return await self._send(None), []
-        call = await self._send_in(workspaces)
+        call = await self._send_in(connection, key)
         # Desktop clients idle for longer than a workspace lasts. Nothing ran, so try a new one.
         if call.workspace_ended and not (call.attempts or self.request_id):
-            return await self._send_in(workspaces), [_STARTED_AGAIN.format(self.tool.server)]
+            note = _STARTED_AGAIN.format(self.tool.server) if self.tool.server else _NEW_WORKSPACE
+            return await self._send_in(connection, key), [note]
         return call, []
 
-    async def _send_in(self, workspaces: ConnectionWorkspaces) -> Call:
-        workspace_id = await workspaces.id_for(self.client, self.tool)
+    async def _send_in(self, connection: Connection, key: str) -> Call:
+        workspace_id = await connection.id_for(self.client, key, self.tool)
         call = await self._send(workspace_id)
         if call.workspace_ended:
-            workspaces.forget(workspace_id)
+            connection.forget(workspace_id)
         return call
 
     async def _send(self, workspace_id: str | None) -> Call:
         options = CallOptions(
             dialect=Dialect.MCP, request_id=self.request_id, workspace=workspace_id
         )
-        if "progress_token" not in (self.request.meta or {}):
+        if not self.tool.server or "progress_token" not in (self.request.meta or {}):
             return await self.client.call(self.tool.name, self.arguments, **options)
         unfinished = b""
         async with aclosing(
