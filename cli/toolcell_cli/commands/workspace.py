@@ -60,10 +60,12 @@ def list_workspaces(everyones: bool, end_user: str | None, as_json: bool) -> Non
             w.end_user,
             output.local_time(w.last_use_unix_nano),
             w.calls,
+            output.local_time(w.saved_until_unix_nano) if w.saved_until_unix_nano else "",
         )
         for w in found
     ]
-    output.print_table(("ID", "TOOL", "CALLER", "END USER", "LAST USED", "CALLS"), rows)
+    heads = "ID", "TOOL", "CALLER", "END USER", "LAST USED", "CALLS", "SAVED UNTIL"
+    output.print_table(heads, rows)
 
 
 @command.command()
