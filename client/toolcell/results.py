@@ -166,6 +166,7 @@ class Call:
     removed_paths: Sequence[str] = ()
     notes: Sequence[str] = ()
     state_reset: bool = False
+    output_truncated: bool = False
 
     @cached_property
     def result(self) -> Any:
@@ -199,6 +200,7 @@ class Call:
             list(call.removed_paths),
             list(call.notes),
             call.state_reset,
+            call.output_truncated,
         )
 
 

@@ -128,6 +128,7 @@ class Call(_message.Message):
     REMOVED_PATHS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     STATE_RESET_FIELD_NUMBER: _builtins.int
+    OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by the runtime; unique."""
     tool: _builtins.str
@@ -164,6 +165,8 @@ class Call(_message.Message):
     """Whether the tool's process in the workspace was restarted, during this call or since the last.
     Its variables are lost, and the files are kept.
     """
+    output_truncated: _builtins.bool
+    """Whether a workspace left out the middle of stdout or stderr, which passed the output limit."""
     @_builtins.property
     def violations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Violation]:
         """Each bad field, for INVALID_ARGUMENTS and INVALID_RESULT."""
@@ -218,10 +221,11 @@ class Call(_message.Message):
         removed_paths: _abc.Iterable[_builtins.str] | None = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         state_reset: _builtins.bool = ...,
+        output_truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "links", b"links", "notes", b"notes", "outcome", b"outcome", "removed_paths", b"removed_paths", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "state_reset", b"state_reset", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "links", b"links", "notes", b"notes", "outcome", b"outcome", "output_truncated", b"output_truncated", "removed_paths", b"removed_paths", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "state_reset", b"state_reset", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -140,6 +140,7 @@ class Execution:
 
     def _on_output_cut(self, stream: Stream, marker: bytes) -> None:
         """The cut may split a secret, so as much as one could take is dropped on both sides."""
+        self._call.output_truncated = True
         self._maskers[stream] = self._egress.masker()
         self._keep_output(stream, self._egress.mask(marker))
         longest = max((len(value.encode()) for value in self._broker.secrets.values()), default=0)
