@@ -5,7 +5,7 @@ import datetime
 import io
 import json
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypedDict
 from uuid import UUID
@@ -38,6 +38,8 @@ class CallOptions(TypedDict, total=False):
     """From open_workspace."""
     conversation_id: str | None
     model_call_id: str | None
+    script_tools: Sequence[str] | None
+    """For run_script: the only tools that the script may call. By default, all the caller's."""
 
 
 def execute_request(
@@ -62,6 +64,7 @@ def execute_request(
         workspace_id=options.get("workspace") or "",
         conversation_id=options.get("conversation_id") or "",
         model_call_id=options.get("model_call_id") or "",
+        script_tools=_script_tools(options.get("script_tools")),
     )
     if dialect := options.get("dialect"):
         request.dialect = Dialect(dialect).to_proto()
@@ -69,6 +72,13 @@ def execute_request(
         content = source.read_bytes() if isinstance(source, Path) else source
         request.files.add(path=path, content=content, executable=_is_executable(source))
     return request
+
+
+def _script_tools(names: Sequence[str] | None) -> Sequence[str]:
+    if isinstance(names, str):
+        raise TypeError("script_tools is a list of names.")
+    # On the wire an empty list means all tools. No tool has an empty name.
+    return [] if names is None else names or [""]
 
 
 def stream_requests(

@@ -41,6 +41,8 @@ class PendingCall(_message.Message):
     TRACE_ID_FIELD_NUMBER: _builtins.int
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_ID_FIELD_NUMBER: _builtins.int
+    PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
+    SCRIPT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """As Call.call_id."""
     tool: _builtins.str
@@ -69,6 +71,10 @@ class PendingCall(_message.Message):
     """As ExecuteRequest.conversation_id."""
     workspace_id: _builtins.str
     """The workspace that it will run in. Empty for a fresh container."""
+    parent_call_id: _builtins.str
+    """As Intent.parent_call_id."""
+    script: _builtins.str
+    """The source code of that script, which goes on once this call is decided."""
     @_builtins.property
     def sensitive(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The JSON pointers of the sensitive values in arguments_json."""
@@ -96,10 +102,12 @@ class PendingCall(_message.Message):
         trace_id: _builtins.str = ...,
         conversation_id: _builtins.str = ...,
         workspace_id: _builtins.str = ...,
+        parent_call_id: _builtins.str = ...,
+        script: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "arguments_json", b"arguments_json", "call_id", b"call_id", "caller", b"caller", "conversation_id", b"conversation_id", "create_unix_nano", b"create_unix_nano", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "files", b"files", "reason", b"reason", "rule", b"rule", "sensitive", b"sensitive", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "arguments_json", b"arguments_json", "call_id", b"call_id", "caller", b"caller", "conversation_id", b"conversation_id", "create_unix_nano", b"create_unix_nano", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "files", b"files", "parent_call_id", b"parent_call_id", "reason", b"reason", "rule", b"rule", "script", b"script", "sensitive", b"sensitive", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -129,6 +129,7 @@ class Call(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     STATE_RESET_FIELD_NUMBER: _builtins.int
     OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
+    INNER_CALLS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by the runtime; unique."""
     tool: _builtins.str
@@ -195,6 +196,12 @@ class Call(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What a model or a person should know whatever the outcome, such as that output was cut."""
 
+    @_builtins.property
+    def inner_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___InnerCall]:
+        """For a script: the calls that it has made, in the order in which they began. While the script is
+        paused, those that are PENDING_APPROVAL are what it waits for.
+        """
+
     def __init__(
         self,
         *,
@@ -222,16 +229,47 @@ class Call(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         state_reset: _builtins.bool = ...,
         output_truncated: _builtins.bool = ...,
+        inner_calls: _abc.Iterable[Global___InnerCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "limit", b"limit", "links", b"links", "notes", b"notes", "outcome", b"outcome", "output_truncated", b"output_truncated", "removed_paths", b"removed_paths", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "state_reset", b"state_reset", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "error", b"error", "exit_code", b"exit_code", "fallback_call_id", b"fallback_call_id", "fallback_for", b"fallback_for", "files", b"files", "inner_calls", b"inner_calls", "limit", b"limit", "links", b"links", "notes", b"notes", "outcome", b"outcome", "output_truncated", b"output_truncated", "removed_paths", b"removed_paths", "result_json", b"result_json", "sandbox_id", b"sandbox_id", "state_reset", b"state_reset", "stderr", b"stderr", "stdout", b"stdout", "tool", b"tool", "trace_id", b"trace_id", "usage", b"usage", "violations", b"violations", "workspace_ended", b"workspace_ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class InnerCall(_message.Message):
+    """A call that a script made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """As Call.call_id. Empty if the request was turned away, as by a rate limit."""
+    tool: _builtins.str
+    """The tool that the script named."""
+    outcome: Global___Outcome.ValueType
+    """Its outcome when the script ended or paused."""
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        outcome: Global___Outcome.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "outcome", b"outcome", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InnerCall: _TypeAlias = InnerCall  # noqa: Y015
 
 @_typing.final
 class Violation(_message.Message):

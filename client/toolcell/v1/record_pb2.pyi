@@ -215,6 +215,7 @@ class Intent(_message.Message):
     DECISION_FIELD_NUMBER: _builtins.int
     EXPIRE_UNIX_NANO_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """As Call.call_id."""
     tool: _builtins.str
@@ -251,6 +252,8 @@ class Intent(_message.Message):
     """The id or digest of the sandbox's image."""
     expire_unix_nano: _builtins.int
     """When the wait for approval expires, in nanoseconds since the Unix epoch. Else 0."""
+    parent_call_id: _builtins.str
+    """The call of the script that made this call. Empty if the caller made it directly."""
     @_builtins.property
     def limits(self) -> _tool_pb2.Limits:
         """The limits in force for this call."""
@@ -289,10 +292,11 @@ class Intent(_message.Message):
         decision: Global___Decision | None = ...,
         expire_unix_nano: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.str] | None = ...,
+        parent_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "call_id", b"call_id", "caller", b"caller", "code_digest", b"code_digest", "contract_digest", b"contract_digest", "conversation_id", b"conversation_id", "decision", b"decision", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "fallback_for", b"fallback_for", "image", b"image", "limits", b"limits", "model_call_id", b"model_call_id", "request_id", b"request_id", "span_id", b"span_id", "time_unix_nano", b"time_unix_nano", "token_ids", b"token_ids", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "call_id", b"call_id", "caller", b"caller", "code_digest", b"code_digest", "contract_digest", b"contract_digest", "conversation_id", b"conversation_id", "decision", b"decision", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "fallback_for", b"fallback_for", "image", b"image", "limits", b"limits", "model_call_id", b"model_call_id", "parent_call_id", b"parent_call_id", "request_id", b"request_id", "span_id", b"span_id", "time_unix_nano", b"time_unix_nano", "token_ids", b"token_ids", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -213,6 +213,7 @@ class ExecuteRequest(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
     MODEL_CALL_ID_FIELD_NUMBER: _builtins.int
+    SCRIPT_TOOLS_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
     """The tool's name."""
     arguments_json: _builtins.str
@@ -241,6 +242,12 @@ class ExecuteRequest(_message.Message):
     def files(self) -> _containers.RepeatedCompositeFieldContainer[_call_pb2.File]:
         """Put in the work folder before the tool runs. At most 1,000 files and 16 MiB together."""
 
+    @_builtins.property
+    def script_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For run_script: the script may call only those of the caller's tools that are named here, in
+        full or by a pattern as in a role. Empty means all of them. At most 10,000.
+        """
+
     def __init__(
         self,
         *,
@@ -254,10 +261,11 @@ class ExecuteRequest(_message.Message):
         files: _abc.Iterable[_call_pb2.File] | None = ...,
         conversation_id: _builtins.str = ...,
         model_call_id: _builtins.str = ...,
+        script_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "conversation_id", b"conversation_id", "dialect", b"dialect", "files", b"files", "model_call_id", b"model_call_id", "output_bytes", b"output_bytes", "request_id", b"request_id", "timeout_seconds", b"timeout_seconds", "tool", b"tool", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "conversation_id", b"conversation_id", "dialect", b"dialect", "files", b"files", "model_call_id", b"model_call_id", "output_bytes", b"output_bytes", "request_id", b"request_id", "script_tools", b"script_tools", "timeout_seconds", b"timeout_seconds", "tool", b"tool", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
