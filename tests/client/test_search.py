@@ -1,16 +1,14 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolcell.search import MAX_QUERY_CHARS, ToolIndex
+from toolcell.search import ToolIndex, searchable_text
 
 
 def tool(name, description="", **parameters):
-    schema = {"properties": parameters}
-    return SimpleNamespace(name=name, description=description, input_schema=schema)
+    return name, searchable_text(description, {"properties": parameters})
 
 
 TOOLS = [
@@ -22,11 +20,11 @@ TOOLS = [
     tool("report", "Résumé des ventes.", month={"description": "As in the fiscal calendar."}),
     tool("tianqi", "查询城市的天气"),
 ]
-INDEX = ToolIndex(TOOLS)
+INDEX = ToolIndex(dict(TOOLS))
 
 
 def found(text, index=INDEX, limit=5):
-    return [each.name for each in index.search(text, limit)]
+    return index.search(text, limit)
 
 
 @pytest.mark.parametrize(
@@ -54,19 +52,18 @@ def test_without_a_shared_word_nothing_is_found(text):
 
 
 def test_limits():
-    assert found("order", ToolIndex([])) == found("order", limit=0) == []
+    assert found("order", ToolIndex({})) == found("order", limit=0) == []
     assert len(found("order", limit=1)) == 1
     assert len(found("order", limit=10**30)) == 2
-    assert found("refund".ljust(MAX_QUERY_CHARS)) == ["refund"]
-    with pytest.raises(ValueError, match="at most 2000 characters"):
-        found("refund".ljust(MAX_QUERY_CHARS + 1))
+    assert found("refund".rjust(2000)) == ["refund"]
+    assert found("refund".rjust(2006)) == []
 
 
 def test_equal_matches_come_in_one_order():
     """A script that is replayed after an approval must find what it found before."""
     tools = [tool(f"t{number:02}", "Sends mail.") for number in range(50)]
     random.Random(1).shuffle(tools)
-    assert found("mail", ToolIndex(tools)) == ["t00", "t01", "t02", "t03", "t04"]
+    assert found("mail", ToolIndex(dict(tools))) == ["t00", "t01", "t02", "t03", "t04"]
 
 
 @settings(derandomize=True, deadline=None)
