@@ -23,11 +23,10 @@ def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) 
     # Another tool's stderr is its author's log, which the model can do nothing about.
     if runs_model_code(tool):
         extras["stderr"] = call.stderr.decode(errors="backslashreplace")
-    extras["files"] = [{"path": path, "bytes": len(data)} for path, data in call.files.items()]
+    files = [{"path": path, "bytes": len(data)} for path, data in call.files.items()]
+    extras["files"] = _first_few(files)
     extras["links"] = dict(list(call.links.items())[:_MAX_NAMES])
-    extras["removed"] = list(call.removed_paths[:_MAX_NAMES])
-    if (more := len(call.removed_paths) - _MAX_NAMES) > 0:
-        extras["removed"].append(f"and {more:,} more")
+    extras["removed"] = _first_few(call.removed_paths)
     extras["notes"] = list(call.notes)
     extras["images_not_shown"] = images_not_shown
     if call.workspace_ended:
@@ -44,6 +43,12 @@ def report(call: Call, tool: Tool | None, images_not_shown: Sequence[str] = ()) 
     if call.exit_code:
         error["exit_code"] = call.exit_code
     return _to_json(error | extras)
+
+
+def _first_few(items: Sequence[object]) -> list[object]:
+    """An installation can make a thousand files, whose names would crowd out its output."""
+    more = len(items) - _MAX_NAMES
+    return [*items[:_MAX_NAMES], *([f"and {more:,} more"] if more > 0 else [])]
 
 
 def _to_json(value: dict[str, Any]) -> str:

@@ -34,7 +34,8 @@ class MadeFiles:
         """The workspace, or else the call, that each file came from."""
         self._environments: set[str] = set()
         self._before: dict[str, dict[str, Entry] | None] = {}
-        self._incomplete: set[str] = set()
+        self._notes: dict[str, str] = {}
+        """Each workspace's notes so far. Among other things, they say that files stayed behind."""
 
     async def watch(self, workspace_id: str) -> None:
         """Notes what a workspace holds before the run's first call in it."""
@@ -50,20 +51,27 @@ class MadeFiles:
         self._find_environments([*call.files])
         for path, data in call.files.items():
             self._keep(path, Executable(data) if path in call.executable else data, source)
-        if call.notes and workspace_id:  # Among other things, notes say that files stayed behind.
-            self._incomplete.add(workspace_id)
+        if call.notes and workspace_id:
+            self._notes[workspace_id] = " ".join([self._notes.get(workspace_id, ""), *call.notes])
 
     async def fetch_the_rest(self, workspace_id: str) -> None:
-        before = self._before.get(workspace_id)
-        if workspace_id not in self._incomplete or before is None:
+        notes = self._notes.pop(workspace_id, "")
+        if not notes or (now := await self._list(workspace_id)) is None:
             return
-        self._incomplete.discard(workspace_id)
-        now = await self._list(workspace_id) or {}
-        changed = [e for path, e in now.items() if e != before.get(path) and self._is_result(path)]
+        before = self._before.get(workspace_id)
+        before = now if before is None else before
+        # A call that waited for approval ran before the first listing. Only its note names files.
+        changed = [
+            entry
+            for path, entry in now.items()
+            if (entry != before.get(path) or repr(path) in notes) and self._is_result(path)
+        ]
         wanted: list[str] = []
         room = MAX_BYTES
         for entry in sorted(changed, key=lambda entry: entry.size):
             self.omitted.add(entry.path)
+            if min(entry.path) < " ":  # No call carries a name with a control character.
+                continue
             if (room := room - entry.size) >= 0 and len(wanted) < MAX_FILES:
                 wanted.append(entry.path)
             elif self._sources.get(entry.path) == workspace_id:

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import serving
 from tests.orchestrator.scripted import call
 from tests.orchestrator.steps import PROSE, is_summary, told
 from toolcell import ConfigError
 from toolcell.requests import Executable
-from toolcell_orchestrator import Conversation, ConversationError
+from toolcell_orchestrator import Agent, Conversation, ConversationError
 from toolcell_orchestrator.tools import made_files
 from toolcell_orchestrator.tools.workspaces import choose_tool
 
@@ -63,6 +64,32 @@ async def test_a_file_too_large_for_a_call_is_still_in_the_result(agent, server,
     result = await agent().run("Make them.", files={"given": b"x"})
     assert "big" in told(server)[0]["notes"][0]
     assert (result.files, result.omitted_files) == ({"big": bytes(17_000_000)}, ["huge"])
+
+
+async def test_a_large_file_from_a_call_that_ran_before_the_run_resumed_is_fetched(client):
+    async with client.workspace() as workspace:
+        await workspace.put("old", b"")
+        ran = await workspace.call("run_shell", {"command": "truncate -s 17000000 big $'a\\nb'"})
+        made = made_files.MadeFiles(client)
+        made.add(ran, workspace.id)
+        await made.fetch_the_rest(workspace.id)
+    assert list(made.files) == ["big"]
+
+
+async def test_all_of_many_files_come_back_and_the_model_reads_the_first_few(agent, server):
+    server.play([shell("touch f{1..1200}"), "Done."])
+    assert len((await agent().run("Go.", files={"given": b""})).files) == 1200
+    assert told(server)[0]["files"][50:] == ["and 950 more"]
+
+
+def test_with_workspaces_turned_off_a_conversation_uses_fresh_sandboxes(server, tmp_path):
+    server.play([shell("touch a"), shell("ls -a"), "Done."])
+    with (
+        serving(tmp_path, "[sandbox]\nwarm = 0\n[workspaces]\nmax_per_caller = 0") as site,
+        Agent("openai:m", base_url=server.url, address=site.address) as assistant,
+    ):
+        assistant.run("Go.", conversation="c")
+    assert told(server)[1]["stdout"] == ".\n..\n"
 
 
 async def test_without_a_workspace_two_files_of_one_name_are_both_kept(agent, server):
