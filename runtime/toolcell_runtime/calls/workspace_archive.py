@@ -1,7 +1,6 @@
 """Moves a workspace's files between its sandbox and the store, within the limits on saving."""
 
 import asyncio
-import json
 import secrets
 import time
 from contextlib import aclosing
@@ -115,11 +114,7 @@ class WorkspaceArchive:
             raise CannotRestore(TOOL_CHANGED)
         if tool.version != saved.tool_version:
             before = await self._ledger.tool_version(saved.tool_version)
-            if (
-                not before
-                or _upstreams(before.grant_json) != _upstreams(tool.grant_json)
-                or await catalog.what_changed(before, tool)
-            ):
+            if not before or await catalog.what_changed(before, tool):
                 raise CannotRestore(TOOL_CHANGED)
         return tool
 
@@ -186,11 +181,6 @@ def describe_workspace(saved: Saved) -> runtime_pb2.Workspace:
         last_use_unix_nano=saved.time,
         saved_until_unix_nano=saved.expires,
     )
-
-
-def _upstreams(grant_json: str) -> object:
-    """With their methods and paths, which `what_changed` leaves out."""
-    return json.loads(grant_json).get("upstreams")
 
 
 def _cannot_save(message: str) -> RequestError:

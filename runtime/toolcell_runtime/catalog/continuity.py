@@ -10,7 +10,7 @@ from typing import Any
 from toolcell.v1 import record_pb2
 from toolcell_runtime.images import ImagesConfig, source_of
 
-_ACCESS_KEYS = ("hosts", "networks", "secrets", "folders", "environment")
+_ACCESS_KEYS = ("hosts", "networks", "secrets", "folders", "environment", "upstreams")
 
 
 def what_changed(
@@ -36,6 +36,11 @@ def what_changed(
 
 def _access(grant_json: str) -> dict[str, Any]:
     grant = json.loads(grant_json)
-    access = {key: grant.get(key) or None for key in _ACCESS_KEYS}
-    access["upstreams"] = {name: each["url"] for name, each in grant.get("upstreams", {}).items()}
-    return {key: set(value) if isinstance(value, list) else value for key, value in access.items()}
+    return {key: _unordered(grant.get(key) or None) for key in _ACCESS_KEYS}
+
+
+def _unordered(value: Any) -> Any:
+    """The order of a list, such as an upstream's methods, changes nothing about access."""
+    if isinstance(value, dict):
+        return {key: _unordered(each) for key, each in value.items()}
+    return set(value) if isinstance(value, list) else value
