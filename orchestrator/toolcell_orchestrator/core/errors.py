@@ -10,18 +10,19 @@ _INPUT_TOO_LONG = [
     re.compile(part, re.I)
     for part in (
         # What is measured.
-        r"input|prompt|messages?\b|conversation|history|request|content|text|tokens?\b|输入",
+        r"input|prompt|messages?\b|conversation|history|request|content|text|tokens?(?![a-z_])"
+        r"|输入|上下文",
         # A measure of size.
-        r"token(s|.count|.limit)|length|_len\b|\bsize\b|bytes|too.(long|large|big)|长",
+        r"token(s|.count|.limit)|length|_len\b|\bsize\b|bytes|too.(long|large|big)|长|上限",
         # That there is too much of it.
         r"exceed|too.(long|large|big|many)|(longer|larger|greater|more|less|fewer) than|\bover\b"
-        r"|max(imum|length)|at most|limit|reduce|shorten|must be <|length should be|超",
+        r"|max(imum|length)|at most|limit|reduce|shorten|must be <|length should be|no room|超",
     )
 ]
 # A summary does not help with a limit on the reply, on one field or on a quota.
 _OTHER_LIMIT = re.compile(
     r"(max|budget)_(output_|completion_|new_)?tokens\W+(is|must (?!be <=)|should|value|exceed|\d)"
-    r"|maximum tokens you req|schema|grammar|extra_forbidden|not permitted|unsupported"
+    r"|max_tokens\s*超|maximum tokens you req|schema|grammar|extra_forbidden|not permitted|unsupported"
     r"|(output|completion) (tokens? )?(limit|exceed)|\btools?[\[.]\d|\b(id|name)\W+(string )?too"
     r"|\bimages?\b(?! and text)|quota|credit|balance|daily|monthly",
     re.I,

@@ -124,7 +124,7 @@ def _turn_off_strict_mode(request: Json) -> Json:
 
 _UNKNOWN_FIELD = (
     r"unsupported|not (supported|permitted|allowed)|unknown|unrecogni[sz]ed|unexpected"
-    r"|extra_forbidden|additional propert"
+    r"|extra_forbidden|additional propert|(does not|doesn't) support"
 )
 
 QUIRKS = (

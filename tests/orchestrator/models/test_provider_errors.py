@@ -41,6 +41,13 @@ The prompt is over the maximum length
 The request has 140000 tokens, but the model supports at most 131072
 Content is too long: 140000 tokens
 max_total_tokens must be less than or equal to max_seq_len
+prompt (20000 tokens) leaves no room to answer in the context (16000)
+The input (263000 tokens) is longer than the model's context length (262144 tokens).
+Prompt too long: 5152 tokens exceeds max_seq_len 2048 (leave room for output tokens)
+input length and max_tokens exceed context limit: 170636 + 34048 > 200000
+请求的tokens超过限制
+超过模型token上限
+上下文长度超过限制
 Prompt 超长""".splitlines()
 
 OTHER = """\
@@ -56,6 +63,9 @@ Invalid 'messages': empty array. Expected an array with minimum length 1
 You have exceeded your monthly token limit
 Your credit balance is too low
 Invalid token
+token无效
+请求超时
+max_tokens超过上限
 Invalid input schema: maxLength is not allowed
 {'type': 'extra_forbidden', 'input': 'The text is over the length limit.'}
 Requested output tokens exceed the model limit
