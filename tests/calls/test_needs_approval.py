@@ -1,10 +1,15 @@
 """A caller can learn whether a call would wait for approval, without making it."""
 
+import json
+from collections import Counter
+
 import pytest
 
 import toolcell
+from tests.actions import token_for
 from tests.harness import serving
-from toolcell.v1 import runtime_pb2, runtime_pb2_grpc
+from toolcell.v1 import record_pb2, runtime_pb2, runtime_pb2_grpc
+from toolcell_runtime.calls import floods
 
 CONFIG = """
 [grants.run_shell]
@@ -63,6 +68,33 @@ def test_asking_leaves_nothing_to_approve(site):
     client.call("run_shell", {"command": "echo really-made"})
     waiting = site.cli("approvals", "list").stdout
     assert "really-made" in waiting and "only-asked" not in waiting
+
+
+def test_the_ledger_counts_the_questions(tmp_path):
+    slow = 'roles.slow = { tools = ["calculate"], calls_per_second = 0.001, burst = 1 }\n'
+    with serving(tmp_path, f'{slow}callers.svc.role = "slow"\n{CONFIG}') as site:
+        client, limited = site.client(), site.client(token=token_for(site, "svc"))
+        for number in range(50):
+            for expression in ("777", "666", "1"):
+                needs_approval(client, "calculate", json.dumps({"expression": expression}))
+            needs_approval(client, f"invented_{number}", "{}")
+        assert not needs_approval(limited, "calculate", "{")
+        with pytest.raises(toolcell.RpcError, match="calls a second"):
+            needs_approval(limited, "calculate", "{")
+    with site.store() as db:
+        assert db.execute("SELECT count(*) FROM calls").fetchone() == (0,)
+        rows = db.execute("SELECT data FROM entries").fetchall()
+    events = [record_pb2.Entry.FromString(data).event for [data] in rows]
+    details = [json.loads(e.details_json) for e in events if e.kind == floods.QUESTIONS_EVENT]
+    assert len(details) < 10 and "svc" in {each["caller"] for each in details}
+    assert sum((Counter(each["counts"]) for each in details), Counter()) == {
+        "calculate PENDING_APPROVAL": 50,
+        "calculate DENIED": 50,
+        "calculate ALLOWED": 50,
+        "UNKNOWN_TOOL": 50,
+        "calculate INVALID_ARGUMENTS": 1,
+        "RATE_LIMITED": 1,
+    }
 
 
 def test_one_connection_acts_for_several_end_users(site):

@@ -1,8 +1,9 @@
-"""Keeps a flood of failed RPCs from filling the ledger.
+"""Keeps a flood of RPCs that run nothing from filling the ledger.
 
 A call that the runtime turns away, as when its caller's rate is passed, is not rate-limited itself.
 So only the first few of a caller's are recorded as calls. The rest are counted, and the counts are
 recorded as one event at the end of each interval, until an interval passes with none.
+Questions about whether a call needs approval are counted in the same way, from the first.
 """
 
 import asyncio
@@ -18,23 +19,32 @@ from toolcell_runtime.store import Ledger
 log = logging.getLogger(__name__)
 
 EVENT = "calls.turned_away"
+QUESTIONS_EVENT = "approvals.questions"
 RECORDED_IN_FULL = 5
 INTERVAL_SECONDS = 10.0
 
 
 @dataclass
 class _Tally:
-    left_in_full: int = RECORDED_IN_FULL
+    left_in_full: int
     counts: Counter[str] = field(default_factory=Counter)
     first_unix_nano: int = 0
     last_unix_nano: int = 0
 
 
 class FloodCounter:
-    """Counts each caller's failed requests. Its task runs only while there are some."""
+    """Counts each caller's requests. Its task runs only while there are some."""
 
-    def __init__(self, ledger: Ledger, interval_seconds: float = INTERVAL_SECONDS) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        event: str = EVENT,
+        in_full: int = RECORDED_IN_FULL,
+        interval_seconds: float = INTERVAL_SECONDS,
+    ) -> None:
         self._ledger = ledger
+        self._event = event
+        self._in_full = in_full
         self._interval_seconds = interval_seconds
         self._tallies: dict[str, _Tally] = {}
         self._closing = asyncio.Event()
@@ -44,7 +54,7 @@ class FloodCounter:
         """Whether the call was counted. If not, it must be recorded in full."""
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._record_until_quiet())
-        tally = self._tallies.setdefault(caller, _Tally())
+        tally = self._tallies.setdefault(caller, _Tally(self._in_full))
         if tally.left_in_full:
             tally.left_in_full -= 1
             return False
@@ -77,9 +87,9 @@ class FloodCounter:
                 "last_unix_nano": tally.last_unix_nano,
             }
             try:
-                await self._ledger.record_event(EVENT, "", details)
+                await self._ledger.record_event(self._event, "", details)
             except RequestError as refusal:
-                log.warning("The calls that were turned away are not recorded yet: %s", refusal)
+                log.warning("A %s event is not recorded yet: %s", self._event, refusal)
                 later = self._tallies[caller]
                 later.counts += tally.counts
                 later.first_unix_nano = tally.first_unix_nano

@@ -10,7 +10,7 @@ from typing import NewType
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl
-from toolcell_runtime.calls.floods import FloodCounter
+from toolcell_runtime.calls.floods import QUESTIONS_EVENT, FloodCounter
 from toolcell_runtime.calls.request import EVERYTHING, CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot
@@ -58,11 +58,19 @@ class Recorder:
         self._restores = store.restores
         self._live = live
         self._floods = FloodCounter(store.ledger)
+        self._questions = FloodCounter(store.ledger, QUESTIONS_EVENT, in_full=0)
         self._pending_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._retries = TaskSet()
 
     async def close(self) -> None:
         await self._floods.close()
+        await self._questions.close()
+
+    def count_question(self, intent: record_pb2.Intent, finding: str) -> None:
+        """Counts a question about whether a call needs approval, by tool and by what was found."""
+        # Only a tool that was found is named, since a caller can invent any number of names.
+        key = f"{intent.tool} {finding}" if intent.tool_version else finding
+        self._questions.count(intent.caller, key)
 
     async def begin(self, checked: CheckedCall, control: CallControl) -> RecordedCall:
         request = checked.request

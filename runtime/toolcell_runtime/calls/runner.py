@@ -109,16 +109,18 @@ class CallRunner:
                 control.timeline.finish(request.intent, None)
 
     async def needs_approval(self, control: CallControl) -> bool:
-        """Whether the call would wait for a person. It is checked, but not recorded or run."""
-        intent, waits = control.request.intent, False
+        """Whether the call would wait for a person. It is checked and counted, but not run."""
+        self._refuse_if_draining()
         try:
             await self._checker.check(control.request, control)
+            finding = "ALLOWED"
         except CallRejected as rejected:
-            waits = rejected.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL
-        log.info(
-            "%s asked if a call of %.64r needs approval: %s", intent.caller, intent.tool, waits
-        )
-        return waits
+            finding = str(Outcome.from_proto(rejected.call.outcome))
+        except RequestError as error:
+            self._recorder.count_question(control.request.intent, error.reason)
+            raise
+        self._recorder.count_question(control.request.intent, finding)
+        return finding == Outcome.PENDING_APPROVAL
 
     async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         """Run an approved call. Returns once it has started, or has been rejected after all."""
