@@ -58,12 +58,15 @@ class Environment(ExitStack):
     def fresh_call(self, _caller=None):
         self.verify(self.client.call("run_python", {"code": CODE}))
 
-    def settle(self, runtime=None):
-        """Wait until the pool is full and the engine has nothing left to remove."""
+    def settle(self, runtime=None, repeated=()):
+        """Wait until the pool is full and the engine has nothing left to remove.
+
+        `repeated` names the tools that share another's sandboxes, and so repeat its counts.
+        """
         runtime = runtime or self.runtime
 
         def quiet():
-            tools = runtime.status().tools
+            tools = [tool for tool in runtime.status().tools if tool.name not in repeated]
             held = sum(tool.warm + tool.busy for tool in tools if tool.engine != "fork")
             held += len(runtime.containers(label=HELPER_LABEL))
             return not any(tool.starting for tool in tools) and len(runtime.containers()) == held

@@ -12,6 +12,7 @@ from tests.harness import Site, serving
 _PACKAGES = ("--pip", "mcp-server-time==2026.10.19", "--pip", "mcp==2.4.1")
 _COMMAND = ("mcp-server-time", "--local-timezone", "UTC")
 _ARGUMENTS = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
+_OTHER_TOOLS = ("time_get_current_time",)
 _HELLO = {
     "protocolVersion": "2025-11-25",
     "capabilities": {},
@@ -37,9 +38,9 @@ def mcp_server(env):
         # Each round starts two servers, which takes seconds.
         for _ in range(max(env.calls // 10, 2)):
             for times, call in ((pooled, from_the_pool), (python, run_python)):
-                env.settle(runtime)
+                env.settle(runtime, _OTHER_TOOLS)
                 times.append(timed(call))
-            env.settle(runtime)
+            env.settle(runtime, _OTHER_TOOLS)
             whole, call_alone = _with_docker_run(image)
             started.append(whole)
             own.append(call_alone)

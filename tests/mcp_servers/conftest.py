@@ -8,8 +8,8 @@ SOURCE = Path(__file__).with_name("small_server.py").read_text()
 SMALL_SERVER = ("python3", "-c", SOURCE)
 CONFIG = """
 sandbox.warm = 3
-roles.small.tools = ["small_*"]
-callers.ana.role = "small"
+roles.user.tools = ["*"]
+callers.ana.role = "user"
 """
 
 

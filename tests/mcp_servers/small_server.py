@@ -105,7 +105,7 @@ def answer(method, params):
 
 def main():
     print("A banner, which is not JSON.", flush=True)
-    with open("started.log", "w") as log:
+    with open("/tmp/work/started.log", "w") as log:
         log.write("Real servers write files as they start.")
     if url := os.environ.get("FETCH_AT_START"):
         urllib.request.urlopen(url).close()
