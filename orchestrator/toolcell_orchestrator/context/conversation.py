@@ -59,6 +59,8 @@ class Workspace(msgspec.Struct, tag="workspace", omit_defaults=True):
 
 
 class Category(msgspec.Struct, tag="category"):
+    """A category of tools that the model opened. Only release 0.1.0 wrote these."""
+
     name: str
 
 

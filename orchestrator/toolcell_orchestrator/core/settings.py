@@ -150,7 +150,7 @@ class AgentSettings(ModelSettings):
     tool_choice: str = "auto"
     """`auto`, `none`, `required` or a tool's name. The last two apply until the first results."""
     max_tools: Annotated[int, Field(ge=1, le=128)] = 15
-    """With more tools than this, the model first chooses a category of tools."""
+    """With more tools than this, the model searches for tools, and sees at most this many."""
     workspace: Annotated[str, Field(min_length=1)] | None = None
     """The tool that the agent's workspace is opened for. If unset, an agent that has files, a
     conversation or the editing tools gets the one in which most of its tools can run."""

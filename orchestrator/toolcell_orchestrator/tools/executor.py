@@ -17,9 +17,9 @@ from toolcell_orchestrator.core.settings import AgentSettings
 from toolcell_orchestrator.core.truncation import truncate_text
 from toolcell_orchestrator.observation.results import to_tool_result, truncate_result
 from toolcell_orchestrator.tools import local
-from toolcell_orchestrator.tools.categories import OPEN_CATEGORIES, group_by_category
 from toolcell_orchestrator.tools.local import LocalTool, ResultOrPending
 from toolcell_orchestrator.tools.made_files import MadeFiles
+from toolcell_orchestrator.tools.search import ToolSearch
 from toolcell_orchestrator.tools.workspaces import MAIN, Workspaces
 
 _MIN_RESULT_CHARS = 400
@@ -57,7 +57,8 @@ class ToolExecutor:
         self._listings: dict[Dialect, dict[str, Tool]] = {}
         self._runtime_tools: dict[str, Tool] = {}
         self._local_tools: dict[str, LocalTool] = {}
-        self._categories: dict[str, list[str]] = {}
+        self._search: ToolSearch | None = None
+        self._search_tool = ""
         self._read_tool = ""
         self._waiting: dict[str, list[PendingApproval]] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
@@ -75,8 +76,8 @@ class ToolExecutor:
         self.workspaces.plan(usable, settings.workspace, has_files=has_files)
         self._read_tool = self.add(local.read_result(conversation, self._client, tools))
         if len(tools) > settings.max_tools:
-            self._categories = group_by_category(tools.values(), settings.max_tools)
-            self.add(local.choose_category(conversation, self._categories))
+            self._search = ToolSearch(tools, settings.max_tools)
+            self._search_tool = self.add(local.search_tools(self._search))
 
     def add(self, tool: LocalTool) -> str:
         """Adds a local tool and returns its name, prefixed with `_` if that name is taken."""
@@ -105,9 +106,8 @@ class ToolExecutor:
     async def offered(self, dialect: Dialect, strict: bool) -> list[ToolSpec]:
         tools = await self._list_tools(dialect)
         names = list(tools)
-        if self._categories:
-            chosen = self._conversation.categories[-OPEN_CATEGORIES:]
-            shown = {name for category in chosen for name in self._categories.get(category, ())}
+        if self._search:
+            shown = self._search.recently_found(self._conversation, self._search_tool)
             names = [name for name in names if name in shown or name == self._settings.tool_choice]
         specs = [ToolSpec(n, tools[n].description, tools[n].input_schema, strict) for n in names]
         return specs + [

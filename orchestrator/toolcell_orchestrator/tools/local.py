@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import msgspec
 
 from toolcell import AsyncClient, Tool
-from toolcell_orchestrator.context.conversation import Category, Conversation, Fact
+from toolcell_orchestrator.context.conversation import Conversation, Fact
 from toolcell_orchestrator.core.events import PendingApproval
 from toolcell_orchestrator.core.messages import Json, ToolCall, ToolResult, to_json
 from toolcell_orchestrator.core.settings import AgentSettings
 from toolcell_orchestrator.observation import report
+from toolcell_orchestrator.tools import search
 from toolcell_orchestrator.tools.answer_type import AnswerType
 
 ResultOrPending = ToolResult | list[PendingApproval]
@@ -97,26 +98,14 @@ def read_result(
     return LocalTool("read_result", "Read a page of a result that was shortened.", schema, run)
 
 
-class _ChooseCategory(msgspec.Struct):
-    category: str
-
-
-def choose_category(conversation: Conversation, groups: Mapping[str, list[str]]) -> LocalTool:
-    # Strict mode does not guarantee an enum's letter case.
-    by_folded = {name.casefold(): name for name in groups}
-
+def search_tools(tools: search.ToolSearch) -> LocalTool:
     async def run(call: ToolCall, limit: int) -> ResultOrPending:
-        given = msgspec.json.decode(call.arguments, type=_ChooseCategory).category
-        name = given if given in groups else by_folded.get(given.casefold())
-        if name is None:
-            raise ValueError(f"The categories are: {', '.join(groups)}.")
-        conversation.add(Category(name))
-        return ToolResult(call.id, to_json({"tools_you_can_now_call": groups[name]}))
+        if not (found := tools.find(search.query_of(call.arguments))):
+            return ToolResult(call.id, search.NOTHING_FOUND)
+        return ToolResult(call.id, to_json({"tools_you_can_now_call": found}))
 
-    listing = "\n".join(f"- {name}: {', '.join(tools)}" for name, tools in groups.items())
-    description = f"Open a category of tools, so that you can call them. The categories:\n{listing}"
-    schema = _object(category={"type": "string", "enum": list(groups)})
-    return LocalTool("choose_category", description, schema, run)
+    description = f"Find tools, so that you can call them. {tools.overview}"
+    return LocalTool(search.NAME, description, search.SCHEMA, run)
 
 
 class _Delegate(msgspec.Struct):

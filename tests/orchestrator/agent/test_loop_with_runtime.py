@@ -216,13 +216,13 @@ async def test_react_runs_on_the_same_loop_and_policy(api, agent, server):
     assert [e.text for e in events if isinstance(e, TextDelta)] == ["Add.", "Add.", "4"]
 
 
-async def test_past_the_limit_of_tools_the_model_chooses_a_category_first(api, agent, server):
-    choose = Say(calls=[call("choose_category", category="Math")], thinking=True)
+async def test_past_the_limit_of_tools_the_model_searches_first(api, agent, server):
+    choose = Say(calls=[call("search_tools", query="Math")], thinking=True)
     server.play([choose, Say(calls=[add("1 + 2")], thinking=True), "3"])
     await agent(api, max_tools=3).run("Go.")
     assert [r.tools for r in server.requests[:2]] == [
-        ["choose_category"],
-        ["calculate", "choose_category"],
+        ["search_tools"],
+        ["calculate", "search_tools"],
     ]
     assert "shop: list_orders" in json.dumps(server.requests[0].body["tools"])
     assert told(server)[-1] == {"value": "3"}
@@ -267,7 +267,7 @@ async def test_bad_arguments_for_the_loops_own_tools_are_explained(agent, server
     bad = [
         call("remember", key=[]),
         call("read_result", id="x"),
-        call("choose_category", category="x"),
+        call("search_tools", query=" "),
     ]
     server.play(
         [[*bad, call("ask_twin", task=" "), call("final_answer")], [call("final_answer")], "7"]
