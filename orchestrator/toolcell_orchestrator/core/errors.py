@@ -22,7 +22,8 @@ _INPUT_TOO_LONG = [
 # A summary does not help with a limit on the reply, on one field or on a quota.
 _OTHER_LIMIT = re.compile(
     r"(max|budget)_(output_|completion_|new_)?tokens\W+(is|must (?!be <=)|should|value|exceed|\d)"
-    r"|max_tokens\s*超|maximum tokens you req|schema|grammar|extra_forbidden|not permitted|unsupported"
+    r"|max_tokens\s*超|maximum tokens you req"
+    r"|schema|grammar|extra_forbidden|not permitted|unsupported"
     r"|(output|completion) (tokens? )?(limit|exceed)|\btools?[\[.]\d|\b(id|name)\W+(string )?too"
     r"|\bimages?\b(?! and text)|quota|credit|balance|daily|monthly",
     re.I,
