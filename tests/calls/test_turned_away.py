@@ -34,7 +34,9 @@ def limited(tmp_path_factory):
 
 def stored_bytes(site):
     with site.store() as db:
-        return db.execute("SELECT coalesce(sum(length(data)), 0) FROM bodies").fetchone()[0]
+        [bodies] = db.execute("SELECT coalesce(sum(length(data)), 0) FROM bodies").fetchone()
+        [files] = db.execute("SELECT coalesce(sum(size), 0) FROM chunks").fetchone()
+    return bodies + files
 
 
 @pytest.mark.parametrize(
