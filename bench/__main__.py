@@ -12,6 +12,7 @@ from bench import comparison, forks, scaling
 from bench.environment import Environment
 from bench.functions import functions
 from bench.workspace_files import workspace_files
+from bench.mcp_servers import mcp_server
 from toolcell_runtime.images.docker_host import connect
 
 DEFAULT = [
@@ -25,6 +26,7 @@ DEFAULT = [
     workspace_files,
     comparison.loop,
     functions,
+    mcp_server,
 ]
 ROWS = {row.__name__: [row] for row in [*DEFAULT, comparison.fresh, *scaling.ROWS]} | {
     "wide": scaling.ROWS
