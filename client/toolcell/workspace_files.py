@@ -56,12 +56,17 @@ _T = TypeVar("_T")
 Steps = Generator[Step, Call, _T]
 
 
-def locate(paths: Iterable[SandboxPath]) -> tuple[str, list[str]]:
-    """A folder that holds all the paths ("" for the work folder), and each path relative to it."""
-    absolute = [posixpath.normpath(posixpath.join(WORK_FOLDER, path)) for path in paths]
-    if all(path.startswith(f"{WORK_FOLDER}/") for path in absolute):
-        return "", [path[len(WORK_FOLDER) + 1 :] for path in absolute]
-    return "/", [path.lstrip("/") for path in absolute]
+def locate(paths: Iterable[SandboxPath]) -> dict[str, dict[str, str]]:
+    """By folder ("" for the work folder): each of its paths, and that path relative to it."""
+    folders: dict[str, dict[str, str]] = {}
+    for path in map(str, paths):
+        # A file's name cannot hold "..", and after a link only the workspace knows where it leads.
+        above, climbs, rest = posixpath.join(WORK_FOLDER, path).rpartition("/../")
+        folder, name = above + climbs or "/", posixpath.normpath(rest).lstrip("/")
+        if not climbs and f"/{name}".startswith(f"{WORK_FOLDER}/"):
+            folder, name = "", name[len(WORK_FOLDER) :]
+        folders.setdefault(folder, {})[path] = name
+    return folders
 
 
 def put_one(path: SandboxPath, data: bytes | Path, executable: bool) -> Steps[None]:
@@ -73,27 +78,32 @@ def put_one(path: SandboxPath, data: bytes | Path, executable: bool) -> Steps[No
 def put(
     files: FileSources, links: Mapping[str, str], folders: Iterable[SandboxPath] = ()
 ) -> Steps[None]:
-    folder, names = locate(files)
-    sources = dict(zip(names, files.values(), strict=True))
-    sizes = {k: v.stat().st_size if isinstance(v, Path) else len(v) for k, v in sources.items()}
-    for batch in batches(sizes):
-        streamed = sum(sizes[name] for name in batch) > _INLINE_BYTES
-        sent = {name: sources[name] for name in batch}
-        checked((yield Step("workspace_put", {"folder": folder}, sent, streamed)))
-    folder, names = locate(links)
-    pairs = list(zip(names, links.values(), strict=True))
-    for start in range(0, len(pairs), MAX_FILES):
-        arguments = {"folder": folder, "links": dict(pairs[start : start + MAX_FILES])}
-        checked((yield Step("workspace_put", arguments)))
-    folder, names = locate(folders)
-    for start in range(0, len(names), MAX_FILES):
-        arguments = {"folder": folder, "folders": names[start : start + MAX_FILES]}
-        checked((yield Step("workspace_put", arguments)))
+    for folder, names in locate(files).items():
+        sources = {names[str(path)]: data for path, data in files.items() if str(path) in names}
+        sizes = {k: v.stat().st_size if isinstance(v, Path) else len(v) for k, v in sources.items()}
+        for batch in batches(sizes):
+            streamed = sum(sizes[name] for name in batch) > _INLINE_BYTES
+            sent = {name: sources[name] for name in batch}
+            checked((yield Step("workspace_put", {"folder": folder}, sent, streamed)))
+    for folder, names in locate(links).items():
+        pairs = [(names[str(path)], to) for path, to in links.items() if str(path) in names]
+        for start in range(0, len(pairs), MAX_FILES):
+            arguments = {"folder": folder, "links": dict(pairs[start : start + MAX_FILES])}
+            checked((yield Step("workspace_put", arguments)))
+    for folder, names in locate(folders).items():
+        for batch in batches(dict.fromkeys(names.values(), 0)):
+            checked((yield Step("workspace_put", {"folder": folder, "folders": batch})))
 
 
 def get(paths: Iterable[SandboxPath]) -> Steps[dict[str, bytes]]:
-    asked = list(map(str, paths))
-    folder, names = locate(asked)
+    files = dict.fromkeys(map(str, paths), b"")  # In the order that they were asked for.
+    for folder, names in locate(files).items():
+        found = yield from _get_from(folder, list(dict.fromkeys(names.values())))
+        files |= {path: found[name] for path, name in names.items()}
+    return files
+
+
+def _get_from(folder: str, names: list[str]) -> Steps[dict[str, bytes]]:
     found: dict[str, bytes] = {}
     # Sizes are not known, so the quickest way is tried first, then a stream, then fewer files.
     pending = [(names[at : at + MAX_FILES], False) for at in range(0, len(names), MAX_FILES)]
@@ -108,7 +118,7 @@ def get(paths: Iterable[SandboxPath]) -> Steps[dict[str, bytes]]:
             pending.append((batch, True))
     if missing := set(names) - found.keys():
         raise OSError(errno.EINVAL, "Toolcell does not carry a file with this name", min(missing))
-    return {path: found[name] for path, name in zip(asked, names, strict=True)}
+    return found
 
 
 def list_folder(path: SandboxPath, recursive: bool) -> Steps[list[Entry]]:
