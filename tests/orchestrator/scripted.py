@@ -289,7 +289,7 @@ def _responses(say, request):
         events.append({"type": "response.output_item.done", **place, "item": item})
     status = "incomplete" if say.cut_off else "completed"
     body = {
-        "id": "resp_1",
+        "id": f"resp_{next(_numbers)}",
         "object": "response",
         "created_at": 1,
         "model": request.body["model"],
