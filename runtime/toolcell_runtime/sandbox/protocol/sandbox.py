@@ -13,7 +13,7 @@ from toolcell_runtime.core.limits import MAX_RESULT_BYTES, MIB
 from toolcell_runtime.sandbox.engines.engine import Container, Engine, EngineError
 from toolcell_runtime.sandbox.protocol import outcomes
 from toolcell_runtime.sandbox.protocol.exchange import Exchange
-from toolcell_runtime.sandbox.protocol.requests import call_request, marshalled, setup_settings
+from toolcell_runtime.sandbox.requests import call_request, marshalled, setup_settings
 from toolcell_runtime.sandbox.spec import BrokenTool, ExecutionResult, Job, Spec, Tunnel
 
 # The first warm-up call loads the handler. The second takes the path of a real call, which wakes

@@ -17,9 +17,9 @@ from toolcell_runtime.core.limits import MAX_RESULT_BYTES, MIB
 from toolcell_runtime.sandbox.engines.engine import Container
 from toolcell_runtime.sandbox.protocol import outcomes
 from toolcell_runtime.sandbox.protocol.exchange import TUNNEL_KINDS, Exchange, FrameBudget
-from toolcell_runtime.sandbox.protocol.requests import call_request, marshalled, setup_settings
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
 from toolcell_runtime.sandbox.protocol.tunnels import Tunnels
+from toolcell_runtime.sandbox.requests import call_request, marshalled, setup_settings
 from toolcell_runtime.sandbox.spec import ExecutionResult, Job, Spec, Stream, Tunnel
 
 _MAX_OUTPUT_FILE_BYTES = 64 * MIB

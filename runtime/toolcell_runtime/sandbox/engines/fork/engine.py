@@ -19,7 +19,7 @@ from toolcell_runtime.sandbox.engines.fork.helper import Helper
 from toolcell_runtime.sandbox.engines.fork.preloading import preload_of
 from toolcell_runtime.sandbox.engines.jail import jail_of
 from toolcell_runtime.sandbox.folders import ProtectedPaths
-from toolcell_runtime.sandbox.protocol.requests import marshalled
+from toolcell_runtime.sandbox.requests import marshalled
 from toolcell_runtime.sandbox.spec import Spec
 
 # A template or a helper ends after it has had no sandbox for one to two such periods.

@@ -14,7 +14,7 @@ from toolcell_runtime.sandbox.engines.docker.engine import DockerContainer, Dock
 from toolcell_runtime.sandbox.engines.engine import ContainerExit, EngineError, Receiver
 from toolcell_runtime.sandbox.engines.fork import privileges
 from toolcell_runtime.sandbox.engines.jail import jail_of
-from toolcell_runtime.sandbox.protocol.requests import marshalled
+from toolcell_runtime.sandbox.requests import marshalled
 from toolcell_runtime.sandbox.spec import Spec
 
 _KILL_SECONDS = 10

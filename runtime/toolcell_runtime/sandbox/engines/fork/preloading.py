@@ -2,7 +2,7 @@
 
 import sys
 
-from toolcell_runtime.sandbox.protocol.requests import marshalled, setup_settings
+from toolcell_runtime.sandbox.requests import marshalled, setup_settings
 from toolcell_runtime.sandbox.spec import Spec, unpack_bundle
 
 # What handlers and their type conversions commonly import, which takes longer than a fork.
