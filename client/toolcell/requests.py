@@ -69,8 +69,7 @@ def execute_request(
     if dialect := options.get("dialect"):
         request.dialect = Dialect(dialect).to_proto()
     for path, source in (files or {}).items():
-        content = source.read_bytes() if isinstance(source, Path) else source
-        request.files.add(path=path, content=content, executable=_is_executable(source))
+        request.files.add(path=path, content=_read(source), executable=_is_executable(source))
     return request
 
 
@@ -112,6 +111,13 @@ def _is_executable(source: bytes | Path) -> bool:
     if isinstance(source, Path):
         return bool(source.stat().st_mode & stat.S_IXUSR)
     return isinstance(source, Executable)
+
+
+def _read(source: bytes | Path) -> bytes:
+    if not isinstance(source, Path):
+        return source
+    with io.FileIO(source) as file:  # A buffer would double the cost of a small file.
+        return file.readall()
 
 
 def _open(source: bytes | Path) -> io.BufferedIOBase:

@@ -1,6 +1,8 @@
 """A workspace as an object, for the blocking client and for the asyncio one."""
 
 import builtins
+import io
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -133,7 +135,10 @@ class Workspace:
     def _take(self, step: Step) -> Call:
         if not step.streamed:
             return self.call(step.tool, step.arguments, files=step.files)
-        return _gather(self.stream(step.tool, step.arguments, files=step.files))
+        gathered = _GatheredCall()
+        for event in self.stream(step.tool, step.arguments, files=step.files):
+            gathered.add(event)
+        return gathered.call
 
 
 class AsyncWorkspace:
@@ -228,16 +233,23 @@ class AsyncWorkspace:
     async def _take(self, step: Step) -> Call:
         if not step.streamed:
             return await self.call(step.tool, step.arguments, files=step.files)
-        return _gather(
-            [each async for each in self.stream(step.tool, step.arguments, files=step.files)]
-        )
+        gathered = _GatheredCall()
+        async for event in self.stream(step.tool, step.arguments, files=step.files):
+            gathered.add(event)
+        return gathered.call
 
 
-def _gather(events: Iterable[Event]) -> Call:
-    """A streamed call, with its files whole."""
-    chunks: dict[str, list[bytes]] = {}
-    for event in events:
+class _GatheredCall:
+    """Makes a streamed call's files whole. Each is in memory once, since `getvalue` is no copy."""
+
+    call: Call
+
+    def __init__(self) -> None:
+        self._files: defaultdict[str, io.BytesIO] = defaultdict(io.BytesIO)
+
+    def add(self, event: Event) -> None:
         if isinstance(event, FileChunk):
-            chunks.setdefault(event.path, []).append(event.data)
-    assert isinstance(event, Call)
-    return replace(event, files={path: b"".join(parts) for path, parts in chunks.items()})
+            self._files[event.path].write(event.data)
+        elif isinstance(event, Call):
+            files = {path: file.getvalue() for path, file in self._files.items()}
+            self.call = replace(event, files=files)

@@ -6,6 +6,7 @@ caller or a tool chose is only ever a label: the runtime never opens it.
 
 import hashlib
 import itertools
+import os
 import re
 import sys
 import tempfile
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from hashlib import _Hash
 
 _UNCARRIED = re.compile("[\x00-\x1f\ud800-\udfff]")
+_NOT_NAMES = frozenset({b"", b".", b".."})
+_IN_MEMORY_BYTES = MIB // 4
 
 
 class BadPath(ValueError):
@@ -45,9 +48,11 @@ class Filter(Protocol):
 def check_path(path: str) -> None:
     """Raises BadPath unless the path is plain text that names something under a folder."""
     encoded = path.encode(errors="replace")
+    parts = encoded.split(b"/")
     if (
         len(encoded) > MAX_PATH_BYTES
-        or any(part in (b"", b".", b"..") or len(part) > 255 for part in encoded.split(b"/"))
+        or not _NOT_NAMES.isdisjoint(parts)
+        or max(map(len, parts)) > 255
         or _UNCARRIED.search(path)
     ):
         raise BadPath(
@@ -64,6 +69,40 @@ class _Entry:
     digest: "_Hash" = field(default_factory=hashlib.sha256)
 
 
+class _Spool:
+    """Bytes in a temporary file, but for the last few. Several threads can read at once."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._written = 0
+        self._unwritten = bytearray()
+
+    def append(self, data: bytes) -> None:
+        if len(self._unwritten) + len(data) <= _IN_MEMORY_BYTES:
+            self._unwritten += data
+            return
+        self._file = file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        end = self._written
+        for piece in map(memoryview, (self._unwritten, data)):
+            while piece:
+                count = os.pwrite(file.fileno(), piece, end)
+                piece, end = piece[count:], end + count
+        self._written, self._unwritten = end, bytearray()
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = b""
+        if self._file and offset < self._written:
+            data = os.pread(self._file.fileno(), min(size, self._written - offset), offset)
+        if len(data) == size:
+            return data
+        start = offset + len(data) - self._written
+        return data + self._unwritten[start : start + size - len(data)]
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
 class Files:
     """A set of files of at most `max_bytes` in all, written one after another."""
 
@@ -74,22 +113,22 @@ class Files:
         """The paths of the files that may be executed."""
         self._entries: dict[str, _Entry] = {}
         self._folders: set[str] = set()
-        self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(MIB)  # noqa: SIM115
+        self._latest = ""
+        self._spool = _Spool()
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def add(self, path: str, data: bytes, executable: bool = False) -> None:
         """Extend the latest file if `path` names it, else begin a new one."""
-        if path != next(reversed(self._entries), None):
+        if path != self._latest or not self._entries:
             self._begin(path)
         if self.size + len(data) > self.max_bytes:
             raise TooLarge(f"The files are larger than {self.max_bytes // MIB} MiB together.")
         if executable:
             self.executable.add(path)
         entry = self._entries[path]
-        self._spool.seek(self.size)
-        self._spool.write(data)
+        self._spool.append(data)
         entry.digest.update(data)
         entry.size += len(data)
         self.size += len(data)
@@ -121,7 +160,11 @@ class Files:
         """Yield (path, data) in order. An empty file is one empty chunk."""
         for path, entry in self._entries.items():
             for start in range(0, entry.size or 1, CHUNK_BYTES):
-                yield path, self._read(entry.offset + start, min(CHUNK_BYTES, entry.size - start))
+                size = min(CHUNK_BYTES, entry.size - start)
+                yield path, self._spool.read(entry.offset + start, size)
+
+    def size_of(self, path: str) -> int:
+        return self._entries[path].size
 
     def describe(self, *, content: bool) -> list[call_pb2.File]:
         return [
@@ -130,7 +173,7 @@ class Files:
                 size=entry.size,
                 sha256=entry.digest.hexdigest(),
                 executable=path in self.executable,
-                content=self._read(entry.offset, entry.size) if content else b"",
+                content=self._spool.read(entry.offset, entry.size) if content else b"",
             )
             for path, entry in self._entries.items()
         ]
@@ -141,16 +184,14 @@ class Files:
     # A call, its RPC and a fallback can each be the last to need the files.
     __del__ = close
 
-    def _read(self, offset: int, size: int) -> bytes:
-        self._spool.seek(offset)
-        return self._spool.read(size)
-
     def _begin(self, path: str) -> None:
         if len(self._entries) >= MAX_FILES:
             raise TooLarge(f"There are more than {MAX_FILES:,} files.")
         check_path(path)
-        folders = set(itertools.accumulate(path.split("/")[:-1], "{}/{}".format))
+        folders: set[str] = set()
+        if (parent := path.rpartition("/")[0]) and parent not in self._folders:
+            folders.update(itertools.accumulate(parent.split("/"), "{}/{}".format))
         if path in self._entries or path in self._folders or self._entries.keys() & folders:
             raise BadPath(f"{path[:100]!r} clashes with the path of an earlier file.")
         self._folders |= folders
-        self._entries[path] = _Entry(self.size)
+        self._entries[path], self._latest = _Entry(self.size), path

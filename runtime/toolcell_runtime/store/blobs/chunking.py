@@ -22,8 +22,11 @@ def chunks_of(files: Files, seed: int) -> Iterator[bytes]:
     cutter = FastCDC(
         _AVERAGE_CHUNK_BYTES, min_size=MIN_CHUNK_BYTES, max_size=MAX_CHUNK_BYTES, seed=seed
     )
-    large = {file.path for file in files.describe(content=False) if file.size >= MIN_CHUNK_BYTES}
-    for _, pieces in groupby(files.chunks(), lambda piece: piece[0] in large and piece[0]):
+
+    def path_if_large(piece: tuple[str, bytes]) -> str:
+        return piece[0] if files.size_of(piece[0]) >= MIN_CHUNK_BYTES else ""
+
+    for _, pieces in groupby(files.chunks(), path_if_large):
         yield from _cut(cutter, (data for _, data in pieces))
 
 
