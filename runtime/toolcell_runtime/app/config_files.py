@@ -46,10 +46,15 @@ class ConfigFiles:
         return [self.path, *files] if self.path else files
 
     def look(self) -> Stamps:
-        paths = [*self.private(), *images.watched_files(self.home, self.config.images)]
+        paths = [*images.watched_files(self.home, self.config.images), *self.config.tool_folders]
+        return self.look_at_settings() | stamps(paths)
+
+    def look_at_settings(self) -> Stamps:
+        """The part of `look` that is quick, however large the tool folders are."""
+        paths = self.private()
         if not self.path and (appeared := configuration.find()):
             paths.append(appeared)
-        return stamps([*paths, *self.config.tool_folders])
+        return stamps(paths)
 
     async def read(self) -> Config:
         """Waits until the file stops changing: half of it can parse, without its last rules."""

@@ -6,6 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from toolcell import ConfigError
 from toolcell_runtime.app.config import READ_AT_START, Config
@@ -27,7 +28,7 @@ from toolcell_runtime.store import Store
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS = 0.5
 _SHARE_OF_A_CORE = 0.003
 _RETRY_SECONDS = 10.0
 
@@ -63,7 +64,8 @@ class Reloader:
         self._seen: Stamps | None = None
         self._recorded_digest = ""
         self._retry_at = float("inf")
-        self._look_seconds = 0.0
+        self._next_look_at = 0.0
+        self._forced = asyncio.Event()
         self._reloading: asyncio.Task[None] | None = None
         live.reload_if_changed = self._reload_if_changed
         live.subscribe(self._on_change)
@@ -77,18 +79,32 @@ class Reloader:
             self._seen = seen
 
     def force(self) -> None:
-        """Reload soon, whether or not a file has changed."""
+        """Reload now, whether or not a file has changed."""
         self._retry_at = 0
+        self._forced.set()
 
     async def watch(self) -> None:
         try:
             while True:
-                pause = self._look_seconds / _SHARE_OF_A_CORE
-                await asyncio.sleep(max(pause, _SHORTEST_PAUSE_SECONDS))
-                await self._reload_if_changed()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PAUSE_SECONDS):
+                        await self._forced.wait()
+                self._forced.clear()
+                if await self._is_look_due():
+                    await self._reload_if_changed()
         finally:
             if self._reloading:
                 self._reloading.cancel()
+
+    async def _is_look_due(self) -> bool:
+        """Large tool folders are looked at less often, but a change of settings never waits."""
+        if time.monotonic() >= min(self._next_look_at, self._retry_at):
+            return True
+        try:
+            settings = await asyncio.to_thread(self._files.look_at_settings)
+        except (ConfigError, OSError):
+            return True  # The whole look reports it.
+        return not settings.items() <= (self._seen or {}).items()
 
     async def _reload_if_changed(self) -> None:
         """Those who ask at the same moment share one look at the files."""
@@ -116,7 +132,7 @@ class Reloader:
     def _look(self) -> Stamps:
         began = time.thread_time()
         seen = self._files.look()
-        self._look_seconds = time.thread_time() - began
+        self._next_look_at = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_A_CORE
         return seen
 
     def _on_change(self, old: Snapshot, new: Snapshot) -> None:
