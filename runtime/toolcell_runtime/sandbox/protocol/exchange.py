@@ -7,6 +7,7 @@ supervisor that does not answer at once has its container killed from outside.
 import asyncio
 import os
 import time
+from collections.abc import Callable
 
 from toolcell_images.guest import frames
 from toolcell_images.guest.frames import BadFrame
@@ -18,6 +19,7 @@ from toolcell_runtime.sandbox.protocol.tunnels import Tunnels, Writer
 from toolcell_runtime.sandbox.spec import Changes, ExecutionResult, Job, Spec
 
 _CHUNK_SECONDS = 10.0
+_MAX_CATCH_UP_SECONDS = 1.0
 # Time spent returning files does not count against the limit, if they come at least this fast.
 _FILE_BYTES_A_SECOND = 4 * MIB
 # A rate limit: above what a supervisor sends, and low enough to leave the loop to other calls.
@@ -124,7 +126,17 @@ class Exchange:
     def _begin(self, request: bytes) -> None:
         self._container.write(frames.encode(frames.CALL, self._seal + request))
         self.started = time.monotonic()
-        self._timer = self._loop.call_later(self._job.time_seconds, self._check_time)
+        self._set_timer(self._job.time_seconds, self._check_time)
+
+    def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        """A runtime that was paused or busy first reads what the sandbox has sent meanwhile."""
+        due = time.monotonic() + seconds
+
+        def catch_up() -> None:
+            lateness = max(time.monotonic() - due, 0.001)
+            self._timer = self._loop.call_later(min(lateness, _MAX_CATCH_UP_SECONDS), action)
+
+        self._timer = self._loop.call_later(seconds, catch_up)
 
     def stop(self, result: ExecutionResult) -> None:
         """End the call with this result, whatever the sandbox goes on to report."""
@@ -137,7 +149,7 @@ class Exchange:
         self._container.write(frames.encode(frames.STOP))
         self.ended = self.ended or time.monotonic()
         self._timer.cancel()
-        self._timer = self._loop.call_later(self.stop_seconds, self.finish)
+        self._set_timer(self.stop_seconds, self.finish)
 
     def _on_cancel(self, reason: "asyncio.Future[str]") -> None:
         self.stop(outcomes.cancelled("Cancelled." if reason.cancelled() else reason.result()))
@@ -223,6 +235,6 @@ class Exchange:
         seconds = job.time_seconds + self.grace_seconds + job.files_out.size / _FILE_BYTES_A_SECOND
         deadline = self.started + seconds
         if (left := deadline - time.monotonic()) > 0:
-            self._timer = self._loop.call_later(max(left, 0.001), self._check_time)
+            self._set_timer(left, self._check_time)
         else:
             self.stop(outcomes.timeout(job))
