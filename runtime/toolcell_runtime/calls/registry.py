@@ -81,7 +81,8 @@ class CallRegistry:
         A service owns the calls of all its end users, unless it names one or is required to.
         """
         active = self.active.get(call_id)
-        intent = (active.control.request if active else await self._stored(call_id)).intent
+        call = active.control.request if active else await self._stored(call_id, bodies=False)
+        intent = call.intent
         all_users = not caller.end_user and not caller.lacks_end_user
         same_user = caller.person == person(intent.end_user)
         return intent.caller == caller.name and (all_users or same_user)
@@ -112,9 +113,16 @@ class CallRegistry:
                     final = active.task.result().final
                     if final.call.outcome not in unfinished:
                         return CallResult(final.call, files=final.files)
-            result = await self._result(call_id, max_file_bytes)
-            if result.call.outcome not in unfinished:
-                return result
+            # Bodies can be large, so a poll reads only how the call stands.
+            if (
+                call_id not in self.active
+                and (await self._stored(call_id, bodies=False)).call.outcome not in unfinished
+            ):
+                stored = await self._stored(call_id)
+                if not stored.call.fallback_call_id:
+                    return await self._with_files(stored, max_file_bytes)
+                call_id = stored.call.fallback_call_id
+                continue
             # Another replica may end it, and the ledger is all that the two share.
             await asyncio.sleep(backoff_seconds(polls, _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS))
             polls += 1
@@ -123,9 +131,12 @@ class CallRegistry:
         if active := self.active.get(call_id):
             return CallResult(identify(call_pb2.Call(), active.control.request.intent))
         stored = await self._stored(call_id)
+        if stored.call.fallback_call_id:
+            return await self._result(stored.call.fallback_call_id, max_file_bytes)
+        return await self._with_files(stored, max_file_bytes)
+
+    async def _with_files(self, stored: StoredCall, max_file_bytes: int) -> CallResult:
         call = stored.call
-        if call.fallback_call_id:
-            return await self._result(call.fallback_call_id, max_file_bytes)
         if stored.blob_id and sum(file.size for file in call.files) <= max_file_bytes:
             return CallResult(call, files=await self._blobs.load(stored.blob_id, call.files))
         return CallResult(call)
@@ -138,7 +149,7 @@ class CallRegistry:
             return files
         raise not_pending("cannot run, since the key to its files was retired")
 
-    async def _stored(self, call_id: str) -> StoredCall:
-        if len(call_id) > 128 or not (stored := await self._ledger.get(call_id)):
+    async def _stored(self, call_id: str, bodies: bool = True) -> StoredCall:
+        if len(call_id) > 128 or not (stored := await self._ledger.get(call_id, bodies)):
             raise not_found("call", call_id)
         return stored

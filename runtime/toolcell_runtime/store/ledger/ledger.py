@@ -191,8 +191,9 @@ class Ledger:
 
         return await self._database.write(work)
 
-    async def get(self, call_id: str) -> StoredCall | None:
-        return next(iter(await self._select("c.call_id = ?", indexed(call_id))), None)
+    async def get(self, call_id: str, bodies: bool = True) -> StoredCall | None:
+        found = await self._select("c.call_id = ?", indexed(call_id), bodies=bodies)
+        return next(iter(found), None)
 
     async def find_request(self, caller: str, end_user: str, request_id: str) -> StoredCall | None:
         """The call that used this request id for this person, in any spelling of the name.
