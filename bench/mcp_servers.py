@@ -7,7 +7,7 @@ import time
 from bench.baselines import HARDENED
 from bench.environment import image_of
 from bench.timing import Row, check, p50, timed
-from tests.harness import Site, serving
+from tests.harness import Site, eventually, serving
 
 _PACKAGES = ("--pip", "mcp-server-time==2026.10.19", "--pip", "mcp==2.4.1")
 _COMMAND = ("mcp-server-time", "--local-timezone", "UTC")
@@ -29,18 +29,25 @@ def mcp_server(env):
         client, image = runtime.client(), image_of(runtime, "time_convert_time")
 
         def from_the_pool():
-            _check(client.call("time_convert_time", _ARGUMENTS).result)
+            call = client.call("time_convert_time", _ARGUMENTS)
+            _check(call.result)
+            assert call.usage.warm, "the pool had no sandbox ready"
+
+        def settle():
+            eventually(lambda: all(t.warm for t in runtime.status().tools if "time" in t.name), 300)
+            env.settle(runtime, _OTHER_TOOLS)
 
         def run_python():
             env.verify(client.call("run_python", {"code": "print(6*7)"}))
 
+        settle()
         from_the_pool()
         # Each round starts two servers, which takes seconds.
         for _ in range(max(env.calls // 10, 2)):
             for times, call in ((pooled, from_the_pool), (python, run_python)):
-                env.settle(runtime, _OTHER_TOOLS)
+                settle()
                 times.append(timed(call))
-            env.settle(runtime, _OTHER_TOOLS)
+            settle()
             whole, call_alone = _with_docker_run(image)
             started.append(whole)
             own.append(call_alone)
