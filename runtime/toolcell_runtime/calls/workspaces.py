@@ -302,9 +302,10 @@ class Workspaces:
         elif not tool or tool.version != workspace.tool.version:
             self._save(workspace, TOOL_CHANGED, must_stop=True)
         else:
-            if tool is not workspace.tool:
-                workspace.tool = tool
-                workspace.connections.replace_background(tool.egress.open())
+            if tool is not old.catalog.tools.get(tool.name):
+                egress = tool.egress.also_masking(workspace.tool.egress)
+                workspace.tool = replace(tool, egress=egress)
+                workspace.connections.replace_background(egress.open())
             if workspace.sandbox and _has_lost_a_right(workspace, old, new):
                 workspace.sandbox.stop_processes()
                 workspace.tell_next_call("An operator's change stopped the workspace's processes.")

@@ -88,7 +88,8 @@ class Masks:
     """The compiled patterns for a set of secrets. Immutable, so calls share one."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        values = sorted(set(secrets))
+        self.secrets = frozenset(secrets)
+        values = sorted(self.secrets)
         self.empty = not values
         self.multiline = any("\n" in value for value in values)
         longest = max((len(value.encode()) for value in values), default=0)

@@ -47,6 +47,13 @@ class EgressPolicy:
     def masker(self) -> Masker:
         return Masker(self._masks)
 
+    def also_masking(self, earlier: "EgressPolicy") -> "EgressPolicy":
+        """This policy, for a sandbox that may still hold the secrets of an earlier one."""
+        secrets = self._masks.secrets | earlier._masks.secrets
+        if secrets == self._masks.secrets:
+            return self
+        return EgressPolicy(self._grant, self._routes, self._secrets, Masks(secrets))
+
 
 class Egress:
     """Loads one configuration's secrets and upstreams, and makes policies. Raises SetupError."""
