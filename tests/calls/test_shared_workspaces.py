@@ -45,6 +45,7 @@ SAME_GRANT = 'hosts = ["127.0.0.1:{port}"]\nnetworks = ["127.0.0.1/32"]'
 HOLDER = """
     key = current_call().secrets["key"]
     open("leak", "w").write(key)
+    __import__("os").symlink("/etc", "out")
     print(key * int(text))
     return {}
 """
@@ -157,7 +158,6 @@ def test_another_tools_workspace_shows_only_its_work_folder_and_no_secret(site):
         assert call.notes
         assert not any(SECRET[n : n + 5].encode() in call.stdout for n in range(len(SECRET) - 4))
         assert SECRET.encode() not in w.get("leak")
-        w.put_many({"mine": b"1"}, links={"out": "/etc"})
         for path in ("/etc/passwd", "out/passwd"):
             with pytest.raises(PermissionError, match="outside the work folder"):
                 w.get(path)

@@ -11,6 +11,7 @@ import pytest
 from toolcell_tool import ToolError
 
 from tests.tools.modules import TOOLS, tool_module
+from toolcell_images.guest import layout
 
 with mock.patch.object(sys, "path", [str(TOOLS / "files"), *sys.path]):
     changing = tool_module("../optional/editing", "changing")
@@ -128,3 +129,15 @@ def test_a_search_skips_what_is_not_source_and_shows_context():
     assert search("total") == {"matches": "", "note": "No line matches."}
     with pytest.raises(ToolError, match="literal"):
         search("f(")
+
+
+@pytest.mark.parametrize("closed", [layout.CODE, layout.DATA, "/proc"])
+def test_the_tools_code_processes_and_granted_folders_are_out_of_reach(closed):
+    os.symlink(closed, "link")
+    for path in (f"{closed}/a.txt", "link/a.txt"):
+        for attempt, *rest in [(view,), (write, "a"), (edit, "a", "b")]:
+            with pytest.raises(ToolError, match="only the shell or Python"):
+                attempt(path, *rest)
+        with pytest.raises(ToolError, match="only the shell or Python"):
+            search("a", path)
+    assert write("data/a.txt", "a") == {"created": True}

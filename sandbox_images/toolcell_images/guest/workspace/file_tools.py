@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from .stream import Stream
 
 _INCOMING = f"{layout.PRIVATE}/incoming"
-# Writing a tool's code, or a process's memory, would run code that no rule has seen.
-_CLOSED = (f"{layout.PRIVATE}/", "/proc/")
+# Writing a tool's code, or a process's memory, would run code that no rule has seen. A granted
+# folder may be read only by its tool, under that tool's rules and approval.
+_CLOSED = (f"{layout.PRIVATE}/", "/proc/", f"{layout.DATA}/")
 _WORK = f"{layout.WORK}/"
 _MAX_ENTRIES = 50_000
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
@@ -121,6 +122,10 @@ class FileTools:
         for name, target in links.items():
             self._real_folders.clear()
             path = self._resolve(folder, name, follow=False)
+            # The tool would follow it. Where ".." leads depends on links that can be made later.
+            if self._confined and (target.startswith("/") or ".." in target.split("/")):
+                message = 'Here a link\'s target must be a relative path without ".."'
+                raise OSError(errno.EACCES, message, path)
             _mode_to_replace(path, check=False)
             work_folder.discard(path)
             os.symlink(_without_nul(target), path)
@@ -163,7 +168,8 @@ class FileTools:
                 except OSError:  # It has just been removed.
                     continue
                 entries.append(entry)
-                if entry["kind"] == "folder" and arguments.get("recursive"):
+                is_open = not os.path.join(root, prefix, name, "").startswith(_CLOSED)
+                if entry["kind"] == "folder" and arguments.get("recursive") and is_open:
                     pending.append(f"{prefix}{name}/")
             if len(entries) > _MAX_ENTRIES:
                 message = f"It holds over {_MAX_ENTRIES:,} entries, so list its folders one by one"

@@ -25,7 +25,7 @@ def edit_file(
 ) -> dict[str, object]:
     if old_string == new_string:
         raise ToolError("old_string and new_string are the same, so nothing would change.")
-    with text_files.explaining_errors(path), _locked(path):
+    with text_files.accessing(path), _locked(path):
         data = text_files.read_bytes(path)
         file = text_files.decode(data, encoding)
         if file.encode() != data:
@@ -53,7 +53,7 @@ def edit_file(
 
 
 def write_file(path: str, content: str, encoding: str | None = None) -> dict[str, object]:
-    with text_files.explaining_errors(path):
+    with text_files.accessing(path):
         if path.endswith("/"):
             raise ValueError("give a file's name, not a folder's")
         os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)

@@ -27,7 +27,7 @@ def search_files(
             f"The pattern is not a regular expression: {error}. Put \\ before a literal ( [ * or +."
         ) from None
     root, problems = os.path.normpath(path or "."), list[str]()
-    with text_files.explaining_errors(root):
+    with text_files.accessing(root):
         os.stat(root)
     wanted = Glob.parse(glob or "*", recursive=True)
     files = _walk(root, wanted, problems) if os.path.isdir(root) else [root]
@@ -50,9 +50,10 @@ def _walk(root: str, glob: Glob, problems: list[str]) -> Iterator[str]:
     while pending:
         folder, glob = pending.pop()
         try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            problems.append(f"{folder}: {error.strerror}.")
+            with text_files.accessing(folder):
+                entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except ToolError as error:
+            problems.append(str(error))
             continue
         folders = []
         for entry in entries:
@@ -75,7 +76,7 @@ def _search(
     path: str, expression: re.Pattern[str], context: int, problems: list[str]
 ) -> Iterator[str]:
     try:
-        with text_files.explaining_errors(path):
+        with text_files.accessing(path):
             file = text_files.decode(text_files.read_bytes(path), errors="replace")
     except ToolError as error:
         problems.append(str(error))

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from toolcell_tool import ToolError
 
 MAX_BYTES = 32 * 2**20
+# The tools' own code, the processes' memory, and the folders granted to the workspace's code tool.
+# Reaching these would get round that tool's rules and approval.
+_CLOSED = ("/tmp/.toolcell/", "/proc/", "/data/")
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -43,8 +46,11 @@ class TextFile(NamedTuple):
 
 
 @contextmanager
-def explaining_errors(path: str) -> Iterator[None]:
+def accessing(path: str) -> Iterator[None]:
+    """Refuses a path that these tools may not reach, and explains the errors of its block."""
     try:
+        if f"{os.path.realpath(path)}/".startswith(_CLOSED):
+            raise ValueError("only the shell or Python can reach it")
         yield
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from None

@@ -13,7 +13,7 @@ MAX_PAGE_CHARACTERS = 50_000
 def view_file(
     path: str, offset: int | None = None, limit: int | None = None, encoding: str | None = None
 ) -> dict[str, object]:
-    with text_files.explaining_errors(path):
+    with text_files.accessing(path):
         lines = _entries(path) if os.path.isdir(path) else _lines(path, encoding)
     first = offset or 1
     if first > max(len(lines), 1):
