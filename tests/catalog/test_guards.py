@@ -88,3 +88,18 @@ def test_another_folder_cannot_take_over_a_grant_that_has_no_pin(review, tmp_pat
     assert "was for the tool in" in review(settings=OWN, folder=other).problems["wire"]
     (tmp_path / "shop").rename(tmp_path / "retired")
     assert not review(settings=OWN, folder=other).problems
+
+
+@pytest.mark.parametrize("was_removed", [True, False])
+def test_a_removed_tools_name_is_no_way_around_a_later_rule(was_removed):
+    def tool(name, **guards):
+        fields = {"approval": False, "sensitive": (), "folder": "shop", "entry": f"shop:{name}"}
+        return {name: Guards(method=name, **fields | guards)}
+
+    old, refund = tool("old", sensitive=("request.card",)), tool("refund")
+    remembered = review_guards(old | refund, {}, CatalogConfig(), (), ()).remembered
+    ruled = CatalogConfig(**RULE)
+    served = refund if was_removed else old | refund
+    remembered = review_guards(served, remembered, ruled, (), ()).remembered
+    assert not review_guards(old | refund, remembered, ruled, (), ()).problems
+    assert bool(review_guards(old, remembered, ruled, (), ()).problems) == was_removed

@@ -143,7 +143,11 @@ def _remember_neighbours(
             if theirs.folder == guards.folder
         }
         if name in remembered:  # One that is broken just now is still a neighbour.
-            neighbours = remembered[name].neighbours | neighbours
+            neighbours = {
+                other: entry
+                for other, entry in remembered[name].neighbours.items()
+                if other not in served
+            } | neighbours
         review.remembered[name] = guards.model_copy(update={"neighbours": neighbours})
 
 
@@ -181,9 +185,12 @@ def _former_names(
     """The remembered tools that this one seems to be, under another name."""
     guards, before = now[name], remembered.get(name)
     if before and (before.folder, before.entry) == (guards.folder, guards.entry):
-        # It already had this name and this code, so it can only have taken over another's RPC.
+        # It already had this name and this code. It can only have taken over another's RPC, or
+        # have come back in place of a neighbour that got its first guard in the meantime.
         remembered = {
-            o: theirs for o, theirs in remembered.items() if theirs.method == guards.method
+            other: theirs
+            for other, theirs in remembered.items()
+            if theirs.method == guards.method or other in before.neighbours
         }
     return {
         other: theirs
