@@ -49,6 +49,14 @@ def command(
         for path in filter(None, [*sources.files.values(), listed_in]):
             stage.note_source(path)
         click.echo(output.plain(f"Using {', '.join(sources.files)}."))
+        for name in sources.withheld:
+            click.echo(
+                output.plain(
+                    f"{name} is not copied, since it may hold a credential. Grant that as a "
+                    "secret. If it holds none, give the file another name."
+                ),
+                err=True,
+            )
         names = [name for each in only for name in re.findall(r"[^\s,]+", each)]
         found = stage.discover(
             tool_pb2.ToolOptions(handler=_DISCOVERY_HANDLER),

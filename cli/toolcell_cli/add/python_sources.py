@@ -20,6 +20,11 @@ _INLINE_METADATA = re.compile(r"^# /// script\s*\n((?:#(?: .*)?\n)+?)# ///\s*$",
 _FILE_NAME = re.compile(r"[\w-][\w. -]{0,200}(/[\w-][\w. -]{0,200}){0,8}")
 # In a tool's folder, these would change how it is built or loaded.
 _NEVER_DATA = re.compile(r"dockerfile|(requirements|\w+-packages)\.txt|.*\.(proto|binpb|protoset)")
+# The tool's folder is committed, and every sandbox of the tool can read it.
+_CREDENTIALS = re.compile(
+    r".*\.(pem|key|p12|pfx|jks|env)|(.*[_.-])?(credentials?|secrets?|token|(api|private)[_-]?keys?"
+    r"|passwords?|service[_-]?account)([_.-].*)?\.(json|ya?ml|toml|ini|cfg|txt|pickle)"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Sources:
     """The name to import the file by."""
     files: dict[str, Path]
     """What to copy, by its path in the tool's folder."""
+    withheld: tuple[str, ...] = ()
+    """The data files that are not copied, since their names suggest credentials."""
 
 
 def find_sources(file: Path) -> Sources:
@@ -39,6 +46,7 @@ def find_sources(file: Path) -> Sources:
         while (root / "__init__.py").exists():
             root = root.parent
     found = {file: None}
+    withheld = set[str]()
     pending = [file, *_modules_on_path(root, file.relative_to(root).parts[:-1])]
     for path in pending:
         found[path] = None
@@ -46,7 +54,11 @@ def find_sources(file: Path) -> Sources:
         pending += [
             each for each in dict.fromkeys(_imported(tree, path, root)) if each not in pending
         ]
-        found |= dict.fromkeys(_named_files(tree, path.parent))
+        for data in _named_files(tree, path.parent):
+            if any(_CREDENTIALS.fullmatch(each.name.lower()) for each in (data, data.resolve())):
+                withheld.add(data.relative_to(root).as_posix())
+            else:
+                found[data] = None
     if sum(path.stat().st_size for path in found) > MAX_BUNDLE_BYTES:
         largest = max(found, key=lambda path: path.stat().st_size)
         raise CommandError(
@@ -56,12 +68,12 @@ def find_sources(file: Path) -> Sources:
     files = {path.relative_to(root).as_posix(): path for path in found}
     if root != file.parent:
         module = file.relative_to(root).with_suffix("").as_posix().removesuffix("/__init__")
-        return Sources(module.replace("/", "."), files)
+        return Sources(module.replace("/", "."), files, tuple(sorted(withheld)))
     module = re.sub(r"\W|^(?=\d)", "_", file.stem, flags=re.ASCII)
     if module in sys.stdlib_module_names or module == "__main__":
         module += "_tools"
     del files[file.name]
-    return Sources(module, {f"{module}.py": file} | files)
+    return Sources(module, {f"{module}.py": file} | files, tuple(sorted(withheld)))
 
 
 def find_requirements(file: Path, named: Path | None) -> tuple[str, Path | None]:
@@ -165,5 +177,12 @@ def _named_files(tree: ast.Module, folder: Path) -> Iterator[Path]:
     folders = [folder, *(folder / name for name in sorted(names) if (folder / name).is_dir())]
     for path in (each / name for each in folders for name in sorted(names)):
         is_data = not (is_excluded(path.name) or _NEVER_DATA.fullmatch(path.name.lower()))
-        if is_data and path.suffix and path.is_file() and path.resolve().is_relative_to(folder):
+        if is_data and path.suffix and path.is_file() and _is_visible_in(folder, path.resolve()):
             yield path
+
+
+def _is_visible_in(folder: Path, path: Path) -> bool:
+    """A link must lead neither out of the folder nor to a hidden file."""
+    return path.is_relative_to(folder) and not any(
+        part.startswith(".") for part in path.relative_to(folder).parts
+    )
