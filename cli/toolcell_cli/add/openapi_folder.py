@@ -35,6 +35,7 @@ def import_api(
     *,
     yes: bool,
 ) -> None:
+    _refuse_upstream_of_others(stage, name)
     document = Document.read(source)
     earlier = stage.setting("upstreams", name)
     upstream: dict[str, Any] = {"url": _base_url(url, document), "methods": None, "paths": None}
@@ -53,6 +54,7 @@ def import_api(
         settings["secrets"] = {secret: {"file": str(file), "env": None}}
         upstream |= _sending(login.settings(document, secret), secret, earlier)
     config = _checked(name, merged(earlier, upstream))
+    stage.refuse_to_redirect_credentials(name, config.url, settings.get("secrets", ()))
 
     api = read_api(document, name.lower().replace("-", "_"), only, _supplied_by(config))
     upstream["operations"] = list(dict.fromkeys(each.rule for each in api.operations))
@@ -70,6 +72,18 @@ def import_api(
             "The document asks for credentials, and none is sent. To send one, run this command "
             "again with --secret-env or --secret-file."
         )
+
+
+def _refuse_upstream_of_others(stage: Stage, name: str) -> None:
+    """The import replaces what the upstream allows, for every tool that is granted it."""
+    if stage.setting("upstreams", name).get("operations") and stage.target.exists():
+        return  # An earlier import wrote it.
+    for tool, grant in stage.config.grants.items():
+        if name in grant.upstreams and stage.setting("grants", tool).get("server") != name:
+            raise SetupError(
+                f"[upstreams.{name}] is granted to {tool}, which would then be allowed the "
+                "imported operations, without their approvals. Choose another name."
+            )
 
 
 def imported_tools(api: Api, upstream: str) -> list[ImportedTool]:

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
@@ -46,7 +47,7 @@ class Stage:
         self._snake_name = snake_case(name)
         self._sources: dict[str, str] = {}
         self._values = configuration.read(self.config_path) if self.config_path.exists() else {}
-        self._config = self._config_with({})
+        self.config = self._config_with({})
         self._earlier = Manifest.read(target)
         if target.exists() and (not self._earlier or self._earlier.importer != kind):
             raise output.CommandError(
@@ -79,6 +80,18 @@ class Stage:
 
     def secret_path(self, name: str) -> Path:
         return home() / "secrets" / name
+
+    def refuse_to_redirect_credentials(
+        self, upstream: str, url: str, given_again: Collection[str] = ()
+    ) -> None:
+        """Settings are merged, so an upstream's old secrets would go to its new host."""
+        old = self.config.upstreams.get(upstream)
+        moves = old and urlsplit(old.url)[:2] != urlsplit(url)[:2]
+        if old and moves and old.secrets - {*given_again}:
+            raise SetupError(
+                f"[upstreams.{upstream}] holds a credential for {old.url}, which would be sent to "
+                "the new address. Remove that table's credentials, or choose another name."
+            )
 
     def discover(
         self,
@@ -161,7 +174,7 @@ class Stage:
                 pin = pin_of(contract, programs[contract.name]).model_dump()
                 grants[contract.name] = {**(grants.get(contract.name) or {}), "pin": pin}
         changes |= {"grants": grants} if grants else {}
-        changes |= config_editing.listing(self.target, self.config_path, self._config.tool_folders)
+        changes |= config_editing.listing(self.target, self.config_path, self.config.tool_folders)
         installing.install(
             self.folder,
             self.target,
@@ -191,12 +204,12 @@ class Stage:
     def _other_contracts(self) -> dict[str, Contract]:
         folders = [
             folder
-            for listed in self._config.tool_folders
+            for listed in self.config.tool_folders
             if listed.is_dir()
             for folder in tool_folders(listed)
             if folder.resolve() != self.target.resolve()
         ]
-        optional = self._config.images.optional_tools()
+        optional = self.config.images.optional_tools()
         loaded = load([BUILT_IN, *optional, *folders], home() / "cache")
         return {contract.name: contract for contract in loaded.contracts}
 
@@ -264,7 +277,7 @@ class Stage:
         inherited: dict[str, Table] = {}
         accepted_code = set[str]()
         for contract in contracts:
-            if not (grant := self._config.grants.get(contract.name)):
+            if not (grant := self.config.grants.get(contract.name)):
                 continue
             if pin := grant.pin:
                 # All the tools have the same code, which is slow to hash.

@@ -83,6 +83,8 @@ def _choose(document: Document, wanted: str | None, user: str | None) -> Scheme:
 
 def _read(node: Node) -> Scheme | None:
     kind, name = node.text("type").lower(), node.text("name")
+    if "{" in name or "}" in name:  # In a cookie, "{name}" would send the secret of that name.
+        return None
     if kind == "http":
         kind = node.text("scheme").lower()
     if kind in ("bearer", "oauth2", "openidconnect"):

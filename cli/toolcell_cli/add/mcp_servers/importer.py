@@ -15,6 +15,8 @@ from toolcell_cli.add.mcp_servers.definitions import imported_tool, tool_name
 from toolcell_cli.add.mcp_servers.plan import PACKAGE_FILES, Plan, plan_for
 from toolcell_cli.add.mcp_servers.source import Source
 from toolcell_cli.add.stage import Stage
+from toolcell_cli.config_editing import as_toml, merged
+from toolcell_cli.review import print_quoted
 from toolcell_runtime.app import config as runtime_config
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.builder import open_builder
@@ -27,9 +29,12 @@ def import_server(source: Source, parent: Path | None, yes: bool) -> None:
     """A source with nothing but a name imports that server again, as its folder describes it."""
     with staged(source.name, parent, kind="mcp") as stage:
         plan = _plan(source, stage.target)
-        _refuse_to_redirect_credentials(plan)
+        for name, upstream in plan.upstreams.items():
+            stage.refuse_to_redirect_credentials(name, upstream["url"])
+        _refuse_secrets_of_others(stage, plan)
         for note in plan.notes:
             click.echo(output.plain(note), err=True)
+        _ask_before_starting(stage, plan, yes)
         sources = {name: {"file": str(stage.secret_path(name))} for name in plan.secrets}
         tables = {"servers": {plan.name: plan.grant}, "upstreams": plan.upstreams}
         settings = {key: table for key, table in (tables | {"secrets": sources}).items() if table}
@@ -101,15 +106,34 @@ def _plan_for_image(source: Source) -> Plan:
     return plan
 
 
-def _refuse_to_redirect_credentials(plan: Plan) -> None:
-    """Settings are merged, so an upstream's old headers would go to its new address."""
-    existing = runtime_config.load(configuration.find()).upstreams
-    for name, upstream in plan.upstreams.items():
-        if name in existing and existing[name].secrets and existing[name].url != upstream["url"]:
-            raise SetupError(
-                f"[upstreams.{name}] holds a credential for {existing[name].url}, which would be "
-                "sent to the new address. Remove that table's credentials, or choose another name."
-            )
+def _refuse_secrets_of_others(stage: Stage, plan: Plan) -> None:
+    """The servers `a` and `a_b` give one name to their variables B_KEY and KEY."""
+    own = {*stage.setting("servers", plan.name).get("secrets", ())}
+    for name in plan.upstreams.keys() & stage.config.upstreams.keys():
+        own |= stage.config.upstreams[name].secrets
+    used = {secret for grant in stage.config.grants.values() for secret in grant.secrets}
+    used = used.union(*(upstream.secrets for upstream in stage.config.upstreams.values()))
+    if taken := plan.secrets.keys() & used - own:
+        raise SetupError(
+            f"Its key would replace [secrets.{min(taken)}], which other tools use. Choose another "
+            "name for this server."
+        )
+
+
+def _ask_before_starting(stage: Stage, plan: Plan, yes: bool) -> None:
+    """Listing the tools already uses the server's grant, with all that toolcell.toml had in it."""
+    grant = merged(stage.setting("servers", plan.name), plan.grant)
+    if not any(grant.get(key) for key in ("hosts", "upstreams", "secrets", "folders")):
+        return
+    upstreams = {
+        name: merged(stage.setting("upstreams", name), plan.upstreams.get(name, {}))
+        for name in grant.get("upstreams", ())
+    }
+    tables = {"servers": {plan.name: grant}} | ({"upstreams": upstreams} if upstreams else {})
+    click.secho("The server will get this now, to list its tools, and in each call:", bold=True)
+    print_quoted(as_toml(tables))
+    if not yes:
+        click.confirm("List its tools?", abort=True)
 
 
 def _options(plan: Plan, handler: str) -> tool_pb2.ToolOptions:

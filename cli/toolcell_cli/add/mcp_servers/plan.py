@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from toolcell_cli.add.mcp_servers.source import Source
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS
+from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS, PLACEHOLDER
 from toolcell_runtime.images.packages import APT_FILE, NPM_FILE
 
 PACKAGE_FILES = ("requirements.txt", APT_FILE, NPM_FILE)
@@ -139,6 +139,7 @@ def _plan_remote(plan: Plan, source: Source) -> None:
         "user": unquote(url.username or ""),
         "password": template("password", unquote(url.password)),
     }
+    _refuse_placeholders(source, url.query, unquote(url.username or ""))
     upstream, path = f"mcp_{plan.name}"[:64], url.path or "/"
     plan.upstreams[upstream] = _given(
         url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}",
@@ -152,6 +153,17 @@ def _plan_remote(plan: Plan, source: Source) -> None:
     plan.grant = {"upstreams": [upstream]}
     # Stateless first: it takes fewer round trips, and a closed connection cancels the call.
     plan.server |= {"upstream": upstream, "path": path, "stateless": True}
+
+
+def _refuse_placeholders(source: Source, query: str, user: str) -> None:
+    """In an upstream, "{name}" would send any secret of that name to this server."""
+    values = (*source.headers.values(), *(value for _, value in parse_qsl(query)), user)
+    for value in values:
+        if found := PLACEHOLDER.search(value):
+            raise SetupError(
+                f"Its URL or a header has {found[0]}. Replace that with the value, or write "
+                "${NAME} in a header to use an environment variable."
+            )
 
 
 def _given(**values: Any) -> dict[str, Any]:
