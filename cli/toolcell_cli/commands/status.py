@@ -34,6 +34,7 @@ def command(preview: bool, as_json: bool) -> None:
         ("The runtime", "It is stopping, and refuses new calls." if status.stopping else ""),
         ("The engine", status.engine_problem),
         ("The store", status.store_problem),
+        ("Retention", status.retention_problem),
         ("The configuration", status.config_problem),
         *(("TLS", problem) for problem in status.certificate_problems),
         *sorted(status.problems.items()),

@@ -34,6 +34,7 @@ class Monitor:
             engine_problem=pool.engine_problem,
             config_problem=self.reloader.problem,
             store_problem=self.store.problem,
+            retention_problem=self.store.retention_problem,
             certificate_problems=warnings(self.ports.expiries()),
             token_warnings=warnings(self._token_expiries()),
             stopping=self.runner.draining,
@@ -96,6 +97,11 @@ class Monitor:
             "config.applied",
             "1 while all of the latest configuration is in force.",
             lambda: not self.reloader.problem,
+        )
+        single(
+            "retention.behind",
+            "1 while data that is due to be erased could not be.",
+            lambda: bool(self.store.retention_problem),
         )
         telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
         telemetry.gauge(

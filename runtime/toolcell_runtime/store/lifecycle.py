@@ -35,6 +35,7 @@ _KEYS_SECONDS = 10
 _SPANS_SECONDS = 30
 _BLOBS_SECONDS = 60
 _RETENTION_SECONDS = 3600
+_RETENTION_RETRY_SECONDS = 30
 
 _Job = Callable[[], Awaitable[object]]
 _log = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ class Store:
         """Files and folders that must never be mounted in a sandbox."""
         if isinstance(database.driver, Sqlite):
             self.private_paths += [database.driver.path, database.driver.path.parent / BLOBS_FOLDER]
+        self.retention_problem = ""
+        """Why data that is due to be erased is still stored, or "" if none is."""
         self.database = database
         self._config = config
         self._tidied = database.chain.head
@@ -101,6 +104,25 @@ class Store:
         await self.blobs.release_erased()
         await self._delete_unused_files()
 
+    async def _keep_applying_retention(self) -> None:
+        """Begins at once, since a runtime that serves one command does not live for an hour."""
+        while True:
+            try:
+                await self.apply_retention()
+            except Exception as error:
+                cause = self.database.writer.problem or error
+                problem = f"Old data could not be erased, and it is being tried again: {cause}"
+                if problem != self.retention_problem:
+                    is_bug = not isinstance(error, RequestError | OSError)
+                    _log.error("Retention is behind. %s", problem, exc_info=is_bug)
+                self.retention_problem = problem
+                await asyncio.sleep(_RETENTION_RETRY_SECONDS)
+            else:
+                if self.retention_problem:
+                    _log.warning("Retention has caught up.")
+                self.retention_problem = ""
+                await asyncio.sleep(_RETENTION_SECONDS)
+
     async def _delete_unused_files(self) -> None:
         await self.saved_files.delete_expired()
         await self.blobs.delete_unused()
@@ -128,8 +150,7 @@ class Store:
         tasks = TaskSet()
         for seconds, job in jobs:
             tasks.start(_every(seconds, job))
-        # Also at start-up, since a runtime that serves one command does not live for an hour.
-        tasks.start(_every(_RETENTION_SECONDS, self.apply_retention, at_once=True))
+        tasks.start(self._keep_applying_retention())
         try:
             yield
         finally:
@@ -200,8 +221,8 @@ def _check_checkpoint_file(file: Path | None, driver: Driver, keys_folder: Path)
         )
 
 
-async def _every(seconds: float, job: _Job, at_once: bool = False) -> None:
-    await asyncio.sleep(0 if at_once else seconds)
+async def _every(seconds: float, job: _Job) -> None:
+    await asyncio.sleep(seconds)
     while True:
         try:
             await job()

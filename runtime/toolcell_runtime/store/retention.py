@@ -2,9 +2,11 @@
 
 import json
 import time
+from collections.abc import Iterator
 from functools import partial
 
 from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.store import conversations
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, entry_id
@@ -15,9 +17,10 @@ from toolcell_runtime.store.ledger.records import PENDING, RUNNING
 ERASED = "bodies.erased"
 
 _BATCH = 100
+_STEP_BYTES = 2 * MIB
 # Each body, with whether its call is still open. A pending outcome directly follows its intent.
 _BODIES_AFTER = (
-    "SELECT b.entry, b.time, EXISTS (SELECT 1 FROM calls c"
+    "SELECT b.entry, b.time, length(b.data), EXISTS (SELECT 1 FROM calls c"
     " WHERE c.entry IN (b.entry, b.entry - 1) AND b.entry IN (c.entry, c.outcome_entry)"
     f" AND c.outcome + 0 IN ({RUNNING}, {PENDING}))"
     f" FROM bodies b WHERE b.entry > ? ORDER BY b.entry LIMIT {_BATCH}"
@@ -66,13 +69,31 @@ async def _erase_bodies(database: Database, before: int) -> None:
         db.run(f"DELETE FROM bodies WHERE entry IN ({placeholders(entries)})", *entries)
 
     while rows := await database.query(_BODIES_AFTER, cursor):
-        if old := [entry for entry, at, is_open in rows if at < before and not is_open]:
-            await database.write(partial(erase, entries=old))
+        old = {entry: size for entry, at, size, is_open in rows if at < before and not is_open}
+        for entries in _steps(old):
+            # SQLite overwrites what it erases, through its log. Emptying that first lets each step
+            # reuse its space, so that a nearly full disk is enough.
+            await database.read(database.driver.tidy)
+            await database.write(partial(erase, entries=entries))
             recorded = True
-        cursor, at, _ = rows[-1]
+        cursor, at, *_ = rows[-1]
         if at >= before:
             # The rest of this chain is newer, so go on to the next chain.
             cursor = entry_id((cursor >> SEQUENCE_BITS) + 1, 0)
+
+
+def _steps(sizes: dict[int, int]) -> Iterator[list[int]]:
+    """The entries in groups of at most _STEP_BYTES. A larger body is alone in its group."""
+    step: list[int] = []
+    total = 0
+    for entry, size in sizes.items():
+        if step and total + size > _STEP_BYTES:
+            yield step
+            step, total = [], 0
+        step.append(entry)
+        total += size
+    if step:
+        yield step
 
 
 async def _erase_conversations(database: Database, before: int) -> None:
