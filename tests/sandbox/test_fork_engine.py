@@ -272,6 +272,6 @@ async def test_it_refuses_to_start_where_it_cannot_close_a_jail(tmp_path, monkey
     monkeypatch.setattr(privileges, "CAPABILITIES", lacking)
     async with open_rig(tmp_path, "fork", engine="fork", warm=0) as rig:
         rig.pool.serve([rig.spec()])
-        with pytest.raises(SetupError, match=r"cannot confine a sandbox on this host: .Errno"):
+        with pytest.raises(SetupError, match=r"cannot confine a sandbox here: .Errno"):
             await rig.pool.check_engine()
         assert containers(rig) == []

@@ -28,3 +28,8 @@ def test_the_advice_is_given_once_and_only_for_a_lasting_shortage(gap, engine, t
     assert len(logged) == times
     assert ('engine = "fork"' in shortage.advice(100 * gap)) == bool(times)
     assert shortage.advice(100 * gap + 601) == ""
+
+
+def test_more_forks_are_kept_warm_unless_the_operator_says_how_many():
+    settings = [{}, {"engine": "fork"}, {"engine": "fork", "warm": 32}]
+    assert [SandboxConfig(**each).warm for each in settings] == [32, 128, 32]

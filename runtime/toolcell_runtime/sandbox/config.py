@@ -8,6 +8,8 @@ from toolcell_runtime.core.sections import Section
 from toolcell_runtime.sandbox.kubernetes_config import KubernetesConfig
 from toolcell_runtime.sandbox.spec import Spec
 
+_WARM_FORKS = 128
+
 
 class Capabilities(NamedTuple):
     """What the rest of the runtime needs to know about an engine."""
@@ -36,7 +38,7 @@ class SandboxConfig(Section):
     Kubernetes. If empty, the engine's default. It cannot be combined with `engine = "fork"`."""
     warm: int = Field(32, ge=0, le=4096)
     """The most warm sandboxes, for all tools together. With 0, every call waits for one to
-    start."""
+    start. With `engine = "fork"`, whose sandboxes are smaller, the default is 128."""
     parallel_starts: int = Field(4, ge=1, le=256)
     """How many sandboxes may be starting at once."""
     start_seconds: float = Field(60, gt=0, le=3600)
@@ -52,6 +54,13 @@ class SandboxConfig(Section):
         """A template is privileged, so an image that an author has a say in is never forked."""
         is_ours = spec.built_in or spec.program.image == spec.program.base_image
         return "docker" if self.engine == "fork" and not is_ours else self.engine
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keeps_more_forks_warm(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("engine") == "fork":
+            return {"warm": _WARM_FORKS} | given
+        return given
 
     @model_validator(mode="after")
     def _keeps_its_runtime(self) -> Self:

@@ -39,7 +39,7 @@ def create(path: bytes, mode: int = 0o644) -> int:
 
 
 def install(folder: str, bundle: list[tuple[str, int, bytes]]) -> None:
-    os.makedirs(folder)
+    os.makedirs(folder, exist_ok=True)
     for name, mode, content in bundle:
         store(f"{folder}/{name}", content, mode)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .channel import Channel
 
 _NO_PRIORITY = os.sched_param(0)
+_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 class WorkerProcess:
@@ -146,10 +147,10 @@ def _become_worker(
     # Its own group, but not its own session: a stopped group with no parent there is sent SIGHUP.
     os.setpgid(0, 0)
     libc.set_dumpable(True)
-    if os.access("/proc/self/oom_score_adj", os.W_OK):
+    if os.access(_OOM_SCORE, os.W_OK):
         # Out of memory, the kernel then kills the tool and leaves the supervisor to report it.
-        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-            file.write(b"1000")
+        os.write(score := os.open(_OOM_SCORE, os.O_WRONLY), b"1000")
+        os.close(score)
     if fresh_interpreter:
         os.execve(sys.executable, [sys.executable, "-I", "-S", sys.argv[0], "worker"], environment)
     os.environ.clear()

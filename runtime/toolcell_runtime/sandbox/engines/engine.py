@@ -43,7 +43,7 @@ class Container(Protocol):
     engine: str
     """What the ledger names as the engine of a call that runs here."""
     settings: Mapping[str, object]
-    """Added to the SETUP frame. `process_rlimit` makes the supervisor set RLIMIT_NPROC."""
+    """Overrides the SETUP frame's. `process_rlimit` makes the supervisor set RLIMIT_NPROC."""
 
     def write(self, data: bytes) -> None:
         """Queue whole frames for the supervisor's stdin. Does nothing once the stream has ended."""

@@ -58,7 +58,7 @@ class Sandbox:
 
     async def load(self, seconds: float, is_awaited: Callable[[], bool] = bool) -> int:
         """Load the tool, and return the bytes that took. Raises BrokenTool or EngineError."""
-        setup = marshalled(**setup_settings(self.spec), **self.container.settings)
+        setup = marshalled(**setup_settings(self.spec) | dict(self.container.settings))
         self.container.write(frames.encode(frames.SETUP, setup))
         output = bytearray()
         job = unprivileged_job(b"{}", seconds, 4 * MIB, output)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import time
 
 from . import kernel
 
@@ -14,6 +16,7 @@ ROOT = b"/sys/fs/cgroup"
 _V1_CONTROLLERS = (b"cpu", b"cpuacct", b"memory", b"pids")
 # Any folder that exists and is not in use.
 _SPARE_MOUNT_POINT = b"/tmp"
+_REMOVAL_TRIES = 1000
 
 
 def limit_files(jail: dict[str, Any], v2: bool) -> list[tuple[bytes, bytes]]:
@@ -104,8 +107,16 @@ class Cgroups:
         return words[words.index(b"oom_kill") + 1] != b"0"
 
     def remove(self, name: bytes) -> None:
+        """One that stays busy is left for Docker to remove with the helper's own."""
         for folder in self.hierarchies.values():
-            try:
-                os.rmdir(name, dir_fd=folder)
-            except FileNotFoundError:  # Its creation failed part-way.
-                continue
+            for _ in range(_REMOVAL_TRIES):
+                try:
+                    os.rmdir(name, dir_fd=folder)
+                except OSError as error:
+                    # Some kernels count a process for a moment after it has been reaped.
+                    if error.errno == errno.EBUSY:
+                        time.sleep(0.001)
+                        continue
+                    if error.errno != errno.ENOENT:  # Its creation failed part-way.
+                        raise
+                break

@@ -16,6 +16,10 @@ _API = handlers.__file__.rpartition("/")[0] + "/api"
 # Python rewrites a function's bytecode over its first calls, which would copy pages in each fork.
 _REHEARSALS = 10
 
+_bundle: list[tuple[str, int, bytes]] = []
+_written: dict[str, tuple[bytes, float]] = {}
+"""What importing the tool wrote, such as a library's cache: each file's content and time."""
+
 
 def guest() -> None:
     """For the first template: what every worker loads."""
@@ -36,6 +40,7 @@ def load(settings: dict[str, Any]) -> None:
     for name in settings["modules"]:
         __import__(name)
     if tool := settings["tool"]:
+        _bundle.extend(tool["bundle"])
         untouched = _ImportState()
         try:
             handlers.preloaded[layout.CODE, tool["handler"]] = _PreloadedTool(tool).adopt
@@ -49,6 +54,14 @@ def load(settings: dict[str, Any]) -> None:
         os.chdir("/")
     os.register_at_fork(after_in_child=_reseed_worker)
     gc.collect()
+
+
+def install_files() -> None:
+    """Gives a new sandbox the preloaded tool's files, which the runtime then need not send."""
+    work_folder.install(layout.CODE, _bundle)
+    for path, (content, modified) in _written.items():
+        work_folder.store(path, content)
+        os.utime(path, (modified, modified))
 
 
 class _ImportState:
@@ -75,7 +88,7 @@ class _PreloadedTool:
         sys.dont_write_bytecode = True
         sys.path.append(_API)
         self._function = handlers.load_function(tool["handler"], tool["interface"])
-        self._files = _files_in_scratch()
+        _note_written_files()
         for _ in range(_REHEARSALS):
             self._function.warm_up()
         self._variables = dict(os.environ.items() - tool["environment"].items())
@@ -89,9 +102,6 @@ class _PreloadedTool:
         self._imports.restore()
         sys.modules.update(self._modules)
         os.environ.update(self._variables)
-        for path, (content, modified) in self._files.items():
-            work_folder.store(path, content)
-            os.utime(path, (modified, modified))
         return self._function
 
 
@@ -108,14 +118,11 @@ def _file_of(module: object) -> str:
     return getattr(module, "__dict__", {}).get("__file__") or ""
 
 
-def _files_in_scratch() -> dict[str, tuple[bytes, float]]:
-    """What importing the tool has written, such as a library's cache, and when."""
-    files = {}
+def _note_written_files() -> None:
     for folder, _, names in os.walk(layout.SCRATCH):
         for name in () if folder.startswith(layout.CODE) else names:
             with open(f"{folder}/{name}", "rb") as file:
-                files[file.name] = file.read(), os.path.getmtime(file.name)
-    return files
+                _written[file.name] = file.read(), os.path.getmtime(file.name)
 
 
 def _reseed_worker() -> None:

@@ -148,6 +148,7 @@ class Template:
         os.dup2(channel, 1)
         os.dup2(stderr, 2)
         self._enter_jail(name, jail)
+        preload.install_files()
         supervisor.main()
 
     def _enter_jail(self, name: bytes, jail: dict[str, Any]) -> None:

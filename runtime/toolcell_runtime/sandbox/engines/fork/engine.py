@@ -5,7 +5,6 @@ A helper exits when its stream closes, as a sandbox's container does, and its sa
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import Mapping
 from typing import Self
@@ -16,10 +15,8 @@ from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engines.docker.engine import DockerEngine
 from toolcell_runtime.sandbox.engines.engine import Container, EngineError, Receiver
 from toolcell_runtime.sandbox.engines.fork.helper import Helper
-from toolcell_runtime.sandbox.engines.fork.preloading import preload_of
-from toolcell_runtime.sandbox.engines.jail import jail_of
+from toolcell_runtime.sandbox.engines.fork.preloading import plan_for
 from toolcell_runtime.sandbox.folders import ProtectedPaths
-from toolcell_runtime.sandbox.requests import marshalled
 from toolcell_runtime.sandbox.spec import Spec
 
 # A template or a helper ends after it has had no sandbox for one to two such periods.
@@ -57,7 +54,7 @@ class ForkEngine:
         helper = await self._helper_for(spec)
         if helper.problem:
             raise EngineError(helper.problem)
-        return helper.fork(*_start_request(spec), receiver)
+        return helper.fork(plan_for(spec), receiver)
 
     async def check(self, specs: list[Spec]) -> None:
         """A helper makes a trial sandbox as it starts, so this starts one."""
@@ -103,8 +100,3 @@ class ForkEngine:
 
 def _has_ended(starting: asyncio.Task[Helper]) -> bool:
     return starting.done() and bool(starting.exception() or starting.result().problem)
-
-
-@functools.lru_cache(maxsize=1024)
-def _start_request(spec: Spec) -> tuple[bytes, bytes]:
-    return preload_of(spec), marshalled(**jail_of(spec)._asdict())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -13,9 +14,12 @@ from toolcell_images.guest.fork import messages
 from toolcell_runtime.sandbox.engines.docker.engine import DockerContainer, DockerEngine
 from toolcell_runtime.sandbox.engines.engine import ContainerExit, EngineError, Receiver
 from toolcell_runtime.sandbox.engines.fork import privileges
+from toolcell_runtime.sandbox.engines.fork.preloading import Plan
 from toolcell_runtime.sandbox.engines.jail import jail_of
 from toolcell_runtime.sandbox.requests import marshalled
 from toolcell_runtime.sandbox.spec import Spec
+
+_log = logging.getLogger(__name__)
 
 _KILL_SECONDS = 10
 _PING_SECONDS = 10
@@ -54,22 +58,21 @@ class Helper:
             await self._ask(messages.CONFIGURE, settings, seconds)
         except EngineError as error:
             await self.remove()
-            said = self._container.stream.stderr_tail.decode(errors="replace").strip()
             raise EngineError(
-                f"The fork engine cannot confine a sandbox on this host: {said or error}\n"
+                f"The fork engine cannot confine a sandbox here: {self._stderr() or error}\n"
                 'Set engine = "docker" under [sandbox], which needs no privileged container.'
             ) from error
 
-    def fork(self, preload: bytes, jail: bytes, receiver: Receiver) -> "ForkedSandbox":
+    def fork(self, plan: Plan, receiver: Receiver) -> "ForkedSandbox":
         """Does not wait: bytes that are written to the sandbox queue behind its start."""
-        if not (template := self._templates.get(preload)):
-            template = self._templates[preload] = _Template(next(self._numbers))
-            self.send(messages.ADD_TEMPLATE, template.number, preload)
+        if not (template := self._templates.get(plan.preload)):
+            template = self._templates[plan.preload] = _Template(next(self._numbers))
+            self.send(messages.ADD_TEMPLATE, template.number, plan.preload)
         number = next(self._numbers)
-        sandbox = ForkedSandbox(self, number, receiver)
+        sandbox = ForkedSandbox(self, number, plan.settings, receiver)
         self._sandboxes[number] = sandbox, template
         template.sandboxes += 1
-        self.send(messages.START, number, messages.NUMBER.pack(template.number) + jail)
+        self.send(messages.START, number, messages.NUMBER.pack(template.number) + plan.jail)
         return sandbox
 
     def send(self, kind: int, number: int = 0, body: bytes = b"") -> None:
@@ -131,7 +134,12 @@ class Helper:
                 stderr = body[messages.EXIT.size :].decode(errors="replace")
                 sandbox.end(ContainerExit(code, out_of_memory, stderr))
 
+    def _stderr(self) -> str:
+        return self._container.stream.stderr_tail.decode(errors="replace").strip()
+
     def stream_ended(self) -> None:
+        if self._sandboxes and (cause := self._stderr()):
+            _log.error("The fork engine's helper %s ended: %s", self.id[:12], cause)
         self.problem = "The fork engine's helper container ended."
         self._answered.set()
         while self._sandboxes:
@@ -143,9 +151,11 @@ class ForkedSandbox:
     """A `Container`. What its window does not admit waits here, clear of the shared stream."""
 
     engine = "fork"
-    settings: Mapping[str, object] = {}
 
-    def __init__(self, helper: Helper, number: int, receiver: Receiver) -> None:
+    def __init__(
+        self, helper: Helper, number: int, settings: Mapping[str, object], receiver: Receiver
+    ) -> None:
+        self.settings = settings
         self.id = f"{helper.id[:12]}-{number}"
         self.receiver = receiver
         self._helper = helper
