@@ -3,6 +3,8 @@
 import pytest
 from pydantic import ValidationError
 
+from tests.sandbox.memory_engine import MemoryEngine, memory_pool, memory_spec
+from tests.sandbox.virtual_time import in_virtual_time
 from toolcell_images.guest.fork import cgroups
 from toolcell_runtime.sandbox import SandboxConfig
 from toolcell_runtime.sandbox.pool.shortage import Shortage
@@ -33,3 +35,16 @@ def test_the_advice_is_given_once_and_only_for_a_lasting_shortage(gap, engine, t
 def test_more_forks_are_kept_warm_unless_the_operator_says_how_many():
     settings = [{}, {"engine": "fork"}, {"engine": "fork", "warm": 32}]
     assert [SandboxConfig(**each).warm for each in settings] == [32, 128, 32]
+
+
+@pytest.mark.parametrize(
+    ("settings", "advised"),
+    [({}, True), ({"runtime": "runsc"}, False)],
+)
+@in_virtual_time
+async def test_a_dry_pool_names_the_fork_engine_where_it_can_be_used(settings, advised, caplog):
+    async with memory_pool(MemoryEngine(), warm=0, **settings) as pool:
+        for _ in range(40):
+            pool.retire(await pool.take(memory_spec()))
+        assert ('engine = "fork"' in pool.status().advice) == advised
+    assert caplog.text.count('engine = "fork"') == advised
