@@ -167,6 +167,16 @@ class Call:
     notes: Sequence[str] = ()
     state_reset: bool = False
     output_truncated: bool = False
+    inner_calls: Sequence[call_pb2.InnerCall] = ()
+
+    @property
+    def waiting_for(self) -> list[str]:
+        """The ids of the calls that a person must decide. For a script, its inner calls."""
+        if self.outcome is not Outcome.PENDING_APPROVAL:
+            return []
+        waits = call_pb2.OUTCOME_PENDING_APPROVAL
+        inner = [each.call_id for each in self.inner_calls if each.outcome == waits]
+        return inner or [self.call_id]
 
     @cached_property
     def result(self) -> Any:
@@ -201,6 +211,7 @@ class Call:
             list(call.notes),
             call.state_reset,
             call.output_truncated,
+            call.inner_calls,
         )
 
 

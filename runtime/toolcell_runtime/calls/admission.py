@@ -7,6 +7,8 @@ The rules:
 - A call that waits on a concurrency limit (its tool's, or its workspace's) delays no other call.
   One that waits for memory delays all later ones, or small calls would starve it.
 - A full queue sheds the newest call of the caller with the most waiting.
+- A running script lends its place to one of its calls at a time, and its ticket includes the memory
+  for that call. So scripts finish even if they hold every place. Their calls are never shed.
 """
 
 import asyncio
@@ -33,7 +35,22 @@ class Ticket:
     memory_mib: int
     limits: ConcurrencyLimits = ()
     size: int = 0
+    script: "Ticket | None" = None
+    """The ticket of the running script that made the call."""
+    lent_to: "Ticket | None" = None
+    """For a script: the call that is running in its place."""
     arrival: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def can_borrow(self) -> bool:
+        return self.script is not None and self.script.lent_to is None
+
+    @property
+    def queue_key(self) -> "_QueueKey":
+        return self.caller, self.limits, self.script
+
+
+_QueueKey = tuple[str, ConcurrencyLimits, Ticket | None]
 
 
 class Admission:
@@ -46,9 +63,10 @@ class Admission:
         self._reserved_mib = 0
         self._by_caller: Counter[str] = Counter()
         self._by_limit: Counter[str] = Counter()
-        self._queues: dict[tuple[str, ConcurrencyLimits], deque[Ticket]] = {}
+        self._queues: dict[_QueueKey, deque[Ticket]] = {}
         self._waiting: dict[Ticket, asyncio.Future[RequestError | None]] = {}
-        self._waiting_bytes = 0
+        self._waiting_calls = self._waiting_bytes = 0
+        """Of those that can be shed."""
 
     @property
     def queued(self) -> int:
@@ -69,8 +87,8 @@ class Admission:
             self._count(ticket, 1)
             return
         turn = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-        self._queues.setdefault((ticket.caller, ticket.limits), deque()).append(ticket)
-        self._waiting_bytes += ticket.size
+        self._queues.setdefault(ticket.queue_key, deque()).append(ticket)
+        self._count_waiting(ticket, 1)
         self._advance()
         self._shed()
         try:
@@ -102,12 +120,22 @@ class Admission:
         return all(self._by_limit[name] < cap for name, cap in limits)
 
     def _has_room(self, ticket: Ticket) -> bool:
+        if ticket.can_borrow:
+            return True
         fits = not ticket.memory_mib or self._reserved_mib + ticket.memory_mib <= self.budget_mib
         return self.running < self.config.max_running and (fits or not self.running)
 
+    def _count_waiting(self, ticket: Ticket, change: int) -> None:
+        if not ticket.script:
+            self._waiting_calls += change
+            self._waiting_bytes += change * ticket.size
+
     def _count(self, ticket: Ticket, change: int) -> None:
-        self.running += change
-        self._reserved_mib += change * ticket.memory_mib
+        if ticket.script and ticket.script.lent_to is (None if change > 0 else ticket):
+            ticket.script.lent_to = ticket if change > 0 else None
+        else:
+            self.running += change
+            self._reserved_mib += change * ticket.memory_mib
         _add(self._by_caller, ticket.caller, change)
         for name, _ in ticket.limits:
             _add(self._by_limit, name, change)
@@ -118,8 +146,9 @@ class Admission:
         ]:
             ticket = min(heads, key=lambda head: (self._by_caller[head.caller], head.arrival))
             if not self._has_room(ticket):
-                # A workspace's memory is already counted, so its calls need not wait for more.
-                held = [head for head in heads if not head.memory_mib and self._has_room(head)]
+                # The memory of a workspace's call, or of one in its script's place, is counted.
+                counted = (head for head in heads if not head.memory_mib or head.can_borrow)
+                held = list(filter(self._has_room, counted))
                 if not held:
                     return
                 ticket = held[0]
@@ -127,12 +156,17 @@ class Admission:
             self._remove(ticket).set_result(None)
 
     def _shed(self) -> None:
-        while self.queued > self.config.max_queued or self._waiting_bytes > MAX_QUEUED_BYTES:
-            by_count = self.queued > self.config.max_queued
+        while (
+            self._waiting_calls > self.config.max_queued or self._waiting_bytes > MAX_QUEUED_BYTES
+        ):
+            by_count = self._waiting_calls > self.config.max_queued
             load: Counter[str] = Counter()
-            for (caller, _), queue in self._queues.items():
-                load[caller] += len(queue) if by_count else sum(ticket.size for ticket in queue)
-            tails = (queue[-1] for queue in self._queues.values())
+            queues = [queue for queue in self._queues.values() if not queue[0].script]
+            for queue in queues:
+                load[queue[0].caller] += (
+                    len(queue) if by_count else sum(ticket.size for ticket in queue)
+                )
+            tails = (queue[-1] for queue in queues)
             victim = max(tails, key=lambda tail: (load[tail.caller], tail.arrival))
             message = "The queue is full, so the call was not run. Retry shortly."
             self._remove(victim).set_result(overloaded("QUEUE_FULL", message))
@@ -142,11 +176,11 @@ class Admission:
         self._advance()
 
     def _remove(self, ticket: Ticket) -> asyncio.Future[RequestError | None]:
-        key = ticket.caller, ticket.limits
+        key = ticket.queue_key
         self._queues[key].remove(ticket)
         if not self._queues[key]:
             del self._queues[key]
-        self._waiting_bytes -= ticket.size
+        self._count_waiting(ticket, -1)
         return self._waiting.pop(ticket)
 
 

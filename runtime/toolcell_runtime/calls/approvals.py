@@ -8,9 +8,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.inner_calls import add_earlier_calls, waiting_for
 from toolcell_runtime.calls.request import identify
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.calls.webhook import Webhook
@@ -60,6 +61,8 @@ class PendingCalls:
         self._webhook = webhook
         self._next_sweep = 0.0
         self._sweep_moved = asyncio.Event()
+        self.on_script_change: Callable[[str, str], None] = lambda script_id, inner_id: None
+        """Called when a script, or the call of one, may have nothing more to wait for."""
         live.subscribe(self._on_change)
 
     def announce(self, intent: record_pb2.Intent) -> None:
@@ -74,6 +77,9 @@ class PendingCalls:
             raise not_found("call", call_id)
         if stored.call.outcome != call_pb2.OUTCOME_PENDING_APPROVAL:
             raise not_pending("does not wait for approval")
+        if stored.is_paused:
+            ids = ", ".join(each.call_id for each in waiting_for(stored.call))
+            raise not_pending(f"is a script, which waits for calls of its own. Decide these: {ids}")
         if has_expired(stored.intent):
             raise not_pending("has expired")
         return stored
@@ -84,11 +90,16 @@ class PendingCalls:
         approval: record_pb2.Approval,
         error: str,
         outcome: call_pb2.Outcome.ValueType = call_pb2.OUTCOME_DENIED,
+        paused: call_pb2.Call | None = None,
     ) -> bool:
-        """End a waiting call without running it. False if it no longer waits."""
+        """End a waiting call, or a script that is `paused` so. False if it no longer waits."""
         call = identify(call_pb2.Call(outcome=outcome, error=error), intent)
-        if ended := await self._ledger.decide(intent.call_id, approval, call):
+        if paused:
+            add_earlier_calls(call, paused)
+        if ended := await self._ledger.decide(intent.call_id, approval, call, call.attempts):
             self.timeline_after_wait(intent).finish(intent, call)
+            if intent.parent_call_id:
+                self.on_script_change(intent.parent_call_id, "")
         return ended
 
     def timeline_after_wait(self, intent: record_pb2.Intent) -> Timeline:
@@ -111,19 +122,24 @@ class PendingCalls:
                     await self._sweep_moved.wait()
 
     async def _sweep(self) -> None:
-        async for intent in self._all():
-            if has_expired(intent):
+        async for stored in self._all():
+            intent = stored.intent
+            if intent.parent_call_id:
+                self.on_script_change(intent.parent_call_id, intent.call_id)
+            if stored.is_paused:  # It has no expiry of its own, and goes on when its calls end.
+                self.on_script_change(intent.call_id, "")
+            elif has_expired(intent):
                 await self.end(intent, decision(), "Nobody approved this call before it expired.")
             elif await self._live.is_revoked(intent.token_ids):
                 await self.end(intent, decision(), REVOKED)
             else:
                 self._sweep_by(intent.expire_unix_nano)
 
-    async def _all(self) -> AsyncIterator[record_pb2.Intent]:
+    async def _all(self) -> AsyncIterator[StoredCall]:
         after = ""
         while page := await self._ledger.list_open(True, after, 200, bodies=False):
             for stored in page:
-                yield stored.intent
+                yield stored
             after = page[-1].intent.call_id
 
     def _sweep_by(self, unix_nano: int) -> None:

@@ -12,7 +12,7 @@ from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.catalog.grants import how_to_accept
 from toolcell_runtime.contracts import Invalid, Values, nearest
-from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
 from toolcell_runtime.core.errors import SetupError, unavailable
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MIB
 from toolcell_runtime.policy import Policy
@@ -149,12 +149,14 @@ def _refuse_approved(name: str, caller: Caller, catalog: Catalog) -> NoReturn:
 def _authorise(request: CallRequest, catalog: Catalog) -> Tool:
     """A tool that is not the caller's is refused in the same words as one that does not exist."""
     name, caller = request.intent.tool, request.caller
-    allowed = caller.may_call(name)
+    allowed = request.may_call(name)
     if allowed and (tool := catalog.find(name)):
         return tool
     if request.approval:
         _refuse_approved(name, caller, catalog)
-    theirs = [each for each in catalog.tools if caller.may_call(each)]
+    if name == SCRIPT_TOOL and caller.in_script:
+        raise CallRejected(call_pb2.OUTCOME_DENIED, "A script cannot start another script.")
+    theirs = list(filter(request.may_call, catalog.tools))
     if allowed and name in catalog.problems:
         hint = "It is set up but not served: `toolcell status` shows an operator why."
     elif close := nearest(name, theirs):
@@ -205,7 +207,8 @@ def _apply_rules(
 ) -> CallRequest:
     decision = policy.decide(request.caller, tool.name, arguments, tool.approval_rule).decision
     must_wait = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL and not request.approval
-    can_wait = not request.files or request.files.size <= MAX_INLINE_FILE_BYTES
+    fits = not request.files or request.files.size <= MAX_INLINE_FILE_BYTES
+    can_wait = fits and request.can_wait
     intent = deepcopy(request.intent)
     intent.decision.CopyFrom(decision)
     if must_wait and can_wait:
@@ -215,6 +218,12 @@ def _apply_rules(
     if must_wait and can_wait:
         reason = decision.reason or "This call needs a person's approval."
         raise CallRejected(call_pb2.OUTCOME_PENDING_APPROVAL, reason)
+    if must_wait and not request.can_wait:
+        reason = (
+            "This call needs a person's approval, which a script in a workspace cannot wait for, "
+            f"so it was withdrawn. Call {tool.name} directly, outside the script."
+        )
+        raise CallRejected(call_pb2.OUTCOME_DENIED, reason)
     if must_wait:
         most = MAX_INLINE_FILE_BYTES // MIB
         reason = f"This call needs approval, and such a call can bring at most {most} MiB of files."

@@ -48,8 +48,18 @@ class WorkspacesConfig(Section):
     a snapshot."""
 
 
+class ScriptsConfig(Section):
+    max_calls: int = Field(1000, ge=0, le=20_000)
+    """The most calls that one script can make, across all its pauses. Any further one raises
+    `tools.CallError`."""
+    max_concurrency: int = Field(8, ge=1, le=32)
+    """The most calls of one script that run at once. The rest wait."""
+
+
 class CallsConfig(Section):
     queue: QueueConfig = QueueConfig()
     """How many calls one runtime runs at once, and how many may wait for a turn."""
     workspaces: WorkspacesConfig = WorkspacesConfig()
     """Limits on workspaces: sandboxes that a caller keeps for several calls."""
+    scripts: ScriptsConfig = ScriptsConfig()
+    """Limits on the calls that a `run_script` call makes."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from toolcell.v1 import call_pb2
+from toolcell_runtime.calls.admission import Ticket
 from toolcell_runtime.calls.request import CallRequest
 from toolcell_runtime.sandbox import Stream
 from toolcell_runtime.telemetry import Timeline
@@ -40,6 +41,10 @@ class CallControl:
         """Its result is the reason."""
         self.recorded = asyncio.Event()
         """Set once the ledger says that the call runs."""
+        self.ticket: Ticket | None = None
+        """Its place in the queue, and then among the running calls."""
+        self.script_ticket: Ticket | None = None
+        """That of the running script that made this call, if one did."""
         self._waiting: asyncio.Task[Any] | None = None
 
     def cancel(self, reason: str) -> None:

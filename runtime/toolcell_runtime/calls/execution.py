@@ -7,11 +7,12 @@ from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.recording import RecordedCall
 from toolcell_runtime.calls.result import CallResult
+from toolcell_runtime.calls.scripts.script import Script
 from toolcell_runtime.calls.workspace import Workspace
 from toolcell_runtime.contracts import Invalid, Values, redact_text
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
-from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
+from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES, SCRIPT_PORT
 from toolcell_runtime.sandbox import (
     BrokenTool,
     Changes,
@@ -20,6 +21,7 @@ from toolcell_runtime.sandbox import (
     Pool,
     Sandbox,
     Stream,
+    Tunnel,
 )
 
 _FIRST_BACKOFF_SECONDS = 0.25
@@ -39,8 +41,14 @@ class Execution:
     """
 
     def __init__(
-        self, recorded: RecordedCall, control: CallControl, pool: Pool, workspace: Workspace | None
+        self,
+        recorded: RecordedCall,
+        control: CallControl,
+        pool: Pool,
+        workspace: Workspace | None,
+        script: Script | None = None,
     ) -> None:
+        self._script = script
         self._request = recorded.checked.request
         self._tool = tool = recorded.checked.tool
         self._arguments = recorded.checked.arguments
@@ -98,6 +106,7 @@ class Execution:
             call.sandbox_id, usage.warm = sandbox.id, sandbox.warm
             usage.engine = attempt.usage.engine
         call.attempts += 1
+        attempt.transient &= not self._script  # A retry or a fallback would repeat its calls.
         call.state_reset |= attempt.changes.state_reset
         usage.wall_seconds += attempt.usage.wall_seconds
         usage.cpu_seconds += attempt.usage.cpu_seconds
@@ -130,9 +139,15 @@ class Execution:
             files_out=self._files,
             on_output=self._on_output,
             on_output_cut=self._on_output_cut,
-            on_connection=self._broker.serve,
-            cancelled=control.cancelled,
+            on_connection=self._serve,
+            cancelled=self._script.stopped if self._script else control.cancelled,
         )
+
+    async def _serve(self, port: int, tunnel: Tunnel) -> None:
+        if port != SCRIPT_PORT:
+            await self._broker.serve(port, tunnel)
+        elif self._script:
+            await self._script.serve(tunnel)
 
     def _on_output(self, stream: Stream, data: bytes) -> None:
         self._output_left -= len(data)

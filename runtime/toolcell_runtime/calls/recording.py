@@ -11,6 +11,7 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.floods import QUESTIONS_EVENT, FloodCounter
+from toolcell_runtime.calls.inner_calls import add_earlier_calls
 from toolcell_runtime.calls.request import EVERYTHING, CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot
@@ -76,7 +77,7 @@ class Recorder:
         request = checked.request
         with control.timeline.phase("record_intent"):
             if request.approval:
-                await self._decide(request.intent, request.approval, None)
+                await self._decide(request, request.approval, None)
             else:
                 await self._ledger.begin(request.intent, await self._body_with_files(request))
         control.recorded.set()
@@ -100,11 +101,13 @@ class Recorder:
         """Records a call that is rejected or must wait for approval, however far it has got."""
         request = control.request
         identify(call, request.intent)
+        if request.paused:
+            add_earlier_calls(call, request.paused)
         with control.timeline.phase("record_outcome"):
             if control.recorded.is_set():
                 await self._finish(call)
             elif request.approval:
-                await self._decide(request.intent, request.approval, call)
+                await self._decide(request, request.approval, call)
             elif call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
                 await self._hold_for_approval(call, control)
             else:
@@ -119,6 +122,9 @@ class Recorder:
         overload = error.code == ErrorCode.RESOURCE_EXHAUSTED
         outcome = call_pb2.OUTCOME_OVERLOADED if overload else call_pb2.OUTCOME_REJECTED
         call = identify(call_pb2.Call(outcome=outcome, error=str(error)), request.intent)
+        if request.paused:  # Its earlier calls have run, which REJECTED would deny.
+            call.outcome = call_pb2.OUTCOME_TOOL_ERROR
+            add_earlier_calls(call, request.paused)
         if control.recorded.is_set():
             await self._finish(call, release=not request.approval)
         elif request.approval:
@@ -151,9 +157,10 @@ class Recorder:
         return _body(request, blob_id)
 
     async def _decide(
-        self, intent: record_pb2.Intent, approval: record_pb2.Approval, call: call_pb2.Call | None
+        self, request: CallRequest, approval: record_pb2.Approval, call: call_pb2.Call | None
     ) -> None:
-        if not await self._ledger.decide(intent.call_id, approval, call):
+        intent, runs = request.intent, request.paused.attempts if request.paused else 0
+        if not await self._ledger.decide(intent.call_id, approval, call, runs):
             raise no_longer_pending(intent.call_id)
 
     async def _finish(

@@ -4,6 +4,7 @@ import hashlib
 import random
 import time
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,7 +13,7 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.contracts import Contract, Values
-from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.caller import SCRIPT_TOOL, WORKSPACE_FILE_TOOLS, Caller, ToolSet
 from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
@@ -28,6 +29,8 @@ _MAX_TEXT_BYTES = {
     "conversation_id": 256,
     "model_call_id": 256,
 }
+_MAX_SCRIPT_TOOLS = 10_000
+_MAX_SCRIPT_PATTERNS = 100
 _DIALECTS = frozenset(runtime_pb2.Dialect.values())
 
 
@@ -42,6 +45,14 @@ def check_envelope(envelope: runtime_pb2.ExecuteRequest) -> None:
     if not envelope.timeout_seconds >= 0:
         raise malformed("timeout_seconds must be above zero, or left out.")
     check_dialect(envelope.dialect)
+    if names := envelope.script_tools:
+        too_long = max(map(len, names)) > _MAX_TEXT_BYTES["tool"]
+        patterns = sum("*" in name for name in names)
+        if too_long or len(names) > _MAX_SCRIPT_TOOLS or patterns > _MAX_SCRIPT_PATTERNS:
+            raise malformed(
+                f"script_tools takes at most {_MAX_SCRIPT_TOOLS:,} tools' names, of which "
+                f"{_MAX_SCRIPT_PATTERNS} can be patterns."
+            )
 
 
 def check_dialect(dialect: int) -> None:
@@ -95,13 +106,19 @@ class CallRequest:
     arguments: Arguments
     files: Files | None = None
     fingerprint: bytes = b""
-    """Of the request as it first came. Empty if it has no request id."""
+    """Of the request as it first came. Empty if it has no request id and is not a script's call."""
     sensitive: tuple[str, ...] = EVERYTHING
     """JSON pointers to the arguments that must be redacted."""
     inherited_sensitive: tuple[str, ...] = ()
     """Those that an earlier contract marked, which stay sensitive under any other."""
     approval: record_pb2.Approval | None = None
     """Set if the call has waited for approval, and so is in the ledger already."""
+    paused: call_pb2.Call | None = None
+    """For a script that goes on after a pause: its record at that pause."""
+    script_tools: ToolSet | None = None
+    """For a script and its calls: what the request narrowed the caller's tools to, if anything."""
+    can_wait: bool = True
+    """False for the call of a script in a workspace, which cannot pause for an approval."""
 
     @classmethod
     def new(
@@ -131,6 +148,8 @@ class CallRequest:
             workspace_id=envelope.workspace_id,
         )
         request = cls(intent, caller, envelope, _take_arguments(envelope, message), files)
+        if envelope.script_tools:
+            request = replace(request, script_tools=_script_tools(envelope))
         if not envelope.request_id:
             return request
         hashes = request.file_hashes()
@@ -157,7 +176,36 @@ class CallRequest:
             body.fingerprint,
             inherited_sensitive=tuple(body.sensitive),
             approval=approval,
+            script_tools=_script_tools(body.request),
         )
+
+    @staticmethod
+    def fingerprint_of(envelope: runtime_pb2.ExecuteRequest, files: Files | None) -> bytes:
+        hashes = files.describe(content=False) if files else []
+        return Arguments(envelope.arguments_json).fingerprint(envelope.tool, "", hashes)
+
+    def made_by(self, source: "CallRequest", fingerprint: bytes) -> Self:
+        """This request as a script's call. `source` is the script, or another of its calls."""
+        intent = deepcopy(self.intent)
+        intent.parent_call_id = source.intent.parent_call_id or source.intent.call_id
+        return replace(
+            self,
+            intent=intent,
+            caller=replace(self.caller, in_script=True),
+            fingerprint=fingerprint,
+            script_tools=source.script_tools,
+            can_wait=source.can_wait and not source.intent.workspace_id,
+        )
+
+    def lets_script_call(self, tool: str) -> bool:
+        narrowed_out = self.script_tools is not None and tool not in self.script_tools
+        never = tool == SCRIPT_TOOL or tool in WORKSPACE_FILE_TOOLS
+        return self.caller.may_call(tool) and not (narrowed_out or never)
+
+    def may_call(self, tool: str) -> bool:
+        if self.intent.parent_call_id:
+            return self.lets_script_call(tool)
+        return self.caller.may_call(tool)
 
     def file_hashes(self) -> list[call_pb2.File]:
         return self.files.describe(content=False) if self.files else []
@@ -171,6 +219,11 @@ def identify(call: call_pb2.Call, source: record_pb2.Intent | call_pb2.Call) -> 
     call.call_id, call.tool, call.trace_id = source.call_id, source.tool, source.trace_id
     call.fallback_for = source.fallback_for
     return call
+
+
+def _script_tools(envelope: runtime_pb2.ExecuteRequest) -> ToolSet | None:
+    names = envelope.script_tools
+    return ToolSet(names, code_by_name_only=True) if names else None
 
 
 def _take_arguments(

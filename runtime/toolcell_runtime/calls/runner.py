@@ -15,16 +15,19 @@ from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
+from toolcell_runtime.calls.inner_calls import waiting_for
 from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder, no_longer_pending
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
 from toolcell_runtime.calls.request import CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
+from toolcell_runtime.calls.scripts.pauses import Pauses
+from toolcell_runtime.calls.scripts.script import Script
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.calls.workspace import Workspace
 from toolcell_runtime.calls.workspaces import Workspaces
 from toolcell_runtime.contracts import redact
-from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
 from toolcell_runtime.policy.access import REVOKED
@@ -59,6 +62,7 @@ class CallRunner:
         self.registry = CallRegistry(store.ledger, store.blobs)
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
         self.workspaces = Workspaces(live, store, pool, self.admission)
+        self.pauses = Pauses(store.ledger, pending, self.resume)
         self.draining = False
         self._live = live
         self._ledger = store.ledger
@@ -84,7 +88,9 @@ class CallRunner:
             else:
                 self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
             recorded = await self._recorder.begin(checked, control)
-            result = await Execution(recorded, control, self._pool, workspace).run()
+            script = self._script_of(checked, control)
+            execution = Execution(recorded, control, self._pool, workspace, script)
+            result = await (script.run(execution.run) if script else execution.run())
         withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
         result = await self._fall_back_if_needed(checked, result, control)
         return await self._recorder.finish(recorded, result, control)
@@ -123,12 +129,15 @@ class CallRunner:
         return finding == Outcome.PENDING_APPROVAL
 
     async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
-        """Run an approved call. Returns once it has started, or has been rejected after all."""
+        """Run an approved call or a paused script. Returns once it has started or been rejected."""
+        if stored.intent.parent_call_id:
+            await self.pauses.require_script_open(stored.intent)
         intent, files = stored.intent, stored.body and await self.registry.files_sent(stored.body)
         if intent.call_id in self.registry.active or not stored.body:
             raise no_longer_pending(intent.call_id)
         caller = self._live.current.policy.caller_of(intent)
         request = CallRequest.stored(intent, stored.body, caller, approval, files)
+        request = replace(request, paused=stored.call if stored.is_paused else None)
         control = CallControl(request, self._pending.timeline_after_wait(intent))
         task = self._start(request, control)
         started = asyncio.create_task(control.recorded.wait())
@@ -145,6 +154,9 @@ class CallRunner:
             await asyncio.wait([active.task])
         if not (stored := await self._ledger.get(call_id)):
             return None
+        if stored.is_paused:
+            ended = await self.pauses.end(stored, reason, call_pb2.OUTCOME_CANCELLED)
+            return None if ended else await self.cancel(call_id, reason)
         if stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
             withdrawal, outcome = decision(comment=reason), call_pb2.OUTCOME_CANCELLED
             ended = await self._pending.end(stored.intent, withdrawal, reason, outcome)
@@ -172,6 +184,7 @@ class CallRunner:
             if hurry.is_set() or time.monotonic() >= deadline:
                 self.registry.cancel_matching(lambda _: True, "The runtime was stopped.")
             await asyncio.sleep(0.02)
+        await self.pauses.close()
         await self.workspaces.close_all()
         await self._recorder.close()
 
@@ -194,10 +207,26 @@ class CallRunner:
         )
 
     def _start(self, request: CallRequest, control: CallControl) -> asyncio.Task[CallResult]:
-        self._refuse_if_draining()
+        if not control.script_ticket:  # A script that is running may finish.
+            self._refuse_if_draining()
         if control.sink:
             control.sink.started(request.intent.call_id)
-        return self.registry.start(control, self._run_and_trace(request, control))
+        task = self.registry.start(control, self._run_and_trace(request, control))
+        if request.intent.tool == SCRIPT_TOOL or request.intent.parent_call_id:
+            task.add_done_callback(lambda _: self._review_script(request, task))
+        return task
+
+    def _script_of(self, checked: CheckedCall, control: CallControl) -> Script | None:
+        if checked.tool.name != SCRIPT_TOOL:
+            return None
+        return Script(checked, control, self._start, self.registry, self._ledger, self._telemetry)
+
+    def _review_script(self, request: CallRequest, ended: asyncio.Task[CallResult]) -> None:
+        """After an approved call its script may go on. A script's end may leave calls waiting."""
+        if request.approval and request.intent.parent_call_id:
+            self.pauses.review_soon(request.intent.parent_call_id)
+        elif not (ended.cancelled() or ended.exception()) and waiting_for(ended.result().call):
+            self.pauses.review_soon(request.intent.call_id)
 
     async def _run_and_trace(self, request: CallRequest, control: CallControl) -> CallResult:
         try:
@@ -206,7 +235,7 @@ class CallRunner:
             control.timeline.finish(control.request.intent, None, status=error.code.name)
             raise
         request = control.request
-        if result.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
+        if result.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL and not result.call.attempts:
             self._pending.announce(request.intent)
         control.timeline.finish(
             request.intent, result.call, content=lambda: _content(request, result)
@@ -241,8 +270,16 @@ class CallRunner:
         memory = tool.spec.limits.memory_mib
         if workspace:  # Its memory is counted already.
             limits, memory = (*limits, workspace.concurrency_limit(tool)), 0
+        if tool.name == SCRIPT_TOOL:  # Room for any one of its calls.
+            callable_ = (
+                t
+                for t in checked.snapshot.catalog.tools.values()
+                if request.lets_script_call(t.name)
+            )
+            memory += max((t.spec.limits.memory_mib for t in callable_), default=0)
         size = len(request.arguments.text) + (request.files.size if request.files else 0)
-        ticket = Ticket(request.caller.name, memory, limits, size)
+        ticket = Ticket(request.caller.name, memory, limits, size, control.script_ticket)
+        control.ticket = ticket
         with control.timeline.phase("queue"), control.interruptible():
             await self.admission.enter(ticket)
         try:
@@ -266,7 +303,10 @@ class CallRunner:
         timeline = child_timeline(self._telemetry, failed.intent)
         request = CallRequest.new(envelope, failed.caller, timeline, failed.files)
         request.intent.fallback_for = failed.intent.call_id
+        if failed.intent.parent_call_id:
+            request = request.made_by(failed, failed.fingerprint)
         child = CallControl(replace(request, inherited_sensitive=failed.sensitive), timeline)
+        child.script_ticket = control.script_ticket
         control.cancelled.add_done_callback(lambda reason: child.cancel(reason.result()))
         try:
             fallback = await self._start(child.request, child)

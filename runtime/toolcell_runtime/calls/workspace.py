@@ -11,7 +11,7 @@ from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.workspace_connections import WorkspaceConnections
 from toolcell_runtime.catalog import Tool
-from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
+from toolcell_runtime.core.caller import SCRIPT_TOOL, WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.core.errors import unavailable
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.policy.access import AccessState
@@ -126,7 +126,8 @@ class Workspace:
         if workspace_tools.works_on_files(tool):  # Its own grant says nothing about this place.
             result = await self.sandbox.run(tool.spec, job, side_by_side=side_by_side)
         else:
-            async with self.connections.during_call(broker, redact):
+            script = job.on_connection if tool.name == SCRIPT_TOOL else None
+            async with self.connections.during_call(broker, redact, script):
                 result = await self.sandbox.run(tool.spec, job, side_by_side=side_by_side)
         result.changes.notes[:0], self.notes = self.notes, []
         result.changes.reset_before, self.state_reset = self.state_reset, False

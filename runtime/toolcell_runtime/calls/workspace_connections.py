@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from toolcell.v1 import call_pb2
 from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.limits import SCRIPT_PORT
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.sandbox import Tunnel
 
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.02
 _RECORD_SECONDS = 1.0
 
+_Serve = Callable[[int, Tunnel], Awaitable[None]]
+
 
 @dataclass(eq=False)
 class _Account:
@@ -24,6 +27,8 @@ class _Account:
 
     broker: Broker
     redact: Callable[[str], str] = str
+    script: _Serve | None = None
+    """If the call is a script: what serves its requests to call tools."""
     tunnels: set[asyncio.Task[None]] = field(default_factory=set)
     recorded: set[int] = field(default_factory=set)
 
@@ -52,6 +57,10 @@ class WorkspaceConnections:
         self._outside_calls.add(self._background)
 
     async def serve(self, port: int, tunnel: Tunnel) -> None:
+        if port == SCRIPT_PORT:  # Scripts take turns, so at most one is running.
+            if script := next((each.script for each in self._calls if each.script), None):
+                await script(port, tunnel)
+            return
         account, task = (self._calls or [self._background])[-1], asyncio.current_task()
         assert task
         account.tunnels.add(task)
@@ -63,9 +72,9 @@ class WorkspaceConnections:
 
     @asynccontextmanager
     async def during_call(
-        self, broker: Broker, redact: Callable[[str], str]
+        self, broker: Broker, redact: Callable[[str], str], script: _Serve | None = None
     ) -> AsyncIterator[None]:
-        self._calls.append(account := _Account(broker, redact))
+        self._calls.append(account := _Account(broker, redact, script))
         try:
             yield
             await asyncio.sleep(0)  # A tunnel that has just opened takes its first step.

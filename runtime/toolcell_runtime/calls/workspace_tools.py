@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.catalog.tools import is_built_in
-from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller, runs_any_code
+from toolcell_runtime.core.caller import SCRIPT_TOOL, WORKSPACE_FILE_TOOLS, Caller, runs_any_code
 
 
 def is_code_tool(tool: Tool) -> bool:
@@ -37,7 +37,13 @@ def refusal(opened_for: Tool, tool: Tool, caller: Caller) -> str:
     if is_code_tool(opened_for) and is_code_tool(tool):
         # The data tool's image has all that the other code tools' image has.
         has_more = opened_for.name == "run_python_data" and tool.name != opened_for.name
-        if not has_more and theirs.image not in (ours.image, ours.base_image):
+        has_more |= opened_for.name == SCRIPT_TOOL and tool.name != "run_python_data"
+        # A script makes do with the libraries that are there.
+        if (
+            not has_more
+            and tool.name != SCRIPT_TOOL
+            and theirs.image not in (ours.image, ours.base_image)
+        ):
             return f"{opened}, whose image lacks what {tool.name} needs. Open one for {tool.name}."
     elif (ours.image, ours.code_digest) != (theirs.image, theirs.code_digest):
         return f"{opened}, and {tool.name} cannot run in it. Call {tool.name} without it."

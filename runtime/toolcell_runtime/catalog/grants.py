@@ -10,9 +10,9 @@ from toolcell.v1 import tool_pb2
 from toolcell_runtime.catalog.config import CatalogConfig, Grant, Pin
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.names import normalized_name
-from toolcell_runtime.core.caller import ToolSet, reviewed_tools, runs_any_code
+from toolcell_runtime.core.caller import SCRIPT_TOOL, ToolSet, reviewed_tools, runs_any_code
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.core.limits import Limits
+from toolcell_runtime.core.limits import SCRIPT_SECONDS, Limits
 from toolcell_runtime.images import Program, pinned_name
 
 _EMPTY_GRANT = Grant()
@@ -40,6 +40,8 @@ def granted(
     name = contract.name
     written = config.grants.get(name)
     grant = written or _EMPTY_GRANT
+    if name == SCRIPT_TOOL and "time_seconds" not in defaults.model_fields_set:
+        defaults = defaults.model_copy(update={"time_seconds": SCRIPT_SECONDS})
     limits = defaults.model_copy(update=grant.limits.model_dump(exclude_unset=True))
     if lines := missing_lines(name, contract.options.needs, grant, limits):
         if not built_in and grant.pin is None:

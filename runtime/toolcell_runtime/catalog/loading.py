@@ -20,7 +20,9 @@ from toolcell_runtime.contracts.interface import interface_of
 from toolcell_runtime.contracts.lint.handlers import lost_defaults
 from toolcell_runtime.contracts.loading import BUILT_IN
 from toolcell_runtime.contracts.protos.folders import tool_folders
+from toolcell_runtime.core.caller import SCRIPT_TOOL, runs_any_code
 from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.limits import SCRIPT_PORT
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.images import Program
 from toolcell_runtime.images.recipe import read_program_files
@@ -189,14 +191,19 @@ def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egres
         given = {key: value for key, value in terms.items() if key not in _NOT_IN_SANDBOX}
         parts = program.code_digest, program.handler, *program.command, program.image
         shared_version = _hash(shared_name, *parts, json.dumps(given, sort_keys=True))
+    ports, environment = network.ports, network.environment
+    if built_in and runs_any_code(contract.name):  # A script can run in any of their workspaces.
+        ports = tuple(dict.fromkeys((*ports, SCRIPT_PORT)))
+    if contract.name == SCRIPT_TOOL:
+        environment = (*environment, ("TOOLCELL_SCRIPT_PORT", str(SCRIPT_PORT)))
     spec = Spec(
         tool=shared_name or contract.name,
         version=shared_version or version,
         program=program,
         limits=limits,
         folders=tuple(sorted(grant.folders.items())),
-        ports=network.ports,
-        environment=(*sorted(grant.environment.items()), *network.environment),
+        ports=ports,
+        environment=(*sorted(grant.environment.items()), *environment),
         min_warm=grant.min_warm,
         built_in=built_in,
         interface=interface_of(contract.request, contract.response),

@@ -14,10 +14,11 @@ WORKSPACE_FILE_TOOLS = frozenset(
     ("workspace_put", "workspace_get", "workspace_list", "workspace_remove")
 )
 """No role names these. They take the right to call the tool that their workspace was opened for."""
+SCRIPT_TOOL = "run_script"
 
 
 def runs_any_code(tool: str) -> bool:
-    return tool == "run_shell" or tool.startswith("run_python")
+    return tool in ("run_shell", SCRIPT_TOOL) or tool.startswith("run_python")
 
 
 def reviewed_tools(granted: Iterable[str]) -> frozenset[str]:
@@ -90,6 +91,8 @@ class Caller:
     """It names no end user, and so has only what [end_users] gives one that it does not list."""
     host_user: str = ""
     """For the local operator: the account on the host that is using its token."""
+    in_script: bool = False
+    """Whether a script of the caller's is making the call."""
     table: object = field(default=None, compare=False, repr=False)
     """The CallerTable that gave these rights. They must be looked up again if it is replaced."""
     origin: Origin = field(default=Origin(), compare=False, repr=False)

@@ -15,6 +15,9 @@ MAX_PATH_BYTES = 1024
 MAX_INLINE_FILE_BYTES = 16 * MIB
 MAX_STREAMED_FILE_BYTES = 256 * MIB
 CHUNK_BYTES = MIB
+SCRIPT_PORT = 31_280
+"""Where a script reaches the runtime, on its sandbox's loopback."""
+SCRIPT_SECONDS = 300
 
 
 def is_too_large(json_text: bytes, limit: int) -> bool:
@@ -30,7 +33,7 @@ class Limits(Section):
     """The `[limits]` section, and a grant's `limits`. Call.limit holds one of these names."""
 
     time_seconds: float = Field(30, gt=0, le=86_400)
-    """How long a call may run. Past it, the outcome is `TIMEOUT`."""
+    """How long a call may run. Past it, the outcome is `TIMEOUT`. If unset, a script has 300."""
     cpu_seconds: float = Field(30, gt=0, le=86_400 * 64)
     """The CPU time of all the call's processes together. Past it, the outcome is `TIMEOUT`."""
     cpus: float = Field(1, ge=0.01, le=1024)

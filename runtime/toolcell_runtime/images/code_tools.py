@@ -9,10 +9,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from toolcell.v1 import tool_pb2
-from toolcell_runtime.images.config import CODING_IMAGE, DATA_TOOL, SOURCES, ImagesConfig
+from toolcell_runtime.images.config import (
+    CODING_IMAGE,
+    DATA_TOOL,
+    SCRIPT_FOLDER,
+    SOURCES,
+    ImagesConfig,
+)
 from toolcell_runtime.images.recipe import Recipe, read_recipe
 
-_CODE_TOOLS = (SOURCES / "tools/run_python", SOURCES / "tools/run_shell", DATA_TOOL)
+_CODE_TOOLS = (SOURCES / "tools/run_python", SOURCES / "tools/run_shell", SCRIPT_FOLDER, DATA_TOOL)
 _DATA_LIBRARIES = (
     *("numpy", "pandas", "scipy", "matplotlib", "seaborn", "pillow", "pyarrow", "openpyxl"),
     *("xlsxwriter", "xlrd", "tabulate"),
@@ -24,7 +30,7 @@ def recipe_for(folder: Path, options: tool_pb2.ToolOptions, config: ImagesConfig
     """The recipe of any tool. For all but the built-in code tools, its folder alone decides."""
     if folder not in _CODE_TOOLS:
         return read_recipe(folder, options)
-    ready_made = [DATA_TOOL] * (folder == DATA_TOOL) + [CODING_IMAGE] * config.coding
+    ready_made = [DATA_TOOL] * _has_data_image(folder, config) + [CODING_IMAGE] * config.coding
     parts = [read_recipe(each, options) for each in ready_made]
     return replace(
         read_recipe(folder, options),
@@ -38,7 +44,7 @@ def full_description(description: str, folder: Path, config: ImagesConfig) -> st
     """The description in a tool's contract, followed for a code tool by what is installed."""
     if folder not in _CODE_TOOLS:
         return description
-    libraries = [*_DATA_LIBRARIES * (folder == DATA_TOOL), *map(_name_of, config.pip)]
+    libraries = [*_DATA_LIBRARIES * _has_data_image(folder, config), *map(_name_of, config.pip)]
     commands = ["bash", "python3", "curl", *_CODING_COMMANDS * config.coding]
     listed = ", ".join(dict.fromkeys(libraries))
     sentences = [
@@ -52,6 +58,10 @@ def full_description(description: str, folder: Path, config: ImagesConfig) -> st
     if config.coding:
         sentences.append("pip installs wheel files, and needs a granted index for anything else.")
     return " ".join(sentences)
+
+
+def _has_data_image(folder: Path, config: ImagesConfig) -> bool:
+    return folder == DATA_TOOL or (folder == SCRIPT_FOLDER and config.data)
 
 
 def _with_operators(chosen: tuple[str, ...], ours: set[str]) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from toolcell_runtime.images import packages, requirements
 
 SOURCES = Path(str(files("toolcell_images")))
 DATA_TOOL = SOURCES / "optional/run_python_data"
+SCRIPT_FOLDER = SOURCES / "tools/run_script"
 CODING_IMAGE = SOURCES / "optional/coding_image"
 EDITING_TOOLS = SOURCES / "optional/editing"
 
@@ -28,7 +29,7 @@ class ImagesConfig(Section):
     """The registry that npm packages come from. If unset, it is npm's own."""
     data: bool = False
     """Serves `run_python_data`, which has pandas, scipy, matplotlib and fonts, and reads and writes
-    Excel and Parquet files."""
+    Excel and Parquet files. `run_script` gets the same libraries."""
     coding: bool = False
     """Adds git, pip, a compiler and the usual commands to the code tools. Also serves `view_file`,
     `search_files`, `edit_file` and `write_file`."""

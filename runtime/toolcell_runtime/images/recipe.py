@@ -9,7 +9,7 @@ from toolcell.v1 import tool_pb2
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images import dockerfiles, packages, requirements
-from toolcell_runtime.images.config import DATA_TOOL, EDITING_TOOLS, SOURCES
+from toolcell_runtime.images.config import DATA_TOOL, EDITING_TOOLS, SCRIPT_FOLDER, SOURCES
 from toolcell_runtime.images.folder import File, fingerprint, is_excluded, pack, read_folder
 
 MAX_BUNDLE_BYTES = 16 * MIB
@@ -19,7 +19,11 @@ MAX_RECIPE_BYTES = MIB
 _NOT_CODE = ("Dockerfile", "requirements.txt", packages.APT_FILE, packages.NPM_FILE)
 _RECIPE_FILES = {name.lower(): name for name in (*_NOT_CODE, ".dockerignore")}
 # Built-in tools that import the modules of another.
-_BORROWED_CODE = {DATA_TOOL: SOURCES / "tools/run_python", EDITING_TOOLS: SOURCES / "tools/files"}
+_BORROWED_CODE = {
+    SCRIPT_FOLDER: SOURCES / "tools/run_python",
+    DATA_TOOL: SOURCES / "tools/run_python",
+    EDITING_TOOLS: SOURCES / "tools/files",
+}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Decides whether a call may run, must wait for approval or is denied."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from toolcell.v1 import record_pb2
@@ -36,7 +36,7 @@ class Policy:
         caller = self.callers.caller(name, service=service, end_user=end_user, token_ids=tokens)
         if caller is None or self.access.is_disabled(name, service):
             return Caller(name, end_user, service, token_ids=tokens)
-        return caller
+        return replace(caller, in_script=True) if intent.parent_call_id else caller
 
     def decide(
         self, caller: Caller, tool: str, arguments: Values, approval_rule: str = ""

@@ -47,5 +47,6 @@ VARIABLES = (
     Variable("caller.role", str, lambda call: call.caller.role, _roles),
     Variable("caller.service", str, lambda call: call.caller.service, _services),
     Variable("caller.end_user", str, lambda call: call.caller.end_user),
+    Variable("caller.in_script", bool, lambda call: call.caller.in_script),
     Variable("tool.name", str, lambda call: call.tool, lambda config, tool: [tool]),
 )

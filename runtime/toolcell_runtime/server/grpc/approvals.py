@@ -1,5 +1,7 @@
 """The Approvals service."""
 
+import json
+
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1 import call_pb2
 from toolcell_runtime.calls.approvals import (
@@ -40,8 +42,9 @@ class Approvals:
             # One body at a time, since each can hold megabytes. It may be decided meanwhile.
             covered = caller.may_approve(listed.intent.tool) and not has_expired(listed.intent)
             stored = await self._ledger.get(listed.intent.call_id) if covered else None
-            if stored and stored.body and stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-                page.calls.append(_describe(stored))
+            waits = stored and stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL
+            if waits and stored and stored.body and not stored.is_paused:
+                page.calls.append(await self._describe(stored))
                 room -= page.calls[-1].ByteSize()
             if room <= 0 or count == size:
                 page.next_page_token = to_token(listed.intent.call_id)
@@ -52,7 +55,7 @@ class Approvals:
         self, request: api.GetApprovalRequest, caller: Caller
     ) -> api.GetApprovalResponse:
         stored = await self._pending.get(request.call_id, caller)
-        call = _describe(stored)
+        call = await self._describe(stored)
         if stored.body and (files := await self._registry.files_sent(stored.body)):
             del call.files[:]
             call.files.extend(files.describe(content=True))
@@ -82,6 +85,14 @@ class Approvals:
         if not await self._pending.end(stored.intent, approval, why):
             raise not_pending("has already been decided")
         return api.DenyCallResponse()
+
+    async def _describe(self, stored: StoredCall) -> api.PendingCall:
+        pending = _describe(stored)
+        if parent := stored.intent.parent_call_id:
+            pending.parent_call_id = parent
+            if (script := await self._ledger.get(parent)) and script.body:
+                pending.script = json.loads(script.body.request.arguments_json)["code"]
+        return pending
 
 
 def check_remark(field: str, text: str) -> str:

@@ -17,11 +17,13 @@ from toolcell.v1.record_pb2 import (
     Approval,
     ContractFile,
     Entry,
+    Event,
     Intent,
     OutcomeBody,
     RequestBody,
     ToolVersion,
 )
+from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.blobs import index as blob_index
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
@@ -44,6 +46,10 @@ _END = (
     f" WHERE call_id = ? AND outcome = {RUNNING} AND instance = ?"
 )
 _END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_hash = NULL")
+_WAIT = (
+    "SELECT outcome_entry, data, approval_entry FROM calls JOIN entries ON id = outcome_entry"
+    f" WHERE call_id = ? AND outcome = {PENDING}"
+)
 _LOST = (
     call_pb2.OUTCOME_UNKNOWN,
     "The runtime lost this call before its outcome was recorded. The tool may have run.",
@@ -128,19 +134,32 @@ class Ledger:
         self._running.pop(call.call_id, None)
         return recorded
 
-    async def decide(self, call_id: str, approval: Approval, call: Call | None) -> bool:
-        """Ends a pending call as `call`, or with None makes it run here. False if not pending."""
+    async def decide(
+        self, call_id: str, approval: Approval, call: Call | None, runs: int = 0
+    ) -> bool:
+        """Ends a pending call as `call`, or with None makes it run here. False if not pending.
+
+        A script can wait many times, so `runs` says which wait is meant: the one after that many
+        runs. No person decides such a pause, so its end is recorded as an event.
+        """
         decided = Entry(approval=approval)
         decided.approval.call_id = call_id
+        if runs:
+            details = json.dumps({"call_id": call_id, "tool_version": approval.tool_version})
+            kind = "script.resumed" if call is None else "script.ended"
+            decided = Entry(event=Event(kind=kind, details_json=details))
         ending = None if call is None else self._outcome(call, None, ())
         outcome = RUNNING if call is None else call.outcome
 
         def work(db: Connection) -> list[StoredCall]:
-            position = self._chain.next_id
+            position, wait = self._chain.next_id, db.one(_WAIT, indexed(call_id))
+            if not wait or Entry.FromString(wait[1]).outcome.attempts != runs:
+                return []
             if not db.run(
                 "UPDATE calls SET outcome = ?, instance = ?, approval_entry = ?, outcome_entry = ?"
-                f" WHERE call_id = ? AND outcome = {PENDING}",
-                *(outcome, self._chain.number, position, ending and position + 1, indexed(call_id)),
+                f" WHERE call_id = ? AND outcome = {PENDING} AND outcome_entry = ?",
+                *(outcome, self._chain.number, wait[2] if runs else position),
+                *(ending and position + 1, indexed(call_id), wait[0]),
             ):
                 return []
             self._chain.append(db, decided)
@@ -284,6 +303,7 @@ class Ledger:
     def _abandon(self, db: Connection, call_id: str, owner: int, may_have_run: bool) -> None:
         [stored] = records.select(db, None, "c.call_id = ?", call_id)
         call = records.bare_call(stored.intent)
+        may_have_run |= stored.intent.tool == SCRIPT_TOOL  # It may have run before a pause.
         call.outcome, call.error = _LOST if may_have_run else _NEVER_RAN
         end = _END_CALL if may_have_run or stored.approval else _END_AND_RELEASE
         if db.run(end, call.outcome, self._chain.next_id, call_id, owner):

@@ -54,6 +54,11 @@ class StoredCall:
     blob_id: str = ""
     """The blob that holds the contents of call.files."""
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is a script that has run, and now waits for the approval of its calls."""
+        return self.call.outcome == PENDING and self.call.attempts > 0
+
 
 def outcome_of(call: Call) -> CallOutcome:
     outcome = CallOutcome(

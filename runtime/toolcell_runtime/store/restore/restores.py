@@ -226,7 +226,7 @@ class Restores:
                 call = records.bare_call(stored.intent)
                 call.outcome, call.error = call_pb2.OUTCOME_UNKNOWN, _WAS_WAITING
                 ending = Approval(comment="The store was restored.", time_unix_nano=time.time_ns())
-                await self._ledger.decide(call.call_id, ending, call)
+                await self._ledger.decide(call.call_id, ending, call, stored.call.attempts)
 
     def _record(self, kind: str, key: str) -> Mapping[str, Any] | None:
         return self._records.get(kind, {}).get(key)

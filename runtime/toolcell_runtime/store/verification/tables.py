@@ -10,6 +10,7 @@ from typing import NamedTuple
 from toolcell.v1 import call_pb2
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, Intent
+from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store import retention, schema
@@ -47,6 +48,11 @@ class _CallRow(NamedTuple):
     request_hash: bytes | None
     columns: tuple[object, ...]
     """As `call_columns` gives them."""
+
+    @property
+    def is_script(self) -> bool:
+        """A script can pause any number of times, and go on in another instance."""
+        return self.columns[4] == SCRIPT_TOOL
 
 
 class TableChecker:
@@ -164,16 +170,21 @@ class TableChecker:
             return (
                 (call.entry, call.columns) == (position, call_columns(entry.intent, self._revision))
                 and (call.outcome_entry is None) == (call.outcome == records.RUNNING)
-                and (runs_here or call.approval_entry is not None)
+                and (runs_here or call.approval_entry is not None or call.is_script)
                 and call.indexed in ((0,) if is_open else (0, 1))
                 and self._holds_request_id(entry.intent, call)
             )
         if entry.HasField("approval"):
             self._accounted_for["calls.approval_entry"] += 1
-            return call.approval_entry == position and runs_here and call.outcome != records.PENDING
+            still_waits = call.outcome == records.PENDING
+            if call.is_script:
+                return call.approval_entry == position and call.outcome_entry != call.entry + 1
+            return call.approval_entry == position and runs_here and not still_waits
         current = (call.outcome_entry, call.outcome) == (position, entry.outcome.outcome)
         self._accounted_for["calls.outcome_entry"] += current
-        waited = entry.outcome.outcome == records.PENDING and call.approval_entry is not None
+        paused = call.is_script and entry.outcome.attempts > 0
+        was_decided = paused or call.approval_entry is not None
+        waited = entry.outcome.outcome == records.PENDING and was_decided
         return current or waited or entry.outcome.late
 
     def _holds_request_id(self, intent: Intent, call: _CallRow) -> bool:

@@ -1,0 +1,90 @@
+import signal
+
+from tests.actions import approve, refusal, token_for
+from tests.harness import eventually
+from toolcell.v1 import approvals_pb2 as api
+from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
+
+
+def omar(rt):
+    return rt.client(token=token_for(rt, "omar")).service(ApprovalsStub)
+
+
+def now(rt, call_id):
+    return rt.client(token=rt.token).get_call(call_id)
+
+
+def ended(rt, call):
+    return rt.client(token=rt.token).wait_call(call.call_id, timeout=60)
+
+
+def next_wait(rt, call):
+    return eventually(lambda: set(now(rt, call.call_id).waiting_for) - set(call.waiting_for))
+
+
+def test_three_refunds_are_each_paid_once_across_a_killed_runtime(rt, run, paid):
+    code = "for amount in 10, 70, 20: print(tools.refund(amount=amount)['text'])"
+    call = run(code)
+    assert (call.outcome, paid()) == ("PENDING_APPROVAL", [10])
+    eventually(lambda: call.sandbox_id not in rt.containers())
+    rt.stop(signal.SIGKILL)
+    rt.start()
+    [waiting] = omar(rt).ListApprovals(api.ListApprovalsRequest()).calls
+    assert (waiting.tool, waiting.script, [waiting.call_id]) == ("refund", code, call.waiting_for)
+    assert refusal(lambda: approve(rt, call.call_id)) == "NOT_PENDING"
+    omar(rt).ApproveCall(api.ApproveCallRequest(call_id=waiting.call_id))
+    call = ended(rt, call)
+    assert (call.outcome, call.stdout) == ("OK", b"paid 10\npaid 70\npaid 20\n")
+    assert paid() == [10, 70, 20]
+
+
+def test_a_script_pauses_many_times_and_sees_a_denial(rt, run, paid):
+    call = run("""
+        # review me
+        for amount in 1, 60, 1, 60:
+            try: print(tools.refund(amount=amount)["text"])
+            except tools.CallError as error: print(error.outcome)
+    """)
+    approve(rt, call.call_id)
+    [first] = next_wait(rt, call)
+    call = now(rt, call.call_id)
+    omar(rt).DenyCall(api.DenyCallRequest(call_id=first))
+    approve(rt, *next_wait(rt, call))
+    assert ended(rt, call).stdout == b"paid 1\nDENIED\npaid 1\npaid 60\n"
+    assert paid() == [1, 1, 60]
+
+
+def test_a_replay_matches_calls_that_come_in_another_order(rt, run, paid):
+    call = run("""
+        import random
+        first = random.sample(range(1, 5), 4)
+        tools.map("refund", [{"amount": n} for n in first])
+        print(len(tools.map("refund", [{"amount": n} for n in (5, 80, 6, 7)])))
+    """)
+    approve(rt, *call.waiting_for)
+    assert ended(rt, call).stdout == b"4\n"
+    assert sorted(paid()) == [1, 2, 3, 4, 5, 6, 7, 80]
+
+
+def test_a_replay_that_takes_another_path_runs_nothing_new(rt, run, paid):
+    call = run("import uuid; tools.refund(1, note=uuid.uuid4()); tools.refund(90); tools.refund(2)")
+    approve(rt, *call.waiting_for)
+    call = ended(rt, call)
+    assert call.outcome == "TOOL_ERROR" and "did not make the same calls" in call.error
+    assert paid() == [1, 90] and call.error.count("- refund(") == 2
+
+
+def test_cancelling_a_paused_script_withdraws_its_call(rt, run, paid):
+    call = run("tools.refund(1); tools.refund(90)")
+    cancelled = rt.client(token=rt.token).cancel_call(call.call_id)
+    assert cancelled.outcome == "CANCELLED" and "refund: 1 OK" in cancelled.error
+    assert now(rt, *call.waiting_for).outcome == "CANCELLED"
+    assert refusal(lambda: approve(rt, *call.waiting_for)) == "NOT_PENDING" and paid() == [1]
+
+
+def test_the_ledger_verifies_with_a_script_paused_and_after_it_has_ended(rt, run):
+    call = run("tools.refund(90)")
+    assert (verified := rt.cli("audit", "verify")).returncode == 0, verified
+    approve(rt, *call.waiting_for)
+    assert ended(rt, call).outcome == "OK"
+    assert (verified := rt.cli("audit", "verify")).returncode == 0, verified
