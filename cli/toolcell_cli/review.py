@@ -82,6 +82,9 @@ def print_pending(call: "PendingCall") -> None:
         print_quoted(file.path)
         if file.content:
             _print_content(file.content)
+    if call.parent_call_id:
+        click.echo(f"It was made by this script ({call.parent_call_id}), which then goes on:")
+        print_quoted(call.script)
 
 
 def _print_content(content: bytes) -> None:
@@ -96,7 +99,7 @@ def _print_content(content: bytes) -> None:
 
 def pending_json(call: "PendingCall") -> dict[str, Any]:
     names = ["call_id", "tool", "tool_version", "caller", "end_user", "acting_service", "rule"]
-    names += ["reason", "trace_id", "conversation_id", "workspace_id"]
+    names += ["reason", "trace_id", "conversation_id", "workspace_id", "parent_call_id", "script"]
     return {name: getattr(call, name) for name in names} | {
         "created": utc_time(call.create_unix_nano),
         "expires": utc_time(call.expire_unix_nano),

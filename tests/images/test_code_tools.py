@@ -55,7 +55,7 @@ def test_an_added_package_is_described_and_can_be_used_from_python_and_the_shell
     with serving(tmp_path, None) as rt:
         client = rt.client()
         described = {tool.name for tool in client.list_tools() if "and added." in tool.description}
-        assert described == {"run_python", "run_shell"}
+        assert described == {"run_python", "run_script", "run_shell"}
         shared = {"workspace": client.open_workspace()}
         assert (
             client.call("run_python", {"code": "import added; added.N"}, **shared).stdout == b"7\n"

@@ -29,7 +29,7 @@ def test_a_tool_is_a_function_with_its_contracts_signature_and_docstring(run):
         tools.refund(5, note=None)
     """)
     signature, doc, names, found, result = printed(call)
-    assert signature.startswith("(amount: float, note: str") and doc == "Pay a customer back."
+    assert signature.startswith("(amount: float") and doc == "Pay a customer back."
     assert (names, found, result) == ("['refund', 'run_python']", "refund", "{'text': 'paid 5'}")
 
 

@@ -67,11 +67,12 @@ def list_calls(wanted: api.RecordFilter, limit: int, as_json: bool) -> None:
         (
             utc_time(record.intent.time_unix_nano),
             record.intent.call_id,
-            *map(_one_line, (record.intent.caller, record.intent.end_user, record.intent.tool)),
+            *map(_one_line, (record.intent.caller, record.intent.end_user)),
+            "↳ " * bool(record.intent.parent_call_id) + _one_line(record.intent.tool),
             Outcome.from_proto(record.outcome.outcome),
             f"{record.outcome.usage.wall_seconds:.3f}" if record.outcome.HasField("usage") else "",
         )
-        for record in records
+        for record in _scripts_first(records)
     ]
     return print_table(["TIME", "CALL", "CALLER", "FOR", "TOOL", "OUTCOME", "SECONDS"], rows)
 
@@ -101,6 +102,19 @@ def show(call_id: str, unmask: bool, as_json: bool) -> None:
     return None
 
 
+def _scripts_first(records: list[api.Record]) -> list[api.Record]:
+    """Moves the calls of each listed script beneath it, oldest first."""
+    places = {record.intent.call_id: place for place, record in enumerate(records)}
+
+    def place(record: api.Record) -> tuple[int, int]:
+        intent = record.intent
+        if intent.parent_call_id in places:
+            return places[intent.parent_call_id], intent.time_unix_nano
+        return places[intent.call_id], 0
+
+    return sorted(records, key=place)
+
+
 def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]:
     def pairs(message: Any) -> str:
         return " ".join(f"{name}={value}" for name, value in message_to_dict(message).items())
@@ -118,6 +132,7 @@ def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]
         "model call": intent.model_call_id,
         "request id": intent.request_id,
         "workspace": intent.workspace_id,
+        "script": intent.parent_call_id,
         "fallback for": intent.fallback_for,
         "tool": intent.tool,
         "version": intent.tool_version,
@@ -142,6 +157,8 @@ def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]
     yield "engine", outcome.usage.engine
     for connection in outcome.connections:
         yield "connection" if connection.allowed else "refused", pairs(connection)
+    for made in answer.call.inner_calls:
+        yield "inner call", f"{made.call_id} {made.tool} {Outcome.from_proto(made.outcome)}".strip()
     yield "outcome", Outcome.from_proto(outcome.outcome)
     yield "limit hit", outcome.limit
     yield "exit code", str(outcome.exit_code) if outcome.HasField("exit_code") else ""

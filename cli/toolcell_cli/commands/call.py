@@ -135,7 +135,9 @@ def _print_outcome(call: "Call", saved_paths: dict[str, str | None]) -> None:
     for line in (*links, *(f"Removed {path}" for path in call.removed_paths), *call.notes):
         click.echo(output.plain(line), err=True)
     if call.outcome == "PENDING_APPROVAL":
-        remedy = f"To run it: toolcell approvals approve {call.call_id}"
+        remedy = "\n".join(
+            f"To run it: toolcell approvals approve {id_}" for id_ in call.waiting_for
+        )
         click.echo(output.plain(f"{call.outcome}: {call.error}\n{remedy}"), err=True)
     elif call.error:
         click.echo(output.plain(f"{call.outcome}: {call.error}"), err=True)
@@ -144,7 +146,7 @@ def _print_outcome(call: "Call", saved_paths: dict[str, str | None]) -> None:
 def _as_json(call: "Call") -> dict[str, Any]:
     to_dict = functools.partial(output.message_to_dict, defaults=True)
     names = "call_id tool outcome result error limit exit_code trace_id sandbox_id attempts"
-    names += " fallback_for links removed_paths notes state_reset"
+    names += " fallback_for links removed_paths notes state_reset waiting_for"
     return {name: getattr(call, name) for name in names.split()} | {
         "violations": [to_dict(each) for each in call.violations],
         "connections": [to_dict(each) for each in call.connections],

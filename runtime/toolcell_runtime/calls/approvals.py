@@ -11,12 +11,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from toolcell.v1 import call_pb2, record_pb2
-from toolcell_runtime.calls.inner_calls import add_earlier_calls, waiting_for
 from toolcell_runtime.calls.request import identify
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.calls.webhook import Webhook
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
+from toolcell_runtime.core.inner_calls import add_earlier_calls, waiting_for
 from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.access import REVOKED
 from toolcell_runtime.store import Ledger, StoredCall

@@ -11,11 +11,11 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.floods import QUESTIONS_EVENT, FloodCounter
-from toolcell_runtime.calls.inner_calls import add_earlier_calls
 from toolcell_runtime.calls.request import EVERYTHING, CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
+from toolcell_runtime.core.inner_calls import add_earlier_calls
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import Store
 

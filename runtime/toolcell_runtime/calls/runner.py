@@ -15,7 +15,6 @@ from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
-from toolcell_runtime.calls.inner_calls import waiting_for
 from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder, no_longer_pending
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
@@ -29,6 +28,7 @@ from toolcell_runtime.calls.workspaces import Workspaces
 from toolcell_runtime.contracts import redact
 from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
+from toolcell_runtime.core.inner_calls import waiting_for
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
 from toolcell_runtime.policy.access import REVOKED
 from toolcell_runtime.sandbox import Pool

@@ -56,6 +56,12 @@ class Router:
             return await peer.resume(stored.intent.call_id, approval)
         return await self._runner.resume(stored, approval)
 
+    async def follow_script(self, script_id: str) -> None:
+        """Lets a paused script go on if it can. If it runs here, waits until it ends or pauses."""
+        await self._runner.pauses.review(script_id)
+        if active := self._runner.registry.active.get(script_id):
+            await asyncio.wait([active.task])
+
     async def cancel(self, call_id: str, reason: str) -> None:
         elsewhere = await self._runner.cancel(call_id, reason)
         if elsewhere and (peer := await self._peers.find(elsewhere.instance_id)):

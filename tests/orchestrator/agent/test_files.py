@@ -125,7 +125,7 @@ async def test_files_that_cannot_be_given_are_refused_before_a_model_is_asked(ag
 
 async def test_of_tools_that_cannot_share_the_one_with_no_network_gets_the_files(client):
     tools = {tool.name: tool for tool in await client.list_tools()}
-    assert list(tools["run_python"].workspace_tools) == ["run_python", "run_shell"]
+    assert list(tools["run_python"].workspace_tools) == ["run_python", "run_script", "run_shell"]
     assert not tools["calculate"].workspace_tools
     for online, offline in (("run_python", "run_shell"), ("run_shell", "run_python")):
         apart = {

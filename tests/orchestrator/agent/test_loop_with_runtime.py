@@ -36,7 +36,13 @@ async def test_parallel_calls_then_a_dependent_one_lead_to_the_answer(api, strea
     assert result.usage.total_tokens == sum(request.tokens + 10 for request in server.requests)
     assert "".join(e.text for e in events if isinstance(e, TextDelta)) == "First.3024"
     assert len({e.call.sandbox_id for e in events if isinstance(e, ToolFinished)}) == 3
-    assert server.requests[0].tools == ["calculate", "list_orders", "run_python", "run_shell"]
+    assert server.requests[0].tools == [
+        "calculate",
+        "list_orders",
+        "run_python",
+        "run_script",
+        "run_shell",
+    ]
 
 
 async def test_a_turns_calls_overlap_and_are_answered_in_order(agent, server, client):

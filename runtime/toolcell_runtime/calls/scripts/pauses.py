@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.approvals import PendingCalls, decision, not_pending
-from toolcell_runtime.calls.inner_calls import waiting_for
 from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.inner_calls import waiting_for
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import Ledger, StoredCall
 

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from toolcell.v1 import call_pb2, runtime_pb2
-from toolcell_runtime.calls import inner_calls
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.registry import CallRegistry
@@ -17,6 +16,7 @@ from toolcell_runtime.calls.scripts import messages
 from toolcell_runtime.calls.scripts.functions import Functions
 from toolcell_runtime.calls.scripts.replay import Replay
 from toolcell_runtime.contracts import redact
+from toolcell_runtime.core import inner_calls
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_REQUEST_BYTES, MIB

@@ -74,6 +74,8 @@ class Approvals:
                 stored.intent.call_id, through_approval=False, max_file_bytes=0
             )
             call = ended.call
+        if request.wait and stored.intent.parent_call_id:
+            await self._router.follow_script(stored.intent.parent_call_id)
         # Any other error is the tool's own words, which are for its caller.
         error = call.error if call.outcome == call_pb2.OUTCOME_DENIED else ""
         return api.ApproveCallResponse(outcome=call.outcome, error=error)

@@ -24,12 +24,13 @@ from toolcell.v1.record_pb2 import (
     ToolVersion,
 )
 from toolcell_runtime.core.caller import SCRIPT_TOOL
+from toolcell_runtime.core.inner_calls import effects
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.blobs import index as blob_index
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
-from toolcell_runtime.store.ledger import records
+from toolcell_runtime.store.ledger import records, search
 from toolcell_runtime.store.ledger.journal import Journal, StartedCall
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING, StoredCall
 from toolcell_runtime.store.ledger.redaction import Redactor
@@ -305,6 +306,9 @@ class Ledger:
         call = records.bare_call(stored.intent)
         may_have_run |= stored.intent.tool == SCRIPT_TOOL  # It may have run before a pause.
         call.outcome, call.error = _LOST if may_have_run else _NEVER_RAN
+        if stored.intent.tool == SCRIPT_TOOL:
+            call.inner_calls.extend(search.calls_of_script(db, stored.intent))
+            call.error = f"{call.error}\n{effects(call.inner_calls)}".strip()
         end = _END_CALL if may_have_run or stored.approval else _END_AND_RELEASE
         if db.run(end, call.outcome, self._chain.next_id, call_id, owner):
             self._append(db, *self._outcome(call, None, ()))

@@ -7,7 +7,8 @@ path. The column `filed` is 1 for those. A search also scans the few others, so 
 from collections.abc import Callable, Sequence
 
 from toolcell.v1.audit_pb2 import Record, RecordFilter
-from toolcell.v1.record_pb2 import Entry
+from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN, InnerCall
+from toolcell.v1.record_pb2 import Entry, Intent
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.database.database import Database
@@ -16,6 +17,7 @@ from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, PE
 
 # Small, since a call's write may have to wait behind one batch.
 _INDEX_BATCH = 64
+_MAX_CALLS_IN_TRACE = 100_000
 _NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
 _STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower, "end_user": person}
 
@@ -79,6 +81,20 @@ def page(
         count,
     )
     return [(row[:2], _record(row[2:])) for row in rows]
+
+
+def calls_of_script(db: Connection, script: Intent) -> list[InnerCall]:
+    """Oldest first, for a script that was lost before it could list them itself."""
+    wanted = RecordFilter(trace_id=script.trace_id, caller=script.caller)
+    return [
+        InnerCall(
+            call_id=each.intent.call_id,
+            tool=each.intent.tool,
+            outcome=each.outcome.outcome or OUTCOME_UNKNOWN,
+        )
+        for _, each in reversed(page(db, wanted, (LATEST, LATEST), _MAX_CALLS_IN_TRACE))
+        if each.intent.parent_call_id == script.call_id
+    ]
 
 
 def record(db: Connection, call_id: str) -> Record | None:
