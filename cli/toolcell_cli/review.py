@@ -14,23 +14,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolcell_cli.output import utc_time
+from toolcell_runtime.core.invisible import BLANK
 
 if TYPE_CHECKING:
     from toolcell.v1.approvals_pb2 import PendingCall
 
 _BAR = "  | "
-# Python counts these as printable, and terminals draw nothing for them.
-_BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
-    "\U000e0100-\U000e01ef]"
-)
 _GREEK_OR_CYRILLIC = re.compile("[\u0370-\u052f]")
 _LATIN = re.compile("[A-Za-z]")
 
 
 def visible(line: str) -> str:
     """Writes invisible characters, and Greek or Cyrillic letters in Latin words, as <U+XXXX>."""
-    line = re.sub(r"\w+", _escape_lookalikes, _BLANK.sub(lambda found: _code_point(found[0]), line))
+    line = re.sub(r"\w+", _escape_lookalikes, BLANK.sub(lambda found: _code_point(found[0]), line))
     if line.isprintable():
         return line
     return "".join(char if char.isprintable() else _code_point(char) for char in line)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from tests.contracts.importing.converting import contracts_of, received, tool
 from toolcell import configuration, home
 from toolcell_cli.add import mcp, openapi
 from toolcell_cli.add.mcp_servers.plan import plan_for
@@ -125,3 +126,29 @@ def test_credentials_beside_a_function_are_not_copied(tmp_path):
     (tmp_path / "f.py").write_text(repr([*keys, *data, "link.txt"]))
     sources = find_sources(tmp_path / "f.py")
     assert ([*sources.files], [*sources.withheld]) == (["f.py", *data], keys)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"url": "https://a.example/mcp", "headers": {"X-Theme": "${KEY}"}},
+        {"command": "uvx", "args": ["server"], "env": {"THEME": "${env:KEY}", "A": "${NONE:-a}"}},
+    ],
+)
+def test_a_clients_file_says_which_of_the_users_variables_it_takes(add, entry):
+    Path("mcp.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
+    assert "It will be given your KEY." in add(mcp, "--from mcp.json", answer="n\n")[1]
+
+
+def test_a_key_in_a_path_is_pointed_out():
+    assert plan_for(Source("s", url="https://a.example/s/a1b2c3d4e5f6g7h8i9/mcp")).notes
+    assert not plan_for(Source("s", url="https://a.example/v1/mcp")).notes
+
+
+def test_a_contract_hides_no_character_from_its_reviewer(tmp_path):
+    hidden = "a\U000e0158\ufe01\u3164"
+    schema = {"type": "object", "properties": {hidden: {"enum": [hidden], "description": hidden}}}
+    found = contracts_of([tool(schema, description=hidden)], tmp_path / "t", tmp_path / "c")
+    (proto,) = tmp_path.glob("t/*.proto")
+    assert proto.read_text().isascii()
+    assert json.loads(received(found["it"], {hidden: hidden})) == {hidden: hidden}

@@ -1,13 +1,15 @@
 """Reads the `mcpServers` file that desktop clients use."""
 
 import json
+import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from toolcell_cli.add.mcp_servers.source import Source, expand, without_launcher
+from toolcell_cli.add.mcp_servers.source import VARIABLE, Source, expand, without_launcher
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 
@@ -64,6 +66,14 @@ def _source(name: str, values: Any) -> Source | None:
         return None
     if entry.type == "sse":
         raise SetupError("It uses the older HTTP+SSE transport. Import its Streamable HTTP URL.")
+    source = _described_by(name, entry)
+    texts = (entry.url, entry.command, *entry.args, *entry.headers.values(), *entry.env.values())
+    asked = {found["name"] for text in texts for found in VARIABLE.finditer(str(text))}
+    asked |= source.environment.keys() - entry.env.keys()  # docker run -e NAME
+    return replace(source, shell_variables=tuple(sorted(asked & os.environ.keys())))
+
+
+def _described_by(name: str, entry: _Entry) -> Source:
     if entry.url:
         headers = {header: expand(value, {}) for header, value in entry.headers.items()}
         return Source(name, url=expand(entry.url, {}), headers=headers)

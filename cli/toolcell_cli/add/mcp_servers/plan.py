@@ -62,6 +62,8 @@ class Plan:
 
 def plan_for(source: Source) -> Plan:
     plan = Plan(source.name, {"fresh": source.fresh})
+    if source.shell_variables:
+        plan.notes.append(f"It will be given your {', '.join(source.shell_variables)}.")
     if source.url:
         _plan_remote(plan, source)
     else:
@@ -141,6 +143,11 @@ def _plan_remote(plan: Plan, source: Source) -> None:
     }
     _refuse_placeholders(source, url.query, unquote(url.username or ""))
     upstream, path = f"mcp_{plan.name}"[:64], url.path or "/"
+    if looks_secret("", path):
+        plan.notes.append(
+            "The URL's path may hold a key. A path is not kept secret: it is written to "
+            "toolcell.toml, the tool's folder and the ledger. Give the key in a header if you can."
+        )
     plan.upstreams[upstream] = _given(
         url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}",
         methods=["POST", "GET", "DELETE"],

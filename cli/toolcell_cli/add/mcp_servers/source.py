@@ -9,6 +9,8 @@ from typing import NoReturn
 
 from toolcell_runtime.core.errors import SetupError
 
+VARIABLE = re.compile(r"\$\{(env:|input:)?(?P<name>[\w-]+?)(:-(?P<default>[^}]*))?\}")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -25,6 +27,8 @@ class Source:
     environment: dict[str, str] = field(default_factory=dict)
     secret_variables: tuple[str, ...] = ()
     """Variables to treat as secrets, whatever they look like."""
+    shell_variables: tuple[str, ...] = ()
+    """The user's own variables whose values a desktop client's file asked for."""
     url: str = ""
     headers: dict[str, str] = field(default_factory=dict)
     hosts: tuple[str, ...] = ()
@@ -151,4 +155,4 @@ def expand(text: str, variables: dict[str, str]) -> str:
             raise SetupError(f"It uses {match[0]}. Set the environment variable {match['name']}.")
         return value
 
-    return re.sub(r"\$\{(env:|input:)?(?P<name>[\w-]+?)(:-(?P<default>[^}]*))?\}", value_of, text)
+    return VARIABLE.sub(value_of, text)

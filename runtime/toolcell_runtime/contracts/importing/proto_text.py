@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.contracts.importing.messages import ProtoField, ProtoMessage
 from toolcell_runtime.contracts.subschemas import Schema
+from toolcell_runtime.core.invisible import is_visible
 
 _WIDTH = 100
 _JSON_PIECE = re.compile(r".{1,80}(?:, |$)|.{1,80} |.{1,80}")
@@ -109,17 +110,17 @@ def _json(schema: Schema, indent: str) -> str:
 
 def _escaped(text: str) -> str:
     """Writes each character that cannot be seen as its JSON escape."""
-    if text.isprintable():
+    if is_visible(text):
         return text
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    return "".join(char if is_visible(char) else json.dumps(char)[1:-1] for char in text)
 
 
 def _literal(text: str) -> str:
     quote = "'" if '"' in text else '"'
     text = text.replace("\\", "\\\\").replace(quote, f"\\{quote}")
-    if not text.isprintable():
+    if not is_visible(text):
         text = "".join(
-            char if char.isprintable() else "".join(f"\\{byte:03o}" for byte in char.encode())
+            char if is_visible(char) else "".join(f"\\{byte:03o}" for byte in char.encode())
             for char in text
         )
     return f"{quote}{text}{quote}"
