@@ -1,15 +1,15 @@
 """The two halves of ExecuteStream: files coming in, and output and files going out."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from toolcell.v1 import call_pb2
 from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest, ExecuteStreamResponse
 from toolcell_runtime.calls.result import CallResult
-from toolcell_runtime.core.errors import malformed, overloaded
+from toolcell_runtime.core.budget import Budget
+from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import CHUNK_BYTES, MAX_STREAMED_FILE_BYTES, MIB
 from toolcell_runtime.sandbox import Stream
@@ -28,30 +28,12 @@ async def read_first(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteReque
     return part.request
 
 
-class Uploads:
-    """Bounds what calls hold before they reach the queue. One caller can take half of it."""
+class Uploads(Budget):
+    """Bounds what calls hold before they reach the queue, and their replies until they are read."""
 
     def __init__(self, max_bytes: int = _MAX_UPLOADING_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._held: Counter[str] = Counter()
-
-    @contextmanager
-    def reserving(self, caller: str) -> Iterator[Callable[[int], None]]:
-        """Gives a function that counts bytes as held until the block ends, or refuses them."""
-        taken = 0
-
-        def take(size: int) -> None:
-            nonlocal taken
-            if max(self._held.total() + size, 2 * (self._held[caller] + size)) > self._max_bytes:
-                message = "Too much is being uploaded at once, so nothing ran. Retry shortly."
-                raise overloaded("TOO_MANY_UPLOADS", message)
-            self._held[caller] += size
-            taken += size
-
-        try:
-            yield take
-        finally:
-            self._held[caller] -= taken
+        message = "Too much is being uploaded or waits to be read, so nothing ran. Retry shortly."
+        super().__init__(max_bytes, "TOO_MANY_UPLOADS", message)
 
     async def read(
         self, caller: str, request: ExecuteRequest, parts: AsyncIterator[ExecuteStreamRequest]
@@ -85,12 +67,20 @@ async def _next(parts: AsyncIterator[ExecuteStreamRequest]) -> ExecuteStreamRequ
 
 
 class ReplyBuffer:
-    """Holds what a slow caller has not read yet, which the output limit bounds."""
+    """Holds what a slow caller has not read yet, which the call's limits bound.
 
-    def __init__(self) -> None:
+    Once the call has ended, `count` is told the size of that, and later its negative. It is
+    dropped if the caller then reads nothing for too long.
+    """
+
+    def __init__(self, count: Callable[[int], None] = lambda _: None) -> None:
+        self._count = count
+        self._counted = 0
         self._call_id = ""
         self._unsent: dict[Stream, bytearray] = {}
         self._changed = asyncio.Event()
+        self._last_replies: Iterator[ExecuteStreamResponse] = iter(())
+        self._silence: asyncio.TimerHandle | None = None
 
     def started(self, call_id: str) -> None:
         self._call_id = call_id
@@ -103,7 +93,7 @@ class ReplyBuffer:
     async def stream(
         self, call_id: str, execution: Coroutine[Any, Any, CallResult]
     ) -> AsyncGenerator[ExecuteStreamResponse]:
-        running = asyncio.create_task(execution)
+        running = asyncio.create_task(self._run(call_id, execution))
         running.add_done_callback(lambda _: self._changed.set())
         try:
             while not running.done():
@@ -111,26 +101,46 @@ class ReplyBuffer:
                 self._changed.clear()
                 for reply in self._drain():
                     yield reply
+            answering_id = running.result()
+            while (last := next(self._last_replies, None)) is not None:
+                self._expect_read()
+                yield last
+                if last.HasField("call"):
+                    return
+            raise RequestError(
+                ErrorCode.DEADLINE_EXCEEDED,
+                "REPLY_NOT_READ",
+                f"Call {answering_id} has ended, but its reply was not read for "
+                f"{_SILENCE_SECONDS} s. GetCall returns it.",
+                call_id=answering_id,
+            )
         finally:
             running.cancel()
-        result, call = running.result(), call_pb2.Call()
-        call.CopyFrom(result.final.call)  # Others may hold the original.
+            self._drop()
+
+    async def _run(self, call_id: str, execution: Coroutine[Any, Any, CallResult]) -> str:
+        """Returns the id of the call that answered. Only `_last_replies` keeps its result."""
+        result = (await execution).final
         # A repeat's or a fallback's output did not come here as it was written.
-        streamed = call.call_id == call_id
-        if not streamed:
-            self.output("stdout", call.stdout)
-            self.output("stderr", call.stderr)
-        for reply in self._drain():
-            yield reply
-        executable = {file.path for file in call.files if file.executable}
-        spooled = result.final.files
-        for path, data in spooled.chunks() if spooled and call.files else _inline_chunks(call):
-            chunk = call_pb2.FileChunk(path=path, data=data, executable=path in executable)
-            yield ExecuteStreamResponse(file=chunk)
-        call.stdout = call.stderr = b""
-        for file in call.files:
-            file.content = b""
-        yield ExecuteStreamResponse(call=call)
+        if result.call.call_id != call_id:
+            self.output("stdout", result.call.stdout)
+            self.output("stderr", result.call.stderr)
+        self._last_replies = chain(self._drain(), _files_and_call(result))
+        self._counted = result.call.ByteSize() + (result.files.size if result.files else 0)
+        self._count(self._counted)
+        self._expect_read()
+        return result.call.call_id
+
+    def _expect_read(self) -> None:
+        if self._silence:
+            self._silence.cancel()
+        self._silence = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._drop)
+
+    def _drop(self) -> None:
+        if self._silence:
+            self._silence.cancel()
+        self._count(-self._counted)
+        self._counted, self._unsent, self._last_replies = 0, {}, iter(())
 
     def _drain(self) -> Iterator[ExecuteStreamResponse]:
         call_id, self._call_id = self._call_id, ""
@@ -142,6 +152,20 @@ class ReplyBuffer:
                 reply = ExecuteStreamResponse()
                 setattr(reply, stream, piece)
                 yield reply
+
+
+def _files_and_call(result: CallResult) -> Iterator[ExecuteStreamResponse]:
+    call = call_pb2.Call()
+    call.CopyFrom(result.call)  # Others may hold the original.
+    executable = {file.path for file in call.files if file.executable}
+    spooled = result.files
+    for path, data in spooled.chunks() if spooled and call.files else _inline_chunks(call):
+        chunk = call_pb2.FileChunk(path=path, data=data, executable=path in executable)
+        yield ExecuteStreamResponse(file=chunk)
+    call.stdout = call.stderr = b""
+    for file in call.files:
+        file.content = b""
+    yield ExecuteStreamResponse(call=call)
 
 
 def _inline_chunks(call: call_pb2.Call) -> Iterator[tuple[str, bytes]]:

@@ -4,6 +4,8 @@ import asyncio
 import bisect
 import contextlib
 from collections.abc import AsyncIterator
+from copy import deepcopy
+from functools import partial
 
 from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
@@ -59,6 +61,8 @@ class ToolRuntime:
             if len(request.files) > MAX_FILES:
                 remedy = "Send them as one archive."
             raise malformed(f"{error} {remedy}") from None
+        if files:  # A message keeps the memory of the fields that were taken out of it.
+            request = deepcopy(request)
         result = await self._runner.execute(self._new_call(request, caller, files))
         return api.ExecuteResponse(call=result.answer)
 
@@ -70,9 +74,11 @@ class ToolRuntime:
         if peer := await self._router.peer_for(request.workspace_id):
             stream = peer.execute_stream(request, parts, caller)
         else:
-            files, replies = await self.uploads.read(caller.name, request, parts), ReplyBuffer()
+            files = await self.uploads.read(caller.name, request, parts)
+            replies = ReplyBuffer(partial(self.uploads.count, caller.name))
             control = self._new_call(request, caller, files, replies)
             stream = replies.stream(control.request.intent.call_id, self._runner.execute(control))
+            del request, files, control  # A slow reader must not keep what the call was sent.
         async with contextlib.aclosing(stream):
             async for reply in stream:
                 yield reply

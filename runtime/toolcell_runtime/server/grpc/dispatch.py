@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import grpc
@@ -12,11 +12,13 @@ from google.protobuf.message import DecodeError, Message
 
 from toolcell import RpcError
 from toolcell.statuses import fail
+from toolcell.v1.runtime_pb2 import ExecuteRequest
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.server.authentication import Credentials
 from toolcell_runtime.server.authorization import Authorizer, name_of, rights_of
 from toolcell_runtime.server.faults import for_caller
+from toolcell_runtime.server.grpc.reading import RequestReader
 
 Context = Any  # grpc.aio.ServicerContext, whose stubs leave out much of it.
 
@@ -26,6 +28,7 @@ class RpcDispatcher:
     """Mounts services. A method's `rights` option in its .proto says who may call it."""
 
     authorizer: Authorizer
+    reader: RequestReader = field(default_factory=RequestReader)
 
     def mount(self, server: grpc.aio.Server, service: Any) -> None:
         """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs."""
@@ -41,7 +44,7 @@ class RpcDispatcher:
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         name = name_of(method)
         request_class = message_factory.GetMessageClass(method.input_type)
-        streams_in = method.client_streaming
+        streams_in, is_read_in_turn = method.client_streaming, request_class is ExecuteRequest
 
         async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
             async for data in stream:
@@ -53,9 +56,13 @@ class RpcDispatcher:
 
         async def reply_once(data: Any, context: Context) -> bytes:
             try:
+                if is_read_in_turn:
+                    data = await self.read_in_turn(name, context, rights)
                 caller = self.authorise(name, context, rights)
                 with self.authorizer.counting_refusals(caller, context.peer()):
-                    reply: Message = await handle(parse(data, context), caller)
+                    answering = handle(parse(data, context), caller)
+                    del data  # It can be large, and the call long.
+                    reply: Message = await answering
                 return reply.SerializeToString()
             except Exception as error:
                 await abort(context, error)
@@ -71,12 +78,17 @@ class RpcDispatcher:
             except Exception as error:
                 await abort(context, error)
 
-        kinds = ["stream" if each else "unary" for each in (streams_in, method.server_streaming)]
+        streams = streams_in or is_read_in_turn, method.server_streaming
+        kinds = ["stream" if each else "unary" for each in streams]
         make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
         handler: grpc.RpcMethodHandler[Any, Any] = make(
             reply_stream if method.server_streaming else reply_once
         )
         return handler
+
+    async def read_in_turn(self, method: str, context: Context, rights: Collection[int]) -> bytes:
+        """Reads nothing from a stranger. Authorise again afterwards, since this can take long."""
+        return await self.reader.read(self.authorise(method, context, rights).name, context)
 
     def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
         headers, peer = dict(context.invocation_metadata()), context.peer()

@@ -9,7 +9,7 @@ from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.cluster.peers import Peers
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.core.limits import MAX_REQUEST_BYTES
+from toolcell_runtime.core.limits import MAX_REQUEST_BYTES, MIB
 from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.grpc import health
@@ -22,6 +22,10 @@ from toolcell_runtime.telemetry import Telemetry
 _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),
+    # gRPC would otherwise widen its windows until it buffers whole requests that nobody has read.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", MIB // 4),
+    ("grpc.http2.max_frame_size", MIB),
     # Clients then look for new replicas. Calls under way on the old connection finish there.
     ("grpc.max_connection_age_ms", 300_000),
     # A caller that vanishes without closing its connection is noticed within a minute.

@@ -53,17 +53,18 @@ class TypedMethods(grpc.GenericRpcHandler):
         self._telemetry = telemetry
 
     def service(self, handler_call_details: Any) -> "grpc.RpcMethodHandler[Any, Any]":
-        async def answer(data: bytes, context: Context) -> bytes:
+        async def answer(_: object, context: Context) -> bytes:
             try:
-                return await self._call(handler_call_details.method, data, context)
+                return await self._call(handler_call_details.method, context)
             except _Failed as failed:
                 await abort(context, failed, *failed.details)
             except Exception as error:
                 await abort(context, error)
 
-        return grpc.unary_unary_rpc_method_handler(answer)
+        return grpc.stream_unary_rpc_method_handler(answer)
 
-    async def _call(self, method: str, data: bytes, context: Context) -> bytes:
+    async def _call(self, method: str, context: Context) -> bytes:
+        data = await self._dispatcher.read_in_turn(method[1:256], context, (access_pb2.RIGHT_CALL,))
         caller = self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
         metadata = dict(context.invocation_metadata())
         if method not in self._live.current.catalog.by_method:
@@ -78,6 +79,7 @@ class TypedMethods(grpc.GenericRpcHandler):
         )
         check_envelope(envelope)
         message = parse_message(tool.contract.request_class, data) if tool else None
+        del data  # It can be large, and the call long.
         # Made-up method names must not become metric labels.
         name = caller.origin.method if tool else "_OTHER"
         timeline = self._telemetry.timeline(name, caller.origin.trace)
