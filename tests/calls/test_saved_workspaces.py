@@ -4,7 +4,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
@@ -91,29 +91,27 @@ def test_idle_workspaces_make_room_and_come_back_with_their_files(me):
 
 def test_more_conversations_than_sandboxes_each_keep_their_own_files(me):
     def converse(name):
-        def patiently(step):
-            while True:
-                try:
-                    return step()
-                except toolcell.RpcError as error:
-                    assert error.reason == "TOO_MANY_WORKSPACES"
-
-        workspace = patiently(me.workspace)
+        workspace = me.workspace()
         for _ in range(3):
-            patiently(lambda: run(workspace, f"_ = open('log', 'ab', 0).write(b'{name}')"))
-        return patiently(lambda: workspace.get("log"))
+            run(workspace, f"_ = open('log', 'ab', 0).write(b'{name}')")
+        return workspace.get("log")
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(converse, "abcd")) == [b"aaa", b"bbb", b"ccc", b"ddd"]
 
 
-def test_busy_workspaces_do_not_give_way(me):
+def test_busy_workspaces_do_not_give_way(rt, me):
     sleep = {"code": "import time; print(1, flush=True); time.sleep(60)"}
     streams = [me.workspace().stream("run_python", sleep) for _ in range(2)]
     busy, *_ = [next(stream) for stream in streams for _ in ("its id", "its output")]
-    assert refusal(me.workspace) == "TOO_MANY_WORKSPACES"
+    with ThreadPoolExecutor() as threads:
+        opening = threads.submit(me.workspace)
+        assert not wait([opening], timeout=0.5).done
+        rt.configure(f"{CONFIG}[queue]\nmax_wait_seconds = 0.1\n")
+        assert refusal(opening.result) == "TOO_MANY_WORKSPACES"
     me.cancel_call(busy.call_id)
     assert refusal(me.workspace) is None
+    rt.configure(CONFIG)
 
 
 def test_a_sandbox_that_dies_costs_only_what_was_not_saved(me):

@@ -1,11 +1,13 @@
-"""Whether another workspace fits on this replica, and which idle one should give way. No I/O."""
+"""Whether another workspace fits on this replica, which idle one gives way, and waiting for one."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
-from toolcell_runtime.calls.config import WorkspacesConfig
+from toolcell_runtime.calls.config import QueueConfig, WorkspacesConfig
 from toolcell_runtime.calls.workspace import Workspace
 from toolcell_runtime.core.errors import RequestError, overloaded
 
@@ -20,6 +22,33 @@ class LackOfRoom(NamedTuple):
     """Those that count towards the limit that was reached."""
     idlest: Workspace | None
     """The one among them to save, if any may be."""
+
+
+class WaitingForRoom:
+    """The workspaces that cannot start until a busy one goes idle, within the queue's limits."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._changed = asyncio.Event()
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def wait(self, since: float, queue: QueueConfig) -> bool:
+        """Returns when it is worth looking again. False at once if it may wait no longer."""
+        left = since + queue.max_wait_seconds - time.monotonic()
+        if left <= 0 or self._count >= queue.max_queued:
+            return False
+        self._count += 1
+        try:
+            with suppress(TimeoutError):
+                # Another caller's workspace loses its protection with time alone.
+                async with asyncio.timeout(min(left, 1)):
+                    await self._changed.wait()
+        finally:
+            self._count -= 1
+        return True
 
 
 def lack_of_room(

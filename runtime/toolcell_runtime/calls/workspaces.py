@@ -29,7 +29,7 @@ from toolcell_runtime.calls.workspace_archive import (
     describe_snapshot,
     describe_workspace,
 )
-from toolcell_runtime.calls.workspace_room import lack_of_room
+from toolcell_runtime.calls.workspace_room import WaitingForRoom, lack_of_room
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, unavailable
 from toolcell_runtime.core.tasks import TaskSet
@@ -61,6 +61,7 @@ class Workspaces:
         self._open: dict[str, Workspace] = {}
         self._ended: OrderedDict[tuple[str, str, str], str] = OrderedDict()
         self._starting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._waiting = WaitingForRoom()
         self._saves = TaskSet()
         self._closing = TaskSet()
         self._draining = False
@@ -215,6 +216,7 @@ class Workspaces:
             self._save(workspace, "its runtime stopped", must_stop=True)
         elif not workspace.users:
             self._start_idle_timer(workspace)
+            self._waiting.wake()
 
     async def _restore(self, workspace_id: str, caller: Caller) -> Workspace:
         checked_under, saved = self._live.current, None
@@ -282,16 +284,22 @@ class Workspaces:
         self._save_in(workspace, "life", seconds, why, must_stop=True)
 
     async def _make_room(self, new: Workspace) -> None:
-        """Saves idle workspaces until this one fits. Raises RequestError if all are busy."""
+        """Saves idle workspaces until this one fits. Raises RequestError if all stay busy."""
+        since = time.monotonic()
         while lack := lack_of_room(
             new, self._open.values(), self.config, self._admission.budget_mib
         ):
             if lack.idlest:
                 self._save(lack.idlest, "another workspace needed its place", must_stop=False)
             leaving = [lack.idlest] if lack.idlest else lack.others
-            if not (saves := [each.saving for each in leaving if each.saving]):
-                raise lack.error
-            await asyncio.wait(saves, return_when=asyncio.FIRST_COMPLETED)
+            if saves := [each.saving for each in leaving if each.saving]:
+                await asyncio.wait(saves, return_when=asyncio.FIRST_COMPLETED)
+            else:
+                can_give_way = self.config.saved_days and any(not w.save_failed for w in leaving)
+                if not (can_give_way and await self._waiting.wait(since, self._admission.config)):
+                    raise lack.error
+            if self._draining:
+                raise unavailable("DRAINING", "This runtime is stopping. Try again.")
 
     def _end_if_stale(
         self, workspace: Workspace, revoked: frozenset[str], old: Snapshot, new: Snapshot
@@ -410,6 +418,7 @@ class Workspaces:
         if workspace.sandbox:
             self._closing.start(self._retire(workspace, workspace.sandbox))
         self._admission.reserve(-workspace.tool.spec.limits.memory_mib)
+        self._waiting.wake()
         return True
 
     async def _retire(self, workspace: Workspace, sandbox: WorkspaceSandbox) -> None:
