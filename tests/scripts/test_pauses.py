@@ -88,3 +88,16 @@ def test_the_ledger_verifies_with_a_script_paused_and_after_it_has_ended(rt, run
     approve(rt, *call.waiting_for)
     assert ended(rt, call).outcome == "OK"
     assert (verified := rt.cli("audit", "verify")).returncode == 0, verified
+
+
+def test_a_script_that_is_lost_while_it_runs_lists_its_calls_and_never_runs_again(rt, run, paid):
+    code = "import time; tools.refund(90); tools.refund(2); time.sleep(200)"
+    call = run(code, request_id="lost")
+    approve(rt, *call.waiting_for)
+    eventually(lambda: paid() == [90, 2])
+    rt.stop(signal.SIGKILL)
+    rt.start()
+    call = ended(rt, call)
+    assert (call.outcome, [each.tool for each in call.inner_calls]) == ("UNKNOWN", ["refund"] * 2)
+    assert run(code, request_id="lost").error == call.error and "- refund: " in call.error
+    assert paid() == [90, 2]

@@ -43,6 +43,9 @@ def load_contracts(config: CatalogConfig, home: Path) -> Loaded:
 
 def _only_wanted(loaded: Loaded, config: CatalogConfig) -> Loaded:
     kept = [each for each in loaded.contracts if wanted(each, config, built_in=is_built_in(each))]
+    # Roles and grants that were written for a user's own run_script must not pass to ours.
+    if any(problem.startswith(f"{SCRIPT_TOOL} at ") for problem in loaded.problems):
+        kept = [each for each in kept if each.name != SCRIPT_TOOL]
     return Loaded(kept, loaded.problems)
 
 

@@ -58,24 +58,25 @@ def map(
 ) -> list[Any]:
     """Call a tool once for each dict of arguments, several at a time. Results are in order.
 
-    After a failure no further call begins, and the first CallError is raised. With
-    `return_exceptions`, every call is made and each CallError takes its result's place.
+    Every call is made, so that a replay makes the same ones, and then the first CallError is
+    raised. With `return_exceptions`, each takes its result's place instead.
     """
     function = _function(name) if isinstance(name, str) else name
-    failures: list[BaseException] = []
 
-    def one(each: Mapping[str, Any]) -> Any:
+    def one(each: Mapping[str, Any]) -> Result | CallError:
         try:
-            return None if failures else function(**each)
-        except Exception as error:
-            if not (return_exceptions and isinstance(error, CallError)):
-                failures.append(error)
+            return function(**each)
+        except CallError as error:
             return error
 
-    with ThreadPoolExecutor(current_link().ask(op="limits")["max_concurrency"]) as threads:
+    threads = ThreadPoolExecutor(current_link().ask(op="limits")["max_concurrency"])
+    try:
         results = list(threads.map(one, arguments))
-    if failures:
-        raise failures[0]
+    finally:  # An interrupted script must not wait for its calls, or its workspace loses its state.
+        threads.shutdown(wait=False, cancel_futures=True)
+    for result in results:
+        if isinstance(result, CallError) and not return_exceptions:
+            raise result
     return results
 
 
