@@ -118,7 +118,8 @@ def test_what_no_suite_covers(name, python_of, site, tmp_path):
 def test_the_example_runs_an_agent_in_a_workspace(name, python_of, default_site, tmp_path):
     framework = FRAMEWORKS[name]
     script = [*framework["turns"], lambda request: request.results[-1]]
-    with ScriptedModel(script, checked=False) as model:  # The tools are the framework's own.
+    # The scripted model's checks would refuse the SDK's own tools, one of which has no `strict`.
+    with ScriptedModel(script, checked=name != "openai_agents") as model:
         variables = variables_for(default_site, model) | {"HOME": str(tmp_path)}
         app = Application(PAGE, framework["section"], python_of(name), tmp_path, variables)
         assert "42" in app.run(app.examples[0]).splitlines()
