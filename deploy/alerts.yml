@@ -63,7 +63,7 @@ groups:
       - alert: ToolcellToolFailing
         expr: |
           sum by (toolcell_tool_name) (rate(toolcell_calls_total{
-            toolcell_tool_name!~"run_python.*|run_shell",
+            toolcell_tool_name!~"run_python.*|run_script|run_shell",
             toolcell_outcome=~"TOOL_ERROR|INVALID_RESULT|TIMEOUT|OUT_OF_MEMORY|OUTPUT_LIMIT"}[15m]))
             / sum by (toolcell_tool_name) (rate(toolcell_calls_total[15m])) > 0.5
         for: 15m

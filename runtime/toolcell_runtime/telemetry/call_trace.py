@@ -105,6 +105,7 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
     cpu_seconds: float = 0
     peak_memory_bytes: int = 0
     count_only: bool = False
+    in_script: bool = False
     protocol: str = "grpc"
     requests: list[UpstreamRequest] = []
 
@@ -171,9 +172,9 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
         end = max(self.start, self.end)
         if not self.rpc_method:
             start = min([self.start, *(start for _, start, _ in self.phases)])
-            return Span(
-                self.span_id, self.parent_id, "continue", "INTERNAL", start, end, attributes
-            )
+            waited = any(phase == "approval" for phase, _, _ in self.phases)
+            name = "call" if self.in_script and not waited else "continue"
+            return Span(self.span_id, self.parent_id, name, "INTERNAL", start, end, attributes)
         attributes |= self.rpc_attributes
         return Span(
             self.span_id, self.parent_id, self.rpc_method, "SERVER", self.start, end, attributes

@@ -43,7 +43,7 @@ class _Phase:
 
 
 class Timeline:
-    """Times one call's phases. `rpc_method` is empty for a call that resumes after approval."""
+    """Times one call's phases. `rpc_method` is empty for a script's call, or after approval."""
 
     __slots__ = ("_deliver", "_trace", "finished", "span_id", "trace_id")
 
@@ -117,6 +117,7 @@ class Timeline:
             trace.tool_version = intent.tool_version
             trace.caller = intent.caller
             trace.workspace_id = intent.workspace_id[:_MAX_NAME]
+            trace.in_script = bool(intent.parent_call_id)
             trace.rule = intent.decision.rule
         if call is None:
             # Answered without a call of its own: it repeated a request_id.
