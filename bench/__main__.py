@@ -9,10 +9,11 @@ from pathlib import Path
 import click
 
 from bench import comparison, forks, scaling
+from bench.code_mode import code_mode
 from bench.environment import Environment
 from bench.functions import functions
-from bench.workspace_files import workspace_files
 from bench.mcp_servers import mcp_server
+from bench.workspace_files import workspace_files
 from toolcell_runtime.images.docker_host import connect
 
 DEFAULT = [
@@ -26,6 +27,7 @@ DEFAULT = [
     workspace_files,
     comparison.loop,
     functions,
+    code_mode,
     mcp_server,
 ]
 ROWS = {row.__name__: [row] for row in [*DEFAULT, comparison.fresh, *scaling.ROWS]} | {

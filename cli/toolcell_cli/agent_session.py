@@ -51,6 +51,11 @@ agent_options = option_group(
     ),
     click.option("--agent", "name", metavar="NAME", help="Use [agents.NAME] from toolcell.toml."),
     click.option("--tools", metavar="A,B", help="The tools to offer. Default: all."),
+    click.option(
+        "--code-mode",
+        is_flag=True,
+        help="Have the model call its tools from Python scripts, with run_script.",
+    ),
     click.option("--instructions", metavar="TEXT", help="Replace the system prompt."),
     click.option(
         "--conversation", metavar="ID", help="Start or continue this stored conversation."
@@ -86,6 +91,7 @@ agent_options = option_group(
 def open_session(
     name: str | None,
     tools: str | None,
+    code_mode: bool,
     workspace: bool,
     react: bool,
     no_stream: bool,
@@ -94,13 +100,14 @@ def open_session(
 ) -> Iterator["Session"]:
     from toolcell.telemetry import reporting
     from toolcell_orchestrator import Agent, ConversationError, ModelError
-    from toolcell_orchestrator.core.settings import agent_settings, named_settings
+    from toolcell_orchestrator.core.settings import RUN_SCRIPT, agent_settings, named_settings
 
     if save:
         _check_writable(save)
     if tools is not None:
         settings["tools"] = [tool.strip() for tool in tools.split(",") if tool.strip()]
-    settings["workspace"] = "run_python" if workspace else None
+    settings["code_mode"] = code_mode or None
+    settings["workspace"] = (RUN_SCRIPT if code_mode else "run_python") if workspace else None
     settings["react"] = react or None
     settings["stream"] = False if no_stream else None
     if name:

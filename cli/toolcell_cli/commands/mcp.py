@@ -31,6 +31,11 @@ from toolcell_cli.output import plain
     type=click.Path(exists=True, path_type=Path),
     help="Start the workspace with this file or folder. Can be repeated. Not with --listen.",
 )
+@click.option(
+    "--code-mode",
+    is_flag=True,
+    help="Offer run_script, with the other tools as Python functions for scripts to call.",
+)
 def command(
     listen: str | None,
     certificate: Path | None,
@@ -38,6 +43,7 @@ def command(
     approval_seconds: float,
     workspace: bool,
     files: tuple[Path, ...],
+    code_mode: bool,
 ) -> None:
     """Serve the tools to MCP clients.
 
@@ -68,6 +74,8 @@ def command(
         suppress(KeyboardInterrupt),
     ):
         if listen_at:
-            uvloop.run(http.serve(runtime, listen_at, approval_seconds, click.echo, connections))
+            uvloop.run(
+                http.serve(runtime, listen_at, approval_seconds, click.echo, connections, code_mode)
+            )
         else:
-            uvloop.run(stdio.serve(runtime, approval_seconds, connections))
+            uvloop.run(stdio.serve(runtime, approval_seconds, connections, code_mode))

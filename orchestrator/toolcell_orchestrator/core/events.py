@@ -33,6 +33,8 @@ class PendingApproval:
     tool: str
     arguments: str
     reason: str
+    script_call_id: str = ""
+    """The call of the script that made this call, if one did. `arguments` are then the script's."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ from pydantic import (
 
 from toolcell import ConfigError, configuration
 
+RUN_SCRIPT = "run_script"
+MAX_TOOLS = 15
+MAX_RESULT_CHARS = 16_000
 APIS = ("openai", "openai-chat", "anthropic")
 # What may come before a model's name, with the API and the cloud that it selects.
 _PREFIXES = {
@@ -39,6 +42,7 @@ _CLOUD_KEY_VARIABLES = {
 _MAX_DELEGATION_DEPTH = 5
 # In TOML, a key written below [agents.NAME.options] lands in that table.
 _NEVER_OPTIONS = {
+    "code_mode",
     "delegates",
     "max_repeats",
     "max_result_chars",
@@ -145,11 +149,13 @@ class AgentSettings(ModelSettings):
     """The system prompt. The default tells the model to use tools, ask for missing arguments and
     answer from the results."""
     tools: tuple[str, ...] | None = None
-    """The only tools that the agent can call. If unset, all of the caller's or, for a delegate, its
-    delegator's."""
+    """The only tools that the agent, or a script of its own, can call. If unset, all of the
+    caller's or, for a delegate, its delegator's."""
+    code_mode: bool = False
+    """Gives the model `run_script`, and its `tools` as Python functions for scripts to call."""
     tool_choice: str = "auto"
     """`auto`, `none`, `required` or a tool's name. The last two apply until the first results."""
-    max_tools: Annotated[int, Field(ge=1, le=128)] = 15
+    max_tools: Annotated[int, Field(ge=1, le=128)] = MAX_TOOLS
     """With more tools than this, the model searches for tools, and sees at most this many."""
     workspace: Annotated[str, Field(min_length=1)] | None = None
     """The tool that the agent's workspace is opened for. If unset, an agent that has files, a
@@ -169,9 +175,16 @@ class AgentSettings(ModelSettings):
     """The longest that one run may take."""
     max_repeats: PositiveInt = 3
     """A run stops after this many turns in a row with no new call or result."""
-    max_result_chars: Annotated[int, Field(ge=400, le=1_000_000)] = 16_000
+    max_result_chars: Annotated[int, Field(ge=400, le=1_000_000)] = MAX_RESULT_CHARS
     """The most characters of one result that the model sees. It sees fewer when its window is small
     or a turn has many calls."""
+
+    @property
+    def tool_names(self) -> tuple[str, ...] | None:
+        """`tools`, with the one that code mode adds."""
+        return (
+            (*self.tools, RUN_SCRIPT) if self.code_mode and self.tools is not None else self.tools
+        )
 
     @property
     def key_variables(self) -> set[str]:
@@ -195,7 +208,8 @@ class AgentSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _workspace_is_offered(self) -> Self:
-        if self.workspace and self.tools is not None and self.workspace not in self.tools:
+        names = self.tool_names
+        if self.workspace and names is not None and self.workspace not in names:
             raise ValueError(f"the workspace's tool {self.workspace!r} is not among the tools")
         return self
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import grpc
+from msgspec.structs import replace
 
 from toolcell import AsyncClient, Call, ConfigError, Dialect, Outcome, RpcError, Tool
 from toolcell.retries import IN_DOUBT, retry_delay
@@ -13,10 +14,11 @@ from toolcell_orchestrator.context.conversation import Conversation
 from toolcell_orchestrator.core import spans
 from toolcell_orchestrator.core.events import Event, PendingApproval, ToolFinished, ToolStarted
 from toolcell_orchestrator.core.messages import ToolCall, ToolResult, ToolSpec, error_result
-from toolcell_orchestrator.core.settings import AgentSettings
+from toolcell_orchestrator.core.settings import RUN_SCRIPT, AgentSettings
 from toolcell_orchestrator.core.truncation import truncate_text
 from toolcell_orchestrator.observation.results import to_tool_result, truncate_result
-from toolcell_orchestrator.tools import local
+from toolcell_orchestrator.tools import code_mode, local, scripts
+from toolcell_orchestrator.tools.code_mode import CodeMode
 from toolcell_orchestrator.tools.local import LocalTool, ResultOrPending
 from toolcell_orchestrator.tools.made_files import MadeFiles
 from toolcell_orchestrator.tools.search import ToolSearch
@@ -59,6 +61,8 @@ class ToolExecutor:
         self._local_tools: dict[str, LocalTool] = {}
         self._search: ToolSearch | None = None
         self._search_tool = ""
+        self._code_mode: CodeMode | None = None
+        self._call_tool = ""
         self._read_tool = ""
         self._waiting: dict[str, list[PendingApproval]] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
@@ -75,27 +79,49 @@ class ToolExecutor:
             usable = {name: tool for name, tool in served.items() if _can_use(settings, name)}
         self.workspaces.plan(usable, settings.workspace, has_files=has_files)
         self._read_tool = self.add(local.read_result(conversation, self._client, tools))
-        if len(tools) > settings.max_tools:
+        if settings.code_mode:
+            await self._open_code_mode()
+        elif len(tools) > settings.max_tools:
             self._search = ToolSearch(tools, settings.max_tools)
             self._search_tool = self.add(local.search_tools(self._search))
 
+    async def _open_code_mode(self) -> None:
+        # Scripts write plain arguments, whatever the model's own dialect is.
+        tools = await self._list_tools(Dialect.PLAIN)
+        shared = [name for name, tool in tools.items() if self._is_in_main_workspace(tool)]
+        self._code_mode = mode = CodeMode(tools, shared, self._settings.max_tools)
+        if mode.needs_search:
+            self._search_tool = self.add(local.search_functions(mode))
+        if mode.needs_call_tool:
+            self._call_tool = self._free_name(code_mode.CALL_TOOL)
+
+    def _is_in_main_workspace(self, tool: Tool) -> bool:
+        return self._workspaces_of(tool).key_of(tool) == MAIN
+
     def add(self, tool: LocalTool) -> str:
         """Adds a local tool and returns its name, prefixed with `_` if that name is taken."""
-        name = tool.name
-        while name in self._runtime_tools or name in self._local_tools:
-            name = f"_{name}"
+        name = self._free_name(tool.name)
         self._local_tools[name] = tool
         return name
 
+    def _free_name(self, name: str) -> str:
+        while name in self:
+            name = f"_{name}"
+        return name
+
     def __contains__(self, name: object) -> bool:
-        return name in self._runtime_tools or name in self._local_tools
+        is_call_tool = bool(self._call_tool) and name == self._call_tool
+        return name in self._runtime_tools or name in self._local_tools or is_call_tool
 
     async def _list_tools(self, dialect: Dialect) -> dict[str, Tool]:
         if dialect not in self._listings:
             # An agent that has none of the runtime's tools can run without the runtime.
-            listed = await self._client.list_tools(dialect) if self._settings.tools != () else []
+            given = self._settings.tool_names
+            listed = await self._client.list_tools(dialect) if given != () else []
             self._served = served = {tool.name: tool for tool in listed}
-            names = served if self._settings.tools is None else self._settings.tools
+            if self._settings.code_mode and RUN_SCRIPT not in served:
+                raise ConfigError(code_mode.NOT_SERVED)
+            names = served if given is None else given
             for name in [*names, *filter(None, [self._settings.workspace])]:
                 if name not in served:
                     hint = _suggest(name, [*served])
@@ -105,11 +131,21 @@ class ToolExecutor:
 
     async def offered(self, dialect: Dialect, strict: bool) -> list[ToolSpec]:
         tools = await self._list_tools(dialect)
-        names = list(tools)
-        if self._search:
+        mode, shown = self._code_mode, set(tools)
+        if mode:
+            shown = mode.ordinary_tools
+        elif self._search:
             shown = self._search.recently_found(self._conversation, self._search_tool)
-            names = [name for name in names if name in shown or name == self._settings.tool_choice]
-        specs = [ToolSpec(n, tools[n].description, tools[n].input_schema, strict) for n in names]
+        specs = []
+        for name, tool in tools.items():
+            if mode and name == RUN_SCRIPT:
+                description = mode.script_description(self._search_tool)
+                specs.append(ToolSpec(name, description, tool.input_schema, strict))
+            elif name in shown or name == self._settings.tool_choice:
+                specs.append(ToolSpec(name, tool.description, tool.input_schema, strict))
+        if self._call_tool:
+            about = code_mode.CALL_TOOL_DESCRIPTION, code_mode.CALL_TOOL_SCHEMA
+            specs.append(ToolSpec(self._call_tool, *about))
         return specs + [
             ToolSpec(name, tool.description, tool.schema)
             for name, tool in self._local_tools.items()
@@ -137,7 +173,7 @@ class ToolExecutor:
         """Sets each call's dialect and workspace, so that they are stored before it is sent."""
         for call in calls:
             call.dialect = dialect.value
-            if (tool := self._runtime_tools.get(call.name)) and not call.problem:
+            if (tool := self._runtime_tools.get(self._unwrapped(call).name)) and not call.problem:
                 workspaces = self._workspaces_of(tool)
                 try:
                     call.workspace_id = await workspaces.id_for(tool)
@@ -145,6 +181,21 @@ class ToolExecutor:
                         await self.made_files.watch(call.workspace_id)
                 except RpcError as error:
                     call.problem = f"No workspace could be opened, so nothing ran: {error}"
+
+    def _unwrapped(self, call: ToolCall) -> ToolCall:
+        """The call that `call_tool` stands for. The history keeps what the model wrote."""
+        if (
+            not self._code_mode
+            or not self._call_tool
+            or call.name != self._call_tool
+            or call.problem
+        ):
+            return call
+        try:
+            name, arguments = self._code_mode.direct_call(call.arguments)
+        except ValueError as error:
+            return replace(call, problem=str(error))
+        return replace(call, name=name, arguments=arguments, dialect=Dialect.PLAIN.value)
 
     def _workspaces_of(self, tool: Tool) -> Workspaces:
         return self._lent if self._lent and self._lent.key_of(tool) == MAIN else self.workspaces
@@ -155,7 +206,7 @@ class ToolExecutor:
 
     async def run_open_calls(self, context_tokens: int) -> list[PendingApproval]:
         """Runs the open calls. Returns those that wait for a person, which stay open."""
-        calls = self._conversation.open_calls
+        calls = [self._unwrapped(call) for call in self._conversation.open_calls]
         # Even at a token a character, one turn's results take at most a quarter of the window.
         share = max(_MIN_RESULT_CHARS, context_tokens // 4 // len(calls))
         self._result_chars = min(self._settings.max_result_chars, share)
@@ -218,6 +269,11 @@ class ToolExecutor:
                     result = truncate_result(result, self._result_chars, self._read_tool)
                 return result, None
             ran = await self._call_runtime(call)
+            if call.name == RUN_SCRIPT and ran.outcome is Outcome.PENDING_APPROVAL:
+                self._may_have_run.add(call.id)
+                ran, pending = await scripts.follow(self._client, ran, call.arguments)
+                if pending:
+                    return pending, ran
         except ValueError as error:
             return failed("INVALID_ARGUMENTS", error)
         except RpcError as error:
@@ -233,6 +289,8 @@ class ToolExecutor:
 
     async def _call_runtime(self, call: ToolCall) -> Call:
         retries = 0
+        # The runtime knows the caller's rights, but not that this agent was given fewer tools.
+        script_tools = self._settings.tool_names if call.name == RUN_SCRIPT else None
         while True:
             try:
                 return await self._client.call(
@@ -243,6 +301,7 @@ class ToolExecutor:
                     workspace=call.workspace_id,
                     conversation_id=self._conversation.id,
                     model_call_id=call.provider_id,
+                    script_tools=script_tools,
                 )
             except RpcError as error:
                 if error.code in IN_DOUBT:
@@ -275,7 +334,7 @@ class ToolExecutor:
                     ended[call.id] = await self._client.cancel_call(request_id=call.request_id)
                     return
                 for pending in self._waiting.get(call.id, ()):
-                    await self._client.cancel_call(pending.call_id)
+                    await self._client.cancel_call(pending.script_call_id or pending.call_id)
             except RpcError as error:
                 if error.code is not grpc.StatusCode.NOT_FOUND:
                     return
@@ -296,7 +355,7 @@ class ToolExecutor:
 
 def _can_use(settings: AgentSettings, name: str) -> bool:
     """Whether the agent or one of its delegates is given this tool."""
-    own = settings.tools is None or name in settings.tools
+    own = settings.tool_names is None or name in settings.tool_names
     return own or any(_can_use(delegate, name) for delegate in settings.delegates)
 
 

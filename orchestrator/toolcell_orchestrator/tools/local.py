@@ -14,6 +14,7 @@ from toolcell_orchestrator.core.settings import AgentSettings
 from toolcell_orchestrator.observation import report
 from toolcell_orchestrator.tools import search
 from toolcell_orchestrator.tools.answer_type import AnswerType
+from toolcell_orchestrator.tools.code_mode import CodeMode
 
 ResultOrPending = ToolResult | list[PendingApproval]
 Delegation = Callable[[ToolCall, str], Awaitable[ResultOrPending]]
@@ -106,6 +107,13 @@ def search_tools(tools: search.ToolSearch) -> LocalTool:
 
     description = f"Find tools, so that you can call them. {tools.overview}"
     return LocalTool(search.NAME, description, search.SCHEMA, run)
+
+
+def search_functions(code_mode: CodeMode) -> LocalTool:
+    async def run(call: ToolCall, limit: int) -> ResultOrPending:
+        return ToolResult(call.id, code_mode.search(search.query_of(call.arguments), limit))
+
+    return LocalTool(search.NAME, code_mode.search_description, search.SCHEMA, run)
 
 
 class _Delegate(msgspec.Struct):

@@ -46,8 +46,8 @@ class ToolSearch:
     def __init__(self, tools: Mapping[str, Tool], max_tools: int) -> None:
         self._tools, self._max_tools = tools, max_tools
         self._categories: dict[str, list[str]] = defaultdict(list)
-        for tool in tools.values():
-            self._categories[(tool.category or "other").casefold()].append(tool.name)
+        for name, tool in tools.items():
+            self._categories[(tool.category or "other").casefold()].append(name)
 
     @cached_property
     def _index(self) -> ToolIndex:

@@ -48,9 +48,9 @@ def started(site, *args, env=None):
         assert line and "Traceback" not in said, said
 
 
-def mcp_over_stdio(site, mode="auto"):
+def mcp_over_stdio(site, mode="auto", flags=()):
     server = mcp.StdioServerParameters(
-        command=TOOLCELL, args=["mcp"], env=site.env, cwd=site.folder
+        command=TOOLCELL, args=["mcp", *flags], env=site.env, cwd=site.folder
     )
     return mcp.Client(server, mode=mode)
 

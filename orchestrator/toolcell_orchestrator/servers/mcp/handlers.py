@@ -26,16 +26,20 @@ from toolcell import (
     Tool,
     WorkspaceError,
 )
+from toolcell.requests import Arguments
 from toolcell.telemetry import on_behalf_of
 from toolcell.v1.runtime_pb2 import ListToolsRequest
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
 from toolcell_orchestrator.context.compaction import format_files
+from toolcell_orchestrator.core.messages import to_json
 from toolcell_orchestrator.servers.auth import Caller, continue_trace
 from toolcell_orchestrator.servers.mcp import put_file, resources
+from toolcell_orchestrator.servers.mcp.code_mode import OWN_TOOLS, McpCodeMode
 from toolcell_orchestrator.servers.mcp.conversion import error_result, to_mcp_result, to_mcp_tool
 from toolcell_orchestrator.servers.mcp.files import Connect, FileHandlers, Request
 from toolcell_orchestrator.servers.mcp.outgoing_call import OutgoingCall
 from toolcell_orchestrator.servers.mcp.workspaces import Connections
+from toolcell_orchestrator.tools import search
 
 REQUEST_ID = "toolcell/request_id"
 # Many hosts read only the first page, so it is as long as the runtime allows.
@@ -52,11 +56,14 @@ T = TypeVar("T")
 
 
 def make_server(
-    connect: Connect, approval_seconds: float, connections: Connections | None = None
+    connect: Connect,
+    approval_seconds: float,
+    connections: Connections | None = None,
+    code_mode: bool = False,
 ) -> Server[Any]:
     connections = connections or Connections()
     files = FileHandlers(connect, connections)
-    tools = _ToolHandlers(connect, connections, files, approval_seconds)
+    tools = _ToolHandlers(connect, connections, files, approval_seconds, code_mode)
     server: Server[Any] = Server(
         "toolcell",
         version=version("toolcell"),
@@ -111,7 +118,9 @@ class _ToolHandlers:
         connections: Connections,
         files: FileHandlers,
         approval_seconds: float,
+        code_mode: bool,
     ) -> None:
+        self._code_mode = code_mode
         self._files = files
         self._connect = connect
         self._connections = connections
@@ -123,12 +132,9 @@ class _ToolHandlers:
         self, request: Request, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         cursor = (params and params.cursor) or ""
-        asked = ListToolsRequest(
-            dialect=Dialect.MCP.to_proto(), page_size=PAGE_SIZE, page_token=cursor
-        )
         try:
             async with self._connect(request) as client:
-                page = await client.service(ToolRuntimeStub).ListTools(asked)
+                tools, next_cursor = await self._page(request, client, cursor)
                 code_tool = await self._connections.of(request).code_tool(client)
                 offers_put = code_tool and not (
                     cursor or await self._tool(client, put_file.TOOL.name)
@@ -137,7 +143,8 @@ class _ToolHandlers:
             bad_cursor = error.code is grpc.StatusCode.INVALID_ARGUMENT
             code = types.INVALID_PARAMS if bad_cursor else types.INTERNAL_ERROR
             raise MCPError(code, str(error)) from None
-        tools = [to_mcp_tool(self._cache(Tool.from_proto(tool))) for tool in page.tools]
+        except ConfigError as error:
+            raise MCPError(types.INVALID_REQUEST, str(error)) from None
         # Every host shows its model the tools' descriptions, and few show it resources.
         given = self._connections.files
         about_files = format_files(given.names) if given else "Files last between calls."
@@ -146,14 +153,47 @@ class _ToolHandlers:
                 tool.description = f"{tool.description} {about_files}"
         return types.ListToolsResult(
             tools=[*tools, put_file.TOOL] if offers_put else tools,
-            next_cursor=page.next_page_token or None,
+            next_cursor=next_cursor or None,
             ttl_ms=FRESH_SECONDS * 1000,
             cache_scope="private",
         )
 
+    async def _page(
+        self, request: Request, client: AsyncClient, cursor: str
+    ) -> tuple[Sequence[types.Tool], str]:
+        """One page of the listing, and the cursor of the next."""
+        if self._code_mode:
+            return (await self._code_mode_of(request, client)).listing(), ""
+        asked = ListToolsRequest(
+            dialect=Dialect.MCP.to_proto(), page_size=PAGE_SIZE, page_token=cursor
+        )
+        page = await client.service(ToolRuntimeStub).ListTools(asked)
+        tools = [to_mcp_tool(self._cache(Tool.from_proto(tool))) for tool in page.tools]
+        return tools, page.next_page_token
+
+    async def _code_mode_of(self, request: Request, client: AsyncClient) -> McpCodeMode:
+        """Made for each request, so that a caller finds only the tools that it has now."""
+        tools = [self._cache(tool) for tool in await client.list_tools(Dialect.MCP)]
+        return McpCodeMode(tools, await self._connections.of(request).code_tool(client))
+
     async def call(
         self, request: Request, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
+        name = params.name
+        arguments: Arguments = params.arguments
+        if self._code_mode and name in OWN_TOOLS:
+            try:
+                async with self._connect(request) as client:
+                    mode = await self._code_mode_of(request, client)
+                if name == search.NAME:
+                    return mode.search(to_json(params.arguments or {}))
+                name, arguments = mode.direct_call(to_json(params.arguments or {}))
+            except RpcError as error:
+                return error_result(error.code.name, str(error))
+            except ConfigError as error:
+                raise MCPError(types.INVALID_REQUEST, str(error)) from None
+            except ValueError as error:
+                return error_result("INVALID_ARGUMENTS", str(error))
         meta: dict[str, Any] = dict(request.meta or {})
         request_id = meta.get(REQUEST_ID)
         if not isinstance(request_id, str | None):
@@ -163,15 +203,15 @@ class _ToolHandlers:
         try:
             async with self._connect(request) as client:
                 # First, so that a failure here cannot lose the answer of a call that ran.
-                tool = await self._tool(client, params.name)
+                tool = await self._tool(client, name)
                 if tool:
-                    sender = OutgoingCall(request, client, tool, params.arguments, request_id)
+                    sender = OutgoingCall(request, client, tool, arguments, request_id)
                     call, notes = await sender.run(connection)
-                elif params.name == put_file.TOOL.name and await connection.code_tool(client):
+                elif name == put_file.TOOL.name and await connection.code_tool(client):
                     return await self._files.put(request, client, params.arguments)
                 else:
                     call = await client.call(
-                        params.name, params.arguments, dialect=Dialect.MCP, request_id=request_id
+                        name, arguments, dialect=Dialect.MCP, request_id=request_id
                     )
                 if call.outcome is Outcome.PENDING_APPROVAL:
                     try:
@@ -211,7 +251,9 @@ class _ToolHandlers:
                 if call.outcome not in _UNFINISHED or (waiting and left <= 0):
                     break
                 state = "waits for approval" if waiting else "was approved, and is running"
-                await request.session.report_progress(step, None, f"Call {call.call_id} {state}.")
+                # A script is not approved itself. The calls that it waits for are.
+                ids = ", ".join(call.waiting_for if waiting else ()) or call.call_id
+                await request.session.report_progress(step, None, f"Call {ids} {state}.")
                 seconds = min(left, _PROGRESS_SECONDS) if waiting else _PROGRESS_SECONDS
                 try:
                     call = await client.wait_call(call.call_id, timeout=seconds)

@@ -36,13 +36,15 @@ async def serve(
     approval_seconds: float,
     announce: Callable[[str], None],
     connections: Connections,
+    code_mode: bool,
 ) -> None:
     def connect(request: Request) -> AsyncClient:
         assert request.request
         return Caller.from_headers(request.request.headers).client(runtime)
 
     sessions = StreamableHTTPSessionManager(
-        make_server(connect, approval_seconds, connections), max_request_body_size=MAX_REQUEST_BYTES
+        make_server(connect, approval_seconds, connections, code_mode),
+        max_request_body_size=MAX_REQUEST_BYTES,
     )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from mcp.server.context import ServerRequestContext
 
 from toolcell import AsyncClient, Call, Dialect, Tool
-from toolcell.requests import CallOptions
+from toolcell.requests import Arguments, CallOptions
 from toolcell.results import Output
 from toolcell_orchestrator.servers.mcp.workspaces import Connection
 
@@ -29,7 +29,7 @@ class OutgoingCall:
     request: ServerRequestContext[Any, Any]
     client: AsyncClient
     tool: Tool
-    arguments: dict[str, Any] | None
+    arguments: Arguments
     request_id: str | None
 
     async def run(self, connection: Connection) -> tuple[Call, list[str]]:
