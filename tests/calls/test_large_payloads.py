@@ -4,8 +4,11 @@ import asyncio
 import random
 import time
 
+import pytest
+
 from tests.calls.test_runner import outcome, runtime, tools, until  # noqa: F401
 from toolcell_runtime.calls.approvals import decision
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.store.ledger import records
@@ -52,3 +55,23 @@ async def test_waiting_for_a_call_reads_no_body_until_it_ends(runtime, monkeypat
     assert not any(read_bodies)
     await runtime.runner.resume(stored, decision(approved=True))
     assert (await waiting).result_json == '{"text":"ask"}'
+
+
+async def test_large_arguments_share_a_budget_that_small_calls_do_not_need(runtime):  # noqa: F811
+    release, large = asyncio.Event(), "x" * 400_000
+
+    async def handler(call):
+        if call.arguments["password"] == large:
+            await release.wait()
+        return {"text": ""}
+
+    runtime.engine.handler, runtime.runner.admission._arguments._max_bytes = handler, 2 * MIB
+    held = [runtime.start(password=large)[1] for _ in range(2)]
+    await until(lambda: len(runtime.engine.calls) == 2)
+    with pytest.raises(RequestError) as raised:
+        await runtime.call(password=large, request_id="r")
+    assert raised.value.reason == "TOO_MANY_LARGE_CALLS" and raised.value.retry_after
+    assert outcome(await runtime.call(password="x" * 30_000)) == "OK"
+    release.set()
+    assert [outcome((await each).call) for each in held] == ["OK", "OK"]
+    assert outcome(await runtime.call(password=large, request_id="r")) == "OK"

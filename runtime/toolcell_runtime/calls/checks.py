@@ -25,11 +25,13 @@ _MAX_RECORDED_MESSAGE_CHARACTERS = 64 * 1024
 
 @dataclass(frozen=True, slots=True)
 class CheckedCall:
-    """A call that has passed every check against `snapshot`."""
+    """A call that has passed every check against `snapshot`.
+
+    It keeps its arguments only as text, since parsed ones take several times the memory.
+    """
 
     request: CallRequest
     tool: Tool
-    arguments: Values
     snapshot: Snapshot
 
 
@@ -85,7 +87,7 @@ class Checker:
             request, arguments = await _validate(request, tool, control)
         with control.timeline.phase("policy"):
             request = _apply_rules(request, tool, arguments, snapshot.policy, control)
-        return CheckedCall(request, tool, arguments, snapshot)
+        return CheckedCall(request, tool, snapshot)
 
     async def _carry_approval(
         self, request: CallRequest, approval: record_pb2.Approval, tool: Tool, snapshot: Snapshot

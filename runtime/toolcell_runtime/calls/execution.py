@@ -51,7 +51,7 @@ class Execution:
         self._script = script
         self._request = recorded.checked.request
         self._tool = tool = recorded.checked.tool
-        self._arguments = recorded.checked.arguments
+        self._arguments = self._request.arguments.text.encode()
         self._control = control
         self._pool = pool
         self._workspace = workspace
@@ -124,7 +124,7 @@ class Execution:
         control, intent = self._control, self._request.intent
         self._files = Files(MAX_STREAMED_FILE_BYTES if control.sink else MAX_INLINE_FILE_BYTES)
         return Job(
-            arguments=self._arguments.json,
+            arguments=self._arguments,
             context={
                 "call_id": intent.call_id,
                 "tool": intent.tool,
@@ -260,4 +260,4 @@ class Execution:
     def _without_secrets(self, error: str) -> str:
         """Masks the tool's secrets, and redacts the call's sensitive arguments."""
         error = self._egress.mask(error.encode(errors="replace")).decode(errors="replace")
-        return redact_text(error, self._arguments.json, self._request.sensitive)
+        return redact_text(error, self._arguments, self._request.sensitive)

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import sys
 import time
 from collections.abc import Iterable
 from copy import deepcopy
@@ -67,6 +68,11 @@ class Arguments:
     text: str = ""
     dialect: runtime_pb2.Dialect.ValueType = runtime_pb2.DIALECT_UNSPECIFIED
     message: Message | None = None
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of memory they take."""
+        return sys.getsizeof(self.text) if self.message is None else self.message.ByteSize()
 
     async def validate(self, contract: Contract) -> Values:
         """Raises Invalid."""
@@ -147,7 +153,9 @@ class CallRequest:
             model_call_id=envelope.model_call_id,
             workspace_id=envelope.workspace_id,
         )
-        request = cls(intent, caller, envelope, _take_arguments(envelope, message), files)
+        arguments = _take_arguments(envelope, message)
+        # A copy, since a message keeps the memory of the fields that were taken out of it.
+        request = cls(intent, caller, deepcopy(envelope), arguments, files)
         if envelope.script_tools:
             request = replace(request, script_tools=_script_tools(envelope))
         if not envelope.request_id:

@@ -246,7 +246,8 @@ class CallRunner:
         self, request: CallRequest, control: CallControl
     ) -> CallResult:
         try:
-            return await self._run(request, control)
+            with self.admission.holding_arguments(request.caller.name, request.arguments.size):
+                return await self._run(request, control)
         except (RequestExists, OutcomeNotRecorded):
             raise
         except RequestError as error:

@@ -83,7 +83,7 @@ class _Spool:
             return
         self._file = file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         end = self._written
-        for piece in map(memoryview, (self._unwritten, data)):
+        for piece in (memoryview(self._unwritten), memoryview(data)):
             while piece:
                 count = os.pwrite(file.fileno(), piece, end)
                 piece, end = piece[count:], end + count

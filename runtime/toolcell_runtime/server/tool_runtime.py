@@ -4,7 +4,6 @@ import asyncio
 import bisect
 import contextlib
 from collections.abc import AsyncIterator
-from copy import deepcopy
 from functools import partial
 
 from toolcell.v1 import access_pb2, call_pb2
@@ -61,9 +60,9 @@ class ToolRuntime:
             if len(request.files) > MAX_FILES:
                 remedy = "Send them as one archive."
             raise malformed(f"{error} {remedy}") from None
-        if files:  # A message keeps the memory of the fields that were taken out of it.
-            request = deepcopy(request)
-        result = await self._runner.execute(self._new_call(request, caller, files))
+        control = self._new_call(request, caller, files)
+        del request  # It keeps the memory of its files and arguments, though they were taken out.
+        result = await self._runner.execute(control)
         return api.ExecuteResponse(call=result.answer)
 
     async def ExecuteStream(
