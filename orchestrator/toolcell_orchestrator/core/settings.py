@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -157,9 +157,10 @@ class AgentSettings(ModelSettings):
     """`auto`, `none`, `required` or a tool's name. The last two apply until the first results."""
     max_tools: Annotated[int, Field(ge=1, le=128)] = MAX_TOOLS
     """With more tools than this, the model searches for tools, and sees at most this many."""
-    workspace: Annotated[str, Field(min_length=1)] | None = None
+    workspace: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
     """The tool that the agent's workspace is opened for. If unset, an agent that has files, a
-    conversation or the editing tools gets the one in which most of its tools can run."""
+    conversation or the editing tools gets the one in which most of its tools can run. With
+    `false`, each call of a code tool gets a fresh sandbox, and the agent cannot be given files."""
     delegates: tuple["AgentSettings", ...] = ()
     """The agents that this one can hand tasks to. In toolcell.toml, list their names. In Python,
     give dicts of settings, each with a `name`."""

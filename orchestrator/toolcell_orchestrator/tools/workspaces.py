@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Container, Mapping
+from typing import Literal
 
 from toolcell import AsyncClient, ConfigError, Tool, WorkspaceError
 from toolcell.local_files import LocalFiles
@@ -42,8 +43,14 @@ class Workspaces:
         self._main_tool = ""
         self._main_tools: list[str] = []
 
-    def plan(self, tools: Mapping[str, Tool], named: str | None, *, has_files: bool) -> None:
+    def plan(
+        self, tools: Mapping[str, Tool], named: str | Literal[False] | None, *, has_files: bool
+    ) -> None:
         """Chooses the main workspace's tools. `named` is the agent's `workspace` setting."""
+        if named is False:
+            if has_files:
+                raise ConfigError("Files need a workspace. Remove the agent's `workspace = false`.")
+            return
         conversation = self._conversation
         wanted = has_files or conversation.multi_turn or bool(conversation.workspace_id)
         # The editing tools are of no use without a workspace.

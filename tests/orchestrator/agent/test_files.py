@@ -92,6 +92,14 @@ def test_with_workspaces_turned_off_a_conversation_uses_fresh_sandboxes(server, 
     assert told(server)[1]["stdout"] == ".\n..\n"
 
 
+async def test_one_agent_can_go_without_a_workspace_in_a_conversation(agent, server):
+    server.play([shell("touch a"), shell("ls -a"), "Done."])
+    await agent(workspace=False).run("Go.", conversation=uuid.uuid4().hex)
+    assert told(server)[1]["stdout"] == ".\n..\n"
+    with pytest.raises(ConfigError, match="Files need a workspace"):
+        await agent(workspace=False).run("Go.", files={"a": b""})
+
+
 async def test_without_a_workspace_two_files_of_one_name_are_both_kept(agent, server):
     server.play([shell("printf 1 > a.txt"), shell("ls; printf 2 > a.txt"), "Done."])
     assert (await agent().run("Go.")).files == {"a-1.txt": b"1", "a.txt": b"2"}
