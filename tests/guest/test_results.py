@@ -149,4 +149,4 @@ def test_a_return_annotation_that_cannot_fit_stops_the_tool_loading(
 ):
     with pytest.raises(CallFailure, match=message):
         serve("", reply, f"def run() -> {bad}: pass")
-    assert isinstance(serve("", reply, f"def run() -> {good}: pass")(), dict)
+    assert isinstance(serve("", reply, f"def run() -> {good}: return {{}}")(), dict)

@@ -73,6 +73,7 @@ def test_any_bytes_from_a_sandbox_end_the_call_with_a_name(stream, report, cuts)
                 asyncio.get_running_loop().call_soon(answer, seal)
 
         sandbox.container = SimpleNamespace(
+            engine="docker",
             write=write,
             kill=lambda: asyncio.sleep(0),
             exit_status=lambda: asyncio.sleep(0, ContainerExit(1)),
