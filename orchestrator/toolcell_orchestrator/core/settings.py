@@ -200,6 +200,13 @@ class AgentSettings(ModelSettings):
     def _expand_fallback(cls, fallback: object) -> object:
         return {"model": fallback} if isinstance(fallback, str) else fallback
 
+    @field_validator("workspace", mode="before")
+    @classmethod
+    def _check_workspace(cls, workspace: object) -> object:
+        if workspace is True or workspace == "":
+            raise ValueError('give the name of a tool, such as "run_python", or false')
+        return workspace
+
     @field_validator("delegates")
     @classmethod
     def _check_names(cls, delegates: tuple["AgentSettings", ...]) -> tuple["AgentSettings", ...]:

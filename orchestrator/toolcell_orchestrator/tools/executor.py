@@ -122,7 +122,7 @@ class ToolExecutor:
             if self._settings.code_mode and RUN_SCRIPT not in served:
                 raise ConfigError(code_mode.NOT_SERVED)
             names = served if given is None else given
-            for name in [*names, *filter(None, [self._settings.workspace])]:
+            for name in [*names, *filter(None, [self._settings.workspace or None])]:
                 if name not in served:
                     hint = _suggest(name, [*served])
                     raise ConfigError(f"No tool named {name!r} is served to this caller.{hint}")
