@@ -1,5 +1,6 @@
 """What a tool cannot do, each beside what it can. Runs on every engine."""
 
+import asyncio
 import json
 import socket
 from textwrap import dedent
@@ -130,7 +131,11 @@ async def test_no_process_of_a_call_outlives_it(rig):
         assert set((await run(sandbox, code + OTHERS)).stdout.split()) - {b"Z"}
         # Only a call can look inside, so the used sandbox is made a workspace for one.
         sandbox.alive = True
-        after = await run(Workspace(sandbox), OTHERS, spec=rig.spec(limits={"cpu_seconds": 29}))
+        workspace, spec = Workspace(sandbox), rig.spec(limits={"cpu_seconds": 29})
+        # A killed process is listed as running until it gets a core to exit on. A live one sleeps.
+        async with asyncio.timeout(30):
+            while b"R" in (after := await run(workspace, OTHERS, spec=spec)).stdout:
+                await asyncio.sleep(0.1)
         assert after.outcome == "OK"
         assert set(after.stdout.split()) <= {b"Z"}
 

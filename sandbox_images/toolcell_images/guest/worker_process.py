@@ -21,6 +21,9 @@ _OOM_SCORE = "/proc/self/oom_score_adj"
 class WorkerProcess:
     """Forks the worker, holds its pipes, and stops or kills it with all that it started."""
 
+    exit_policy = os.SCHED_IDLE
+    """How a killed worker is scheduled while the kernel frees its memory."""
+
     def __init__(self, environment: dict[str, str], runs_python: bool) -> None:
         # The dynamic loader reads its variables only as a process starts.
         fresh_interpreter = runs_python and any(name[:3] == "LD_" for name in environment)
@@ -88,7 +91,7 @@ class WorkerProcess:
         """Kill every other process. None runs again after this, so there is no need to wait."""
         try:  # noqa: SIM105
             # Freeing its memory takes longer than a whole call, and must not delay the answer.
-            os.sched_setscheduler(self.pid, os.SCHED_IDLE, _NO_PRIORITY)
+            os.sched_setscheduler(self.pid, self.exit_policy, _NO_PRIORITY)
         except OSError:
             pass
         signal_process(-1, _signal.SIGKILL)

@@ -7,6 +7,7 @@ import os
 import sys
 
 from .. import handlers, layout, work_folder
+from ..worker_process import WorkerProcess
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ def guest() -> None:
     for name in ("ctypes", "ctypes._endian", "struct", "types"):
         sys.modules.pop(name, None)
     os.environ.clear()
+    # On a busy host an idle process takes long to exit, and new sandboxes wait for old ones to go.
+    WorkerProcess.exit_policy = os.SCHED_BATCH
     sys.path.append(_API)
     __import__("toolcell_tool")
     sys.path.remove(_API)
