@@ -1,4 +1,4 @@
-"""A job that joins 200 records from two tools: as direct calls, as a script, and in a peer."""
+"""Joins `--calls` records from two tools: as direct calls, as a script, and in a peer."""
 
 import subprocess
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ def _join(env, engine):
             agent = env.enter_context(
                 Agent("openai-chat:scripted", address=runtime.address, **settings)
             )
-            return lambda: timed(lambda: check(agent.run(job.QUESTION).text, job.ANSWER))
+            return lambda: timed(lambda: check(agent.run(job.QUESTION).text, job.answer(env.calls)))
 
         def played(name, script, run):
             model.play(script)
@@ -51,13 +51,16 @@ def _join(env, engine):
             return time
 
         ways = {
-            _DIRECT: (job.direct_model(job.COUNT), ours()),
-            _BATCHED: (job.direct_model(20), ours()),
-            _SCRIPT: (job.script_model(), ours(code_mode=True)),
-            _PEER: (job.script_model("run_code", job.PEER_SCRIPT, "output"), peer),
+            _DIRECT: (job.direct_model(env.calls, env.calls), ours()),
+            _BATCHED: (job.direct_model(env.calls, 20), ours()),
+            _SCRIPT: (job.script_model(job.for_count(job.SCRIPT, env.calls)), ours(code_mode=True)),
+            _PEER: (
+                job.script_model(job.for_count(job.PEER_SCRIPT, env.calls), "run_code", "output"),
+                peer,
+            ),
         }
         measures = {name: partial(played, name, *way) for name, way in ways.items()}
-        measures |= _inner_and_outer_calls(runtime)
+        measures |= _inner_and_outer_calls(runtime, max(1, env.calls // 4))
         runs = max(1, env.calls // 100)
         times = interleaved(measures, runs + 1, 0, lambda: env.settle(runtime), block=1)
     time = {name: p50(values[1:]) for name, values in times.items()}
@@ -78,7 +81,7 @@ def _join(env, engine):
 def _peer(env, url):
     """Gives a function that has the peer do the job, and returns how long that took."""
     python = python_environment(env.folder() / "peer", *_PEER_PACKAGES)
-    command = [python, "-m", "bench.code_mode_peer", url, job.QUESTION, job.ANSWER]
+    command = [python, "-m", "bench.code_mode_peer", url, job.QUESTION, job.answer(env.calls)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
 
@@ -89,7 +92,7 @@ def _peer(env, url):
         yield run
 
 
-def _inner_and_outer_calls(runtime, count=50):
+def _inner_and_outer_calls(runtime, count):
     """The time for each of some calls in a row, made by a script and by a client."""
     client = runtime.client()
     code = f"""

@@ -43,13 +43,10 @@ def answer(count):
     return _answer((records.get_customer(each.customer_id).region, each.cents) for each in orders)
 
 
-ANSWER = answer(COUNT)
-
-
-def direct_model(calls_a_turn):
+def direct_model(count, calls_a_turn):
     def step(request):
         if not request.results:
-            return [call("list_orders", count=COUNT)]
+            return [call("list_orders", count=count)]
         listed, *customers = map(json.loads, request.results)
         if rest := listed["orders"][len(customers) :]:
             return [call("get_customer", id=each["customer_id"]) for each in rest[:calls_a_turn]]
@@ -59,7 +56,11 @@ def direct_model(calls_a_turn):
     return step
 
 
-def script_model(tool="run_script", code=SCRIPT, printed="stdout"):
+def for_count(code, count):
+    return code.replace(f"count={COUNT}", f"count={count}")
+
+
+def script_model(code, tool="run_script", printed="stdout"):
     def step(request):
         if not request.results:
             return [call(tool, code=code)]

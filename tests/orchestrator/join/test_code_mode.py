@@ -83,7 +83,7 @@ def script(code):
 @pytest.mark.parametrize(("site", "count"), JOBS, indirect=["site"])
 def test_the_guide_s_job_runs_through_ask(site, server, count):
     stub, code = re.findall(r"```py\w*\n(.*?)```", GUIDE, re.S)
-    server.play(job.script_model(code=code.replace("200", str(count))))
+    server.play(job.script_model(code=job.for_count(code, count)))
     env = {"TOOLCELL_MODEL": "anthropic:m", "TOOLCELL_BASE_URL": server.url}
     asked = site.cli("ask", "--code-mode", job.QUESTION, env=env)
     assert asked.stdout.strip() == job.answer(count), asked.stderr
@@ -99,7 +99,7 @@ def test_the_guide_s_job_runs_through_ask(site, server, count):
 async def test_the_job_runs_through_mcp(site, count):
     async with mcp_over_stdio(site, flags=["--code-mode"]) as host:
         [listed] = (await host.list_tools()).tools
-        done = await host.call_tool("run_script", {"code": job.SCRIPT.replace("200", str(count))})
+        done = await host.call_tool("run_script", {"code": job.for_count(job.SCRIPT, count)})
     assert "def list_orders(count: int)" in listed.description
     assert json.loads(done.content[0].text)["stdout"].strip() == job.answer(count)
     ran = site.client().get_call(done.meta["toolcell/call_id"])
