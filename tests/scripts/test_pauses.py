@@ -1,7 +1,10 @@
+import re
 import signal
+from contextlib import closing
 
 from tests.actions import approve, refusal, token_for
 from tests.harness import eventually
+from tests.telemetry.test_console import running
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 
@@ -101,3 +104,19 @@ def test_a_script_that_is_lost_while_it_runs_lists_its_calls_and_never_runs_agai
     assert (call.outcome, [each.tool for each in call.inner_calls]) == ("UNKNOWN", ["refund"] * 2)
     assert run(code, request_id="lost").error == call.error and "- refund: " in call.error
     assert paid() == [90, 2]
+
+
+def test_the_trace_the_console_and_the_commands_show_a_script_with_its_calls(rt, run):
+    call = run("tools.calculate('1'); tools.refund(90)  # <b>")
+    first, waiting = (each.call_id for each in call.inner_calls)
+    with running(rt, "--no-browser") as console, closing(console.session()) as http:
+        assert f"/calls/{first}" in http.get(f"calls/{call.call_id}").text
+        assert f"/calls/{call.call_id}" in http.get(f"calls/{first}").text
+        assert "tools.refund(90)  # &lt;b&gt;" in http.get(f"approvals/{waiting}").text
+    assert "tools.refund(90)" in rt.cli("approvals", "show", waiting).stdout
+    assert rt.cli("approvals", "approve", "--yes", waiting).returncode == 0
+    assert now(rt, call.call_id).outcome == "OK"
+    listed = rt.cli("audit", "list", "--limit", "3").stdout
+    assert re.findall(r"run_script|↳ \w+", listed) == ["run_script", "↳ calculate", "↳ refund"]
+    assert f"{waiting} refund OK" in rt.cli("audit", "show", call.call_id).stdout
+    assert re.search(r"run_script.*\n +call calculate", rt.cli("trace", call.trace_id).stdout)

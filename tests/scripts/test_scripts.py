@@ -162,3 +162,11 @@ def test_fifty_scripts_at_once_finish_with_four_places(rt):
     with ThreadPoolExecutor(50) as threads:
         answers = list(threads.map(script, range(50)))
     assert all(str(n + 1000) in answer for n, answer in enumerate(answers))
+
+
+def test_a_workspace_keeps_its_variables_when_a_script_times_out_among_its_calls(rt):
+    code = "kept = 1; tools.map('run_python', [{'code': 'import time; time.sleep(25)'}] * 2)"
+    with rt.client(token=rt.token).workspace(tool="run_script") as w:
+        assert w.call("run_script", {"code": code}, timeout=2).outcome == "TIMEOUT"
+        call = w.call("run_script", {"code": "print(kept, tools.calculate('1 + 1')['value'])"})
+    assert printed(call) == ["1 2"]
