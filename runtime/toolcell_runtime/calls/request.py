@@ -157,7 +157,7 @@ class CallRequest:
         # A copy, since a message keeps the memory of the fields that were taken out of it.
         request = cls(intent, caller, deepcopy(envelope), arguments, files)
         if envelope.script_tools:
-            request = replace(request, script_tools=_script_tools(envelope))
+            request = replace(request, script_tools=script_tools_in(envelope))
         if not envelope.request_id:
             return request
         hashes = request.file_hashes()
@@ -184,7 +184,7 @@ class CallRequest:
             body.fingerprint,
             inherited_sensitive=tuple(body.sensitive),
             approval=approval,
-            script_tools=_script_tools(body.request),
+            script_tools=script_tools_in(body.request),
         )
 
     @staticmethod
@@ -229,7 +229,7 @@ def identify(call: call_pb2.Call, source: record_pb2.Intent | call_pb2.Call) -> 
     return call
 
 
-def _script_tools(envelope: runtime_pb2.ExecuteRequest) -> ToolSet | None:
+def script_tools_in(envelope: runtime_pb2.ExecuteRequest) -> ToolSet | None:
     names = envelope.script_tools
     return ToolSet(names, code_by_name_only=True) if names else None
 

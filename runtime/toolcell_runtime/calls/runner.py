@@ -18,7 +18,7 @@ from toolcell_runtime.calls.execution import Execution
 from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder, no_longer_pending
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
-from toolcell_runtime.calls.request import CallRequest, identify
+from toolcell_runtime.calls.request import CallRequest, identify, script_tools_in
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.pauses import Pauses
 from toolcell_runtime.calls.scripts.script import Script
@@ -130,14 +130,16 @@ class CallRunner:
 
     async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         """Run an approved call or a paused script. Returns once it has started or been rejected."""
-        if stored.intent.parent_call_id:
-            await self.pauses.require_script_open(stored.intent)
+        made_by_script = bool(stored.intent.parent_call_id)
+        script = await self.pauses.require_script_open(stored.intent) if made_by_script else None
         intent, files = stored.intent, stored.body and await self.registry.files_sent(stored.body)
         if intent.call_id in self.registry.active or not stored.body:
             raise no_longer_pending(intent.call_id)
         caller = self._live.current.policy.caller_of(intent)
         request = CallRequest.stored(intent, stored.body, caller, approval, files)
         request = replace(request, paused=stored.call if stored.is_paused else None)
+        if script:  # So that its fallback, too, is among the script's tools.
+            request = replace(request, script_tools=script_tools_in(script.request))
         control = CallControl(request, self._pending.timeline_after_wait(intent))
         task = self._start(request, control)
         started = asyncio.create_task(control.recorded.wait())

@@ -61,12 +61,13 @@ class Pauses:
             await self.review(script.intent.call_id)
         return ended
 
-    async def require_script_open(self, intent: record_pb2.Intent) -> None:
-        """Raises RequestError for a call whose script has ended, and so must not be approved."""
+    async def require_script_open(self, intent: record_pb2.Intent) -> record_pb2.RequestBody:
+        """The request of the script that made a call. Raises RequestError if it has ended."""
         script = await self._ledger.get(intent.parent_call_id)
-        if not script or script.call.outcome not in _OPEN:
+        if not (script and script.body) or script.call.outcome not in _OPEN:
             await self._withdraw(intent.call_id)
             raise not_pending("was withdrawn, since the script that made it has ended")
+        return script.body
 
     async def _resume_if_ready(self, script: StoredCall) -> None:
         if not script.body or script.erased:
