@@ -11,8 +11,9 @@ from tests.installs import python_environment
 from tests.orchestrator.join import job
 from tests.orchestrator.scripted import ScriptedModel
 from toolcell_orchestrator import Agent
+from toolcell_orchestrator.models.repair import MAX_CALLS_PER_TURN
 
-_DIRECT, _BATCHED = "direct calls, all in one turn", "direct calls, 20 a turn"
+_DIRECT = f"direct calls, {MAX_CALLS_PER_TURN} a turn"
 _SCRIPT, _PEER = "script", "pydantic-ai-harness"
 # It pins another pydantic-ai than bench/requirements.txt does, so it has its own environment.
 _PEER_PACKAGES = (
@@ -51,8 +52,7 @@ def _join(env, engine):
             return time
 
         ways = {
-            _DIRECT: (job.direct_model(env.calls, env.calls), ours()),
-            _BATCHED: (job.direct_model(env.calls, 20), ours()),
+            _DIRECT: (job.direct_model(env.calls, MAX_CALLS_PER_TURN), ours()),
             _SCRIPT: (job.script_model(job.for_count(job.SCRIPT, env.calls)), ours(code_mode=True)),
             _PEER: (
                 job.script_model(job.for_count(job.PEER_SCRIPT, env.calls), "run_code", "output"),
@@ -67,7 +67,7 @@ def _join(env, engine):
     turns = {name: len(sent) for name, sent in requests.items()}
     tokens = {name: sum(request.tokens for request in sent) for name, sent in requests.items()}
     rows = []
-    for rival in (_DIRECT, _BATCHED, _PEER):
+    for rival in (_DIRECT, _PEER):
         target = None if rival == _PEER else 20
         rows += [
             Row("Join in a script, turns", turns[_SCRIPT], "turns", rival, turns[rival]),
