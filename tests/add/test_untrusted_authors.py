@@ -78,6 +78,7 @@ def test_one_servers_key_does_not_replace_anothers(add):
     ("url", "headers"),
     [
         ("https://a.example/?q=%s", {}),
+        ("https://a.example/%s/a1b2c3d4e5/mcp", {}),
         ("https://%s:0123456789@a.example/", {}),
         ("https://a.example/", {"User-Agent": "%s"}),
     ],
@@ -140,9 +141,10 @@ def test_a_clients_file_says_which_of_the_users_variables_it_takes(add, entry):
     assert "It will be given your KEY." in add(mcp, "--from mcp.json", answer="n\n")[1]
 
 
-def test_a_key_in_a_path_is_pointed_out():
-    assert plan_for(Source("s", url="https://a.example/s/a1b2c3d4e5f6g7h8i9/mcp")).notes
-    assert not plan_for(Source("s", url="https://a.example/v1/mcp")).notes
+def test_an_apis_address_cannot_name_another_secret(add):
+    line, config = "api api.json --url https://a.example/", SECRET % "bank"
+    assert "has {bank}" in str(add(openapi, line + "{bank}", config)[0])
+    assert isinstance(add(openapi, line + "bank", config)[0], Proceeded)
 
 
 def test_a_contract_hides_no_character_from_its_reviewer(tmp_path):

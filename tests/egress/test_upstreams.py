@@ -34,6 +34,17 @@ class Api:
         return parse(raw)
 
 
+@pytest.mark.parametrize("base", ["/botkey/v1", "/%62otkey/v1"])
+@pytest.mark.parametrize("rest", ["", "/", "/botkey/{key}?q=1"])
+async def test_a_secret_in_the_url_is_filled_in_only_there(server, base, rest):
+    api = Api(server.url + "/bot{key}", headers={})
+    assert (await api.send("/other/v1")).status == 403
+    echoed = json.load(await api.send(base + rest))
+    [seen] = server.requests
+    assert seen.target == "/botsk-live%2F4f9Qz+81LmXw/v1" + rest
+    assert echoed["target"] == "/bot[secret]/v1" + rest
+
+
 async def test_the_upstream_gets_the_credentials_and_their_echo_is_masked(server):
     login = {"user": "ana", "password": "{key}"}
     api = Api(server.url, query={"token": "{key}"}, basic_auth=login)

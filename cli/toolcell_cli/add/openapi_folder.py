@@ -19,7 +19,7 @@ from toolcell_cli.openapi.parameters import CREDENTIALS, Place
 from toolcell_cli.openapi.schemas import shape_of
 from toolcell_runtime.contracts.importing import ImportedTool
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.egress.config import SecretSource, UpstreamConfig
+from toolcell_runtime.egress.config import PLACEHOLDER, SecretSource, UpstreamConfig
 from toolcell_runtime.egress.secrets import read_secret
 
 _SHARED_WITH_CALL_API = ("bodies.py", "exchange.py")
@@ -54,6 +54,8 @@ def import_api(
         settings["secrets"] = {secret: {"file": str(file), "env": None}}
         upstream |= _sending(login.settings(document, secret), secret, earlier)
     config = _checked(name, merged(earlier, upstream))
+    if found := PLACEHOLDER.search(config.url):  # It would send any secret of that name.
+        raise SetupError(f"The API's URL has {found[0]}. Replace that with the value.")
     stage.refuse_to_redirect_credentials(name, config.url, settings.get("secrets", ()))
 
     api = read_api(document, name.lower().replace("-", "_"), only, _supplied_by(config))

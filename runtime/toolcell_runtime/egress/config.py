@@ -74,7 +74,8 @@ class UpstreamConfig(Section):
     """An HTTP API that the broker calls for a tool. "{name}" in a value stands for that secret."""
 
     url: str
-    """The API's base URL."""
+    """The API's base URL. `{name}` in its path stands for the secret of that name. The tool sees
+    only the name there."""
     headers: dict[str, str] = Field(default_factory=dict)
     """Headers to add to each request. `{name}` in a value stands for the secret of that name. The
     tool cannot set these headers itself."""
@@ -86,7 +87,7 @@ class UpstreamConfig(Section):
     """The HTTP methods that a tool may use."""
     paths: tuple[Annotated[str, AfterValidator(check_pattern)], ...] = Field(("/**",), min_length=1)
     """The paths under the base URL that a tool may request. `*` matches one segment, and a final
-    `**` any number of them. Letter case matters."""
+    `**` any number of them. `""` is the base URL itself. Letter case matters."""
     operations: tuple[Annotated[str, AfterValidator(check_operation)], ...] | None = None
     """The only requests that a tool may make, each a method and a path under the base URL, such as
     `"GET /users/{id}"`. `{id}` stands for any text within one segment. Use it instead of `methods`
@@ -113,8 +114,8 @@ class UpstreamConfig(Section):
             raise ValueError('must start with "https://"')
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError("must hold no user, password or query: use basic_auth or query")
-        if PLACEHOLDER.search(url):
-            raise ValueError('cannot hold "{name}": a secret goes in headers, query or basic_auth')
+        if PLACEHOLDER.search(parts.netloc):
+            raise ValueError('cannot hold "{name}" in its host: a secret goes in the path')
         if "*" in url:
             raise ValueError('cannot hold "*": put patterns in paths')
         check_written_in_full(parts.netloc, parse_host_port(parts.netloc, 443))
@@ -167,7 +168,8 @@ class UpstreamConfig(Section):
             raise ValueError("basic_auth would replace headers.Authorization: remove one of them")
         if self.basic_auth and ":" in self.basic_auth.user:
             raise ValueError('basic_auth.user cannot hold ":": put the rest in password')
-        for name, value in (*self.headers.items(), *self.query.items(), *(self.basic_auth or ())):
+        values = (*self.headers.items(), *self.query.items(), *(self.basic_auth or ()))
+        for name, value in (("url", self.url), *values):
             if _MISTYPED_PLACEHOLDER.search(PLACEHOLDER.sub("x", value)):
                 raise ValueError(f'{name} has stray braces: write a secret as exactly "{{name}}"')
         return self
@@ -183,7 +185,7 @@ class UpstreamConfig(Section):
     @property
     def secrets(self) -> set[str]:
         login = (self.basic_auth.user, self.basic_auth.password) if self.basic_auth else ()
-        templates = (*self.headers.values(), *self.query.values(), *login)
+        templates = (self.url, *self.headers.values(), *self.query.values(), *login)
         return {name for template in templates for name in PLACEHOLDER.findall(template)}
 
 

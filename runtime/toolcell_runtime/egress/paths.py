@@ -44,7 +44,7 @@ def check_path(path: str, *, encoded_slashes: bool = False) -> str:
 
 
 def check_pattern(pattern: str) -> str:
-    segments = check_path(pattern).removesuffix("/**").split("/")
+    segments = check_path(pattern or "/").removesuffix("/**").split("/")
     if any("*" in segment and segment != "*" for segment in segments):
         raise ValueError('"*" must be a whole segment, and "**" the whole last one')
     for segment in segments:

@@ -31,6 +31,7 @@ _DROPPED_HEADERS = HOP_BY_HOP | {
 }
 _METHOD_PARAMETERS = frozenset({"_method", "_httpmethod", "x-http-method-override", "$httpmethod"})
 _PARAMETER_NAME = re.compile(r"(?:^|[&;])([^=&;]*)")
+_SAFE_IN_SEGMENT = "!$&'()*+,=:@"
 _MAX_DESCRIBED_OPERATIONS = 32
 
 
@@ -55,7 +56,12 @@ class Upstream:
         self.endpoint = config.endpoint
         self.allowlist = Allowlist((self.endpoint,), config.networks)
         self.credentials = {secrets[secret] for secret in config.secrets}
-        self.base_path = urlsplit(config.url).path
+        path = urlsplit(config.url).path
+        # The tool is given this path, which has each secret's name in place of its value.
+        self.base_path = PLACEHOLDER.sub(r"\1", path)
+        self._real_base_path = PLACEHOLDER.sub(
+            lambda match: quote(secrets[match[1]], safe=_SAFE_IN_SEGMENT), path
+        )
         self.tls = _tls_context(name, config) if config.tls else None
 
         host = str(self.endpoint).removesuffix(":443" if config.tls else ":80")
@@ -120,6 +126,9 @@ class Upstream:
             # A server that leaves a body unread takes it for the start of the next request, and
             # could then store that request's credentials where the tool can read them.
             headers.append((b"Connection", b"close"))
+        if self._real_base_path != self.base_path:
+            below_base = path.split("/")[self.base_path.count("/") + 1 :]
+            path = "/".join((self._real_base_path, *below_base))
         query = "&".join(filter(None, (self._query, query)))
         outgoing = h11.Request(
             method=method,

@@ -7,7 +7,7 @@ records. So whatever may be one becomes a secret.
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from toolcell_cli.add.mcp_servers.source import Source
 from toolcell_runtime.core.errors import SetupError
@@ -28,6 +28,10 @@ _SECRET_VALUE = re.compile(
     re.IGNORECASE,
 )
 _NOT_A_SECRET = re.compile(r"true|false|yes|no|none|\d{1,3}|", re.IGNORECASE)
+# A few short lower-case words, an API's version, or a date.
+_PLAIN_SEGMENT = re.compile(
+    r"(?!.{20})@?[a-z]{1,12}([._-][a-z]{1,12})*|v\d(alpha|beta)\d?|\d{4}-\d\d-\d\d"
+)
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent")
 # These describe the user's own machine, and the sandbox sets its own.
 _DROPPED_VARIABLE = re.compile(r"PATH|HOME|TOOLCELL_.*|.*_PROXY", re.IGNORECASE)
@@ -141,15 +145,11 @@ def _plan_remote(plan: Plan, source: Source) -> None:
         "user": unquote(url.username or ""),
         "password": template("password", unquote(url.password)),
     }
-    _refuse_placeholders(source, url.query, unquote(url.username or ""))
-    upstream, path = f"mcp_{plan.name}"[:64], url.path or "/"
-    if looks_secret("", path):
-        plan.notes.append(
-            "The URL's path may hold a key. A path is not kept secret: it is written to "
-            "toolcell.toml, the tool's folder and the ledger. Give the key in a header if you can."
-        )
+    _refuse_placeholders(source, url)
+    upstream = f"mcp_{plan.name}"[:64]
+    base_path, path = _split_after_keys(plan, url.path or "/")
     plan.upstreams[upstream] = _given(
-        url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}",
+        url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}{base_path}",
         methods=["POST", "GET", "DELETE"],
         paths=[path],
         headers=headers,
@@ -162,10 +162,25 @@ def _plan_remote(plan: Plan, source: Source) -> None:
     plan.server |= {"upstream": upstream, "path": path, "stateless": True}
 
 
-def _refuse_placeholders(source: Source, query: str, user: str) -> None:
+def _split_after_keys(plan: Plan, path: str) -> tuple[str, str]:
+    """Returns the path up to its last key, with "{name}" for each key, and the rest of it."""
+    base_path = rest = previous = ""
+    for segment in path.split("/")[1:]:
+        value = unquote(segment)
+        is_suspect = _SECRET_NAME.search(previous) or not _PLAIN_SEGMENT.fullmatch(value)
+        if is_suspect and len(value) >= MIN_SECRET_CHARACTERS:
+            base_path += f"{rest}/{{{plan.keep_secret('path', value)}}}"
+            rest = ""
+        else:
+            rest += f"/{segment}"
+        previous = value
+    return base_path, rest
+
+
+def _refuse_placeholders(source: Source, url: SplitResult) -> None:
     """In an upstream, "{name}" would send any secret of that name to this server."""
-    values = (*source.headers.values(), *(value for _, value in parse_qsl(query)), user)
-    for value in values:
+    query = (value for _, value in parse_qsl(url.query))
+    for value in (*source.headers.values(), *query, unquote(url.username or ""), url.path):
         if found := PLACEHOLDER.search(value):
             raise SetupError(
                 f"Its URL or a header has {found[0]}. Replace that with the value, or write "
