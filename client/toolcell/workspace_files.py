@@ -26,7 +26,10 @@ class WorkspaceError(Exception):
     """A file operation was refused or failed, other than for a reason that OSError has."""
 
     def __init__(self, call: Call) -> None:
-        super().__init__(f"{call.outcome}: {call.error}")
+        waiting = ""
+        if call.outcome is Outcome.PENDING_APPROVAL:
+            waiting = f"The {call.tool} call {call.call_id} runs only once it is approved. "
+        super().__init__(f"{call.outcome}: {waiting}{call.error}")
         self.call = call
 
 

@@ -19,6 +19,8 @@ secrets = ["key"]
 [grants.run_shell]
 requires_approval = true
 folders.sales = "sales"
+[grants.workspace_put]
+requires_approval = false
 """
 HOLDER = """
     key = current_call().secrets["key"]

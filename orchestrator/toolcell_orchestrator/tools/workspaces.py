@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from toolcell import AsyncClient, ConfigError, Tool, WorkspaceError
@@ -29,9 +30,14 @@ async def put_files(client: AsyncClient, workspace_id: str, given: LocalFiles) -
     try:
         await workspace.put_many(given.files, links=given.links, folders=given.empty_folders)
     except WorkspaceError as error:
-        if error.call.outcome == "PENDING_APPROVAL":  # Nothing would wait for the decision.
-            await client.cancel_call(error.call.call_id)
-        raise
+        if (call := error.call).outcome != "PENDING_APPROVAL":
+            raise
+        withdrawn = await client.cancel_call(call.call_id)
+        why = (
+            f"The {call.tool} call {call.call_id} needs approval, which files that are given at "
+            f"the start cannot wait for, so it was withdrawn. {call.error}"
+        )
+        raise WorkspaceError(replace(withdrawn or call, error=why)) from None
 
 
 class Workspaces:

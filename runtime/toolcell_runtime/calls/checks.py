@@ -1,6 +1,7 @@
 """The checks that a call passes before it may run: its rate, rights, arguments and rules."""
 
 import time
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -9,6 +10,7 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import EVERYTHING, Arguments, CallRequest
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
+from toolcell_runtime.calls.workspace_tools import follows_workspace_approval
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.catalog.grants import how_to_accept
 from toolcell_runtime.contracts import Invalid, Values, nearest
@@ -17,6 +19,7 @@ from toolcell_runtime.core.errors import SetupError, unavailable
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MIB
 from toolcell_runtime.policy import Policy
 from toolcell_runtime.policy.access import REVOKED
+from toolcell_runtime.policy.policy import WorkspaceTool
 from toolcell_runtime.policy.rates import RateLimiter
 from toolcell_runtime.store import Ledger
 
@@ -42,7 +45,14 @@ class Checker:
     what it found in `control.request`, so that a rejected call is recorded with it.
     """
 
-    def __init__(self, live: LiveSnapshot, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        live: LiveSnapshot,
+        ledger: Ledger,
+        opened_for: Callable[[str, Caller], Awaitable[str]],
+    ) -> None:
+        """`opened_for` gives the name of the tool that a caller's workspace was opened for."""
+        self._opened_for = opened_for
         self._live = live
         self._ledger = ledger
         self._rates = RateLimiter()
@@ -86,8 +96,19 @@ class Checker:
         with control.timeline.phase("validate"):
             request, arguments = await _validate(request, tool, control)
         with control.timeline.phase("policy"):
-            request = _apply_rules(request, tool, arguments, snapshot.policy, control)
+            writes_for = await self._writes_for(request, tool, snapshot.catalog)
+            request = _apply_rules(request, tool, arguments, writes_for, snapshot.policy, control)
         return CheckedCall(request, tool, snapshot)
+
+    async def _writes_for(
+        self, request: CallRequest, tool: Tool, catalog: Catalog
+    ) -> WorkspaceTool | None:
+        """The workspace's own tool, if this call needs approval whenever that tool does."""
+        workspace_id, brings_files = request.intent.workspace_id, bool(request.files)
+        if not (workspace_id and follows_workspace_approval(tool, brings_files=brings_files)):
+            return None
+        opened_for = catalog.tools.get(await self._opened_for(workspace_id, request.caller))
+        return WorkspaceTool(opened_for.name, opened_for.approval_rule) if opened_for else None
 
     async def _carry_approval(
         self, request: CallRequest, approval: record_pb2.Approval, tool: Tool, snapshot: Snapshot
@@ -205,9 +226,16 @@ async def _validate(
 
 
 def _apply_rules(
-    request: CallRequest, tool: Tool, arguments: Values, policy: Policy, control: CallControl
+    request: CallRequest,
+    tool: Tool,
+    arguments: Values,
+    writes_for: WorkspaceTool | None,
+    policy: Policy,
+    control: CallControl,
 ) -> CallRequest:
-    decision = policy.decide(request.caller, tool.name, arguments, tool.approval_rule).decision
+    decision, _ = policy.decide(
+        request.caller, tool.name, arguments, tool.approval_rule, writes_for
+    )
     must_wait = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL and not request.approval
     fits = not request.files or request.files.size <= MAX_INLINE_FILE_BYTES
     can_wait = fits and request.can_wait

@@ -69,7 +69,7 @@ class CallRunner:
         self._pool = pool
         self._telemetry = telemetry
         self._pending = pending
-        self._checker = Checker(live, store.ledger)
+        self._checker = Checker(live, store.ledger, self.workspaces.opened_for)
         self._recorder = Recorder(store, live)
         live.subscribe(self._on_change)
         store.ledger.on_lost(self._on_lease_lost)

@@ -16,6 +16,12 @@ def works_on_files(tool: Tool) -> bool:
     return tool.contract.category == "workspace" and is_built_in(tool.contract)
 
 
+def follows_workspace_approval(tool: Tool, *, brings_files: bool = False) -> bool:
+    """Whether its call changes files, and so needs approval if the workspace's own tool does."""
+    writes = brings_files or not tool.contract.options.read_only
+    return writes and tool.grant.requires_approval is not False and works_on_files(tool)
+
+
 def runs_side_by_side(tool: Tool) -> bool:
     """Whether it keeps nothing in its process between calls."""
     return works_on_files(tool) or (tool.name == "run_shell" and is_built_in(tool.contract))

@@ -42,6 +42,10 @@ log = logging.getLogger(__name__)
 
 _REMEMBERED_ENDINGS = 10_000
 _SAVING_AT_STOP_SECONDS = 45
+_UNKNOWN = (
+    "this caller has none with that id, or it was closed, went unused for too long or was lost "
+    "with its runtime"
+)
 _RESTARTED = (
     "The workspace was started again from its saved files. Variables were reset, and processes, "
     "the shell's state and files outside /tmp/work are gone. The files in /tmp/work were kept."
@@ -110,6 +114,15 @@ class Workspaces:
             holder = await self._saved.hold(workspace_id)
         # One that was never saved is where it was opened, which its id says.
         return workspace_id.rpartition(".")[0] if holder is None else holder
+
+    async def opened_for(self, workspace_id: str, caller: Caller) -> str:
+        """The name of its tool, without starting it. Raises CallRejected if it is gone."""
+        if (workspace := self._open.get(workspace_id)) and workspace.belongs_to(caller):
+            return workspace.tool.name
+        why = self._ended.get((workspace_id, caller.name, caller.person))
+        if not why and (saved := await self._saved.get(WORKSPACE, workspace_id, caller)):
+            return saved.tool
+        raise gone(why or _UNKNOWN)
 
     def describe(self, owner: Caller | None) -> list[runtime_pb2.Workspace]:
         """The workspaces with a sandbox here, of one owner or of all."""
@@ -226,10 +239,7 @@ class Workspaces:
             # Read again, since another replica may have run it until now.
             saved = await self._saved.get(WORKSPACE, workspace_id, caller)
         if not saved:
-            raise gone(
-                "this caller has none with that id, or it was closed, went unused for too long or "
-                "was lost with its runtime"
-            )
+            raise gone(_UNKNOWN)
         try:
             tool = await self._archive.tool_for(saved)
         except CannotRestore as why:

@@ -62,7 +62,8 @@ class SharedGrant(EgressGrant):
     """Lets the build of the tool's Dockerfile use the network."""
     requires_approval: bool | None = None
     """`true` makes every call wait for approval, and `false` waives the contract's request for it.
-    If unset, the contract decides."""
+    If unset, the contract decides, and a tool that changes a workspace's files also waits if the
+    workspace's own tool always does."""
 
     @field_validator("environment")
     @classmethod

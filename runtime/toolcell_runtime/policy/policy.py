@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
@@ -12,6 +12,13 @@ from toolcell_runtime.policy.access import AccessState
 from toolcell_runtime.policy.callers import CallerTable
 from toolcell_runtime.policy.config import PolicyConfig
 from toolcell_runtime.policy.rules.evaluation import PolicyResult, Rulebook
+
+
+class WorkspaceTool(NamedTuple):
+    """The tool that a workspace was opened for."""
+
+    name: str
+    approval_rule: str
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,17 @@ class Policy:
         return replace(caller, in_script=True) if intent.parent_call_id else caller
 
     def decide(
-        self, caller: Caller, tool: str, arguments: Values, approval_rule: str = ""
+        self,
+        caller: Caller,
+        tool: str,
+        arguments: Values,
+        approval_rule: str = "",
+        writes_for: WorkspaceTool | None = None,
     ) -> PolicyResult:
         """`approval_rule` names what makes every call of the tool need approval, if anything does.
+
+        `writes_for` is given for a call that changes a workspace's files. Those can change what a
+        later call does, so it needs approval if every call of that tool does.
 
         The names of built-in rules are in parentheses, which an operator's cannot be.
         """
@@ -57,10 +72,23 @@ class Policy:
             return matched
         # An allow rule does not waive this, since a broad one could do so by accident.
         if approval_rule:
-            reason = f"Every call of {tool} needs a person's approval."
-            effect = record_pb2.EFFECT_REQUIRE_APPROVAL
-            return PolicyResult(Decision(effect=effect, rule=approval_rule, reason=reason))
+            return _approval(approval_rule, f"Every call of {tool} needs a person's approval.")
+        if writes_for and (
+            writes_for.approval_rule
+            or self.rules.always_requires_approval(caller, writes_for.name, arguments)
+        ):
+            reason = (
+                f"Calls of {writes_for.name} need a person's approval, so changes to the files in "
+                "its workspace do too. An operator can waive this with "
+                f"`requires_approval = false` in [grants.{tool}]."
+            )
+            return _approval("(workspace)", reason)
         return matched or PolicyResult(Decision(effect=record_pb2.EFFECT_ALLOW, rule="(role)"))
+
+
+def _approval(rule: str, reason: str) -> PolicyResult:
+    effect = record_pb2.EFFECT_REQUIRE_APPROVAL
+    return PolicyResult(Decision(effect=effect, rule=rule, reason=reason))
 
 
 def _denial(rule: str, reason: str) -> PolicyResult:

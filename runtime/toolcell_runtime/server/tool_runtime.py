@@ -13,6 +13,7 @@ from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.request import CallRequest, check_dialect, check_envelope
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
+from toolcell_runtime.calls.workspace_tools import follows_workspace_approval, is_code_tool
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
@@ -230,7 +231,9 @@ class ToolRuntime:
 
 
 def _describe(tool: Tool, dialect: api.Dialect.ValueType, now: Snapshot) -> api.Tool:
-    contract, policy = tool.contract, now.policy
+    contract, deciding = tool.contract, [tool]
+    if follows_workspace_approval(tool):
+        deciding += filter(is_code_tool, now.catalog.tools.values())
     return api.Tool(
         name=tool.name,
         description=full_description(contract.description, contract.folder, now.catalog.images),
@@ -244,5 +247,8 @@ def _describe(tool: Tool, dialect: api.Dialect.ValueType, now: Snapshot) -> api.
         limits=tool.provenance.limits,
         server=contract.options.server,
         workspace_key=tool.spec.version if contract.options.stateful else "",
-        may_need_approval=bool(tool.approval_rule) or policy.rules.may_require_approval(tool.name),
+        may_need_approval=any(
+            each.approval_rule or now.policy.rules.may_require_approval(each.name)
+            for each in deciding
+        ),
     )

@@ -57,11 +57,24 @@ class Rulebook:
             each.rule.effect == "require_approval" and tool in each.tools for each in self._rules
         )
 
+    def always_requires_approval(self, caller: Caller, tool: str, arguments: Values) -> bool:
+        """Whether the first rule that matches without reading `arguments` requires approval."""
+        if not (rules := self._rules_for(tool)):
+            return False
+        call = RuleInput(caller, tool, arguments)
+        variables = {each.name: each.value(call) for each in VARIABLES if each.name != "args"}
+        activation = self._cel.Activation(variables)
+        for each in rules:
+            tests = [each.test, each.exact_test] if each.exact_test else [each.test]
+            matches = [_evaluate(test, activation) is True for test in tests]
+            if each.rule.effect == "require_approval" and any(matches):
+                return True
+            if all(matches):
+                return False
+        return False
+
     def first_match(self, caller: Caller, tool: str, arguments: Values) -> PolicyResult | None:
-        rules = self._by_tool.get(tool)
-        if rules is None:
-            rules = self._by_tool[tool] = [each for each in self._rules if tool in each.tools]
-        if not rules:
+        if not (rules := self._rules_for(tool)):
             return None
         call = RuleInput(caller, tool, arguments)
         variables = {each.name: each.value(call) for each in VARIABLES}
@@ -77,6 +90,11 @@ class Rulebook:
             return max(result, _decide(exact, activation, readable), key=_strictness)
         return result
 
+    def _rules_for(self, tool: str) -> list[_Compiled]:
+        if tool not in self._by_tool:
+            self._by_tool[tool] = [each for each in self._rules if tool in each.tools]
+        return self._by_tool[tool]
+
     def _compile(self, rule: Rule) -> _Compiled:
         written = compile_rule(self._cel, rule)
         rewriter, exact_test = end_user.Rewriter(exact=False), None
@@ -91,14 +109,19 @@ class Rulebook:
         return _Compiled(rule, ToolSet(rule.tools), test, exact_test)
 
 
+def _evaluate(test: "cel.Expression", activation: "cel.Activation") -> object:
+    """True, False, or whatever went wrong."""
+    try:
+        return test.eval(activation).value()
+    except RuntimeError as error:
+        return error
+
+
 def _decide(
     tests: Iterable[tuple[Rule, "cel.Expression"]], activation: "cel.Activation", readable: bool
 ) -> PolicyResult | None:
     for rule, test in tests:
-        try:
-            matched = test.eval(activation).value()
-        except RuntimeError as error:
-            matched = error
+        matched = _evaluate(test, activation)
         if matched is True:
             effect = _EFFECTS[rule.effect]
             reason = rule.reason or f"The rule {rule.name} says: {rule.effect.replace('_', ' ')}."
