@@ -27,6 +27,31 @@ def wanted(contract: Contract, config: CatalogConfig, *, built_in: bool) -> bool
     return not built_in or name in config.grants or needs_none
 
 
+def script_loophole(config: CatalogConfig, disabled: Collection[str]) -> str:
+    """Why run_script is not served: it would be a way round a restriction on run_python.
+
+    Empty if there is no such restriction, or if the operator has written run_script a grant.
+    """
+    python = "run_python"
+    restrictions = [
+        f"the rule {rule.name}"
+        for rule in config.rules
+        if rule.effect != "allow"
+        and python in ToolSet(rule.tools)
+        and SCRIPT_TOOL not in ToolSet(rule.tools)
+    ]
+    if python in config.grants and config.grants[python].requires_approval:
+        restrictions.append(f"requires_approval in [grants.{python}]")
+    if python in disabled:
+        restrictions.append("`toolcell disable`")
+    if not restrictions or SCRIPT_TOOL in config.grants:
+        return ""
+    return (
+        f"It is not served, because it runs any Python code, and {restrictions[0]} restricts only "
+        f"{python}. Restrict it as you see fit, and add the line [grants.{SCRIPT_TOOL}]."
+    )
+
+
 def pin_of(contract: Contract, program: Program) -> Pin:
     return Pin(
         image=pinned_name(program.source), contract=contract.digest, code=program.code_digest

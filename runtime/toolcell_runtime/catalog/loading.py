@@ -11,7 +11,13 @@ from pathlib import Path
 from toolcell.v1 import record_pb2
 from toolcell_runtime import contracts
 from toolcell_runtime.catalog.config import CatalogConfig
-from toolcell_runtime.catalog.grants import granted, missing_fallbacks, unreviewed_matches, wanted
+from toolcell_runtime.catalog.grants import (
+    granted,
+    missing_fallbacks,
+    script_loophole,
+    unreviewed_matches,
+    wanted,
+)
 from toolcell_runtime.catalog.guards import GuardReview, Guards, review_guards
 from toolcell_runtime.catalog.selection import Selection, select
 from toolcell_runtime.catalog.tools import Tool, is_built_in
@@ -91,6 +97,8 @@ async def load_tools(
         review = review_guards(guards, remembered, config, disabled, _folders_of(config))
         tools = _apply_review(bound, review)
         notices = unreviewed_matches(config, tools) | missing_fallbacks(config, tools) | notices
+        if (loophole := script_loophole(config, disabled)) and tools.pop(SCRIPT_TOOL, None):
+            notices[SCRIPT_TOOL] = loophole
         known = [*every.contracts, *(contract for contract, _ in selection.versions.values())]
         return LoadedTools(
             tools=list(tools.values()),
