@@ -1,6 +1,7 @@
 """Decides which tools a model is offered, and runs the calls that it makes."""
 
 import asyncio
+import dataclasses
 import difflib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,7 +23,7 @@ from toolcell_orchestrator.tools.code_mode import CodeMode
 from toolcell_orchestrator.tools.local import LocalTool, ResultOrPending
 from toolcell_orchestrator.tools.made_files import MadeFiles
 from toolcell_orchestrator.tools.search import ToolSearch
-from toolcell_orchestrator.tools.workspaces import MAIN, Workspaces
+from toolcell_orchestrator.tools.workspaces import MAIN, RAN_WITHOUT_WORKSPACE, Workspaces
 
 _MIN_RESULT_CHARS = 400
 _OUTCOME_UNKNOWN = (
@@ -177,7 +178,7 @@ class ToolExecutor:
                 workspaces = self._workspaces_of(tool)
                 try:
                     call.workspace_id = await workspaces.id_for(tool)
-                    if workspaces.key_of(tool) == MAIN:
+                    if call.workspace_id and workspaces.key_of(tool) == MAIN:
                         await self.made_files.watch(call.workspace_id)
                 except RpcError as error:
                     call.problem = f"No workspace could be opened, so nothing ran: {error}"
@@ -314,6 +315,8 @@ class ToolExecutor:
 
     def _to_tool_result(self, call: ToolCall, ran: Call) -> ToolResult:
         tool = self._runtime_tools.get(ran.tool)
+        if tool and ran.sandbox_id and not call.workspace_id and self._is_in_main_workspace(tool):
+            ran = dataclasses.replace(ran, notes=[*ran.notes, RAN_WITHOUT_WORKSPACE])
         return to_tool_result(call.id, ran, tool, self._result_chars, self._read_tool)
 
     def _record(self, call: ToolCall, result: ToolResult, ran: Call | None) -> None:

@@ -1,17 +1,24 @@
 """Decides which workspace each of a run's calls goes to, and puts the user's files in one."""
 
 import asyncio
+import logging
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from toolcell import AsyncClient, ConfigError, Tool, WorkspaceError
+from toolcell import AsyncClient, ConfigError, RpcError, Tool, WorkspaceError
 from toolcell.local_files import LocalFiles
 from toolcell_orchestrator.context.compaction import format_files
 from toolcell_orchestrator.context.conversation import Conversation, Workspace
 from toolcell_orchestrator.core.errors import ConversationError
 from toolcell_orchestrator.core.messages import UserMessage
 
+log = logging.getLogger(__name__)
+
+RAN_WITHOUT_WORKSPACE = (
+    "No workspace could be opened, so this call ran in a fresh sandbox. Its files and variables "
+    "will not be there for the next call."
+)
 MAIN = ""
 """The key of the workspace for code and files. An imported server's has its `workspace_key`."""
 
@@ -48,6 +55,8 @@ class Workspaces:
         self._opening = asyncio.Lock()
         self._main_tool = ""
         self._main_tools: list[str] = []
+        self._refused = False
+        """Whether the runtime refused the main workspace. This run then goes on without it."""
 
     def plan(
         self, tools: Mapping[str, Tool], named: str | Literal[False] | None, *, has_files: bool
@@ -87,7 +96,17 @@ class Workspaces:
         key = self.key_of(tool)
         if key is None:
             return ""
-        return await self._open(key, self._main_tool if key == MAIN else tool.name)
+        if key != MAIN:
+            return await self._open(key, tool.name)
+        if self.file_names or tool.category == "workspace":  # A fresh sandbox would be of no use.
+            return await self._open(MAIN, self._main_tool)
+        if not self._refused:
+            try:
+                await self._open(MAIN, self._main_tool)
+            except RpcError as error:
+                log.warning("No workspace could be opened, so calls get fresh sandboxes: %s", error)
+                self._refused = True
+        return self._conversation.workspace_id
 
     def forget(self, workspace_id: str) -> None:
         """Notes that a workspace has ended, so that the next call gets a new one."""
