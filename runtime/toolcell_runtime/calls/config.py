@@ -40,7 +40,8 @@ class WorkspacesConfig(Section):
     max_saved_mib: int = Field(1024, ge=1, le=65_536)
     """The largest work folder that can be saved, or copied to a snapshot."""
     max_saved_per_caller: int = Field(20_000, ge=1)
-    """A caller with this many saved workspaces cannot open another."""
+    """A caller with this many saved workspaces that hold files cannot open another. As many
+    empty ones are kept besides, and past that the oldest are deleted."""
     max_snapshots: int = Field(100, ge=0)
     """The most snapshots that a caller has for one end user."""
     saved_mib_per_caller: int = Field(51_200, ge=1)

@@ -22,6 +22,7 @@ _CALLS_SIDE_BY_SIDE = 16
 DIED = "its sandbox ended"
 TOOL_CHANGED = "its tool or that tool's grant changed"
 REVOKED = "the token that opened it was revoked"
+SUSPENDED = "the token that opened it is suspended, until `toolcell tokens reinstate` is run"
 
 
 def _gone_message(why: str) -> str:

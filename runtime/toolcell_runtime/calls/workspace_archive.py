@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from toolcell.v1 import runtime_pb2
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.snapshot import LiveSnapshot
-from toolcell_runtime.calls.workspace import REVOKED, TOOL_CHANGED, Workspace
+from toolcell_runtime.calls.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found, unavailable
@@ -18,7 +18,7 @@ from toolcell_runtime.core.files import Files, TooLarge
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.sandbox import TransferFailed, WorkspaceSandbox
 from toolcell_runtime.store import Store
-from toolcell_runtime.store.saved_files import ARCHIVE, SNAPSHOT, Saved
+from toolcell_runtime.store.saved_files import ARCHIVE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, Saved
 
 # Each takes temporary disk space for a whole work folder.
 _EXPORTS_AT_ONCE = 8
@@ -69,6 +69,9 @@ class WorkspaceArchive:
     async def save(self, workspace: Workspace) -> None:
         """This replica still holds the workspace afterwards. Raises RequestError."""
         saved = await self._export(workspace, self._config.saved_days)
+        if saved.size == EMPTY_ARCHIVE_BYTES:  # These count toward no refusal, so old ones go.
+            others = self._config.max_saved_per_caller - 1
+            await self._saved.delete_oldest_empty(workspace.opened_by, keep=others)
         if workspace.lease_losses is None:
             workspace.lease_losses = self._saved.lease_losses
         saved = replace(saved, notes=tuple(workspace.notes))
@@ -104,11 +107,10 @@ class WorkspaceArchive:
         """
         if not saved.blob_id:
             raise CannotRestore("the key to its files was retired")
-        suspended = self._live.current.policy.access.suspended_token_ids
-        if await self._live.is_revoked(saved.token_ids) or not suspended.isdisjoint(
-            saved.token_ids
-        ):
+        if await self._live.is_revoked(saved.token_ids):
             raise CannotRestore(REVOKED)
+        if not self._live.current.policy.access.suspended_token_ids.isdisjoint(saved.token_ids):
+            raise CannotRestore(SUSPENDED)
         catalog = self._live.current.catalog
         if not (tool := catalog.tools.get(saved.tool)):
             raise CannotRestore(TOOL_CHANGED)

@@ -22,7 +22,7 @@ from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import CallRequest
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
-from toolcell_runtime.calls.workspace import DIED, REVOKED, TOOL_CHANGED, Workspace, gone
+from toolcell_runtime.calls.workspace import DIED, REVOKED, SUSPENDED, TOOL_CHANGED, Workspace, gone
 from toolcell_runtime.calls.workspace_archive import (
     CannotRestore,
     WorkspaceArchive,
@@ -315,8 +315,11 @@ class Workspaces:
         self, workspace: Workspace, revoked: frozenset[str], old: Snapshot, new: Snapshot
     ) -> None:
         tool = new.catalog.tools.get(workspace.tool.name)
-        if not revoked.isdisjoint(workspace.opened_by.token_ids):
+        stopped_tokens = revoked.intersection(workspace.opened_by.token_ids)
+        if stopped_tokens - new.policy.access.token_ids:
             self._end(workspace, REVOKED)
+        elif stopped_tokens:  # A suspension can be undone.
+            self._save(workspace, SUSPENDED, must_stop=True)
         elif not tool or tool.version != workspace.tool.version:
             self._save(workspace, TOOL_CHANGED, must_stop=True)
         else:

@@ -22,6 +22,8 @@ from toolcell_runtime.store.keys import BodyKeys
 
 WORKSPACE, SNAPSHOT = "workspace", "snapshot"
 ARCHIVE = "files.tar"
+EMPTY_ARCHIVE_BYTES = 1024
+"""The size of a tar file with no entries."""
 
 COLUMNS = "id, opened, expires, running, data"
 _HELD = "EXISTS (SELECT 1 FROM instances i WHERE i.id = saved_files.holder AND i.live = 1)"
@@ -55,7 +57,10 @@ class Saved(msgspec.Struct, frozen=True):
 
 
 class Usage(NamedTuple):
-    """What one caller has saved. `snapshots` counts those of one of its end users."""
+    """What one caller has saved.
+
+    `workspaces` leaves out the empty ones, and `snapshots` counts those of one of its end users.
+    """
 
     workspaces: int
     snapshots: int
@@ -181,6 +186,19 @@ class SavedFiles:
         while rows := await self._database.query(sql, now):
             await self._database.write(partial(work, rows))
 
+    async def delete_oldest_empty(self, owner: Caller, keep: int) -> None:
+        """Deletes the caller's empty workspaces that no replica holds, but for the newest."""
+        where = f"caller = ? AND kind = ? AND size = ? AND NOT {_HELD}"
+        values = owner_of(owner)[0], WORKSPACE, EMPTY_ARCHIVE_BYTES
+        sql = f"SELECT id FROM saved_files WHERE {where} ORDER BY expires DESC LIMIT 100 OFFSET ?"
+
+        def work(db: Connection) -> None:
+            for (saved_id,) in rows:
+                _delete(db, saved_id, where, *values)
+
+        if rows := await self._database.query(sql, *values, keep):
+            await self._database.write(work)
+
     def _seal(self, saved: Saved) -> bytes:
         return self._database.keys.seal(msgspec.json.encode(saved), _context(saved.id))
 
@@ -202,10 +220,10 @@ def _owned_by(kind: str, owner: Caller | None) -> tuple[str, tuple[str, ...]]:
 def _usage(owner: Caller, db: Connection) -> Usage:
     caller, end_user = owner_of(owner)
     [row] = db.all(
-        "SELECT count(CASE WHEN kind = ? THEN 1 END),"
+        "SELECT count(CASE WHEN kind = ? AND size <> ? THEN 1 END),"
         " count(CASE WHEN kind = ? AND end_user = ? THEN 1 END), coalesce(sum(size), 0)"
         " FROM saved_files WHERE caller = ?",
-        *(WORKSPACE, SNAPSHOT, end_user, caller),
+        *(WORKSPACE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, end_user, caller),
     )
     return Usage(*map(int, row))
 
