@@ -85,8 +85,10 @@ lint: .venv/installed
 	@# The client also ships alone, for older Pythons and for Windows.
 	$(BIN)/mypy --python-version 3.10 --platform win32 --cache-dir .mypy_cache/client \
 		--exclude 'toolcell/(configuration.py|integrations)' client
-	@# A tool's modules import each other by bare name, so each folder is checked by itself.
-	for tool in $(TOOLS); do MYPYPATH=$$tool $(BIN)/mypy $$tool*.py || exit 1; done
+	@# A tool's modules import each other by bare name, so each folder is checked by itself,
+	@# with the two folders whose modules other tools are also sent.
+	for tool in $(TOOLS); do MYPYPATH=$$tool:$(IMAGES)/tools/files:$(IMAGES)/tools/run_python \
+		$(BIN)/mypy $$tool*.py || exit 1; done
 	MYPYPATH=$(IMAGES)/openapi:$(IMAGES)/tools/call_api $(BIN)/mypy $(IMAGES)/openapi/*.py
 
 stubs:

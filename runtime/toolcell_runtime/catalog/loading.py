@@ -97,7 +97,8 @@ async def load_tools(
         review = review_guards(guards, remembered, config, disabled, _folders_of(config))
         tools = _apply_review(bound, review)
         notices = unreviewed_matches(config, tools) | missing_fallbacks(config, tools) | notices
-        if (loophole := script_loophole(config, disabled)) and tools.pop(SCRIPT_TOOL, None):
+        if SCRIPT_TOOL in tools and (loophole := script_loophole(config, disabled)):
+            del tools[SCRIPT_TOOL]
             notices[SCRIPT_TOOL] = loophole
         known = [*every.contracts, *(contract for contract, _ in selection.versions.values())]
         return LoadedTools(
