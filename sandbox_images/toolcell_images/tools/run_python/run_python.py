@@ -20,6 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import CodeType
+    from typing import Any
 
 # Tracebacks, `inspect` and spawned processes read the program from a file.
 _SOURCES = "/tmp/.toolcell"
@@ -52,13 +53,13 @@ class _Session:
     def forget(self) -> None:
         self.main = sys.modules["__main__"] = type(sys)("__main__")
         vars(self.main)["__builtins__"] = builtins  # exec would put its dict here.
-        self.main.__loader__ = self
+        vars(self.main)["__loader__"] = self
 
     def get_source(self, name: str) -> str:
         """`inspect` asks a module's loader when the module's file does not exist."""
         return self.code
 
-    def find_spec(self, name: str, *where: object) -> ModuleSpec | None:
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         """Python calls this first for each import. It finds only the libraries to adjust."""
         if not any(where) and os.path.isdir(_USER_PACKAGES):
             _use_installed_packages()
@@ -172,14 +173,15 @@ def _compile(code: str, path: str) -> CodeType:
         tree = compile(code, path, "exec", flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
         last = tree.body[-1] if tree.body else None
         if isinstance(last, _ast.Expr):
-            line = code.encode().splitlines()[last.end_lineno - 1]
+            line = code.encode().splitlines()[(last.end_lineno or 1) - 1]
             if not line[last.end_col_offset :].lstrip().startswith(b";"):
                 place = {name: getattr(last, name) for name in last._attributes}
                 function = _ast.Name("__display_last__", _ast.Load(), **place)
                 last.value = _ast.Call(function, [last.value], [], **place)
-        return compile(tree, path, "exec", flags, dont_inherit=True)
+        compiled: CodeType = compile(tree, path, "exec", flags, dont_inherit=True)
     except RecursionError:  # Python takes deeper expressions as text than as a tree.
-        return compile(code, path, "exec", flags, dont_inherit=True)
+        compiled = compile(code, path, "exec", flags, dont_inherit=True)
+    return compiled
 
 
 def _print_error(error: BaseException, path: str) -> None:

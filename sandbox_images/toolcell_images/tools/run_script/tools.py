@@ -89,7 +89,7 @@ class _Stub(str):
 
 def search(text: str, limit: int = 5) -> list[str]:
     """The signatures and docstrings of the functions that best match some words."""
-    found = []
+    found: list[str] = []
     for name, source in current_link().ask(op="search", text=text, limit=limit).items():
         found.append(stub := _Stub(source))
         stub.name = name
@@ -140,11 +140,12 @@ def _define(
     name: str, tool: str, doc: str, returns: str, parameters: list[dict[str, Any]]
 ) -> Callable[..., Result]:
     """The function checks nothing that the runtime checks, whose errors say more."""
-    fields = {each["name"]: each["field"] for each in parameters}
+    fields: dict[str, str] = {each["name"]: each["field"] for each in parameters}
 
     def function(*args: Any, _files: _Files = None, **kwargs: Any) -> Result:
         if len(args) == 1 and isinstance(args[0], Mapping) and not takes_object_first:
-            args, kwargs = (), {**args[0], **kwargs}
+            kwargs = {**args[0], **kwargs}
+            args = ()
         named = dict(zip(fields, args, strict=False))
         if len(named) < len(args) or named.keys() & kwargs.keys():
             raise TypeError(f"Give the arguments of {name}{signature} by name.")
