@@ -22,8 +22,8 @@ linked = subprocess.run(
 ).stdout
 for library in set(re.findall(r"=> (/\S+)", linked)):
     shutil.copy(library, target / "lib")
-loader = re.search(r"^\s+(/\S*/ld-\S+)", linked, re.MULTILINE)[1]
+loader = re.search(r"^\s+(/\S*/ld-\S+)", linked, re.MULTILINE)[1]  # type: ignore[index]
 shutil.copy(loader, target / "lib/ld.so")
 # The C library opens this one by name when a thread exits, so ldd does not list it.
-libc = Path(re.search(r"=> (/\S+/libc\.so\S*)", linked)[1])
+libc = Path(re.search(r"=> (/\S+/libc\.so\S*)", linked)[1])  # type: ignore[index]
 shutil.copy(libc.with_name("libgcc_s.so.1"), target / "lib")

@@ -176,7 +176,7 @@ class Planner:
     def _json(self, wire: Type, hint: Any) -> Reader:
         """Struct, ListValue or Value: the reader is chosen by what each call brings."""
         readers: dict[type, Reader] = {}
-        possible = {"object": [dict], "array": [list]}.get(wire[1], [*_JSON_TYPES])
+        possible: Any = {"object": [dict], "array": [list]}.get(wire[1], [*_JSON_TYPES])
         for cls in possible:
             try:
                 readers[cls] = self.reader(_JSON_TYPES[cls], hint)
@@ -346,7 +346,7 @@ def _choice(wire: Type, hint: Any, options: abc.Sequence[Any]) -> Reader:
     """The members of an Enum or the values of a Literal, by what the field holds for each."""
     found: dict[Any, Any] = {}
     if wire[0] == "enum":
-        members = hint.__members__.items() if isinstance(hint, type) else [("", o) for o in options]
+        members = hint.__members__.items() if isinstance(hint, type) else [("", o) for o in options]  # type: ignore[attr-defined]
         for name, option in members:
             spellings = name or getattr(option, "name", ""), getattr(option, "value", option)
             found.setdefault(enum_name(wire, *spellings), option)

@@ -67,7 +67,7 @@ def enum_name(wire: Type, *spellings: object) -> str | None:
     Letter case is ignored, as is the prefix that the values share: "miles" is UNIT_MILES.
     """
     numbers, unspecified = wire[1]
-    names = [*numbers, unspecified] if unspecified else [*numbers]
+    names: list[str] = [*numbers, unspecified] if unspecified else [*numbers]
     prefix = names[0][: names[0].rfind("_") + 1]
     while not all(name.startswith(prefix) for name in names):
         prefix = prefix[: prefix.rfind("_", 0, -1) + 1]

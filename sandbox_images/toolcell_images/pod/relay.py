@@ -12,6 +12,8 @@ Inside, it sends chunks, each after a 4-byte length, with an empty one as a hear
 sends one line of JSON, its findings, and after that the supervisor's output.
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -24,6 +26,10 @@ import sys
 import threading
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 PIPES = ("/pipes/in", "/pipes/out")
 BUFFER_BYTES = 256 * 1024
 # Long enough for a lost SYN to be sent again.
@@ -31,7 +37,7 @@ CONNECT_SECONDS = 1.5
 RECHECK_SECONDS = 15
 
 
-def has_network():
+def has_network() -> bool:
     """A kernel with tunnel modules loaded gives every namespace some interfaces that are down."""
     for _, name in socket.if_nameindex():
         try:
@@ -44,7 +50,7 @@ def has_network():
     return False
 
 
-def reached(canaries):
+def reached(canaries: list[tuple[str, int]]) -> str | None:
     """The first of these addresses that accepts a connection, or None."""
     with contextlib.ExitStack() as stack:
         waiting = {}
@@ -65,11 +71,12 @@ def reached(canaries):
     return None
 
 
-def left(deadline):
+def left(deadline: float) -> float:
     return max(0, deadline - time.monotonic())
 
 
-def inspect(settings):
+def inspect(settings: dict[str, Any]) -> dict[str, object]:
+    findings: dict[str, object]
     findings = {"network": has_network(), "reached": None, "folder": unfit(settings["folders"])}
     if findings["network"]:
         # A policy can take hold some time after the pod has started.
@@ -80,7 +87,7 @@ def inspect(settings):
     return findings
 
 
-def unfit(folders):
+def unfit(folders: list[str]) -> str | None:
     """A socket or a pipe is a way out, even on a read-only mount."""
     for folder in folders:
         for parent, _, names in os.walk(folder):
@@ -93,7 +100,7 @@ def unfit(folders):
     return None
 
 
-def stay_cut_off(canaries):
+def stay_cut_off(canaries: list[tuple[str, int]]) -> None:
     while True:
         time.sleep(RECHECK_SECONDS)
         if has_network() and (address := reached(canaries)):
@@ -104,7 +111,7 @@ def stay_cut_off(canaries):
 class Channel:
     """TLS over stdin and stdout."""
 
-    def __init__(self, certificate, silence_seconds):
+    def __init__(self, certificate: str, silence_seconds: int) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.check_hostname = False
@@ -117,19 +124,19 @@ class Channel:
         self.chunks = bytearray()
         os.set_blocking(1, False)
 
-    def wait(self, readers, writers):
+    def wait(self, readers: list[int], writers: list[int]) -> tuple[list[int], list[int]]:
         readable, writable, _ = select.select(readers, writers, [], left(self.deadline))
         if not left(self.deadline) and 0 not in readable:
             sys.exit("The runtime fell silent.")
         return readable, writable
 
-    def take(self):
+    def take(self) -> bytes:
         if not (data := os.read(0, BUFFER_BYTES)):
             sys.exit()
         self.deadline = time.monotonic() + self.silence_seconds
         return data
 
-    def handshake(self):
+    def handshake(self) -> None:
         self.wait([0], [])
         self.take()
         while True:
@@ -140,20 +147,20 @@ class Channel:
                 self.wait([0], [])
                 self.incoming.write(self.take())
 
-    def send(self, data):
+    def send(self, data: bytes) -> None:
         self.tls.write(data)
         self.unsent += self.outgoing.read()
 
-    def push(self):
+    def push(self) -> None:
         del self.unsent[: os.write(1, self.unsent)]
 
-    def flush(self):
+    def flush(self) -> None:
         self.unsent += self.outgoing.read()
         while self.unsent:
             self.wait([], [1])
             self.push()
 
-    def receive(self):
+    def receive(self) -> bytearray:
         self.incoming.write(self.take())
         with contextlib.suppress(ssl.SSLWantReadError):
             while data := self.tls.read(BUFFER_BYTES):
@@ -165,7 +172,7 @@ class Channel:
         return whole
 
 
-def open_pipes():
+def open_pipes() -> tuple[int, int]:
     os.umask(0)
     for path in PIPES:
         os.mkfifo(path, 0o666)
@@ -177,7 +184,7 @@ def open_pipes():
     return ends
 
 
-def pump(channel, held, to_tool, from_tool):
+def pump(channel: Channel, held: bytearray, to_tool: int, from_tool: int) -> None:
     while True:
         readers = [0] * (len(held) < BUFFER_BYTES)
         readers += [from_tool] * (len(channel.unsent) < BUFFER_BYTES)
@@ -198,7 +205,7 @@ def pump(channel, held, to_tool, from_tool):
             channel.send(data)
 
 
-def main():
+def main() -> None:
     settings = json.loads(sys.argv[1])
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, lambda *_: os._exit(1))

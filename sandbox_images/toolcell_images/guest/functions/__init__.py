@@ -17,6 +17,6 @@ def import_module(name: str) -> ModuleType:
         import typing_extensions
 
         # On older Pythons, pydantic accepts only the backported TypedDict.
-        typing.TypedDict = typing_extensions.TypedDict  # type: ignore[assignment]
+        typing.TypedDict = typing_extensions.TypedDict
         typing.is_typeddict = typing_extensions.is_typeddict
     return importlib.import_module(name)

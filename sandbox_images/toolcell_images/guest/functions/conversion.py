@@ -159,6 +159,7 @@ class Conversion:
                 ),
             },
         )
+        model: type[pydantic.BaseModel]
         try:
             model = pydantic.create_model("Arguments", __base__=base, **fields)
             model.model_rebuild(force=True, _types_namespace=self._namespace)

@@ -103,7 +103,7 @@ def _tool(
     description = docstrings.prose(stated)
     if (
         returns := (stated.returns or parsed.returns)
-        and (stated.returns or parsed.returns).description
+        and (stated.returns or parsed.returns).description  # type: ignore[union-attr]
     ):
         description = f"{description}\n\nReturns: {returns}".strip()
     if conversion.wraps_result:

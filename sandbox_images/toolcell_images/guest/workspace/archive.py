@@ -6,14 +6,14 @@ import io
 import os
 import stat
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from .. import frames, layout, work_folder
 
 
-def pack() -> Iterator[bytes]:
+def pack() -> Generator[bytes, None, None]:
     """The archive, in chunks that are never empty. Raises OSError."""
     work_folder.repair()
     held = bytearray()

@@ -115,7 +115,7 @@ class Workspace:
     def _advance(self) -> None:
         """Take steps of the oldest report and of each file call, until there is enough to write."""
         while (self.reports or self._file_calls) and not self._channel.is_worth_flushing():
-            if self.reports and next(self.reports[0], True):
+            if self.reports and next(self.reports[0], True):  # type: ignore[arg-type]
                 del self.reports[0]
             for stream, steps in list(self._file_calls.values()):
                 if next(steps, True):

@@ -155,7 +155,7 @@ class HttpTransport:
 
     def _refusal(self, response: http.client.HTTPResponse, request: Json) -> Json:
         """An HTTP error as the JSON-RPC error that answers `request`."""
-        if response.status == 404 and self._session_headers.pop("Mcp-Session-Id", None):
+        if response.status == 404 and self._session_headers.pop("Mcp-Session-Id", None):  # type: ignore[arg-type]
             raise SessionExpired("The MCP server has ended its session.")
         text = _read_body(response).decode(errors="replace").strip()[:_BODY_CHARACTERS_IN_ERROR]
         problem = f"HTTP {response.status} {response.reason}. {text}".strip()
