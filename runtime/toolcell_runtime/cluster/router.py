@@ -66,6 +66,9 @@ class Router:
         elsewhere = await self._runner.cancel(call_id, reason)
         if elsewhere and (peer := await self._peers.find(elsewhere.instance_id)):
             await peer.cancel(elsewhere.intent.call_id, reason)
+        # A call that was approved while its script was paused can be running on any replica.
+        inner_ids = await self._runner.pauses.unfinished_calls(call_id)
+        await asyncio.gather(*(self.cancel(inner_id, reason) for inner_id in inner_ids))
 
 
 def _position(workspace: runtime_pb2.Workspace) -> tuple[int, str]:

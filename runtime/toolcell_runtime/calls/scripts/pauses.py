@@ -61,6 +61,14 @@ class Pauses:
             await self.review(script.intent.call_id)
         return ended
 
+    async def unfinished_calls(self, script_id: str) -> list[str]:
+        """The calls that had not ended when a script was cancelled. Empty for any other call."""
+        script = await self._ledger.get(script_id)
+        if not script or script.call.outcome != call_pb2.OUTCOME_CANCELLED:
+            return []
+        unfinished = (call_pb2.OUTCOME_PENDING_APPROVAL, call_pb2.OUTCOME_UNKNOWN)
+        return [each.call_id for each in script.call.inner_calls if each.outcome in unfinished]
+
     async def require_script_open(self, intent: record_pb2.Intent) -> record_pb2.RequestBody:
         """The request of the script that made a call. Raises RequestError if it has ended."""
         script = await self._ledger.get(intent.parent_call_id)

@@ -162,6 +162,10 @@ class Script:
             conversation_id=self._request.envelope.conversation_id,
             model_call_id=self._request.envelope.model_call_id,
         )
+        # A call that waits for approval runs later, when the script is not there to end it.
+        seconds, tool = self._request.intent.limits.time_seconds, self._catalog.find(asked.tool)
+        if tool and seconds < tool.spec.limits.time_seconds:
+            envelope.timeout_seconds = seconds
         check_envelope(envelope)
         files = Files(MAX_INLINE_FILE_BYTES) if asked.files else None
         try:
