@@ -236,7 +236,11 @@ def _apply_rules(
     decision, _ = policy.decide(
         request.caller, tool.name, arguments, tool.approval_rule, writes_for
     )
-    must_wait = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL and not request.approval
+    needs_approval = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL
+    if needs_approval and request.paused and request.intent.decision.effect != decision.effect:
+        reason = "The policy changed while the script was paused, and now it needs approval itself."
+        raise CallRejected(call_pb2.OUTCOME_DENIED, reason)
+    must_wait = needs_approval and not request.approval
     fits = not request.files or request.files.size <= MAX_INLINE_FILE_BYTES
     can_wait = fits and request.can_wait
     intent = deepcopy(request.intent)

@@ -122,8 +122,7 @@ class Recorder:
         overload = error.code == ErrorCode.RESOURCE_EXHAUSTED
         outcome = call_pb2.OUTCOME_OVERLOADED if overload else call_pb2.OUTCOME_REJECTED
         call = identify(call_pb2.Call(outcome=outcome, error=str(error)), request.intent)
-        if request.paused:  # Its earlier calls have run, which REJECTED would deny.
-            call.outcome = call_pb2.OUTCOME_TOOL_ERROR
+        if request.paused:
             add_earlier_calls(call, request.paused)
         if control.recorded.is_set():
             await self._finish(call, release=not request.approval)

@@ -40,6 +40,8 @@ def effects(calls: Sequence[call_pb2.InnerCall], arguments: Mapping[str, str] | 
 
 def add_earlier_calls(call: call_pb2.Call, paused: call_pb2.Call) -> None:
     """For a script that ends after a pause, without having run again."""
+    if call.outcome in _NOTHING_RAN:  # That would be untrue, and invite the caller to repeat it.
+        call.outcome = call_pb2.OUTCOME_TOOL_ERROR
     call.inner_calls.extend(paused.inner_calls)
     call.attempts = paused.attempts
     call.error += f"\n{effects(paused.inner_calls)}"
