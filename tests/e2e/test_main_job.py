@@ -118,7 +118,7 @@ def test_a_terminal_is_shown_escape_codes_and_a_pipe_gets_the_bytes(runtime):
 )
 def test_tools_prints_definitions_for_each_api(runtime, dialect, key):
     definitions = json.loads(runtime.cli("tools", "--format", dialect).stdout)
-    assert len(definitions) == 3
+    assert len(definitions) == 4
     assert all(key in definition for definition in definitions)
 
 

@@ -78,7 +78,10 @@ def reaching_out(rt):
 def test_each_outbound_connection_is_a_span_under_the_run(rt, collector, reaching_out):
     spans = [span for _, span in exported(collector, reaching_out)]
     [run] = [span for span in spans if span.name == "run"]
-    made = [values(span.attributes) for span in spans if span.parent_span_id == run.span_id]
+    children = [span for span in spans if span.parent_span_id == run.span_id]
+    made = [values(span.attributes) for span in children if span.name == "connect"]
+    [request] = [values(span.attributes) for span in children if span.name != "connect"]
+    assert request["http.request.method"] == "GET"
     assert [(each["toolcell.upstream"], each.get("error.type")) for each in made] == [
         ("api", None),
         ("api", "refused"),
