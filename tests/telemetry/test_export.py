@@ -81,7 +81,7 @@ def test_each_outbound_connection_is_a_span_under_the_run(rt, collector, reachin
     children = [span for span in spans if span.parent_span_id == run.span_id]
     made = [values(span.attributes) for span in children if span.name == "connect"]
     [request] = [values(span.attributes) for span in children if span.name != "connect"]
-    assert request["http.request.method"] == "GET"
+    assert request["http.request.method"] == "POST"
     assert [(each["toolcell.upstream"], each.get("error.type")) for each in made] == [
         ("api", None),
         ("api", "refused"),
