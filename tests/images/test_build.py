@@ -53,7 +53,8 @@ def rt(tmp_path_factory):
     with serving(folder, CONFIG, only_from(folder)) as rt:
         rt.report = built(rt)
         assert not rt.report["problems"]
-        names = set(rt.report["images"])
+        # The tools behind a workspace's put and get are built, but never listed.
+        names = {name for name in rt.report["images"] if not name.startswith("workspace_")}
         eventually(lambda: names <= {tool.name for tool in rt.client().list_tools()})
         yield rt
 

@@ -100,7 +100,7 @@ def test_an_upgrade_keeps_pins_and_waiting_calls_but_new_wheels_need_accepting(s
         stale = new.client().call("wheeled", {"text": "wait"})
         run(new, "accept", "wheeled", "--yes")
         assert answer(new, "wheeled") == "new wheel"
-        assert "(image)" in new.client().wait_call(stale.call_id, timeout=20).error
+        assert "(image)" in approve(new, stale.call_id).error
         run(new, "rollback", "wheeled")
         assert answer(new, "wheeled") == "old wheel"
 
