@@ -79,13 +79,14 @@ def gitea():
 def rt(gitea, tmp_path_factory):
     url, token = gitea
     config = f'[upstreams.gitea]\nurl = "{url}"\nallow_encoded_slashes = true\n'
-    config += '[grants.run_python]\nupstreams = ["gitea"]\n'
     site = Site(tmp_path_factory.mktemp("gitea"), config)
     options = ["--url", url, "--secret-env", "TOKEN", "--yes"]
     added = site.cli(
         "add", "openapi", "gitea", f"{url}/swagger.v1.json", *options, env={"TOKEN": token}
     )
     assert (added.returncode, added.stderr) == (0, "")
+    # Only now, since an import refuses to change an upstream that another tool is granted.
+    site.configure(site.config.read_text() + '\n[grants.run_python]\nupstreams = ["gitea"]\n')
     site.start()
     yield site
     site.stop()
