@@ -126,9 +126,7 @@ class Checker:
 async def _change_since(
     intent: record_pb2.Intent, tool: Tool, catalog: Catalog, ledger: Ledger
 ) -> str:
-    """Why a call that waited for approval cannot run on the tool as it is now. Empty if it can."""
-    if intent.tool_version == tool.version:
-        return ""
+    """Why a call that waited for another version of the tool cannot run. Empty if it can."""
     before = await ledger.tool_version(intent.tool_version)
     try:
         changed = await catalog.what_changed(before, tool) if before else ["version"]
