@@ -12,7 +12,7 @@ from tests.store.calls import ODD, asking, ended, exported, run
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.server.grpc.audit import Audit
-from toolcell_runtime.store.ledger import search
+from toolcell_runtime.store.ledger import filing, search
 from toolcell_runtime.store.verification.sources import verify_export
 
 OUTCOMES = [call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_OK, call_pb2.OUTCOME_DENIED]
@@ -52,7 +52,7 @@ async def test_every_pair_of_filters_pages_through_exactly_its_calls(store):
             await store.ledger.finish(ended(intent, outcome))
         calls.append((intent.time_unix_nano, n, intent.call_id, fields | {"outcome": outcome}))
         if n == 40:
-            await search.index_ended(store.database)
+            await filing.index_ended(store.database)
     filters = [(name, values[1]) for name, values in choices.items()]
     filters += [("outcome", OUTCOMES[0]), ("since_unix_nano", 4), ("until_unix_nano", 9)]
     for pair in itertools.combinations_with_replacement([*filters, ("outcome", OUTCOMES[1])], 2):

@@ -20,7 +20,7 @@ from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.database.keyring import Keyring, missing_keys, used_body_keys
 from toolcell_runtime.store.database.leases import Leases
 from toolcell_runtime.store.drivers import Driver, Sqlite
-from toolcell_runtime.store.ledger import search
+from toolcell_runtime.store.ledger import filing
 from toolcell_runtime.store.ledger.journal import Journal
 from toolcell_runtime.store.ledger.ledger import Ledger
 from toolcell_runtime.store.restore import copies
@@ -90,7 +90,7 @@ class Store:
 
     async def tidy(self) -> None:
         with suppress(RequestError):
-            await search.index_ended(self.database)
+            await filing.index_ended(self.database)
         if self._tidied != self.database.chain.head:
             self._tidied = self.database.chain.head
             await self.database.read(self.database.driver.tidy)
@@ -161,7 +161,7 @@ class Store:
                 await self.ledger.recover(closing=True)
                 with suppress(RequestError):
                     await self.checkpoints.publish()
-                await search.index_ended(self.database)
+                await filing.index_ended(self.database)
                 await self._leases.release()
 
 

@@ -1,7 +1,7 @@
 """Finds calls by who, what, when and how they ended.
 
-Calls are added to the search indexes in batches after they end, which keeps that work off a call's
-path. The column `filed` is 1 for those. A search also scans the few others, so it is never stale.
+The search indexes hold the calls that `filing.py` has filed. A search also scans the few others,
+so it is never stale.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,26 +11,12 @@ from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN, InnerCall
 from toolcell.v1.record_pb2 import Entry, Intent
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
-from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, PENDING, RUNNING
+from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS
 
-# Small, since a call's write may have to wait behind one batch.
-_INDEX_BATCH = 64
 _MAX_CALLS_IN_TRACE = 100_000
 _NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
 _STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower, "end_user": person}
-
-
-async def index_ended(database: Database) -> None:
-    ended = (
-        f"SELECT entry FROM calls WHERE filed = 0 AND outcome NOT IN ({RUNNING}, {PENDING})"
-        f" LIMIT {_INDEX_BATCH}"
-    )
-    sql = f"UPDATE calls SET filed = 1 WHERE entry IN ({ended} {database.driver.skip_locked})"
-    if await database.query(ended):
-        while await database.execute(sql) == _INDEX_BATCH:
-            pass
 
 
 def _conditions(wanted: RecordFilter, use_indexes: bool) -> tuple[str, list[object]]:
