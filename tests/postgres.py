@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,19 @@ class Postgres:
         """The mode "immediate" is a crash."""
         self._run("pg_ctl", "stop", "-w", "-D", "data", "-m", mode)
 
+    def promote(self) -> None:
+        self._run("pg_ctl", "promote", "-w", "-D", "data")
+
+    def configure(self, **settings: str) -> None:
+        """Changes the settings of the running server, and of the sessions that it has."""
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            for name, value in settings.items():
+                connection.execute(f"ALTER SYSTEM SET {name} = '{value}'")
+            connection.execute("SELECT pg_reload_conf()")
+            for name, value in settings.items():
+                while connection.execute(f"SHOW {name}").fetchone() != (value,):
+                    time.sleep(0.01)
+
     def _create(self) -> None:
         (self.folder / "password").write_text(self.password)
         if _ACCOUNT:
@@ -65,6 +79,13 @@ class Postgres:
         self._run("initdb", "--no-sync", "-D", "data", "-U", self.user, *options)
         with (self.folder / "data/pg_hba.conf").open("a") as rules:
             rules.write("host all all all scram-sha-256\n")
+
+    def _copy(self, primary: "Postgres") -> None:
+        self.password = primary.password
+        if _ACCOUNT:
+            shutil.chown(self.folder, _ACCOUNT)
+        options = ["--no-sync", "--checkpoint=fast", "--write-recovery-conf", "--no-manifest"]
+        self._run("pg_basebackup", "-D", "data", "-d", primary.url(), *options)
 
     def _run(self, name: str, *arguments: str) -> None:
         command = [program(name), *arguments]
@@ -77,11 +98,14 @@ class Postgres:
 
 
 @contextmanager
-def postgres(host: str = "127.0.0.1") -> Iterator[Postgres]:
+def postgres(host: str = "127.0.0.1", standby_of: Postgres | None = None) -> Iterator[Postgres]:
     """A running server on a free port of `host`. Its one user is a superuser with a password."""
     with tempfile.TemporaryDirectory(prefix="toolcell-pg-", dir="/tmp") as folder:
         server = Postgres(Path(folder), host)
-        server._create()
+        if standby_of:
+            server._copy(standby_of)
+        else:
+            server._create()
         server.start()
         try:
             yield server

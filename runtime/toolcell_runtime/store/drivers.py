@@ -1,6 +1,7 @@
 """All that differs between SQLite and PostgreSQL. The rest of the store writes one SQL for both."""
 
 import codecs
+import copy
 import hashlib
 import os
 import shutil
@@ -18,6 +19,7 @@ from toolcell_runtime.core.errors import SetupError
 SQLITE_SCHEME = "sqlite:///"
 POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 LOCK_SECONDS = 5
+_READ_ONLY_TRANSACTION = "25006"
 
 Row = tuple[Any, ...]
 
@@ -100,6 +102,18 @@ class Driver(ABC):
     def headroom_bytes(self) -> int | None:
         """Free space on the database's disk, or None if that is on another machine."""
         return None
+
+    def for_reading(self) -> "Driver":
+        """A driver that makes do with a read-only server, such as a standby, if it has to."""
+        return self
+
+    def is_demoted(self, db: Connection, error: Exception | None = None) -> bool:
+        """Whether the last statement found the server read-only, so another may be the primary."""
+        return False
+
+    def failover_risk(self, db: Connection) -> str:
+        """Why a failover could lose confirmed commits, or "" if there is no sign that it could."""
+        return ""
 
 
 class Sqlite(Driver):
@@ -190,9 +204,12 @@ class Postgres(Driver):
         self.url = url
         self.name = f"PostgreSQL database {given.get('dbname', '')}"
         self.error = psycopg.Error
-        # A server that vanishes must fail a write, not hang it.
+        self._takes_read_only = False
         self._options: dict[str, Any] = {
             "application_name": "toolcell",
+            # Otherwise the first host that answers is used, even if it is a standby.
+            "target_session_attrs": "read-write",
+            # A server that vanishes must fail a write, not hang it.
             "connect_timeout": LOCK_SECONDS,
             "keepalives_idle": 5,
             "keepalives_interval": 2,
@@ -203,7 +220,13 @@ class Postgres(Driver):
     def connect(self) -> Connection:
         import psycopg
 
-        raw = psycopg.connect(autocommit=True, client_encoding="utf8", **self._options)
+        options = self._options | {"autocommit": True, "client_encoding": "utf8"}
+        try:
+            raw = psycopg.connect(**options)
+        except psycopg.OperationalError:
+            if not self._takes_read_only:
+                raise
+            raw = psycopg.connect(**options | {"target_session_attrs": "any"})
         # A replica that freezes in a transaction must not hold its locks against the others.
         raw.execute(
             f"SET lock_timeout = '{LOCK_SECONDS}s';"
@@ -212,6 +235,35 @@ class Postgres(Driver):
             " WHERE current_setting('synchronous_commit') = 'off'"
         )
         return Connection(raw, "%s")
+
+    def for_reading(self) -> Driver:
+        reading = copy.copy(self)
+        reading._takes_read_only = True
+        return reading
+
+    def is_demoted(self, db: Connection, error: Exception | None = None) -> bool:
+        if error:
+            return getattr(error, "sqlstate", None) == _READ_ONLY_TRANSACTION
+        # Since version 14 the server reports a change of this setting with its next reply.
+        read_only = db.raw.info.parameter_status("default_transaction_read_only") == "on"
+        return read_only and not self._takes_read_only
+
+    def failover_risk(self, db: Connection) -> str:
+        [(standbys, waited_for, level)] = db.all(
+            "SELECT count(*), current_setting('synchronous_standby_names'),"
+            " current_setting('synchronous_commit') FROM pg_stat_replication"
+        )
+        if not standbys and "," not in self._options.get("host", ""):
+            return ""
+        if waited_for and level != "local":
+            return ""
+        cause = (
+            "synchronous_commit is local" if waited_for else "synchronous_standby_names is empty"
+        )
+        return (
+            f"PostgreSQL does not wait for a standby when it commits ({cause}), so a failover can "
+            "lose the records of calls that were answered."
+        )
 
 
 def driver_for(url: str) -> Driver:

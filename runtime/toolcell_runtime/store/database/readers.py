@@ -55,15 +55,20 @@ class ConnectionPool:
 
     def run(self, work: Callable[[Connection], _T]) -> _T:
         try:
-            return self._run_on(self._idle.get_nowait(), work)
+            return self._run_on(self._idle.get_nowait(), work, was_idle=True)
         except (queue.Empty, self._driver.error):
-            # An idle connection may have died with a server that has since come back.
+            # An idle connection may have died with its server, or lead to a former primary.
             return self._run_on(self._driver.connect(), work)
 
-    def _run_on(self, db: Connection, work: Callable[[Connection], _T]) -> _T:
+    def _run_on(
+        self, db: Connection, work: Callable[[Connection], _T], was_idle: bool = False
+    ) -> _T:
         usable = True
         try:
-            return work(db)
+            result = work(db)
+            if was_idle and self._driver.is_demoted(db):
+                raise self._driver.error("the server is read-only, so its data may be out of date")
+            return result
         except self._driver.error:
             usable = False
             db.close()

@@ -44,12 +44,6 @@ def _resolve(job: _Job, result: object, error: Exception | None) -> None:
         job.done.set_result(result)
 
 
-def _time_out(done: asyncio.Future[Any]) -> None:
-    if not done.done():
-        _log.error("A write to the store has taken more than %d seconds.", WAIT_SECONDS)
-        done.set_exception(_unwritable())
-
-
 class Writer:
     """Owns the connection that writes. Writes that are waiting share one transaction."""
 
@@ -74,7 +68,7 @@ class Writer:
         if self._closed:
             raise _unwritable()
         done: asyncio.Future[_T] = self._loop.create_future()
-        timer = self._loop.call_later(WAIT_SECONDS, _time_out, done)
+        timer = self._loop.call_later(WAIT_SECONDS, self._time_out, done)
         self._jobs.put(_Job(work, done, time.monotonic() + WAIT_SECONDS, timer))
         return done
 
@@ -82,6 +76,15 @@ class Writer:
         self._closed = True
         self._jobs.put(None)
         await asyncio.to_thread(self._thread.join, WAIT_SECONDS)
+
+    def _time_out(self, done: asyncio.Future[Any]) -> None:
+        if not done.done():
+            self.problem = self.problem or (
+                f"A write has taken more than {WAIT_SECONDS} seconds. The database is locked or "
+                "overloaded, or waits for a synchronous standby that is not connected."
+            )
+            _log.error("A write to the store has taken more than %d seconds.", WAIT_SECONDS)
+            done.set_exception(_unwritable())
 
     def _serve(self) -> None:
         while True:
@@ -109,7 +112,7 @@ class Writer:
             committing = True
             db.run("COMMIT")
         except Exception as error:
-            broken = not self._roll_back()
+            broken = not self._roll_back(error)
             if retry and not committing and (broken or isinstance(error, Fenced)):
                 self._commit(jobs, retry=False)
             elif len(jobs) > 1 and began and not committing:
@@ -126,8 +129,11 @@ class Writer:
         for job, result in zip(jobs, results, strict=True):
             self._loop.call_soon_threadsafe(_resolve, job, result, None)
 
-    def _roll_back(self) -> bool:
-        """Returns whether the connection still works."""
+    def _roll_back(self, cause: Exception) -> bool:
+        """Returns whether the connection can still be written to."""
+        if self._db and self._driver.is_demoted(self._db, cause):
+            self._disconnect()
+            return False
         try:
             if self._db:
                 self._db.raw.rollback()

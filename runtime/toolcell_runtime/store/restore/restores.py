@@ -27,8 +27,8 @@ from toolcell_runtime.store.restore.bookmarks import Bookmark, Bookmarks
 from toolcell_runtime.store.state import Records, State
 
 UNCONFIRMED = (
-    "The store was restored from a backup or a copy, and serves no call until an operator runs "
-    "`toolcell audit confirm-restore` on the runtime's host."
+    "The store was restored from a backup or a copy, or lost commits in a failover, and serves no "
+    "call until an operator runs `toolcell audit confirm-restore` on the runtime's host."
 )
 
 Reapply = Callable[[State, Records], Awaitable[None]]

@@ -163,6 +163,7 @@ def verify_store(
 
     Safe while the store is in use: checkpoints and bookmarks are read first, and then one snapshot.
     """
+    driver = driver.for_reading()
     try:
         with closing(driver.connect()) as db:
             if schema.revision(driver, db) is None:
