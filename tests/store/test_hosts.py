@@ -2,11 +2,14 @@
 
 import gzip
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
+from alembic import command
 
 from tests.store import reached
-from tests.store.calls import Site
+from tests.store.calls import Site, asking
 
 
 @pytest.fixture
@@ -16,9 +19,65 @@ def old_sqlite(tmp_path):
     return Site(home, f"sqlite:///{home}/toolcell.db")
 
 
-async def test_a_store_of_format_0004_keeps_its_connections(old_sqlite):
-    async with old_sqlite.open(body_days=36_500) as store:
+@pytest.fixture
+def old_postgres(old_sqlite, request, monkeypatch):
+    """The same rows, in a PostgreSQL store of format 0004."""
+    upgrade = command.upgrade
+    monkeypatch.setattr(command, "upgrade", lambda config, _: upgrade(config, "0004"))
+    site = Site(old_sqlite.home, request.getfixturevalue("postgres_site").url)
+    with closing(sqlite3.connect(old_sqlite.home / "toolcell.db")) as db:
+        for (table,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
+            site.sql(f"DELETE FROM {table}")
+            rows = db.execute(f"SELECT * FROM {table}")
+            columns = ", ".join(column[0] for column in rows.description)
+            for row in rows:
+                marks = ", ".join("?" * len(row))
+                site.sql(f"INSERT INTO {table} ({columns}) VALUES ({marks})", *row)
+    site.sql("SELECT nextval(pg_get_serial_sequence('instances', 'number'))")
+    return site
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def old(request):
+    return request.getfixturevalue(f"old_{request.param}")
+
+
+async def reach(store, *hosts, **fields):
+    intent, body = asking(**fields)
+    await store.ledger.begin(intent, body)
+    await store.ledger.finish(reached.reaching(intent, hosts))
+    return intent.call_id
+
+
+async def test_the_calls_of_format_0004_are_indexed_by_host(old):
+    assert old.verify().problems == []
+    async with old.open(body_days=36_500) as store:
         for call_id, hosts in reached.HOSTS.items():
             stored = await store.ledger.get(call_id)
             assert [each.host for each in stored.call.connections] == hosts
-    assert old_sqlite.verify().problems == []
+    assert sorted(old.sql("SELECT call_id, host FROM call_hosts JOIN calls USING (entry)")) == [
+        ("01", "::1"),
+        ("01", "api.example.com"),
+        ("03", "api.example.com"),
+        ("03", "refused.example.com"),
+        (reached.LATE_CALL, reached.LATE_HOST),
+    ]
+    assert old.verify().problems == []
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "DELETE FROM call_hosts WHERE host = 'b.example'",
+        "UPDATE call_hosts SET host = 'c.example' WHERE host = 'b.example'",
+        "UPDATE call_hosts SET time = 1",
+        "INSERT INTO call_hosts SELECT 7, 'c.example', time, entry FROM calls",
+    ],
+)
+async def test_verify_finds_an_edit_of_the_index(sqlite_site, edit):
+    async with sqlite_site.open() as store:
+        await reach(store, "a.example", "b.example")
+    assert sqlite_site.verify().problems == []
+    sqlite_site.sql(edit)
+    [problem] = sqlite_site.verify().problems
+    assert "call_hosts" in problem.reason

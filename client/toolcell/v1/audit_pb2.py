@@ -18,7 +18,7 @@ from toolcell.v1 import call_pb2 as toolcell_dot_v1_dot_call__pb2
 from toolcell.v1 import record_pb2 as toolcell_dot_v1_dot_record__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolcell/v1/audit.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\x1a\x18toolcell/v1/record.proto\"\xd3\x01\n\x0cRecordFilter\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\x07outcome\x18\x04 \x01(\x0e\x32\x14.toolcell.v1.OutcomeH\x00\x88\x01\x01\x12\x17\n\x0fsince_unix_nano\x18\x05 \x01(\x06\x12\x17\n\x0funtil_unix_nano\x18\x06 \x01(\x06\x12\x10\n\x08trace_id\x18\x07 \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x08 \x01(\tB\n\n\x08_outcome\"\xb9\x01\n\x06Record\x12#\n\x06intent\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Intent\x12\'\n\x08\x61pproval\x18\x02 \x01(\x0b\x32\x15.toolcell.v1.Approval\x12)\n\x07outcome\x18\x03 \x01(\x0b\x32\x18.toolcell.v1.CallOutcome\x12\x15\n\rend_unix_nano\x18\x04 \x01(\x06\x12\r\n\x05\x63hain\x18\x05 \x01(\t\x12\x10\n\x08sequence\x18\x06 \x01(\x04\"f\n\x12ListRecordsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"T\n\x13ListRecordsResponse\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.toolcell.v1.Record\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"3\n\x10GetRecordRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06unmask\x18\x02 \x01(\x08\"\xd4\x01\n\x11GetRecordResponse\x12#\n\x06record\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Record\x12)\n\x07request\x18\x02 \x01(\x0b\x32\x18.toolcell.v1.RequestBody\x12\x1f\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x11.toolcell.v1.Call\x12\x0e\n\x06\x65rased\x18\x04 \x01(\x08\x12.\n\x0ctool_version\x18\x05 \x01(\x0b\x32\x18.toolcell.v1.ToolVersion\x12\x0e\n\x06masked\x18\x06 \x01(\x08\">\n\x0fReadFileRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04sent\x18\x03 \x01(\x08\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\":\n\x11ListEventsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x12ListEventsResponse\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.toolcell.v1.Entry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"P\n\x13\x45xportLedgerRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x0e\n\x06\x62odies\x18\x02 \x01(\x08\"$\n\x14\x45xportLedgerResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x19\n\x17\x43reateCheckpointRequest\"/\n\x18\x43reateCheckpointResponse\x12\x13\n\x0b\x63heckpoints\x18\x01 \x03(\t2\xa3\x04\n\x05\x41udit\x12W\n\x0bListRecords\x12\x1f.toolcell.v1.ListRecordsRequest\x1a .toolcell.v1.ListRecordsResponse\"\x05\xfa\xa9\x19\x01\x03\x12Q\n\tGetRecord\x12\x1d.toolcell.v1.GetRecordRequest\x1a\x1e.toolcell.v1.GetRecordResponse\"\x05\xfa\xa9\x19\x01\x03\x12P\n\x08ReadFile\x12\x1c.toolcell.v1.ReadFileRequest\x1a\x1d.toolcell.v1.ReadFileResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12T\n\nListEvents\x12\x1e.toolcell.v1.ListEventsRequest\x1a\x1f.toolcell.v1.ListEventsResponse\"\x05\xfa\xa9\x19\x01\x03\x12\\\n\x0c\x45xportLedger\x12 .toolcell.v1.ExportLedgerRequest\x1a!.toolcell.v1.ExportLedgerResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12h\n\x10\x43reateCheckpoint\x12$.toolcell.v1.CreateCheckpointRequest\x1a%.toolcell.v1.CreateCheckpointResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolcell/v1/audit.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\x1a\x18toolcell/v1/record.proto\"\xe1\x01\n\x0cRecordFilter\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\x07outcome\x18\x04 \x01(\x0e\x32\x14.toolcell.v1.OutcomeH\x00\x88\x01\x01\x12\x17\n\x0fsince_unix_nano\x18\x05 \x01(\x06\x12\x17\n\x0funtil_unix_nano\x18\x06 \x01(\x06\x12\x10\n\x08trace_id\x18\x07 \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x08 \x01(\t\x12\x0c\n\x04host\x18\x0b \x01(\tB\n\n\x08_outcome\"\xb9\x01\n\x06Record\x12#\n\x06intent\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Intent\x12\'\n\x08\x61pproval\x18\x02 \x01(\x0b\x32\x15.toolcell.v1.Approval\x12)\n\x07outcome\x18\x03 \x01(\x0b\x32\x18.toolcell.v1.CallOutcome\x12\x15\n\rend_unix_nano\x18\x04 \x01(\x06\x12\r\n\x05\x63hain\x18\x05 \x01(\t\x12\x10\n\x08sequence\x18\x06 \x01(\x04\"f\n\x12ListRecordsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"T\n\x13ListRecordsResponse\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.toolcell.v1.Record\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"3\n\x10GetRecordRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06unmask\x18\x02 \x01(\x08\"\xfd\x01\n\x11GetRecordResponse\x12#\n\x06record\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Record\x12)\n\x07request\x18\x02 \x01(\x0b\x32\x18.toolcell.v1.RequestBody\x12\x1f\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x11.toolcell.v1.Call\x12\x0e\n\x06\x65rased\x18\x04 \x01(\x08\x12.\n\x0ctool_version\x18\x05 \x01(\x0b\x32\x18.toolcell.v1.ToolVersion\x12\x0e\n\x06masked\x18\x06 \x01(\x08\x12\'\n\x04http\x18\x07 \x01(\x0b\x32\x19.toolcell.v1.HttpRequests\">\n\x0fReadFileRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04sent\x18\x03 \x01(\x08\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\":\n\x11ListEventsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x12ListEventsResponse\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.toolcell.v1.Entry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"P\n\x13\x45xportLedgerRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x0e\n\x06\x62odies\x18\x02 \x01(\x08\"$\n\x14\x45xportLedgerResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x19\n\x17\x43reateCheckpointRequest\"/\n\x18\x43reateCheckpointResponse\x12\x13\n\x0b\x63heckpoints\x18\x01 \x03(\t2\xa3\x04\n\x05\x41udit\x12W\n\x0bListRecords\x12\x1f.toolcell.v1.ListRecordsRequest\x1a .toolcell.v1.ListRecordsResponse\"\x05\xfa\xa9\x19\x01\x03\x12Q\n\tGetRecord\x12\x1d.toolcell.v1.GetRecordRequest\x1a\x1e.toolcell.v1.GetRecordResponse\"\x05\xfa\xa9\x19\x01\x03\x12P\n\x08ReadFile\x12\x1c.toolcell.v1.ReadFileRequest\x1a\x1d.toolcell.v1.ReadFileResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12T\n\nListEvents\x12\x1e.toolcell.v1.ListEventsRequest\x1a\x1f.toolcell.v1.ListEventsResponse\"\x05\xfa\xa9\x19\x01\x03\x12\\\n\x0c\x45xportLedger\x12 .toolcell.v1.ExportLedgerRequest\x1a!.toolcell.v1.ExportLedgerResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12h\n\x10\x43reateCheckpoint\x12$.toolcell.v1.CreateCheckpointRequest\x1a%.toolcell.v1.CreateCheckpointResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,33 +39,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUDIT'].methods_by_name['CreateCheckpoint']._loaded_options = None
   _globals['_AUDIT'].methods_by_name['CreateCheckpoint']._serialized_options = b'\372\251\031\001\003'
   _globals['_RECORDFILTER']._serialized_start=117
-  _globals['_RECORDFILTER']._serialized_end=328
-  _globals['_RECORD']._serialized_start=331
-  _globals['_RECORD']._serialized_end=516
-  _globals['_LISTRECORDSREQUEST']._serialized_start=518
-  _globals['_LISTRECORDSREQUEST']._serialized_end=620
-  _globals['_LISTRECORDSRESPONSE']._serialized_start=622
-  _globals['_LISTRECORDSRESPONSE']._serialized_end=706
-  _globals['_GETRECORDREQUEST']._serialized_start=708
-  _globals['_GETRECORDREQUEST']._serialized_end=759
-  _globals['_GETRECORDRESPONSE']._serialized_start=762
-  _globals['_GETRECORDRESPONSE']._serialized_end=974
-  _globals['_READFILEREQUEST']._serialized_start=976
-  _globals['_READFILEREQUEST']._serialized_end=1038
-  _globals['_READFILERESPONSE']._serialized_start=1040
-  _globals['_READFILERESPONSE']._serialized_end=1072
-  _globals['_LISTEVENTSREQUEST']._serialized_start=1074
-  _globals['_LISTEVENTSREQUEST']._serialized_end=1132
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=1134
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=1216
-  _globals['_EXPORTLEDGERREQUEST']._serialized_start=1218
-  _globals['_EXPORTLEDGERREQUEST']._serialized_end=1298
-  _globals['_EXPORTLEDGERRESPONSE']._serialized_start=1300
-  _globals['_EXPORTLEDGERRESPONSE']._serialized_end=1336
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1338
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=1363
-  _globals['_CREATECHECKPOINTRESPONSE']._serialized_start=1365
-  _globals['_CREATECHECKPOINTRESPONSE']._serialized_end=1412
-  _globals['_AUDIT']._serialized_start=1415
-  _globals['_AUDIT']._serialized_end=1962
+  _globals['_RECORDFILTER']._serialized_end=342
+  _globals['_RECORD']._serialized_start=345
+  _globals['_RECORD']._serialized_end=530
+  _globals['_LISTRECORDSREQUEST']._serialized_start=532
+  _globals['_LISTRECORDSREQUEST']._serialized_end=634
+  _globals['_LISTRECORDSRESPONSE']._serialized_start=636
+  _globals['_LISTRECORDSRESPONSE']._serialized_end=720
+  _globals['_GETRECORDREQUEST']._serialized_start=722
+  _globals['_GETRECORDREQUEST']._serialized_end=773
+  _globals['_GETRECORDRESPONSE']._serialized_start=776
+  _globals['_GETRECORDRESPONSE']._serialized_end=1029
+  _globals['_READFILEREQUEST']._serialized_start=1031
+  _globals['_READFILEREQUEST']._serialized_end=1093
+  _globals['_READFILERESPONSE']._serialized_start=1095
+  _globals['_READFILERESPONSE']._serialized_end=1127
+  _globals['_LISTEVENTSREQUEST']._serialized_start=1129
+  _globals['_LISTEVENTSREQUEST']._serialized_end=1187
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=1189
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=1271
+  _globals['_EXPORTLEDGERREQUEST']._serialized_start=1273
+  _globals['_EXPORTLEDGERREQUEST']._serialized_end=1353
+  _globals['_EXPORTLEDGERRESPONSE']._serialized_start=1355
+  _globals['_EXPORTLEDGERRESPONSE']._serialized_end=1391
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1393
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=1418
+  _globals['_CREATECHECKPOINTRESPONSE']._serialized_start=1420
+  _globals['_CREATECHECKPOINTRESPONSE']._serialized_end=1467
+  _globals['_AUDIT']._serialized_start=1470
+  _globals['_AUDIT']._serialized_end=2017
 # @@protoc_insertion_point(module_scope)

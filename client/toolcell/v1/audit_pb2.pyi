@@ -34,6 +34,7 @@ class RecordFilter(_message.Message):
     UNTIL_UNIX_NANO_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     caller: _builtins.str
     """As Intent.caller."""
     end_user: _builtins.str
@@ -50,6 +51,10 @@ class RecordFilter(_message.Message):
     """As Intent.trace_id."""
     conversation_id: _builtins.str
     """As Intent.conversation_id."""
+    host: _builtins.str
+    """Calls that reached this host, or were refused it: a name in any letter case, or an address,
+    without a port. A call is found once it has an outcome.
+    """
     def __init__(
         self,
         *,
@@ -61,10 +66,11 @@ class RecordFilter(_message.Message):
         until_unix_nano: _builtins.int = ...,
         trace_id: _builtins.str = ...,
         conversation_id: _builtins.str = ...,
+        host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_outcome", b"_outcome", "outcome", b"outcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_outcome", b"_outcome", "caller", b"caller", "conversation_id", b"conversation_id", "end_user", b"end_user", "outcome", b"outcome", "since_unix_nano", b"since_unix_nano", "tool", b"tool", "trace_id", b"trace_id", "until_unix_nano", b"until_unix_nano"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_outcome", b"_outcome", "caller", b"caller", "conversation_id", b"conversation_id", "end_user", b"end_user", "host", b"host", "outcome", b"outcome", "since_unix_nano", b"since_unix_nano", "tool", b"tool", "trace_id", b"trace_id", "until_unix_nano", b"until_unix_nano"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__outcome: _TypeAlias = _typing.Literal["outcome"]  # noqa: Y015
     _WhichOneofArgType__outcome: _TypeAlias = _typing.Literal["_outcome", b"_outcome"]  # noqa: Y015
@@ -221,6 +227,7 @@ class GetRecordResponse(_message.Message):
     ERASED_FIELD_NUMBER: _builtins.int
     TOOL_VERSION_FIELD_NUMBER: _builtins.int
     MASKED_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
     erased: _builtins.bool
     """Whether retention has erased its bodies."""
     masked: _builtins.bool
@@ -245,6 +252,10 @@ class GetRecordResponse(_message.Message):
     def tool_version(self) -> _record_pb2.ToolVersion:
         """The contract and grant that it ran under, with `sources`. Absent for an unknown tool."""
 
+    @_builtins.property
+    def http(self) -> _record_pb2.HttpRequests:
+        """The HTTP requests that the tool made. Absent if the broker saw none, or if erased."""
+
     def __init__(
         self,
         *,
@@ -254,10 +265,11 @@ class GetRecordResponse(_message.Message):
         erased: _builtins.bool = ...,
         tool_version: _record_pb2.ToolVersion | None = ...,
         masked: _builtins.bool = ...,
+        http: _record_pb2.HttpRequests | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "http", b"http", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "erased", b"erased", "masked", b"masked", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "erased", b"erased", "http", b"http", "masked", b"masked", "record", b"record", "request", b"request", "tool_version", b"tool_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -433,6 +433,7 @@ class CallOutcome(_message.Message):
     CONNECTIONS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     LATE_FIELD_NUMBER: _builtins.int
+    OTHER_HOSTS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """As Call.call_id."""
     outcome: _call_pb2.Outcome.ValueType
@@ -457,6 +458,12 @@ class CallOutcome(_message.Message):
     def connections(self) -> _containers.RepeatedCompositeFieldContainer[_call_pb2.Connection]:
         """As Call.connections, with sensitive values redacted."""
 
+    @_builtins.property
+    def other_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Hosts that it sent HTTP requests to and that `connections` lacks, as when a workspace keeps a
+        connection from an earlier call. Sensitive values are redacted.
+        """
+
     def __init__(
         self,
         *,
@@ -469,10 +476,11 @@ class CallOutcome(_message.Message):
         connections: _abc.Iterable[_call_pb2.Connection] | None = ...,
         attempts: _builtins.int = ...,
         late: _builtins.bool = ...,
+        other_hosts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "exit_code", b"exit_code", "late", b"late", "limit", b"limit", "outcome", b"outcome", "sandbox_id", b"sandbox_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempts", b"attempts", "call_id", b"call_id", "connections", b"connections", "exit_code", b"exit_code", "late", b"late", "limit", b"limit", "other_hosts", b"other_hosts", "outcome", b"outcome", "sandbox_id", b"sandbox_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -489,6 +497,7 @@ class OutcomeBody(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     SENSITIVE_FIELD_NUMBER: _builtins.int
     BLOB_ID_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
     blob_id: _builtins.str
     """As RequestBody.blob_id, for call.files."""
     @_builtins.property
@@ -499,20 +508,123 @@ class OutcomeBody(_message.Message):
     def sensitive(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """JSON pointers to the sensitive values in call.result_json. "" means all of it."""
 
+    @_builtins.property
+    def http(self) -> Global___HttpRequests:
+        """What the tool asked of other servers. Absent if the broker saw no HTTP."""
+
     def __init__(
         self,
         *,
         call: _call_pb2.Call | None = ...,
         sensitive: _abc.Iterable[_builtins.str] | None = ...,
         blob_id: _builtins.str = ...,
+        http: Global___HttpRequests | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "http", b"http"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id", "call", b"call", "sensitive", b"sensitive"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id", "call", b"call", "http", b"http", "sensitive", b"sensitive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OutcomeBody: _TypeAlias = OutcomeBody  # noqa: Y015
+
+@_typing.final
+class HttpRequests(_message.Message):
+    """The HTTP requests of one call that the broker could read: those to upstreams, and those for
+    http:// URLs. What passes through a tunnel or a granted port is recorded only as a Connection.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    OMITTED_FIELD_NUMBER: _builtins.int
+    omitted: _builtins.int
+    """How many later requests were left out."""
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___HttpRequest]:
+        """In the order in which they began; at most 1,000."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___HttpRequest] | None = ...,
+        omitted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["omitted", b"omitted", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpRequests: _TypeAlias = HttpRequests  # noqa: Y015
+
+@_typing.final
+class HttpRequest(_message.Message):
+    """One HTTP request as the tool made it, before the broker added credentials. The tool's secrets and
+    the call's sensitive values are hidden in every field.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    UPSTREAM_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    PATH_CUT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    BYTES_SENT_FIELD_NUMBER: _builtins.int
+    BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
+    START_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    END_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    method: _builtins.str
+    """Such as "GET"."""
+    host: _builtins.str
+    """As Connection.host. Empty if the request named none that the proxy could use."""
+    port: _builtins.int
+    """As Connection.port."""
+    upstream: _builtins.str
+    """As Connection.upstream."""
+    path: _builtins.str
+    """The path and the query; their first 2,048 characters."""
+    path_cut: _builtins.bool
+    """Whether `path` lacks its end."""
+    status: _builtins.int
+    """The status that the server answered with. 0 if it was not asked, or did not answer."""
+    reason: _builtins.str
+    """Why the broker refused it, or why it did not complete. Else empty."""
+    bytes_sent: _builtins.int
+    """Bytes of the request's body that were passed on."""
+    bytes_received: _builtins.int
+    """Bytes of the response's body that arrived, before any decompression."""
+    start_unix_nano: _builtins.int
+    """When it began, in nanoseconds since the Unix epoch."""
+    end_unix_nano: _builtins.int
+    """When it ended, in nanoseconds since the Unix epoch. 0 if the call ended first."""
+    def __init__(
+        self,
+        *,
+        method: _builtins.str = ...,
+        host: _builtins.str = ...,
+        port: _builtins.int = ...,
+        upstream: _builtins.str = ...,
+        path: _builtins.str = ...,
+        path_cut: _builtins.bool = ...,
+        status: _builtins.int = ...,
+        reason: _builtins.str = ...,
+        bytes_sent: _builtins.int = ...,
+        bytes_received: _builtins.int = ...,
+        start_unix_nano: _builtins.int = ...,
+        end_unix_nano: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "end_unix_nano", b"end_unix_nano", "host", b"host", "method", b"method", "path", b"path", "path_cut", b"path_cut", "port", b"port", "reason", b"reason", "start_unix_nano", b"start_unix_nano", "status", b"status", "upstream", b"upstream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpRequest: _TypeAlias = HttpRequest  # noqa: Y015
 
 @_typing.final
 class ToolVersion(_message.Message):

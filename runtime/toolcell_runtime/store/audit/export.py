@@ -102,7 +102,8 @@ def _add_body(
         line.redacted_body = lines.view(redaction.Redactor(request).request())
     else:
         call = redaction.Redactor(request, body.call, body.sensitive).call()
-        line.redacted_body = lines.view(OutcomeBody(call=call, sensitive=body.sensitive))
+        http = body.http if body.HasField("http") else None  # It was redacted when it was written.
+        line.redacted_body = lines.view(OutcomeBody(call=call, sensitive=body.sensitive, http=http))
     return None
 
 

@@ -99,7 +99,9 @@ class AuditLog:
         stored = self._read_call(call_id, db)
         ran_as = record.approval.tool_version or record.intent.tool_version
         version = records.tool_version(db, ran_as)
-        answer = GetRecordResponse(record=record, erased=stored.erased, tool_version=version)
+        answer = GetRecordResponse(
+            record=record, erased=stored.erased, tool_version=version, http=stored.http
+        )
         # Without the request there is no telling which values in the output are sensitive.
         if stored.body:
             redactor = Redactor(stored.body, stored.call, stored.sensitive)

@@ -18,6 +18,7 @@ from toolcell.v1.record_pb2 import (
     ContractFile,
     Entry,
     Event,
+    HttpRequests,
     Intent,
     OutcomeBody,
     RequestBody,
@@ -30,7 +31,7 @@ from toolcell_runtime.store.blobs import index as blob_index
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
-from toolcell_runtime.store.ledger import records, search
+from toolcell_runtime.store.ledger import hosts, records, search
 from toolcell_runtime.store.ledger.journal import Journal, StartedCall
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING, StoredCall
 from toolcell_runtime.store.ledger.redaction import Redactor
@@ -103,14 +104,26 @@ class Ledger:
             raise
 
     async def settle(
-        self, intent: Intent, body: RequestBody, call: Call, *, claim: bool = True
+        self,
+        intent: Intent,
+        body: RequestBody,
+        call: Call,
+        *,
+        claim: bool = True,
+        http: HttpRequests | None = None,
     ) -> None:
         """Records a call that does not run now: one that is refused, or waits for approval."""
-        if holder := await self._database.write(self._insertion(intent, body, call, claim)):
+        if holder := await self._database.write(self._insertion(intent, body, call, claim, http)):
             raise RequestExists(holder)
 
     async def finish(
-        self, call: Call, *, sensitive: Sequence[str] = (), release: bool = False, blob_id: str = ""
+        self,
+        call: Call,
+        *,
+        sensitive: Sequence[str] = (),
+        release: bool = False,
+        blob_id: str = "",
+        http: HttpRequests | None = None,
     ) -> bool:
         """Records the outcome. Safe to repeat. `release` frees the request_id, as nothing ran.
 
@@ -118,7 +131,7 @@ class Ledger:
         is kept, since a caller may have seen it, and this one is recorded as late.
         """
         call_id = indexed(call.call_id)
-        entry, data = self._outcome(call, self._running.get(call.call_id), sensitive, blob_id)
+        entry, data = self._outcome(call, self._running.get(call.call_id), sensitive, blob_id, http)
         outcome, end = call.outcome, _END_AND_RELEASE if release else _END_CALL
 
         def work(db: Connection) -> bool:
@@ -314,13 +327,18 @@ class Ledger:
             self._append(db, *self._outcome(call, None, ()))
 
     def _insertion(
-        self, intent: Intent, body: RequestBody, call: Call | None, claim: bool
+        self,
+        intent: Intent,
+        body: RequestBody,
+        call: Call | None,
+        claim: bool,
+        http: HttpRequests | None = None,
     ) -> Callable[[Connection], str | None]:
         """Builds the write of a new call. It returns the call that has the request_id, if any."""
         entry, data = Entry(intent=intent), body.SerializeToString()
         entry.intent.time_unix_nano = intent.time_unix_nano or time.time_ns()
         columns = call_columns(entry.intent)
-        ending = None if call is None else self._outcome(call, body, ())
+        ending = None if call is None else self._outcome(call, body, (), http=http)
         outcome = RUNNING if call is None else call.outcome
         key, fingerprint, blob_id = None, body.fingerprint, body.blob_id
         if claim and intent.request_id:
@@ -345,15 +363,23 @@ class Ledger:
         return work
 
     def _outcome(
-        self, call: Call, request: RequestBody | None, sensitive: Sequence[str], blob_id: str = ""
+        self,
+        call: Call,
+        request: RequestBody | None,
+        sensitive: Sequence[str],
+        blob_id: str = "",
+        http: HttpRequests | None = None,
     ) -> tuple[Entry, bytes]:
         entry = Entry(outcome=records.outcome_of(call))
         if call.connections and (sensitive or (request and request.sensitive)):
             # Entries are not encrypted, and a tool chooses the hosts that it asks for.
             redactor = Redactor(request or RequestBody(), call, sensitive)
             redactor.redact_connections(entry.outcome.connections)
+        if http:
+            connected = {"", *(each.host for each in entry.outcome.connections)}
+            entry.outcome.other_hosts[:] = sorted({each.host for each in http.requests} - connected)
         return entry, OutcomeBody(
-            call=call, sensitive=sensitive, blob_id=blob_id
+            call=call, sensitive=sensitive, blob_id=blob_id, http=http
         ).SerializeToString()
 
     def _append(self, db: Connection, entry: Entry, body: bytes, blob_id: str = "") -> None:
@@ -364,6 +390,7 @@ class Ledger:
             "INSERT INTO bodies (entry, time, data) VALUES (?, ?, ?)",
             *(position, entry.time_unix_nano, self._database.keys.seal(salted, committed)),
         )
+        hosts.add(db, position, entry.outcome)
         if blob_id:
             blob_index.keep(db, blob_id, position)
 

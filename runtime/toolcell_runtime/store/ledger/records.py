@@ -9,6 +9,7 @@ from toolcell.v1.record_pb2 import (
     Approval,
     CallOutcome,
     Entry,
+    HttpRequests,
     Intent,
     OutcomeBody,
     RequestBody,
@@ -53,6 +54,7 @@ class StoredCall:
     erased: bool = False
     blob_id: str = ""
     """The blob that holds the contents of call.files."""
+    http: HttpRequests | None = None
 
     @property
     def is_paused(self) -> bool:
@@ -136,6 +138,7 @@ def _stored(keys: BodyKeys | None, row: Row) -> StoredCall:
         else:
             erased = keys is not None
             kept = {field.name: value for field, value in last.outcome.ListFields()}
+            kept.pop("other_hosts", None)
             outcome.call.MergeFrom(Call(error=_ERASED if erased else "", **kept))
     return StoredCall(
         intent=first.intent,
@@ -146,4 +149,5 @@ def _stored(keys: BodyKeys | None, row: Row) -> StoredCall:
         sensitive=tuple(outcome.sensitive),
         erased=erased,
         blob_id=outcome.blob_id,
+        http=outcome.http if outcome.HasField("http") else None,
     )

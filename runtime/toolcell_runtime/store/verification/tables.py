@@ -16,9 +16,9 @@ from toolcell_runtime.core.people import person
 from toolcell_runtime.store import retention, schema
 from toolcell_runtime.store.audit import lines, scan
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, START, commitment, entry_id
-from toolcell_runtime.store.drivers import Connection, indexed, placeholders
+from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
 from toolcell_runtime.store.keys import BodyKeys
-from toolcell_runtime.store.ledger import records
+from toolcell_runtime.store.ledger import hosts, records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
 from toolcell_runtime.store.verification.files import StoredFileChecker
 from toolcell_runtime.store.verification.replay import Replay
@@ -78,6 +78,9 @@ class TableChecker:
         if self._revision == "0001":
             # It cannot be searched by person, so every end user's calls are checked.
             self._wanted.ClearField("end_user")
+        self._has_hosts = self._revision >= hosts.FIRST_REVISION
+        if not self._has_hosts:
+            self._wanted.ClearField("host")
         self._report = report
         self._replay = Replay()
         self._accounted_for: Counter[str] = Counter()
@@ -86,11 +89,17 @@ class TableChecker:
         length, head = START
         while page := scan.page(self._db, chain.number, length, self._wanted):
             calls = self._calls(page)
+            span = page[0].id, page[-1].id
+            host_rows = hosts.rows_between(self._db, *span) if self._has_hosts else None
             for stored in page:
                 entry = stored.entry or Entry()
                 self._replay.add(entry)
                 # Checked for every entry, as this is what the filter itself relies on.
-                flaw = self._row_flaw(stored, entry, calls.get(indexed(scan.call_id(entry))))
+                call = calls.get(indexed(scan.call_id(entry)))
+                flaw = self._row_flaw(stored, entry, call)
+                if call and host_rows is not None:
+                    hosts_flaw = self._hosts_flaw(entry, call, host_rows[stored.id])
+                    flaw = flaw or hosts_flaw
                 if stored.wanted:
                     flaw = self._body_flaw(stored, entry) or flaw
                 place = chain.id, stored.sequence, stored.hash
@@ -108,7 +117,7 @@ class TableChecker:
                 self._report.add(f"the entries from id {first} on belong to no known chain")
         for problem in self._replay.differences(self._db):
             self._report.add(problem)
-        for name in _COUNTED:
+        for name in (*_COUNTED, *["call_hosts"] * self._has_hosts):
             table, _, column = name.partition(".")
             found = self._db.value(f"SELECT count({column or '*'}) FROM {table}")
             if (surplus := found - self._accounted_for[name]) > 0:
@@ -155,6 +164,12 @@ class TableChecker:
             return "its call is missing from the table of calls"
         agrees = self._call_agrees(stored.id, entry, call)
         return "" if agrees else "the table of calls does not agree with it"
+
+    def _hosts_flaw(self, entry: Entry, call: _CallRow, rows: set[Row]) -> str:
+        """A missing row would hide the call from a search by host."""
+        expected = {(host, call.columns[1], call.entry) for host in hosts.named_by(entry.outcome)}
+        self._accounted_for["call_hosts"] += len(expected)
+        return "" if rows == expected else "the table call_hosts does not agree with it"
 
     def _definition_flaw(self, stored: scan.StoredEntry, table: str, key: str) -> str:
         """A changed row would make `audit show` give another version's grant or contract."""
