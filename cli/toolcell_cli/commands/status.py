@@ -35,6 +35,7 @@ def command(preview: bool, as_json: bool) -> None:
         ("The engine", status.engine_problem),
         ("The store", status.store_problem),
         ("Retention", status.retention_problem),
+        ("Files", status.bucket_problem),
         ("The configuration", status.config_problem),
         *(("TLS", problem) for problem in status.certificate_problems),
         *sorted(status.problems.items()),
@@ -56,6 +57,6 @@ def command(preview: bool, as_json: bool) -> None:
         )
         for name, problem in [*problems, *sorted(status.notices.items())]:
             click.echo(output.plain(f"\n{name}: {problem}"))
-        for warning in filter(None, [*status.token_warnings, status.advice]):
+        for warning in filter(None, [*status.token_warnings, status.failover_risk, status.advice]):
             click.echo(output.plain(f"\nWarning: {warning}"))
     sys.exit(bool(problems))

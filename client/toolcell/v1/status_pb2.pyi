@@ -96,6 +96,8 @@ class GetStatusResponse(_message.Message):
     STOPPING_FIELD_NUMBER: _builtins.int
     ADVICE_FIELD_NUMBER: _builtins.int
     RETENTION_PROBLEM_FIELD_NUMBER: _builtins.int
+    BUCKET_PROBLEM_FIELD_NUMBER: _builtins.int
+    FAILOVER_RISK_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
@@ -116,6 +118,10 @@ class GetStatusResponse(_message.Message):
     """A setting that would make calls faster, while the pool keeps running dry. Else empty."""
     retention_problem: _builtins.str
     """Why data that is due to be erased is still stored. Else empty."""
+    bucket_problem: _builtins.str
+    """Why the bucket in [store.s3] failed its latest check. Else empty."""
+    failover_risk: _builtins.str
+    """Why a failover of PostgreSQL could lose the records of answered calls. Else empty."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolStatus]:
         """The tools that are served, by name."""
@@ -154,10 +160,12 @@ class GetStatusResponse(_message.Message):
         stopping: _builtins.bool = ...,
         advice: _builtins.str = ...,
         retention_problem: _builtins.str = ...,
+        bucket_problem: _builtins.str = ...,
+        failover_risk: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "retention_problem", b"retention_problem", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "bucket_problem", b"bucket_problem", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "failover_risk", b"failover_risk", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "retention_problem", b"retention_problem", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

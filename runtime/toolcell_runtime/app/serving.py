@@ -13,11 +13,12 @@ from typing import Any
 
 from toolcell import configuration
 from toolcell.locations import default_socket, lock_socket, socket_folder
-from toolcell_runtime.app import binding
+from toolcell_runtime.app import binding, systemd
 from toolcell_runtime.app import config as configs
 from toolcell_runtime.app.config_files import ConfigFiles
 from toolcell_runtime.app.reloading import Reloader, snapshot_of
 from toolcell_runtime.app.status import Monitor
+from toolcell_runtime.app.store_checks import StoreChecks
 from toolcell_runtime.calls.approvals import PendingCalls
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
@@ -114,7 +115,11 @@ async def serve(settings: Settings) -> None:
         async with AsyncExitStack() as stack:
             runner = await _start(settings, stack)
             stop.starting = None
+            if settings.shared:
+                systemd.notify("READY=1")
             await stop.asked.wait()
+            if settings.shared:
+                systemd.notify("STOPPING=1")
             log.info("Stopping")
             await runner.drain(stop.hurry)
     except asyncio.CancelledError:
@@ -174,7 +179,8 @@ async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSt
     pending = PendingCalls(store.ledger, live, telemetry, webhook)
     runner = CallRunner(live, store, pool, telemetry, pending)
     reloader = Reloader(files, live, store, shared=shared)
-    monitor = Monitor(live, runner, reloader, pool, store, files.ports)
+    checks = StoreChecks(store, config.store.s3)
+    monitor = Monitor(live, runner, reloader, pool, store, checks, files.ports)
     monitor.add_gauges(telemetry)
     return _Parts(files, store, telemetry, pool, live, webhook, pending, runner, monitor)
 
@@ -197,6 +203,7 @@ async def _start_background_work(settings: Settings, parts: _Parts, stack: Async
         changed = asyncio.Event()
         parts.live.subscribe(lambda *_: changed.set())
         tasks.start(warn_forever(parts.monitor.expiries, changed))
+        tasks.start(parts.monitor.checks.watch())
 
 
 async def _suspend_tokens_of_removed_callers(settings: Settings, parts: _Parts) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from toolcell.v1 import status_pb2
 from toolcell_runtime.app.reloading import Reloader
+from toolcell_runtime.app.store_checks import StoreChecks
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.credentials.expiry import Expiry, token_expiries, warnings
@@ -24,10 +25,12 @@ class Monitor:
     reloader: Reloader
     pool: Pool
     store: Store
+    checks: StoreChecks
     ports: Ports
 
     async def report(self) -> status_pb2.GetStatusResponse:
         await self.live.reload_if_changed()
+        await self.checks.refresh()
         pool, catalog = self.pool.status(), self.live.current.catalog
         reply = status_pb2.GetStatusResponse(
             instance_id=self.store.instance_id,
@@ -35,6 +38,8 @@ class Monitor:
             config_problem=self.reloader.problem,
             store_problem=self.store.problem,
             retention_problem=self.store.retention_problem,
+            bucket_problem=self.checks.bucket_problem,
+            failover_risk=self.checks.failover_risk,
             certificate_problems=warnings(self.ports.expiries()),
             token_warnings=warnings(self._token_expiries()),
             stopping=self.runner.draining,
@@ -102,6 +107,16 @@ class Monitor:
             "retention.behind",
             "1 while data that is due to be erased could not be.",
             lambda: bool(self.store.retention_problem),
+        )
+        single(
+            "bucket.failing",
+            "1 while the bucket for files cannot be used.",
+            lambda: bool(self.checks.bucket_problem),
+        )
+        single(
+            "store.asynchronous",
+            "1 while PostgreSQL has a standby that commits do not wait for.",
+            lambda: bool(self.checks.failover_risk),
         )
         telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
         telemetry.gauge(

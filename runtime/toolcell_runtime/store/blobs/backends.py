@@ -42,6 +42,9 @@ class Backend(ABC):
     def delete(self, ids: Sequence[str]) -> None:
         """Ignores the chunks that are absent."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raises OSError if the operator's settings for this place do not work."""
+
     def close(self) -> None:  # noqa: B027
         """Gives up connections and threads."""
 

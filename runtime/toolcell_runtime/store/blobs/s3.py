@@ -1,5 +1,6 @@
 """Holds chunks in an S3-compatible bucket, through obstore."""
 
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -61,6 +62,16 @@ class Bucket(Backend):
     def delete(self, ids: Sequence[str]) -> None:
         self._earlier.delete(ids)  # First, since it refuses while a backup is being made.
         self._each(ids, lambda id_: self._bucket.delete(relative_path(id_)))
+
+    def check(self) -> None:
+        """Makes each kind of request once, for an object of its own."""
+        ids = [f"test{secrets.token_hex(16)}"]
+        self.present(ids)  # S3 refuses this for an absent object, unless the bucket may be listed.
+        self.write(dict.fromkeys(ids, b"test"))
+        try:
+            self._each(ids, lambda id_: self._bucket.get(relative_path(id_)).bytes(), must=True)
+        finally:
+            self._each(ids, lambda id_: self._bucket.delete(relative_path(id_)))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
