@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from bench import comparison, forks, scaling
+from bench import comparison, forks, load, scaling
 from bench.code_mode import code_mode
 from bench.environment import Environment
 from bench.functions import functions
@@ -23,6 +23,7 @@ DEFAULT = [
     comparison.burst,
     comparison.sustained,
     *forks.ROWS,
+    *load.ROWS,
     comparison.workspaces,
     workspace_files,
     comparison.loop,

@@ -32,9 +32,15 @@ import "toolcell/v1/tool.proto";
 
 service Echo {{
   // Gives the text back.
-  rpc Run(Text) returns (Text) {{
+  rpc Run(Request) returns (Text) {{
     option (toolcell.v1.tool) = {{name: "{name}" handler: "handler:run" read_only: true}};
   }}
+}}
+message Request {{
+  // Any text.
+  string text = 1;
+  // These are ignored.
+  repeated int32 numbers = 2;
 }}
 message Text {{
   // Any text.
@@ -63,7 +69,8 @@ def write_tools(folder, count):
         tool = folder / "tools" / name
         tool.mkdir(parents=True)
         (tool / f"{name}.proto").write_text(_CONTRACT.format(name=name))
-        (tool / "handler.py").write_text(f'def run(text):  # {name}\n    return {{"text": text}}\n')
+        handler = f'def run(text, numbers):  # {name}\n    return {{"text": text}}\n'
+        (tool / "handler.py").write_text(handler)
     return _CONFIG + "".join(f"grants.echo_{number}.pin = false\n" for number in range(count))
 
 

@@ -23,13 +23,17 @@ def config():
     )
 
 
+class Refused(Exception):
+    """The runtime answered 429."""
+
+
 class HttpClient:
     """Keeps one connection open. It uses the standard library, which adds the least time."""
 
-    def __init__(self, runtime, caller="web"):
+    def __init__(self, runtime, caller="web", token=None):
         self._address = tomllib.loads(runtime.config.read_text())["server"]["http"]
         self._connection = http.client.HTTPConnection(self._address, timeout=300)
-        authorization = f"Bearer {token_for(runtime, caller)}"
+        authorization = f"Bearer {token or token_for(runtime, caller)}"
         self._headers = {"Authorization": authorization, "Content-Type": "application/json"}
 
     def get(self, path):
@@ -73,6 +77,8 @@ class HttpClient:
         self._connection.request(verb, path, body, self._headers | headers)
         response = self._connection.getresponse()
         data = response.read()
+        if response.status == 429:
+            raise Refused
         if response.status != 200:
             raise SystemExit(f"{verb} {path} failed: {data[:300]!r}")
         return data
