@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.calls.test_runner import until
-from toolcell_runtime.app import reloading
+from toolcell_runtime.app import config_files, reloading
 from toolcell_runtime.app.config import Config
 from toolcell_runtime.app.config_files import ConfigFiles
 
@@ -42,3 +42,18 @@ async def test_a_forced_reload_waits_for_no_pause(watching, monkeypatch):
     for count in (2, 3):
         watching.reloader.force()
         await until(lambda count=count: len(watching.applied) == count)
+
+
+async def test_sighup_does_not_wait_for_the_file_to_stop_changing(watching, monkeypatch):
+    monkeypatch.setattr(config_files, "_QUIET_SECONDS", 3600)
+    watching.path.write_text('[[rules]]\nname = "no"\nwhen = "true"\neffect = "deny"\n')
+    watching.reloader.on_sighup()
+    await until(lambda: watching.applied[-1].rules)
+
+
+def test_a_virtual_environment_is_not_looked_at(tmp_path):
+    for name in ("handler.py", "lib/a.py", "venv/pyvenv.cfg", "venv/top.py", "venv/lib/b.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    seen = {name.removeprefix(f"{tmp_path}/") for name in config_files.stamps([tmp_path])}
+    assert seen == {"handler.py", "lib/a.py", "venv/pyvenv.cfg"}

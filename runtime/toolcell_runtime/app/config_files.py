@@ -56,6 +56,10 @@ class ConfigFiles:
             paths.append(appeared)
         return stamps(paths)
 
+    def note_finished(self) -> None:
+        """The operator says that toolcell.toml is whole as it is now, so `read` need not wait."""
+        self._last_read = stamps([self.path] if self.path else [])
+
     async def read(self) -> Config:
         """Waits until the file stops changing: half of it can parse, without its last rules."""
         self.path = self.path or configuration.find()
@@ -92,6 +96,8 @@ def _files(path: Path) -> Iterator[str]:
     linked = [entry.path for entry in os.scandir(top) if entry.is_symlink() and entry.is_dir()]
     for root in (top, *linked):
         for folder, folders, files in os.walk(root):
+            if folder != root and "pyvenv.cfg" in files:  # No tool is sent a virtual environment.
+                folders[:], files = [], ["pyvenv.cfg"]
             folders[:] = [name for name in folders if name[0] != "." and name not in _SKIPPED]
             yield from (f"{folder}/{name}" for name in files)
 

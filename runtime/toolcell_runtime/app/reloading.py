@@ -83,6 +83,10 @@ class Reloader:
         self._retry_at = 0
         self._forced.set()
 
+    def on_sighup(self) -> None:
+        self._files.note_finished()
+        self.force()
+
     async def watch(self) -> None:
         try:
             while True:

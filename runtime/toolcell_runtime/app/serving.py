@@ -194,7 +194,7 @@ async def _start_background_work(settings: Settings, parts: _Parts, stack: Async
             await reloader.load(update)
             await parts.pool.check_engine()
         tasks.start(reloader.watch())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.force)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_sighup)
     else:
         parts.runner.draining = True
     await _suspend_tokens_of_removed_callers(settings, parts)
