@@ -210,3 +210,19 @@ async def test_a_pool_without_an_engine_refuses_calls(tmp_path):
         pool.serve([TOOL])
         with pytest.raises(RequestError, match="without a container engine"):
             await call(pool)
+
+
+@pytest.mark.parametrize("theirs", [TOOL, memory_spec("other")])
+@in_virtual_time
+async def test_one_callers_burst_does_not_delay_anothers_start(theirs):
+    engine, order = MemoryEngine(), []
+    engine.start_seconds = 1
+
+    async def take(spec, caller):
+        pool.retire(await pool.take(spec, caller))
+        order.append(caller)
+
+    async with memory_pool(engine, warm=0, parallel_starts=2) as pool:
+        pool.serve([TOOL, memory_spec("other")])
+        await asyncio.gather(*(take(TOOL, "busy") for _ in range(30)), take(theirs, "quiet"))
+    assert len(order) == 31 and order.index("quiet") <= 3

@@ -6,6 +6,7 @@ The rules it keeps:
   while nothing has run, and costs the caller a short wait or UNAVAILABLE, never UNKNOWN.
 - A start that a call waits for begins at once. Refills and removals wait for a pause in calls,
   so that they do not compete with a call for the CPU.
+- Callers take turns at starts and at new sandboxes.
 - An idle pool sets no timer.
 """
 
@@ -23,6 +24,7 @@ from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.engines.engine import Engine, EngineError
 from toolcell_runtime.sandbox.pool.demand import Demand
 from toolcell_runtime.sandbox.pool.health import Health
+from toolcell_runtime.sandbox.pool.round_robin import RoundRobin
 from toolcell_runtime.sandbox.pool.shortage import Shortage
 from toolcell_runtime.sandbox.pool.sizing import warm_targets
 from toolcell_runtime.sandbox.pool.tool_pool import ToolPool, ToolStatus
@@ -59,7 +61,7 @@ class Pool:
         self._shortage = Shortage("" if config.runtime else config.capabilities.faster_engine)
         self._loop = asyncio.get_running_loop()
         self._tools: dict[Spec, ToolPool] = {}
-        self._start_queue: deque[ToolPool] = deque()
+        self._start_queue = RoundRobin[ToolPool]()
         self._taken: dict[Sandbox, ToolPool] = {}
         self._retired: deque[Sandbox] = deque()
         self._tasks = TaskSet()
@@ -105,7 +107,7 @@ class Pool:
                     sandbox.ping()
                     return
 
-    async def take(self, spec: Spec) -> Sandbox:
+    async def take(self, spec: Spec, caller: str = "") -> Sandbox:
         """A live sandbox, to be given to `retire` afterwards.
 
         Raises RequestError(UNAVAILABLE) in bounded time, or BrokenTool.
@@ -117,7 +119,10 @@ class Pool:
         tool.busy += 1
         try:
             while True:
-                sandbox = tool.ready.popleft() if tool.ready else await self._wait_for_start(tool)
+                if tool.ready:
+                    sandbox = tool.ready.popleft()
+                else:
+                    sandbox = await self._wait_for_start(tool, caller)
                 sandbox.on_death = None
                 if await self._answers_ping(sandbox):
                     break
@@ -174,13 +179,13 @@ class Pool:
         self._discard(sandbox)
         return False
 
-    async def _wait_for_start(self, tool: ToolPool) -> Sandbox:
+    async def _wait_for_start(self, tool: ToolPool, caller: str) -> Sandbox:
         began = time.monotonic()
         if tool.failure and began < tool.retry_at:
             raise _error_for_caller(tool.failure)
         waiter: asyncio.Future[Sandbox] = self._loop.create_future()
-        tool.waiters.append(waiter)
-        self._start_queue.append(tool)
+        tool.waiters.append(caller, waiter)
+        self._start_queue.append(caller, tool)
         self._reconcile()
         try:
             while not (await asyncio.wait((waiter,), timeout=_HEALTH_CHECK_SECONDS))[0]:
@@ -191,7 +196,7 @@ class Pool:
                     raise unavailable("NO_SANDBOX", "Nothing ran: no sandbox started in time.")
         except BaseException:
             if not waiter.done():
-                tool.waiters.remove(waiter)
+                tool.waiters.remove(caller, waiter)
             elif not waiter.exception():
                 self._offer(tool, waiter.result())
             raise
@@ -199,7 +204,7 @@ class Pool:
 
     def _offer(self, tool: ToolPool, sandbox: Sandbox) -> None:
         if tool.waiters:
-            tool.waiters.popleft().set_result(sandbox)
+            tool.waiters.pop().set_result(sandbox)
             return
 
         def replace() -> None:
@@ -254,9 +259,9 @@ class Pool:
             self._resize(slots - self._starting)
 
     def _next_waiting(self) -> ToolPool | None:
-        """The tool whose call has waited longest with no start under way for it."""
+        """The tool of the next call that waits with no start under way for it."""
         while self._start_queue:
-            if (tool := self._start_queue.popleft()).spare < 0:
+            if (tool := self._start_queue.pop()).spare < 0:
                 return tool
         # A call whose start failed has left the queue, and still waits.
         return next((tool for tool in self._tools.values() if tool.spare < 0), None)

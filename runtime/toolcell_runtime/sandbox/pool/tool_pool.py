@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from toolcell.backoff import backoff_seconds
 from toolcell_runtime.sandbox.pool.demand import Demand
+from toolcell_runtime.sandbox.pool.round_robin import RoundRobin
 from toolcell_runtime.sandbox.pool.sizing import ToolCounts
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
 from toolcell_runtime.sandbox.spec import Spec
@@ -32,7 +33,7 @@ class ToolPool:
     demand: Demand
     served: bool = False
     ready: deque[Sandbox] = field(default_factory=deque)
-    waiters: deque[asyncio.Future[Sandbox]] = field(default_factory=deque)
+    waiters: RoundRobin[asyncio.Future[Sandbox]] = field(default_factory=RoundRobin)
     starting: int = 0
     busy: int = 0
     hits: int = 0
@@ -71,7 +72,7 @@ class ToolPool:
 
     def fail_waiters(self, error: Exception) -> None:
         while self.waiters:
-            self.waiters.popleft().set_exception(error)
+            self.waiters.pop().set_exception(error)
 
     def status(self) -> ToolStatus:
         problem = str(self.failure or "")
