@@ -160,7 +160,7 @@ class Store:
             with suppress(RequestError):
                 await self.ledger.recover(closing=True)
                 with suppress(RequestError):
-                    await self.checkpoints.publish()
+                    await self.checkpoints.close_chain()
                 await filing.index_ended(self.database)
                 await self._leases.release()
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.store import keys
 from toolcell_runtime.store.audit import lines
-from toolcell_runtime.store.database.chain import Head
+from toolcell_runtime.store.database.chain import CLOSING_SIGNER, WAS_CLOSED, Head
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.database.keyring import Keyring
 
 _UNSIGNED_DEAD = (
     "SELECT id, sequence, head FROM instances"
-    " WHERE live = 0 AND checkpointed < sequence AND id <> ?"
+    f" WHERE live = 0 AND checkpointed < sequence AND NOT {WAS_CLOSED} AND id <> ?"
 )
 
 _log = logging.getLogger(__name__)
@@ -38,20 +38,31 @@ class Checkpoints:
     def send_to(self, sink: Callable[[str], object]) -> None:
         self._sinks.append(sink)
 
-    async def publish(self) -> None:
+    async def close_chain(self) -> None:
+        """Signs that this chain has ended, so that `verify` can tell an addition from a crash."""
+        # Through the writer, so that every earlier entry is committed and in the chain's head.
+        chain = self._database.chain
+        await self._database.write(lambda db: setattr(chain, "closed", True))
+        await self.publish(closing=chain.head.sequence > 0)
+
+    async def publish(self, *, closing: bool = False) -> None:
         """Signs this chain if it has grown, and the unsigned chains of instances that died."""
         async with self._publishing:
             chain = self._database.chain
             # Our own head comes from memory, so that an edited store is never signed.
             own = chain.head
-            heads = {} if own == self._signed else {chain.id: own}
+            heads = {} if own == self._signed and not closing else {chain.id: own}
             # Our own is published even while the store cannot be read.
             with suppress(RequestError):
                 dead = await self._database.query(_UNSIGNED_DEAD, chain.id)
                 heads |= {chain_id: Head(*head) for chain_id, *head in dead}
             if not heads:
                 return
-            signed = [(self._sign(id_, head), head.sequence, id_) for id_, head in heads.items()]
+            signers = {chain.id: CLOSING_SIGNER} if closing else {}
+            signed = [
+                (self._sign(id_, head, signers.get(id_, chain.id)), head.sequence, id_)
+                for id_, head in heads.items()
+            ]
             # Sent before it is stored, since a stored checkpoint is never sent again.
             await self._send([line for line, *_ in signed])
             sql = "UPDATE instances SET checkpoint = ?, checkpointed = ? WHERE id = ?"
@@ -68,7 +79,7 @@ class Checkpoints:
         end.signature = key.sign(end.message(digest)).hex()
         return end
 
-    def _sign(self, chain_id: str, head: Head) -> str:
+    def _sign(self, chain_id: str, head: Head, signer: str) -> str:
         key = self._keyring.signing
         checkpoint = lines.Checkpoint(
             store=self._database.store_id,
@@ -76,7 +87,7 @@ class Checkpoints:
             sequence=head.sequence,
             hash=head.hash.hex(),
             time=int(time.time()),
-            signer=self._database.chain.id,
+            signer=signer,
             key=keys.key_id(key.public_key()),
             signature="",
         )

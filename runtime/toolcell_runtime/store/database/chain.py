@@ -6,6 +6,7 @@ The rules:
   still live. That one statement renews the lease and fences off an instance that has lost it.
 - A fenced instance joins again, with an event that says so, before it writes anything else. The
   outcomes that others gave its calls in the meantime are kept.
+- An instance that stops cleanly closes its chain, and no entry is ever added after that.
 """
 
 import json
@@ -18,7 +19,8 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from toolcell.v1.record_pb2 import ChainHead, Entry, Event, OtherChains
+from toolcell.v1.record_pb2 import Entry, Event, OtherChains
+from toolcell_runtime.core.errors import unavailable
 from toolcell_runtime.store.drivers import Connection, Driver
 
 SEQUENCE_BITS = 40
@@ -27,6 +29,10 @@ REJOINED = "lease.rejoined"
 DIVERGED = "chain.diverged"
 RESTORED = "store.restored"
 RESTORE_CONFIRMED = "store.restore_confirmed"
+CLOSING_SIGNER = "00"
+"""The `signer` of the checkpoint with which an instance closes its own chain."""
+WAS_CLOSED = f"""replace(checkpoint, '"signer":"{CLOSING_SIGNER}"', '') <> checkpoint"""
+"""SQL about a row of `instances`."""
 
 _RECORDED_HEADS = 16
 
@@ -55,7 +61,8 @@ def entry_id(number: int, sequence: int) -> int:
 def _records_heads(db: Connection, number: int) -> bool:
     """Whether this chain records the heads of others. Those of release 0.1.0 do not."""
     data = db.value("SELECT data FROM entries WHERE id = ?", entry_id(number, 1))
-    return Entry.FromString(data or b"").HasField("other_chains")
+    # If the entry has been archived, the chain that did so has recorded those before it.
+    return data is None or Entry.FromString(data).HasField("other_chains")
 
 
 class Fenced(Exception):
@@ -75,6 +82,8 @@ class Chain:
         """How often the store was found to lack what this instance had written."""
         self.lease_losses = 0
         """How often this instance has found that another had revoked its lease."""
+        self.closed = False
+        """Once it is set, no entry is added."""
         self.record_heads_next = False
         """Whether the next entry records the other chains' heads, as the first always does."""
         # The head when this transaction began, with its entries, and at the last COMMIT sent.
@@ -93,6 +102,8 @@ class Chain:
 
     def append(self, db: Connection, entry: Entry) -> int:
         """Returns the entry's id."""
+        if self.closed:
+            raise unavailable("LEDGER_UNAVAILABLE", "The runtime is stopping.")
         position = self.next_id
         entry.chain = self.id
         entry.sequence = sequence = self._pending.sequence + 1
@@ -142,7 +153,7 @@ class Chain:
             if first and not any(_records_heads(db, number) for *_, number in rows):
                 rows = db.all(others, self.id)
             for chain_id, sequence, head, _ in rows:
-                seen.heads.append(ChainHead(chain=chain_id, sequence=sequence, hash=head))
+                seen.heads.add(chain=chain_id, sequence=sequence, hash=head)
         return seen
 
     def _join(self, db: Connection) -> None:
@@ -164,6 +175,6 @@ class Chain:
             self.divergences += 1
             details = {"wrote": self.head.sequence, "found": found.sequence}
             self.append_event(db, DIVERGED, details)
-        if was_live == 0:
+        if was_live == 0 and not self.closed:
             self.lease_losses += 1
             self.append_event(db, REJOINED, {})

@@ -114,6 +114,7 @@ class Verifier:
         self._reported: set[str] = set()
         self._seen: dict[str, _Checked] = {}
         self._signed_by_others: set[str] = set()
+        self._closed_at: dict[str, int] = {}
         self._restored = self._confirmed = 0
         # An unnamed database spills to a temporary file: a year's checkpoints are many.
         self._scratch = sqlite3.connect("")
@@ -136,7 +137,9 @@ class Verifier:
         elif line.store != self.report.store:
             problem = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
         else:
-            if line.signer != line.chain:
+            if line.signer == chain.CLOSING_SIGNER:
+                self._closed_at[line.chain] = line.sequence
+            elif line.signer != line.chain:
                 self._signed_by_others.add(line.chain)
             row = line.chain, line.sequence, bytes.fromhex(line.hash), outside
             self._scratch.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
@@ -160,6 +163,10 @@ class Verifier:
                 self._seen[chain_id] = self._check_chain(chain_id, self.report.chains, its_links)
         self._check_for_missing_chains()
         self._check_heads()
+        for chain_id, last in self._closed_at.items():
+            if (checked := self._seen.get(chain_id)) and checked.length > last:
+                reason = "it was added after the runtime that wrote this chain had closed it"
+                self.report.add(reason, chain_id, last + 1)
         if self._restored > self._confirmed:
             self.report.add(
                 "a runtime found that the store had lost entries or been restored, and no operator "
