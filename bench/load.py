@@ -80,7 +80,11 @@ _LOADS = {
 @contextmanager
 def _watching(runtime, probe):
     """Gives the runtime's peak memory with its workers, and the longest that `probe` took."""
-    seen, stop, process = {"MiB": 0, "ms": 0}, threading.Event(), psutil.Process(runtime.process.pid)
+    seen, stop, process = (
+        {"MiB": 0, "ms": 0},
+        threading.Event(),
+        psutil.Process(runtime.process.pid),
+    )
 
     def memory():
         while not stop.wait(0.02):

@@ -12,6 +12,7 @@ from toolcell import Outcome
 from toolcell.paging import pages
 from toolcell.v1 import audit_pb2 as api
 from toolcell.v1.audit_pb2_grpc import AuditStub
+from toolcell.v1.record_pb2 import HttpRequest
 from toolcell_cli import options
 from toolcell_cli.audit.filters import filter_options
 from toolcell_cli.operator_api import operator_stub
@@ -115,6 +116,16 @@ def _scripts_first(records: list[api.Record]) -> list[api.Record]:
     return sorted(records, key=place)
 
 
+def _described(request: HttpRequest) -> str:
+    server = f"{request.host}:{request.port} " if request.host else ""
+    why = request.reason if request.end_unix_nano else "It had not ended when the call did."
+    return (
+        f"{request.method} {server}{request.path}{'…' * request.path_cut} "
+        f"status={request.status or 'none'} sent={request.bytes_sent} "
+        f"received={request.bytes_received} {why}"
+    ).strip()
+
+
 def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]:
     def pairs(message: Any) -> str:
         return " ".join(f"{name}={value}" for name, value in message_to_dict(message).items())
@@ -157,6 +168,9 @@ def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]
     yield "engine", outcome.usage.engine
     for connection in outcome.connections:
         yield "connection" if connection.allowed else "refused", pairs(connection)
+    yield from (("request", _described(request)) for request in answer.http.requests)
+    if omitted := answer.http.omitted:
+        yield "request", f"and {omitted:,} more, which were not recorded"
     for made in answer.call.inner_calls:
         yield "inner call", f"{made.call_id} {made.tool} {Outcome.from_proto(made.outcome)}".strip()
     yield "outcome", Outcome.from_proto(outcome.outcome)

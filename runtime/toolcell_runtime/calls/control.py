@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from toolcell.v1 import call_pb2
+from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.admission import Ticket
 from toolcell_runtime.calls.request import CallRequest
 from toolcell_runtime.sandbox import Stream
@@ -45,6 +45,8 @@ class CallControl:
         """Its place in the queue, and then among the running calls."""
         self.script_ticket: Ticket | None = None
         """That of the running script that made this call, if one did."""
+        self.http: record_pb2.HttpRequests | None = None
+        """The HTTP requests that the tool made. They go to the ledger, and not to the caller."""
         self._waiting: asyncio.Task[Any] | None = None
 
     def cancel(self, reason: str) -> None:

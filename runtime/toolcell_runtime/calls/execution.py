@@ -3,13 +3,14 @@
 import asyncio
 
 from toolcell.backoff import backoff_seconds
-from toolcell.v1 import call_pb2
+from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.recording import RecordedCall
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.script import Script
 from toolcell_runtime.calls.workspace import Workspace
 from toolcell_runtime.contracts import Invalid, Values, redact_text
+from toolcell_runtime.contracts.validation.redaction import spellings
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES, SCRIPT_PORT
@@ -23,6 +24,7 @@ from toolcell_runtime.sandbox import (
     Stream,
     Tunnel,
 )
+from toolcell_runtime.store.ledger.redaction import redact_requests
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 10.0
@@ -90,6 +92,7 @@ class Execution:
         call, usage, phase = self._call, self._call.usage, self._control.timeline.phase
         self._earlier_stderr_bytes = len(self._output["stderr"])
         if workspace := self._workspace:
+            workspace.connections.hide(spellings(self._arguments, self._request.sensitive))
             with phase("run"):
                 job = self._job()
                 attempt = await workspace.run(self._tool, job, self._broker, self._without_secrets)
@@ -198,7 +201,21 @@ class Execution:
             call.error = self._without_secrets("\n".join(filter(None, lines)))
             if last.unexplained and self._tool.contract.options.command:
                 call.error += self._end_of_stderr()
+        self._control.http = self._http_requests(values)
         return CallResult(call, values, files, last.transient)
+
+    def _http_requests(self, result: Values | None) -> record_pb2.HttpRequests | None:
+        """Without the sensitive values of this call, or of the earlier ones in its workspace."""
+        hidden = spellings(result.json, result.sensitive) if result else set()
+        if self._workspace:
+            self._workspace.connections.hide(hidden)
+        if self._broker.http.empty:
+            return None
+        hidden |= spellings(self._arguments, self._request.sensitive)
+        if self._workspace:
+            hidden |= self._workspace.connections.hidden
+        redact_requests(http := self._broker.http.copy(), hidden)
+        return http
 
     def _add_changes(self, changes: Changes) -> None:
         def masked(text: str) -> str:

@@ -94,7 +94,8 @@ class Recorder:
             except RequestError:  # The tool has run, so its outcome is recorded even without them.
                 blob_id = ""
                 call.notes.append(_FILES_NOT_STORED)
-            await self._finish(call, result.values.sensitive if result.values else (), blob_id)
+            sensitive = result.values.sensitive if result.values else ()
+            await self._finish(call, sensitive, blob_id, http=control.http)
         return result
 
     async def end_early(self, call: call_pb2.Call, control: CallControl) -> CallResult:
@@ -168,10 +169,11 @@ class Recorder:
         sensitive: Sequence[str] = (),
         blob_id: str = "",
         release: bool = False,
+        http: record_pb2.HttpRequests | None = None,
     ) -> None:
         async def write() -> None:
             if not await self._ledger.finish(
-                call, sensitive=sensitive, release=release, blob_id=blob_id
+                call, sensitive=sensitive, release=release, blob_id=blob_id, http=http
             ):
                 # Another replica has marked it UNKNOWN, and the reply must agree with the ledger.
                 message = "The runtime lost its lease mid-call. The tool may have run."

@@ -138,8 +138,7 @@ class CallRequest:
         """Gives the call its id, and takes the arguments out of `envelope`."""
         now = time.time_ns()
         intent = record_pb2.Intent(
-            # Time first, so that the ledger's index grows at its end. An id grants nothing.
-            call_id=f"{now // 1_000_000:012x}{random.getrandbits(80):020x}",
+            call_id=new_call_id(now),
             tool=envelope.tool,
             caller=caller.name,
             end_user=caller.end_user,
@@ -220,6 +219,11 @@ class CallRequest:
 
     def sensitive_with(self, pointers: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*pointers, *self.inherited_sensitive)))
+
+
+def new_call_id(unix_nano: int) -> str:
+    """Time first, so that the ledger's index grows at its end. An id grants nothing."""
+    return f"{unix_nano // 1_000_000:012x}{random.getrandbits(80):020x}"
 
 
 def identify(call: call_pb2.Call, source: record_pb2.Intent | call_pb2.Call) -> call_pb2.Call:

@@ -3,22 +3,26 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from google.protobuf.json_format import MessageToDict
 
-from toolcell.v1 import call_pb2, runtime_pb2
+from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.control import CallControl, CallRejected
+from toolcell_runtime.calls.request import identify, new_call_id
 from toolcell_runtime.calls.workspace_connections import WorkspaceConnections
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.core.caller import SCRIPT_TOOL, WORKSPACE_FILE_TOOLS, Caller
-from toolcell_runtime.core.errors import unavailable
+from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.egress.broker import Broker
 from toolcell_runtime.policy.access import AccessState
 from toolcell_runtime.sandbox import ExecutionResult, Job, WorkspaceSandbox
 from toolcell_runtime.store import Store
 
 _CALLS_SIDE_BY_SIDE = 16
+BACKGROUND = "(background)"
+"""In the ledger, the tool of a record of what a workspace did outside its calls."""
 DIED = "its sandbox ended"
 TOOL_CHANGED = "its tool or that tool's grant changed"
 REVOKED = "the token that opened it was revoked"
@@ -134,15 +138,35 @@ class Workspace:
         result.changes.reset_before, self.state_reset = self.state_reset, False
         return result
 
-    async def _record_connections(self, connections: list[call_pb2.Connection]) -> None:
+    async def _record_connections(
+        self, connections: list[call_pb2.Connection], http: record_pb2.HttpRequests
+    ) -> None:
+        """Records them in the form of a call, which can be searched for, erased and archived."""
+        now, caller = time.time_ns(), self.opened_by
+        intent = record_pb2.Intent(
+            call_id=new_call_id(now),
+            tool=BACKGROUND,
+            tool_version=self.tool.version,
+            caller=caller.name,
+            end_user=caller.end_user,
+            acting_service=caller.service,
+            time_unix_nano=now,
+            workspace_id=self.id,
+        )
+        call = identify(call_pb2.Call(outcome=call_pb2.OUTCOME_OK, connections=connections), intent)
+        ledger = self._store.ledger
+        await ledger.settle(intent, record_pb2.RequestBody(), call, http=http)
         details = {
+            "call_id": intent.call_id,
             "workspace_id": self.id,
             "tool": self.tool.name,
             "connections": [
                 MessageToDict(c, preserving_proto_field_name=True) for c in connections
             ],
         }
-        await self._store.ledger.record_event("workspace.connections", self.owner[0], details)
+        if connections:
+            with suppress(RequestError):  # They are recorded, so they must not be tried again.
+                await ledger.record_event("workspace.connections", self.owner[0], details)
 
     def loss_message(self) -> str:
         """What to tell a caller whose call has cost it the workspace. Empty if it has not."""

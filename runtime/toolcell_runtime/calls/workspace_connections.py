@@ -2,23 +2,31 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from toolcell.v1 import call_pb2
+from toolcell.v1.record_pb2 import HttpRequests
+from toolcell_runtime.contracts.validation.redaction import replace
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import SCRIPT_PORT
 from toolcell_runtime.egress.broker import Broker
+from toolcell_runtime.egress.request_log import RequestLog
 from toolcell_runtime.sandbox import Tunnel
+from toolcell_runtime.store.ledger.redaction import redact_requests
 
 log = logging.getLogger(__name__)
 
 # A command's connections close a moment after it ends, and its record should have them whole.
 _SETTLE_SECONDS = 0.02
 _RECORD_SECONDS = 1.0
+_MAX_HIDDEN = 200
 
 _Serve = Callable[[int, Tunnel], Awaitable[None]]
+_Record = Callable[[list[call_pb2.Connection], HttpRequests], Awaitable[None]]
 
 
 @dataclass(eq=False)
@@ -37,23 +45,33 @@ class _Account:
 
 
 class WorkspaceConnections:
-    """Gives each connection to the newest running call, or to the workspace if none runs.
+    """Gives each connection and request to the newest running call, or else to the workspace.
 
-    A connection that has not ended within a call is passed to `record` once it has.
+    One that has not ended within a call is passed to `record` once it has.
     """
 
-    def __init__(
-        self, background: Broker, record: Callable[[list[call_pb2.Connection]], Awaitable[None]]
-    ) -> None:
+    def __init__(self, background: Broker, record: _Record) -> None:
+        self._hidden: deque[set[str]] = deque(maxlen=_MAX_HIDDEN)
         self._record = record
         self._background = _Account(background)
         self._calls: list[_Account] = []
         self._outside_calls = {self._background}
         self._recording: asyncio.Task[None] | None = None
 
+    @property
+    def hidden(self) -> set[str]:
+        """The sensitive values of its latest calls, which a process may use at any later time."""
+        return set().union(*self._hidden)
+
+    def hide(self, spellings: set[str]) -> None:
+        if spellings and spellings not in self._hidden:
+            self._hidden.append(spellings)
+
     def replace_background(self, broker: Broker) -> None:
         """For when a secret or a certificate has been replaced."""
-        self._background = _Account(broker)
+        earlier, self._background = self._background.broker.http, _Account(broker)
+        broker.http.put_back(earlier.take_ended())
+        broker.http.adopt(earlier.unfinished)
         self._outside_calls.add(self._background)
 
     async def serve(self, port: int, tunnel: Tunnel) -> None:
@@ -66,7 +84,7 @@ class WorkspaceConnections:
         account.tunnels.add(task)
         self._start_recording()
         try:
-            await account.broker.serve(port, tunnel)
+            await account.broker.serve(port, tunnel, self._request_log)
         finally:
             account.tunnels.discard(task)
 
@@ -80,23 +98,30 @@ class WorkspaceConnections:
             await asyncio.sleep(0)  # A tunnel that has just opened takes its first step.
         finally:
             self._calls.remove(account)
+            self._background.broker.http.adopt(broker.http.unfinished)
             if account.tunnels:
                 await self._settle(account)
 
     async def flush(self) -> None:
-        """Record every connection that has ended. If the ledger fails, a later flush does."""
+        """Record all that has ended. If the ledger fails, a later flush does."""
         due = {account: account.ended() - account.recorded for account in self._outside_calls}
-        connections = [_redacted(each, n) for each, numbers in due.items() for n in sorted(numbers)]
+        hidden, http = self.hidden, self._background.broker.http.take_ended()
+        redact_requests(redacted := deepcopy(http), hidden)
+        connections = [_redacted(each, n, hidden) for each in due for n in sorted(due[each])]
         for account, numbers in due.items():
             account.recorded |= numbers
         try:
-            if connections:
-                await self._record(connections)
+            if connections or http.requests or http.omitted:
+                await self._record(connections, redacted)
         except RequestError as error:
             log.error("A workspace's connections are not recorded yet: %s", error)
             for account, numbers in due.items():
                 account.recorded -= numbers
+            self._background.broker.http.put_back(http)
         self._outside_calls = {self._background, *filter(_has_work, self._outside_calls)}
+
+    def _request_log(self) -> RequestLog:
+        return (self._calls or [self._background])[-1].broker.http
 
     async def _settle(self, account: _Account) -> None:
         try:
@@ -118,7 +143,7 @@ class WorkspaceConnections:
         while True:
             await asyncio.sleep(_RECORD_SECONDS)
             await self.flush()
-            if not any(map(_has_work, self._outside_calls)):
+            if self._background.broker.http.empty and not any(map(_has_work, self._outside_calls)):
                 return
 
 
@@ -126,8 +151,9 @@ def _has_work(account: _Account) -> bool:
     return bool(account.tunnels or account.ended() - account.recorded)
 
 
-def _redacted(account: _Account, number: int) -> call_pb2.Connection:
+def _redacted(account: _Account, number: int, hidden: set[str]) -> call_pb2.Connection:
     connection = call_pb2.Connection()
     connection.CopyFrom(account.broker.connections[number])
-    connection.host, connection.reason = map(account.redact, (connection.host, connection.reason))
+    connection.host = replace(account.redact(connection.host), hidden)
+    connection.reason = replace(account.redact(connection.reason), hidden)
     return connection

@@ -2,7 +2,7 @@
 
 import re
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -70,6 +70,62 @@ class BasicAuth(Section):
     """The password, written as `"{name}"` to take it from that secret."""
 
 
+class OAuthConfig(Section):
+    """A client of an OAuth server, as which the broker gets an upstream's access token."""
+
+    token_url: str
+    """The server's token endpoint. The upstream's `networks` and `allow_plain_http` apply to it."""
+    client_id: str = Field(min_length=1)
+    """The client's id."""
+    client_secret: str
+    """The client's secret, written as `"{name}"` to take it from that secret."""
+    scopes: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """The scopes to ask for."""
+    parameters: dict[str, str] = Field(default_factory=dict)
+    """More fields for the token request, such as `audience` or `resource`. `{name}` in a value
+    stands for the secret of that name."""
+    client_auth: Literal["basic", "body"] = "basic"
+    """Whether the id and the secret go in a Basic `Authorization` header, or in the body."""
+    ca: ConfigPath | None = None
+    """A PEM file of certificate authorities to trust for the token endpoint. Default: the
+    upstream's if the two have the same host and port, else the system's."""
+
+    @field_validator("token_url")
+    @classmethod
+    def _is_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https"):
+            raise ValueError('must start with "https://"')
+        if "@" in parts.netloc or not re.fullmatch(r"[!-~]+", url) or re.search("[{}#]", url):
+            raise ValueError('must be ASCII, with no space, user, password, "#" or "{name}"')
+        if any(_CREDENTIAL.search(name) for name, _ in parse_qsl(parts.query)):
+            raise ValueError("must hold no credential: use client_secret or parameters")
+        check_written_in_full(parts.netloc, parse_host_port(parts.netloc, 443))
+        return parts.geturl()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for name in self.parameters.keys() & {"grant_type", "scope", "client_id", "client_secret"}:
+            raise ValueError(f"parameters.{name} is for the broker to set: remove it")
+        if self.ca and not self.tls:
+            raise ValueError('ca needs an "https://" token_url')
+        return self
+
+    @property
+    def tls(self) -> bool:
+        return self.token_url.startswith("https:")
+
+    @property
+    def endpoint(self) -> HostPort:
+        return parse_host_port(urlsplit(self.token_url).netloc, 443 if self.tls else 80)
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """The values in which a secret may be named, by their keys in the upstream."""
+        client = {"oauth.client_id": self.client_id, "oauth.client_secret": self.client_secret}
+        return client | {f"oauth.parameters.{name}": v for name, v in self.parameters.items()}
+
+
 class UpstreamConfig(Section):
     """An HTTP API that the broker calls for a tool. "{name}" in a value stands for that secret."""
 
@@ -83,6 +139,8 @@ class UpstreamConfig(Section):
     """Query parameters to add to each request, in the same way as `headers`."""
     basic_auth: BasicAuth | None = None
     """A login for HTTP Basic authentication."""
+    oauth: OAuthConfig | None = None
+    """Gets a bearer token for the API with OAuth's client credentials grant, and renews it."""
     methods: tuple[Method, ...] = Field(("GET", "HEAD"), min_length=1)
     """The HTTP methods that a tool may use."""
     paths: tuple[Annotated[str, AfterValidator(check_pattern)], ...] = Field(("/**",), min_length=1)
@@ -128,7 +186,9 @@ class UpstreamConfig(Section):
             raise ValueError("key needs certificate")
         if not self.tls and (self.ca or self.certificate):
             raise ValueError('ca and certificate need an "https://" url')
-        if not self.tls and self.secrets and not (self.endpoint.loopback or self.allow_plain_http):
+        servers = (self, self.oauth) if self.oauth else (self,)
+        is_plain = any(not (each.tls or each.endpoint.loopback) for each in servers)
+        if is_plain and self.secrets and not self.allow_plain_http:
             raise ValueError(
                 'the secret would cross the network in the clear: use "https://", '
                 "or set allow_plain_http = true"
@@ -144,7 +204,7 @@ class UpstreamConfig(Section):
     @model_validator(mode="after")
     def _holds_no_credential(self) -> Self:
         """One written here could not be masked if the upstream echoed it."""
-        values = {**self.headers, **self.query}
+        values = {**self.headers, **self.query, **self._oauth_templates}
         if login := self.basic_auth:
             # Some APIs take the key as the user, with a filler that is too short for [secrets].
             filler = len(login.password) < MIN_SECRET_CHARACTERS and PLACEHOLDER.search(login.user)
@@ -166,10 +226,12 @@ class UpstreamConfig(Section):
                 raise ValueError(f"headers.{name} is for the broker to set: remove it")
         if self.basic_auth and "authorization" in names:
             raise ValueError("basic_auth would replace headers.Authorization: remove one of them")
+        if self.oauth and (self.basic_auth or "authorization" in names):
+            raise ValueError("oauth would replace basic_auth or headers.Authorization: remove one")
         if self.basic_auth and ":" in self.basic_auth.user:
             raise ValueError('basic_auth.user cannot hold ":": put the rest in password')
         values = (*self.headers.items(), *self.query.items(), *(self.basic_auth or ()))
-        for name, value in (("url", self.url), *values):
+        for name, value in (("url", self.url), *values, *self._oauth_templates.items()):
             if _MISTYPED_PLACEHOLDER.search(PLACEHOLDER.sub("x", value)):
                 raise ValueError(f'{name} has stray braces: write a secret as exactly "{{name}}"')
         return self
@@ -186,7 +248,12 @@ class UpstreamConfig(Section):
     def secrets(self) -> set[str]:
         login = (self.basic_auth.user, self.basic_auth.password) if self.basic_auth else ()
         templates = (self.url, *self.headers.values(), *self.query.values(), *login)
+        templates += (*self._oauth_templates.values(),)
         return {name for template in templates for name in PLACEHOLDER.findall(template)}
+
+    @property
+    def _oauth_templates(self) -> dict[str, str]:
+        return self.oauth.templates if self.oauth else {}
 
 
 class ProxyConfig(Section):

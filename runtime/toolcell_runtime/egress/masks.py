@@ -5,6 +5,7 @@ tool could have an upstream echo its guesses and learn the secret one byte at a 
 """
 
 import base64
+import copy
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -96,6 +97,18 @@ class Masks:
         # How much of a stream to hold back. Rounded up, so as not to reveal a secret's length.
         self.window = _MAX_ENCODED_BYTE << max(6, longest.bit_length())
         self._matchers = list(_matchers(values)) if values else []  # avoids importing re2
+
+    def including(self, others: Iterable["Masks"]) -> "Masks":
+        """Masks the others' secrets too, without compiling anything again."""
+        joined = self
+        for other in others:
+            joined = copy.copy(joined)
+            joined.secrets |= other.secrets
+            joined.empty &= other.empty
+            joined.multiline |= other.multiline
+            joined.window = max(joined.window, other.window)
+            joined._matchers = joined._matchers + other._matchers
+        return joined
 
     def mask(self, data: bytes) -> bytes:
         return data if self.empty else self.split(data, len(data))[0]

@@ -70,6 +70,13 @@ class HttpPeer:
             self.http.receive_data(await self.stream.read())
         return event
 
+    async def final_response(self) -> h11.Response:
+        """The head of a server's response, after any informational ones."""
+        while not isinstance(response := await self.receive(), h11.Response):
+            if not isinstance(response, h11.InformationalResponse):
+                raise ConnectionResetError
+        return response
+
     def send(self, event: h11.Event) -> None:
         self._unsent += self.http.send_with_data_passthrough(event) or ()
 

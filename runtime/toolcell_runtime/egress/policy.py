@@ -11,6 +11,7 @@ from toolcell_runtime.egress.config import EgressConfig, EgressGrant
 from toolcell_runtime.egress.connections import Dialer, Resolver, resolve_by_system
 from toolcell_runtime.egress.masks import Masker, Masks
 from toolcell_runtime.egress.outbound_proxy import ProxySettings
+from toolcell_runtime.egress.request_log import RequestLog
 from toolcell_runtime.egress.routes import Routes, variable_name
 from toolcell_runtime.egress.secrets import read_secret
 from toolcell_runtime.egress.tracing import RequestTracer
@@ -38,7 +39,8 @@ class EgressPolicy:
     def open(self, traceparent: str = "", tracestate: str = "") -> Broker:
         """Creates the broker for one call, whose trace its upstream requests will continue."""
         usage = EgressUsage(self._grant, self._masks.mask)
-        return Broker(self._routes, usage, self._secrets, RequestTracer(traceparent, tracestate))
+        tracer = RequestTracer(traceparent, tracestate)
+        return Broker(self._routes, usage, self._secrets, tracer, RequestLog(self._masks.mask))
 
     def mask(self, data: bytes) -> bytes:
         """Masks this tool's own secrets. Masking others' would let it test guesses at them."""
@@ -74,6 +76,7 @@ class Egress:
         files = [source.file for source in self._config.secrets.values()]
         for upstream in self._config.upstreams.values():
             files += [upstream.ca, upstream.certificate, upstream.key]
+            files += [upstream.oauth.ca] if upstream.oauth else []
         return [file for file in files if file]
 
     def policy_for(self, grant: EgressGrant, section: str = "") -> EgressPolicy:

@@ -9,9 +9,10 @@ from toolcell_runtime.egress.addresses import Allowlist, HostPort, parse_host_pa
 from toolcell_runtime.egress.config import EgressGrant
 from toolcell_runtime.egress.connections import Connection, Dialer
 from toolcell_runtime.egress.masks import Masks
+from toolcell_runtime.egress.oauth import Token, TokenSource
 from toolcell_runtime.egress.outbound_proxy import Traffic
 from toolcell_runtime.egress.upstream import Upstream
-from toolcell_runtime.egress.usage import EgressUsage
+from toolcell_runtime.egress.usage import EgressError, EgressUsage
 
 LOOPBACK = "127.0.0.1"
 FIRST_PORT = 3128
@@ -29,7 +30,8 @@ class Routes:
         section: str,
     ) -> None:
         granted = tuple(map(parse_host_pattern, dict.fromkeys(grant.hosts)))
-        self.response_masks = masks
+        self._masks = masks
+        self._token_sources = [upstream.tokens for upstream in upstreams if upstream.tokens]
         self._dialer = dialer
         self._allowlist = Allowlist(granted, grant.networks, section)
         self._upstream_names = {upstream.endpoint: upstream.name for upstream in upstreams}
@@ -46,6 +48,19 @@ class Routes:
 
     def upstream_at(self, endpoint: HostPort) -> Upstream | None:
         return self.upstreams.get(endpoint.port) if endpoint.host == LOOPBACK else None
+
+    def response_masks(self, sent: Token | None) -> Masks:
+        """For the credentials of all these upstreams, and the token that a request carried."""
+        tokens = [token for source in self._token_sources for token in source.recent]
+        return self._masks.including({token.masks for token in (*tokens, sent) if token})
+
+    async def token(self, usage: EgressUsage, upstream: Upstream, source: TokenSource) -> Token:
+        """A failure is recorded as a connection to the upstream that was not made."""
+        try:
+            return await source.get(self._dialer)
+        except EgressError as error:
+            usage.refuse(str(error), upstream.endpoint, upstream.name)
+            raise
 
     async def dial(
         self,

@@ -5,6 +5,7 @@ import hashlib
 import re
 import ssl
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote_plus, urlencode, urlsplit
 
@@ -15,6 +16,7 @@ from toolcell_runtime.egress.addresses import Allowlist
 from toolcell_runtime.egress.config import PLACEHOLDER, UpstreamConfig
 from toolcell_runtime.egress.connections import system_tls
 from toolcell_runtime.egress.messages import HOP_BY_HOP, Headers, end_to_end, framing, header_key
+from toolcell_runtime.egress.oauth import TokenSource
 from toolcell_runtime.egress.operations import Operations
 from toolcell_runtime.egress.paths import check_path, path_allowed
 
@@ -62,7 +64,15 @@ class Upstream:
         self._real_base_path = PLACEHOLDER.sub(
             lambda match: quote(secrets[match[1]], safe=_SAFE_IN_SEGMENT), path
         )
-        self.tls = _tls_context(name, config) if config.tls else None
+        files = config.ca, config.certificate, config.key
+        self.tls = _tls_context(name, *files) if config.tls else None
+        self.tokens: TokenSource | None = None
+        if oauth := config.oauth:
+            is_same_server = oauth.endpoint == self.endpoint
+            own = (oauth.ca or config.ca, *files[1:]) if is_same_server else (oauth.ca, None, None)
+            tls = _tls_context(name, *own) if oauth.tls else None
+            self.tokens = TokenSource(name, oauth, filled, config.networks, tls)
+            self.credentials.add(self.tokens.login)
 
         host = str(self.endpoint).removesuffix(":443" if config.tls else ":80")
         written = set(map(str.title, config.headers))
@@ -105,6 +115,8 @@ class Upstream:
                 rules["operations"] = {"count": len(operations), "sha256": digest}
         if self.config.allow_encoded_slashes:
             rules["allow_encoded_slashes"] = True
+        if oauth := self.config.oauth:
+            rules["oauth"] = oauth.model_dump(mode="json", exclude={"client_secret", "ca"})
         return {**rules, "secrets": sorted(self.config.secrets)}
 
     def prepare(self, request: h11.Request, target: str, trace_headers: Headers) -> Prepared:
@@ -163,16 +175,18 @@ def _parameter_key(name: str) -> str:
     return re.sub(r"[. ]", "_", name.strip().lower())
 
 
-def _tls_context(name: str, config: UpstreamConfig) -> ssl.SSLContext:
-    if not (config.ca or config.certificate):
+def _tls_context(
+    name: str, ca: Path | None, certificate: Path | None, key: Path | None
+) -> ssl.SSLContext:
+    if not (ca or certificate):
         return system_tls()
     try:
-        context = ssl.create_default_context(cafile=config.ca)
-        if config.certificate:
+        context = ssl.create_default_context(cafile=ca)
+        if certificate:
             # With no password given, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(config.certificate, config.key, password="")
+            context.load_cert_chain(certificate, key, password="")
     except OSError as error:
-        files = ", ".join(str(path) for path in (config.ca, config.certificate, config.key) if path)
+        files = ", ".join(str(path) for path in (ca, certificate, key) if path)
         raise SetupError(
             f"upstreams.{name}: cannot load {files}: {error.strerror}. "
             "They must be PEM files, and the key unencrypted."

@@ -6,13 +6,15 @@ is never hidden whole.
 """
 
 import json
+import string
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
+from urllib.parse import quote, unquote
 
 import msgspec
 
 from toolcell.v1.call_pb2 import Call, Connection
-from toolcell.v1.record_pb2 import RequestBody
+from toolcell.v1.record_pb2 import HttpRequests, RequestBody
 from toolcell_runtime.contracts.validation.redaction import (
     MIN_DISTINCT,
     REDACTED,
@@ -95,6 +97,32 @@ class Redactor:
         hide = replacer(self._secrets, "\n".join(getattr(*place) for place in places))
         for place in places:
             setattr(*place, hide(getattr(*place)))
+
+
+def redact_requests(http: HttpRequests, secrets: Collection[str]) -> None:
+    """Hides these spellings of sensitive values, however much of one a URL has percent-encoded."""
+    if not secrets:
+        return
+    sought = {*secrets, *(each.replace(" ", "+") for each in secrets)}
+    texts = (f"{each.method} {each.host} {each.path} {each.reason}" for each in http.requests)
+    once = _decoded(text := "\n".join(texts))
+    hide = replacer(sought, f"{text}\n{once}\n{_decoded(once)}")
+    # One byte that is encoded twice takes five characters.
+    longest = 5 * max(len(each.encode(errors="replace")) for each in secrets)
+    for request in http.requests:
+        path = hide(request.path)
+        if request.path_cut:  # The cut may have split a value.
+            path = path[:-longest]
+        request.path = path
+        for _ in range(2):
+            if (path := hide(decoded := _decoded(path))) != decoded:
+                request.path = quote(path, safe=string.punctuation)
+        request.method, request.host = hide(request.method), hide(request.host)
+        request.reason = hide(request.reason)
+
+
+def _decoded(text: str) -> str:
+    return unquote(text, errors="replace")
 
 
 def _clean_argument(value: Any, hide: Callable[[str], str]) -> Any:
