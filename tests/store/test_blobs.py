@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 import random
 import shutil
@@ -250,3 +251,16 @@ async def test_a_backup_holds_the_files_and_deletion_waits_for_it(sqlite_site, t
     assert (report.problems, report.files) == ([], 4)
     shutil.rmtree(copy.home / "blobs")
     assert "blobs folder" in copy.verify(outside=False).problems[0].reason
+
+
+async def test_a_large_file_has_larger_chunks_and_is_read_in_pieces_of_one_mib(store, site):
+    data = random.Random(2).randbytes(chunking.LARGE_FILE_BYTES + 1)
+    files = files_of({"small": b"first", "large": data})
+    described = files.describe(content=False)
+    assert described[1].sha256 == hashlib.sha256(data).hexdigest()
+    blob_id = await store.blobs.put(ADA, files)
+    pieces = [piece async for _, piece in store.blobs.read(blob_id, described)]
+    assert b"".join(pieces) == b"first" + data and max(map(len, pieces)) == MIB
+    assert len(listed_chunks(site)) < 45
+    await store.blobs.put(ADA, files_of({"large": data[:999] + b"x" + data[999:]}))
+    assert held_bytes(site) < 1.5 * len(data)

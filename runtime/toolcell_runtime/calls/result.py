@@ -1,6 +1,5 @@
 """How a call ended."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 
 from toolcell.v1 import call_pb2
@@ -31,10 +30,14 @@ class CallResult:
     @property
     def answer(self) -> call_pb2.Call:
         """The final result as one message, with the contents of its files if they fit."""
+        if not self.final.files:
+            return self.final.call
+        return self.answer_in(call_pb2.Call())
+
+    def answer_in(self, answer: call_pb2.Call) -> call_pb2.Call:
+        """Writes `answer` into this message, which spares a reply one copy of the files."""
         call, files = self.final.call, self.final.files
-        if not files or files.size > MAX_INLINE_FILE_BYTES:
-            return call
-        answer = deepcopy(call)
-        del answer.files[:]
-        answer.files.extend(files.describe(content=True))
+        answer.CopyFrom(call)
+        if files and files.size <= MAX_INLINE_FILE_BYTES:
+            files.describe_in(answer, content=True)
         return answer

@@ -11,8 +11,8 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Protocol, Self
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO, Protocol, Self
 
 from toolcell.v1 import call_pb2, runtime_pb2
 from toolcell_runtime.core.limits import (
@@ -23,12 +23,11 @@ from toolcell_runtime.core.limits import (
     MIB,
 )
 
-if TYPE_CHECKING:
-    from hashlib import _Hash
-
 _UNCARRIED = re.compile("[\x00-\x1f\ud800-\udfff]")
 _NOT_NAMES = frozenset({b"", b".", b".."})
 _IN_MEMORY_BYTES = MIB // 4
+_WORTH_A_THREAD_BYTES = MIB // 2
+_hashing_threads = ThreadPoolExecutor(2, "hashing")
 
 
 class BadPath(ValueError):
@@ -62,11 +61,27 @@ def check_path(path: str) -> None:
         )
 
 
-@dataclass
-class _Entry:
-    offset: int
-    size: int = 0
-    digest: "_Hash" = field(default_factory=hashlib.sha256)
+class _Sha256:
+    """Hashes a large piece on another thread, while its caller receives the next piece."""
+
+    __slots__ = ("_hash", "_pending")
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._pending: Future[None] | None = None
+
+    def update(self, data: bytes) -> None:
+        if self._pending:
+            self._pending = self._pending.result()
+        if len(data) < _WORTH_A_THREAD_BYTES:
+            self._hash.update(data)
+        else:
+            self._pending = _hashing_threads.submit(self._hash.update, data)
+
+    def hexdigest(self) -> str:
+        if pending := self._pending:
+            pending.result()
+        return self._hash.hexdigest()
 
 
 class _Spool:
@@ -111,26 +126,25 @@ class Files:
         self.size = 0
         self.executable: set[str] = set()
         """The paths of the files that may be executed."""
-        self._entries: dict[str, _Entry] = {}
+        self._starts: dict[str, int] = {}
+        self._hashes: list[_Sha256] = []
         self._folders: set[str] = set()
         self._latest = ""
         self._spool = _Spool()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._starts)
 
     def add(self, path: str, data: bytes, executable: bool = False) -> None:
         """Extend the latest file if `path` names it, else begin a new one."""
-        if path != self._latest or not self._entries:
+        if path != self._latest or not self._starts:
             self._begin(path)
         if self.size + len(data) > self.max_bytes:
             raise TooLarge(f"The files are larger than {self.max_bytes // MIB} MiB together.")
         if executable:
             self.executable.add(path)
-        entry = self._entries[path]
         self._spool.append(data)
-        entry.digest.update(data)
-        entry.size += len(data)
+        self._hashes[-1].update(data)
         self.size += len(data)
 
     @classmethod
@@ -156,27 +170,36 @@ class Files:
             copy.add(path, each.flush())
         return copy
 
+    def extents(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        """Yield each file's path, and where its bytes start and end among all the files' bytes."""
+        bounds = itertools.pairwise([*self._starts.values(), self.size])
+        return zip(self._starts, bounds, strict=True)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Part of all the files' bytes, as if they were one. Several threads can read at once."""
+        return self._spool.read(offset, min(size, self.size - offset))
+
     def chunks(self) -> Iterator[tuple[str, bytes]]:
         """Yield (path, data) in order. An empty file is one empty chunk."""
-        for path, entry in self._entries.items():
-            for start in range(0, entry.size or 1, CHUNK_BYTES):
-                size = min(CHUNK_BYTES, entry.size - start)
-                yield path, self._spool.read(entry.offset + start, size)
-
-    def size_of(self, path: str) -> int:
-        return self._entries[path].size
+        return self._pieces(CHUNK_BYTES)
 
     def describe(self, *, content: bool) -> list[call_pb2.File]:
-        return [
-            call_pb2.File(
-                path=path,
-                size=entry.size,
-                sha256=entry.digest.hexdigest(),
-                executable=path in self.executable,
-                content=self._spool.read(entry.offset, entry.size) if content else b"",
-            )
-            for path, entry in self._entries.items()
-        ]
+        holder = call_pb2.Call()
+        self.describe_in(holder, content=content)
+        return list(holder.files)
+
+    def describe_in(self, call: call_pb2.Call, *, content: bool) -> None:
+        """Replaces the call's list of files. This copies less than extending it would."""
+        del call.files[:]
+        add, executable = call.files.add, self.executable
+        for (path, (start, end)), digest in zip(self.extents(), self._hashes, strict=True):
+            file = add()
+            file.path, file.size, file.sha256 = path, end - start, digest.hexdigest()
+            if path in executable:
+                file.executable = True
+        if content:
+            for file, (_, data) in zip(call.files, self._pieces(sys.maxsize), strict=True):
+                file.content = data
 
     def close(self) -> None:
         self._spool.close()
@@ -184,14 +207,28 @@ class Files:
     # A call, its RPC and a fallback can each be the last to need the files.
     __del__ = close
 
+    def _pieces(self, most: int) -> Iterator[tuple[str, bytes]]:
+        block, offset = b"", 0  # One read serves many small files.
+        for path, (start, end) in self.extents():
+            while True:
+                stop = min(end, start + most)
+                if stop > offset + len(block):
+                    block, offset = self.read(start, max(stop - start, _IN_MEMORY_BYTES)), start
+                yield path, block[start - offset : stop - offset]
+                if (start := stop) == end:
+                    break
+
     def _begin(self, path: str) -> None:
-        if len(self._entries) >= MAX_FILES:
+        if len(self._starts) >= MAX_FILES:
             raise TooLarge(f"There are more than {MAX_FILES:,} files.")
         check_path(path)
-        folders: set[str] = set()
+        clashes = path in self._starts or path in self._folders
         if (parent := path.rpartition("/")[0]) and parent not in self._folders:
-            folders.update(itertools.accumulate(parent.split("/"), "{}/{}".format))
-        if path in self._entries or path in self._folders or self._entries.keys() & folders:
+            folders = set(itertools.accumulate(parent.split("/"), "{}/{}".format))
+            clashes = clashes or not self._starts.keys().isdisjoint(folders)
+            if not clashes:
+                self._folders |= folders
+        if clashes:
             raise BadPath(f"{path[:100]!r} clashes with the path of an earlier file.")
-        self._folders |= folders
-        self._entries[path], self._latest = _Entry(self.size), path
+        self._starts[path], self._latest = self.size, path
+        self._hashes.append(_Sha256())

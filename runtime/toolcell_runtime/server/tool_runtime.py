@@ -64,7 +64,9 @@ class ToolRuntime:
         control = self._new_call(request, caller, files)
         del request  # It keeps the memory of its files and arguments, though they were taken out.
         result = await self._runner.execute(control)
-        return api.ExecuteResponse(call=result.answer)
+        response = api.ExecuteResponse()
+        result.answer_in(response.call)
+        return response
 
     async def ExecuteStream(
         self, parts: AsyncIterator[api.ExecuteStreamRequest], caller: Caller

@@ -100,17 +100,25 @@ class Exchange:
         return result
 
     async def _upload(self, files: Files) -> None:
-        undrained, last = 0, ""
+        batch: list[bytes] = []
+        size, last = 0, ""
         for path, data in files.chunks():
-            self._container.write(frames.encode(frames.FILE, path.encode() + b"\0" + data))
+            batch.append(frames.encode(frames.FILE, path.encode() + b"\0" + data))
             if path != last and path in files.executable:
-                self._container.write(frames.encode(frames.EXECUTABLE, path.encode()))
-            undrained, last = undrained + len(data), path
-            if undrained >= frames.CHUNK_BYTES:
-                undrained = 0
+                batch.append(frames.encode(frames.EXECUTABLE, path.encode()))
+            size, last = size + len(data), path
+            if size >= frames.CHUNK_BYTES:
+                self._write_together(batch)
+                batch, size = [], 0
                 await self._drain()
                 if self.finished.done():
                     return
+        if batch:
+            self._write_together(batch)
+
+    def _write_together(self, batch: list[bytes]) -> None:
+        """One write for many frames, since each write wakes three processes."""
+        self._container.write(b"".join(batch))
 
     async def _drain(self) -> None:
         drained = asyncio.ensure_future(self._container.drain())

@@ -184,10 +184,11 @@ class _Stream:
         self._container = container
         self._replies: asyncio.Queue[bytes | TransferFailed] = asyncio.Queue()
 
-    def write(self, data: bytes) -> None:
-        """`data` is one whole frame."""
-        header = frames.HEADER.pack(frames.STREAM, frames.ID.size + len(data))
-        self._container.write(header + frames.ID.pack(self.id) + data)
+    def write(self, *whole_frames: bytes) -> None:
+        parts, tag = [], frames.ID.pack(self.id)
+        for frame in whole_frames:
+            parts += [frames.HEADER.pack(frames.STREAM, len(tag) + len(frame)), tag, frame]
+        self._container.write(b"".join(parts))
 
     async def drain(self) -> None:
         await self._container.drain()
@@ -223,6 +224,10 @@ class _WorkspaceExchange(Exchange):
     def __init__(self, stream: _Stream, spec: Spec, job: Job) -> None:
         super().__init__(stream, spec, job)
         self._uncut: dict[int, Stream] = {frames.STDOUT: "stdout", frames.STDERR: "stderr"}
+        self._stream = stream
+
+    def _write_together(self, batch: list[bytes]) -> None:
+        self._stream.write(*batch)
 
     def _on_other_frame(self, kind: int, payload: bytes) -> None:
         if kind == frames.STATE_RESET:

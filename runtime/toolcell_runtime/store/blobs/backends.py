@@ -5,6 +5,7 @@ Every method blocks, may be called from several threads at once, and raises OSEr
 
 import fcntl
 import os
+import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -54,6 +55,12 @@ def relative_path(chunk_id: str) -> str:
     return f"{chunk_id[:4]}/{chunk_id}"
 
 
+def _drop_from_cache(descriptor: int) -> None:
+    """Few chunks are ever read, so they would only push more useful files out of memory."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class Folder(Backend):
     """One file for each chunk, in a folder that only its owner can read."""
 
@@ -70,10 +77,12 @@ class Folder(Backend):
                 draft = stack.enter_context(open(descriptor, "wb"))
                 draft.write(data)
                 draft.flush()
+                _drop_from_cache(descriptor)  # This starts the write, without waiting for it.
                 drafts[self._file(chunk_id)] = descriptor, name
             # Only after all are written, so that the disk can commit them together.
             for descriptor, _ in drafts.values():
                 os.fsync(descriptor)
+                _drop_from_cache(descriptor)
             for file, (_, name) in drafts.items():
                 self._make(file.parent)
                 os.replace(name, file)

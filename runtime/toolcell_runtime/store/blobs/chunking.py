@@ -1,42 +1,44 @@
 """Cuts files into chunks where their content decides, so that a small change costs one chunk."""
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 
 from pyfastcdc import FastCDC
 
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MIB
 
-MIN_CHUNK_BYTES = MIB // 16
-MAX_CHUNK_BYTES = MIB
-_AVERAGE_CHUNK_BYTES = MIB // 4
+MAX_CHUNK_BYTES = 2 * MIB
+LARGE_FILE_BYTES = 32 * MIB
+_SMALL_FILE_BYTES = MIB // 16
+# The least, the usual and the greatest size of a chunk. Each chunk costs a file or a request to
+# store, whatever its size, so a large file gets larger ones.
+_SIZES = _SMALL_FILE_BYTES, MIB // 4, MIB
+_SIZES_IN_LARGE_FILES = 3 * MIB // 4, MIB, MAX_CHUNK_BYTES
 
 
-def chunks_of(files: Files, seed: int) -> Iterator[bytes]:
+def chunks_of(files: Files, seed: int) -> Iterator[memoryview]:
     """The files' bytes in order. `seed` is a secret, so that the sizes do not identify a file.
 
-    A large file has chunks of its own, and so is shared whatever it is sent with. Small files that
+    A file has chunks of its own, and so is shared whatever it is sent with. But small files that
     follow one another are packed together, so that a thousand of them take only a few writes.
     """
-    cutter = FastCDC(
-        _AVERAGE_CHUNK_BYTES, min_size=MIN_CHUNK_BYTES, max_size=MAX_CHUNK_BYTES, seed=seed
-    )
+    packed_from = 0
+    for _, (start, end) in files.extents():
+        if end - start >= _SMALL_FILE_BYTES:
+            yield from _cut(files, packed_from, start, _SIZES, seed)
+            sizes = _SIZES_IN_LARGE_FILES if end - start >= LARGE_FILE_BYTES else _SIZES
+            yield from _cut(files, start, end, sizes, seed)
+            packed_from = end
+    yield from _cut(files, packed_from, files.size, _SIZES, seed)
 
-    def path_if_large(piece: tuple[str, bytes]) -> str:
-        return piece[0] if files.size_of(piece[0]) >= MIN_CHUNK_BYTES else ""
 
-    for _, pieces in groupby(files.chunks(), path_if_large):
-        yield from _cut(cutter, (data for _, data in pieces))
-
-
-def _cut(cutter: FastCDC, pieces: Iterable[bytes]) -> Iterator[bytes]:
-    uncut = bytearray()
-    for piece in pieces:
-        uncut += piece
-        if len(uncut) > MAX_CHUNK_BYTES:
-            # The last chunk ends only because the buffer does, so it is cut again with more.
-            *whole, last = (bytes(chunk.data) for chunk in cutter.cut_buf(uncut))
-            yield from whole
-            uncut = bytearray(last)
-    yield from (bytes(chunk.data) for chunk in cutter.cut_buf(uncut))
+def _cut(
+    files: Files, start: int, end: int, sizes: tuple[int, int, int], seed: int
+) -> Iterator[memoryview]:
+    least, usual, greatest = sizes
+    cutter = FastCDC(usual, min_size=least, max_size=greatest, seed=seed)
+    while start < end:
+        window = files.read(start, min(greatest, end - start))
+        chunk = next(iter(cutter.cut_buf(window)))
+        yield memoryview(window)[: chunk.length]
+        start += chunk.length

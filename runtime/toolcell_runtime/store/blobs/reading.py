@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 
 from toolcell.v1.call_pb2 import File
+from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.store.blobs.backends import Backend
 from toolcell_runtime.store.keys import BodyKeys, damaged
 
-_CHUNKS_AT_ONCE = 8
+_CHUNKS_AT_ONCE = 4
 
 
 class KeyRetired(Exception):
@@ -34,7 +35,8 @@ def read_files(
         while left:
             if not (unread := unread or memoryview(next(chunks, b""))):
                 raise damaged("holds fewer bytes than its files have")
-            piece, unread = bytes(unread[:left]), unread[left:]
+            piece = bytes(unread[: min(left, CHUNK_BYTES)])
+            unread = unread[len(piece) :]
             digest.update(piece)
             left -= len(piece)
             if not left and digest.hexdigest() != file.sha256:
