@@ -162,5 +162,5 @@ def plan_of(wanted, db):
         steps.extend(db.all(f"EXPLAIN QUERY PLAN {sql}", *values))
         return []
 
-    search.page(SimpleNamespace(all=explain), wanted, (9, 9), 1)
+    search.page(SimpleNamespace(all=explain, value=db.value), wanted, (9, 9), 1)
     return str(steps)

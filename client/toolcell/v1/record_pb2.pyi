@@ -69,6 +69,7 @@ class Entry(_message.Message):
     EVENT_FIELD_NUMBER: _builtins.int
     CONTRACT_FILE_FIELD_NUMBER: _builtins.int
     OTHER_CHAINS_FIELD_NUMBER: _builtins.int
+    SEALED_FIELD_NUMBER: _builtins.int
     chain: _builtins.str
     """The id of the instance that wrote it."""
     sequence: _builtins.int
@@ -109,6 +110,12 @@ class Entry(_message.Message):
         present in a chain's first entry, except in chains written by release 0.1.0.
         """
 
+    @_builtins.property
+    def sealed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sealed]:
+        """What the entry says about people, encrypted so that it can be erased. The API returns entries
+        with these fields put back in their places, and only an export's `data` holds them so.
+        """
+
     def __init__(
         self,
         *,
@@ -123,16 +130,49 @@ class Entry(_message.Message):
         event: Global___Event | None = ...,
         contract_file: Global___ContractFile | None = ...,
         other_chains: Global___OtherChains | None = ...,
+        sealed: _abc.Iterable[Global___Sealed] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "other_chains", b"other_chains", "outcome", b"outcome", "subject", b"subject", "tool_version", b"tool_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "chain", b"chain", "commitment", b"commitment", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "other_chains", b"other_chains", "outcome", b"outcome", "sequence", b"sequence", "subject", b"subject", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "chain", b"chain", "commitment", b"commitment", "contract_file", b"contract_file", "event", b"event", "intent", b"intent", "other_chains", b"other_chains", "outcome", b"outcome", "sealed", b"sealed", "sequence", b"sequence", "subject", b"subject", "time_unix_nano", b"time_unix_nano", "tool_version", b"tool_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["intent", "approval", "outcome", "tool_version", "event", "contract_file"]  # noqa: Y015
     _WhichOneofArgType_subject: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_subject) -> _WhichOneofReturnType_subject | None: ...
 
 Global___Entry: _TypeAlias = Entry  # noqa: Y015
+
+@_typing.final
+class Sealed(_message.Message):
+    """Fields of an entry that can be read only while the keys of the people whom they concern exist."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PSEUDONYMS_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    salt: _builtins.bytes
+    """16 random bytes, from which this part's key is derived."""
+    data: _builtins.bytes
+    """An encrypted Entry that holds only these fields."""
+    @_builtins.property
+    def pseudonyms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those people."""
+
+    def __init__(
+        self,
+        *,
+        pseudonyms: _abc.Iterable[_builtins.str] | None = ...,
+        salt: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pseudonyms", b"pseudonyms", "salt", b"salt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sealed: _TypeAlias = Sealed  # noqa: Y015
 
 @_typing.final
 class OtherChains(_message.Message):
@@ -223,7 +263,7 @@ class Intent(_message.Message):
     caller: _builtins.str
     """The authenticated caller."""
     end_user: _builtins.str
-    """The end user that the caller acted for. Empty if none."""
+    """The end user that the caller acted for. Empty if none. Once they are erased, their pseudonym."""
     acting_service: _builtins.str
     """The service, such as an orchestrator, that made the call for the caller. Empty if none."""
     time_unix_nano: _builtins.int

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from toolcell.v1 import access_pb2
-from toolcell_runtime.core.people import person
+from toolcell_runtime.core.people import is_signed_in, person
 
 WORKSPACE_FILE_TOOLS = frozenset(
     ("workspace_put", "workspace_get", "workspace_list", "workspace_remove")
@@ -104,7 +104,9 @@ class Caller:
 
     @property
     def actor(self) -> str:
-        """Who acted, as the ledger names them: "maria", or "operator (ana)"."""
+        """Who acted, as the ledger names them: "maria", "operator (ana)" or "Wen (oidc:…)"."""
+        if self.end_user and is_signed_in(self.name):
+            return f"{self.end_user} ({self.name})"
         return f"{self.name} ({self.host_user})" if self.host_user else self.name
 
     @property

@@ -1,6 +1,22 @@
-"""Decides when two names are the same person's."""
+"""Decides when two names are the same person's, and which names are those of sign-ins."""
 
+import re
 from unicodedata import normalize
+
+SIGNED_IN = "oidc:"
+"""Begins the caller name of someone who has signed in. The rest is random."""
+
+_SIGNED_IN_ACTOR = re.compile(rf" \(({SIGNED_IN}[0-9a-f]{{32}})\)\Z")
+
+
+def is_signed_in(caller: str) -> bool:
+    return caller.startswith(SIGNED_IN)
+
+
+def stored_actor(actor: str) -> str:
+    """A `Caller.actor` as it may be stored unencrypted: without the name of one who signed in."""
+    found = _SIGNED_IN_ACTOR.search(actor)
+    return found[1] if found else actor
 
 
 def person(name: str) -> str:

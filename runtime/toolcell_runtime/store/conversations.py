@@ -113,10 +113,11 @@ class ConversationLog:
             if start == 0:
                 appended = db.run(
                     "INSERT INTO conversations"
-                    " (id, owner, name, length, size, created, updated, last_start)"
-                    " VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING",
+                    " (id, owner, name, length, size, created, updated, last_start, person)"
+                    " VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT DO NOTHING",
                     *(key, _owner(caller), escaped(conversation_id)),
                     *(end, size, now, now),
+                    self._database.people.enrolled(db, caller.end_user).pseudonym,
                 )
             else:
                 appended = end <= MAX_ENTRIES and db.run(

@@ -48,6 +48,8 @@ class Connection:
 
     def __init__(self, raw: Any, placeholder: str) -> None:
         self.raw = raw
+        self.for_share = "" if isinstance(raw, sqlite3.Connection) else "FOR SHARE"
+        """Ends a SELECT whose rows must not change until the commit. SQLite has one writer."""
         self._cursor = raw.cursor()
         self._with_placeholders = lru_cache(256)(lambda sql: sql.replace("?", placeholder))
 

@@ -13,9 +13,8 @@ import msgspec
 
 from toolcell.v1.call_pb2 import File
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.people import person
+from toolcell_runtime.store import people
 from toolcell_runtime.store.blobs import index
-from toolcell_runtime.store.blobs.blob_store import owner_of
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed
 from toolcell_runtime.store.keys import BodyKeys
@@ -189,7 +188,7 @@ class SavedFiles:
     async def delete_oldest_empty(self, owner: Caller, keep: int) -> None:
         """Deletes the caller's empty workspaces that no replica holds, but for the newest."""
         where = f"caller = ? AND kind = ? AND size = ? AND NOT {_HELD}"
-        values = owner_of(owner)[0], WORKSPACE, EMPTY_ARCHIVE_BYTES
+        values = indexed(owner.name), WORKSPACE, EMPTY_ARCHIVE_BYTES
         sql = f"SELECT id FROM saved_files WHERE {where} ORDER BY expires DESC LIMIT 100 OFFSET ?"
 
         def work(db: Connection) -> None:
@@ -211,29 +210,34 @@ class SavedFiles:
         return await self._database.read(lambda db: [parse(keys, r) for r in db.all(sql, *values)])
 
 
-def _owned_by(kind: str, owner: Caller | None) -> tuple[str, tuple[str, ...]]:
+def _owned_by(kind: str, owner: Caller | None) -> tuple[str, tuple[object, ...]]:
     if not owner:
         return "kind = ?", (kind,)
-    return "kind = ? AND caller = ? AND end_user = ?", (kind, *owner_of(owner))
+    end_user, value = people.pseudonym_sql(owner.end_user)
+    return f"kind = ? AND caller = ? AND end_user = {end_user}", (kind, indexed(owner.name), value)
 
 
 def _usage(owner: Caller, db: Connection) -> Usage:
-    caller, end_user = owner_of(owner)
+    end_user, value = people.pseudonym_sql(owner.end_user)
     [row] = db.all(
         "SELECT count(CASE WHEN kind = ? AND size <> ? THEN 1 END),"
-        " count(CASE WHEN kind = ? AND end_user = ? THEN 1 END), coalesce(sum(size), 0)"
+        f" count(CASE WHEN kind = ? AND end_user = {end_user} THEN 1 END), coalesce(sum(size), 0)"
         " FROM saved_files WHERE caller = ?",
-        *(WORKSPACE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, end_user, caller),
+        *(WORKSPACE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, value, indexed(owner.name)),
     )
     return Usage(*map(int, row))
 
 
 def _insert(db: Connection, kind: str, saved: Saved, data: bytes, holder: str) -> None:
+    """Raises RequestError if the erasure of its end user has begun since its blob was stored."""
+    pseudonym = db.value("SELECT end_user FROM blobs WHERE id = ?", saved.blob_id)
+    if pseudonym is None or not people.is_current(db, pseudonym):
+        raise people.being_erased()
     db.run(
         "INSERT INTO saved_files"
         " (id, kind, caller, end_user, opened, expires, holder, running, blob, size, data)"
         " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        *(saved.id, kind, indexed(saved.caller), indexed(person(saved.end_user))),
+        *(saved.id, kind, indexed(saved.caller), pseudonym),
         *(saved.opened, saved.expires, holder, int(bool(holder)), saved.blob_id, saved.size, data),
     )
     index.keep(db, saved.blob_id)

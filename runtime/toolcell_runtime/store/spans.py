@@ -32,6 +32,8 @@ class SpanRow:
     """The caller that may read it."""
     reporter: str
     data: bytes
+    end_user: str = ""
+    """The person with whom it is erased."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +62,9 @@ class Spans:
 
     async def add(self, rows: Sequence[SpanRow]) -> None:
         """Plain inserts: a reporter can neither overwrite nor block another's span."""
-        sql = "INSERT INTO spans (time, trace_id, caller, error, data) VALUES (?, ?, ?, ?, ?)"
         for start in range(0, len(rows) if self._keep else 0, _ROWS_PER_WRITE):
-            values = [self._columns(row) for row in rows[start : start + _ROWS_PER_WRITE]]
-            await self._database.write(partial(Connection.run_many, sql=sql, rows=values))
+            batch = [(r.end_user, self._columns(r)) for r in rows[start : start + _ROWS_PER_WRITE]]
+            await self._database.write(partial(self._insert, batch))
 
     async def trace(self, trace_id: str, caller: str | None = None) -> list[SpanRow]:
         """In the order in which they were added."""
@@ -93,6 +94,15 @@ class Spans:
             return list(filter(None, summaries))
 
         return await self._database.read(read)
+
+    def _insert(self, batch: Sequence[tuple[str, tuple[object, ...]]], db: Connection) -> None:
+        """Drops the spans of people who are being erased."""
+        known = self._database.people.pseudonyms(db, (name for name, _ in batch))
+        db.run_many(
+            "INSERT INTO spans (time, trace_id, caller, error, data, person)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
+            [(*columns, known[name]) for name, columns in batch if name in known],
+        )
 
     def _columns(self, row: SpanRow) -> tuple[object, ...]:
         data = self._database.keys.seal(_encode(row), _CONTEXT)

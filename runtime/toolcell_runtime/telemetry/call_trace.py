@@ -96,6 +96,8 @@ class CallTrace(msgspec.Struct, omit_defaults=True, gc=False, tag="call/1"):
     tool: str = ""
     tool_version: str = ""
     caller: str = ""
+    end_user: str = ""
+    """Says with whom it is erased. No span shows it."""
     workspace_id: str = ""
     rule: str = ""
     outcome: str = ""

@@ -29,6 +29,7 @@ def of_call(trace: CallTrace) -> SpanRow:
         caller=trace.caller,
         reporter="",
         data=_encode(trace),
+        end_user=trace.end_user,
     )
 
 
@@ -45,6 +46,7 @@ def of_report(span: traces_pb2.Span, caller: Caller) -> SpanRow:
         caller=caller.name,
         reporter=caller.service or caller.name,
         data=_encode(_Reported(kept)),
+        end_user=caller.end_user,
     )
 
 

@@ -115,7 +115,7 @@ class Timeline:
             trace.call_id = intent.call_id
             trace.tool = intent.tool[:_MAX_NAME]
             trace.tool_version = intent.tool_version
-            trace.caller = intent.caller
+            trace.caller, trace.end_user = intent.caller, intent.end_user
             trace.workspace_id = intent.workspace_id[:_MAX_NAME]
             trace.in_script = bool(intent.parent_call_id)
             trace.rule = intent.decision.rule

@@ -17,6 +17,7 @@ from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.keys import BodyKeys, damaged
 from toolcell_runtime.store.ledger import records, redaction
+from toolcell_runtime.store.sealed import reveal
 
 
 async def export(
@@ -61,12 +62,14 @@ def _next_lines(
 ) -> tuple[bytes, int, RequestBody | OutcomeBody | None]:
     """Also returns the sequence of their last entry, and its body if its files must follow."""
     text, last = bytearray(), chain.length
-    for stored in scan.page(db, chain.number, done, wanted, chain.length):
+    page = scan.page(db, chain.number, done, wanted, chain.length)
+    shown = [stored.entry if stored.wanted and stored.entry else Entry() for stored in page]
+    for stored, entry, its_keys in zip(page, shown, reveal(db, shown), strict=True):
         place = chain.id, stored.sequence, stored.hash.hex()
         line: lines.Line
         body = None
         if stored.wanted:
-            line = lines.FullEntry(*place, stored.data, lines.view(stored.entry or Entry()))
+            line = lines.FullEntry(*place, stored.data, lines.view(entry), keys=its_keys)
             if keys and stored.entry and (sealed := stored.sealed_body(db)):
                 body = _add_body(db, keys, line, stored.entry, sealed)
         else:

@@ -60,6 +60,8 @@ class FullEntry(_Line, tag="entry"):
     view: dict[str, Any]
     body: Body | None = None
     redacted_body: dict[str, Any] | None = None
+    keys: list[bytes] = []
+    """Those of the entry's sealed parts, which the view shows opened. An erased one is empty."""
 
 
 class FileData(_Line, tag="file"):

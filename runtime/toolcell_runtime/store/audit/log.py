@@ -7,6 +7,7 @@ from toolcell.v1.audit_pb2 import GetRecordResponse, Record, RecordFilter
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
 from toolcell_runtime.core.limits import CHUNK_BYTES
+from toolcell_runtime.store import sealed
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.export import export
@@ -39,8 +40,13 @@ class AuditLog:
             "SELECT event_time, id, data FROM entries WHERE event_time IS NOT NULL"
             " AND (event_time, id) < (?, ?) ORDER BY event_time DESC, id DESC LIMIT ?"
         )
-        rows = await self._database.query(sql, *before, count)
-        return [((time, id_), Entry.FromString(data)) for time, id_, data in rows]
+
+        def read(db: Connection) -> list[tuple[Cursor, Entry]]:
+            found = [(row[:2], Entry.FromString(row[2])) for row in db.all(sql, *before, count)]
+            sealed.reveal(db, [entry for _, entry in found])
+            return found
+
+        return await self._database.read(read)
 
     async def record(self, call_id: str, unmasker: str | None = None) -> GetRecordResponse:
         """`unmasker` names a caller who is shown masked arguments, once that is recorded."""

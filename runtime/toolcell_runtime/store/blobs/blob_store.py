@@ -22,8 +22,9 @@ from toolcell_runtime.store.blobs.backends import Backend
 from toolcell_runtime.store.blobs.chunking import chunks_of
 from toolcell_runtime.store.blobs.reading import KeyRetired, context_of, read_files
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import indexed
+from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.keys import BodyKeys, damaged
+from toolcell_runtime.store.people import being_erased
 
 _BATCH_BYTES = 4 * MIB
 # These bound the memory that blobs take, and leave threads free for calls with small files.
@@ -32,10 +33,6 @@ _THREADS = 8
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
-
-
-def owner_of(caller: Caller) -> index.Owner:
-    return index.Owner(indexed(caller.name), indexed(caller.person))
 
 
 class BlobStore:
@@ -62,21 +59,15 @@ class BlobStore:
         """
         if not files or not files.size:
             return ""
-        blob_id, owner, position, stored = index.new_id(), owner_of(caller), 0, 0
+        blob_id, position, stored = index.new_id(), 0, 0
         # A copy, so that one key encrypts the whole blob even if the key is rotated meanwhile.
-        upload = _Upload(files, owner, copy.copy(self._database.keys), self._backend)
+        upload = _Upload(files, caller, copy.copy(self._database.keys), self._backend)
         try:
             while stored < files.size:
                 async with self._large_batches if files.size > MIB else nullcontext():
                     chunks = await self._in_thread(upload.cut_batch)
                     ids = await self._database.write(
-                        partial(
-                            index.extend,
-                            blob_id=blob_id,
-                            owner=owner,
-                            position=position,
-                            chunks=chunks,
-                        )
+                        partial(self._extend, blob_id, caller, position, chunks)
                     )
                     await self._in_thread(partial(upload.write_batch, ids))
                 position += len(chunks)
@@ -128,6 +119,21 @@ class BlobStore:
                 return  # A backup is being made, so the next round does this.
             await database.write(partial(index.forget_chunks, ids=ids))
 
+    def _extend(
+        self, blob_id: str, caller: Caller, position: int, chunks: list[index.Chunk], db: Connection
+    ) -> list[str]:
+        def extend(pseudonym: str) -> list[str]:
+            owner = index.Owner(indexed(caller.name), pseudonym)
+            return index.extend(db, blob_id, owner, position, chunks)
+
+        known = self._database.people
+        cached = known.cached(caller.end_user)
+        if ids := (cached and extend(cached.pseudonym)) or extend(
+            known.enrolled(db, caller.end_user).pseudonym
+        ):
+            return ids
+        raise being_erased()
+
     async def _in_thread(self, work: Callable[[], _T]) -> _T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
@@ -142,11 +148,12 @@ class BlobStore:
 class _Upload:
     """The blocking steps of one `put`, which alternate: cut a batch of chunks, and write it."""
 
-    def __init__(self, files: Files, owner: index.Owner, keys: BodyKeys, backend: Backend) -> None:
+    def __init__(self, files: Files, caller: Caller, keys: BodyKeys, backend: Backend) -> None:
         self._keys = keys
         self._backend = backend
         # From the owner, so that nobody shares another's chunks or learns what they hold. From the
         # current key, so that new data never depends on a key that may be retired.
+        owner = indexed(caller.name), indexed(caller.person)
         self._secret = keys.derive(f"chunks of {json.dumps(owner)}")
         self._uncut = chunks_of(files, int.from_bytes(hmac.digest(self._secret, b"", "sha256")[:7]))
         self._batch: list[tuple[index.Chunk, bytes]] = []

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from toolcell_runtime.store import people
 from toolcell_runtime.store.drivers import Connection, placeholders
 
 _UNCLAIMED_NANOSECONDS = 86_400 * 10**9
@@ -19,7 +20,7 @@ _DELETED_AT_ONCE = 100
 
 
 class Owner(NamedTuple):
-    """Whose a blob is, as the table `calls` writes the names. Owners share no chunks."""
+    """Whose a blob is: a caller, and an end user's pseudonym. Owners share no chunks."""
 
     caller: str
     end_user: str
@@ -40,13 +41,22 @@ def new_id() -> str:
 def extend(
     db: Connection, blob_id: str, owner: Owner, position: int, chunks: Sequence[Chunk]
 ) -> list[str]:
-    """Adds chunks to a blob, which is new if `position` is 0. Returns the id that each has."""
-    if not position:
-        db.run(
-            "INSERT INTO blobs (id, caller, end_user, size, expires) VALUES (?, ?, ?, 0, ?)",
-            *(blob_id, *owner, time.time_ns() + _UNCLAIMED_NANOSECONDS),
+    """Adds chunks to a blob, which is new if `position` is 0. Returns the id that each has.
+
+    Adds none if the erasure of its end user has begun.
+    """
+    size, current = sum(chunk.size for chunk in chunks), people.current_sql(db, owner.end_user)
+    if position:
+        sql = f"UPDATE blobs SET size = size + ? WHERE id = ? AND {current}"
+        added = db.run(sql, size, blob_id, owner.end_user)
+    else:
+        added = db.run(
+            "INSERT INTO blobs (id, caller, end_user, size, expires)"
+            f" SELECT ?, ?, ?, ?, ? WHERE {current}",
+            *(blob_id, *owner, size, time.time_ns() + _UNCLAIMED_NANOSECONDS, owner.end_user),
         )
-    db.run("UPDATE blobs SET size = size + ? WHERE id = ?", sum(c.size for c in chunks), blob_id)
+    if not added:
+        return []
     db.run_many(
         "INSERT INTO chunks (id, digest, size, caller, end_user, uses) VALUES (?, ?, ?, ?, ?, 1)"
         " ON CONFLICT (digest) DO UPDATE SET uses = chunks.uses + 1",

@@ -8,6 +8,7 @@ from toolcell_runtime.store.database.readers import Readers
 from toolcell_runtime.store.database.writer import Writer
 from toolcell_runtime.store.drivers import Driver, Row
 from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.people import People
 
 
 class Database:
@@ -22,6 +23,7 @@ class Database:
         self._readers = Readers(driver)
         self.write = self.writer.write
         self.read = self._readers.read
+        self.people = People(self.read, self.write)
 
     async def query(self, sql: str, *values: object) -> list[Row]:
         return await self.read(lambda db: db.all(sql, *values))

@@ -25,22 +25,23 @@ from toolcell.v1.record_pb2 import (
     ToolVersion,
 )
 from toolcell_runtime.core.caller import SCRIPT_TOOL
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.inner_calls import effects
 from toolcell_runtime.core.people import person
+from toolcell_runtime.store import people, sealed
 from toolcell_runtime.store.blobs import index as blob_index
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
-from toolcell_runtime.store.ledger import hosts, records, search
+from toolcell_runtime.store.ledger import hosts, records, search, spent
 from toolcell_runtime.store.ledger.journal import Journal, StartedCall
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING, StoredCall
 from toolcell_runtime.store.ledger.redaction import Redactor
-from toolcell_runtime.store.schema import REVISION
 
 _INSERT_CALL = (
     "INSERT INTO calls (entry, instance, outcome, outcome_entry, request_hash, filed,"
     " call_id, time, caller, end_user, tool, trace_id, conversation_id)"
-    " VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?)"
+    f" SELECT ?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ? WHERE NOT {spent.IS_SPENT} AND {{}}"
     " ON CONFLICT (request_hash) WHERE request_hash IS NOT NULL DO NOTHING"
 )
 _END = (
@@ -49,8 +50,8 @@ _END = (
 )
 _END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_hash = NULL")
 _WAIT = (
-    "SELECT outcome_entry, data, approval_entry FROM calls JOIN entries ON id = outcome_entry"
-    f" WHERE call_id = ? AND outcome = {PENDING}"
+    "SELECT outcome_entry, data, approval_entry, end_user FROM calls"
+    f" JOIN entries ON id = outcome_entry WHERE call_id = ? AND outcome = {PENDING}"
 )
 _LOST = (
     call_pb2.OUTCOME_UNKNOWN,
@@ -69,14 +70,18 @@ class RequestExists(Exception):
         self.call_id = call_id
 
 
+def _require_recorded(holder: str | RequestError | None) -> None:
+    if holder:
+        raise RequestExists(holder) if isinstance(holder, str) else holder
+
+
 def request_hash(caller: str, end_user: str, request_id: str) -> bytes:
     return sha256(json.dumps((caller, end_user, request_id)).encode()).digest()
 
 
-def call_columns(intent: Intent, revision: str = REVISION) -> tuple[object, ...]:
+def call_columns(intent: Intent, pseudonym: str) -> tuple[object, ...]:
     """call_id, time, caller, end_user, tool, trace_id and conversation_id, as `calls` has them."""
-    end_user = intent.end_user if revision == "0001" else person(intent.end_user)
-    texts = (intent.caller, end_user, intent.tool, intent.trace_id, intent.conversation_id)
+    texts = (intent.caller, pseudonym, intent.tool, intent.trace_id, intent.conversation_id)
     return indexed(intent.call_id), intent.time_unix_nano, *map(indexed, texts)
 
 
@@ -97,8 +102,7 @@ class Ledger:
         work = self._insertion(intent, body, None, claim=True)
         self._running[intent.call_id] = body if body.sensitive else None
         try:
-            if holder := await self._database.write(work):
-                raise RequestExists(holder)
+            _require_recorded(await self._database.write(work))
         except Exception:
             del self._running[intent.call_id]
             raise
@@ -113,8 +117,8 @@ class Ledger:
         http: HttpRequests | None = None,
     ) -> None:
         """Records a call that does not run now: one that is refused, or waits for approval."""
-        if holder := await self._database.write(self._insertion(intent, body, call, claim, http)):
-            raise RequestExists(holder)
+        work = self._insertion(intent, body, call, claim, http)
+        _require_recorded(await self._database.write(work))
 
     async def finish(
         self,
@@ -137,9 +141,13 @@ class Ledger:
         def work(db: Connection) -> bool:
             in_time = db.run(end, outcome, self._chain.next_id, call_id, self._chain.number) > 0
             if not in_time:
-                found = db.value("SELECT outcome FROM calls WHERE call_id = ?", call_id)
-                if found in (None, outcome):
+                found = db.one("SELECT outcome, end_user FROM calls WHERE call_id = ?", call_id)
+                if not found or found[0] == outcome:
                     return found is not None
+                if not people.is_current(db, found[1]):  # They were erased, so it gets no body.
+                    entry.outcome.late, entry.commitment = True, b""
+                    hosts.add(db, self._chain.append(db, entry), entry.outcome)
+                    return False
             entry.outcome.late = not in_time
             self._append(db, entry, data, blob_id)
             return in_time
@@ -176,7 +184,7 @@ class Ledger:
                 *(ending and position + 1, indexed(call_id), wait[0]),
             ):
                 return []
-            self._chain.append(db, decided)
+            self._chain.append(db, sealed.seal_actor(db, decided, wait[3]))
             if ending:
                 self._append(db, *ending)
             keys = None if ending else self._database.keys
@@ -217,7 +225,8 @@ class Ledger:
                 # Marked as withheld, so that the record does not claim that it had no arguments.
                 body = RequestBody(fingerprint=fingerprint, sensitive=[""])
                 body.request.tool, body.request.request_id = intent.tool, intent.request_id
-                if holder := self._insertion(intent, body, call, claim=True)(db):
+                holder = self._insertion(intent, body, call, claim=True)(db)
+                if isinstance(holder, str):
                     sql = "SELECT outcome FROM calls WHERE call_id = ? AND request_hash IS NOT NULL"
                     complete &= db.value(sql, holder) not in (None, RUNNING)
             return complete
@@ -233,11 +242,16 @@ class Ledger:
 
         In format 0001, two spellings could each use the id. Each of those finds its own call.
         """
-        for name in dict.fromkeys((end_user, person(end_user))):
-            key = request_hash(caller, name, request_id)
-            if found := await self._select("c.request_hash = ?", key):
-                return found[0]
-        return None
+
+        def read(db: Connection) -> StoredCall | None:
+            scope = self._database.people.request_scope(db, caller)
+            for name in dict.fromkeys((end_user, person(end_user))):
+                key = request_hash(scope, name, request_id)
+                if found := records.select(db, self._database.keys, "c.request_hash = ?", key):
+                    return found[0]
+            return None
+
+        return await self._database.read(read)
 
     async def list_open(
         self, pending: bool, after: str = "", limit: int = 100, bodies: bool = True
@@ -333,31 +347,39 @@ class Ledger:
         call: Call | None,
         claim: bool,
         http: HttpRequests | None = None,
-    ) -> Callable[[Connection], str | None]:
-        """Builds the write of a new call. It returns the call that has the request_id, if any."""
-        entry, data = Entry(intent=intent), body.SerializeToString()
-        entry.intent.time_unix_nano = intent.time_unix_nano or time.time_ns()
-        columns = call_columns(entry.intent)
+    ) -> Callable[[Connection], str | RequestError | None]:
+        """Builds the write of a new call. It returns the request_id's call or refusal, if any."""
+        asked, data = Entry(intent=intent).intent, body.SerializeToString()
+        asked.time_unix_nano = intent.time_unix_nano or time.time_ns()
         ending = None if call is None else self._outcome(call, body, (), http=http)
         outcome = RUNNING if call is None else call.outcome
-        key, fingerprint, blob_id = None, body.fingerprint, body.blob_id
-        if claim and intent.request_id:
-            key = request_hash(intent.caller, person(intent.end_user), intent.request_id)
+        fingerprint, blob_id, known = body.fingerprint, body.blob_id, self._database.people
 
-        def work(db: Connection) -> str | None:
-            position = self._chain.next_id
-            row = (position, self._chain.number, outcome, ending and position + 1, key, *columns)
-            while not db.run(_INSERT_CALL, *row):
+        def work(db: Connection) -> str | RequestError | None:
+            position, key = self._chain.next_id, None
+            if claim and asked.request_id:
+                scope = known.request_scope(db, asked.caller)
+                key = request_hash(scope, person(asked.end_user), asked.request_id)
+            row = (position, self._chain.number, outcome, ending and position + 1, key)
+            spent_hash = key and key[: spent.HASH_BYTES]
+            who = known.cached(asked.end_user) or known.enrolled(db, asked.end_user)
+            sql = _INSERT_CALL.format(people.current_sql(db, who.pseudonym))
+            while not db.run(
+                sql, *row, *call_columns(asked, who.pseudonym), spent_hash, who.pseudonym
+            ):
                 # Another replica may release the request_id between these two statements.
                 if holder := db.value("SELECT call_id FROM calls WHERE request_hash = ?", key):
                     return str(holder)
-            self._append(db, entry, data, blob_id)
+                if refusal := spent.refusal(db, spent_hash):
+                    return refusal
+                who = known.enrolled(db, asked.end_user)
+            self._append(db, sealed.intent_entry(asked, who), data, blob_id)
             if ending:
                 self._append(db, *ending)
             elif key:
                 # Before the commit, so that a failure here leaves the call unrecorded and unrun.
                 # After a rollback the journal has a record too many, which runs nothing.
-                self._journal.append(entry.intent, fingerprint)
+                self._journal.append(asked, fingerprint)
             return None
 
         return work

@@ -18,6 +18,7 @@ from toolcell.v1.record_pb2 import (
 from toolcell_runtime.store.database.chain import SALT_BYTES
 from toolcell_runtime.store.drivers import Connection, Row, indexed
 from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.sealed import reveal
 
 RUNNING = call_pb2.OUTCOME_UNSPECIFIED
 PENDING = call_pb2.OUTCOME_PENDING_APPROVAL
@@ -34,7 +35,7 @@ _WITH_BODIES = (
     " LEFT JOIN bodies ib ON ib.entry = c.entry"
     " LEFT JOIN bodies ob ON ob.entry = c.outcome_entry WHERE "
 )
-_ERASED = "The result and output of this call have been erased by the store's retention."
+_ERASED = "The result and output of this call have been erased."
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +108,15 @@ def files_of(body: RequestBody | OutcomeBody) -> Sequence[call_pb2.File]:
 def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -> list[StoredCall]:
     """`where` is SQL about the row `c` of calls. Without keys, bodies are left unread."""
     sql = _WITH_BODIES if keys else _WITHOUT_BODIES
-    return [_stored(keys, row) for row in db.all(sql + where, *values)]
+    rows = db.all(sql + where, *values)
+    return [_stored(keys, *each) for each in zip(entries_in(db, rows), rows, strict=True)]
+
+
+def entries_in(db: Connection, rows: Sequence[Row]) -> list[list[Entry]]:
+    """The intent, approval and outcome of rows that begin with ENTRY_COLUMNS, with names shown."""
+    found = [[Entry.FromString(data or b"") for data in row[:3]] for row in rows]
+    reveal(db, [entry for entries in found for entry in entries if entry.sealed])
+    return found
 
 
 def tool_version(db: Connection, version: str) -> ToolVersion | None:
@@ -125,14 +134,13 @@ def tool_version(db: Connection, version: str) -> ToolVersion | None:
     return entry.tool_version
 
 
-def _stored(keys: BodyKeys | None, row: Row) -> StoredCall:
-    intent_data, approval_data, outcome_data, instance_id, *sealed = row
-    first = Entry.FromString(intent_data)
+def _stored(keys: BodyKeys | None, entries: Sequence[Entry], row: Row) -> StoredCall:
+    _, approval_data, outcome_data, instance_id, *sealed = row
+    first, decided, last = entries
     request = open_body(keys, first, sealed[0]) if keys else None
     erased = keys is not None and request is None
     outcome = OutcomeBody(call=bare_call(first.intent))
     if outcome_data:
-        last = Entry.FromString(outcome_data)
         if keys and (data := open_body(keys, last, sealed[1])) is not None:
             outcome.ParseFromString(data)
         else:
@@ -144,7 +152,7 @@ def _stored(keys: BodyKeys | None, row: Row) -> StoredCall:
         intent=first.intent,
         body=None if request is None else RequestBody.FromString(request),
         call=outcome.call,
-        approval=Entry.FromString(approval_data).approval if approval_data else None,
+        approval=decided.approval if approval_data else None,
         instance_id=instance_id,
         sensitive=tuple(outcome.sensitive),
         erased=erased,

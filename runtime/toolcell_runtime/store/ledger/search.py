@@ -10,13 +10,21 @@ from toolcell.v1.audit_pb2 import Record, RecordFilter
 from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN, InnerCall
 from toolcell.v1.record_pb2 import Entry, Intent
 from toolcell_runtime.core.paging import LATEST
-from toolcell_runtime.core.people import person
-from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
-from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS
+from toolcell_runtime.store import people
+from toolcell_runtime.store.drivers import Connection, indexed, placeholders
+from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, entries_in
 
 _MAX_CALLS_IN_TRACE = 100_000
 _NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
-_STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower, "end_user": person}
+_STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower}
+
+
+def _with_pseudonym(db: Connection, wanted: RecordFilter) -> RecordFilter:
+    """A copy that names the end user as the table does."""
+    stored = RecordFilter()
+    stored.CopyFrom(wanted)
+    stored.end_user = people.pseudonym_for_search(db, wanted.end_user)
+    return stored
 
 
 def _conditions(wanted: RecordFilter, use_indexes: bool) -> tuple[str, list[object]]:
@@ -45,8 +53,7 @@ def page(
     db: Connection, wanted: RecordFilter, before: tuple[int, int], count: int
 ) -> list[tuple[tuple[int, int], Record]]:
     """Newest first, each with the value of `before` that lists the rest."""
-    bounded = RecordFilter()
-    bounded.CopyFrom(wanted)
+    bounded = _with_pseudonym(db, wanted)
     # As the index's upper bound, so that a late page costs no more than the first.
     bounded.until_unix_nano = min(wanted.until_unix_nano or LATEST, before[0] + 1)
     halves: list[str] = []
@@ -66,7 +73,8 @@ def page(
         *values,
         count,
     )
-    return [(row[:2], _record(row[2:])) for row in rows]
+    found = entries_in(db, [row[2:] for row in rows])
+    return [(row[:2], _record(entries)) for row, entries in zip(rows, found, strict=True)]
 
 
 def calls_of_script(db: Connection, script: Intent) -> list[InnerCall]:
@@ -86,20 +94,20 @@ def calls_of_script(db: Connection, script: Intent) -> list[InnerCall]:
 def record(db: Connection, call_id: str) -> Record | None:
     sql = f"SELECT {ENTRY_COLUMNS} FROM calls c {ENTRY_JOINS} WHERE c.call_id = ?"
     row = db.one(sql, indexed(call_id))
-    return _record(row) if row else None
+    return _record(entries_in(db, [row])[0]) if row else None
 
 
 def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> set[str]:
     if not call_ids or not wanted.ListFields():
         return set(call_ids)
-    where, values = _conditions(wanted, use_indexes=False)
+    where, values = _conditions(_with_pseudonym(db, wanted), use_indexes=False)
     sql = f"SELECT call_id FROM calls WHERE call_id IN ({placeholders(call_ids)}) AND {where}"
     found = {call_id for (call_id,) in db.all(sql, *map(indexed, call_ids), *values)}
     return {call_id for call_id in call_ids if indexed(call_id) in found}
 
 
-def _record(row: Row) -> Record:
-    asked, decided, ended = (Entry.FromString(data or b"") for data in row)
+def _record(entries: Sequence[Entry]) -> Record:
+    asked, decided, ended = entries
     return Record(
         intent=asked.intent,
         approval=decided.approval if decided.HasField("approval") else None,

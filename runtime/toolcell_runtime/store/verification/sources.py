@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError, Message
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.store import schema
+from toolcell_runtime.core.errors import RequestError, SetupError
+from toolcell_runtime.store import schema, sealed
 from toolcell_runtime.store.audit import lines, scan
 from toolcell_runtime.store.blobs.placement import open_backend
 from toolcell_runtime.store.config import BucketConfig
@@ -119,7 +119,12 @@ class _ExportSource:
         report.unchecked_bodies = self._redacted - report.redacted_bodies
 
     def _flaw(self, line: lines.FullEntry, entry: Entry) -> str:
-        if line.view != lines.view(entry):
+        shown = copy.deepcopy(entry) if entry.sealed else entry
+        try:
+            sealed.open_with(shown, line.keys)
+        except (RequestError, DecodeError):
+            return "it has been changed: its keys do not open its sealed parts"
+        if line.view != lines.view(shown):
             return (
                 _unknown_fields(entry) or "it has been changed: its view is not what its data says"
             )

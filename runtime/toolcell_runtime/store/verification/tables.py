@@ -21,6 +21,7 @@ from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import hosts, records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
 from toolcell_runtime.store.verification.files import StoredFileChecker
+from toolcell_runtime.store.verification.people import PeopleChecker
 from toolcell_runtime.store.verification.replay import Replay
 from toolcell_runtime.store.verification.verifier import Link, VerificationReport
 
@@ -50,6 +51,10 @@ class _CallRow(NamedTuple):
     """As `call_columns` gives them."""
 
     @property
+    def end_user(self) -> str:
+        return str(self.columns[3])
+
+    @property
     def is_script(self) -> bool:
         """A script can pause any number of times, and go on in another instance."""
         return self.columns[4] == SCRIPT_TOOL
@@ -75,8 +80,9 @@ class TableChecker:
         self._keys = keys
         self._revision = db.value(f"SELECT version_num FROM {schema.VERSION_TABLE}")
         self._wanted = copy.deepcopy(wanted)
-        if self._revision == "0001":
-            # It cannot be searched by person, so every end user's calls are checked.
+        self._people = PeopleChecker(db, self._revision)
+        if not self._people.has_pseudonyms:
+            # It cannot be searched by pseudonym, so every end user's calls are checked.
             self._wanted.ClearField("end_user")
         self._has_hosts = self._revision >= hosts.FIRST_REVISION
         if not self._has_hosts:
@@ -89,19 +95,20 @@ class TableChecker:
         length, head = START
         while page := scan.page(self._db, chain.number, length, self._wanted):
             calls = self._calls(page)
+            flaws = self._people.reveal([stored.entry or Entry() for stored in page])
             span = page[0].id, page[-1].id
             host_rows = hosts.rows_between(self._db, *span) if self._has_hosts else None
-            for stored in page:
+            for stored, unopened in zip(page, flaws, strict=True):
                 entry = stored.entry or Entry()
                 self._replay.add(entry)
                 # Checked for every entry, as this is what the filter itself relies on.
                 call = calls.get(indexed(scan.call_id(entry)))
-                flaw = self._row_flaw(stored, entry, call)
+                flaw = self._row_flaw(stored, entry, call) or unopened
                 if call and host_rows is not None:
                     hosts_flaw = self._hosts_flaw(entry, call, host_rows[stored.id])
                     flaw = flaw or hosts_flaw
                 if stored.wanted:
-                    flaw = self._body_flaw(stored, entry) or flaw
+                    flaw = self._body_flaw(stored, entry, call) or flaw
                 place = chain.id, stored.sequence, stored.hash
                 yield Link(*place, sha256(stored.data).digest(), entry, flaw, stored.wanted)
             length, head = page[-1].sequence, page[-1].hash
@@ -115,7 +122,7 @@ class TableChecker:
             number = first >> SEQUENCE_BITS
             if not self._db.one("SELECT 1 FROM instances WHERE number = ?", number):
                 self._report.add(f"the entries from id {first} on belong to no known chain")
-        for problem in self._replay.differences(self._db):
+        for problem in (*self._replay.differences(self._db), *self._people.differences()):
             self._report.add(problem)
         for name in (*_COUNTED, *["call_hosts"] * self._has_hosts):
             table, _, column = name.partition(".")
@@ -183,7 +190,8 @@ class TableChecker:
             self._accounted_for["calls"] += 1
             is_open = call.outcome in (records.RUNNING, records.PENDING)
             return (
-                (call.entry, call.columns) == (position, call_columns(entry.intent, self._revision))
+                call.entry == position
+                and self._columns_agree(entry.intent, call)
                 and (call.outcome_entry is None) == (call.outcome == records.RUNNING)
                 and (runs_here or call.approval_entry is not None or call.is_script)
                 and call.indexed in ((0,) if is_open else (0, 1))
@@ -202,15 +210,23 @@ class TableChecker:
         waited = entry.outcome.outcome == records.PENDING and was_decided
         return current or waited or entry.outcome.late
 
+    def _columns_agree(self, intent: Intent, call: _CallRow) -> bool:
+        expected = call_columns(intent, self._people.column_for(intent.end_user, call.end_user))
+        if self._people.is_erased(call.end_user):  # Erasure clears the conversation's id.
+            return call.columns[:-1] == expected[:-1]
+        return call.columns == expected
+
     def _holds_request_id(self, intent: Intent, call: _CallRow) -> bool:
         """A call that may have run must keep its request id, or a repeat would run again."""
+        if self._people.is_erased(call.end_user):
+            return True  # It has moved to spent_requests, where nothing ties it to this call.
         if not intent.request_id:
             return call.request_hash is None
         if call.request_hash is not None:
             names = intent.end_user, person(intent.end_user)
-            return any(
-                call.request_hash == request_hash(intent.caller, name, intent.request_id)
-                for name in names
+            scope = self._people.request_scope(intent.caller)
+            return scope is None or any(
+                call.request_hash == request_hash(scope, name, intent.request_id) for name in names
             )
         if call.outcome == call_pb2.OUTCOME_CANCELLED:
             data = self._db.value("SELECT data FROM entries WHERE id = ?", call.outcome_entry)
@@ -218,11 +234,12 @@ class TableChecker:
             return ending is not None and not ending.outcome.attempts
         return call.outcome in _NEVER_RAN
 
-    def _body_flaw(self, stored: scan.StoredEntry, entry: Entry) -> str:
+    def _body_flaw(self, stored: scan.StoredEntry, entry: Entry, call: _CallRow | None) -> str:
         if not entry.commitment:
             return ""
         if not stored.has_body:
-            if entry.time_unix_nano >= self._erased_before:
+            with_person = call and self._people.is_erased(call.end_user)
+            if not with_person and entry.time_unix_nano >= self._erased_before:
                 return "its body is missing, and no recorded erasure accounts for that"
             self._report.erased_bodies += 1
             return ""

@@ -1,0 +1,93 @@
+"""Checks a store's table of people against its chains, so that nobody is erased unrecorded."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+from google.protobuf.message import DecodeError
+
+from toolcell.v1.record_pb2 import Entry
+from toolcell_runtime.core.errors import RequestError
+from toolcell_runtime.core.people import is_signed_in, person
+from toolcell_runtime.store import people, sealed
+from toolcell_runtime.store.drivers import Connection
+
+_FIRST_WITH_PSEUDONYMS = "0007"
+
+
+class PeopleChecker:
+    """Opens entries' sealed parts, and says what the other tables must hold for each person."""
+
+    def __init__(self, db: Connection, revision: str) -> None:
+        self.has_pseudonyms = revision >= _FIRST_WITH_PSEUDONYMS
+        self._db = db
+        self._revision = revision
+        # The table is believed while the chains are read, and compared with their events after.
+        sql = "SELECT pseudonym FROM people WHERE erasure IS NOT NULL OR key IS NULL"
+        self._erased = {each for (each,) in db.all(sql)} if self.has_pseudonyms else set()
+        self._recorded: set[str] = set()
+        self._spent_requests = 0
+        self._load = lru_cache(10_000)(self._load_one)
+        self._pseudonym = lru_cache(10_000)(lambda name: people.pseudonym_for_search(db, name))
+
+    def is_erased(self, pseudonym: str) -> bool:
+        """True as soon as their erasure has begun."""
+        return pseudonym in self._erased
+
+    def reveal(self, entries: Sequence[Entry]) -> list[str]:
+        """Opens what is sealed in each entry, and returns what is wrong with each."""
+        return [self._reveal(entry) for entry in entries]
+
+    def column_for(self, end_user: str, found: str) -> str:
+        """What `calls.end_user` must hold for a revealed intent. It does hold `found`."""
+        if not self.has_pseudonyms:
+            return end_user if self._revision == "0001" else person(end_user)
+        if self.is_erased(end_user) or not end_user:
+            return end_user if found == end_user else str(self._pseudonym(end_user))
+        # An entry from before pseudonyms keeps the name of an erased person, who may have returned.
+        return found if self.is_erased(found) else str(self._pseudonym(end_user))
+
+    def request_scope(self, caller: str) -> str | None:
+        """As `People.request_scope`, or None if the account has been erased."""
+        if not is_signed_in(caller):
+            return caller
+        if account := self._load(caller):
+            return account.lookup.hex()
+        return None if self.is_erased(caller) else caller
+
+    def differences(self) -> Iterator[str]:
+        for pseudonym in sorted(self._erased - self._recorded):
+            yield f"{pseudonym} is erased in the table people, with no event"
+        for pseudonym in sorted(self._recorded - self._erased):
+            yield f"{pseudonym} is not erased in the table people, contrary to the events"
+        count = "SELECT count(*) FROM spent_requests WHERE archive IS NULL"
+        if self._spent_requests and self._db.value(count) < self._spent_requests:
+            yield "the table spent_requests lacks request ids of erased people"
+
+    def note(self, entry: Entry) -> None:
+        if entry.event.kind in (people.ERASING, people.ERASED):
+            # If it has been tampered with, verifying its chain reports that.
+            with suppress(ValueError, KeyError, TypeError):
+                details = json.loads(entry.event.details_json)
+                self._recorded.update(details["pseudonyms"])
+                self._spent_requests += details.get("request_ids", 0)
+
+    def _reveal(self, entry: Entry) -> str:
+        self.note(entry)
+        if not entry.sealed:
+            return ""
+        named = {pseudonym for part in entry.sealed for pseudonym in part.pseudonyms}
+        known = {each: found for each in named if (found := self._load(each))}
+        if named - known.keys() - self._erased:
+            return "the key of a person whom it names is missing or has been changed"
+        try:
+            sealed.open_with(entry, sealed.keys_of(entry, known))
+        except (RequestError, DecodeError):
+            return "what it says about a person does not open with their key"
+        return ""
+
+    def _load_one(self, pseudonym: str) -> people.Person | None:
+        with suppress(RequestError, TypeError):
+            return people.load(self._db, [pseudonym]).get(pseudonym)
+        return None
