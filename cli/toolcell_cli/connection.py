@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from toolcell import Client, configuration, home
+from toolcell.endpoint import default_token
 from toolcell.locations import default_socket, socket_folder
 
 _MODEL_KEYS = {"OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}
@@ -27,9 +28,9 @@ def connect(
 
 
 def operator_token() -> str | None:
-    """TOOLCELL_TOKEN, else the local operator's token, which is never sent over a network."""
-    if token := os.environ.get("TOOLCELL_TOKEN"):
-        return token
+    """The local operator's token, unless the environment gives one. It never crosses a network."""
+    if default_token():
+        return None  # The client finds that one itself.
     path = home() / "operator.token"
     return path.read_text().strip() if runtime_is_local() and path.exists() else None
 

@@ -15,6 +15,9 @@ from toolcell.errors import ConfigError
 from toolcell.locations import default_socket, home
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+MAX_TOKEN_CHARACTERS = 16_000
+MAX_METADATA_BYTES = 40 * 1024
+"""Room for a service's token and its caller's. An OIDC token can list hundreds of groups."""
 END_USER = "toolcell-end-user"
 ACTING_FOR = "toolcell-acting-for"
 HOST_USER = "toolcell-host-user"
@@ -37,8 +40,9 @@ _NETWORK_OPTIONS: list[tuple[str, Any]] = [
 
 
 class Credentials(TypedDict, total=False):
-    token: str | None
-    """Default: TOOLCELL_TOKEN."""
+    token: str | Callable[[], str] | None
+    """A token, or a function that gives one for each request. Default: TOOLCELL_TOKEN, else the
+    latest contents of the file that TOOLCELL_TOKEN_FILE names."""
     end_user: str | None
     """The end user that this service acts for."""
     acting_for: str | None
@@ -59,19 +63,21 @@ class Endpoint:
             raise TypeError(f"Unexpected argument {min(unknown)!r}.")
         named = address or os.environ.get("TOOLCELL_ADDRESS")
         self.address = named or f"unix:{default_socket(home())}"
-        self._ca = _pem(credentials.get("ca") or os.environ.get("TOOLCELL_CA"))
-        self._key = _pem(credentials.get("key") or os.environ.get("TOOLCELL_KEY"))
-        self._certificate = _pem(
+        self._ca = _read(credentials.get("ca") or os.environ.get("TOOLCELL_CA"))
+        self._key = _read(credentials.get("key") or os.environ.get("TOOLCELL_KEY"))
+        self._certificate = _read(
             credentials.get("certificate") or os.environ.get("TOOLCELL_CERTIFICATE")
         )
         if bool(self._key) != bool(self._certificate):
             raise ConfigError("Mutual TLS needs both a certificate and its key.")
-        token = _token(credentials.get("token") or os.environ.get("TOOLCELL_TOKEN"))
+        given = credentials.get("token") or default_token()
+        self._next_token = given if callable(given) else None
+        token = "" if callable(given) else _token(given)
         values = {
             "authorization": token and f"Bearer {token}",
             END_USER: quote(credentials.get("end_user") or ""),
         }
-        if token and self.address.startswith("unix:"):
+        if given and self.address.startswith("unix:"):
             # The local operator's token is shared, so the record also says who used it.
             values[HOST_USER] = quote(host_user(), errors="replace")
         self._metadata = tuple((key, value) for key, value in values.items() if value)
@@ -100,14 +106,26 @@ class Endpoint:
         return secure(self.address, tls, options)
 
     def metadata(self) -> Metadata:
+        metadata = self._metadata
+        if self._next_token:  # Sent even when empty, so that it cannot pass for the caller `local`.
+            metadata += (("authorization", f"Bearer {_token(self._next_token())}".strip()),)
         # A program that has not imported OpenTelemetry has no span to continue.
         if "opentelemetry.trace" not in sys.modules:
-            return self._metadata
+            return metadata
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         carrier: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(carrier)
-        return (*self._metadata, *carrier.items())
+        return (*metadata, *carrier.items())
+
+
+def default_token() -> str | Callable[[], str] | None:
+    """What the environment gives. A file is read for each request, since its token is renewed."""
+    if token := os.environ.get("TOOLCELL_TOKEN"):
+        return token
+    if path := os.environ.get("TOOLCELL_TOKEN_FILE"):
+        return lambda: (_read(path) or b"").decode("utf-8-sig", errors="replace")
+    return None
 
 
 def is_loopback(address: str) -> bool:
@@ -139,7 +157,7 @@ def _token(text: str | None) -> str:
     return token
 
 
-def _pem(path: str | Path | None) -> bytes | None:
+def _read(path: str | Path | None) -> bytes | None:
     try:
         return Path(path).expanduser().read_bytes() if path else None
     except OSError as error:

@@ -49,7 +49,7 @@ class Service:
             self.ended.set()
 
 
-def authenticate(credentials):
+async def authenticate(credentials):
     if (name := credentials.headers.get("authorization")) not in ("good", "other"):
         raise RequestError(ErrorCode.UNAUTHENTICATED, "NO_CREDENTIAL", "No.")
     return Caller(name, rights=frozenset([access_pb2.RIGHT_CALL]))

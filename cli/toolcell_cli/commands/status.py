@@ -57,6 +57,7 @@ def command(preview: bool, as_json: bool) -> None:
         )
         for name, problem in [*problems, *sorted(status.notices.items())]:
             click.echo(output.plain(f"\n{name}: {problem}"))
-        for warning in filter(None, [*status.token_warnings, status.failover_risk, status.advice]):
+        warnings = [*status.issuer_problems, *status.token_warnings]
+        for warning in filter(None, [*warnings, status.failover_risk, status.advice]):
             click.echo(output.plain(f"\nWarning: {warning}"))
     sys.exit(bool(problems))

@@ -256,12 +256,14 @@ class Intent(_message.Message):
     EXPIRE_UNIX_NANO_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    ACTING_IDENTITY_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """As Call.call_id."""
     tool: _builtins.str
     """The tool that the caller named."""
     caller: _builtins.str
-    """The authenticated caller."""
+    """The authenticated caller: a configured name, or "oidc:" and an id for one with an OIDC token."""
     end_user: _builtins.str
     """The end user that the caller acted for. Empty if none. Once they are erased, their pseudonym."""
     acting_service: _builtins.str
@@ -305,8 +307,16 @@ class Intent(_message.Message):
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the tokens that the call came with: the acting service's, then the caller's.
-        Empty if there was none, as on the private socket or with a client certificate.
+        Empty if there was none, as on the private socket, or with a certificate or an OIDC token.
         """
+
+    @_builtins.property
+    def identity(self) -> Global___Identity:
+        """Present if the caller came with an OIDC token."""
+
+    @_builtins.property
+    def acting_identity(self) -> Global___Identity:
+        """Present if the acting service came with an OIDC token."""
 
     def __init__(
         self,
@@ -333,14 +343,54 @@ class Intent(_message.Message):
         expire_unix_nano: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.str] | None = ...,
         parent_call_id: _builtins.str = ...,
+        identity: Global___Identity | None = ...,
+        acting_identity: Global___Identity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "limits", b"limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acting_identity", b"acting_identity", "decision", b"decision", "identity", b"identity", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "call_id", b"call_id", "caller", b"caller", "code_digest", b"code_digest", "contract_digest", b"contract_digest", "conversation_id", b"conversation_id", "decision", b"decision", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "fallback_for", b"fallback_for", "image", b"image", "limits", b"limits", "model_call_id", b"model_call_id", "parent_call_id", b"parent_call_id", "request_id", b"request_id", "span_id", b"span_id", "time_unix_nano", b"time_unix_nano", "token_ids", b"token_ids", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_identity", b"acting_identity", "acting_service", b"acting_service", "call_id", b"call_id", "caller", b"caller", "code_digest", b"code_digest", "contract_digest", b"contract_digest", "conversation_id", b"conversation_id", "decision", b"decision", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "fallback_for", b"fallback_for", "identity", b"identity", "image", b"image", "limits", b"limits", "model_call_id", b"model_call_id", "parent_call_id", b"parent_call_id", "request_id", b"request_id", "span_id", b"span_id", "time_unix_nano", b"time_unix_nano", "token_ids", b"token_ids", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Intent: _TypeAlias = Intent  # noqa: Y015
+
+@_typing.final
+class Identity(_message.Message):
+    """What an OIDC token proved about a caller. The caller's role is found from this each time, so a
+    change to [[oidc]] applies to calls that wait. The token itself is never stored.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ISSUER_FIELD_NUMBER: _builtins.int
+    AUDIENCE_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    WORKLOAD_FIELD_NUMBER: _builtins.int
+    issuer: _builtins.str
+    """The token's issuer."""
+    audience: _builtins.str
+    """The configured audience that the token was accepted for."""
+    workload: _builtins.str
+    """The token's subject, if its issuer is configured with `workloads = true`. Else empty."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the token's groups that had a role. The first gave the caller's role."""
+
+    def __init__(
+        self,
+        *,
+        issuer: _builtins.str = ...,
+        audience: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        workload: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audience", b"audience", "groups", b"groups", "issuer", b"issuer", "workload", b"workload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Identity: _TypeAlias = Identity  # noqa: Y015
 
 @_typing.final
 class Decision(_message.Message):

@@ -96,6 +96,7 @@ class GetStatusResponse(_message.Message):
     STOPPING_FIELD_NUMBER: _builtins.int
     ADVICE_FIELD_NUMBER: _builtins.int
     RETENTION_PROBLEM_FIELD_NUMBER: _builtins.int
+    ISSUER_PROBLEMS_FIELD_NUMBER: _builtins.int
     BUCKET_PROBLEM_FIELD_NUMBER: _builtins.int
     FAILOVER_RISK_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
@@ -142,6 +143,10 @@ class GetStatusResponse(_message.Message):
     def token_warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """One message for each token that soon expires and has not been rotated."""
 
+    @_builtins.property
+    def issuer_problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One message for each OIDC issuer whose keys cannot be fetched. Its last keys stay in use."""
+
     def __init__(
         self,
         *,
@@ -160,12 +165,13 @@ class GetStatusResponse(_message.Message):
         stopping: _builtins.bool = ...,
         advice: _builtins.str = ...,
         retention_problem: _builtins.str = ...,
+        issuer_problems: _abc.Iterable[_builtins.str] | None = ...,
         bucket_problem: _builtins.str = ...,
         failover_risk: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "bucket_problem", b"bucket_problem", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "failover_risk", b"failover_risk", "instance_id", b"instance_id", "notices", b"notices", "problems", b"problems", "queued", b"queued", "retention_problem", b"retention_problem", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "bucket_problem", b"bucket_problem", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "failover_risk", b"failover_risk", "instance_id", b"instance_id", "issuer_problems", b"issuer_problems", "notices", b"notices", "problems", b"problems", "queued", b"queued", "retention_problem", b"retention_problem", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

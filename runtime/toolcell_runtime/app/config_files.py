@@ -43,6 +43,7 @@ class ConfigFiles:
     def private(self) -> list[Path]:
         """The configuration, secrets and certificates, which no sandbox may be shown."""
         files = [*self.egress.watched_files(), *self.ports.files()]
+        files += [each.token_file for each in self.config.oidc if each.token_file]
         return [self.path, *files] if self.path else files
 
     def look(self) -> Stamps:

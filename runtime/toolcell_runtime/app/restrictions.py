@@ -6,7 +6,7 @@ from typing import Any
 # These only add abilities or tune the runtime. Any other key counts as a restriction, so that a
 # new one is safe before anybody thinks of it.
 _UNRESTRICTING = {
-    *("agents", "images", "queue", "secrets", "server", "telemetry"),
+    *("agents", "images", "oidc", "queue", "secrets", "server", "telemetry"),
     *("tool_folders", "upstreams", "workspaces"),
 }
 _IN_SANDBOX = ("engine", "runtime")

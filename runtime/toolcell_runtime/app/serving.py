@@ -27,17 +27,19 @@ from toolcell_runtime.cluster.peers import Peers
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.credentials.expiry import warn_forever
+from toolcell_runtime.credentials.issuers import Issuers
 from toolcell_runtime.credentials.operator import operator_token
 from toolcell_runtime.credentials.tokens import TokenIssuer, reapply
 from toolcell_runtime.sandbox import Pool, open_pool
 from toolcell_runtime.server.auth_failures import AuthFailures
-from toolcell_runtime.server.authentication import RequestAuthenticator
+from toolcell_runtime.server.authentication import Authenticator
 from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.grpc import servers
 from toolcell_runtime.server.grpc.admin import Admin
 from toolcell_runtime.server.grpc.approvals import Approvals
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.server.grpc.conversations import Conversations
+from toolcell_runtime.server.grpc.identities import Identities
 from toolcell_runtime.server.grpc.peer import PeerService
 from toolcell_runtime.server.grpc.restores import Restores
 from toolcell_runtime.server.grpc.status import Status
@@ -180,7 +182,11 @@ async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSt
     runner = CallRunner(live, store, pool, telemetry, pending)
     reloader = Reloader(files, live, store, shared=shared)
     checks = StoreChecks(store, config.store.s3)
-    monitor = Monitor(live, runner, reloader, pool, store, checks, files.ports)
+    issuers = Issuers(fetch_early=shared)
+    stack.push_async_callback(issuers.close)
+    issuers.configure(config.oidc)
+    live.subscribe(lambda _, new: issuers.configure(new.policy.config.oidc))
+    monitor = Monitor(live, runner, reloader, pool, store, checks, files.ports, issuers)
     monitor.add_gauges(telemetry)
     return _Parts(files, store, telemetry, pool, live, webhook, pending, runner, monitor)
 
@@ -235,12 +241,13 @@ async def _listen(
         Approvals(store.ledger, parts.pending, runner.registry, router),
         Admin(live, store, parts.webhook),
         Status(parts.monitor.report),
+        Identities(live),
         Restores(store),
         Audit(store.audit),
         Conversations(store.conversations),
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),
     ]
-    authenticator = RequestAuthenticator(live, store, operator_token(settings.home))
+    authenticator = Authenticator(live, store, parts.monitor.issuers, operator_token(settings.home))
     authorizer = Authorizer(authenticator.authenticate, failures)
     is_well = parts.monitor.is_well
     for_callers = servers.caller_server(services, authorizer, runner, live, telemetry, is_well)

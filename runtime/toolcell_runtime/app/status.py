@@ -9,6 +9,7 @@ from toolcell_runtime.app.store_checks import StoreChecks
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.credentials.expiry import Expiry, token_expiries, warnings
+from toolcell_runtime.credentials.issuers import Issuers
 from toolcell_runtime.images.code_tools import full_description
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.server.ports import Ports
@@ -27,6 +28,7 @@ class Monitor:
     store: Store
     checks: StoreChecks
     ports: Ports
+    issuers: Issuers
 
     async def report(self) -> status_pb2.GetStatusResponse:
         await self.live.reload_if_changed()
@@ -42,6 +44,7 @@ class Monitor:
             failover_risk=self.checks.failover_risk,
             certificate_problems=warnings(self.ports.expiries()),
             token_warnings=warnings(self._token_expiries()),
+            issuer_problems=[why for _, why in self.issuers.problems() if why],
             stopping=self.runner.draining,
             running=self.runner.admission.running,
             queued=self.runner.admission.queued,
@@ -119,6 +122,12 @@ class Monitor:
             lambda: bool(self.checks.failover_risk),
         )
         telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
+        telemetry.gauge(
+            "toolcell.issuer.up",
+            "0 while an OIDC issuer's keys cannot be fetched.",
+            "",
+            lambda: [(int(not why), {"issuer": url}) for url, why in self.issuers.problems()],
+        )
         telemetry.gauge(
             "toolcell.certificate.expiry_timestamp",
             "When the first certificate in a file under [server] expires.",

@@ -15,7 +15,7 @@ from toolcell_runtime.calls.request import identify
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.calls.webhook import Webhook
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
+from toolcell_runtime.core.errors import ErrorCode, RequestError, denied, not_found
 from toolcell_runtime.core.inner_calls import add_earlier_calls, waiting_for
 from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.access import REVOKED
@@ -31,7 +31,7 @@ def has_expired(intent: record_pb2.Intent) -> bool:
     return intent.expire_unix_nano <= time.time_ns()
 
 
-def not_pending(state: str) -> RequestError:
+def not_pending(state: str = "no longer waits for approval") -> RequestError:
     return RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_PENDING", f"The call {state}.")
 
 
@@ -42,11 +42,12 @@ def decision(approver: str = "", approved: bool = False, comment: str = "") -> r
 
 
 def require_other_person(approver: Caller, intent: record_pb2.Intent) -> None:
-    if person(approver.name) in map(
-        person, (intent.caller, intent.acting_service, intent.end_user)
-    ):
+    """A service may know a person by any name in their OIDC token, so each of those counts."""
+    names = [approver.name, *approver.other_names]
+    parties = intent.caller, intent.acting_service, intent.end_user
+    if not set(map(person, names)).isdisjoint(map(person, parties)):
         message = f"This call was made by or for {approver.name}, so someone else must approve it."
-        raise RequestError(ErrorCode.PERMISSION_DENIED, "OWN_CALL", message)
+        raise denied("OWN_CALL", message)
 
 
 class PendingCalls:

@@ -75,9 +75,7 @@ class Checker:
 
     def throttle(self, caller: Caller) -> None:
         """Raises RequestError if the caller, or the service that acts for it, is over its rate."""
-        roles = self._live.current.policy.callers.roles
-        limited = {name: roles[name] for name in (caller.name, caller.service) if name in roles}
-        if limited:
+        if limited := self._live.current.policy.callers.roles_of(caller):
             self._rates.spend(limited, time.monotonic())
 
     async def _check(self, request: CallRequest, control: CallControl) -> CheckedCall:

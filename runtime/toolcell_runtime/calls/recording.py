@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NewType
 
 from toolcell.v1 import call_pb2, record_pb2
+from toolcell_runtime.calls.approvals import not_pending
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.floods import QUESTIONS_EVENT, FloodCounter
@@ -40,11 +41,6 @@ class RecordedCall:
 
 class OutcomeNotRecorded(RequestError):
     """The call has ended, and the ledger cannot be written just now. The write is being retried."""
-
-
-def no_longer_pending(call_id: str) -> RequestError:
-    message = f"Call {call_id} no longer waits for approval."
-    return RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_PENDING", message)
 
 
 class Recorder:
@@ -161,7 +157,7 @@ class Recorder:
     ) -> None:
         intent, runs = request.intent, request.paused.attempts if request.paused else 0
         if not await self._ledger.decide(intent.call_id, approval, call, runs):
-            raise no_longer_pending(intent.call_id)
+            raise not_pending()
 
     async def _finish(
         self,

@@ -137,13 +137,9 @@ class CallRequest:
     ) -> Self:
         """Gives the call its id, and takes the arguments out of `envelope`."""
         now = time.time_ns()
-        intent = record_pb2.Intent(
+        intent = caller.as_intent(
             call_id=new_call_id(now),
             tool=envelope.tool,
-            caller=caller.name,
-            end_user=caller.end_user,
-            acting_service=caller.service,
-            token_ids=caller.token_ids,
             time_unix_nano=now,
             trace_id=timeline.trace_id,
             span_id=timeline.span_id,

@@ -10,12 +10,12 @@ from dataclasses import replace
 from toolcell import Outcome
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.admission import Admission, ConcurrencyLimits, Ticket
-from toolcell_runtime.calls.approvals import PendingCalls, child_timeline, decision
+from toolcell_runtime.calls.approvals import PendingCalls, child_timeline, decision, not_pending
 from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
-from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder, no_longer_pending
+from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
 from toolcell_runtime.calls.request import CallRequest, identify, script_tools_in
@@ -134,7 +134,7 @@ class CallRunner:
         script = await self.pauses.require_script_open(stored.intent) if made_by_script else None
         intent, files = stored.intent, stored.body and await self.registry.files_sent(stored.body)
         if intent.call_id in self.registry.active or not stored.body:
-            raise no_longer_pending(intent.call_id)
+            raise not_pending()
         caller = self._live.current.policy.caller_of(intent)
         request = CallRequest.stored(intent, stored.body, caller, approval, files)
         request = replace(request, paused=stored.call if stored.is_paused else None)
@@ -342,6 +342,8 @@ class CallRunner:
                 ),
                 "An operator disabled the tool or its caller.",
             )
+        if new.policy.config.oidc != old.policy.config.oidc:
+            cancel(new.policy.has_lost_its_role, "The caller's OIDC token no longer gives a role.")
         self.workspaces.end_stale(old, new)
         self.admission.configure(new.config.queue)
         if new.catalog is not old.catalog:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from weakref import WeakValueDictionary
 
-from toolcell.v1 import access_pb2, call_pb2, record_pb2, runtime_pb2
+from toolcell.v1 import access_pb2, call_pb2, runtime_pb2
 from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
@@ -463,10 +463,7 @@ def _note_of_lost_changes(saved: Saved) -> list[str]:
 
 def _has_lost_a_right(workspace: Workspace, old: Snapshot, new: Snapshot) -> bool:
     """Whether its owner may no longer call one of the tools that have run in it."""
-    owner = workspace.opened_by
-    who = record_pb2.Intent(
-        caller=owner.name, acting_service=owner.service, end_user=owner.end_user
-    )
+    who = workspace.opened_by.as_intent()
 
     def allowed(policy: Policy) -> set[str]:
         caller = policy.caller_of(who)

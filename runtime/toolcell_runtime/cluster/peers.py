@@ -133,13 +133,8 @@ class Peer:
             await self._peer.EndCall(request, metadata=self._identity, timeout=30)
 
     def _acting_as(self, caller: Caller) -> tuple[tuple[str, str | bytes], ...]:
-        who = record_pb2.Intent(
-            caller=caller.name,
-            end_user=caller.end_user,
-            acting_service=caller.service,
-            token_ids=caller.token_ids,
-        )
-        return *self._identity, (CALLER, who.SerializeToString()), *caller.origin.trace.items()
+        who = caller.as_intent().SerializeToString()
+        return *self._identity, (CALLER, who), *caller.origin.trace.items()
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[None]:

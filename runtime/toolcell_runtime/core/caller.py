@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from toolcell.v1 import access_pb2
+from toolcell.v1 import access_pb2, record_pb2
 from toolcell_runtime.core.people import is_signed_in, person
 
 WORKSPACE_FILE_TOOLS = frozenset(
@@ -93,6 +93,12 @@ class Caller:
     """For the local operator: the account on the host that is using its token."""
     in_script: bool = False
     """Whether a script of the caller's is making the call."""
+    identity: record_pb2.Identity | None = field(default=None, compare=False)
+    """What its OIDC token proved, if it came with one."""
+    service_identity: record_pb2.Identity | None = field(default=None, compare=False)
+    """The same, for `service`."""
+    other_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The names that its OIDC token gives it. It cannot approve a call made for any of them."""
     table: object = field(default=None, compare=False, repr=False)
     """The CallerTable that gave these rights. They must be looked up again if it is replaced."""
     origin: Origin = field(default=Origin(), compare=False, repr=False)
@@ -118,6 +124,18 @@ class Caller:
         return (
             " This call names no end user, so it has only the tools of an unlisted one. Name one, "
             f"or have an operator add `end_user_required = false` to {where}."
+        )
+
+    def as_intent(self, **others: Any) -> record_pb2.Intent:
+        """An intent that names this caller, from which `Policy.caller_of` finds it again."""
+        return record_pb2.Intent(
+            caller=self.name,
+            end_user=self.end_user,
+            acting_service=self.service,
+            token_ids=self.token_ids,
+            identity=self.identity,
+            acting_identity=self.service_identity,
+            **others,
         )
 
     def may_call(self, tool: str) -> bool:

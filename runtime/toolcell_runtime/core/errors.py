@@ -51,6 +51,14 @@ def malformed(message: str) -> RequestError:
     return RequestError(ErrorCode.INVALID_ARGUMENT, "MALFORMED_REQUEST", message)
 
 
+def unauthenticated(reason: str, message: str) -> RequestError:
+    return RequestError(ErrorCode.UNAUTHENTICATED, reason, message)
+
+
+def denied(reason: str, message: str) -> RequestError:
+    return RequestError(ErrorCode.PERMISSION_DENIED, reason, message)
+
+
 def not_found(kind: str, name: str) -> RequestError:
     reason = f"{kind.upper()}_NOT_FOUND"
     return RequestError(ErrorCode.NOT_FOUND, reason, f"There is no {kind} {name[:100]!r}.")

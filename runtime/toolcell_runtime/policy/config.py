@@ -1,10 +1,13 @@
 """The parts of toolcell.toml that say who may call what."""
 
 import ipaddress
-from typing import Annotated, Literal, Self
+import re
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     Field,
     StringConstraints,
     field_validator,
@@ -39,6 +42,22 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def check_secure_url(url: str) -> str:
+    parts = urlsplit(url)
+    is_secure = parts.scheme == "https" or (
+        parts.scheme == "http" and is_loopback(parts.hostname or "")
+    )
+    if not (is_secure and parts.hostname and parts.port != 0):
+        raise ValueError("give an https:// URL. Only a loopback host may use http://")
+    if parts.username or parts.fragment or not re.fullmatch(r"[!#-\[\]-~]+", url):
+        raise ValueError("the URL must be ASCII, with no space, quote, user name or fragment")
+    return url
+
+
+SecureUrl = Annotated[str, AfterValidator(check_secure_url)]
+Text = Annotated[str, StringConstraints(min_length=1, max_length=1000)]
 
 
 class Server(Section):
@@ -125,6 +144,59 @@ class CallerEntry(Section):
     subject alternative name. If the certificate has none, its common name is compared."""
 
 
+class KeySource(NamedTuple):
+    """Where an issuer's keys are fetched from, and how."""
+
+    issuer: str
+    keys_url: str | None
+    ca: Path | None
+    token_file: Path | None
+
+
+class IssuerConfig(Section):
+    issuer: SecureUrl
+    """The issuer's URL, exactly as its tokens give it in `iss`."""
+    audience: Text | tuple[Text, ...]
+    """What a token must have in `aud`: this value, or one of these."""
+    roles: dict[Text, Name] = Field(min_length=1)
+    """The role of each group, in order. The first group that a token has gives its role, and a
+    token with none of them is refused."""
+    groups_claim: Text = "groups"
+    """The claim that holds the groups, as a list or as one text. A dotted path, such as
+    `realm_access.roles`, reads a nested claim."""
+    name_claim: Text = "sub"
+    """The claim that gives the end user's name, such as `email`. A token without it is refused.
+    Choose one that people cannot set for themselves."""
+    workloads: bool = False
+    """Whether the tokens are programs', and so name no end user. Such a caller may name one in each
+    request, as a configured caller may."""
+    keys_url: SecureUrl | None = None
+    """The URL of the issuer's JSON Web Key Set. If unset, it is found by OIDC discovery."""
+    ca: ConfigPath | None = None
+    """A PEM file with the authorities that sign the issuer's TLS certificate. If unset, the
+    system's are trusted."""
+    token_file: ConfigPath | None = None
+    """A file with a bearer token to send when fetching the keys, as Kubernetes requires."""
+
+    @property
+    def audiences(self) -> tuple[str, ...]:
+        return (self.audience,) if isinstance(self.audience, str) else self.audience
+
+    @property
+    def key_source(self) -> KeySource:
+        return KeySource(self.issuer, self.keys_url, self.ca, self.token_file)
+
+    @model_validator(mode="after")
+    def _can_take_effect(self) -> Self:
+        if not self.audiences:
+            raise ValueError("give at least one `audience`")
+        if pattern := next((group for group in self.roles if "*" in group), None):
+            raise ValueError(f"{pattern!r} in `roles` is not read as a pattern. List each group")
+        if self.workloads and "name_claim" in self.model_fields_set:
+            raise ValueError("with `workloads = true` a token names nobody. Remove `name_claim`")
+        return self
+
+
 class Rule(Section):
     name: Name
     """The rule's name, which is recorded with each decision."""
@@ -170,6 +242,9 @@ class PolicyConfig(Section):
     """A named set of rights, tools and rate limits."""
     callers: dict[CallerName, CallerEntry] = Field(default_factory=dict)
     """A service or person that may connect, with a token or a client certificate."""
+    oidc: tuple[IssuerConfig, ...] = Field((), max_length=100)
+    """An OIDC issuer whose tokens are accepted. An issuer may be listed again with another
+    `audience`, to give its tokens for that audience other roles."""
     end_users: dict[str, Name] = Field(default_factory=dict)
     """The role of each end user, by name. `"*"` stands for everyone who is not listed."""
     rules: tuple[Rule, ...] = Field((), max_length=1000)
@@ -177,9 +252,17 @@ class PolicyConfig(Section):
     approvals: ApprovalsConfig = ApprovalsConfig()
     """Calls that wait for a person's approval."""
 
+    @property
+    def callers_roles(self) -> set[str]:
+        """The roles that a configured caller or a group has."""
+        of_groups = (role for issuer in self.oidc for role in issuer.roles.values())
+        return {*of_groups, *(entry.role for entry in self.callers.values())}
+
     @model_validator(mode="after")
     def _names_are_sound(self) -> Self:
         holders = {f"callers.{name}": entry.role for name, entry in self.callers.items()}
+        for index, issuer in enumerate(self.oidc):
+            holders |= {f"oidc.{index}.roles.{name}": role for name, role in issuer.roles.items()}
         holders |= {f"end_users.{name}": role for name, role in self.end_users.items()}
         for holder, role in holders.items():
             if role not in self.roles:
@@ -201,6 +284,19 @@ class PolicyConfig(Section):
         _refuse_repeats("rules are named", [rule.name for rule in self.rules])
         return self
 
+    @field_validator("oidc")
+    @classmethod
+    def _issuers_agree(cls, issuers: tuple[IssuerConfig, ...]) -> tuple[IssuerConfig, ...]:
+        """One person must have one name, or rules and the check on approvers would see two."""
+        name_claims: dict[str, str] = {}
+        for each in issuers:
+            claim = each.name_claim
+            if not each.workloads and name_claims.setdefault(each.issuer, claim) != claim:
+                raise ValueError(f"every entry for {each.issuer} needs the same `name_claim`")
+        pairs = [f"{each.issuer} {audience}" for each in issuers for audience in each.audiences]
+        _refuse_repeats("entries have the issuer and audience", pairs)
+        return issuers
+
     @field_validator("end_users")
     @classmethod
     def _end_users_can_be_matched(cls, end_users: dict[str, str]) -> dict[str, str]:
@@ -216,7 +312,7 @@ class PolicyConfig(Section):
 
     @model_validator(mode="after")
     def _roles_take_effect(self) -> Self:
-        held = {entry.role for entry in self.callers.values()}
+        held = self.callers_roles
         for name in self.callers:
             if name != name.lower() and name.lower() in (LOCAL_AGENT, LOCAL_OPERATOR):
                 raise ValueError(

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from toolcell.v1 import record_pb2
+from toolcell.v1 import access_pb2, record_pb2
 from toolcell.v1.record_pb2 import Decision
 from toolcell_runtime.contracts import Values
 from toolcell_runtime.core.caller import Caller
@@ -40,10 +40,22 @@ class Policy:
         """A call's caller, with its present rights. One that is gone or disabled has none."""
         name, service, end_user = intent.caller, intent.acting_service, intent.end_user
         tokens = tuple(intent.token_ids)
-        caller = self.callers.caller(name, service=service, end_user=end_user, token_ids=tokens)
+        caller = self.callers.caller(
+            name,
+            service=service,
+            end_user=end_user,
+            token_ids=tokens,
+            identity=intent.identity if intent.HasField("identity") else None,
+            service_identity=intent.acting_identity if intent.HasField("acting_identity") else None,
+        )
         if caller is None or self.access.is_disabled(name, service):
             return Caller(name, end_user, service, token_ids=tokens)
         return replace(caller, in_script=True) if intent.parent_call_id else caller
+
+    def has_lost_its_role(self, intent: record_pb2.Intent) -> bool:
+        """Whether the call came with an OIDC token that could no longer make any call."""
+        has_identity = intent.HasField("identity") or intent.HasField("acting_identity")
+        return has_identity and access_pb2.RIGHT_CALL not in self.caller_of(intent).rights
 
     def decide(
         self,

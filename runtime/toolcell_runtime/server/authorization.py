@@ -1,6 +1,6 @@
 """Decides who may call a method, on any transport. The method's `rights` option says who."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -19,13 +19,15 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 class Authorizer:
     """Turns a request's credentials into a caller with the needed right, and counts refusals."""
 
-    authenticate: Callable[[Credentials], Caller]
+    authenticate: Callable[[Credentials], Awaitable[Caller]]
     failures: AuthFailures
 
-    def authorise(self, method: str, rights: Collection[int], credentials: Credentials) -> Caller:
+    async def authorise(
+        self, method: str, rights: Collection[int], credentials: Credentials
+    ) -> Caller:
         """The caller must have at least one of `rights`."""
         try:
-            caller = self.authenticate(credentials)
+            caller = await self.authenticate(credentials)
         except RequestError as error:
             self.failures.record(error, method, credentials.peer)
             raise

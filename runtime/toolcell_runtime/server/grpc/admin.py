@@ -1,5 +1,6 @@
 """The Admin service: tokens, disabling, open calls and the dry run."""
 
+import re
 import time
 
 from toolcell.v1 import admin_pb2 as api
@@ -11,6 +12,7 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
 from toolcell_runtime.core.paging import name_after, page_size, to_token
+from toolcell_runtime.core.people import SIGNED_IN
 from toolcell_runtime.credentials.tokens import (
     DEFAULT_LIFETIME_SECONDS,
     DEFAULT_OVERLAP_SECONDS,
@@ -18,7 +20,7 @@ from toolcell_runtime.credentials.tokens import (
     TokenRecord,
 )
 from toolcell_runtime.policy.access import DISABLED_CALLER, DISABLED_TOOL
-from toolcell_runtime.policy.authentication import check_end_user
+from toolcell_runtime.policy.callers import check_end_user
 from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
 from toolcell_runtime.server.grpc.approvals import check_remark
 from toolcell_runtime.store import Store
@@ -108,7 +110,7 @@ class Admin:
         elif name in (LOCAL_OPERATOR, caller.name):
             message = f"Disabling {name} could leave nobody to undo it."
             raise RequestError(ErrorCode.FAILED_PRECONDITION, "LOCKOUT", message)
-        elif name not in policy.callers:
+        elif name not in policy.callers and not re.fullmatch(SIGNED_IN + "[0-9a-f]{32}", name):
             raise _no_caller(name)
         record = {
             "reason": check_remark("reason", request.reason),
@@ -215,5 +217,8 @@ def _subject(subject: api.Subject) -> tuple[str, str]:
 
 
 def _no_caller(name: str) -> RequestError:
-    message = f"There is no caller {name[:100]!r}. Name it under [callers] in toolcell.toml."
+    message = (
+        f"There is no caller {name[:100]!r}. Name it under [callers] in toolcell.toml. To disable "
+        "someone who signs in, give the id, oidc:…, that `toolcell audit list` shows as the caller."
+    )
     return RequestError(ErrorCode.NOT_FOUND, "CALLER_NOT_FOUND", message)

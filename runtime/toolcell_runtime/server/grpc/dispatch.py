@@ -48,7 +48,7 @@ class RpcDispatcher:
 
         async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
             async for data in stream:
-                self.authorise(name, context, rights)  # A stream can outlast its credential.
+                await self.authorise(name, context, rights)  # A stream can outlast its credential.
                 yield parse_message(request_class, data)
 
         def parse(data: Any, context: Context) -> Any:
@@ -58,7 +58,7 @@ class RpcDispatcher:
             try:
                 if is_read_in_turn:
                     data = await self.read_in_turn(name, context, rights)
-                caller = self.authorise(name, context, rights)
+                caller = await self.authorise(name, context, rights)
                 with self.authorizer.counting_refusals(caller, context.peer()):
                     answering = handle(parse(data, context), caller)
                     del data  # It can be large, and the call long.
@@ -69,7 +69,7 @@ class RpcDispatcher:
 
         async def reply_stream(data: Any, context: Context) -> None:
             try:
-                caller = self.authorise(name, context, rights)
+                caller = await self.authorise(name, context, rights)
                 async with aclosing(handle(parse(data, context), caller)) as replies:
                     async for reply in replies:
                         await context.write(reply.SerializeToString())
@@ -88,12 +88,13 @@ class RpcDispatcher:
 
     async def read_in_turn(self, method: str, context: Context, rights: Collection[int]) -> bytes:
         """Reads nothing from a stranger. Authorise again afterwards, since this can take long."""
-        return await self.reader.read(self.authorise(method, context, rights).name, context)
+        caller = await self.authorise(method, context, rights)
+        return await self.reader.read(caller.name, context)
 
-    def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
+    async def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
         headers, peer = dict(context.invocation_metadata()), context.peer()
         credentials = Credentials(headers, peer, peer.startswith("unix:"), context.peer_identities)
-        return self.authorizer.authorise(method, rights, credentials)
+        return await self.authorizer.authorise(method, rights, credentials)
 
 
 def parse_message(message_class: type[Message], data: bytes) -> Message:

@@ -61,7 +61,9 @@ class Health:
         if not self._dispatcher:
             return _Reply.SERVICE_UNKNOWN
         try:
-            caller = self._dispatcher.authorise(SERVICE_NAME, context, (access_pb2.RIGHT_CALL,))
+            caller = await self._dispatcher.authorise(
+                SERVICE_NAME, context, (access_pb2.RIGHT_CALL,)
+            )
         except RequestError as error:
             await abort(context, error)
         return _STATUSES[self._is_well(name) if caller.may_call(name) else None]

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from toolcell.v1 import access_pb2, peer_pb2, record_pb2
-from toolcell_runtime.calls.recording import no_longer_pending
+from toolcell_runtime.calls.approvals import not_pending
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.cluster.peers import CALLER, Peers
 from toolcell_runtime.cluster.router import Router
@@ -28,7 +28,7 @@ class PeerService:
         self, request: peer_pb2.ResumeCallRequest, caller: Caller
     ) -> peer_pb2.ResumeCallResponse:
         if not (stored := await self._ledger.get(request.call_id)):
-            raise no_longer_pending(request.call_id)
+            raise not_pending()
         call = await self._router.resume(stored, request.approval)
         return peer_pb2.ResumeCallResponse(call=call)
 
@@ -61,7 +61,7 @@ class PeerAuthInterceptor(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def forwarded_caller(live: LiveSnapshot, metadata: Mapping[str, Any]) -> Caller:
+async def forwarded_caller(live: LiveSnapshot, metadata: Mapping[str, Any]) -> Caller:
     """Whom another replica acts for. That replica has authenticated them."""
     if CALLER not in metadata:
         return Caller("peer", rights=frozenset([access_pb2.RIGHT_OPERATE]))

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from toolcell.endpoint import MAX_METADATA_BYTES
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.cluster.peers import Peers
@@ -21,6 +22,7 @@ from toolcell_runtime.telemetry import Telemetry
 
 _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_metadata_size", MAX_METADATA_BYTES),
     ("grpc.so_reuseport", 0),
     # gRPC would otherwise widen its windows until it buffers whole requests that nobody has read.
     ("grpc.http2.bdp_probe", 0),

@@ -65,11 +65,13 @@ class TypedMethods(grpc.GenericRpcHandler):
 
     async def _call(self, method: str, context: Context) -> bytes:
         data = await self._dispatcher.read_in_turn(method[1:256], context, (access_pb2.RIGHT_CALL,))
-        caller = self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
+        caller = await self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
         metadata = dict(context.invocation_metadata())
         if method not in self._live.current.catalog.by_method:
             await self._live.reload_if_changed()
-            caller = self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
+            caller = await self._dispatcher.authorise(
+                method[1:256], context, (access_pb2.RIGHT_CALL,)
+            )
         tool = self._live.current.catalog.by_method.get(method)
         if tool and not caller.may_call(tool.name):
             tool = None

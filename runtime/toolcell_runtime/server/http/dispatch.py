@@ -1,6 +1,6 @@
 """Answers HTTP requests: finds the route, authorises the caller, and calls the service."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -59,8 +59,10 @@ class HttpDispatcher:
             raise
         path, credentials = request.rel_url.raw_path, credentials_of(request)
 
-        def authorise(method: MethodDescriptor) -> Caller:
-            caller = self.authorizer.authorise(name_of(method), rights_of(method), credentials)
+        async def authorise(method: MethodDescriptor) -> Caller:
+            caller = await self.authorizer.authorise(
+                name_of(method), rights_of(method), credentials
+            )
             admit(caller)
             return caller
 
@@ -71,13 +73,13 @@ class HttpDispatcher:
             return await responder.send_json({"status": "SERVING"})
         if path == OPENAPI_PATH:
             require_verb(request.method, "GET")
-            caller = authorise(self.service.descriptor.methods_by_name["ListTools"])
+            caller = await authorise(self.service.descriptor.methods_by_name["ListTools"])
             return await responder.send_json(await openapi.document_for(self.service, caller))
 
         route, in_path = find_route(request.method, path, request.headers.get("Accept", ""))
-        with self.service.uploads.reserving(authorise(route.method).name) as take:
+        with self.service.uploads.reserving((await authorise(route.method)).name) as take:
             sent = await read_request(request, route, in_path, credentials.headers, take)
-            caller = authorise(route.method)  # A slow body can outlast its credential.
+            caller = await authorise(route.method)  # A slow body can outlast its credential.
             if not isinstance(sent, Message):
                 sent = _checking_each(sent, partial(authorise, route.method))
             handle = getattr(self.service, route.rpc)
@@ -91,10 +93,10 @@ class HttpDispatcher:
 
 
 async def _checking_each(
-    parts: AsyncIterator[Message], check: Callable[[], object]
+    parts: AsyncIterator[Message], check: Callable[[], Awaitable[object]]
 ) -> AsyncIterator[Message]:
     async for part in parts:
-        check()
+        await check()
         yield part
 
 
