@@ -2,7 +2,7 @@
 
 import click
 
-from toolcell_cli.audit import maintenance, records, restore, verify
+from toolcell_cli.audit import follow, maintenance, records, restore, verify
 
 
 @click.group()
@@ -14,6 +14,7 @@ for each in (
     records.list_calls,
     records.show,
     records.events,
+    follow.follow,
     records.export,
     records.checkpoint,
     verify.verify,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from toolcell.v1 import call_pb2 as _call_pb2
 from toolcell.v1 import record_pb2 as _record_pb2
 import builtins as _builtins
@@ -432,6 +433,181 @@ class ExportLedgerResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExportLedgerResponse: _TypeAlias = ExportLedgerResponse  # noqa: Y015
+
+@_typing.final
+class FollowLedgerRequest(_message.Message):
+    """Says where to follow the ledger from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: _builtins.int
+    FROM_NOW_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
+    ACCEPT_GAPS_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """From the last batch that was dealt with, on any replica. Default: the oldest entries that the
+    store has.
+    """
+    from_now: _builtins.bool
+    """If there is no cursor: whether to skip the entries that are already written. Default false."""
+    http: _builtins.bool
+    """Whether to add each outcome's HTTP requests, which come from its erasable body. Default false."""
+    accept_gaps: _builtins.bool
+    """Whether to report a Gap and go on, where the stream would otherwise fail. Default false."""
+    def __init__(
+        self,
+        *,
+        cursor: _builtins.str = ...,
+        from_now: _builtins.bool = ...,
+        http: _builtins.bool = ...,
+        accept_gaps: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_gaps", b"accept_gaps", "cursor", b"cursor", "from_now", b"from_now", "http", b"http"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowLedgerRequest: _TypeAlias = FollowLedgerRequest  # noqa: Y015
+
+@_typing.final
+class FollowLedgerResponse(_message.Message):
+    """A batch of entries. The first is empty, and an empty one comes every 5 seconds that have no entry."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    GAPS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    CAUGHT_UP_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """The place after this batch. Store it together with the entries. It grows by about 30 bytes for
+    each chain.
+    """
+    caught_up: _builtins.bool
+    """Whether this batch reached the end of every chain."""
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___FollowedEntry]:
+        """At most 1,000, or about 1 MiB. Those of one chain are in order. Different chains are not."""
+
+    @_builtins.property
+    def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gap]:
+        """Only with accept_gaps."""
+
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[Global___FollowedEntry] | None = ...,
+        gaps: _abc.Iterable[Global___Gap] | None = ...,
+        cursor: _builtins.str = ...,
+        caught_up: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caught_up", b"caught_up", "cursor", b"cursor", "entries", b"entries", "gaps", b"gaps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowLedgerResponse: _TypeAlias = FollowLedgerResponse  # noqa: Y015
+
+@_typing.final
+class FollowedEntry(_message.Message):
+    """One entry in the stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    HASH_FIELD_NUMBER: _builtins.int
+    HTTP_FIELD_NUMBER: _builtins.int
+    hash: _builtins.bytes
+    """The chain's hash at this entry."""
+    @_builtins.property
+    def entry(self) -> _record_pb2.Entry:
+        """Its chain and sequence identify it."""
+
+    @_builtins.property
+    def http(self) -> _record_pb2.HttpRequests:
+        """For an outcome, if they were asked for and have not been erased."""
+
+    def __init__(
+        self,
+        *,
+        entry: _record_pb2.Entry | None = ...,
+        hash: _builtins.bytes = ...,
+        http: _record_pb2.HttpRequests | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "http", b"http"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "hash", b"hash", "http", b"http"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowedEntry: _TypeAlias = FollowedEntry  # noqa: Y015
+
+@_typing.final
+class Gap(_message.Message):
+    """Entries of one chain on which the store and a cursor disagree."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Cause:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Gap._Cause.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CAUSE_UNSPECIFIED: Gap._Cause.ValueType  # 0
+        """Not used."""
+        CAUSE_ARCHIVED: Gap._Cause.ValueType  # 1
+        """They were archived before they were read, and are skipped."""
+        CAUSE_RESTORED: Gap._Cause.ValueType  # 2
+        """They were read, and the store has lost them. Entries that took their places follow."""
+        CAUSE_DAMAGED: Gap._Cause.ValueType  # 3
+        """They are missing or cannot be read, and are skipped."""
+
+    class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
+        """Why there is a gap."""
+
+    CAUSE_UNSPECIFIED: Gap.Cause.ValueType  # 0
+    """Not used."""
+    CAUSE_ARCHIVED: Gap.Cause.ValueType  # 1
+    """They were archived before they were read, and are skipped."""
+    CAUSE_RESTORED: Gap.Cause.ValueType  # 2
+    """They were read, and the store has lost them. Entries that took their places follow."""
+    CAUSE_DAMAGED: Gap.Cause.ValueType  # 3
+    """They are missing or cannot be read, and are skipped."""
+
+    CAUSE_FIELD_NUMBER: _builtins.int
+    CHAIN_FIELD_NUMBER: _builtins.int
+    FIRST_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    cause: Global___Gap.Cause.ValueType
+    """Why there is a gap."""
+    chain: _builtins.str
+    """As Entry.chain. Only its first 8 digits, if the store has lost the whole chain."""
+    first: _builtins.int
+    """The sequence of the first of them."""
+    last: _builtins.int
+    """The sequence of the last."""
+    message: _builtins.str
+    """The same, written for a person."""
+    def __init__(
+        self,
+        *,
+        cause: Global___Gap.Cause.ValueType = ...,
+        chain: _builtins.str = ...,
+        first: _builtins.int = ...,
+        last: _builtins.int = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "chain", b"chain", "first", b"first", "last", b"last", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gap: _TypeAlias = Gap  # noqa: Y015
 
 @_typing.final
 class CreateCheckpointRequest(_message.Message):

@@ -44,6 +44,11 @@ class AuditStub:
                 request_serializer=toolcell_dot_v1_dot_audit__pb2.ExportLedgerRequest.SerializeToString,
                 response_deserializer=toolcell_dot_v1_dot_audit__pb2.ExportLedgerResponse.FromString,
                 _registered_method=True)
+        self.FollowLedger = channel.unary_stream(
+                '/toolcell.v1.Audit/FollowLedger',
+                request_serializer=toolcell_dot_v1_dot_audit__pb2.FollowLedgerRequest.SerializeToString,
+                response_deserializer=toolcell_dot_v1_dot_audit__pb2.FollowLedgerResponse.FromString,
+                _registered_method=True)
         self.CreateCheckpoint = channel.unary_stream(
                 '/toolcell.v1.Audit/CreateCheckpoint',
                 request_serializer=toolcell_dot_v1_dot_audit__pb2.CreateCheckpointRequest.SerializeToString,
@@ -103,6 +108,20 @@ class AuditServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FollowLedger(self, request, context):
+        """Streams the entries of every chain after a cursor, and then each new one as it is written, until
+        the caller ends the stream. To go on after any error, call again with the last cursor.
+
+        INVALID_ARGUMENT     the cursor is not one of this store's.
+        OUT_OF_RANGE         CURSOR_ARCHIVED: entries after the cursor are now only in an archive.
+        FAILED_PRECONDITION  CURSOR_AHEAD: the store has lost entries before the cursor, as in a restore.
+        DATA_LOSS            an entry is missing or damaged. Run `toolcell audit verify`.
+        RESOURCE_EXHAUSTED   32 streams are following this instance already.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateCheckpoint(self, request, context):
         """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain.
         """
@@ -137,6 +156,11 @@ def add_AuditServicer_to_server(servicer, server):
                     servicer.ExportLedger,
                     request_deserializer=toolcell_dot_v1_dot_audit__pb2.ExportLedgerRequest.FromString,
                     response_serializer=toolcell_dot_v1_dot_audit__pb2.ExportLedgerResponse.SerializeToString,
+            ),
+            'FollowLedger': grpc.unary_stream_rpc_method_handler(
+                    servicer.FollowLedger,
+                    request_deserializer=toolcell_dot_v1_dot_audit__pb2.FollowLedgerRequest.FromString,
+                    response_serializer=toolcell_dot_v1_dot_audit__pb2.FollowLedgerResponse.SerializeToString,
             ),
             'CreateCheckpoint': grpc.unary_stream_rpc_method_handler(
                     servicer.CreateCheckpoint,
@@ -283,6 +307,33 @@ class Audit:
             '/toolcell.v1.Audit/ExportLedger',
             toolcell_dot_v1_dot_audit__pb2.ExportLedgerRequest.SerializeToString,
             toolcell_dot_v1_dot_audit__pb2.ExportLedgerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FollowLedger(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/toolcell.v1.Audit/FollowLedger',
+            toolcell_dot_v1_dot_audit__pb2.FollowLedgerRequest.SerializeToString,
+            toolcell_dot_v1_dot_audit__pb2.FollowLedgerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,16 @@ class AuditStub:
 
       DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
     """
+    FollowLedger: _grpc.UnaryStreamMultiCallable[_audit_pb2.FollowLedgerRequest, _audit_pb2.FollowLedgerResponse]
+    """Streams the entries of every chain after a cursor, and then each new one as it is written, until
+    the caller ends the stream. To go on after any error, call again with the last cursor.
+
+      INVALID_ARGUMENT     the cursor is not one of this store's.
+      OUT_OF_RANGE         CURSOR_ARCHIVED: entries after the cursor are now only in an archive.
+      FAILED_PRECONDITION  CURSOR_AHEAD: the store has lost entries before the cursor, as in a restore.
+      DATA_LOSS            an entry is missing or damaged. Run `toolcell audit verify`.
+      RESOURCE_EXHAUSTED   32 streams are following this instance already.
+    """
     CreateCheckpoint: _grpc.UnaryStreamMultiCallable[_audit_pb2.CreateCheckpointRequest, _audit_pb2.CreateCheckpointResponse]
     """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain."""
 
@@ -94,6 +104,16 @@ class AuditAsyncStub(AuditStub):
     offline.
 
       DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
+    """
+    FollowLedger: _aio.UnaryStreamMultiCallable[_audit_pb2.FollowLedgerRequest, _audit_pb2.FollowLedgerResponse]  # type: ignore[assignment]
+    """Streams the entries of every chain after a cursor, and then each new one as it is written, until
+    the caller ends the stream. To go on after any error, call again with the last cursor.
+
+      INVALID_ARGUMENT     the cursor is not one of this store's.
+      OUT_OF_RANGE         CURSOR_ARCHIVED: entries after the cursor are now only in an archive.
+      FAILED_PRECONDITION  CURSOR_AHEAD: the store has lost entries before the cursor, as in a restore.
+      DATA_LOSS            an entry is missing or damaged. Run `toolcell audit verify`.
+      RESOURCE_EXHAUSTED   32 streams are following this instance already.
     """
     CreateCheckpoint: _aio.UnaryStreamMultiCallable[_audit_pb2.CreateCheckpointRequest, _audit_pb2.CreateCheckpointResponse]  # type: ignore[assignment]
     """Signs and publishes a checkpoint now, and returns the latest checkpoint of every chain."""
@@ -156,6 +176,22 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
         offline.
 
           DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
+        """
+
+    @_abc_1.abstractmethod
+    def FollowLedger(
+        self,
+        request: _audit_pb2.FollowLedgerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_audit_pb2.FollowLedgerResponse], _abc.AsyncIterator[_audit_pb2.FollowLedgerResponse]]:
+        """Streams the entries of every chain after a cursor, and then each new one as it is written, until
+        the caller ends the stream. To go on after any error, call again with the last cursor.
+
+          INVALID_ARGUMENT     the cursor is not one of this store's.
+          OUT_OF_RANGE         CURSOR_ARCHIVED: entries after the cursor are now only in an archive.
+          FAILED_PRECONDITION  CURSOR_AHEAD: the store has lost entries before the cursor, as in a restore.
+          DATA_LOSS            an entry is missing or damaged. Run `toolcell audit verify`.
+          RESOURCE_EXHAUSTED   32 streams are following this instance already.
         """
 
     @_abc_1.abstractmethod

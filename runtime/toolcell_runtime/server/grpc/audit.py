@@ -4,9 +4,12 @@ from collections.abc import AsyncIterator
 
 from toolcell.v1 import audit_pb2 as pb
 from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import overloaded
 from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE, Position, from_token, page_size, to_token
 from toolcell_runtime.store import AuditLog
+
+MAX_FOLLOWERS = 32
 
 
 class Audit:
@@ -14,6 +17,7 @@ class Audit:
 
     def __init__(self, log: AuditLog) -> None:
         self._log = log
+        self._followers = 0
 
     async def ListRecords(
         self, request: pb.ListRecordsRequest, caller: Caller
@@ -50,6 +54,19 @@ class Audit:
         async for text in self._log.export(request.filter, request.bodies):
             for start in range(0, len(text), CHUNK_BYTES):
                 yield pb.ExportLedgerResponse(data=text[start : start + CHUNK_BYTES])
+
+    async def FollowLedger(
+        self, request: pb.FollowLedgerRequest, caller: Caller
+    ) -> AsyncIterator[pb.FollowLedgerResponse]:
+        if self._followers >= MAX_FOLLOWERS:
+            message = f"{MAX_FOLLOWERS} streams are following the ledger here already."
+            raise overloaded("TOO_MANY_FOLLOWERS", message)
+        self._followers += 1
+        try:
+            async for batch in self._log.follow(request):
+                yield batch
+        finally:
+            self._followers -= 1
 
     async def CreateCheckpoint(
         self, request: pb.CreateCheckpointRequest, caller: Caller

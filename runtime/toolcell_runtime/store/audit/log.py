@@ -3,7 +3,13 @@
 from collections.abc import AsyncIterator
 from functools import partial
 
-from toolcell.v1.audit_pb2 import GetRecordResponse, Record, RecordFilter
+from toolcell.v1.audit_pb2 import (
+    FollowLedgerRequest,
+    FollowLedgerResponse,
+    GetRecordResponse,
+    Record,
+    RecordFilter,
+)
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
 from toolcell_runtime.core.limits import CHUNK_BYTES
@@ -11,6 +17,7 @@ from toolcell_runtime.store import sealed
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.export import export
+from toolcell_runtime.store.audit.follow import follow
 from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
@@ -87,6 +94,9 @@ class AuditLog:
 
     def export(self, wanted: RecordFilter, bodies: bool) -> AsyncIterator[bytes]:
         return export(self._database, self._checkpoints, self._blobs, wanted, bodies)
+
+    def follow(self, request: FollowLedgerRequest) -> AsyncIterator[FollowLedgerResponse]:
+        return follow(self._database, request)
 
     async def checkpoint(self) -> list[str]:
         """Publishes checkpoints now, and returns the latest of each chain."""
