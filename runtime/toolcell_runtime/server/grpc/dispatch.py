@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from toolcell import RpcError
 from toolcell.statuses import fail
+from toolcell.v1.access_pb2 import RIGHT_AUDIT
 from toolcell.v1.runtime_pb2 import ExecuteRequest
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
@@ -72,6 +73,8 @@ class RpcDispatcher:
                 caller = await self.authorise(name, context, rights)
                 async with aclosing(handle(parse(data, context), caller)) as replies:
                     async for reply in replies:
+                        if RIGHT_AUDIT in rights:  # Following the ledger can outlast a credential.
+                            await self.authorise(name, context, rights)
                         await context.write(reply.SerializeToString())
             except grpc.aio.BaseError:
                 pass  # The caller has gone.
