@@ -88,10 +88,10 @@ class Postgres:
         self._run("pg_basebackup", "-D", "data", "-d", primary.url(), *options)
 
     def _run(self, name: str, *arguments: str) -> None:
-        command = [program(name), *arguments]
-        done = subprocess.run(
-            command, cwd=self.folder, user=_ACCOUNT, capture_output=True, text=True
-        )
+        # Not subprocess's `user`, which forks in a way that a busy gRPC client does not survive.
+        switch = ["setpriv", f"--reuid={_ACCOUNT}", f"--regid={_ACCOUNT}", "--clear-groups"]
+        command = [*switch * bool(_ACCOUNT), program(name), *arguments]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         if done.returncode:
             log = self.folder / "log"
             raise RuntimeError(f"{name}: {done.stderr}{log.read_text() if log.exists() else ''}")
