@@ -10,7 +10,8 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, get, list, watch, delete]
+    # `patch` marks a pod that is in use, so that a node autoscaler does not evict it.
+    verbs: [create, get, list, watch, patch, delete]
   # A WebSocket opens with GET, and some releases check it as `create` too.
   - apiGroups: [""]
     resources: [pods/attach]

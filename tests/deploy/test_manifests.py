@@ -225,7 +225,22 @@ def test_the_manifests_serve_a_call_under_their_own_service_account(cut_off):
     assert not may("create", "pods", "--namespace=toolcell-agents")
     assert not may("get", "secrets")
     assert not may("create", "pods", "--subresource=exec")
-    assert not may("patch", "pods")
+    assert not may("patch", "pods", "--subresource=ephemeralcontainers")
+    assert not may("patch", "deployments")
+
+
+def test_a_node_can_be_drained_of_sandboxes_and_one_in_use_is_kept_from_autoscalers(cut_off):
+    def evictable():
+        key = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+        return {pod["metadata"]["annotations"][key] for pod in cut_off.node.pods(SANDBOXES)}
+
+    replica = cut_off.replicas()[0]
+    eventually(lambda: evictable() == {"true"}, interval=1)
+    options = ["--delete-emptydir-data", f"--pod-selector={SANDBOXES}", "--dry-run=server"]
+    assert "toolcell-sandbox-" in cut_off.kubectl("drain", replica["spec"]["nodeName"], *options)
+    with cut_off.client(replica) as client, client.workspace(tool="run_python") as workspace:
+        workspace.call("run_python", {"code": "1"})
+        eventually(lambda: "false" in evictable(), interval=1)
 
 
 def test_the_orchestrators_manifests_apply_and_it_becomes_ready(deployment):

@@ -174,6 +174,9 @@ class MemoryContainer:
     async def drain(self):
         pass
 
+    def mark_in_use(self):
+        """Nothing evicts it."""
+
     async def kill(self):
         await self._engine.ping()
         self.die()

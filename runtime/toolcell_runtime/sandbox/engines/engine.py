@@ -45,6 +45,9 @@ class Container(Protocol):
     settings: Mapping[str, object]
     """Overrides the SETUP frame's. `process_rlimit` makes the supervisor set RLIMIT_NPROC."""
 
+    def mark_in_use(self) -> None:
+        """It has left the pool for a call or a workspace. Must not wait for anything."""
+
     def write(self, data: bytes) -> None:
         """Queue whole frames for the supervisor's stdin. Does nothing once the stream has ended."""
 

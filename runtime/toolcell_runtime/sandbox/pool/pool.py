@@ -136,6 +136,7 @@ class Pool:
         if not sandbox.warm and (advice := self._shortage.record_miss(now)):
             _log.warning("%s", advice)
         self._taken[sandbox] = tool
+        sandbox.container.mark_in_use()
         return sandbox
 
     def retire(self, sandbox: Sandbox) -> None:

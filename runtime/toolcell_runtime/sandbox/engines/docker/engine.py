@@ -132,7 +132,7 @@ class DockerEngine:
             raise BrokenTool(f"{spec.tool}'s image is gone. Run `toolcell build`.") from error
         except SetupError as error:
             raise BrokenTool(str(error)) from error
-        if dropped := [text for text in created.get("Warnings") or () if "discarded" in text]:
+        if dropped := hardening.dropped_limits(created.get("Warnings") or ()):
             self.client.remove_container(created["Id"], force=True)
             raise EngineError(f"Docker cannot enforce a limit: {' '.join(dropped)}")
         return str(created["Id"])
@@ -219,6 +219,9 @@ class DockerContainer:
         self.drain = stream.drain
         self._engine = engine
         self._client = engine.client
+
+    def mark_in_use(self) -> None:
+        """Docker evicts nothing, so it need not know."""
 
     async def kill(self) -> None:
         self.stream.close()

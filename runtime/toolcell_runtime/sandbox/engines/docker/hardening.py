@@ -1,7 +1,7 @@
 """A sandbox's jail as a container's settings, and the check that Docker can enforce them. Pure."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,11 @@ class Host:
 
 def examine(info: Mapping[str, Any], runtime: str) -> Host:
     """Read the engine's /info. Docker drops a limit that it cannot enforce, with only a warning."""
+    if "BuildahVersion" in info:
+        raise SetupError(
+            "This engine is Podman, which Toolcell does not use, because Podman can accept a limit "
+            "and not enforce it. Point DOCKER_HOST or the Docker context at Docker Engine."
+        )
     if info.get("OSType") != "linux":
         raise SetupError("Toolcell needs Linux containers. Switch Docker to them.")
     if missing := [what for key, what in _CONTROLLERS.items() if not info.get(key)]:
@@ -62,6 +67,11 @@ def examine(info: Mapping[str, Any], runtime: str) -> Host:
             '"--oci-seccomp" to its "runtimeArgs" in /etc/docker/daemon.json, and restart Docker.'
         )
     return Host(architecture, info["MemTotal"], runtime, gvisor)
+
+
+def dropped_limits(warnings: Iterable[str]) -> list[str]:
+    """Those of Docker's warnings about a new container that say that a limit will not hold."""
+    return [text for text in warnings if "discarded" in text or "does not support" in text]
 
 
 def supervisor_settings(spec: Spec, host: Host) -> dict[str, object]:

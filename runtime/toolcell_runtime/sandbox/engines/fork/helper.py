@@ -197,6 +197,9 @@ class ForkedSandbox:
         self._ended.set()
         self.receiver.stream_ended()
 
+    def mark_in_use(self) -> None:
+        """Nothing evicts a fork."""
+
     async def kill(self) -> None:
         if not self._ended.is_set():
             self._helper.send(messages.KILL, self._number)

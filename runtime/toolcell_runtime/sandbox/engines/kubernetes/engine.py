@@ -41,7 +41,7 @@ class KubernetesEngine:
 
     @classmethod
     async def open(cls, config: SandboxConfig, labels: Mapping[str, str]) -> Self:
-        pods = await Pods.connect(config.kubernetes)
+        pods = await Pods.connect(config.kubernetes, config.start_seconds * 0.9)
         engine = cls(pods, config, labels)
         try:
             await engine.ping()
@@ -152,7 +152,7 @@ class KubernetesEngine:
     async def ping(self) -> None:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await self._pods.labels(self._own_selector, limit=1)
+                await self._pods.ping(self._own_selector)
         except TimeoutError:
             raise EngineError("Kubernetes does not answer.") from None
 

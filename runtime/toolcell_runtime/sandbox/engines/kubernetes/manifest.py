@@ -22,6 +22,10 @@ from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 SANDBOX_LABEL = "toolcell.sandbox"
 """What the NetworkPolicy selects."""
 
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+IN_USE = {_SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"}
+"""The annotations that keep a node autoscaler from evicting a pod."""
+
 # The kernel counts processes by user across a node, so each pod is a user of its own.
 _USERS = range(1_000_000, 2**31 - 1)
 _RELAY_USER = 65_533
@@ -69,7 +73,11 @@ def pod_for(
             "name": name,
             # A label's value starts and ends with a letter or digit, and a tool's name need not.
             "labels": {**labels, SANDBOX_LABEL: "true", TOOL_LABEL: spec.tool[:63].strip("_-")},
-            "annotations": {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"},
+            "annotations": {
+                "sidecar.istio.io/inject": "false",
+                "linkerd.io/inject": "disabled",
+                _SAFE_TO_EVICT: "true",
+            },
             "ownerReferences": _owners(),
         },
         "spec": {
@@ -177,7 +185,11 @@ def _claim(tool: str, name: str, source: str) -> str:
     )
 
 
-def _owners() -> list[dict[str, str]]:
-    """The runtime's own pod, if it is in one, so that Kubernetes deletes sandboxes with it."""
+def _owners() -> list[dict[str, Any]]:
+    """The runtime's own pod, if it is in one, so that Kubernetes deletes sandboxes with it.
+
+    It is their controller, since `kubectl drain` refuses to evict a pod that has none.
+    """
     name, uid = (os.environ.get(f"TOOLCELL_POD_{part}") for part in ("NAME", "UID"))
-    return [{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}] if name and uid else []
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid, "controller": True}
+    return [owner] if name and uid else []

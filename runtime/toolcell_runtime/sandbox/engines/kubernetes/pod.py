@@ -1,6 +1,7 @@
 """One sandbox pod, from the moment it is attached."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -8,8 +9,13 @@ from typing import Any
 from toolcell_runtime.sandbox.engines.engine import ContainerExit, EngineError, Receiver
 from toolcell_runtime.sandbox.engines.kubernetes.api import Json, Pods
 from toolcell_runtime.sandbox.engines.kubernetes.channel import Channel
+from toolcell_runtime.sandbox.engines.kubernetes.manifest import IN_USE
 
 _STATUS_SECONDS = 20
+# Most calls end sooner, and so cost the API server no further write.
+PROTECT_AFTER_SECONDS = 1
+
+_log = logging.getLogger(__name__)
 
 
 def states(pod: Json) -> dict[str, dict[str, Any]]:
@@ -47,6 +53,17 @@ class Pod:
         self._pods = pods
         self._channel = channel
         self._reader = asyncio.create_task(self._read(receiver))
+        self._protecting: asyncio.Task[None] | None = None
+
+    def mark_in_use(self) -> None:
+        self._protecting = asyncio.create_task(self._protect())
+
+    async def _protect(self) -> None:
+        await asyncio.sleep(PROTECT_AFTER_SECONDS)
+        try:
+            await self._pods.annotate(self.id, IN_USE)
+        except EngineError as error:
+            _log.warning("An autoscaler may evict %s while it is in use. %s", self.id, error)
 
     async def _read(self, receiver: Receiver) -> None:
         try:
@@ -78,6 +95,8 @@ class Pod:
 
     async def remove(self) -> None:
         self._release()
+        if self._protecting:
+            self._protecting.cancel()
         await self._channel.close()
         self._reader.cancel()
         await self._pods.delete(self.id)
