@@ -1,6 +1,7 @@
 PYTHON ?= python3
-CORPORA ?= ../shared/corpora
-RIGS ?= ../shared/rigs
+# Test data that is not in this repository: see CONTRIBUTING.md. The default applies if it exists.
+CORPORA ?= $(wildcard ../shared/corpora)
+RIGS ?= $(wildcard ../shared/rigs)
 ENGINE ?= docker
 SOAK_SECONDS ?= 600
 BIN := .venv/bin
@@ -14,23 +15,22 @@ GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grp
 	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
 .PHONY: run install test test-quick test-interop test-integrations test-model test-cluster conformance soak bench lint stubs \
-	docs lock wheel deploy-images docker prerequisites
+	docs lock wheel deploy-images docker prerequisites corpora rigs
 
 run: install
 	@$(BIN)/python examples/first_run.py
 
-# When no registry answers, the base image is bootstrapped with mmdebstrap.
 install: docker .venv/installed
-	@$(BIN)/toolcell build || { ! command -v mmdebstrap >/dev/null && command -v apt-get >/dev/null && \
-		docker info >/dev/null 2>&1 && tests/prerequisites.sh mmdebstrap && $(BIN)/toolcell build; }
+	@scripts/build_images.sh $(BIN)/toolcell tests/prerequisites.sh
 
 docker:
 	@command -v docker >/dev/null || [ -n "$$DOCKER_HOST" ] || [ -S /var/run/docker.sock ] || { \
 		echo "Docker is missing: install it from https://docs.docker.com/engine/install/"; exit 1; }
 
 .venv/installed: pyproject.toml requirements.lock
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "Python 3.11 or later is missing: get it from https://www.python.org/downloads/ and set PYTHON to it"; exit 1; }
+	@command -v $(PYTHON) >/dev/null || { \
+		echo "Python is missing: get 3.11 to 3.14 from https://www.python.org/downloads/ and set PYTHON to it"; exit 1; }
+	@[ -n "$(ANY_PLATFORM)" ] || $(PYTHON) scripts/check_platform.py
 	@echo "Installing Toolcell and its locked dependencies in .venv"
 	@[ -x $(BIN)/pip ] || $(PYTHON) -m venv .venv || { \
 		echo "Python's venv module is missing: on Debian or Ubuntu, apt install python3-venv"; exit 1; }
@@ -49,6 +49,14 @@ test-quick: .venv/installed
 prerequisites:
 	@tests/prerequisites.sh $(TEST_PACKAGES)
 
+corpora:
+	@[ -d "$(CORPORA)" ] || { echo "These tests replay public recordings, which are not in this repository." \
+		"Name their folder with CORPORA=DIR. See CONTRIBUTING.md."; exit 1; }
+
+rigs:
+	@[ -d "$(RIGS)" ] || { echo "These tests start llama.cpp or Kubernetes with scripts that are not in this repository." \
+		"Name their folder with RIGS=DIR. See CONTRIBUTING.md."; exit 1; }
+
 # grpcurl is not in Debian.
 test-interop: install
 	@tests/prerequisites.sh $(GO_PACKAGES)
@@ -59,15 +67,15 @@ test-interop: install
 test-integrations: prerequisites install
 	$(PYTEST) -m integration
 
-test-model: install
+test-model: $(if $(TOOLCELL_TEST_MODEL_URL),,rigs) install
 	RIGS=$(abspath $(RIGS)) $(PYTEST) -m model
 
-test-cluster: prerequisites install
+test-cluster: rigs prerequisites install
 	@tests/prerequisites.sh docker-compose iproute2 socat
 	RIGS=$(abspath $(RIGS)) $(PYTEST) -m 'not conformance and not model and not interop and not integration' \
 		tests/sandbox tests/store tests/deploy
 
-conformance: install
+conformance: corpora install
 	CORPORA=$(abspath $(CORPORA)) $(PYTEST) -m conformance
 
 soak: prerequisites install
