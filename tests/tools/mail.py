@@ -7,11 +7,20 @@ from aiosmtpd.smtp import AuthResult
 
 from tests.harness import free_port
 
+TOKEN = "eyJ" + "t" * 600
+
 
 class Mailbox:
     def __init__(self):
         self.envelopes = []
         self.port = free_port()
+
+    async def auth_XOAUTH2(self, server, arguments):
+        login = await server.challenge_auth("")
+        if login == f"user=agent@shop.test\1auth=Bearer {TOKEN}\1\1".encode():
+            return AuthResult(success=True)
+        await server.challenge_auth('{"status":"401"}')
+        return AuthResult(success=False, handled=False)
 
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("nobody@"):

@@ -1,12 +1,13 @@
+import base64
 import email
 import email.policy
 
 import pytest
 import trustme
 
-from tests.egress.servers import server_context
+from tests.egress.servers import http_server, reply, server_context
 from tests.harness import serving
-from tests.tools.mail import mail_server
+from tests.tools.mail import TOKEN, mail_server
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 
 MESSAGE = {"to": ["ana@SHOP.test"], "subject": "Grüße", "body": "One\n.\nFrom us 😀\n"}
@@ -82,3 +83,48 @@ def test_a_grant_can_waive_approval_and_use_smtps(tmp_path):
             call = rt.client().call("send_email", MESSAGE)
     assert call.outcome == "OK", call.error
     assert [envelope.rcpt_tos for envelope in mail.envelopes] == [MESSAGE["to"]]
+
+
+def test_xoauth2_logs_in_with_a_token_while_the_clients_secret_stays_in_the_broker(tmp_path):
+    ca = trustme.CA()
+    (tmp_path / "public").mkdir()
+    ca.cert_pem.write_to_path(tmp_path / "public/ca.pem")
+    tls = {"tls_context": server_context(ca, "localhost"), "auth_required": True}
+    with mail_server(**tls) as mail, http_server() as login:
+        config = f"""
+            sandbox.warm = 1
+            secrets.client.env = "CLIENT"
+            [upstreams.login]
+            url = "{login.url}/token"
+            basic_auth = {{ user = "mailer", password = "{{client}}" }}
+            methods = ["POST"]
+            paths = [""]
+            [grants.send_email]
+            requires_approval = false
+            hosts = ["localhost:{mail.port}"]
+            upstreams = ["login"]
+            folders.public = "public"
+            [grants.send_email.environment]
+            SMTP_URL = "smtp://agent%40shop.test@localhost:{mail.port}"
+            SMTP_CA = "/data/public/ca.pem"
+            OAUTH_UPSTREAM = "login"
+            OAUTH_SCOPE = "mail"
+            SENDER = "agent@shop.test"
+            RECIPIENT_DOMAINS = "shop.test"
+        """
+        with serving(tmp_path, config, {"CLIENT": "client-secret"}) as rt:
+
+            def send_after(*answer):
+                login.routes["/token"] = reply(*answer)
+                return rt.client().call("send_email", MESSAGE)
+
+            refused = send_after({"error": "invalid_client", "was": "client-secret"}, 401)
+            assert '401: {"error": "invalid_client", "was": "[secret]"}' in refused.error
+            assert "535" in send_after({"access_token": "another"}).error
+            assert mail.envelopes == []
+            sent = send_after({"access_token": TOKEN})
+    assert (sent.outcome, len(mail.envelopes)) == ("OK", 1), sent.error
+    assert login.requests[-1].body == b"grant_type=client_credentials&scope=mail"
+    assert (
+        base64.b64decode(login.requests[-1].headers["Authorization"][6:]) == b"mailer:client-secret"
+    )

@@ -10,7 +10,15 @@ from urllib.parse import unquote, urlsplit
 
 from toolcell_tool import ToolError
 
-_NAMES = ("SMTP_URL", "SENDER", "RECIPIENT_DOMAINS", "SMTP_CA", "STARTTLS")
+_NAMES = (
+    "SMTP_URL",
+    "SENDER",
+    "RECIPIENT_DOMAINS",
+    "SMTP_CA",
+    "STARTTLS",
+    "OAUTH_UPSTREAM",
+    "OAUTH_SCOPE",
+)
 _PORTS = {"smtp": 587, "smtps": 465}
 
 
@@ -23,6 +31,8 @@ class Settings(NamedTuple):
     ca: str | None
     sender: Address
     domains: list[str]
+    oauth_upstream: str
+    oauth_scope: str
 
 
 def read_settings(environment: Mapping[str, str]) -> Settings:
@@ -41,6 +51,9 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     starttls = environment.get("STARTTLS", str(not local)).strip().lower()
     if starttls not in ("true", "false"):
         raise ToolError('STARTTLS must be "true" or "false".')
+    oauth_upstream = environment.get("OAUTH_UPSTREAM", "").strip()
+    if (oauth_upstream or "OAUTH_SCOPE" in environment) and not (oauth_upstream and url.username):
+        raise ToolError("OAuth needs both OAUTH_UPSTREAM and the mailbox as the user in SMTP_URL.")
     return Settings(
         host=url.hostname,
         port=url.port or _PORTS[url.scheme],
@@ -50,6 +63,8 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         ca=environment.get("SMTP_CA"),
         sender=_sender(required("SENDER", "agent@example.com")),
         domains=_domains(required("RECIPIENT_DOMAINS", "example.com")),
+        oauth_upstream=oauth_upstream,
+        oauth_scope=environment.get("OAUTH_SCOPE", "").strip(),
     )
 
 

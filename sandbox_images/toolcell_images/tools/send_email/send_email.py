@@ -12,6 +12,7 @@ import ssl
 from email.message import EmailMessage
 from typing import Any
 
+import oauth_login
 from mail_settings import read_settings
 from toolcell_tool import ToolError, current_call, local_port
 
@@ -76,7 +77,10 @@ def _compose(to: list[str], cc: list[str], subject: str, body: str, domain: str)
 def _secure(server: smtplib.SMTP) -> None:
     if SETTINGS.starttls:
         server.starttls(context=_tls())
-    if SETTINGS.user:
+    if SETTINGS.oauth_upstream:
+        token = oauth_login.fetch_token(SETTINGS.oauth_upstream, SETTINGS.oauth_scope)
+        oauth_login.log_in(server, SETTINGS.user, token)
+    elif SETTINGS.user:
         secrets = list(current_call().secrets.values())
         if len(secrets) != 1:
             raise ToolError("Grant the SMTP password as this tool's one secret.")
