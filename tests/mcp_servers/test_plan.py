@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell.mcp_results import readable_result
+from toolcell_cli.add.keys import looks_secret
 from toolcell_cli.add.mcp_servers.definitions import tool_name
 from toolcell_cli.add.mcp_servers.desktop_file import read_servers
-from toolcell_cli.add.mcp_servers.plan import looks_secret, plan_for
+from toolcell_cli.add.mcp_servers.plan import plan_for
 from toolcell_cli.add.mcp_servers.source import Source, without_launcher
 from toolcell_images.guest.api.toolcell_mcp.drift import differences
 from toolcell_runtime.core.errors import SetupError

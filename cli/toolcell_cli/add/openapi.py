@@ -47,6 +47,23 @@ _MAX_NAME = 32
     help="What goes before the secret in its header, such as Bearer. Default: from the document.",
 )
 @click.option("--user", help="The user name, for Basic authentication.")
+@click.option(
+    "--client-id",
+    metavar="ID",
+    help="An OAuth client, whose secret is the one given. The runtime then gets and renews the "
+    "API's token with the client credentials grant.",
+)
+@click.option(
+    "--token-url",
+    metavar="URL",
+    help="Where that client gets its token. Default: the document's, if it is on the API's host.",
+)
+@click.option(
+    "--scope",
+    "scopes",
+    multiple=True,
+    help="A scope for that client to ask for. Default: those that the imported operations need.",
+)
 @add_options
 def command(
     name: str,
@@ -58,6 +75,9 @@ def command(
     auth: str | None,
     prefix: str | None,
     user: str | None,
+    client_id: str | None,
+    token_url: str | None,
+    scopes: tuple[str, ...],
     parent: Path | None,
     yes: bool,
 ) -> None:
@@ -67,7 +87,7 @@ def command(
     the secret and allows only the imported operations. All but GET and HEAD need approval.
     """
     from toolcell_cli.add.openapi_folder import import_api
-    from toolcell_cli.openapi.credentials import Login
+    from toolcell_cli.openapi.credentials import Login, OAuthClient
 
     if len(name) > _MAX_NAME:
         raise click.BadParameter(f"use at most {_MAX_NAME} characters.", param_hint="NAME")
@@ -76,10 +96,15 @@ def command(
     login = None
     if secret_env or secret_file:
         login = Login(secret_env, secret_file and secret_file.absolute(), auth, prefix, user)
-    elif auth or prefix or user:
+    elif auth or prefix or user or client_id:
         raise click.UsageError("Say where the secret is, with --secret-env or --secret-file.")
+    if not client_id and (token_url or scopes or client_id == ""):
+        raise click.UsageError("Name the OAuth client, with --client-id.")
+    if client_id and (prefix or user):
+        raise click.UsageError("--client-id takes neither --prefix nor --user.")
+    client = OAuthClient(client_id, token_url, scopes) if client_id else None
     wanted = [each.strip() for listed in only for each in listed.split(",") if each.strip()]
     if only and not wanted:
         raise click.BadParameter("name at least one operation.", param_hint="--only")
     with staged(name, parent, kind="openapi") as stage:
-        import_api(stage, name, document, url, wanted, login, yes=yes)
+        import_api(stage, name, document, url, wanted, login, client, yes=yes)

@@ -5,21 +5,33 @@ import re
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
+from urllib.parse import parse_qsl, unquote
 
 import click
 from pydantic import ValidationError
 
 from toolcell.v1 import tool_pb2
+from toolcell_cli.add.keys import query_without_keys, split_after_keys
 from toolcell_cli.add.stage import Stage
 from toolcell_cli.config_editing import merged
-from toolcell_cli.openapi.credentials import Login, declared_schemes
-from toolcell_cli.openapi.document import Document
+from toolcell_cli.openapi.credentials import (
+    Login,
+    OAuthClient,
+    client_credentials_flow,
+    declared_schemes,
+)
+from toolcell_cli.openapi.document import Document, server_urls
 from toolcell_cli.openapi.operations import Api, Operation, read_api
 from toolcell_cli.openapi.parameters import CREDENTIALS, Place
 from toolcell_cli.openapi.schemas import shape_of
 from toolcell_runtime.contracts.importing import ImportedTool
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.egress.config import PLACEHOLDER, SecretSource, UpstreamConfig
+from toolcell_runtime.egress.config import (
+    MIN_SECRET_CHARACTERS,
+    PLACEHOLDER,
+    SecretSource,
+    UpstreamConfig,
+)
 from toolcell_runtime.egress.secrets import read_secret
 
 _SHARED_WITH_CALL_API = ("bodies.py", "exchange.py")
@@ -32,34 +44,44 @@ def import_api(
     url: str,
     only: Sequence[str],
     login: Login | None,
+    client: OAuthClient | None = None,
     *,
     yes: bool,
 ) -> None:
     _refuse_upstream_of_others(stage, name)
     document = Document.read(source)
     earlier = stage.setting("upstreams", name)
-    upstream: dict[str, Any] = {"url": _base_url(url, document), "methods": None, "paths": None}
+    upstream, copies = _destination(name, url, document)
+    upstream |= {"methods": None, "paths": None}
     granted = stage.setting("servers", name).get("upstreams", [])
+    sources = {each: {"file": str(stage.secret_path(each)), "env": None} for each in copies}
     settings: dict[str, Any] = {
         "upstreams": {name: upstream},
         "servers": {name: {"upstreams": list(dict.fromkeys([*granted, name]))}},
     }
-    copies = {}
+    flow, token_url = client_credentials_flow(document, login.scheme if login and client else None)
     if login:
         secret = f"{name}_secret"
         value = read_secret(secret, SecretSource.model_construct(env=login.env, file=login.file))
         # A runtime that is already running, or is started from another shell, lacks the variable.
-        copies = {} if login.file else {secret: value}
+        copies |= {} if login.file else {secret: value}
         file = login.file or stage.secret_path(secret)
-        settings["secrets"] = {secret: {"file": str(file), "env": None}}
-        upstream |= _sending(login.settings(document, secret), secret, earlier)
+        sources[secret] = {"file": str(file), "env": None}
+        if client:
+            way = {"oauth": client.settings(token_url, upstream["url"], secret)}
+        else:
+            way = login.settings(document, secret)
+        for key, change in _sending(way, secret, earlier).items():
+            upstream[key] = change | upstream.get(key, {}) if key == "query" else change
+    if sources:
+        settings["secrets"] = sources
     config = _checked(name, merged(earlier, upstream))
-    if found := PLACEHOLDER.search(config.url):  # It would send any secret of that name.
-        raise SetupError(f"The API's URL has {found[0]}. Replace that with the value.")
-    stage.refuse_to_redirect_credentials(name, config.url, settings.get("secrets", ()))
+    stage.refuse_to_redirect_credentials(name, config.url, sources)
 
     api = read_api(document, name.lower().replace("-", "_"), only, _supplied_by(config))
     upstream["operations"] = list(dict.fromkeys(each.rule for each in api.operations))
+    if client and (scopes := client.scopes or sorted(api.scopes[flow])):
+        upstream["oauth"]["scopes"] = list(scopes)
     stage.write(folder_files(api, name))
     stage.install(
         imported_tools(api, name),
@@ -74,6 +96,8 @@ def import_api(
             "The document asks for credentials, and none is sent. To send one, run this command "
             "again with --secret-env or --secret-file."
         )
+    elif flow and login and not (client or login.scheme):
+        click.echo("If that secret is an OAuth client's, run this command again with --client-id.")
 
 
 def _refuse_upstream_of_others(stage: Stage, name: str) -> None:
@@ -131,15 +155,42 @@ def _one_entry_a_line(table: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
-def _base_url(url: str, document: Document) -> str:
-    return url + document.base_path if re.fullmatch("https?://[^/?#]+", url) else url
+def _destination(name: str, url: str, document: Document) -> tuple[dict[str, Any], dict[str, str]]:
+    """The upstream's `url` and `query`, and the keys that were taken out of them, by name.
+
+    A key must not reach toolcell.toml, which people commit and whose grants the ledger records.
+    """
+    keys: dict[str, str] = {}
+
+    def keep(label: str, value: str) -> str:
+        if len(value.strip()) < MIN_SECRET_CHARACTERS:
+            raise SetupError(
+                f"{label} in the URL seems to be a secret, and has under {MIN_SECRET_CHARACTERS} "
+                f"characters, which is too few to mask. If it is none, leave it out of the URL."
+            )
+        keys[secret := f"{name}_url_{len(keys) + 1}"] = value
+        return secret
+
+    if not (parts := re.fullmatch(r"(?i)(https?://[^/?#]+)([^?#]*)(?:\?([^#]*))?", url.strip())):
+        raise SetupError('--url must start with "https://" and a host, and hold no "#".')
+    origin, path, query = parts[1], parts[2] or document.base_path, parts[3] or ""
+    if found := PLACEHOLDER.search(path + unquote(query)):  # It would send any secret of that name.
+        raise SetupError(f"The API's URL has {found[0]}. Replace that with the value.")
+    if len(names := [each for each, _ in parse_qsl(query, True)]) > len(set(names)):
+        raise SetupError("The query of --url has a parameter twice. Give each once.")
+    public = "/".join((document.base_path, *server_urls(document.root))).split("/")
+    upstream: dict[str, Any] = {"url": origin + "".join(split_after_keys(path, keep, public))}
+    if parameters := query_without_keys(query, keep):
+        upstream["query"] = parameters
+    return upstream, keys
 
 
 def _sending(way: dict[str, Any], secret: str, earlier: dict[str, Any]) -> dict[str, Any]:
     """The changes to an upstream that send the secret in this way, and in no earlier one."""
     changes: dict[str, Any] = {}
-    if f"{{{secret}}}" in earlier.get("basic_auth", {}).values():
-        changes["basic_auth"] = None
+    for key in ("basic_auth", "oauth"):
+        if f"{{{secret}}}" in earlier.get(key, {}).values():
+            changes[key] = None
     changes |= way
     for key in ("headers", "query"):
         stale = [name for name, value in earlier.get(key, {}).items() if f"{{{secret}}}" in value]

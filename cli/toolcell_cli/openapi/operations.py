@@ -76,6 +76,8 @@ class Api:
     definitions: dict[str, Schema] = field(default_factory=dict)
     results: list[str] = field(default_factory=list)
     """The names of the definitions that describe results."""
+    scopes: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """The OAuth scopes that these operations need, by the name of the security scheme."""
 
 
 def read_api(
@@ -101,6 +103,12 @@ def read_api(
         if rivals := [other for other in others if _takes_precedence(other, each.template)]:
             operation.recipe["other_paths"] = rivals
         api.operations.append(operation)
+        own = each.node.at("security")
+        choices = (document.root.at("security") if own.value is None else own).elements()
+        # Any one choice is enough, so each scheme counts with the first that names it.
+        needs = {name: node for choice in reversed(choices) for name, node in choice.entries()}
+        for scheme, scopes in needs.items():
+            api.scopes[scheme].update(filter(None, scopes.texts()))
     _limit_typed_results(api.operations, schemas)
     api.results = schemas.result_names()
     return api

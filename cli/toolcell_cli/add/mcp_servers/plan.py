@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
+from toolcell_cli.add.keys import SECRET_NAME, looks_secret, query_without_keys, split_after_keys
 from toolcell_cli.add.mcp_servers.source import Source
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress.config import MIN_SECRET_CHARACTERS, PLACEHOLDER
@@ -16,22 +17,6 @@ from toolcell_runtime.images.packages import APT_FILE, NPM_FILE
 
 PACKAGE_FILES = ("requirements.txt", APT_FILE, NPM_FILE)
 
-_SECRET_NAME = re.compile(
-    r"(key|token|secret|passw(or)?d|passphrase|credentials?)s?$"
-    r"|(^|[_-])(pass|pwd|pat|auth|authorization|cookie|dsn|headers|secret)($|[_-](?!(ur[li]|mode|type)))",
-    re.IGNORECASE,
-)
-_SECRET_VALUE = re.compile(
-    r"://[^/\s]*:[^/\s]*@"  # a URL with a password
-    r"|(key|token|secret|password|pwd)\"?\s*[=:]\s*\S{4}|bearer\s+\S{8}"
-    r"|(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}",  # a long random word
-    re.IGNORECASE,
-)
-_NOT_A_SECRET = re.compile(r"true|false|yes|no|none|\d{1,3}|", re.IGNORECASE)
-# A few short lower-case words, an API's version, or a date.
-_PLAIN_SEGMENT = re.compile(
-    r"(?!.{20})@?[a-z]{1,12}([._-][a-z]{1,12})*|v\d(alpha|beta)\d?|\d{4}-\d\d-\d\d"
-)
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent")
 # These describe the user's own machine, and the sandbox sets its own.
 _DROPPED_VARIABLE = re.compile(r"PATH|HOME|TOOLCELL_.*|.*_PROXY", re.IGNORECASE)
@@ -75,12 +60,6 @@ def plan_for(source: Source) -> Plan:
     return plan
 
 
-def looks_secret(name: str, value: str) -> bool:
-    if _NOT_A_SECRET.fullmatch(value) or (value.isdigit() and name.lower().endswith("tokens")):
-        return False
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
-
-
 def _plan_local(plan: Plan, source: Source) -> None:
     environment, secrets = {}, {}
     for variable, value in source.environment.items():
@@ -96,7 +75,7 @@ def _plan_local(plan: Plan, source: Source) -> None:
         for variable, secret in secrets.items():
             word = word.replace(plan.secrets[secret], f"${{{variable}}}")
         option, value = _option_and_value(source.command[index - 1], word)
-        is_script = "\n" in value and not _SECRET_NAME.search(option)
+        is_script = "\n" in value and not SECRET_NAME.search(option)
         if "${" not in value and not is_script and looks_secret(option, value):
             variable = f"MCP_ARGUMENT_{index}"
             secrets[variable] = plan.keep_secret(f"argument {index}", value)
@@ -137,17 +116,14 @@ def _plan_remote(plan: Plan, source: Source) -> None:
         is_long = len(value) >= MIN_SECRET_CHARACTERS and name.lower() not in _PLAIN_HEADERS
         is_secret = is_long or looks_secret(name, value)
         headers[name] = scheme[0] + template(name, value[scheme.end() :]) if is_secret else value
-    query = {
-        name: template(name, value) if looks_secret(name, value) else value
-        for name, value in parse_qsl(url.query, keep_blank_values=True)
-    }
+    query = query_without_keys(url.query, plan.keep_secret)
     login = url.password and {
         "user": unquote(url.username or ""),
         "password": template("password", unquote(url.password)),
     }
     _refuse_placeholders(source, url)
     upstream = f"mcp_{plan.name}"[:64]
-    base_path, path = _split_after_keys(plan, url.path or "/")
+    base_path, path = split_after_keys(url.path or "/", plan.keep_secret)
     plan.upstreams[upstream] = _given(
         url=f"{url.scheme}://{url.netloc.rpartition('@')[2]}{base_path}",
         methods=["POST", "GET", "DELETE"],
@@ -160,21 +136,6 @@ def _plan_remote(plan: Plan, source: Source) -> None:
     plan.grant = {"upstreams": [upstream]}
     # Stateless first: it takes fewer round trips, and a closed connection cancels the call.
     plan.server |= {"upstream": upstream, "path": path, "stateless": True}
-
-
-def _split_after_keys(plan: Plan, path: str) -> tuple[str, str]:
-    """Returns the path up to its last key, with "{name}" for each key, and the rest of it."""
-    base_path = rest = previous = ""
-    for segment in path.split("/")[1:]:
-        value = unquote(segment)
-        is_suspect = _SECRET_NAME.search(previous) or not _PLAIN_SEGMENT.fullmatch(value)
-        if is_suspect and len(value) >= MIN_SECRET_CHARACTERS:
-            base_path += f"{rest}/{{{plan.keep_secret('path', value)}}}"
-            rest = ""
-        else:
-            rest += f"/{segment}"
-        previous = value
-    return base_path, rest
 
 
 def _refuse_placeholders(source: Source, url: SplitResult) -> None:
