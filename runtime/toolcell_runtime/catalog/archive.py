@@ -60,6 +60,11 @@ class Archive:
         except (OSError, ValidationError):
             return []
 
+    def all_pins(self) -> list[Pin]:
+        """Those of every version of every tool."""
+        tools = (path.stem for path in self._histories.glob("*.json"))
+        return [kept.pin for tool in tools for kept in self.history(tool)]
+
     def find(self, tool: str, pin: Pin) -> KeptVersion | None:
         """A copy of the pin's files. Versions that differ only in their image share one."""
         for kept in reversed(self.history(tool)):

@@ -20,6 +20,10 @@ def pinned_name(source: str) -> str:
     return _SOURCE + source if source else "base"
 
 
+def image_named_by(pinned: str) -> str:
+    return _named_source(pinned) or pinned
+
+
 def source_of(image: str, config: ImagesConfig) -> str | None:
     """The source of a finished image, or None if that is no longer known."""
     if config.lock:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,8 @@ class Image:
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     working_folder: str = ""
+    tags: tuple[str, ...] = ()
+    layers: tuple[str, ...] = ()
 
 
 def dockerfile(name: str) -> str:
@@ -92,6 +95,8 @@ class ImageBuilder:
     progress: Callable[[str], None]
     refresh: bool = False
     built_tags: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
+    """The ids of Toolcell's own images that were built or found."""
 
     def find(self, name: str) -> Image | None:
         with _as_setup_error(f"look up the image {name}"):
@@ -99,6 +104,8 @@ class ImageBuilder:
                 details = self.engine.inspect_image(name)  # type: ignore[no-untyped-call]
             except NotFound:
                 return None
+        if name.startswith("toolcell/"):
+            self.used.add(details["Id"])
         config = details.get("Config") or {}
         variables = (line.partition("=") for line in config.get("Env") or ())
         return Image(
@@ -111,7 +118,30 @@ class ImageBuilder:
             entrypoint=tuple(config.get("Entrypoint") or ()),
             command=tuple(config.get("Cmd") or ()),
             working_folder=config.get("WorkingDir") or "",
+            tags=tuple(details.get("RepoTags") or ()),
+            layers=tuple(details["RootFS"].get("Layers") or ()),
         )
+
+    def all_images(self) -> list[Image]:
+        """Without the steps of builds, which the engine removes along with their image."""
+        with _as_setup_error("list the images"):
+            return list(filter(None, map(self.find, self.engine.images(quiet=True))))
+
+    def images_of_containers(self) -> set[str]:
+        with _as_setup_error("list the containers"):
+            return {container["ImageID"] for container in self.engine.containers(all=True)}
+
+    def remove(self, image: Image) -> bool:
+        """False if the engine refuses, because a container or another image now uses it."""
+        with _as_setup_error(f"remove the image {image.id}"):
+            try:
+                for name in image.tags or [image.id]:
+                    self.engine.remove_image(name)
+            except APIError as error:
+                if error.status_code not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                    raise
+                return isinstance(error, NotFound)
+        return True
 
     def get(self, name: str) -> Image:
         if image := self.find(name):

@@ -9,9 +9,10 @@ tool         source, with the supervisor
 
 import functools
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images import dockerfiles, installs, wheels
@@ -47,6 +48,13 @@ class BuiltImage(BaseModel, frozen=True):
         return cls.model_validate_json(image.labels[_START_LABEL]).model_copy(
             update={"image": image.id}
         )
+
+
+def source_id(image: Image) -> str:
+    """Empty unless it is a finished image of an author's."""
+    with suppress(KeyError, ValidationError):
+        return BuiltImage.of(image).source
+    return ""
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from toolcell.v1 import tool_pb2
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.images import layers
+from toolcell_runtime.images import layers, projects
 from toolcell_runtime.images.accepted import build_accepted, find_accepted_in_lock
 from toolcell_runtime.images.builder import open_builder
 from toolcell_runtime.images.code_tools import recipe_for
@@ -93,7 +93,9 @@ async def resolve(
                     return build_accepted(builder, recipe, accepted[name])[1]
                 return find(recipe)
 
-            return _programs(contracts, config, home, build_image(builder, BASE), image_for)
+            programs = _programs(contracts, config, home, build_image(builder, BASE), image_for)
+        projects.note_used(home, builder.used)
+        return programs
 
     try:
         return await asyncio.to_thread(find_all)
@@ -119,6 +121,7 @@ def build(
             return build_image(builder, recipe, network=name in networked)
 
         programs = _programs(contracts, config, home, base, make)
+    projects.note_used(home, builder.used)
     if builder.built_tags:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         (home / _STAMP).touch()

@@ -1,14 +1,18 @@
-"""What a store says about its past: its id, and the settings that it has been served with."""
+"""What a store says without a runtime: its id, its past settings, and the images that it needs."""
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import SetupError
-from toolcell_runtime.store import schema
+from toolcell_runtime.store import saved_files, schema
+from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
+from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.ledger import records
 
 Settings = Mapping[str, Any]
 
@@ -34,6 +38,22 @@ def settings_since(driver: Driver, unix_nano: int) -> Iterator[Settings]:
     with _existing(driver) as db:
         if db:
             yield from _loaded(db, unix_nano)
+
+
+def images_of_open_work(config: StoreConfig, home: Path) -> set[str]:
+    """The images of the calls that run or wait, and of saved workspaces and snapshots."""
+    driver = config.driver(home)
+    with _existing(driver) as db:
+        if not db:
+            return set()
+        is_open = f"filed = 0 AND outcome IN ({records.RUNNING}, {records.PENDING})"
+        rows = db.all(f"SELECT data FROM calls JOIN entries ON id = entry WHERE {is_open}")
+        versions = {Entry.FromString(data).intent.tool_version for (data,) in rows}
+        if db.one(driver.has_table, "saved_files"):
+            keys = BodyKeys(config.keys_folder(home), config.retired_body_keys)
+            rows = db.all(f"SELECT {saved_files.COLUMNS} FROM saved_files")
+            versions |= {saved_files.parse(keys, row).tool_version for row in rows}
+        return {found.image for each in versions if (found := records.tool_version(db, each))}
 
 
 def _loaded(db: Connection, since: int) -> Iterator[Settings]:
