@@ -14,10 +14,22 @@ LARGE_MIB = 256
 # A file of 256 MiB needs more than the default limits, on both sides.
 CONFIG = "[grants.run_python.limits]\nmemory_mib = 1024\nscratch_mib = 600\n"
 FLAGS = [flag.replace("512m", "1024m").replace("256m", "600m") for flag in HARDENED]
+# Between a put and its get, every byte is changed in the sandbox, so that what comes back has never
+# been stored. The files end up outside the work folder, or this call would return and store them.
+NEW_BYTES = bytes(reversed(range(256)))
+CHANGE = """
+import pathlib
+folder = pathlib.Path({source!r}).rename({target!r})
+for path in folder.iterdir():
+    with path.open("r+b", buffering=0) as file:
+        while data := file.read(2**20):
+            file.seek(-len(data), 1)
+            file.write(data.translate(bytes(reversed(range(256)))))
+"""
 
 
 def workspace_files(env):
-    """Each round has new contents, so that the blob store can skip none of them."""
+    """Each put and each get has new, random contents, so that the blob store can skip none."""
     rounds = max(1, env.calls // 40)
     times = {}
     with env.serving(CONFIG) as runtime:
@@ -58,16 +70,18 @@ def _round(client, image, folder):
             for name, length in files.items():
                 (source / name).write_bytes(os.urandom(length))
             ways = {
-                "": (partial(_put, workspace), partial(_get, workspace)),
-                " docker exec": (partial(_exec_put, container), partial(_exec_get, container)),
-                " docker cp": (partial(_cp_put, container), partial(_cp_get, container)),
+                "": (workspace, _put, _change, _get),
+                " docker exec": (container, _exec_put, partial(_exec_change, "/tmp"), _exec_get),
+                " docker cp": (container, _cp_put, partial(_exec_change, "/volume"), _cp_get),
             }
-            for way, (put, get) in ways.items():
+            for way, (place, put, change, get) in ways.items():
                 (copy := folder / f"{size} copy{way}").mkdir()
-                yield f"put {size}{way}", timed(partial(put, source))
-                yield f"get {size}{way}", timed(partial(get, source, copy))
+                yield f"put {size}{way}", timed(partial(put, place, source))
+                change(place, size)
+                yield f"get {size}{way}", timed(partial(get, place, source, copy))
                 for name in files:
-                    assert (copy / size / name).read_bytes() == (source / name).read_bytes()
+                    expected = (source / name).read_bytes().translate(NEW_BYTES)
+                    assert (copy / size / name).read_bytes() == expected
                     (copy / size / name).unlink()
             for name in files:
                 (source / name).unlink()
@@ -84,10 +98,16 @@ def _put(workspace, source):
     workspace.put_many({f"{source.name}/{path.name}": path for path in source.iterdir()})
 
 
+def _change(workspace, name):
+    call = workspace.call("run_python", {"code": CHANGE.format(source=name, target=f"/tmp/{name}")})
+    assert call.outcome == "OK" and not call.files, call.error
+
+
 def _get(workspace, source, copy):
     (copy / source.name).mkdir()
-    for name, data in workspace.get_many(f"{source.name}/{n}" for n in os.listdir(source)).items():
-        (copy / name).write_bytes(data)
+    paths = (f"/tmp/{source.name}/{name}" for name in os.listdir(source))
+    for path, data in workspace.get_many(paths).items():
+        (copy / path.removeprefix("/tmp/")).write_bytes(data)
 
 
 @contextmanager
@@ -122,6 +142,12 @@ def _exec_put(container, source):
     """One tar stream, which is the quickest use of `docker exec`."""
     unpack = ["docker", "exec", "-i", container, "tar", "-xC", "/tmp"]
     _pipe(["tar", "-cC", source.parent, source.name], unpack)
+
+
+def _exec_change(folder, container, name):
+    code = CHANGE.format(source=f"{folder}/{name}", target=f"{folder}/{name}")
+    as_owner = ["--user=0"] if folder == "/volume" else []
+    subprocess.run(["docker", "exec", *as_owner, container, "python3", "-c", code], check=True)
 
 
 def _exec_get(container, source, copy):

@@ -4,6 +4,7 @@ import base64
 import datetime
 import io
 import json
+import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
@@ -69,7 +70,9 @@ def execute_request(
     if dialect := options.get("dialect"):
         request.dialect = Dialect(dialect).to_proto()
     for path, source in (files or {}).items():
-        request.files.add(path=path, content=_read(source), executable=_is_executable(source))
+        file = request.files.add()
+        file.path = path
+        file.content, file.executable = _read(source)
     return request
 
 
@@ -113,11 +116,12 @@ def _is_executable(source: bytes | Path) -> bool:
     return isinstance(source, Executable)
 
 
-def _read(source: bytes | Path) -> bytes:
+def _read(source: bytes | Path) -> tuple[bytes, bool]:
+    """The content, and whether it may be executed."""
     if not isinstance(source, Path):
-        return source
+        return source, isinstance(source, Executable)
     with io.FileIO(source) as file:  # A buffer would double the cost of a small file.
-        return file.readall()
+        return file.readall(), bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
 
 
 def _open(source: bytes | Path) -> io.BufferedIOBase:

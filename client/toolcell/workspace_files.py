@@ -64,8 +64,11 @@ def locate(paths: Iterable[SandboxPath]) -> dict[str, dict[str, str]]:
     folders: dict[str, dict[str, str]] = {}
     for path in map(str, paths):
         # A file's name cannot hold "..", and after a link only the workspace knows where it leads.
-        above, climbs, rest = posixpath.join(WORK_FOLDER, path).rpartition("/../")
-        folder, name = above + climbs or "/", posixpath.normpath(rest).lstrip("/")
+        whole = path if path.startswith("/") else f"{WORK_FOLDER}/{path}"
+        above, climbs, rest = whole.rpartition("/../")
+        if "/." in rest or "//" in rest or rest.endswith("/") or climbs:
+            rest = posixpath.normpath(rest)
+        folder, name = above + climbs or "/", rest.lstrip("/")
         if not climbs and f"/{name}".startswith(f"{WORK_FOLDER}/"):
             folder, name = "", name[len(WORK_FOLDER) :]
         folders.setdefault(folder, {})[path] = name

@@ -4,6 +4,7 @@ They share one anonymous temporary file, so memory and descriptors stay flat, an
 caller or a tool chose is only ever a label: the runtime never opens it.
 """
 
+import functools
 import hashlib
 import itertools
 import os
@@ -28,6 +29,16 @@ _NOT_NAMES = frozenset({b"", b".", b".."})
 _IN_MEMORY_BYTES = MIB // 4
 _WORTH_A_THREAD_BYTES = MIB // 2
 _hashing_threads = ThreadPoolExecutor(2, "hashing")
+
+
+@functools.cache
+def _keep_freed_buffers() -> None:
+    """Has glibc reuse the memory of one piece of a file for the next.
+
+    It gives freed memory back to the system, and pays a page fault for each 4 KiB to get it again,
+    until it has once freed a large block. From then on it keeps up to twice that block's size.
+    """
+    bytes(8 * MIB)
 
 
 class BadPath(ValueError):
@@ -96,7 +107,9 @@ class _Spool:
         if len(self._unwritten) + len(data) <= _IN_MEMORY_BYTES:
             self._unwritten += data
             return
-        self._file = file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        if not (file := self._file):
+            self._file = file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            _keep_freed_buffers()
         end = self._written
         for piece in (memoryview(self._unwritten), memoryview(data)):
             while piece:
@@ -179,9 +192,17 @@ class Files:
         """Part of all the files' bytes, as if they were one. Several threads can read at once."""
         return self._spool.read(offset, min(size, self.size - offset))
 
-    def chunks(self) -> Iterator[tuple[str, bytes]]:
+    def chunks(self, most: int = CHUNK_BYTES) -> Iterator[tuple[str, bytes]]:
         """Yield (path, data) in order. An empty file is one empty chunk."""
-        return self._pieces(CHUNK_BYTES)
+        block, offset = b"", 0  # One read serves many small files.
+        for path, (start, end) in self.extents():
+            while True:
+                stop = min(end, start + most)
+                if stop > offset + len(block):
+                    block, offset = self.read(start, max(stop - start, _IN_MEMORY_BYTES)), start
+                yield path, block[start - offset : stop - offset]
+                if (start := stop) == end:
+                    break
 
     def describe(self, *, content: bool) -> list[call_pb2.File]:
         holder = call_pb2.Call()
@@ -198,7 +219,7 @@ class Files:
             if path in executable:
                 file.executable = True
         if content:
-            for file, (_, data) in zip(call.files, self._pieces(sys.maxsize), strict=True):
+            for file, (_, data) in zip(call.files, self.chunks(sys.maxsize), strict=True):
                 file.content = data
 
     def close(self) -> None:
@@ -206,17 +227,6 @@ class Files:
 
     # A call, its RPC and a fallback can each be the last to need the files.
     __del__ = close
-
-    def _pieces(self, most: int) -> Iterator[tuple[str, bytes]]:
-        block, offset = b"", 0  # One read serves many small files.
-        for path, (start, end) in self.extents():
-            while True:
-                stop = min(end, start + most)
-                if stop > offset + len(block):
-                    block, offset = self.read(start, max(stop - start, _IN_MEMORY_BYTES)), start
-                yield path, block[start - offset : stop - offset]
-                if (start := stop) == end:
-                    break
 
     def _begin(self, path: str) -> None:
         if len(self._starts) >= MAX_FILES:

@@ -29,6 +29,7 @@ class Channel:
     def __init__(self) -> None:
         self.while_blocked: Callable[[], None] = lambda: None
         self._decoder = frames.Decoder()
+        self._keeps_buffers = False
         self._queued: list[bytes] = []
         self._queued_bytes = 0
         self._poll = select.poll()
@@ -43,6 +44,9 @@ class Channel:
         if not data:
             # The runtime is gone or done, and the kernel ends every process with PID 1.
             os._exit(0)
+        if len(data) == READ_BYTES and not self._keeps_buffers:
+            # Once it has freed a block this large, glibc keeps smaller ones for the next frame.
+            self._keeps_buffers = bool(bytes(2 * 1024 * 1024))
         return self._decoder.feed(data)
 
     def send(self, kind: int, payload: bytes = b"") -> None:

@@ -102,7 +102,7 @@ class Exchange:
     async def _upload(self, files: Files) -> None:
         batch: list[bytes] = []
         size, last = 0, ""
-        for path, data in files.chunks():
+        for path, data in files.chunks(frames.CHUNK_BYTES):
             batch.append(frames.encode(frames.FILE, path.encode() + b"\0" + data))
             if path != last and path in files.executable:
                 batch.append(frames.encode(frames.EXECUTABLE, path.encode()))

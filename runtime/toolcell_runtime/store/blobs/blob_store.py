@@ -2,8 +2,6 @@
 
 import asyncio
 import copy
-import hmac
-import json
 import logging
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -19,14 +17,14 @@ from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.store.blobs import index
 from toolcell_runtime.store.blobs.backends import Backend
-from toolcell_runtime.store.blobs.chunking import chunks_of
-from toolcell_runtime.store.blobs.reading import KeyRetired, context_of, read_files
+from toolcell_runtime.store.blobs.reading import KeyRetired, read_files
+from toolcell_runtime.store.blobs.writing import BATCH_BYTES, Upload
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed
-from toolcell_runtime.store.keys import BodyKeys, damaged
+from toolcell_runtime.store.keys import damaged
 from toolcell_runtime.store.people import being_erased
 
-_BATCH_BYTES = 4 * MIB
+_BATCHES_OF_ONE_BLOB_AT_ONCE = 3
 # These bound the memory that blobs take, and leave threads free for calls with small files.
 _LARGE_BATCHES_AT_ONCE = 4
 _THREADS = 8
@@ -59,23 +57,37 @@ class BlobStore:
         """
         if not files or not files.size:
             return ""
-        blob_id, position, stored = index.new_id(), 0, 0
+        blob_id, position = index.new_id(), 0
         # A copy, so that one key encrypts the whole blob even if the key is rotated meanwhile.
-        upload = _Upload(files, caller, copy.copy(self._database.keys), self._backend)
-        try:
-            while stored < files.size:
-                async with self._large_batches if files.size > MIB else nullcontext():
-                    chunks = await self._in_thread(upload.cut_batch)
-                    ids = await self._database.write(
-                        partial(self._extend, blob_id, caller, position, chunks)
-                    )
-                    await self._in_thread(partial(upload.write_batch, ids))
+        upload = Upload(files, caller, copy.copy(self._database.keys), self._backend)
+        in_order, failures = asyncio.Lock(), list[BaseException]()
+
+        async def store_batch() -> None:
+            nonlocal position
+            async with in_order:
+                if failures or not (batch := await self._in_thread(upload.cut_batch)):
+                    return
+                chunks = [chunk for _, chunk in batch]
+                extend = partial(self._extend, blob_id, caller, position, chunks)
+                ids = await self._database.write(extend)
                 position += len(chunks)
-                stored += sum(chunk.size for chunk in chunks)
-        except RequestError:
+            await self._in_thread(partial(upload.write_batch, batch, ids))
+
+        async def store_batches() -> None:
+            """Several of these run, so that one batch is cut while others wait for the disk."""
+            try:
+                while upload.cut_bytes < files.size and not failures:
+                    async with self._large_batches if files.size > MIB else nullcontext():
+                        await store_batch()
+            except Exception as error:  # The others end their writes before anything is deleted.
+                failures.append(error)
+
+        count = _BATCHES_OF_ONE_BLOB_AT_ONCE if files.size > BATCH_BYTES else 1
+        await asyncio.gather(*(store_batches() for _ in range(count)))
+        if failures:
             with suppress(RequestError):  # The disk may be full, so free it at the next round.
                 await self.release(blob_id)
-            raise
+            raise failures[0]
         return blob_id
 
     async def release(self, blob_id: str) -> None:
@@ -143,44 +155,6 @@ class BlobStore:
             _log.error("The blob store cannot be used: %s", error)
             message = "Files cannot be stored or read just now. The runtime's log has the cause."
             raise unavailable("BLOB_STORE_UNAVAILABLE", message) from None
-
-
-class _Upload:
-    """The blocking steps of one `put`, which alternate: cut a batch of chunks, and write it."""
-
-    def __init__(self, files: Files, caller: Caller, keys: BodyKeys, backend: Backend) -> None:
-        self._keys = keys
-        self._backend = backend
-        # From the owner, so that nobody shares another's chunks or learns what they hold. From the
-        # current key, so that new data never depends on a key that may be retired.
-        owner = indexed(caller.name), indexed(caller.person)
-        self._secret = keys.derive(f"chunks of {json.dumps(owner)}")
-        self._uncut = chunks_of(files, int.from_bytes(hmac.digest(self._secret, b"", "sha256")[:7]))
-        self._batch: list[tuple[index.Chunk, bytes]] = []
-
-    def cut_batch(self) -> list[index.Chunk]:
-        self._batch = [
-            (
-                index.Chunk(index.new_id(), hmac.digest(self._secret, data, "sha256"), len(data)),
-                data,
-            )
-            for data in _take(self._uncut, _BATCH_BYTES, len)
-        ]
-        return [chunk for chunk, _ in self._batch]
-
-    def write_batch(self, ids: Sequence[str]) -> None:
-        """`ids` are those that the index gave, which differ for the chunks that it had already."""
-        batch, self._batch = self._batch, []
-        contents = {chunk_id: data for chunk_id, (_, data) in zip(ids, batch, strict=True)}
-        # A listed chunk may be absent: its writer may be slow or dead, or the store restored.
-        listed = contents.keys() - {chunk.id for chunk, _ in batch}
-        stored = self._backend.present(list(listed)) if listed else set()
-        if sealed := {
-            chunk_id: self._keys.seal(data, context_of(chunk_id))
-            for chunk_id, data in contents.items()
-            if chunk_id not in stored
-        }:
-            self._backend.write(sealed)
 
 
 def _take(items: Iterator[_T], enough: int, size_of: Callable[[_T], int]) -> list[_T]:

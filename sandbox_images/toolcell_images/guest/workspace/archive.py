@@ -12,6 +12,8 @@ from typing import Any
 
 from .. import frames, layout, work_folder
 
+_READ_BYTES = 65536
+
 
 def pack() -> Generator[bytes, None, None]:
     """The archive, in chunks that are never empty. Raises OSError."""
@@ -27,7 +29,9 @@ def pack() -> Generator[bytes, None, None]:
 
 def unpack(next_chunk: Callable[[], bytes]) -> None:
     """`next_chunk` returns nothing at the end. Raises OSError or TarError."""
-    with tarfile.open(fileobj=io.BufferedReader(_Chunks(next_chunk)), mode="r|") as archive:
+    source = io.BufferedReader(_Chunks(next_chunk))
+    with tarfile.open(fileobj=source, mode="r|", bufsize=_READ_BYTES) as archive:
+        archive.copybufsize = _READ_BYTES  # type: ignore[attr-defined]
         # It is unpacked inside the sandbox, where its author could write anywhere already.
         archive.extraction_filter = lambda member, _: member
         archive.extractall(layout.WORK)

@@ -15,7 +15,7 @@ from .. import fast_json, frames, layout, work_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Container, Iterator
     from typing import Any
 
     from .stream import Stream
@@ -104,29 +104,33 @@ class FileTools:
         if upload.error:
             raise upload.error
         self._real_folders.clear()
+        made: set[str] = set()  # New folders, in which no file need be looked for.
         for name, (waiting, checksum) in list(upload.files.items()):
-            path = self._resolve(folder, name, follow=follow)
+            path, old = self._find(folder, name, follow=follow, empty=made)
             try:
-                mode = _mode_to_replace(path, check=follow) | 0o111 * (name in upload.executable)
-                if mode != 0o644:
+                if not old and (parent := path.rpartition("/")[0]) not in made and _make(parent):
+                    made.add(parent)
+                mode = _mode_to_replace(path, old, check=follow)
+                if (mode := mode | 0o111 * (name in upload.executable)) != 0o644:
                     os.chmod(waiting, mode)
                 os.replace(waiting, path)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, path) from None
             del upload.files[name]
             self._folder.acknowledge(path, checksum)
-            if not follow:  # It may have replaced a link.
+            if old and stat.S_ISLNK(old.st_mode):
                 self._real_folders.clear()
 
     def _link(self, folder: str, links: dict[str, str]) -> None:
         for name, target in links.items():
             self._real_folders.clear()
-            path = self._resolve(folder, name, follow=False)
+            path, old = self._find(folder, name, follow=False)
             # The tool would follow it. Where ".." leads depends on links that can be made later.
             if self._confined and (target.startswith("/") or ".." in target.split("/")):
                 message = 'Here a link\'s target must be a relative path without ".."'
                 raise OSError(errno.EACCES, message, path)
-            _mode_to_replace(path, check=False)
+            _make(path.rpartition("/")[0])
+            _mode_to_replace(path, old, check=False)
             work_folder.discard(path)
             os.symlink(_without_nul(target), path)
             self._folder.acknowledge(path, None)
@@ -134,8 +138,8 @@ class FileTools:
     def _get(self, stream: Stream, arguments: dict[str, Any], room: int) -> Iterator[None]:
         found = {}
         for name in arguments["paths"]:
-            path = self._resolve(arguments.get("folder", ""), name, also=layout.OUTPUT)
-            status = os.lstat(path)
+            path, status = self._find(arguments.get("folder", ""), name, also=layout.OUTPUT)
+            status = status or os.lstat(path)  # This raises the cause.
             if stat.S_ISDIR(status.st_mode):
                 raise _error(errno.EISDIR, path)
             if not stat.S_ISREG(status.st_mode):
@@ -195,20 +199,32 @@ class FileTools:
                 os.rmdir(path)
             self._folder.forget(path)
 
-    def _resolve(self, folder: str, name: str, *, follow: bool = True, also: str = "") -> str:
-        """The real path. Without `follow`, a link in the last place stands for itself."""
+    def _resolve(self, folder: str, name: str, *, follow: bool = True) -> str:
+        return self._find(folder, name, follow=follow)[0]
+
+    def _find(
+        self,
+        folder: str,
+        name: str,
+        *,
+        follow: bool = True,
+        also: str = "",
+        empty: Container[str] = (),
+    ) -> tuple[str, os.stat_result | None]:
+        """The real path, and what is there. Without `follow`, a link at its end is not followed."""
         given = _without_nul(os.path.join(layout.WORK, folder, name)).rstrip("/")
         parent, _, last = given.rpartition("/")
         if parent not in self._real_folders:
             self._real_folders[parent] = os.path.realpath(f"{parent}/").rstrip("/")
         path = f"{self._real_folders[parent]}/{last}"
-        if last in (".", "..") or (follow and os.path.islink(path)):
-            path = os.path.realpath(path)
+        status = None if self._real_folders[parent] in empty else _status(path)
+        if last in (".", "..") or (follow and status and stat.S_ISLNK(status.st_mode)):
+            status = _status(path := os.path.realpath(path))
         if f"{path}/".startswith(_CLOSED):
             raise _error(errno.EACCES, given)
         if self._confined and not f"{path}/".startswith((_WORK, f"{also or layout.WORK}/")):
             raise OSError(errno.EACCES, "It is outside the work folder", given)
-        return path
+        return path, status
 
 
 def fail(stream: Stream, error: OSError) -> None:
@@ -218,13 +234,26 @@ def fail(stream: Stream, error: OSError) -> None:
     stream.end(frames.FAILED, message, hits=frames.HIT_SCRATCH * (error.errno == errno.ENOSPC))
 
 
-def _mode_to_replace(path: str, *, check: bool) -> int:
-    """The mode for a new file at this path, whose folder is made if it is missing."""
+def _status(path: str) -> os.stat_result | None:
     try:
-        status = os.lstat(path)
+        return os.lstat(path)
+    except OSError:  # Whatever uses the path then meets the same error.
+        return None
+
+
+def _make(folder: str) -> bool:
+    """False if something is there already."""
+    try:
+        os.lstat(folder or "/")
     except FileNotFoundError:
-        if not os.access(parent := path.rpartition("/")[0] or "/", os.F_OK):
-            os.makedirs(parent)
+        os.makedirs(folder)
+        return True
+    return False
+
+
+def _mode_to_replace(path: str, status: os.stat_result | None, *, check: bool) -> int:
+    """The mode for a new file that takes the place of what has this status."""
+    if not status:
         return 0o644
     if stat.S_ISDIR(status.st_mode):
         raise _error(errno.EISDIR, path)
