@@ -10,7 +10,8 @@ RULES := runtime/toolcell_runtime/policy/rules
 IMAGES := sandbox_images/toolcell_images
 TOOLS := $(sort $(dir $(wildcard $(addsuffix *.py,$(dir $(wildcard sandbox_images/toolcell_images/*/*/*.proto))))))
 # The real servers that the tests run against.
-TEST_PACKAGES := chromium curl docker-registry gcc jq libc6-dev mmdebstrap nodejs postgresql prometheus runsc
+TEST_PACKAGES := chromium curl docker-registry gcc jq libc6-dev mmdebstrap nodejs postgresql prometheus runsc \
+	strace systemd
 GO_PACKAGES := golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev \
 	golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 
