@@ -53,7 +53,7 @@ def test_pushed_images_are_locked_by_digest_and_a_registrys_image_can_be_the_roo
     assert "run_python" in site.cli("tools").stdout
 
     monkeypatch.setattr(root, "OFFICIAL", entry["image"])
-    assert builder.registry_has(entry["image"])
+    assert builder.registry_problem(entry["image"]) == ""
     try:
         made = root.root_image(builder)
         assert builder.run(made, ["ls", "/opt/toolcell"]) == b"guest\npod\n"
@@ -101,11 +101,9 @@ def test_a_refresh_pulls_only_what_was_pulled(registry, builder, monkeypatch, st
         subprocess.run(["docker", "rmi", "--force", *made], capture_output=True)
 
 
-def test_a_silent_registry_is_given_up_on_and_a_missing_bootstrap_is_named(builder, monkeypatch):
+def test_a_silent_registry_is_given_up_on(builder, monkeypatch):
+    monkeypatch.setattr("toolcell_runtime.images.builder.REGISTRY_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(root, "OFFICIAL", f"127.0.0.1:{silent.getsockname()[1]}/python")
-        monkeypatch.setattr(root, "SUITE", "never-built")
-        monkeypatch.setattr("toolcell_runtime.images.builder.REGISTRY_SECONDS", 0.2)
-        monkeypatch.setenv("PATH", "")
-        with pytest.raises(SetupError, match=r"^[^\n]*apt-get install mmdebstrap[^\n]*$"):
-            root.root_image(builder)
+        name = f"127.0.0.1:{silent.getsockname()[1]}/python"
+        with pytest.raises(SetupError, match="did not answer within"):
+            builder.find_or_pull_promptly(name)

@@ -2,6 +2,7 @@
 
 import fcntl
 import io
+import json
 import logging
 import math
 import re
@@ -28,6 +29,7 @@ from docker.utils import parse_repository_tag
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.images.config import SOURCES, ImagesConfig
+from toolcell_runtime.images.credentials import credentials_for
 from toolcell_runtime.images.docker_host import connect
 from toolcell_runtime.images.folder import File, pack
 
@@ -64,6 +66,12 @@ def _repository(name: str) -> tuple[str, str]:
     untagged, _ = parse_repository_tag(name.partition("@")[0])
     registry, path = resolve_repository_name(untagged)
     return registry, path.removeprefix("library/")
+
+
+def _error_in(event: Mapping[str, Any]) -> str:
+    """Older engines fill in both fields. `error` is deprecated."""
+    detail = event.get("errorDetail") or {}
+    return str(detail.get("message") or event.get("error") or detail or "")
 
 
 @contextmanager
@@ -190,22 +198,32 @@ class ImageBuilder:
                     time.sleep(0.25)
             yield
 
-    def registry_has(self, name: str) -> bool:
-        """Whether a registry has the image. Gives up early: behind a firewall the engine hangs."""
-        answer: Future[bool] = Future()
+    def registry_problem(self, name: str) -> str:
+        """Why no registry offers the image, or "" if one does.
+
+        It gives up early, since behind a firewall the engine hangs.
+        """
+        answer: Future[str] = Future()
 
         def ask() -> None:
             try:
-                self.engine.inspect_distribution(name)  # type: ignore[no-untyped-call]
-                answer.set_result(True)
-            except (DockerException, requests.RequestException):
-                answer.set_result(False)
+                with credentials_for(name) as credentials, _as_setup_error(f"pull {name}"):
+                    self.engine.inspect_distribution(name, credentials)  # type: ignore[no-untyped-call]
+                answer.set_result("")
+            except SetupError as error:
+                answer.set_result(str(error))
 
         threading.Thread(target=ask, daemon=True).start()
         try:
             return answer.result(REGISTRY_SECONDS)
         except TimeoutError:
-            return False
+            return f"Cannot pull {name}: its registry did not answer within {REGISTRY_SECONDS} s."
+
+    def find_or_pull_promptly(self, name: str) -> Image:
+        """For an image that has a substitute, and so is not worth a long wait for its registry."""
+        if not self.find(name) and (problem := self.registry_problem(name)):
+            raise SetupError(problem)
+        return self.find_or_pull(name)
 
     def find_or_pull(self, name: str) -> Image:
         """Returns the engine's copy of an image, pulling it if it is missing or being refreshed."""
@@ -213,15 +231,16 @@ class ImageBuilder:
         if image and not (self.refresh and self._was_pulled(name, image)):
             return image
         self.progress(f"Pulling {name}")
-        with _as_setup_error(f"pull {name}"):
-            self._follow(f"pull {name}", self.engine.pull(name, stream=True, decode=True))
+        with credentials_for(name) as credentials, _as_setup_error(f"pull {name}"):
+            events = self.engine.pull(name, stream=True, auth_config=credentials, decode=True)
+            self._follow(f"pull {name}", events)
         return self.get(name)
 
     def _was_pulled(self, name: str, image: Image) -> bool:
         """Whether the image came from a registry. A local build must not be replaced by a pull."""
         digests = [each for each in image.digests if _repository(each) == _repository(name)]
         # The containerd store gives a digest, the id, to local builds too. Only a registry knows.
-        if any(not each.endswith(image.id) or self.registry_has(each) for each in digests):
+        if any(not each.endswith(image.id) or not self.registry_problem(each) for each in digests):
             return True
         if digests:
             _log.warning("%s is kept as it is: no registry that answers has it.", name)
@@ -230,7 +249,9 @@ class ImageBuilder:
     def import_root(self, archive: Path, tag: str) -> None:
         repository, _, version = tag.partition(":")
         with _as_setup_error(f"import {tag}"):
-            self.engine.import_image(str(archive), repository=repository, tag=version)
+            # The status is 200 even if the import then fails, and the body says so.
+            reply = self.engine.import_image(str(archive), repository=repository, tag=version)
+            self._follow(f"import {tag}", map(json.loads, filter(None, reply.splitlines())))
 
     def tag(self, image: Image, tag: str) -> None:
         repository, _, version = tag.partition(":")
@@ -240,10 +261,12 @@ class ImageBuilder:
     def push(self, tag: str, repository: str) -> str:
         """Pushes the image, and returns its name in the repository, by digest."""
         version = tag.removeprefix("toolcell/").replace(":", "-")
-        with _as_setup_error(f"push to {repository}"):
+        with credentials_for(repository) as credentials, _as_setup_error(f"push to {repository}"):
             self.engine.tag(tag, repository, version)
             try:
-                events = self.engine.push(repository, version, stream=True, decode=True)
+                events = self.engine.push(
+                    repository, version, stream=True, auth_config=credentials, decode=True
+                )
                 output = "\n".join(self._follow(f"push to {repository}", events))
             finally:
                 self.engine.remove_image(f"{repository}:{version}")
@@ -303,8 +326,8 @@ class ImageBuilder:
         deadline = time.monotonic() + self.config.build_seconds
         recent: deque[str] = deque(maxlen=15)
         for event in events:
-            if "error" in event:
-                raise SetupError("\n  ".join([f"Cannot {what}: {event['error']}", *recent]))
+            if error := _error_in(event):
+                raise SetupError("\n  ".join([f"Cannot {what}: {error}", *recent]))
             if time.monotonic() > deadline:
                 raise SetupError(f"Cannot {what} within [images] build_seconds.")
             for line in (event.get("stream") or event.get("status") or "").splitlines():

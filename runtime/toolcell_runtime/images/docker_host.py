@@ -68,11 +68,15 @@ def connect(docker_host: DockerHost | None = None, *, timeout: int = 60) -> "doc
             "beside the engine, or forward the socket (`ssh -L`) and set DOCKER_HOST."
         )
 
+    class Client(docker.APIClient):
+        def _set_auth_headers(self, headers: object) -> None:
+            """Builds start from local images. The library would ask every credential helper."""
+
     def client(version: str, seconds: int) -> docker.APIClient:
         tls = docker_host.tls and docker.TLSConfig(
             docker_host.identity, docker_host.ca, docker_host.verify
         )
-        made = docker.APIClient(docker_host.host, version, seconds, tls)
+        made = Client(docker_host.host, version, seconds, tls)
         made.trust_env = False  # Else a proxy or CA bundle meant for the web applies to the engine.
         return made
 

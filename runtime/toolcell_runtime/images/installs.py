@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
+from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.images.builder import Image, ImageBuilder
 from toolcell_runtime.images.folder import content_tag
 
@@ -30,9 +31,8 @@ def with_apt_packages(builder: ImageBuilder, parent: Image, packages: Sequence[s
 
 def with_node(builder: ImageBuilder, root: Image) -> Image:
     """Adds Node and npm: the official image's if it can be had, else Debian's, which are older."""
-    if builder.config.base or builder.config.debian_mirror or not _has_official_node(builder):
+    if builder.config.base or builder.config.debian_mirror or not (node := _official_node(builder)):
         return with_apt_packages(builder, root, ("nodejs", "npm"))
-    node = builder.find_or_pull(OFFICIAL_NODE).id
     npm = "/usr/local/lib/node_modules/npm"
     steps = [
         f"FROM {root.id}",
@@ -67,8 +67,12 @@ def with_npm_packages(
     return _build(builder, "npm", "\n".join(steps))
 
 
-def _has_official_node(builder: ImageBuilder) -> bool:
-    return builder.find(OFFICIAL_NODE) is not None or builder.registry_has(OFFICIAL_NODE)
+def _official_node(builder: ImageBuilder) -> str | None:
+    try:
+        return builder.find_or_pull_promptly(OFFICIAL_NODE).id
+    except SetupError as error:
+        builder.progress(f"Using Debian's Node. {error}")
+        return None
 
 
 def _run(*words: str) -> str:

@@ -29,35 +29,63 @@ def root_image(builder: ImageBuilder) -> Image:
     tag = f"toolcell/root:{root_key(config)[:24]}"
 
     def make() -> None:
-        pulled = bool(config.base) or (
-            not config.debian_mirror
-            and (builder.find(OFFICIAL) is not None or builder.registry_has(OFFICIAL))
-        )
-        parent = builder.find_or_pull(config.base or OFFICIAL) if pulled else _debian(builder)
+        parent, pulled = _parent(builder)
         instructions = dockerfile("root").format(parent=parent.id, packages=" ".join(PACKAGES))
         builder.build(tag, instructions, network=pulled)
 
     return builder.ensure(tag, make)
 
 
-def _debian(builder: ImageBuilder) -> Image:
-    tag = content_tag("debian", SUITE, *BOOTSTRAPPED)
+def _parent(builder: ImageBuilder) -> tuple[Image, bool]:
+    """The image to start from, and whether it is a registry's, which lacks some packages."""
+    if builder.config.base:
+        return builder.find_or_pull(builder.config.base), True
+    if builder.config.debian_mirror:
+        return _debian(builder), False
+    can_bootstrap = shutil.which("mmdebstrap") or builder.find(_debian_tag())
+    try:
+        pull = builder.find_or_pull_promptly if can_bootstrap else builder.find_or_pull
+        return pull(OFFICIAL), True
+    except SetupError as error:
+        problem = str(error)
+    if not can_bootstrap:
+        raise SetupError(f"{problem}\n{_remedies()}")
+    try:
+        return _debian(builder), False
+    except SetupError as error:
+        raise SetupError(f"{problem}\n{error}") from error
 
+
+def _remedies() -> str:
+    remedies = (
+        "Try again later, run `docker login` if the registry limits your pulls, or set [images] "
+        "base to a copy of that image in a registry that you can reach."
+    )
+    if shutil.which("apt-get"):
+        remedies += " Or run `sudo apt-get install mmdebstrap`, which needs only a Debian mirror."
+    return remedies
+
+
+def _debian_tag() -> str:
+    return content_tag("debian", SUITE, *BOOTSTRAPPED)
+
+
+def _debian(builder: ImageBuilder) -> Image:
     def make() -> None:
         with tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
             archive = Path(folder, "root.tar")
             _bootstrap(builder, archive)
             builder.progress("Importing Debian")
-            builder.import_root(archive, tag)
+            builder.import_root(archive, _debian_tag())
 
-    return builder.ensure(tag, make)
+    return builder.ensure(_debian_tag(), make)
 
 
 def _bootstrap(builder: ImageBuilder, archive: Path) -> None:
     if not shutil.which("mmdebstrap"):
         raise SetupError(
-            f"Cannot pull {OFFICIAL}, and building the image without a registry needs mmdebstrap: "
-            "run `sudo apt-get install mmdebstrap` (or `docker load` that image)."
+            "Building the base image from a Debian mirror needs mmdebstrap. On Debian or Ubuntu, "
+            "run `sudo apt-get install mmdebstrap`. Elsewhere, remove [images] debian_mirror."
         )
     mirror = builder.config.debian_mirror
     builder.progress("Bootstrapping Debian, once")
