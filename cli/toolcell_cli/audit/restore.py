@@ -39,6 +39,8 @@ def confirm_restore(keep_tokens: bool, yes: bool) -> None:
             "  in the last 7 days and their runtime has started again with its state folder.\n"
             "  Any other will run again if it is sent again. Start every runtime first, and if a\n"
             "  state folder was lost, stop callers that may still retry.\n"
+            "- People who were erased since the backup are erased again, if a runtime's state\n"
+            "  folder lists them. Repeat `toolcell audit erase` for any others.\n"
             f"- {revocations}\n  `toolcell disable` and `toolcell tokens revoke` work already.\n"
             f"- The tokens from the backup ({len(restore.token_ids)}) {tokens}."
         )

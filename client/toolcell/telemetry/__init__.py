@@ -14,19 +14,22 @@ from toolcell.telemetry.environment import capture_content
 
 __all__ = ["capture_content", "on_behalf_of", "reporting"]
 
-_caller_token: ContextVar[str | None] = ContextVar("served_caller_token", default=None)
+_served: ContextVar[tuple[str | None, str | None]] = ContextVar("served", default=(None, None))
 
 
 @contextmanager
-def on_behalf_of(token: str | None) -> Iterator[None]:
-    """Spans started inside belong to the caller with this token, whom this process serves."""
-    previous = _caller_token.get()
-    _caller_token.set(token)
+def on_behalf_of(token: str | None, end_user: str | None = None) -> Iterator[None]:
+    """Spans started inside belong to the caller with this token, whom this process serves.
+
+    They are erased with `end_user`.
+    """
+    previous = _served.get()
+    _served.set((token, end_user or None))
     try:
         yield
     finally:
         # Not `reset`, which raises if an async generator is closed from another task.
-        _caller_token.set(previous)
+        _served.set(previous)
 
 
 @contextmanager
@@ -42,7 +45,5 @@ def reporting(
     """
     from toolcell.telemetry.reporter import attached
 
-    with attached(
-        service_name, {"address": address, "token": token, **connection}, _caller_token.get
-    ):
+    with attached(service_name, {"address": address, "token": token, **connection}, _served.get):
         yield

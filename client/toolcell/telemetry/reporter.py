@@ -24,8 +24,9 @@ MAX_WAITING = 8192
 BATCH_SECONDS = 0.5
 REPORT_SECONDS = 10
 
-Owner = Callable[[], str | None]
-"""Gives the token of the caller that this process is serving at the moment, if any."""
+_Served = tuple[str | None, str | None]
+Owner = Callable[[], _Served]
+"""Gives the token and the end user that this process is serving at the moment, if any."""
 
 
 @contextmanager
@@ -88,8 +89,8 @@ class _Reporter(SpanProcessor):
     def __init__(self, connection: dict[str, Any], owner: Owner) -> None:
         self._owner = owner
         self._connection = connection
-        self._owners: dict[int, str] = {}
-        self._waiting: deque[tuple[str | None, ReadableSpan]] = deque(maxlen=MAX_WAITING)
+        self._owners: dict[int, _Served] = {}
+        self._waiting: deque[tuple[_Served, ReadableSpan]] = deque(maxlen=MAX_WAITING)
         self._any_waiting = threading.Event()
         self._send_now = threading.Event()
         self._closed = False
@@ -98,13 +99,13 @@ class _Reporter(SpanProcessor):
         self._thread.start()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if not self._closed and (token := self._owner()):
-            self._owners[span.context.span_id] = token
+        if not self._closed and any(owner := self._owner()):
+            self._owners[span.context.span_id] = owner
 
     def on_end(self, span: ReadableSpan) -> None:
         if self._closed or span.context is None:
             return
-        self._waiting.append((self._owners.pop(span.context.span_id, None), span))
+        self._waiting.append((self._owners.pop(span.context.span_id, (None, None)), span))
         # When a run ends, somebody may be about to look at its trace.
         if span.parent is None or span.parent.is_remote:
             self._send_now.set()
@@ -130,9 +131,11 @@ class _Reporter(SpanProcessor):
             for owner, spans in by_owner.items():
                 self._send(owner, spans)
 
-    def _send(self, owner: str | None, spans: list[ReadableSpan]) -> None:
+    def _send(self, owner: _Served, spans: list[ReadableSpan]) -> None:
+        token, end_user = owner
+        connection = self._connection | ({"end_user": end_user} if end_user else {})
         try:
-            with closing(toolcell.Client(**self._connection, acting_for=owner)) as client:
+            with closing(toolcell.Client(**connection, acting_for=token)) as client:
                 stub = client.service(traces_pb2_grpc.TracesStub)
                 for start in range(0, len(spans), wire.MAX_SPANS):
                     batch = map(_message, spans[start : start + wire.MAX_SPANS])

@@ -46,6 +46,8 @@ class Workspace:
         self.id = workspace_id
         self.owner = caller.name, caller.person
         self.opened_by = caller
+        self.pseudonym = ""
+        """Its end user's, once it starts."""
         self.opened = self.last_used = time.time_ns()
         self.tool = tool
         """The tool that it was opened for, whose image, limits and grant it has."""

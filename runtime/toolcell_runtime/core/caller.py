@@ -111,7 +111,8 @@ class Caller:
     @property
     def actor(self) -> str:
         """Who acted, as the ledger names them: "maria", "operator (ana)" or "Wen (oidc:…)"."""
-        if self.end_user and is_signed_in(self.name):
+        is_workload = self.identity and self.identity.workload
+        if self.end_user and is_signed_in(self.name) and not is_workload:
             return f"{self.end_user} ({self.name})"
         return f"{self.name} ({self.host_user})" if self.host_user else self.name
 

@@ -6,7 +6,6 @@
 - If an OIDC token names a person, no header can name another.
 """
 
-import hmac
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -94,10 +93,8 @@ class Authenticator:
     async def _token_holder(self, token: str, may_be_operator: bool = False) -> _Holder:
         if is_jwt(token):
             principal = await self._issuers.verify(token)
-            secret = self._store.keyring.derive_secret("caller names")
-            subject = f"{principal.identity.issuer} {principal.subject}".encode()
-            name = "oidc:" + hmac.digest(secret, subject, "sha256").hex()[:32]
-            return _Holder(name, principal=principal)
+            account = principal.identity.issuer, principal.subject, principal.name
+            return _Holder(await self._store.people.sign_in(*account), principal=principal)
         digest = token_hash(token)
         if may_be_operator and digest == self._operator_token_hash:
             return _Holder(LOCAL_OPERATOR)

@@ -34,6 +34,11 @@ def _owner(caller: Caller) -> bytes:
     return _digest(caller.name, person(caller.end_user))
 
 
+def owners(caller: str, end_user: str) -> set[bytes]:
+    """What the column `owner` can hold for them. Format 0001 used the name as it was spelt."""
+    return {_digest(caller, name) for name in (end_user, person(end_user))}
+
+
 def _context(key: bytes, position: int) -> bytes:
     """Binds an entry to its place, so that it cannot be moved to another conversation."""
     return key + position.to_bytes(8)

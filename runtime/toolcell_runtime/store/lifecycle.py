@@ -20,6 +20,7 @@ from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.database.keyring import Keyring, missing_keys, used_body_keys
 from toolcell_runtime.store.database.leases import Leases
 from toolcell_runtime.store.drivers import Driver, Sqlite
+from toolcell_runtime.store.erasure.eraser import Eraser
 from toolcell_runtime.store.ledger import filing
 from toolcell_runtime.store.ledger.journal import Journal
 from toolcell_runtime.store.ledger.ledger import Ledger
@@ -50,13 +51,15 @@ class Store:
         keys_folder = config.keys_folder(home)
         self.id = database.store_id
         self.instance_id = database.chain.id
+        self.people = database.people
         self._journal = Journal(database, home)
         self.ledger = Ledger(database, self._journal)
         self.blobs = BlobStore(database, open_backend(database.driver, self.id, config.s3))
         self.saved_files = SavedFiles(database)
         self.state = State(database)
+        self.eraser = Eraser(database, self.blobs, self._journal, config.lease_seconds)
         self.restores = Restores(
-            database, self.ledger, self.state, self._journal, home, is_backup=is_backup
+            database, self.ledger, self.state, self._journal, self.eraser, home, is_backup=is_backup
         )
         self.spans = Spans(database, keep=config.max_spans > 0)
         self.conversations = ConversationLog(database)
@@ -103,6 +106,7 @@ class Store:
         await asyncio.to_thread(self._journal.remove_old)
         await self.blobs.release_erased()
         await self._delete_unused_files()
+        await self.eraser.finish_interrupted()
 
     async def _keep_applying_retention(self) -> None:
         """Begins at once, since a runtime that serves one command does not live for an hour."""
@@ -135,12 +139,14 @@ class Store:
             await self._leases.renew()
             await self.ledger.recover()
             await self.state.refresh()
+            await self.eraser.follow()
         except RequestError as error:
             name, problem = self.database.driver.name, self.database.writer.problem
             raise SetupError(f"Cannot use the store ({name}): {problem or error}") from None
         jobs: list[tuple[float, _Job]] = [
             (self._config.lease_seconds / 3, self._keep_lease),
             (_STATE_SECONDS, self.state.refresh),
+            (_STATE_SECONDS, self.eraser.follow),
             (_KEYS_SECONDS, self.keyring.refresh),
             (_TIDY_SECONDS, self.tidy),
             (self._config.checkpoint_seconds, self.checkpoints.publish),

@@ -70,7 +70,7 @@ async def _erase_bodies(database: Database, before: int) -> None:
 
     while rows := await database.query(_BODIES_AFTER, cursor):
         old = {entry: size for entry, at, size, is_open in rows if at < before and not is_open}
-        for entries in _steps(old):
+        for entries in steps(old):
             # SQLite overwrites what it erases, through its log. Emptying that first lets each step
             # reuse its space, so that a nearly full disk is enough.
             await database.read(database.driver.tidy)
@@ -82,7 +82,7 @@ async def _erase_bodies(database: Database, before: int) -> None:
             cursor = entry_id((cursor >> SEQUENCE_BITS) + 1, 0)
 
 
-def _steps(sizes: dict[int, int]) -> Iterator[list[int]]:
+def steps(sizes: dict[int, int]) -> Iterator[list[int]]:
     """The entries in groups of at most _STEP_BYTES. A larger body is alone in its group."""
     step: list[int] = []
     total = 0

@@ -19,7 +19,7 @@ _SALT_BYTES = 16
 
 
 def intent_entry(intent: Intent, end_user: Person) -> Entry:
-    """Seals the end user's name, the texts that the caller chose, and a rule's reason."""
+    """Seals the end user's name and groups, the ids that the caller chose and a rule's reason."""
     entry = Entry(intent=intent)
     if not end_user.pseudonym:
         return entry
@@ -29,6 +29,9 @@ def intent_entry(intent: Intent, end_user: Person) -> Entry:
         setattr(clear, name, "")
     if clear.decision.reason:
         hidden.intent.decision.reason, clear.decision.reason = clear.decision.reason, ""
+    if clear.identity.groups:  # An operator can give roles by email address.
+        hidden.intent.identity.groups.extend(clear.identity.groups)
+        clear.identity.ClearField("groups")
     clear.end_user = end_user.pseudonym
     _add(entry, hidden, [end_user])
     return entry

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from toolcell_runtime.core.people import stored_actor
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, escaped, unescaped
 
@@ -31,6 +32,8 @@ class State:
         self._watchers: list[Callable[[Records], object]] = []
 
     async def put(self, kind: str, key: str, value: Mapping[str, Any], *, actor: str) -> None:
+        """Where the record names the actor, it does so without a signed-in person's name."""
+        value = {name: stored_actor(actor) if v == actor else v for name, v in value.items()}
         await self._change([_put(kind, key, value)], actor)
 
     async def delete(self, kind: str, key: str, *, actor: str) -> bool:

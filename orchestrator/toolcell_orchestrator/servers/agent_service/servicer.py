@@ -70,7 +70,7 @@ class AgentServicer:
             caller = Caller.from_headers(metadata, allow_local=self._allow_local)
             async with caller.client(self._runtime) as client:
                 await check_access(client)
-                with continue_trace(metadata), on_behalf_of(caller.token):
+                with continue_trace(metadata), on_behalf_of(caller.token, caller.end_user):
                     yield caller, client
         except grpc.aio.BaseError:
             pass  # The caller has gone.

@@ -21,6 +21,7 @@ from google.protobuf.message import DecodeError
 
 from toolcell.v1.record_pb2 import Entry, Event, OtherChains
 from toolcell_runtime.core.errors import unavailable
+from toolcell_runtime.store import sealed
 from toolcell_runtime.store.drivers import Connection, Driver
 
 SEQUENCE_BITS = 40
@@ -123,7 +124,8 @@ class Chain:
         self, db: Connection, kind: str, details: Mapping[str, Any], actor: str = ""
     ) -> None:
         text = json.dumps(dict(details), sort_keys=True, default=str)
-        self.append(db, Entry(event=Event(kind=kind, actor=actor, details_json=text)))
+        event = Event(kind=kind, actor=actor, details_json=text)
+        self.append(db, sealed.seal_actor(db, Entry(event=event)))
 
     def release_lease(self) -> None:
         self._live = 0

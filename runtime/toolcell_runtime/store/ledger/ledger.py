@@ -27,7 +27,7 @@ from toolcell.v1.record_pb2 import (
 from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.inner_calls import effects
-from toolcell_runtime.core.people import person
+from toolcell_runtime.core.people import is_signed_in, person
 from toolcell_runtime.store import people, sealed
 from toolcell_runtime.store.blobs import index as blob_index
 from toolcell_runtime.store.database.chain import SALT_BYTES, commitment
@@ -50,7 +50,7 @@ _END = (
 )
 _END_CALL, _END_AND_RELEASE = _END.format(""), _END.format(", request_hash = NULL")
 _WAIT = (
-    "SELECT outcome_entry, data, approval_entry, end_user FROM calls"
+    "SELECT outcome_entry, data, approval_entry, end_user, request_hash FROM calls"
     f" JOIN entries ON id = outcome_entry WHERE call_id = ? AND outcome = {PENDING}"
 )
 _LOST = (
@@ -190,7 +190,7 @@ class Ledger:
             keys = None if ending else self._database.keys
             [stored] = records.select(db, keys, "c.call_id = ?", indexed(call_id))
             if stored.body and stored.intent.request_id:  # Only a call that runs has its body read.
-                self._journal.append(stored.intent, stored.body.fingerprint)
+                self._journal.append(stored.intent, stored.body.fingerprint, wait[4])
             return [stored]
 
         self._deciding.append(call_id)
@@ -204,20 +204,24 @@ class Ledger:
             )
         return bool(found)
 
-    async def record_forgotten(self, calls: Sequence[StartedCall]) -> bool:
+    async def record_forgotten(self, calls: Sequence[StartedCall], erased: Sequence[bytes]) -> bool:
         """Records as UNKNOWN each call that the store lacks, unless its request_id is taken.
 
+        `erased` are the hashes of request ids of which nothing more is known.
         False if this must be repeated, because a running call has one of the ids and may free it.
         """
 
         def work(db: Connection) -> bool:
+            spent.add(db, erased)
+            if not calls:
+                return True
             complete = True
-            ids = [indexed(intent.call_id) for intent, _ in calls]
+            ids = [indexed(each.intent.call_id) for each in calls]
             known = db.all(
                 f"SELECT call_id FROM calls WHERE call_id IN ({placeholders(ids)})", *ids
             )
             missing = set(ids) - {call_id for (call_id,) in known}
-            for intent, fingerprint in calls:
+            for intent, fingerprint, key in calls:
                 if indexed(intent.call_id) not in missing:
                     continue
                 call = records.bare_call(intent)
@@ -226,6 +230,8 @@ class Ledger:
                 body = RequestBody(fingerprint=fingerprint, sensitive=[""])
                 body.request.tool, body.request.request_id = intent.tool, intent.request_id
                 holder = self._insertion(intent, body, call, claim=True)(db)
+                if is_signed_in(intent.caller) and not people.load(db, [intent.caller]):
+                    spent.add(db, [key])  # Its account is forgotten too, and will get a new name.
                 if isinstance(holder, str):
                     sql = "SELECT outcome FROM calls WHERE call_id = ? AND request_hash IS NOT NULL"
                     complete &= db.value(sql, holder) not in (None, RUNNING)
@@ -379,7 +385,7 @@ class Ledger:
             elif key:
                 # Before the commit, so that a failure here leaves the call unrecorded and unrun.
                 # After a rollback the journal has a record too many, which runs nothing.
-                self._journal.append(asked, fingerprint)
+                self._journal.append(asked, fingerprint, key)
             return None
 
         return work

@@ -1,7 +1,7 @@
 """Notices that a store has been restored, and keeps it from serving until an operator confirms it.
 
 A restored store has forgotten all that happened after its backup: that a waiting call was approved
-and ran, that a request_id was used, that a token was revoked.
+and ran, that a request_id was used, that a token was revoked, that a person was erased.
 """
 
 import asyncio
@@ -9,16 +9,17 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from toolcell.v1 import call_pb2
 from toolcell.v1.record_pb2 import Approval
 from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
+from toolcell_runtime.core.people import stored_actor
 from toolcell_runtime.store.database.chain import RESTORE_CONFIRMED, RESTORED
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.erasure.eraser import Eraser
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.ledger.journal import Journal
 from toolcell_runtime.store.ledger.ledger import Ledger
@@ -37,7 +38,6 @@ Reapply = Callable[[State, Records], Awaitable[None]]
 _LOCATION = "store", "location"
 _HOLD = "restore", "unconfirmed"
 _CHECK_SECONDS = 1
-_REPLAY_BATCH = 500
 _WAS_WAITING = (
     "The store was restored from a backup in which this call waited for approval. It may have "
     "been approved and run after that backup was taken, so it will not run now."
@@ -55,6 +55,7 @@ class Restores:
         ledger: Ledger,
         state: State,
         journal: Journal,
+        eraser: Eraser,
         home: Path,
         *,
         is_backup: bool,
@@ -63,6 +64,7 @@ class Restores:
         self._ledger = ledger
         self._state = state
         self._journal = journal
+        self._eraser = eraser
         self._replayed = 0
         self._bookmarks = Bookmarks(database, home)
         self._is_backup = is_backup
@@ -102,7 +104,7 @@ class Restores:
 
     async def report(self, actor: str, reapply: Reapply) -> None:
         """For a restore that leaves no sign, such as that of a whole disk."""
-        await self._check(reapply, reporter=actor)
+        await self._check(reapply, reporter=stored_actor(actor))
 
     async def confirm(self, actor: str, details: Mapping[str, Any]) -> None:
         async with self._lock:
@@ -190,9 +192,11 @@ class Restores:
         if (restored := self._restored_at) == self._replayed:
             return
         if restored and not self._journal.was_replayed(restored):
-            calls, complete = self._journal.read(), True
-            while batch := await asyncio.to_thread(lambda: list(islice(calls, _REPLAY_BATCH))):
-                complete &= await self._ledger.record_forgotten(batch)
+            if not await self._eraser.repeat_after_restore():
+                return
+            pages, complete = self._journal.pages(), True
+            while page := await asyncio.to_thread(next, pages, None):
+                complete &= await self._ledger.record_forgotten(page.calls, page.spent)
             if not complete:
                 return  # The next check tries again.
             self._journal.mark_replayed(restored)

@@ -1,0 +1,1 @@
+"""Erases what the store holds about one person."""
