@@ -36,7 +36,7 @@ class _Engine(BaseHTTPRequestHandler):
         if path.startswith("/images/") and path.endswith("/json"):
             name = path.removeprefix("/images/").removesuffix("/json")
             known = name in engine.images or f"{name}:latest" in engine.images
-            return self.send(200 if known else 404, {"Id": name, "message": "No such image"})
+            return self.send(200 if known else 404, {"Id": name, "RootFS": {}, "message": "Absent"})
         if path.startswith("/distribution/"):
             time.sleep(engine.delay)
             return self.send(429 if engine.refuses_lookups else 200, {"message": RATE_LIMIT})
