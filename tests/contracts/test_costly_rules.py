@@ -76,8 +76,8 @@ async def test_an_endless_rule_fails_its_own_call_and_holds_up_no_other(costly):
 
 async def test_a_child_that_died_while_idle_fails_no_call(costly):
     await check(costly["pattern"], "ok")
-    validator._idle[-1].process.kill()
-    validator._idle[-1].process.wait()
+    validator._workers.idle[-1].process.kill()
+    validator._workers.idle[-1].process.wait()
     assert (await check(costly["pattern"], "ok")).plain == {"a": "ok"}
 
 

@@ -17,7 +17,8 @@ CALLER = Caller("helpdesk", end_user="ana", service="agent", role="support")
 
 
 def apply_rules(rules, tool="refund", **arguments):
-    values = SimpleNamespace(for_rules=arguments, json=json.dumps(arguments).encode())
+    text = json.dumps(arguments).encode()
+    values = SimpleNamespace(for_rules=arguments, json=text, has_many_values=False)
     return rules.first_match(CALLER, tool, values)
 
 

@@ -25,7 +25,8 @@ OTHER = "jose@example.org"
 
 
 def effect(rules, end_user, **arguments):
-    values = SimpleNamespace(for_rules=arguments, json=json.dumps(arguments).encode())
+    text = json.dumps(arguments).encode()
+    values = SimpleNamespace(for_rules=arguments, json=text, has_many_values=False)
     verdict = rules.first_match(Caller("svc", end_user=end_user), "refund", values)
     return (verdict.fault or verdict.decision.effect) if verdict else EFFECT_ALLOW
 

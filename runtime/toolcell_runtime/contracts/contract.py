@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import message_factory
+from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from google.protobuf.message import Message
@@ -22,16 +22,17 @@ from toolcell_runtime.contracts.json_schema.dialects import ANTHROPIC_STRICT, OP
 from toolcell_runtime.contracts.json_schema.writer import PLAIN, schema_of
 from toolcell_runtime.contracts.names import TOOL_NAME, tool_name
 from toolcell_runtime.contracts.protos.standard import standard_file, with_imports
-from toolcell_runtime.contracts.protos.symbols import Symbol
+from toolcell_runtime.contracts.protos.symbols import Symbol, index
 from toolcell_runtime.contracts.scalars import BadValue
 from toolcell_runtime.contracts.shape_builder import RuleResults, ShapeBuilder
 from toolcell_runtime.contracts.shapes import Record
 from toolcell_runtime.contracts.validation.json_parser import parse
 from toolcell_runtime.contracts.validation.messages import to_plain
 from toolcell_runtime.contracts.validation.redaction import unchecked_pointers
-from toolcell_runtime.contracts.validation.validator import Validator
+from toolcell_runtime.contracts.validation.validator import EvaluatorGroup, Validator
 from toolcell_runtime.contracts.validation.values import Checker, Values
 from toolcell_runtime.contracts.validation.violations import invalid
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MAX_RESULT_BYTES, MIB, is_too_large
 
@@ -121,11 +122,24 @@ class Contract:
         if builder.definitions:
             referred = json.dumps([self.digest, builder.definitions], sort_keys=True)
             self.digest = hashlib.sha256(referred.encode()).hexdigest()
-        self._arguments = Checker(self.request, self.request_class, definitions.validator)
-        self._result = Checker(self.response, self.response_class, definitions.validator)
+        validator = definitions.validator
+        self._arguments = Checker(self.request, self.request_class, validator, (self, "_arguments"))
+        self._result = Checker(self.response, self.response_class, validator, (self, "_result"))
         self.has_sensitive = self._arguments.has_secrets
         # Cached on the instance, so that the entries go when a reload drops the contract.
         self._adapt, self._schema_of = cache(adapt), cache(schema_of)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process builds its own copy from the descriptors."""
+        definitions = self.definitions
+        files = FileDescriptorSet(file=with_imports(definitions.files, definitions.files))
+        return _rebuilt, (
+            files.SerializeToString(deterministic=True),
+            frozenset(definitions.files),
+            self.method.full_name,
+            self.options.SerializeToString(),
+            definitions.validator.in_subprocess,
+        )
 
     @property
     def files(self) -> list[FileDescriptorProto]:
@@ -157,11 +171,15 @@ class Contract:
     def output_schema(self) -> str:
         return self._schema_of(self.response, runtime_pb2.DIALECT_MCP, is_result=True)
 
-    async def checked(self, size: int, check: Callable[..., Values], *given: object) -> Values:
+    async def checked(self, size: int, check: Callable[..., Values], *given: Any) -> Values:
         """Runs one of the three checks below, off the event loop unless it is sure to be quick."""
         checker = self._result if check == self.check_result else self._arguments
         if size <= _MAX_INLINE_BYTES and not checker.may_be_slow:
             return check(*given)
+        if _has_many_values(given[0], size):
+            if check == self.arguments_from:  # Its class cannot be pickled.
+                check, given = self._arguments_from_bytes, (given[0].SerializePartialToString(),)
+            return Values(*await offload.run_if(True, _parts_of, check, *given), checker)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self.definitions.thread, check, *given)
 
@@ -195,6 +213,9 @@ class Contract:
                 "Generate the stub again from `toolcell export`."
             )
         return self._arguments.check(to_plain(self.request, message), self.request)
+
+    def _arguments_from_bytes(self, data: bytes) -> Values:
+        return self.arguments_from(self.request_class.FromString(data))
 
     def check_result(self, data: bytes) -> Values:
         value = _parse("The result", data, MAX_RESULT_BYTES, self._result)
@@ -233,6 +254,36 @@ class Contract:
                 for part in (name.encode(), definition, symbol.comment.encode()):
                     digest.update(len(part).to_bytes(4) + part)
         return digest.hexdigest()
+
+
+@lru_cache(16)
+def _rebuilt(
+    descriptor_set: bytes, own: frozenset[str], method: str, options: bytes, in_subprocess: bool
+) -> Contract:
+    pool, files = descriptor_pool.DescriptorPool(), {}
+    for file in FileDescriptorSet.FromString(descriptor_set).file:
+        pool.Add(file)
+        if file.name in own:
+            files[file.name] = file
+    origins = {name: Path(name) for name in files}
+    symbols = index(files.values(), origins)
+    validator = Validator(EvaluatorGroup(), in_subprocess=in_subprocess)
+    definitions = Definitions(Path(), files, {}, origins, symbols, validator, RuleResults())
+    tool = tool_pb2.ToolOptions.FromString(options)
+    return Contract(pool.FindMethodByName(method), tool, definitions)
+
+
+def _parts_of(check: Callable[..., Values], *given: object) -> tuple[bytes, list[str]]:
+    values = check(*given)
+    return values.json, values.sensitive
+
+
+def _has_many_values(given: str | bytes | Message, size: int) -> bool:
+    if not isinstance(given, Message):
+        return offload.has_many_values(given)
+    # In a message, one byte can be a value.
+    nests = (field.is_repeated or field.message_type for field, _ in given.ListFields())
+    return size > offload.MANY_VALUES and any(nests)
 
 
 def _parse(subject: str, data: bytes, limit: int, checker: Checker) -> Any:

@@ -5,14 +5,9 @@ their cost nor stop them. So they run in a worker process that is killed when it
 Other rules cost no more than reading the value does, and run in this process.
 """
 
-import atexit
 import itertools
-import subprocess
-import sys
-import threading
 from collections.abc import Iterator
 from functools import cached_property
-from multiprocessing import Pipe
 from typing import Any
 
 import msgspec
@@ -26,14 +21,13 @@ from toolcell_runtime.contracts.validation.evaluator import (
     WorkerResponse,
 )
 from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.core.workers import Worker, WorkerPool
 
 _CPU_SECONDS = 1
 _CPU_SECONDS_PER_MIB = 2
-_MAX_WORKERS = 4
 
 _numbers = itertools.count()
-_worker_slots = threading.Semaphore(_MAX_WORKERS)
-_idle: list["_Worker"] = []
+_workers = WorkerPool(evaluator.__file__, size=4)
 
 
 class OverBudget(Exception):
@@ -75,13 +69,12 @@ class Validator:
 
     def _in_worker(self, request: WorkerRequest, file: Any = None) -> ValidationResult:
         budget = _CPU_SECONDS + _CPU_SECONDS_PER_MIB * len(request.message) / MIB
-        with _worker_slots:
-            worker = _take_worker()
-            files = tuple(worker.unsent_files(request.group, file)) if file else ()
-            response = worker.ask(request._replace(files=files, cpu_seconds=budget))
-            if response and not response.grew_too_large:
-                _idle.append(worker)
-            else:
+        with _workers.borrowed() as worker:
+            files = tuple(_unsent_files(worker, request.group, file)) if file else ()
+            request = request._replace(files=files, cpu_seconds=budget)
+            answer = worker.ask(msgspec.msgpack.encode(request))
+            response = msgspec.msgpack.decode(answer, type=WorkerResponse) if answer else None
+            if response and response.grew_too_large:
                 worker.close()
         self.cpu_seconds += response.cpu_seconds if response else budget
         if not response:
@@ -90,53 +83,10 @@ class Validator:
         return response.result
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._known: set[tuple[int, str]] = set()
-        self._connection, theirs = Pipe()
-        with theirs:
-            # Its output may quote a value, so is dropped. It exits when its stdin is closed.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", evaluator.__file__],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-
-    def unsent_files(self, group: int, file: Any) -> Iterator[bytes]:
-        """The file and its imports, except those that this worker already has."""
-        if (group, file.name) not in self._known:
-            self._known.add((group, file.name))
-            for imported in file.dependencies:
-                yield from self.unsent_files(group, imported)
-            yield file.serialized_pb
-
-    def ask(self, request: WorkerRequest) -> WorkerResponse | None:
-        try:
-            self._connection.send_bytes(msgspec.msgpack.encode(request))
-            return msgspec.msgpack.decode(self._connection.recv_bytes(), type=WorkerResponse)
-        except (EOFError, OSError):
-            return None
-
-    def close(self) -> None:
-        self._connection.close()
-        self.process.kill()
-        self.process.wait()
-
-
-def _take_worker() -> _Worker:
-    while True:
-        try:
-            worker = _idle.pop()
-        except IndexError:
-            return _Worker()
-        if worker.process.poll() is None:
-            return worker
-        worker.close()
-
-
-@atexit.register
-def _close_idle() -> None:
-    while _idle:
-        _idle.pop().close()
+def _unsent_files(worker: Worker, group: int, file: Any) -> Iterator[bytes]:
+    """The file and its imports, except those that this worker already has."""
+    if (group, file.name) not in worker.known:
+        worker.known.add((group, file.name))
+        for imported in file.dependencies:
+            yield from _unsent_files(worker, group, imported)
+        yield file.serialized_pb

@@ -30,6 +30,7 @@ from toolcell_runtime.contracts.validation.violations import (
     format_path,
     invalid,
 )
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES
 
 # Past this size only the first broken rule is sought, since there could be millions.
@@ -39,18 +40,32 @@ _MAX_IN_PROCESS_BYTES = 64 * 1024
 
 @dataclass(eq=False, repr=False)
 class Values:
-    """Validated JSON, as bytes and as Python values, with pointers to its sensitive fields."""
+    """Validated JSON, with pointers to its sensitive fields. It can be pickled.
+
+    It keeps only the bytes, since parsed values take several times the memory.
+    """
 
     json: bytes
-    plain: dict[str, Any]
     sensitive: list[str]
     _checker: "Checker"
 
     @cached_property
+    def has_many_values(self) -> bool:
+        """If so, parse it only through `core.offload`."""
+        return offload.has_many_values(self.json)
+
+    @property
+    def plain(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.json, type=dict)
+
+    @property
     def message(self) -> Message:
         return self._checker.message(self.plain)
 
-    @cached_property
+    def serialized_message(self) -> bytes:
+        return self.message.SerializeToString()
+
+    @property
     def for_rules(self) -> dict[str, Any]:
         """`plain`, with a float in each double field, since CEL's arithmetic needs exact types."""
         record = self._checker.record
@@ -60,8 +75,16 @@ class Values:
 class Checker:
     """Checks JSON against one message type: its shape, then its rules. Errors quote no secret."""
 
-    def __init__(self, record: Record, message_class: type[Message], validator: Validator) -> None:
+    def __init__(
+        self,
+        record: Record,
+        message_class: type[Message],
+        validator: Validator,
+        held_as: tuple[object, ...] = (),
+    ) -> None:
+        """To pickle it, `held_as` must be an object and its attribute that holds this checker."""
         self.record = record
+        self._held_as = held_as
         self._message_class = message_class
         self._validator = validator
         records = list(records_in(record))
@@ -72,6 +95,9 @@ class Checker:
         self._fixed_messages = {
             rule.get("message") for each in rules for rule in custom_rules(each)
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._held_as
 
     @cached_property
     def _kept(self) -> KeptSchema | None:
@@ -101,12 +127,12 @@ class Checker:
         if decoder.faults:
             raise self._invalid(decoder.faults + self._other_faults(plain, decoder.faults))
         pointers = [pointer_to(path) for path in decoder.sensitive]
-        values = Values(msgspec.json.encode(plain), plain, pointers, self)
+        values = Values(msgspec.json.encode(plain), pointers, self)
         if len(values.json) > MAX_ARGUMENT_BYTES:
             raise invalid("The JSON is over 8 MiB once it is written out in full.")
         faults = self._faults(partial(self._check_schema, values.json), plain) if self._kept else []
         if self._has_rules:
-            faults += self._rule_faults(values.message, plain, len(values.json))
+            faults += self._rule_faults(self.message(plain), plain, len(values.json))
         if faults:
             raise self._invalid(faults)
         return values

@@ -22,6 +22,9 @@ class Invalid(Exception):
             "\n".join(f"{v.path}: {v.message}" if v.path else v.message for v in violations)
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Invalid, (self.violations,)
+
 
 def invalid(message: str) -> Invalid:
     return Invalid([call_pb2.Violation(message=message)])

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from toolcell.v1 import record_pb2
 from toolcell.v1.record_pb2 import Decision
 from toolcell_runtime.contracts import Values
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import Caller, ToolSet
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.policy.config import Rule
@@ -51,6 +52,9 @@ class Rulebook:
             self._cel = new_environment(*end_user.functions())
         self._rules = [self._compile(rule) for rule in rules]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rulebook, ([each.rule for each in self._rules],)
+
     def may_require_approval(self, tool: str) -> bool:
         """Whether any rule could make a call of the tool wait, whatever its arguments."""
         return any(
@@ -61,9 +65,7 @@ class Rulebook:
         """Whether the first rule that matches without reading `arguments` requires approval."""
         if not (rules := self._rules_for(tool)):
             return False
-        call = RuleInput(caller, tool, arguments)
-        variables = {each.name: each.value(call) for each in VARIABLES if each.name != "args"}
-        activation = self._cel.Activation(variables)
+        activation = self._cel.Activation(_all_but_args(RuleInput(caller, tool, arguments)))
         for each in rules:
             tests = [each.test, each.exact_test] if each.exact_test else [each.test]
             matches = [_evaluate(test, activation) is True for test in tests]
@@ -74,15 +76,25 @@ class Rulebook:
         return False
 
     def first_match(self, caller: Caller, tool: str, arguments: Values) -> PolicyResult | None:
+        """This blocks if the arguments have many values. See `offload.on_thread_if`."""
         if not (rules := self._rules_for(tool)):
             return None
-        call = RuleInput(caller, tool, arguments)
-        variables = {each.name: each.value(call) for each in VARIABLES}
+        variables = _all_but_args(RuleInput(caller, tool, arguments))
+        if not any("args" in each.rule.when for each in rules):
+            return self._match(tool, variables, None)
+        if arguments.has_many_values:
+            return offload.in_worker(self._match, tool, variables, arguments)
+        return self._match(tool, variables, arguments)
+
+    def _match(
+        self, tool: str, variables: dict[str, Any], arguments: Values | None
+    ) -> PolicyResult | None:
+        rules = self._rules_for(tool)
         # The CEL library cuts a string at its first NUL, which would hide the rest from a rule.
         # With `args` left unbound, any rule that reads it fails.
-        readable = not _has_nul(arguments.json)
-        if not readable:
-            del variables["args"]
+        readable = not (arguments and _has_nul(arguments.json))
+        if arguments and readable:
+            variables["args"] = arguments.for_rules
         activation = self._cel.Activation(variables)
         result = _decide(((each.rule, each.test) for each in rules), activation, readable)
         if any(each.exact_test for each in rules):
@@ -107,6 +119,10 @@ class Rulebook:
                 f"The rule {rule.name} has a `when` that is nested too deeply. Split it in two."
             ) from None
         return _Compiled(rule, ToolSet(rule.tools), test, exact_test)
+
+
+def _all_but_args(call: RuleInput) -> dict[str, Any]:
+    return {each.name: each.value(call) for each in VARIABLES if each.name != "args"}
 
 
 def _evaluate(test: "cel.Expression", activation: "cel.Activation") -> object:

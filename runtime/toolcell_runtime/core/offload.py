@@ -1,0 +1,89 @@
+"""Handles JSON that has very many values in a worker process. As a script, it is that worker.
+
+A parser holds Python's global lock until it has made every value, which for 8 MiB of small ones
+takes half a second and 300 MiB. On a thread, that would stall every other call.
+"""
+
+import asyncio
+import gc
+import pickle
+import resource
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TypeVar, cast
+
+from toolcell_runtime.core.workers import WorkerPool
+
+MANY_VALUES = 100_000
+_MAX_KEPT_RSS = 192 * 1024 * (1024 if sys.platform == "darwin" else 1)
+
+_T = TypeVar("_T")
+
+# One, so that only one such value is ever in memory.
+_workers = WorkerPool("-m", "toolcell_runtime.core.offload", size=1)
+_thread = ThreadPoolExecutor(1, "offload")
+
+
+def has_many_values(json: str | bytes) -> bool:
+    """It counts punctuation, even inside strings. A wrong yes costs only the trip to the worker."""
+    if len(json) <= MANY_VALUES:
+        return False
+    if isinstance(json, str):
+        return sum(json.count(mark) for mark in ",[{" if mark in json) > MANY_VALUES
+    return sum(json.count(mark) for mark in b",[{" if mark in json) > MANY_VALUES
+
+
+async def run_if(is_heavy: bool, function: Callable[..., _T], *arguments: object) -> _T:
+    """Calls the function in the worker if `is_heavy`, and otherwise here."""
+    if not is_heavy:
+        return function(*arguments)
+    return await on_thread_if(True, in_worker, function, *arguments)
+
+
+async def on_thread_if(is_heavy: bool, function: Callable[..., _T], *arguments: object) -> _T:
+    """For a function that calls `in_worker` itself if `is_heavy`."""
+    if not is_heavy:
+        return function(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_thread, function, *arguments)
+
+
+def in_worker(function: Callable[..., _T], *arguments: object) -> _T:
+    """Blocks. The function, its arguments and what it returns or raises are pickled."""
+    request = pickle.dumps((function, arguments))
+    with _workers.borrowed() as worker:
+        if (answer := worker.ask(request)) is None:
+            raise RuntimeError("The worker for large values ended without an answer.")
+        result, error, grew_too_large = pickle.loads(answer)
+        if grew_too_large:
+            worker.close()
+    if error:
+        raise error
+    return cast(_T, result)
+
+
+def _serve(runtime: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold the arguments.
+    while True:
+        runtime.send_bytes(_answer(runtime.recv_bytes()))
+
+
+def _answer(request: bytes) -> bytes:
+    result, error = None, None
+    gc.disable()  # JSON has no cycles, and collections would take most of the time.
+    try:
+        function, arguments = pickle.loads(request)
+        result = function(*arguments)
+    except Exception as raised:
+        error = raised.with_traceback(None)
+    finally:
+        gc.enable()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return pickle.dumps((result, error, peak > _MAX_KEPT_RSS))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError):
+        _serve(Connection(sys.stdin.fileno()))
