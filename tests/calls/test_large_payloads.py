@@ -65,7 +65,7 @@ async def test_large_arguments_share_a_budget_that_small_calls_do_not_need(runti
             await release.wait()
         return {"text": ""}
 
-    runtime.engine.handler, runtime.runner.admission._arguments._max_bytes = handler, 2 * MIB
+    runtime.engine.handler, runtime.runner.memory._held._max_bytes = handler, 2 * MIB
     held = [runtime.start(password=large)[1] for _ in range(2)]
     await until(lambda: len(runtime.engine.calls) == 2)
     with pytest.raises(RequestError) as raised:
@@ -75,3 +75,26 @@ async def test_large_arguments_share_a_budget_that_small_calls_do_not_need(runti
     release.set()
     assert [outcome((await each).call) for each in held] == ["OK", "OK"]
     assert outcome(await runtime.call(password=large, request_id="r")) == "OK"
+
+
+async def test_large_results_are_recorded_a_few_at_a_time_and_small_ones_do_not_wait(
+    runtime,  # noqa: F811
+    monkeypatch,
+):
+    finish, release, recording = runtime.store.ledger.finish, asyncio.Event(), []
+
+    async def slowly(call, **options):
+        if len(call.result_json) > MIB:
+            recording.append(call.call_id)
+            await release.wait()
+        return await finish(call, **options)
+
+    monkeypatch.setattr(runtime.store.ledger, "finish", slowly)
+    runtime.runner.memory._copying._seconds = 3600
+    runtime.engine.handler = lambda call: {"text": "x" * int(call.arguments["text"])}
+    large = [runtime.start(str(6 * MIB))[1] for _ in range(5)]
+    await until(lambda: len(runtime.engine.calls) == 5 and len(recording) == 2)
+    assert outcome(await runtime.call("1")) == "OK"
+    assert len(recording) == 2
+    release.set()
+    assert [outcome((await each).call) for each in large] == ["OK"] * 5

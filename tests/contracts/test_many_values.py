@@ -48,7 +48,9 @@ async def test_the_worker_gives_what_this_process_would(contract, more, monkeypa
 
     expected = await outcome_of(here())
     monkeypatch.delattr(decoder.Decoder, "read")
-    assert await outcome_of(contract.checked(len(text), contract.decode_arguments, text)) == expected
+    assert (
+        await outcome_of(contract.checked(len(text), contract.decode_arguments, text)) == expected
+    )
     assert "secret" not in str(expected)
 
 

@@ -1,6 +1,7 @@
 """Requests are read a few at a time, and replies that nobody reads are dropped."""
 
 import asyncio
+import random
 import weakref
 
 import pytest
@@ -11,20 +12,24 @@ from toolcell.v1.call_pb2 import Call
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.core.turns import Turns
 from toolcell_runtime.server import streaming
-from toolcell_runtime.server.grpc import reading
 
 
 class Sender:
     """One request, which arrives only once `sent` is set."""
 
-    def __init__(self, reader, caller):
+    def __init__(self, turns, caller, size=1):
         self.is_being_read, self.sent = False, asyncio.Event()
-        self.task = asyncio.create_task(reader.read(caller, self))
+        self.task = asyncio.create_task(self.read(turns, caller, size))
 
-    async def read(self):
+    async def read(self, turns, caller, size):
+        end_turn = await turns.take(caller, size)
         self.is_being_read = True
-        await self.sent.wait()
+        try:
+            await self.sent.wait()
+        finally:
+            end_turn()
         return b"request"
 
 
@@ -34,9 +39,8 @@ async def being_read(senders):
     return [n for n, each in enumerate(senders) if each.is_being_read and not each.task.done()]
 
 
-async def test_a_burst_is_read_a_few_at_a_time_and_holds_up_no_other_caller(monkeypatch):
-    monkeypatch.setattr(reading, "_TURN_SECONDS", 3600)
-    reader = reading.RequestReader()
+async def test_a_burst_is_read_a_few_at_a_time_and_holds_up_no_other_caller():
+    reader = Turns(6, seconds=3600)
     senders = [Sender(reader, caller) for caller in "a" * 20 + "b"]
     assert await being_read(senders) == [0, 1, 2, 20]
     senders[0].sent.set()
@@ -48,14 +52,28 @@ async def test_a_burst_is_read_a_few_at_a_time_and_holds_up_no_other_caller(monk
     assert {await each.task for each in senders[4:]} == {b"request"}
 
 
-async def test_senders_that_stall_lose_their_turns(monkeypatch):
-    monkeypatch.setattr(reading, "_TURN_SECONDS", 0.01)
-    reader = reading.RequestReader()
+async def test_senders_that_stall_lose_their_turns():
+    reader = Turns(6, seconds=0.01)
     senders = [Sender(reader, "a") for _ in range(10)]
     await until(lambda: all(each.is_being_read for each in senders))
     for each in senders:
         each.sent.set()
         assert await each.task == b"request"
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_turns_of_any_sizes_keep_to_the_capacity_and_all_end(seed):
+    rng, turns = random.Random(seed), Turns(100, seconds=3600)
+    asked = [(rng.choice("abc"), rng.randint(1, 50)) for _ in range(40)]
+    senders = [Sender(turns, *each) for each in asked]
+    while reading := await being_read(senders):
+        assert sum(asked[n][1] for n in reading) <= 100
+        for caller in "abc":
+            assert sum(asked[n][1] for n in reading if asked[n][0] == caller) <= 50
+        senders[rng.choice(reading)].sent.set()
+        if rng.random() < 0.3:
+            rng.choice(senders).task.cancel()
+    assert all(each.task.done() for each in senders)
 
 
 def stream_of_a_file(uploads):

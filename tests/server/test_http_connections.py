@@ -5,14 +5,15 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
+from tests.calls.test_runner import until
 from toolcell.v1 import access_pb2, runtime_pb2
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
 from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.http import bodies, listener, responses
 from toolcell_runtime.server.http.dispatch import HttpDispatcher
-from toolcell_runtime.server.streaming import Uploads
 
 LIST = b"GET /v1/tools HTTP/1.1\r\nHost: localhost\r\nAuthorization: good\r\n\r\n"
 CALL = (
@@ -23,7 +24,7 @@ CALL = (
 
 class Service:
     def __init__(self):
-        self.uploads = Uploads(max_bytes=6)
+        self.memory = MemoryBudget(held_bytes=2**18)
         self.started, self.ended = asyncio.Event(), asyncio.Event()
 
     async def ListTools(self, request, caller):
@@ -141,14 +142,16 @@ async def test_hanging_up_cancels_the_handler(port):
     await asyncio.wait_for(port.service.ended.wait(), 30)
 
 
-async def test_bodies_count_as_uploads_until_their_requests_end(port):
+async def test_bodies_count_against_the_memory_budget_while_they_arrive(port):
     await port.open()
-    _, holder = await port.send(CALL % (b"a", b"*/*") + b"{}")
-    await port.service.started.wait()
-    another = CALL % (b"faulty", b"*/*") + b"{}"
+    large, held = CALL.replace(b"Length: 2", b"Length: 100000"), port.service.memory._held._held
+    _, holder = await port.send(large % (b"a", b"*/*") + b" " * 90_000)
+    await until(lambda: held.total() == 90_000)
+    another = large % (b"faulty", b"*/*") + b" " * 100_000
     assert await status((await port.send(another))[0]) == 429
+    assert await status((await port.send(CALL % (b"faulty", b"*/*") + b"{}"))[0]) == 500
     holder.close()
-    await port.service.ended.wait()
+    await until(lambda: not held)
     assert await status((await port.send(another))[0]) == 500
 
 

@@ -260,7 +260,7 @@ async def _listen(
         ToolRuntime(runner, router, live, parts.pool, telemetry),
         PeerService(store.ledger, router),
     ]
-    for_peers = servers.peer_server(forwarded, peers, failures, live)
+    for_peers = servers.peer_server(forwarded, peers, failures, live, runner.memory)
     named = os.environ.get("TOOLCELL_PEER_ADDRESS") if settings.shared else None
     nearby = f"unix:{socket_folder(settings.home)}/{store.instance_id[-12:]}.peer"
     await peers.listen(for_peers, named or nearby)

@@ -7,8 +7,6 @@ The rules:
 - A call that waits on a concurrency limit (its tool's, or its workspace's) delays no other call.
   One that waits for memory delays all later ones, or small calls would starve it.
 - A full queue sheds the newest call of the caller with the most waiting.
-- Large arguments share one budget from before they are parsed until their call ends. Small ones
-  are bounded by the number of calls, and are never refused because of large ones.
 - A running script lends its place to one of its calls at a time, and its ticket includes the memory
   for that call. So scripts finish even if they hold every place. Their calls are never shed.
 """
@@ -16,18 +14,13 @@ The rules:
 import asyncio
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from toolcell_runtime.calls.config import QueueConfig
-from toolcell_runtime.core.budget import Budget
 from toolcell_runtime.core.errors import RequestError, overloaded
 from toolcell_runtime.core.limits import MIB
 
 MAX_QUEUED_BYTES = 1024 * MIB
-_MAX_HELD_ARGUMENT_BYTES = 128 * MIB
-_SMALL_ARGUMENT_BYTES = MIB // 32
 _HOST_MEMORY_SHARE = 0.75
 
 ConcurrencyLimits = tuple[tuple[str, int], ...]
@@ -74,8 +67,6 @@ class Admission:
         self._waiting: dict[Ticket, asyncio.Future[RequestError | None]] = {}
         self._waiting_calls = self._waiting_bytes = 0
         """Of those that can be shed."""
-        message = "Too many calls with large arguments are open, so nothing ran. Retry shortly."
-        self._arguments = Budget(_MAX_HELD_ARGUMENT_BYTES, "TOO_MANY_LARGE_CALLS", message)
 
     @property
     def queued(self) -> int:
@@ -89,16 +80,6 @@ class Admission:
         """A limit that was raised lets queued calls in at once."""
         self.config = config
         self._advance()
-
-    @contextmanager
-    def holding_arguments(self, caller: str, size: int) -> Iterator[None]:
-        """Raises RequestError if the runtime has no memory to spare for them."""
-        if size <= _SMALL_ARGUMENT_BYTES:
-            yield
-            return
-        with self._arguments.reserving(caller) as take:
-            take(size)
-            yield
 
     async def enter(self, ticket: Ticket) -> None:
         """Wait for the ticket's turn. Unless this raises, `leave` must follow."""

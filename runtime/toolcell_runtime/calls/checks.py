@@ -14,6 +14,7 @@ from toolcell_runtime.calls.workspace_tools import follows_workspace_approval
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.catalog.grants import how_to_accept
 from toolcell_runtime.contracts import Invalid, Values, nearest
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
 from toolcell_runtime.core.errors import SetupError, unavailable
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MIB
@@ -57,7 +58,8 @@ class Checker:
         self._ledger = ledger
         self._rates = RateLimiter()
 
-    async def check(self, request: CallRequest, control: CallControl) -> CheckedCall:
+    async def check(self, control: CallControl) -> CheckedCall:
+        request = control.request
         # Until a contract says which arguments are sensitive, any of them may be.
         assumed = EVERYTHING if self._live.current.catalog.any_sensitive else ()
         control.request = request = replace(request, sensitive=request.sensitive_with(assumed))
@@ -95,7 +97,12 @@ class Checker:
             request, arguments = await _validate(request, tool, control)
         with control.timeline.phase("policy"):
             writes_for = await self._writes_for(request, tool, snapshot.catalog)
-            request = _apply_rules(request, tool, arguments, writes_for, snapshot.policy, control)
+            decision, _ = await offload.on_thread_if(
+                arguments.has_many_values,
+                snapshot.policy.decide,
+                *(request.caller, tool.name, arguments, tool.approval_rule, writes_for),
+            )
+            request = _apply_decision(request, tool, decision, snapshot.policy, control)
         return CheckedCall(request, tool, snapshot)
 
     async def _writes_for(
@@ -210,7 +217,8 @@ async def _validate(
             text = str(message)[:_MAX_RECORDED_MESSAGE_CHARACTERS]
             control.request = replace(request, arguments=Arguments(text))
         elif tool.contract.has_sensitive:
-            found = tool.contract.sensitive_in_invalid(request.arguments.text)
+            text, find = request.arguments.text, tool.contract.sensitive_in_invalid
+            found = await offload.run_if(offload.has_many_values(text), find, text)
             control.request = replace(request, sensitive=request.sensitive_with(found))
         outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
         if request.inherited_sensitive:  # The violations would quote them.
@@ -221,17 +229,13 @@ async def _validate(
     return control.request, values
 
 
-def _apply_rules(
+def _apply_decision(
     request: CallRequest,
     tool: Tool,
-    arguments: Values,
-    writes_for: WorkspaceTool | None,
+    decision: record_pb2.Decision,
     policy: Policy,
     control: CallControl,
 ) -> CallRequest:
-    decision, _ = policy.decide(
-        request.caller, tool.name, arguments, tool.approval_rule, writes_for
-    )
     needs_approval = decision.effect == record_pb2.EFFECT_REQUIRE_APPROVAL
     if needs_approval and request.paused and request.intent.decision.effect != decision.effect:
         reason = "The policy changed while the script was paused, and now it needs approval itself."

@@ -47,6 +47,8 @@ class CallControl:
         """That of the running script that made this call, if one did."""
         self.http: record_pb2.HttpRequests | None = None
         """The HTTP requests that the tool made. They go to the ledger, and not to the caller."""
+        self.replying: asyncio.Task[Any] | None = None
+        """The task that waits to send the caller its answer, if one does."""
         self._waiting: asyncio.Task[Any] | None = None
 
     def cancel(self, reason: str) -> None:

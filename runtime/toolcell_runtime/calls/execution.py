@@ -1,16 +1,19 @@
 """Runs a recorded call in a sandbox, and turns what comes back into its outcome."""
 
 import asyncio
+from collections.abc import Sequence
 
 from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
+from toolcell_runtime.calls.memory import SMALL_BYTES, MemoryBudget
 from toolcell_runtime.calls.recording import RecordedCall
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.script import Script
 from toolcell_runtime.calls.workspace import Workspace
-from toolcell_runtime.contracts import Invalid, Values, redact_text
-from toolcell_runtime.contracts.validation.redaction import spellings
+from toolcell_runtime.contracts import Invalid, Values
+from toolcell_runtime.contracts.validation.redaction import replace, spellings
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES, SCRIPT_PORT
@@ -47,13 +50,16 @@ class Execution:
         recorded: RecordedCall,
         control: CallControl,
         pool: Pool,
+        memory: MemoryBudget,
         workspace: Workspace | None,
         script: Script | None = None,
     ) -> None:
         self._script = script
         self._request = recorded.checked.request
         self._tool = tool = recorded.checked.tool
-        self._arguments = self._request.arguments.text.encode()
+        self._hidden: set[str] = set()
+        """The spellings of the call's sensitive arguments."""
+        self._memory = memory
         self._control = control
         self._pool = pool
         self._workspace = workspace
@@ -70,6 +76,8 @@ class Execution:
 
     async def run(self) -> CallResult:
         """Raises CallRejected or RequestError only if no tool code ran."""
+        if sensitive := self._request.sensitive:
+            self._hidden = await _spellings(self._request.arguments.text.encode(), sensitive)
         last, cancelled = await self._attempt(), self._control.cancelled
         while self._may_retry(last):
             retries = self._call.attempts - 1
@@ -82,7 +90,17 @@ class Execution:
                 if cancelled.done():
                     last = ExecutionResult(call_pb2.OUTCOME_CANCELLED, error=cancelled.result())
                 break
+        await self._wait_for_memory(last)
         return await self._result(last)
+
+    async def _wait_for_memory(self, last: ExecutionResult) -> None:
+        """The turn lasts while the result is checked, recorded and sent to the caller."""
+        size = len(last.result) + sum(map(len, self._output.values()))
+        if self._files and not self._control.sink:
+            size += self._files.size
+        if size > SMALL_BYTES and (task := self._control.replying or asyncio.current_task()):
+            end_turn = await self._memory.turn_to_copy(self._request.caller.name, size)
+            task.add_done_callback(lambda _: end_turn())
 
     def _may_retry(self, last: ExecutionResult) -> bool:
         tries_left = self._call.attempts <= self._tool.grant.retries
@@ -92,7 +110,7 @@ class Execution:
         call, usage, phase = self._call, self._call.usage, self._control.timeline.phase
         self._earlier_stderr_bytes = len(self._output["stderr"])
         if workspace := self._workspace:
-            workspace.connections.hide(spellings(self._arguments, self._request.sensitive))
+            workspace.connections.hide(self._hidden)
             with phase("run"):
                 job = self._job()
                 attempt = await workspace.run(self._tool, job, self._broker, self._without_secrets)
@@ -119,7 +137,7 @@ class Execution:
     async def _take_sandbox(self) -> Sandbox:
         try:
             with self._control.timeline.phase("take_sandbox"), self._control.interruptible():
-                return await self._pool.take(self._tool.spec)
+                return await self._pool.take(self._tool.spec, self._request.caller.name)
         except BrokenTool as broken:
             raise CallRejected(call_pb2.OUTCOME_TOOL_ERROR, str(broken)) from None
 
@@ -127,7 +145,7 @@ class Execution:
         control, intent = self._control, self._request.intent
         self._files = Files(MAX_STREAMED_FILE_BYTES if control.sink else MAX_INLINE_FILE_BYTES)
         return Job(
-            arguments=self._arguments,
+            arguments=self._request.arguments.text,
             context={
                 "call_id": intent.call_id,
                 "tool": intent.tool,
@@ -178,7 +196,7 @@ class Execution:
         if last.limit != "output_bytes":
             self._keep_output("stdout", self._maskers["stdout"].flush())
             self._keep_output("stderr", self._maskers["stderr"].flush())
-        call.stdout, call.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])
+        call.stdout, call.stderr = (bytes(self._output.pop(name)) for name in ("stdout", "stderr"))
         call.outcome, call.limit = last.outcome, last.limit
         if last.exit_code is not None:
             call.exit_code = last.exit_code
@@ -201,17 +219,17 @@ class Execution:
             call.error = self._without_secrets("\n".join(filter(None, lines)))
             if last.unexplained and self._tool.contract.options.command:
                 call.error += self._end_of_stderr()
-        self._control.http = self._http_requests(values)
+        self._control.http = await self._http_requests(values)
         return CallResult(call, values, files, last.transient)
 
-    def _http_requests(self, result: Values | None) -> record_pb2.HttpRequests | None:
+    async def _http_requests(self, result: Values | None) -> record_pb2.HttpRequests | None:
         """Without the sensitive values of this call, or of the earlier ones in its workspace."""
-        hidden = spellings(result.json, result.sensitive) if result else set()
+        hidden = await _spellings(result.json, result.sensitive) if result else set()
         if self._workspace:
             self._workspace.connections.hide(hidden)
         if self._broker.http.empty:
             return None
-        hidden |= spellings(self._arguments, self._request.sensitive)
+        hidden |= self._hidden
         if self._workspace:
             hidden |= self._workspace.connections.hidden
         redact_requests(http := self._broker.http.copy(), hidden)
@@ -277,4 +295,9 @@ class Execution:
     def _without_secrets(self, error: str) -> str:
         """Masks the tool's secrets, and redacts the call's sensitive arguments."""
         error = self._egress.mask(error.encode(errors="replace")).decode(errors="replace")
-        return redact_text(error, self._arguments, self._request.sensitive)
+        return replace(error, self._hidden)
+
+
+async def _spellings(data: bytes, sensitive: Sequence[str]) -> set[str]:
+    is_heavy = bool(sensitive) and offload.has_many_values(data)
+    return await offload.run_if(is_heavy, spellings, data, sensitive)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NewType
 
 from toolcell.v1 import call_pb2, record_pb2
@@ -12,7 +12,8 @@ from toolcell_runtime.calls.approvals import not_pending
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.floods import QUESTIONS_EVENT, FloodCounter
-from toolcell_runtime.calls.request import EVERYTHING, CallRequest, identify
+from toolcell_runtime.calls.memory import MemoryBudget
+from toolcell_runtime.calls.request import EVERYTHING, Arguments, CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
@@ -22,7 +23,7 @@ from toolcell_runtime.store import Store
 
 log = logging.getLogger(__name__)
 
-_MAX_TURNED_AWAY_CHARACTERS = 4096
+_MAX_TURNED_AWAY_BYTES = 4096
 _OUTCOME_WAIT_SECONDS = 5
 _FILES_NOT_STORED = (
     "The contents of the returned files could not be stored, so asking for this call again gives "
@@ -49,7 +50,8 @@ class Recorder:
     A write that claims a request id raises RequestExists if another replica has claimed it first.
     """
 
-    def __init__(self, store: Store, live: LiveSnapshot) -> None:
+    def __init__(self, store: Store, live: LiveSnapshot, memory: MemoryBudget) -> None:
+        self._memory = memory
         self._ledger = store.ledger
         self._blobs = store.blobs
         self._restores = store.restores
@@ -75,7 +77,7 @@ class Recorder:
             if request.approval:
                 await self._decide(request, request.approval, None)
             else:
-                await self._ledger.begin(request.intent, await self._body_with_files(request))
+                await self._write_new(request, None, with_files=True)
         control.recorded.set()
         self._restores.refuse_if_holding()  # That write may be the first to notice a restore.
         return RecordedCall(_Committed(checked))
@@ -110,7 +112,7 @@ class Recorder:
             else:
                 # The tool may be served a moment later, so its absence uses up no request id.
                 claim = call.outcome != call_pb2.OUTCOME_UNKNOWN_TOOL
-                await self._ledger.settle(request.intent, _body(request), call, claim=claim)
+                await self._write_new(request, call, claim=claim)
         return CallResult(call)
 
     async def turn_away(self, error: RequestError, control: CallControl) -> None:
@@ -128,18 +130,18 @@ class Recorder:
         elif self._floods.count(request.intent.caller, error.reason):
             control.timeline.count_only()
         else:
-            body = _body(request)
-            if len(request.arguments.text) > _MAX_TURNED_AWAY_CHARACTERS:
-                body.request.arguments_json, body.sensitive[:] = "", EVERYTHING
-            await self._ledger.settle(request.intent, body, call, claim=False)
+            if request.arguments.size > _MAX_TURNED_AWAY_BYTES:
+                control.request = request = replace(
+                    request, arguments=Arguments(), sensitive=EVERYTHING
+                )
+            await self._write_new(request, call, claim=False)
 
     async def _hold_for_approval(self, call: call_pb2.Call, control: CallControl) -> None:
         """Up to a limit, so that one caller's calls cannot hide the others' from approvers."""
         request, most = control.request, self._live.current.policy.config.approvals.max_per_caller
         async with self._pending_locks[request.caller.name]:
             if await self._ledger.count_pending(request.caller.name) < most:
-                body = await self._body_with_files(request)
-                return await self._ledger.settle(request.intent, body, call)
+                return await self._write_new(request, call, with_files=True)
         message = (
             f"{most:,} calls of this caller already wait for approval (approvals.max_per_caller). "
             "Cancel one, or retry once some are decided."
@@ -148,9 +150,25 @@ class Recorder:
         await self.turn_away(error, control)
         raise error
 
-    async def _body_with_files(self, request: CallRequest) -> record_pb2.RequestBody:
-        blob_id = await self._blobs.put(request.caller, request.files)
-        return _body(request, blob_id)
+    async def _write_new(
+        self,
+        request: CallRequest,
+        ending: call_pb2.Call | None,
+        *,
+        with_files: bool = False,
+        claim: bool = True,
+    ) -> None:
+        """Writes a call's intent, and its ending if it does not run now."""
+        blob_id = await self._blobs.put(request.caller, request.files) if with_files else ""
+        end_turn = await self._memory.turn_to_copy(request.caller.name, request.arguments.size)
+        try:
+            body = _body(request, blob_id)
+            if ending is None:
+                await self._ledger.begin(request.intent, body)
+            else:
+                await self._ledger.settle(request.intent, body, ending, claim=claim)
+        finally:
+            end_turn()
 
     async def _decide(
         self, request: CallRequest, approval: record_pb2.Approval, call: call_pb2.Call | None
@@ -202,7 +220,7 @@ class Recorder:
             retry.result()
 
 
-def _body(request: CallRequest, blob_id: str = "") -> record_pb2.RequestBody:
+def _body(request: CallRequest, blob_id: str) -> record_pb2.RequestBody:
     """It holds the files' names, sizes and hashes. Their contents are in the blob, if any."""
     body = record_pb2.RequestBody(
         request=request.envelope,

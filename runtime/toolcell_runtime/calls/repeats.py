@@ -49,7 +49,8 @@ async def _canonical(
         values = await arguments.validate(contract)
     except Invalid:
         return None
-    return Arguments(values.json.decode()).fingerprint(intent.tool, intent.workspace_id, files)
+    canonical = Arguments(values.json.decode())
+    return await canonical.fingerprint(intent.tool, intent.workspace_id, files)
 
 
 def _id_used(first: record_pb2.Intent, how: str) -> RequestError:

@@ -14,6 +14,8 @@ from google.protobuf.message import Message
 
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.contracts import Contract, Values
+from toolcell_runtime.contracts.validation.json_parser import sorted_json
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import SCRIPT_TOOL, WORKSPACE_FILE_TOOLS, Caller, ToolSet
 from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.core.files import Files
@@ -81,7 +83,9 @@ class Arguments:
         text = self.text
         return await contract.checked(len(text), contract.decode_arguments, text, self.dialect)
 
-    def fingerprint(self, tool: str, workspace_id: str, files: Iterable[call_pb2.File]) -> bytes:
+    async def fingerprint(
+        self, tool: str, workspace_id: str, files: Iterable[call_pb2.File]
+    ) -> bytes:
         """Equal for two requests that differ only in the spacing and order of their JSON.
 
         The ledger stores the result, so the recipe must never change.
@@ -89,10 +93,7 @@ class Arguments:
         if self.message is not None:
             data = self.message.SerializePartialToString(deterministic=True)
         else:
-            try:
-                data = msgspec.json.encode(msgspec.json.decode(self.text or "{}"), order="sorted")
-            except (msgspec.MsgspecError, RecursionError):
-                data = self.text.encode()
+            data = await offload.run_if(offload.has_many_values(self.text), sorted_json, self.text)
         names = (f"{file.sha256}{'*' * file.executable} {file.path}" for file in files)
         parts = [tool, workspace_id, data, *sorted(names)]
         return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
@@ -153,11 +154,7 @@ class CallRequest:
         request = cls(intent, caller, deepcopy(envelope), arguments, files)
         if envelope.script_tools:
             request = replace(request, script_tools=script_tools_in(envelope))
-        if not envelope.request_id:
-            return request
-        hashes = request.file_hashes()
-        fingerprint = request.arguments.fingerprint(intent.tool, intent.workspace_id, hashes)
-        return replace(request, fingerprint=fingerprint)
+        return request
 
     @classmethod
     def stored(
@@ -182,10 +179,15 @@ class CallRequest:
             script_tools=script_tools_in(body.request),
         )
 
+    async def with_fingerprint(self) -> Self:
+        tool, workspace_id = self.intent.tool, self.intent.workspace_id
+        fingerprint = await self.arguments.fingerprint(tool, workspace_id, self.file_hashes())
+        return replace(self, fingerprint=fingerprint)
+
     @staticmethod
-    def fingerprint_of(envelope: runtime_pb2.ExecuteRequest, files: Files | None) -> bytes:
+    async def fingerprint_of(envelope: runtime_pb2.ExecuteRequest, files: Files | None) -> bytes:
         hashes = files.describe(content=False) if files else []
-        return Arguments(envelope.arguments_json).fingerprint(envelope.tool, "", hashes)
+        return await Arguments(envelope.arguments_json).fingerprint(envelope.tool, "", hashes)
 
     def made_by(self, source: "CallRequest", fingerprint: bytes) -> Self:
         """This request as a script's call. `source` is the script, or another of its calls."""

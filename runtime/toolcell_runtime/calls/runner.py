@@ -15,10 +15,11 @@ from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
-from toolcell_runtime.calls.request import CallRequest, identify, script_tools_in
+from toolcell_runtime.calls.request import Arguments, CallRequest, identify, script_tools_in
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.pauses import Pauses
 from toolcell_runtime.calls.scripts.script import Script
@@ -27,7 +28,7 @@ from toolcell_runtime.calls.workspace import Workspace
 from toolcell_runtime.calls.workspaces import Workspaces
 from toolcell_runtime.contracts import redact
 from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
-from toolcell_runtime.core.errors import RequestError, unavailable
+from toolcell_runtime.core.errors import ErrorCode, RequestError, unavailable
 from toolcell_runtime.core.inner_calls import waiting_for
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
 from toolcell_runtime.policy.access import REVOKED
@@ -61,6 +62,7 @@ class CallRunner:
     ) -> None:
         self.registry = CallRegistry(store.ledger, store.blobs)
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
+        self.memory = MemoryBudget()
         self.workspaces = Workspaces(live, store, pool, self.admission)
         self.pauses = Pauses(store.ledger, pending, self.resume)
         self.draining = False
@@ -70,13 +72,13 @@ class CallRunner:
         self._telemetry = telemetry
         self._pending = pending
         self._checker = Checker(live, store.ledger, self.workspaces.opened_for)
-        self._recorder = Recorder(store, live)
+        self._recorder = Recorder(store, live, self.memory)
         live.subscribe(self._on_change)
         store.ledger.on_lost(self._on_lease_lost)
 
-    async def _run(self, request: CallRequest, control: CallControl) -> CallResult:
+    async def _run(self, control: CallControl) -> CallResult:
         """The whole life of a call. A step that ends it early raises."""
-        checked = await self._checker.check(request, control)
+        checked = await self._checker.check(control)
         async with (
             self.workspaces.using(checked.request, control) as workspace,
             self._admitted(checked, control, workspace),
@@ -89,7 +91,7 @@ class CallRunner:
                 self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
             recorded = await self._recorder.begin(checked, control)
             script = self._script_of(checked, control)
-            execution = Execution(recorded, control, self._pool, workspace, script)
+            execution = Execution(recorded, control, self._pool, self.memory, workspace, script)
             result = await (script.run(execution.run) if script else execution.run())
         withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
         result = await self._fall_back_if_needed(checked, result, control)
@@ -97,28 +99,27 @@ class CallRunner:
 
     async def execute(self, control: CallControl) -> CallResult:
         """Run `control.request`, or join the call that has its request id."""
-        request = control.request
+        intent, control.replying = control.request.intent, asyncio.current_task()
         try:
             while True:
                 # Raised when another replica has claimed the request id since it was looked up.
                 with contextlib.suppress(RequestExists):
-                    control.request = request
-                    if request.intent.request_id and (first := await self._join(request, control)):
+                    if intent.request_id and (first := await self._join(control)):
                         return first
-                    return await asyncio.shield(self._start(request, control))
+                    return await asyncio.shield(self._start(control))
         except asyncio.CancelledError:
-            if not request.intent.request_id:
+            if not intent.request_id:
                 control.cancel("The caller hung up.")
             raise
         finally:
-            if request.intent.call_id not in self.registry.active:
-                control.timeline.finish(request.intent, None)
+            if intent.call_id not in self.registry.active:
+                control.timeline.finish(intent, None)
 
     async def needs_approval(self, control: CallControl) -> bool:
         """Whether the call would wait for a person. It is checked and counted, but not run."""
         self._refuse_if_draining()
         try:
-            await self._checker.check(control.request, control)
+            await self._checker.check(control)
             finding = "ALLOWED"
         except CallRejected as rejected:
             finding = str(Outcome.from_proto(rejected.call.outcome))
@@ -141,7 +142,7 @@ class CallRunner:
         if script:  # So that its fallback, too, is among the script's tools.
             request = replace(request, script_tools=script_tools_in(script.request))
         control = CallControl(request, self._pending.timeline_after_wait(intent))
-        task = self._start(request, control)
+        task = self._start(control)
         started = asyncio.create_task(control.recorded.wait())
         try:
             await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
@@ -190,32 +191,47 @@ class CallRunner:
         await self.workspaces.close_all()
         await self._recorder.close()
 
-    async def _join(self, request: CallRequest, control: CallControl) -> CallResult | None:
+    async def _join(self, control: CallControl) -> CallResult | None:
         """The answer to the first call with this request id, if there was one."""
-        first = await self.registry.find_request(request.caller, request.intent.request_id)
-        if not first:
-            return None
         try:
-            await require_repeat(request, first, self._live.current.catalog, self._checker.throttle)
+            with self.memory.holding(control.request.caller.name) as take:
+                take(control.request.arguments.size)
+                if not (first_id := await self._find_first(control)):
+                    return None
         except RequestError as error:
-            await self._recorder.turn_away(error, control)
-            control.timeline.finish(request.intent, None, status=error.code.name)
+            if error.code != ErrorCode.UNAVAILABLE:  # Else the ledger itself has failed.
+                await self._recorder.turn_away(error, control)
+            control.timeline.finish(control.request.intent, None, status=error.code.name)
             raise
+        control.request = replace(control.request, arguments=Arguments())  # The wait can be long.
         if control.sink:
-            control.sink.started(first.intent.call_id)
+            control.sink.started(first_id)
         most = MAX_STREAMED_FILE_BYTES if control.sink else MAX_INLINE_FILE_BYTES
         return await self.registry.wait_for_result(
-            first.intent.call_id, through_approval=False, max_file_bytes=most
+            first_id, through_approval=False, max_file_bytes=most
         )
 
-    def _start(self, request: CallRequest, control: CallControl) -> asyncio.Task[CallResult]:
+    async def _find_first(self, control: CallControl) -> str:
+        """The id of the call that this request repeats. Raises RequestError if they differ."""
+        if not control.request.fingerprint:
+            control.request = await control.request.with_fingerprint()
+        request = control.request
+        first = await self.registry.find_request(request.caller, request.intent.request_id)
+        if not first:
+            return ""
+        await require_repeat(request, first, self._live.current.catalog, self._checker.throttle)
+        return first.intent.call_id
+
+    def _start(self, control: CallControl) -> asyncio.Task[CallResult]:
+        """The task gets only `control`, so that arguments which a check replaces are freed."""
+        request = control.request
         if not control.script_ticket:  # A script that is running may finish.
             self._refuse_if_draining()
         if control.sink:
             control.sink.started(request.intent.call_id)
-        task = self.registry.start(control, self._run_and_trace(request, control))
+        task = self.registry.start(control, self._run_and_trace(control))
         if request.intent.tool == SCRIPT_TOOL or request.intent.parent_call_id:
-            task.add_done_callback(lambda _: self._review_script(request, task))
+            task.add_done_callback(lambda _: self._review_script(control.request, task))
         return task
 
     def _script_of(self, checked: CheckedCall, control: CallControl) -> Script | None:
@@ -230,9 +246,9 @@ class CallRunner:
         elif not (ended.cancelled() or ended.exception()) and waiting_for(ended.result().call):
             self.pauses.review_soon(request.intent.call_id)
 
-    async def _run_and_trace(self, request: CallRequest, control: CallControl) -> CallResult:
+    async def _run_and_trace(self, control: CallControl) -> CallResult:
         try:
-            result = await self._run_or_record_early_end(request, control)
+            result = await self._run_or_record_early_end(control)
         except RequestError as error:
             control.timeline.finish(control.request.intent, None, status=error.code.name)
             raise
@@ -244,12 +260,11 @@ class CallRunner:
         )
         return result
 
-    async def _run_or_record_early_end(
-        self, request: CallRequest, control: CallControl
-    ) -> CallResult:
+    async def _run_or_record_early_end(self, control: CallControl) -> CallResult:
         try:
-            with self.admission.holding_arguments(request.caller.name, request.arguments.size):
-                return await self._run(request, control)
+            with self.memory.holding(control.request.caller.name) as take:
+                take(control.request.arguments.size)
+                return await self._run(control)
         except (RequestExists, OutcomeNotRecorded):
             raise
         except RequestError as error:
@@ -258,7 +273,7 @@ class CallRunner:
         except CallRejected as rejected:
             call = rejected.call
         except Exception:
-            log.exception("Call %s met a fault in the runtime", request.intent.call_id)
+            log.exception("Call %s met a fault in the runtime", control.request.intent.call_id)
             message = "The runtime met a fault of its own. The tool may have run."
             call = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
         return await self._recorder.end_early(call, control)
@@ -312,7 +327,7 @@ class CallRunner:
         child.script_ticket = control.script_ticket
         control.cancelled.add_done_callback(lambda reason: child.cancel(reason.result()))
         try:
-            fallback = await self._start(child.request, child)
+            fallback = await self._start(child)
         except RequestError:
             return result
         answer = fallback.call

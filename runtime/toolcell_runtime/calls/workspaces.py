@@ -268,7 +268,7 @@ class Workspaces:
                 revoked = revoked_between(checked_under, now)
                 self._end_if_stale(workspace, revoked, checked_under, now)
             workspace.sandbox = WorkspaceSandbox(
-                await self._pool.take(tool.spec),
+                await self._pool.take(tool.spec, workspace.opened_by.name),
                 workspace.connections.serve,
                 cpu_seconds=self.config.cpu_seconds,
                 confined=not workspace_tools.is_code_tool(tool),

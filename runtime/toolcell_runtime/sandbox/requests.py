@@ -51,7 +51,7 @@ def setup_settings(spec: Spec, code: str = layout.CODE) -> dict[str, Any]:
 
 def call_request(job: Job, *, keep: bool, warm_up: bool = False, **more: object) -> bytes:
     return marshalled(
-        arguments=job.arguments,
+        arguments=job.arguments.encode() if isinstance(job.arguments, str) else job.arguments,
         context=dict(job.context),
         secrets=dict(job.secrets),
         seconds=job.time_seconds,

@@ -77,7 +77,7 @@ class Tunnel(Protocol):
 
 @dataclass(kw_only=True, slots=True)
 class Job:
-    arguments: bytes
+    arguments: bytes | str
     """A JSON object."""
     context: Mapping[str, str] = field(default_factory=dict)
     """call_id, caller, end_user and traceparent."""

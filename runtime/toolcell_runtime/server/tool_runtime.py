@@ -46,7 +46,8 @@ class ToolRuntime:
         self._live = live
         self._pool = pool
         self._telemetry = telemetry
-        self.uploads = Uploads()
+        self.memory = runner.memory
+        self._uploads = Uploads()
 
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
@@ -76,8 +77,10 @@ class ToolRuntime:
         if peer := await self._router.peer_for(request.workspace_id):
             stream = peer.execute_stream(request, parts, caller)
         else:
-            files = await self.uploads.read(caller.name, request, parts)
-            replies = ReplyBuffer(partial(self.uploads.count, caller.name))
+            with self.memory.holding(caller.name) as take:
+                take(len(request.arguments_json))
+                files = await self._uploads.read(caller.name, request, parts)
+            replies = ReplyBuffer(partial(self._uploads.count, caller.name))
             control = self._new_call(request, caller, files, replies)
             stream = replies.stream(control.request.intent.call_id, self._runner.execute(control))
             del request, files, control  # A slow reader must not keep what the call was sent.

@@ -16,7 +16,7 @@ from toolcell_runtime.calls.scripts import messages
 from toolcell_runtime.calls.scripts.functions import Functions
 from toolcell_runtime.calls.scripts.replay import Replay
 from toolcell_runtime.contracts import redact
-from toolcell_runtime.core import inner_calls
+from toolcell_runtime.core import inner_calls, offload
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_REQUEST_BYTES, MIB
@@ -46,7 +46,7 @@ class Script:
         self,
         checked: CheckedCall,
         control: CallControl,
-        start_call: Callable[[CallRequest, CallControl], Awaitable[CallResult]],
+        start_call: Callable[[CallControl], Awaitable[CallResult]],
         registry: CallRegistry,
         ledger: Ledger,
         telemetry: Telemetry,
@@ -132,7 +132,7 @@ class Script:
 
     async def _answer_call(self, asked: messages.CallTool, tunnel: Tunnel) -> None:
         envelope, files = self._envelope(asked)
-        fingerprint = CallRequest.fingerprint_of(envelope, files)
+        fingerprint = await CallRequest.fingerprint_of(envelope, files)
         earlier_id = self._replay.take(fingerprint)
         if not earlier_id:
             if self._replay.was_turned_away(asked.tool):
@@ -198,7 +198,7 @@ class Script:
         self, control: CallControl, entry: call_pb2.InnerCall
     ) -> tuple[call_pb2.Call, Files | None]:
         try:
-            result = (await self._start_call(control.request, control)).final
+            result = (await self._start_call(control)).final
         except RequestError as error:
             result = CallResult(_refusal(error))
             if result.call.outcome != call_pb2.OUTCOME_UNKNOWN:
@@ -210,16 +210,19 @@ class Script:
             entry.call_id = result.call.call_id  # It differs if a fallback is what waits.
             self._pausing = True
             self._stop("The script waits for approval.")
-        self._remember_arguments(entry, control.request.arguments.text, control.request.sensitive)
+        await self._remember_arguments(
+            entry, control.request.arguments.text, control.request.sensitive
+        )
         return result.call, result.files
 
-    def _remember_arguments(
+    async def _remember_arguments(
         self, entry: call_pb2.InnerCall, text: str, sensitive: tuple[str, ...]
     ) -> None:
         """For the report of a failure, which lists the calls that may have had effects."""
         tool = self._catalog.find(entry.tool)
         if tool and not tool.contract.options.read_only:
-            shown = redact(text.encode(), sensitive)
+            is_heavy = bool(sensitive) and offload.has_many_values(text)
+            shown = await offload.run_if(is_heavy, redact, text.encode(), sensitive)
             rest = "..." * (len(shown) > _SHOWN_ARGUMENT_BYTES)
             shown = shown[:_SHOWN_ARGUMENT_BYTES]
             self._shown_arguments[entry.call_id] = shown.decode(errors="ignore") + rest
@@ -236,7 +239,9 @@ class Script:
                 raise CallRejected(call_pb2.OUTCOME_TOOL_ERROR, _NOT_REPLAYABLE)
             entry.outcome = (await self._answering(stored)).call.outcome
             body = stored.body
-            self._remember_arguments(entry, body.request.arguments_json, tuple(body.sensitive))
+            await self._remember_arguments(
+                entry, body.request.arguments_json, tuple(body.sensitive)
+            )
             earlier.append((body.fingerprint, entry.call_id))
         self._replay = Replay(earlier, (each.tool for each in self._calls if not each.call_id))
 

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import jiter
+import msgspec
 
 from toolcell_runtime.contracts.scalars import BadValue
 from toolcell_runtime.contracts.shapes import MAX_DEPTH
@@ -32,6 +33,14 @@ def parse(data: bytes, *, has_secrets: bool) -> Any:
     if "duplicate key" in problem and (has_secrets or len(problem) > 150):
         problem = "duplicate key at line" + problem.rpartition(" at line")[2]
     raise BadValue(f"is not valid JSON: {problem}{_hint(data, problem)}")
+
+
+def sorted_json(text: str) -> bytes:
+    """The same for any spacing and order of keys. Text that is not JSON is left as it is."""
+    try:
+        return msgspec.json.encode(msgspec.json.decode(text or "{}"), order="sorted")
+    except (msgspec.MsgspecError, RecursionError):
+        return text.encode()
 
 
 def _hint(data: bytes, problem: str) -> str:

@@ -85,6 +85,7 @@ class Exchange:
                 await self._upload(self._job.files_in)
             if not self.finished.done():
                 self._begin(request)
+            del request  # It can be large, and the call long.
             await self.finished
         finally:
             cancelled.remove_done_callback(self._on_cancel)

@@ -8,6 +8,7 @@ from toolcell_runtime.calls.request import Arguments
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.calls.webhook import Webhook, format_secret
 from toolcell_runtime.contracts import Invalid
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
@@ -169,7 +170,11 @@ class Admin:
             arguments = await Arguments(request.arguments_json).validate(tool.contract)
         except Invalid as invalid:
             return api.ExplainCallResponse(violations=invalid.violations)
-        decision, fault = policy.decide(subject, tool.name, arguments, tool.approval_rule)
+        decision, fault = await offload.on_thread_if(
+            arguments.has_many_values,
+            policy.decide,
+            *(subject, tool.name, arguments, tool.approval_rule),
+        )
         return api.ExplainCallResponse(
             decision=decision, rule_error="" if arguments.sensitive else fault
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import grpc
@@ -13,13 +13,13 @@ from google.protobuf.message import DecodeError, Message
 from toolcell import RpcError
 from toolcell.statuses import fail
 from toolcell.v1.access_pb2 import RIGHT_AUDIT
-from toolcell.v1.runtime_pb2 import ExecuteRequest
+from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.server.authentication import Credentials
 from toolcell_runtime.server.authorization import Authorizer, name_of, rights_of
 from toolcell_runtime.server.faults import for_caller
-from toolcell_runtime.server.grpc.reading import RequestReader
 
 Context = Any  # grpc.aio.ServicerContext, whose stubs leave out much of it.
 
@@ -29,7 +29,7 @@ class RpcDispatcher:
     """Mounts services. A method's `rights` option in its .proto says who may call it."""
 
     authorizer: Authorizer
-    reader: RequestReader = field(default_factory=RequestReader)
+    memory: MemoryBudget
 
     def mount(self, server: grpc.aio.Server, service: Any) -> None:
         """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs."""
@@ -48,9 +48,14 @@ class RpcDispatcher:
         streams_in, is_read_in_turn = method.client_streaming, request_class is ExecuteRequest
 
         async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
+            if request_class is ExecuteStreamRequest:  # Its first message holds the arguments.
+                yield await parse_part(await self.read_in_turn(name, context, rights), context)
             async for data in stream:
-                await self.authorise(name, context, rights)  # A stream can outlast its credential.
-                yield parse_message(request_class, data)
+                yield await parse_part(data, context)
+
+        async def parse_part(data: bytes, context: Context) -> Message:
+            await self.authorise(name, context, rights)  # A stream can outlast its credential.
+            return parse_message(request_class, data)
 
         def parse(data: Any, context: Context) -> Any:
             return parse_each(data, context) if streams_in else parse_message(request_class, data)
@@ -90,9 +95,20 @@ class RpcDispatcher:
         return handler
 
     async def read_in_turn(self, method: str, context: Context, rights: Collection[int]) -> bytes:
-        """Reads nothing from a stranger. Authorise again afterwards, since this can take long."""
+        """Reads nothing from a stranger. Authorise again afterwards, since this can take long.
+
+        gRPC holds a sender back until its request is read, but only for a handler that is mounted
+        as one that takes a stream.
+        """
         caller = await self.authorise(method, context, rights)
-        return await self.reader.read(caller.name, context)
+        end_turn = await self.memory.turn_to_receive(caller.name)
+        try:
+            data = await context.read()
+        finally:
+            end_turn()
+        if not isinstance(data, bytes):
+            raise malformed("The request has no message.")
+        return data
 
     async def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
         headers, peer = dict(context.invocation_metadata()), context.peer()

@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 
 from toolcell.endpoint import MAX_METADATA_BYTES
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.cluster.peers import Peers
@@ -48,7 +49,7 @@ def caller_server(
     is_well: IsWell,
 ) -> grpc.aio.Server:
     """Serves `services`, health, reflection, and each tool's typed method."""
-    server, dispatcher = grpc.aio.server(options=_OPTIONS), RpcDispatcher(authorizer)
+    server, dispatcher = grpc.aio.server(options=_OPTIONS), RpcDispatcher(authorizer, runner.memory)
     for service in services:
         dispatcher.mount(server, service)
     health.Health(is_well, dispatcher).mount(server)
@@ -59,11 +60,15 @@ def caller_server(
 
 
 def peer_server(
-    services: Sequence[Any], peers: Peers, failures: AuthFailures, live: LiveSnapshot
+    services: Sequence[Any],
+    peers: Peers,
+    failures: AuthFailures,
+    live: LiveSnapshot,
+    memory: MemoryBudget,
 ) -> grpc.aio.Server:
     server = grpc.aio.server(interceptors=[PeerAuthInterceptor(peers, failures)], options=_OPTIONS)
     authorizer = Authorizer(lambda sent: forwarded_caller(live, sent.headers), failures)
-    dispatcher = RpcDispatcher(authorizer)
+    dispatcher = RpcDispatcher(authorizer, memory)
     for service in services:
         dispatcher.mount(server, service)
     return server

@@ -13,6 +13,7 @@ from toolcell_runtime.calls.request import CallRequest, check_envelope
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.contracts import Invalid
+from toolcell_runtime.core import offload
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher, abort, parse_message
 from toolcell_runtime.telemetry import Telemetry
@@ -95,11 +96,11 @@ class TypedMethods(grpc.GenericRpcHandler):
             values = result.values or await tool.contract.checked(
                 len(call.result_json), tool.contract.check_result, call.result_json.encode()
             )
-            response = values.message
+            response = await offload.run_if(values.has_many_values, values.serialized_message)
         except Invalid as invalid:
             raise _Failed(call, call_pb2.OUTCOME_INVALID_RESULT, str(invalid)) from None
         context.set_trailing_metadata((("call_id", call.call_id), ("trace_id", call.trace_id)))
-        return response.SerializeToString()
+        return response
 
 
 class _Failed(RequestError):

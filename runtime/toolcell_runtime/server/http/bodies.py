@@ -19,7 +19,7 @@ WHOLE_BODY_SECONDS = 300
 _PIECE_BYTES = MIB // 4
 
 Take = Callable[[int], None]
-"""Counts bytes that are held in memory against the runtime's limit on uploads."""
+"""Counts bytes that are held in memory against the runtime's budget."""
 
 
 async def open_body(request: web.BaseRequest, *media_types: str) -> None:

@@ -77,8 +77,13 @@ class HttpDispatcher:
             return await responder.send_json(await openapi.document_for(self.service, caller))
 
         route, in_path = find_route(request.method, path, request.headers.get("Accept", ""))
-        with self.service.uploads.reserving((await authorise(route.method)).name) as take:
-            sent = await read_request(request, route, in_path, credentials.headers, take)
+        memory, name = self.service.memory, (await authorise(route.method)).name
+        with memory.holding(name) as take:
+            end_turn = await memory.turn_to_receive(name)
+            try:
+                sent = await read_request(request, route, in_path, credentials.headers, take)
+            finally:
+                end_turn()
             caller = await authorise(route.method)  # A slow body can outlast its credential.
             if not isinstance(sent, Message):
                 sent = _checking_each(sent, partial(authorise, route.method))
@@ -86,8 +91,10 @@ class HttpDispatcher:
             if route.method.server_streaming:
                 async with aclosing(handle(sent, caller)) as replies:
                     return await responder.send_events(replies)
-            with self.authorizer.counting_refusals(caller, credentials.peer):
-                reply = await handle(sent, caller)
+        with self.authorizer.counting_refusals(caller, credentials.peer):
+            answering = handle(sent, caller)
+            del sent  # It can be large. From here on, the call counts what it keeps of it.
+            reply = await answering
         answer = getattr(reply, route.reply) if route.reply else reply
         return await responder.send_json(mapping.to_json(answer))
 
