@@ -59,7 +59,7 @@ async def _write(site: Site, export: Path) -> None:
         body.request.files.extend(files.describe(content=False))
         body.blob_id = await second.blobs.put(Caller("ada", "bo"), files)
         await second.ledger.begin(intent, body)
-        await second.ledger.finish(ended(intent))
+        await second.ledger.finish(ended(intent, usage={"wall_seconds": 1.5}))
         await save(second, "w", expires=2**62)
         await second.saved_files.let_go("w")
         await exported(second, export, bodies=True)
