@@ -24,6 +24,7 @@ from tests.harness import TOOLCELL, Site, serving
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, call_pb2, record_pb2
 from toolcell_runtime.core.limits import Limits
 from toolcell_runtime.store import Store, StoreConfig, open_store
+from toolcell_runtime.store.ledger import filing
 
 PAGE = 50
 BATCH = 5000
@@ -90,7 +91,7 @@ async def build(home: Path, calls: int, url: str = "") -> None:
         for start in range(stored, calls, BATCH):
             numbers = range(start, min(start + BATCH, calls))
             await asyncio.gather(*(_add_call(store, number, chance) for number in numbers))
-            await database.write(lambda db: db.run("UPDATE calls SET filed = 1 WHERE filed = 0"))
+            await filing.index_ended(database, BATCH)
             print(f"\r{numbers.stop:,} of {calls:,} calls", end="", file=sys.stderr)
         if url:
             await database.read(lambda db: db.run("ANALYZE"))

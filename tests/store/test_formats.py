@@ -44,6 +44,7 @@ async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_pat
         if has_blobs := revision >= "0004":
             assert await sent_to(store, "0c") == formats.FILES
             assert await contents(store, "w") == b"one"
+        assert await listed(store, min_seconds=1) == ["0c"] * (revision >= "0007")
         await run(store)
     report = site.verify()
     assert (report.problems, report.uncovered, report.chains) == ([], [], 3)

@@ -16,9 +16,10 @@ _sym_db = _symbol_database.Default()
 from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
 from toolcell.v1 import call_pb2 as toolcell_dot_v1_dot_call__pb2
 from toolcell.v1 import record_pb2 as toolcell_dot_v1_dot_record__pb2
+from toolcell.v1 import statistics_pb2 as toolcell_dot_v1_dot_statistics__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolcell/v1/audit.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\x1a\x18toolcell/v1/record.proto\"\xe1\x01\n\x0cRecordFilter\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\x07outcome\x18\x04 \x01(\x0e\x32\x14.toolcell.v1.OutcomeH\x00\x88\x01\x01\x12\x17\n\x0fsince_unix_nano\x18\x05 \x01(\x06\x12\x17\n\x0funtil_unix_nano\x18\x06 \x01(\x06\x12\x10\n\x08trace_id\x18\x07 \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x08 \x01(\t\x12\x0c\n\x04host\x18\x0b \x01(\tB\n\n\x08_outcome\"\xb9\x01\n\x06Record\x12#\n\x06intent\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Intent\x12\'\n\x08\x61pproval\x18\x02 \x01(\x0b\x32\x15.toolcell.v1.Approval\x12)\n\x07outcome\x18\x03 \x01(\x0b\x32\x18.toolcell.v1.CallOutcome\x12\x15\n\rend_unix_nano\x18\x04 \x01(\x06\x12\r\n\x05\x63hain\x18\x05 \x01(\t\x12\x10\n\x08sequence\x18\x06 \x01(\x04\"f\n\x12ListRecordsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"T\n\x13ListRecordsResponse\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.toolcell.v1.Record\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"3\n\x10GetRecordRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06unmask\x18\x02 \x01(\x08\"\xfd\x01\n\x11GetRecordResponse\x12#\n\x06record\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Record\x12)\n\x07request\x18\x02 \x01(\x0b\x32\x18.toolcell.v1.RequestBody\x12\x1f\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x11.toolcell.v1.Call\x12\x0e\n\x06\x65rased\x18\x04 \x01(\x08\x12.\n\x0ctool_version\x18\x05 \x01(\x0b\x32\x18.toolcell.v1.ToolVersion\x12\x0e\n\x06masked\x18\x06 \x01(\x08\x12\'\n\x04http\x18\x07 \x01(\x0b\x32\x19.toolcell.v1.HttpRequests\">\n\x0fReadFileRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04sent\x18\x03 \x01(\x08\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\":\n\x11ListEventsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x12ListEventsResponse\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.toolcell.v1.Entry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"P\n\x13\x45xportLedgerRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x0e\n\x06\x62odies\x18\x02 \x01(\x08\"$\n\x14\x45xportLedgerResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"Z\n\x13\x46ollowLedgerRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x10\n\x08\x66rom_now\x18\x02 \x01(\x08\x12\x0c\n\x04http\x18\x03 \x01(\x08\x12\x13\n\x0b\x61\x63\x63\x65pt_gaps\x18\x04 \x01(\x08\"\x86\x01\n\x14\x46ollowLedgerResponse\x12+\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1a.toolcell.v1.FollowedEntry\x12\x1e\n\x04gaps\x18\x02 \x03(\x0b\x32\x10.toolcell.v1.Gap\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x11\n\tcaught_up\x18\x04 \x01(\x08\"i\n\rFollowedEntry\x12!\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x12.toolcell.v1.Entry\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\'\n\x04http\x18\x03 \x01(\x0b\x32\x19.toolcell.v1.HttpRequests\"\xc4\x01\n\x03Gap\x12%\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x16.toolcell.v1.Gap.Cause\x12\r\n\x05\x63hain\x18\x02 \x01(\t\x12\r\n\x05\x66irst\x18\x03 \x01(\x04\x12\x0c\n\x04last\x18\x04 \x01(\x04\x12\x0f\n\x07message\x18\x05 \x01(\t\"Y\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43\x41USE_ARCHIVED\x10\x01\x12\x12\n\x0e\x43\x41USE_RESTORED\x10\x02\x12\x11\n\rCAUSE_DAMAGED\x10\x03\"\x19\n\x17\x43reateCheckpointRequest\"/\n\x18\x43reateCheckpointResponse\x12\x13\n\x0b\x63heckpoints\x18\x01 \x03(\t2\x81\x05\n\x05\x41udit\x12W\n\x0bListRecords\x12\x1f.toolcell.v1.ListRecordsRequest\x1a .toolcell.v1.ListRecordsResponse\"\x05\xfa\xa9\x19\x01\x03\x12Q\n\tGetRecord\x12\x1d.toolcell.v1.GetRecordRequest\x1a\x1e.toolcell.v1.GetRecordResponse\"\x05\xfa\xa9\x19\x01\x03\x12P\n\x08ReadFile\x12\x1c.toolcell.v1.ReadFileRequest\x1a\x1d.toolcell.v1.ReadFileResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12T\n\nListEvents\x12\x1e.toolcell.v1.ListEventsRequest\x1a\x1f.toolcell.v1.ListEventsResponse\"\x05\xfa\xa9\x19\x01\x03\x12\\\n\x0c\x45xportLedger\x12 .toolcell.v1.ExportLedgerRequest\x1a!.toolcell.v1.ExportLedgerResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12\\\n\x0c\x46ollowLedger\x12 .toolcell.v1.FollowLedgerRequest\x1a!.toolcell.v1.FollowLedgerResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12h\n\x10\x43reateCheckpoint\x12$.toolcell.v1.CreateCheckpointRequest\x1a%.toolcell.v1.CreateCheckpointResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolcell/v1/audit.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\x1a\x18toolcell/v1/record.proto\x1a\x1ctoolcell/v1/statistics.proto\"\x9e\x02\n\x0cRecordFilter\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\x07outcome\x18\x04 \x01(\x0e\x32\x14.toolcell.v1.OutcomeH\x00\x88\x01\x01\x12\x17\n\x0fsince_unix_nano\x18\x05 \x01(\x06\x12\x17\n\x0funtil_unix_nano\x18\x06 \x01(\x06\x12\x10\n\x08trace_id\x18\x07 \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x08 \x01(\t\x12\x13\n\x0bmin_seconds\x18\t \x01(\x01\x12&\n\x08outcomes\x18\n \x03(\x0e\x32\x14.toolcell.v1.Outcome\x12\x0c\n\x04host\x18\x0b \x01(\tB\n\n\x08_outcome\"\xb9\x01\n\x06Record\x12#\n\x06intent\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Intent\x12\'\n\x08\x61pproval\x18\x02 \x01(\x0b\x32\x15.toolcell.v1.Approval\x12)\n\x07outcome\x18\x03 \x01(\x0b\x32\x18.toolcell.v1.CallOutcome\x12\x15\n\rend_unix_nano\x18\x04 \x01(\x06\x12\r\n\x05\x63hain\x18\x05 \x01(\t\x12\x10\n\x08sequence\x18\x06 \x01(\x04\"f\n\x12ListRecordsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"T\n\x13ListRecordsResponse\x12$\n\x07records\x18\x01 \x03(\x0b\x32\x13.toolcell.v1.Record\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"3\n\x10GetRecordRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06unmask\x18\x02 \x01(\x08\"\xfd\x01\n\x11GetRecordResponse\x12#\n\x06record\x18\x01 \x01(\x0b\x32\x13.toolcell.v1.Record\x12)\n\x07request\x18\x02 \x01(\x0b\x32\x18.toolcell.v1.RequestBody\x12\x1f\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x11.toolcell.v1.Call\x12\x0e\n\x06\x65rased\x18\x04 \x01(\x08\x12.\n\x0ctool_version\x18\x05 \x01(\x0b\x32\x18.toolcell.v1.ToolVersion\x12\x0e\n\x06masked\x18\x06 \x01(\x08\x12\'\n\x04http\x18\x07 \x01(\x0b\x32\x19.toolcell.v1.HttpRequests\">\n\x0fReadFileRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04sent\x18\x03 \x01(\x08\" \n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"z\n\x11ListEventsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x17\n\x0fsince_unix_nano\x18\x04 \x01(\x06\x12\x17\n\x0funtil_unix_nano\x18\x05 \x01(\x06\"\x93\x01\n\x12ListEventsResponse\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.toolcell.v1.Entry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12?\n\x15\x63onfiguration_changes\x18\x03 \x03(\x0b\x32 .toolcell.v1.ConfigurationChange\"P\n\x13\x45xportLedgerRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.toolcell.v1.RecordFilter\x12\x0e\n\x06\x62odies\x18\x02 \x01(\x08\"$\n\x14\x45xportLedgerResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"Z\n\x13\x46ollowLedgerRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x10\n\x08\x66rom_now\x18\x02 \x01(\x08\x12\x0c\n\x04http\x18\x03 \x01(\x08\x12\x13\n\x0b\x61\x63\x63\x65pt_gaps\x18\x04 \x01(\x08\"\x86\x01\n\x14\x46ollowLedgerResponse\x12+\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1a.toolcell.v1.FollowedEntry\x12\x1e\n\x04gaps\x18\x02 \x03(\x0b\x32\x10.toolcell.v1.Gap\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x11\n\tcaught_up\x18\x04 \x01(\x08\"i\n\rFollowedEntry\x12!\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x12.toolcell.v1.Entry\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\'\n\x04http\x18\x03 \x01(\x0b\x32\x19.toolcell.v1.HttpRequests\"\xc4\x01\n\x03Gap\x12%\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x16.toolcell.v1.Gap.Cause\x12\r\n\x05\x63hain\x18\x02 \x01(\t\x12\r\n\x05\x66irst\x18\x03 \x01(\x04\x12\x0c\n\x04last\x18\x04 \x01(\x04\x12\x0f\n\x07message\x18\x05 \x01(\t\"Y\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43\x41USE_ARCHIVED\x10\x01\x12\x12\n\x0e\x43\x41USE_RESTORED\x10\x02\x12\x11\n\rCAUSE_DAMAGED\x10\x03\"\x19\n\x17\x43reateCheckpointRequest\"/\n\x18\x43reateCheckpointResponse\x12\x13\n\x0b\x63heckpoints\x18\x01 \x03(\t2\x81\x05\n\x05\x41udit\x12W\n\x0bListRecords\x12\x1f.toolcell.v1.ListRecordsRequest\x1a .toolcell.v1.ListRecordsResponse\"\x05\xfa\xa9\x19\x01\x03\x12Q\n\tGetRecord\x12\x1d.toolcell.v1.GetRecordRequest\x1a\x1e.toolcell.v1.GetRecordResponse\"\x05\xfa\xa9\x19\x01\x03\x12P\n\x08ReadFile\x12\x1c.toolcell.v1.ReadFileRequest\x1a\x1d.toolcell.v1.ReadFileResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12T\n\nListEvents\x12\x1e.toolcell.v1.ListEventsRequest\x1a\x1f.toolcell.v1.ListEventsResponse\"\x05\xfa\xa9\x19\x01\x03\x12\\\n\x0c\x45xportLedger\x12 .toolcell.v1.ExportLedgerRequest\x1a!.toolcell.v1.ExportLedgerResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12\\\n\x0c\x46ollowLedger\x12 .toolcell.v1.FollowLedgerRequest\x1a!.toolcell.v1.FollowLedgerResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x12h\n\x10\x43reateCheckpoint\x12$.toolcell.v1.CreateCheckpointRequest\x1a%.toolcell.v1.CreateCheckpointResponse\"\x05\xfa\xa9\x19\x01\x03\x30\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,44 +41,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUDIT'].methods_by_name['FollowLedger']._serialized_options = b'\372\251\031\001\003'
   _globals['_AUDIT'].methods_by_name['CreateCheckpoint']._loaded_options = None
   _globals['_AUDIT'].methods_by_name['CreateCheckpoint']._serialized_options = b'\372\251\031\001\003'
-  _globals['_RECORDFILTER']._serialized_start=117
-  _globals['_RECORDFILTER']._serialized_end=342
-  _globals['_RECORD']._serialized_start=345
-  _globals['_RECORD']._serialized_end=530
-  _globals['_LISTRECORDSREQUEST']._serialized_start=532
-  _globals['_LISTRECORDSREQUEST']._serialized_end=634
-  _globals['_LISTRECORDSRESPONSE']._serialized_start=636
-  _globals['_LISTRECORDSRESPONSE']._serialized_end=720
-  _globals['_GETRECORDREQUEST']._serialized_start=722
-  _globals['_GETRECORDREQUEST']._serialized_end=773
-  _globals['_GETRECORDRESPONSE']._serialized_start=776
-  _globals['_GETRECORDRESPONSE']._serialized_end=1029
-  _globals['_READFILEREQUEST']._serialized_start=1031
-  _globals['_READFILEREQUEST']._serialized_end=1093
-  _globals['_READFILERESPONSE']._serialized_start=1095
-  _globals['_READFILERESPONSE']._serialized_end=1127
-  _globals['_LISTEVENTSREQUEST']._serialized_start=1129
-  _globals['_LISTEVENTSREQUEST']._serialized_end=1187
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=1189
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=1271
-  _globals['_EXPORTLEDGERREQUEST']._serialized_start=1273
-  _globals['_EXPORTLEDGERREQUEST']._serialized_end=1353
-  _globals['_EXPORTLEDGERRESPONSE']._serialized_start=1355
-  _globals['_EXPORTLEDGERRESPONSE']._serialized_end=1391
-  _globals['_FOLLOWLEDGERREQUEST']._serialized_start=1393
-  _globals['_FOLLOWLEDGERREQUEST']._serialized_end=1483
-  _globals['_FOLLOWLEDGERRESPONSE']._serialized_start=1486
-  _globals['_FOLLOWLEDGERRESPONSE']._serialized_end=1620
-  _globals['_FOLLOWEDENTRY']._serialized_start=1622
-  _globals['_FOLLOWEDENTRY']._serialized_end=1727
-  _globals['_GAP']._serialized_start=1730
-  _globals['_GAP']._serialized_end=1926
-  _globals['_GAP_CAUSE']._serialized_start=1837
-  _globals['_GAP_CAUSE']._serialized_end=1926
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=1928
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=1953
-  _globals['_CREATECHECKPOINTRESPONSE']._serialized_start=1955
-  _globals['_CREATECHECKPOINTRESPONSE']._serialized_end=2002
-  _globals['_AUDIT']._serialized_start=2005
-  _globals['_AUDIT']._serialized_end=2646
+  _globals['_RECORDFILTER']._serialized_start=147
+  _globals['_RECORDFILTER']._serialized_end=433
+  _globals['_RECORD']._serialized_start=436
+  _globals['_RECORD']._serialized_end=621
+  _globals['_LISTRECORDSREQUEST']._serialized_start=623
+  _globals['_LISTRECORDSREQUEST']._serialized_end=725
+  _globals['_LISTRECORDSRESPONSE']._serialized_start=727
+  _globals['_LISTRECORDSRESPONSE']._serialized_end=811
+  _globals['_GETRECORDREQUEST']._serialized_start=813
+  _globals['_GETRECORDREQUEST']._serialized_end=864
+  _globals['_GETRECORDRESPONSE']._serialized_start=867
+  _globals['_GETRECORDRESPONSE']._serialized_end=1120
+  _globals['_READFILEREQUEST']._serialized_start=1122
+  _globals['_READFILEREQUEST']._serialized_end=1184
+  _globals['_READFILERESPONSE']._serialized_start=1186
+  _globals['_READFILERESPONSE']._serialized_end=1218
+  _globals['_LISTEVENTSREQUEST']._serialized_start=1220
+  _globals['_LISTEVENTSREQUEST']._serialized_end=1342
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=1345
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=1492
+  _globals['_EXPORTLEDGERREQUEST']._serialized_start=1494
+  _globals['_EXPORTLEDGERREQUEST']._serialized_end=1574
+  _globals['_EXPORTLEDGERRESPONSE']._serialized_start=1576
+  _globals['_EXPORTLEDGERRESPONSE']._serialized_end=1612
+  _globals['_FOLLOWLEDGERREQUEST']._serialized_start=1614
+  _globals['_FOLLOWLEDGERREQUEST']._serialized_end=1704
+  _globals['_FOLLOWLEDGERRESPONSE']._serialized_start=1707
+  _globals['_FOLLOWLEDGERRESPONSE']._serialized_end=1841
+  _globals['_FOLLOWEDENTRY']._serialized_start=1843
+  _globals['_FOLLOWEDENTRY']._serialized_end=1948
+  _globals['_GAP']._serialized_start=1951
+  _globals['_GAP']._serialized_end=2147
+  _globals['_GAP_CAUSE']._serialized_start=2058
+  _globals['_GAP_CAUSE']._serialized_end=2147
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=2149
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=2174
+  _globals['_CREATECHECKPOINTRESPONSE']._serialized_start=2176
+  _globals['_CREATECHECKPOINTRESPONSE']._serialized_end=2223
+  _globals['_AUDIT']._serialized_start=2226
+  _globals['_AUDIT']._serialized_end=2867
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from toolcell.v1 import call_pb2 as _call_pb2
 from toolcell.v1 import record_pb2 as _record_pb2
+from toolcell.v1 import statistics_pb2 as _statistics_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -35,6 +36,8 @@ class RecordFilter(_message.Message):
     UNTIL_UNIX_NANO_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
+    MIN_SECONDS_FIELD_NUMBER: _builtins.int
+    OUTCOMES_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     caller: _builtins.str
     """As Intent.caller."""
@@ -52,10 +55,16 @@ class RecordFilter(_message.Message):
     """As Intent.trace_id."""
     conversation_id: _builtins.str
     """As Intent.conversation_id."""
+    min_seconds: _builtins.float
+    """Calls that have ended, and whose Usage.wall_seconds is at least this. Default 0: any call."""
     host: _builtins.str
     """Calls that reached this host, or were refused it: a name in any letter case, or an address,
     without a port. A call is found once it has an outcome.
     """
+    @_builtins.property
+    def outcomes(self) -> _containers.RepeatedScalarFieldContainer[_call_pb2.Outcome.ValueType]:
+        """Calls whose current outcome is one of these. Default: any."""
+
     def __init__(
         self,
         *,
@@ -67,11 +76,13 @@ class RecordFilter(_message.Message):
         until_unix_nano: _builtins.int = ...,
         trace_id: _builtins.str = ...,
         conversation_id: _builtins.str = ...,
+        min_seconds: _builtins.float = ...,
+        outcomes: _abc.Iterable[_call_pb2.Outcome.ValueType] | None = ...,
         host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_outcome", b"_outcome", "outcome", b"outcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_outcome", b"_outcome", "caller", b"caller", "conversation_id", b"conversation_id", "end_user", b"end_user", "host", b"host", "outcome", b"outcome", "since_unix_nano", b"since_unix_nano", "tool", b"tool", "trace_id", b"trace_id", "until_unix_nano", b"until_unix_nano"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_outcome", b"_outcome", "caller", b"caller", "conversation_id", b"conversation_id", "end_user", b"end_user", "host", b"host", "min_seconds", b"min_seconds", "outcome", b"outcome", "outcomes", b"outcomes", "since_unix_nano", b"since_unix_nano", "tool", b"tool", "trace_id", b"trace_id", "until_unix_nano", b"until_unix_nano"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__outcome: _TypeAlias = _typing.Literal["outcome"]  # noqa: Y015
     _WhichOneofArgType__outcome: _TypeAlias = _typing.Literal["_outcome", b"_outcome"]  # noqa: Y015
@@ -336,19 +347,31 @@ class ListEventsRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    SINCE_UNIX_NANO_FIELD_NUMBER: _builtins.int
+    UNTIL_UNIX_NANO_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """Events in a page. Default 50; at most 1,000."""
     page_token: _builtins.str
     """From the previous page; empty for the first."""
+    kind: _builtins.str
+    """Only events whose kind begins with this, such as "token". Default: every kind."""
+    since_unix_nano: _builtins.int
+    """Events at or after this time, in nanoseconds since the Unix epoch."""
+    until_unix_nano: _builtins.int
+    """Events before this time, in nanoseconds since the Unix epoch."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        since_unix_nano: _builtins.int = ...,
+        until_unix_nano: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "page_size", b"page_size", "page_token", b"page_token", "since_unix_nano", b"since_unix_nano", "until_unix_nano", b"until_unix_nano"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,21 +385,27 @@ class ListEventsResponse(_message.Message):
 
     ENTRIES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    CONFIGURATION_CHANGES_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[_record_pb2.Entry]:
         """Newest first. Each has `event` set."""
 
+    @_builtins.property
+    def configuration_changes(self) -> _containers.RepeatedCompositeFieldContainer[_statistics_pb2.ConfigurationChange]:
+        """What the page's "configuration.loaded" events changed, for those that changed anything."""
+
     def __init__(
         self,
         *,
         entries: _abc.Iterable[_record_pb2.Entry] | None = ...,
         next_page_token: _builtins.str = ...,
+        configuration_changes: _abc.Iterable[_statistics_pb2.ConfigurationChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "next_page_token", b"next_page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["configuration_changes", b"configuration_changes", "entries", b"entries", "next_page_token", b"next_page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

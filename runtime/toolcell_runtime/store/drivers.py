@@ -89,6 +89,8 @@ class Driver(ABC):
     now: str
     """Unix seconds by the database's clock, so that replicas' clocks need not agree."""
     skip_locked: str
+    data_contains: str
+    """Whether the column `data` holds the bytes of a parameter."""
     has_table: str
 
     @abstractmethod
@@ -126,6 +128,7 @@ class Sqlite(Driver):
     snapshot = "BEGIN"
     now = "((julianday('now') - 2440587.5) * 86400)"
     skip_locked = ""
+    data_contains = "instr(data, ?) > 0"
     has_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
     def __init__(self, path: Path) -> None:
@@ -189,6 +192,7 @@ class Postgres(Driver):
     )
     now = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
     skip_locked = "FOR UPDATE SKIP LOCKED"
+    data_contains = "position(? IN data) > 0"
     has_table = "SELECT 1 WHERE to_regclass(?) IS NOT NULL"
 
     def __init__(self, url: str) -> None:

@@ -8,6 +8,7 @@ from toolcell_runtime.core.errors import overloaded
 from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE, Position, from_token, page_size, to_token
 from toolcell_runtime.store import AuditLog
+from toolcell_runtime.store.audit.events import CONFIGURATION_LOADED
 
 MAX_FOLLOWERS = 32
 
@@ -42,9 +43,14 @@ class Audit:
         self, request: pb.ListEventsRequest, caller: Caller
     ) -> pb.ListEventsResponse:
         count = page_size(request.page_size)
-        found = await self._log.events(_cursor(request.page_token), count + 1)
+        before = min(_cursor(request.page_token), (request.until_unix_nano or LATEST, 0))
+        since = min(request.since_unix_nano, LATEST)
+        found = await self._log.events(before, count + 1, since, request.kind)
+        loads = [at for (at, _), entry in found[:count] if entry.event.kind == CONFIGURATION_LOADED]
+        changes = await self._log.configuration_changes(loads[-1], loads[0] + 1) if loads else []
         return pb.ListEventsResponse(
             entries=[entry for _, entry in found[:count]],
+            configuration_changes=changes,
             next_page_token=to_token(*found[count - 1][0]) if len(found) > count else "",
         )
 

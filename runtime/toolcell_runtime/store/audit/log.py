@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
+from itertools import islice
 
 from toolcell.v1.audit_pb2 import (
     FollowLedgerRequest,
@@ -11,11 +12,13 @@ from toolcell.v1.audit_pb2 import (
     RecordFilter,
 )
 from toolcell.v1.record_pb2 import Entry
+from toolcell.v1.statistics_pb2 import ConfigurationChange
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
 from toolcell_runtime.core.limits import CHUNK_BYTES
 from toolcell_runtime.store import sealed
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
+from toolcell_runtime.store.audit.events import Cursor, configuration_changes, newest_first
 from toolcell_runtime.store.audit.export import export
 from toolcell_runtime.store.audit.follow import follow
 from toolcell_runtime.store.blobs.blob_store import BlobStore
@@ -24,9 +27,6 @@ from toolcell_runtime.store.drivers import Connection, indexed
 from toolcell_runtime.store.ledger import records, search
 from toolcell_runtime.store.ledger.records import StoredCall
 from toolcell_runtime.store.ledger.redaction import Redactor
-
-Cursor = tuple[int, int]
-"""An entry's time and id, which place it in a list that runs from newest to oldest."""
 
 
 class AuditLog:
@@ -42,18 +42,21 @@ class AuditLog:
     ) -> list[tuple[Cursor, Record]]:
         return await self._database.read(lambda db: search.page(db, wanted, before, count))
 
-    async def events(self, before: Cursor, count: int) -> list[tuple[Cursor, Entry]]:
-        sql = (
-            "SELECT event_time, id, data FROM entries WHERE event_time IS NOT NULL"
-            " AND (event_time, id) < (?, ?) ORDER BY event_time DESC, id DESC LIMIT ?"
-        )
-
+    async def events(
+        self, before: Cursor, count: int, since: int = 0, kind: str = ""
+    ) -> list[tuple[Cursor, Entry]]:
         def read(db: Connection) -> list[tuple[Cursor, Entry]]:
-            found = [(row[:2], Entry.FromString(row[2])) for row in db.all(sql, *before, count)]
+            found = list(
+                islice(newest_first(db, self._database.driver, before, since, kind), count)
+            )
             sealed.reveal(db, [entry for _, entry in found])
             return found
 
         return await self._database.read(read)
+
+    async def configuration_changes(self, since: int, until: int) -> list[ConfigurationChange]:
+        driver = self._database.driver
+        return await self._database.read(lambda db: configuration_changes(db, driver, since, until))
 
     async def record(self, call_id: str, unmasker: str | None = None) -> GetRecordResponse:
         """`unmasker` names a caller who is shown masked arguments, once that is recorded."""

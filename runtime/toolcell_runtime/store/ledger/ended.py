@@ -14,8 +14,6 @@ from toolcell_runtime.store.drivers import Connection, placeholders
 class EndedCall(NamedTuple):
     entry: int
     """Its key in the table `calls`."""
-    end_user: str
-    """As that table has it."""
     record: Record
     """Its intent and outcome, as they are stored."""
 
@@ -23,16 +21,16 @@ class EndedCall(NamedTuple):
 def ended_calls(db: Connection, entries: Sequence[int]) -> list[EndedCall]:
     """Leaves out a call whose entries are damaged, which `verify` reports."""
     rows = db.all(
-        "SELECT c.entry, c.end_user, i.data, o.data FROM calls c JOIN entries i ON i.id = c.entry"
+        "SELECT c.entry, i.data, o.data FROM calls c JOIN entries i ON i.id = c.entry"
         f" JOIN entries o ON o.id = c.outcome_entry WHERE c.entry IN ({placeholders(entries)})",
         *entries,
     )
     calls = []
-    for entry, end_user, *data in rows:
+    for entry, *data in rows:
         with suppress(DecodeError, TypeError):
             first, last = map(Entry.FromString, data)
             record = Record(
                 intent=first.intent, outcome=last.outcome, end_unix_nano=last.time_unix_nano
             )
-            calls.append(EndedCall(entry, end_user, record))
+            calls.append(EndedCall(entry, record))
     return calls

@@ -4,18 +4,15 @@ This happens in batches, which keeps it off a call's path. The column `filed` is
 Any replica may file any call, and each call is filed exactly once.
 """
 
-from collections.abc import Callable, Sequence
-
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, placeholders
-from toolcell_runtime.store.ledger.ended import EndedCall, ended_calls
+from toolcell_runtime.store.ledger import durations
+from toolcell_runtime.store.ledger.ended import ended_calls
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING
+from toolcell_runtime.store.statistics import table as totals
 
 # Small, since a call's write may have to wait behind one batch.
 _BATCH = 64
-
-# Each is given the number of the instance that files, and runs in the batch's transaction.
-_STEPS: tuple[Callable[[Connection, int, Sequence[EndedCall]], None], ...] = ()
 
 
 async def index_ended(database: Database, batch: int = _BATCH) -> None:
@@ -28,8 +25,8 @@ async def index_ended(database: Database, batch: int = _BATCH) -> None:
         if entries := [entry for (entry,) in db.all(f"{ended} {database.driver.skip_locked}")]:
             db.run(f"UPDATE calls SET filed = 1 WHERE entry IN ({placeholders(entries)})", *entries)
             calls = ended_calls(db, entries)
-            for step in _STEPS:
-                step(db, database.chain.number, calls)
+            durations.add(db, calls)
+            totals.add(db, database.chain.number, calls)
         return len(entries)
 
     if await database.query(ended):

@@ -4,77 +4,41 @@ The search indexes hold the calls that `filing.py` has filed. A search also scan
 so it is never stale.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from toolcell.v1.audit_pb2 import Record, RecordFilter
 from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN, InnerCall
 from toolcell.v1.record_pb2 import Entry, Intent
-from toolcell_runtime.core.paging import LATEST
-from toolcell_runtime.store import people
+from toolcell_runtime.core.paging import LATEST, MAX_PAGE
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
+from toolcell_runtime.store.ledger.query import Query
 from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, entries_in
 
 _MAX_CALLS_IN_TRACE = 100_000
-_NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
-_STORED_FORMS: dict[str, Callable[[str], str]] = {"trace_id": str.lower}
-
-
-def _with_pseudonym(db: Connection, wanted: RecordFilter) -> RecordFilter:
-    """A copy that names the end user as the table does."""
-    stored = RecordFilter()
-    stored.CopyFrom(wanted)
-    stored.end_user = people.pseudonym_for_search(db, wanted.end_user)
-    return stored
-
-
-def _conditions(wanted: RecordFilter, use_indexes: bool) -> tuple[str, list[object]]:
-    """Columns are wrapped in an expression where their index must not be used.
-
-    SQLite keeps no statistics here, and would prefer two broad filters to one narrow one.
-    """
-    narrow = next((name for name in _NARROWEST_FIRST if getattr(wanted, name)), None)
-    broad = ("caller", "tool", "outcome") if narrow in (None, "end_user") else ()
-    leading = (narrow, *broad) if use_indexes else ()
-    terms = [f"{narrow} <> ''"] if narrow and use_indexes else []
-    values: list[object] = []
-    for name in (*_NARROWEST_FIRST, "caller", "tool"):
-        if text := getattr(wanted, name):
-            terms.append(f"{name} = ?" if name in leading else f"{name} || '' = ?")
-            values.append(indexed(_STORED_FORMS.get(name, str)(text)))
-    if wanted.HasField("outcome"):
-        terms.append("outcome = ?" if "outcome" in leading else "outcome + 0 = ?")
-        values.append(wanted.outcome)
-    terms += ["time >= ?", "time < ?"]
-    values += [min(wanted.since_unix_nano, LATEST), min(wanted.until_unix_nano or LATEST, LATEST)]
-    return " AND ".join(terms), values
 
 
 def page(
     db: Connection, wanted: RecordFilter, before: tuple[int, int], count: int
 ) -> list[tuple[tuple[int, int], Record]]:
     """Newest first, each with the value of `before` that lists the rest."""
-    bounded = _with_pseudonym(db, wanted)
-    # As the index's upper bound, so that a late page costs no more than the first.
-    bounded.until_unix_nano = min(wanted.until_unix_nano or LATEST, before[0] + 1)
-    halves: list[str] = []
-    values: list[object] = []
-    for is_indexed in (0, 1):
-        where, arguments = _conditions(bounded, use_indexes=bool(is_indexed))
-        halves.append(
-            f"SELECT * FROM (SELECT time, entry FROM calls WHERE filed = {is_indexed} AND {where}"
-            " AND (time < ? OR entry < ?) ORDER BY time DESC, entry DESC LIMIT ?)"
-            f" AS half{is_indexed}"
+    query = Query(db, wanted, before)
+    # The unfiled calls first: one that is filed between the two reads is then found twice.
+    unfiled = query.without_indexes("filed = 0", limit=count)
+    places = {*(row[:2] for row in unfiled), *query.filed(count)}
+    if not (entries := [entry for _, entry in sorted(places, reverse=True)[:count]]):
+        return []
+    rows = [
+        row
+        for start in range(0, len(entries), MAX_PAGE)
+        for some in [entries[start : start + MAX_PAGE]]
+        for row in db.all(
+            f"SELECT c.time, c.entry, {ENTRY_COLUMNS} FROM calls c {ENTRY_JOINS}"
+            f" WHERE c.entry IN ({placeholders(some)}) ORDER BY c.time DESC, c.entry DESC",
+            *some,
         )
-        values += [*arguments, *before, count]
-    rows = db.all(
-        f"SELECT c.time, c.entry, {ENTRY_COLUMNS} FROM ({' UNION ALL '.join(halves)}"
-        " ORDER BY time DESC, entry DESC LIMIT ?) AS found"
-        f" JOIN calls c ON c.entry = found.entry {ENTRY_JOINS} ORDER BY c.time DESC, c.entry DESC",
-        *values,
-        count,
-    )
+    ]
     found = entries_in(db, [row[2:] for row in rows])
-    return [(row[:2], _record(entries)) for row, entries in zip(rows, found, strict=True)]
+    return [(row[:2], _record(each)) for row, each in zip(rows, found, strict=True)]
 
 
 def calls_of_script(db: Connection, script: Intent) -> list[InnerCall]:
@@ -100,9 +64,8 @@ def record(db: Connection, call_id: str) -> Record | None:
 def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> set[str]:
     if not call_ids or not wanted.ListFields():
         return set(call_ids)
-    where, values = _conditions(_with_pseudonym(db, wanted), use_indexes=False)
-    sql = f"SELECT call_id FROM calls WHERE call_id IN ({placeholders(call_ids)}) AND {where}"
-    found = {call_id for (call_id,) in db.all(sql, *map(indexed, call_ids), *values)}
+    among = f"call_id IN ({placeholders(call_ids)})"
+    found = {row[2] for row in Query(db, wanted).without_indexes(among, *map(indexed, call_ids))}
     return {call_id for call_id in call_ids if indexed(call_id) in found}
 
 

@@ -18,7 +18,7 @@ from toolcell_runtime.store.audit import lines, scan
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, START, commitment, entry_id
 from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
 from toolcell_runtime.store.keys import BodyKeys
-from toolcell_runtime.store.ledger import hosts, records
+from toolcell_runtime.store.ledger import durations, hosts, records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
 from toolcell_runtime.store.verification.files import StoredFileChecker
 from toolcell_runtime.store.verification.people import PeopleChecker
@@ -87,6 +87,7 @@ class TableChecker:
         self._has_hosts = self._revision >= hosts.FIRST_REVISION
         if not self._has_hosts:
             self._wanted.ClearField("host")
+        self._has_durations = self._revision >= durations.FIRST_REVISION
         self._report = report
         self._replay = Replay()
         self._accounted_for: Counter[str] = Counter()
@@ -98,6 +99,8 @@ class TableChecker:
             flaws = self._people.reveal([stored.entry or Entry() for stored in page])
             span = page[0].id, page[-1].id
             host_rows = hosts.rows_between(self._db, *span) if self._has_hosts else None
+            entries = [call.entry for call in calls.values() if self._has_durations]
+            duration_rows = durations.rows_of(self._db, entries)
             for stored, unopened in zip(page, flaws, strict=True):
                 entry = stored.entry or Entry()
                 self._replay.add(entry)
@@ -107,6 +110,9 @@ class TableChecker:
                 if call and host_rows is not None:
                     hosts_flaw = self._hosts_flaw(entry, call, host_rows[stored.id])
                     flaw = flaw or hosts_flaw
+                if call and self._has_durations and call.outcome_entry == stored.id:
+                    duration_flaw = self._duration_flaw(entry, call, duration_rows.get(call.entry))
+                    flaw = flaw or duration_flaw
                 if stored.wanted:
                     flaw = self._body_flaw(stored, entry, call) or flaw
                 place = chain.id, stored.sequence, stored.hash
@@ -124,7 +130,8 @@ class TableChecker:
                 self._report.add(f"the entries from id {first} on belong to no known chain")
         for problem in (*self._replay.differences(self._db), *self._people.differences()):
             self._report.add(problem)
-        for name in (*_COUNTED, *["call_hosts"] * self._has_hosts):
+        newer = ["call_hosts"] * self._has_hosts + ["call_durations"] * self._has_durations
+        for name in (*_COUNTED, *newer):
             table, _, column = name.partition(".")
             found = self._db.value(f"SELECT count({column or '*'}) FROM {table}")
             if (surplus := found - self._accounted_for[name]) > 0:
@@ -177,6 +184,12 @@ class TableChecker:
         expected = {(host, call.columns[1], call.entry) for host in hosts.named_by(entry.outcome)}
         self._accounted_for["call_hosts"] += len(expected)
         return "" if rows == expected else "the table call_hosts does not agree with it"
+
+    def _duration_flaw(self, entry: Entry, call: _CallRow, row: Row | None) -> str:
+        key = call.entry, call.columns[4], call.columns[1]
+        expected = durations.columns(key, entry.outcome) if call.indexed else None
+        self._accounted_for["call_durations"] += row is not None
+        return "" if row == expected else "the table call_durations does not agree with it"
 
     def _definition_flaw(self, stored: scan.StoredEntry, table: str, key: str) -> str:
         """A changed row would make `audit show` give another version's grant or contract."""

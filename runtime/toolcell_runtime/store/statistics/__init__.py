@@ -1,0 +1,1 @@
+"""Totals of each tool's calls over time, for charts."""
