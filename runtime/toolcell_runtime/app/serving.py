@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from toolcell_runtime.app.reloading import Reloader, snapshot_of
 from toolcell_runtime.app.status import Monitor
 from toolcell_runtime.app.store_checks import StoreChecks
 from toolcell_runtime.calls.approvals import PendingCalls
+from toolcell_runtime.calls.erasure import end_work_of
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.calls.webhook import Webhook
@@ -39,6 +41,7 @@ from toolcell_runtime.server.grpc.admin import Admin
 from toolcell_runtime.server.grpc.approvals import Approvals
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.server.grpc.conversations import Conversations
+from toolcell_runtime.server.grpc.erasure import Erasure
 from toolcell_runtime.server.grpc.identities import Identities
 from toolcell_runtime.server.grpc.peer import PeerService
 from toolcell_runtime.server.grpc.restores import Restores
@@ -180,6 +183,7 @@ async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSt
     webhook = Webhook(store.keyring.derive_secret)
     pending = PendingCalls(store.ledger, live, telemetry, webhook)
     runner = CallRunner(live, store, pool, telemetry, pending)
+    store.eraser.on_erasure(partial(end_work_of, runner, telemetry))
     reloader = Reloader(files, live, store, shared=shared)
     checks = StoreChecks(store, config.store.s3)
     issuers = Issuers(fetch_early=shared)
@@ -236,6 +240,8 @@ async def _listen(
     failures = AuthFailures(telemetry.counter("toolcell.auth.failures", description, "{request}"))
     stack.callback(failures.flush)
     tool_runtime = ToolRuntime(runner, router, live, parts.pool, telemetry)
+    erasure = Erasure(store.eraser, live)
+    stack.push_async_callback(erasure.running.cancel)
     services = [
         tool_runtime,
         Approvals(store.ledger, parts.pending, runner.registry, router),
@@ -243,6 +249,7 @@ async def _listen(
         Status(parts.monitor.report),
         Identities(live),
         Restores(store),
+        erasure,
         Audit(store.audit),
         Conversations(store.conversations),
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),

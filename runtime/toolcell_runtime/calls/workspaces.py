@@ -154,6 +154,14 @@ class Workspaces:
     async def delete_snapshot(self, snapshot_id: str, caller: Caller) -> None:
         await self._saved.delete(SNAPSHOT, snapshot_id, None if _operates(caller) else caller)
 
+    async def end_erased(self, pseudonyms: frozenset[str]) -> None:
+        """Ends these people's workspaces, and returns once nothing more of theirs is written."""
+        for workspace in list(self._open.values()):
+            if workspace.pseudonym in pseudonyms:
+                self._end(workspace, "its end user was erased")
+        if writing := {*self._saves, *self._closing}:
+            await asyncio.wait(writing)
+
     def drain(self) -> None:
         """From now on each workspace is saved once it is idle, for another replica to take."""
         self._draining = True
@@ -264,6 +272,8 @@ class Workspaces:
         self._open[workspace.id] = workspace
         self._admission.reserve(tool.spec.limits.memory_mib)
         try:
+            end_user = await self._store.people.enrol(workspace.opened_by.end_user)
+            workspace.pseudonym = end_user.pseudonym
             if (now := self._live.current) is not checked_under:
                 revoked = revoked_between(checked_under, now)
                 self._end_if_stale(workspace, revoked, checked_under, now)
