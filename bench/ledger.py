@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +36,20 @@ OUTCOMES = (
 )
 LIMITS = Limits().to_proto()
 
+Adder = Callable[[Store, int, random.Random], Awaitable[None]]
 
-def _skewed(chance: random.Random, count: int) -> int:
+
+def skewed(chance: random.Random, count: int) -> int:
     """Half are 0, a sixth are 1, and so on."""
     return min(int(chance.paretovariate(1)) - 1, count - 1)
 
 
-def _trace(number: int) -> str:
+def trace(number: int) -> str:
     return f"{(number // 3 + 1) * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128:032x}"
 
 
 async def _add_call(store: Store, number: int, chance: random.Random) -> None:
-    caller, tool = _skewed(chance, 50), _skewed(chance, 40)
+    caller, tool = skewed(chance, 50), skewed(chance, 40)
     outcome = chance.choice(OUTCOMES)
     # The busiest caller and end user never use the second busiest tool. A search for both must
     # not read all the calls of either.
@@ -57,7 +60,7 @@ async def _add_call(store: Store, number: int, chance: random.Random) -> None:
         caller=f"caller-{caller}",
         end_user="user-0" if caller == 0 else f"user-{chance.randrange(1, 5000)}",
         time_unix_nano=FIRST_NS + number * SPACING_NS,
-        trace_id=_trace(number),
+        trace_id=trace(number),
         span_id=chance.randbytes(8).hex(),
         request_id=f"request-{number}",
         conversation_id=f"conversation-{number // 30}",
@@ -80,7 +83,7 @@ async def _add_call(store: Store, number: int, chance: random.Random) -> None:
     await store.ledger.settle(intent, body, call)
 
 
-async def build(home: Path, calls: int, url: str = "") -> None:
+async def build(home: Path, calls: int, url: str = "", add: Adder = _add_call) -> None:
     """Tops the store in `home` up to this many calls, through the ledger's own writes."""
     async with open_store(StoreConfig(url=url, keys=home / "keys"), home) as store:
         database = store.database
@@ -90,7 +93,7 @@ async def build(home: Path, calls: int, url: str = "") -> None:
             await database.write(lambda db: db.run("PRAGMA cache_size = -500000"))
         for start in range(stored, calls, BATCH):
             numbers = range(start, min(start + BATCH, calls))
-            await asyncio.gather(*(_add_call(store, number, chance) for number in numbers))
+            await asyncio.gather(*(add(store, number, chance) for number in numbers))
             await filing.index_ended(database, BATCH)
             print(f"\r{numbers.stop:,} of {calls:,} calls", end="", file=sys.stderr)
         if url:
@@ -108,7 +111,7 @@ def _searches(calls: int) -> dict[str, dict[str, Any]]:
         "outcome": call_pb2.OUTCOME_OK,
         "since_unix_nano": FIRST_NS + SPACING_NS,
         "until_unix_nano": middle,
-        "trace_id": _trace(calls // 4),
+        "trace_id": trace(calls // 4),
         "conversation_id": f"conversation-{calls // 120}",
     }
     others = [

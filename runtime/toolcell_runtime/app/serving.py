@@ -45,6 +45,7 @@ from toolcell_runtime.server.grpc.erasure import Erasure
 from toolcell_runtime.server.grpc.identities import Identities
 from toolcell_runtime.server.grpc.peer import PeerService
 from toolcell_runtime.server.grpc.restores import Restores
+from toolcell_runtime.server.grpc.statistics import Statistics
 from toolcell_runtime.server.grpc.status import Status
 from toolcell_runtime.server.grpc.traces import Traces
 from toolcell_runtime.server.tool_runtime import ToolRuntime
@@ -251,6 +252,7 @@ async def _listen(
         Restores(store),
         erasure,
         Audit(store.audit),
+        Statistics(store),
         Conversations(store.conversations),
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),
     ]

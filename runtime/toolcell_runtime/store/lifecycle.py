@@ -29,6 +29,7 @@ from toolcell_runtime.store.restore.restores import UNCONFIRMED, Restores
 from toolcell_runtime.store.saved_files import SavedFiles
 from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
+from toolcell_runtime.store.statistics import table as tool_totals
 
 _STATE_SECONDS = 1
 _TIDY_SECONDS = 5
@@ -103,6 +104,7 @@ class Store:
     async def apply_retention(self) -> None:
         await retention.trim_spans(self.database, self._config)
         await retention.apply(self.database, self._config)
+        await tool_totals.delete_old(self.database)
         await asyncio.to_thread(self._journal.remove_old)
         await self.blobs.release_erased()
         await self._delete_unused_files()

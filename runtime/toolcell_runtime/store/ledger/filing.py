@@ -9,7 +9,7 @@ from toolcell_runtime.store.drivers import Connection, placeholders
 from toolcell_runtime.store.ledger import durations
 from toolcell_runtime.store.ledger.ended import ended_calls
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING
-from toolcell_runtime.store.statistics import table as totals
+from toolcell_runtime.store.statistics import table as tool_totals
 
 # Small, since a call's write may have to wait behind one batch.
 _BATCH = 64
@@ -26,7 +26,7 @@ async def index_ended(database: Database, batch: int = _BATCH) -> None:
             db.run(f"UPDATE calls SET filed = 1 WHERE entry IN ({placeholders(entries)})", *entries)
             calls = ended_calls(db, entries)
             durations.add(db, calls)
-            totals.add(db, database.chain.number, calls)
+            tool_totals.add(db, database.chain.number, calls)
         return len(entries)
 
     if await database.query(ended):
