@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from google.protobuf.message import DecodeError
 
-from toolcell.v1.record_pb2 import Entry
+from toolcell.v1.record_pb2 import Entry, Intent
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.people import is_signed_in, person
 from toolcell_runtime.store import people, sealed
@@ -27,6 +27,8 @@ class PeopleChecker:
         sql = "SELECT pseudonym FROM people WHERE erasure IS NOT NULL OR key IS NULL"
         self._erased = {each for (each,) in db.all(sql)} if self.has_pseudonyms else set()
         self._recorded: set[str] = set()
+        self._named: dict[str, str] = {}
+        """The pseudonym in each intent of the latest page that has one, by its call."""
         self._spent_requests = 0
         self._load = lru_cache(10_000)(self._load_one)
         self._pseudonym = lru_cache(10_000)(lambda name: people.pseudonym_for_search(db, name))
@@ -37,16 +39,17 @@ class PeopleChecker:
 
     def reveal(self, entries: Sequence[Entry]) -> list[str]:
         """Opens what is sealed in each entry, and returns what is wrong with each."""
+        self._named = {e.intent.call_id: e.intent.end_user for e in entries if e.sealed}
         return [self._reveal(entry) for entry in entries]
 
-    def column_for(self, end_user: str, found: str) -> str:
+    def column_for(self, intent: Intent, found: str) -> str:
         """What `calls.end_user` must hold for a revealed intent. It does hold `found`."""
+        end_user = intent.end_user
         if not self.has_pseudonyms:
             return end_user if self._revision == "0001" else person(end_user)
-        if self.is_erased(end_user) or not end_user:
-            return end_user if found == end_user else str(self._pseudonym(end_user))
-        # An entry from before pseudonyms keeps the name of an erased person, who may have returned.
-        return found if self.is_erased(found) else str(self._pseudonym(end_user))
+        # An entry from before pseudonyms has only a name, which leads to nobody who was erased.
+        pseudonym = self._named.get(intent.call_id, found)
+        return pseudonym if end_user and self.is_erased(pseudonym) else self._pseudonym(end_user)
 
     def request_scope(self, caller: str) -> str | None:
         """As `People.request_scope`, or None if the account has been erased."""
@@ -65,7 +68,7 @@ class PeopleChecker:
         if self._spent_requests and self._db.value(count) < self._spent_requests:
             yield "the table spent_requests lacks request ids of erased people"
 
-    def note(self, entry: Entry) -> None:
+    def _note(self, entry: Entry) -> None:
         if entry.event.kind in (people.ERASING, people.ERASED):
             # If it has been tampered with, verifying its chain reports that.
             with suppress(ValueError, KeyError, TypeError):
@@ -74,7 +77,7 @@ class PeopleChecker:
                 self._spent_requests += details.get("request_ids", 0)
 
     def _reveal(self, entry: Entry) -> str:
-        self.note(entry)
+        self._note(entry)
         if not entry.sealed:
             return ""
         named = {pseudonym for part in entry.sealed for pseudonym in part.pseudonyms}

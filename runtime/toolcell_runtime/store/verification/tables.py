@@ -106,7 +106,8 @@ class TableChecker:
                 self._replay.add(entry)
                 # Checked for every entry, as this is what the filter itself relies on.
                 call = calls.get(indexed(scan.call_id(entry)))
-                flaw = self._row_flaw(stored, entry, call) or unopened
+                flaw = self._row_flaw(stored, entry, call)
+                flaw = unopened or flaw
                 if call and host_rows is not None:
                     hosts_flaw = self._hosts_flaw(entry, call, host_rows[stored.id])
                     flaw = flaw or hosts_flaw
@@ -224,7 +225,7 @@ class TableChecker:
         return current or waited or entry.outcome.late
 
     def _columns_agree(self, intent: Intent, call: _CallRow) -> bool:
-        expected = call_columns(intent, self._people.column_for(intent.end_user, call.end_user))
+        expected = call_columns(intent, self._people.column_for(intent, call.end_user))
         if self._people.is_erased(call.end_user):  # Erasure clears the conversation's id.
             return call.columns[:-1] == expected[:-1]
         return call.columns == expected
