@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from google.protobuf.json_format import MessageToDict
 
@@ -90,6 +91,12 @@ class Workspace:
 
     def belongs_to(self, caller: Caller) -> bool:
         return self.owner == (caller.name, caller.person)
+
+    def use_tool(self, tool: Tool, earlier_secrets: Iterable[str]) -> None:
+        """Takes the tool's current secrets, and goes on masking those that its files may hold."""
+        egress = tool.egress.also_masking(earlier_secrets)
+        self.tool = replace(tool, egress=egress)
+        self.connections.replace_background(egress.open())
 
     def tell_next_call(self, *notes: str) -> None:
         self.notes = list(dict.fromkeys((*self.notes, *notes)))

@@ -3,12 +3,15 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Iterable
 from contextlib import aclosing
 
 from msgspec.structs import replace
 
 from toolcell.v1 import runtime_pb2
+from toolcell_images.guest.layout import PACKAGES
 from toolcell_runtime.calls.config import WorkspacesConfig
+from toolcell_runtime.calls.saved_limits import SavedLimits
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.calls.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
 from toolcell_runtime.catalog import Tool
@@ -16,7 +19,8 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found, unavailable
 from toolcell_runtime.core.files import Files, TooLarge
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.sandbox import TransferFailed, WorkspaceSandbox
+from toolcell_runtime.egress.masks import Masks
+from toolcell_runtime.sandbox import TransferFailed
 from toolcell_runtime.store import Store
 from toolcell_runtime.store.saved_files import ARCHIVE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, Saved
 
@@ -32,7 +36,7 @@ class CannotRestore(Exception):
 class WorkspaceArchive:
     """Saves workspaces, makes snapshots, and says whether saved files may be used again.
 
-    The sandbox makes and unpacks the tar file. The runtime stores it and never looks inside.
+    The sandbox makes and unpacks the tar file. The runtime stores it and never parses it.
     """
 
     def __init__(self, live: LiveSnapshot, store: Store) -> None:
@@ -40,53 +44,38 @@ class WorkspaceArchive:
         self._blobs = store.blobs
         self._ledger = store.ledger
         self._saved = store.saved_files
+        self._limits = SavedLimits(store.saved_files)
         self._exports = asyncio.Semaphore(_EXPORTS_AT_ONCE)
 
     @property
     def _config(self) -> WorkspacesConfig:
         return self._live.current.config.workspaces
 
-    async def require_room(self, caller: Caller, *, for_snapshot: bool = False) -> None:
-        """Checked before something new is made, so that what exists can always be saved."""
-        config = self._config
-        if not config.saved_days:
-            return
-        used, remedy = await self._saved.usage(caller), "Close workspaces or delete snapshots."
-        if used.size >= config.saved_mib_per_caller * MIB:
-            what = f"{config.saved_mib_per_caller:,} MiB saved (workspaces.saved_mib_per_caller)"
-        elif for_snapshot and used.snapshots >= config.max_snapshots:
-            what = f"{config.max_snapshots:,} snapshots (workspaces.max_snapshots)"
-            remedy = "Delete one: ListSnapshots shows them."
-        elif not for_snapshot and used.workspaces >= config.max_saved_per_caller:
-            what = f"{config.max_saved_per_caller:,} saved workspaces"
-            what += " (workspaces.max_saved_per_caller)"
-            remedy = "Close one: `toolcell workspace list` and ListWorkspaces show them."
-        else:
-            return
-        message = f"This caller has {what}. {remedy}"
-        raise RequestError(ErrorCode.RESOURCE_EXHAUSTED, "TOO_MUCH_SAVED", message)
+    async def require_room(self, caller: Caller) -> None:
+        await self._limits.require_room(caller, self._config)
 
     async def save(self, workspace: Workspace) -> None:
         """This replica still holds the workspace afterwards. Raises RequestError."""
         saved = await self._export(workspace, self._config.saved_days)
-        if saved.size == EMPTY_ARCHIVE_BYTES:  # These count toward no refusal, so old ones go.
-            others = self._config.max_saved_per_caller - 1
-            await self._saved.delete_oldest_empty(workspace.opened_by, keep=others)
+        if saved.size == EMPTY_ARCHIVE_BYTES:
+            await self._limits.make_room_for_empty(workspace.opened_by, self._config)
         if workspace.lease_losses is None:
             workspace.lease_losses = self._saved.lease_losses
-        saved = replace(saved, notes=tuple(workspace.notes))
+        saved = replace(saved, notes=(*workspace.notes, *saved.notes))
         if workspace.superseded or not await self._saved.save_workspace(saved):
             raise unavailable("WORKSPACE_MOVED", "Another replica has taken the workspace over.")
+        self._limits.add(workspace.opened_by, saved.size)
 
     async def snapshot(self, workspace: Workspace, caller: Caller) -> runtime_pb2.Snapshot:
         if not self._config.saved_days:
             raise _cannot_save("This runtime saves no files, since workspaces.saved_days is 0.")
-        await self.require_room(caller, for_snapshot=True)
+        await self._limits.require_room(caller, self._config, for_snapshot=True)
         saved = await self._export(workspace, self._config.snapshot_days)
         tokens = tuple(dict.fromkeys((*saved.token_ids, *caller.token_ids)))
         saved = replace(saved, id=secrets.token_hex(16), opened=saved.time, token_ids=tokens)
         details = {"workspace_id": workspace.id, "snapshot_id": saved.id, "size": saved.size}
         await self._saved.add_snapshot(saved, caller.actor, details)
+        self._limits.add(caller, saved.size)
         return describe_snapshot(saved)
 
     async def find_snapshot(self, snapshot_id: str, caller: Caller) -> tuple[Saved, Tool]:
@@ -120,31 +109,32 @@ class WorkspaceArchive:
                 raise CannotRestore(TOOL_CHANGED)
         return tool
 
-    async def unpack(self, saved: Saved, sandbox: WorkspaceSandbox) -> None:
+    async def unpack(self, saved: Saved, workspace: Workspace) -> None:
         """Raises RequestError, and the saved files stay as they are."""
+        assert workspace.sandbox
+        workspace.use_tool(workspace.tool, saved.secrets)
+        workspace.tell_next_call(*saved.notes)
         try:
             pieces = self._blobs.read(saved.blob_id, [saved.archive])
-            await sandbox.import_files(data async for _, data in pieces)
+            await workspace.sandbox.import_files(data async for _, data in pieces)
         except TransferFailed as failure:
             message = f"The saved files could not be put back, and are still saved. {failure}"
             raise RequestError(ErrorCode.FAILED_PRECONDITION, "RESTORE_FAILED", message) from None
 
     async def _export(self, workspace: Workspace, days: float) -> Saved:
-        assert workspace.sandbox
-        owner, most = workspace.opened_by, self._config.max_saved_mib
-        files = Files(most * MIB)
+        owner, most, notes = workspace.opened_by, self._config.max_saved_mib, []
+        limit = f"the {most:,} MiB that can be saved (workspaces.max_saved_mib)"
         async with self._exports:
-            try:
-                async with aclosing(workspace.sandbox.export_files()) as archive:
-                    async for data in archive:
-                        files.add(ARCHIVE, data)
-            except TooLarge:
-                limit = f"the {most:,} MiB that can be saved (workspaces.max_saved_mib)"
-                raise _cannot_save(f"The work folder holds more than {limit}.") from None
-            except (TransferFailed, OSError) as failure:
-                raise _cannot_save(f"The work folder could not be copied. {failure}") from None
+            if not (files := await _copy(workspace, most, packages=True)):
+                files = await _copy(workspace, most, packages=False)
+                notes.append(
+                    f"The packages in {PACKAGES} were lost, and must be installed again. With the "
+                    f"work folder they came to more than {limit}."
+                )
             if not files:
-                raise _cannot_save("The work folder could not be copied.")
+                raise _cannot_save(f"The work folder holds more than {limit}.")
+            masked = workspace.tool.egress.masked_secrets
+            held = await asyncio.to_thread(_secrets_in, files, masked) if masked else ()
             blob_id = await self._blobs.put(owner, files)
         [described], now = files.describe(content=False), time.time_ns()
         return Saved(
@@ -160,7 +150,33 @@ class WorkspaceArchive:
             blob_id=blob_id,
             size=described.size,
             sha256=described.sha256,
+            notes=tuple(notes),
+            secrets=held,
         )
+
+
+async def _copy(workspace: Workspace, most_mib: int, *, packages: bool) -> Files | None:
+    """Its files as one archive. None if that is too large."""
+    assert workspace.sandbox
+    files = Files(most_mib * MIB)
+    try:
+        async with aclosing(workspace.sandbox.export_files(packages=packages)) as archive:
+            async for data in archive:
+                files.add(ARCHIVE, data)
+    except TooLarge:
+        return None
+    except (TransferFailed, OSError) as failure:
+        raise _cannot_save(f"The work folder could not be copied. {failure}") from None
+    if not files:
+        raise _cannot_save("The work folder could not be copied.")
+    return files
+
+
+def _secrets_in(files: Files, values: Iterable[str]) -> tuple[str, ...]:
+    """Only these are stored beside the files, so the store learns no secret that it lacked."""
+    return tuple(
+        value for value in values if Masks([value]).occur_in(data for _, data in files.chunks())
+    )
 
 
 def describe_snapshot(saved: Saved) -> runtime_pb2.Snapshot:

@@ -1,16 +1,14 @@
-"""The life of workspaces: opening, saving when idle, starting again on any replica, and ending.
+"""Opens workspaces, finds them for their owners' calls, and starts saved ones again on any replica.
 
-A workspace is in `_open` while it has a sandbox here. Otherwise it exists only if the store has its
-files. `_stop` takes away its sandbox, and `_end` its saved files too.
+A workspace is in `RunningWorkspaces` while it has a sandbox here. Otherwise it exists only if the
+store has its files.
 """
 
 import asyncio
-import logging
 import secrets
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from weakref import WeakValueDictionary
@@ -21,34 +19,30 @@ from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import CallRequest
+from toolcell_runtime.calls.running_workspaces import RunningWorkspaces
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
-from toolcell_runtime.calls.workspace import DIED, REVOKED, SUSPENDED, TOOL_CHANGED, Workspace, gone
+from toolcell_runtime.calls.stale_workspaces import end_if_stale
+from toolcell_runtime.calls.workspace import DIED, Workspace, gone
 from toolcell_runtime.calls.workspace_archive import (
     CannotRestore,
     WorkspaceArchive,
     describe_snapshot,
     describe_workspace,
 )
-from toolcell_runtime.calls.workspace_room import WaitingForRoom, lack_of_room
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, unavailable
-from toolcell_runtime.core.tasks import TaskSet
-from toolcell_runtime.policy import Policy
 from toolcell_runtime.sandbox import BrokenTool, Pool, WorkspaceSandbox
 from toolcell_runtime.store import Store
 from toolcell_runtime.store.saved_files import SNAPSHOT, WORKSPACE, Saved
 
-log = logging.getLogger(__name__)
-
-_REMEMBERED_ENDINGS = 10_000
-_SAVING_AT_STOP_SECONDS = 45
 _UNKNOWN = (
     "this caller has none with that id, or it was closed, went unused for too long or was lost "
     "with its runtime"
 )
 _RESTARTED = (
-    "The workspace was started again from its saved files. Variables were reset, and processes, "
-    "the shell's state and files outside /tmp/work are gone. The files in /tmp/work were kept."
+    "The workspace was started again from its saved files. Variables were reset, and processes and "
+    "the shell's state are gone. The files in /tmp/work were kept, but no others outside "
+    "/tmp/.local, where pip installs."
 )
 
 
@@ -61,18 +55,11 @@ class Workspaces:
         self._saved = store.saved_files
         self._archive = WorkspaceArchive(live, store)
         self._pool = pool
-        self._admission = admission
-        self._open: dict[str, Workspace] = {}
-        self._ended: OrderedDict[tuple[str, str, str], str] = OrderedDict()
+        self._running = RunningWorkspaces(live, store, self._archive, pool, admission)
         self._starting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._waiting = WaitingForRoom()
-        self._saves = TaskSet()
-        self._closing = TaskSet()
-        self._draining = False
-        self._saved.on_lease_renewed = self._stop_superseded
 
     def __len__(self) -> int:
-        return len(self._open)
+        return len(self._running)
 
     @property
     def config(self) -> WorkspacesConfig:
@@ -93,21 +80,21 @@ class Workspaces:
             if snapshot:
                 details = {"workspace_id": workspace_id, "snapshot_id": snapshot.id}
                 await self._store.ledger.record_event("workspace.copied", caller.actor, details)
-        self._leave(workspace)
+        self._running.leave(workspace)
         return workspace
 
     async def close(self, workspace_id: str, caller: Caller) -> None:
-        workspace, is_operator = self._open.get(workspace_id), _operates(caller)
+        workspace, is_operator = self._running.get(workspace_id), _operates(caller)
         if workspace and workspace.belongs_to(caller):
-            self._end(workspace, "it was closed")
+            self._running.end(workspace, "it was closed")
         elif workspace and is_operator:
-            self._end(workspace, "an operator closed it")
+            self._running.end(workspace, "an operator closed it")
         if not workspace or workspace.lease_losses is not None:
             await self._saved.delete(WORKSPACE, workspace_id, None if is_operator else caller)
 
     async def locate(self, workspace_id: str, *, may_take: bool) -> str:
         """The instance that the workspace's calls go to. A saved one that none holds comes here."""
-        if (workspace := self._open.get(workspace_id)) and not workspace.superseded:
+        if (workspace := self._running.get(workspace_id)) and not workspace.superseded:
             return self._store.instance_id
         holder = await self._saved.holder(workspace_id)
         if holder == "" and may_take:
@@ -117,17 +104,16 @@ class Workspaces:
 
     async def opened_for(self, workspace_id: str, caller: Caller) -> str:
         """The name of its tool, without starting it. Raises CallRejected if it is gone."""
-        if (workspace := self._open.get(workspace_id)) and workspace.belongs_to(caller):
+        if (workspace := self._running.get(workspace_id)) and workspace.belongs_to(caller):
             return workspace.tool.name
-        why = self._ended.get((workspace_id, caller.name, caller.person))
+        why = self._running.why_ended(workspace_id, caller)
         if not why and (saved := await self._saved.get(WORKSPACE, workspace_id, caller)):
             return saved.tool
         raise gone(why or _UNKNOWN)
 
     def describe(self, owner: Caller | None) -> list[runtime_pb2.Workspace]:
         """The workspaces with a sandbox here, of one owner or of all."""
-        every = self._open.values()
-        return [each.describe() for each in every if not owner or each.belongs_to(owner)]
+        return [each.describe() for each in self._running if not owner or each.belongs_to(owner)]
 
     async def describe_saved(
         self, owner: Caller | None, after: tuple[int, str], count: int
@@ -144,7 +130,7 @@ class Workspaces:
             self._live.current.catalog.tool_for(caller, workspace.tool.name)
             return await self._archive.snapshot(workspace, caller)
         finally:
-            self._leave(workspace)
+            self._running.leave(workspace)
 
     async def describe_snapshots(
         self, owner: Caller, after: tuple[int, str], count: int
@@ -155,40 +141,18 @@ class Workspaces:
         await self._saved.delete(SNAPSHOT, snapshot_id, None if _operates(caller) else caller)
 
     async def end_erased(self, pseudonyms: frozenset[str]) -> None:
-        """Ends these people's workspaces, and returns once nothing more of theirs is written."""
-        for workspace in list(self._open.values()):
-            if workspace.pseudonym in pseudonyms:
-                self._end(workspace, "its end user was erased")
-        if writing := {*self._saves, *self._closing}:
-            await asyncio.wait(writing)
+        await self._running.end_erased(pseudonyms)
 
     def drain(self) -> None:
-        """From now on each workspace is saved once it is idle, for another replica to take."""
-        self._draining = True
-        for workspace in list(self._open.values()):
-            if not workspace.users:
-                self._save(workspace, "its runtime stopped", must_stop=True)
+        self._running.drain()
 
     async def close_all(self) -> None:
-        """For a runtime that is stopping. Returns once files and connections are stored."""
-        for workspace in list(self._open.values()):
-            self._save(workspace, "its runtime stopped", must_stop=True)
-        if self._saves:
-            await asyncio.wait(self._saves, timeout=_SAVING_AT_STOP_SECONDS)
-        await self._saves.cancel()
-        for workspace in list(self._open.values()):
-            log.error("The workspace %s could not be saved in time.", workspace.id)
-            self._stop(workspace, "its runtime stopped")
-        await asyncio.gather(*self._closing)
+        await self._running.close_all()
 
     def end_stale(self, old: Snapshot, new: Snapshot) -> None:
-        """A sandbox must not outlast the code, the grant or the token that it was started with.
-
-        If its caller or its tool may run no more, its processes are killed and its files stay.
-        """
         revoked = revoked_between(old, new)
-        for workspace in list(self._open.values()):
-            self._end_if_stale(workspace, revoked, old, new)
+        for workspace in self._running:
+            end_if_stale(self._running, workspace, revoked, old, new)
 
     @asynccontextmanager
     async def using(
@@ -208,36 +172,25 @@ class Workspaces:
             yield workspace
         finally:
             workspace.calls.discard(control)
-            self._leave(workspace)
+            self._running.leave(workspace)
 
     async def _enter(self, workspace_id: str, caller: Caller) -> Workspace:
-        """Raises CallRejected if it is gone. Otherwise `_leave` must follow."""
+        """Raises CallRejected if it is gone. Otherwise `RunningWorkspaces.leave` must follow."""
         async with self._starting.setdefault(workspace_id, asyncio.Lock()):
-            while (workspace := self._open.get(workspace_id)) and workspace.belongs_to(caller):
+            while (workspace := self._running.get(workspace_id)) and workspace.belongs_to(caller):
                 if workspace.saving:
                     await asyncio.wait([workspace.saving])
                 elif workspace.superseded or (workspace.has_stopped and workspace.can_come_back):
-                    self._stop(workspace, DIED)
+                    self._running.stop(workspace, DIED)
                 else:
                     workspace.users += 1
                     workspace.last_used, workspace.save_failed = time.time_ns(), False
                     if timer := workspace.timers.get("idle"):
                         timer.cancel()
                     return workspace
-            if why := self._ended.get((workspace_id, caller.name, caller.person)):
+            if why := self._running.why_ended(workspace_id, caller):
                 raise gone(why)
             return await self._restore(workspace_id, caller)
-
-    def _leave(self, workspace: Workspace) -> None:
-        workspace.users -= 1
-        workspace.last_used = time.time_ns()
-        if workspace.has_stopped:
-            self._lose(workspace, DIED)
-        elif not workspace.users and self._draining:
-            self._save(workspace, "its runtime stopped", must_stop=True)
-        elif not workspace.users:
-            self._start_idle_timer(workspace)
-            self._waiting.wake()
 
     async def _restore(self, workspace_id: str, caller: Caller) -> Workspace:
         checked_under, saved = self._live.current, None
@@ -256,7 +209,7 @@ class Workspaces:
         workspace = Workspace(workspace_id, owner, tool, self._store)
         workspace.opened, workspace.state_reset = saved.opened, True
         workspace.lease_losses = self._saved.lease_losses
-        workspace.tell_next_call(_RESTARTED, *saved.notes, *_note_of_lost_changes(saved))
+        workspace.tell_next_call(_RESTARTED, *_note_of_lost_changes(saved))
         async with self._started(workspace, checked_under, saved):
             if not await self._saved.mark_running(workspace_id):
                 raise _held_elsewhere()
@@ -268,15 +221,13 @@ class Workspaces:
     ) -> AsyncIterator[None]:
         """Gives the workspace a sandbox with these files. It loses it again if the block raises."""
         tool = workspace.tool
-        await self._make_room(workspace)
-        self._open[workspace.id] = workspace
-        self._admission.reserve(tool.spec.limits.memory_mib)
+        await self._running.add(workspace)
         try:
             end_user = await self._store.people.enrol(workspace.opened_by.end_user)
             workspace.pseudonym = end_user.pseudonym
             if (now := self._live.current) is not checked_under:
                 revoked = revoked_between(checked_under, now)
-                self._end_if_stale(workspace, revoked, checked_under, now)
+                end_if_stale(self._running, workspace, revoked, checked_under, now)
             workspace.sandbox = WorkspaceSandbox(
                 await self._pool.take(tool.spec, workspace.opened_by.name),
                 workspace.connections.serve,
@@ -285,172 +236,21 @@ class Workspaces:
                 side_by_side=workspace_tools.runs_side_by_side(tool),
             )
             if workspace.end_reason:  # It had no sandbox to remove when it ended.
-                self._closing.start(self._retire(workspace, workspace.sandbox))
+                self._running.remove_sandbox(workspace)
             elif files:
-                await self._archive.unpack(files, workspace.sandbox)
+                await self._archive.unpack(files, workspace)
             yield
             if workspace.end_reason:
                 why = f"The workspace was stopped while it started: {workspace.end_reason}."
                 raise unavailable("WORKSPACE_STOPPED", why)
         except BaseException as error:
-            self._stop(workspace, "it never opened")
+            self._running.stop(workspace, "it never opened")
             if isinstance(error, BrokenTool):
                 raise RequestError(
                     ErrorCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(error)
                 ) from None
             raise
-        seconds = self.config.lifetime_seconds
-        why = f"it reached its lifetime of {seconds:g} s"
-        self._save_in(workspace, "life", seconds, why, must_stop=True)
-
-    async def _make_room(self, new: Workspace) -> None:
-        """Saves idle workspaces until this one fits. Raises RequestError if all stay busy."""
-        since = time.monotonic()
-        while lack := lack_of_room(
-            new, self._open.values(), self.config, self._admission.budget_mib
-        ):
-            if lack.idlest:
-                self._save(lack.idlest, "another workspace needed its place", must_stop=False)
-            leaving = [lack.idlest] if lack.idlest else lack.others
-            if saves := [each.saving for each in leaving if each.saving]:
-                await asyncio.wait(saves, return_when=asyncio.FIRST_COMPLETED)
-            else:
-                can_give_way = self.config.saved_days and any(not w.save_failed for w in leaving)
-                if not (can_give_way and await self._waiting.wait(since, self._admission.config)):
-                    raise lack.error
-            if self._draining:
-                raise unavailable("DRAINING", "This runtime is stopping. Try again.")
-
-    def _end_if_stale(
-        self, workspace: Workspace, revoked: frozenset[str], old: Snapshot, new: Snapshot
-    ) -> None:
-        tool = new.catalog.tools.get(workspace.tool.name)
-        stopped_tokens = revoked.intersection(workspace.opened_by.token_ids)
-        if stopped_tokens - new.policy.access.token_ids:
-            self._end(workspace, REVOKED)
-        elif stopped_tokens:  # A suspension can be undone.
-            self._save(workspace, SUSPENDED, must_stop=True)
-        elif not tool or tool.version != workspace.tool.version:
-            self._save(workspace, TOOL_CHANGED, must_stop=True)
-        else:
-            if tool is not old.catalog.tools.get(tool.name):
-                egress = tool.egress.also_masking(workspace.tool.egress)
-                workspace.tool = replace(tool, egress=egress)
-                workspace.connections.replace_background(egress.open())
-            if workspace.sandbox and _has_lost_a_right(workspace, old, new):
-                workspace.sandbox.stop_processes()
-                workspace.tell_next_call("An operator's change stopped the workspace's processes.")
-
-    def _stop_superseded(self) -> None:
-        for workspace in [each for each in self._open.values() if each.superseded]:
-            self._stop(workspace, "its runtime lost its lease")
-
-    def _start_idle_timer(self, workspace: Workspace) -> None:
-        seconds = self.config.idle_seconds
-        self._save_in(workspace, "idle", seconds, f"it was idle for {seconds:g} s", must_stop=False)
-
-    def _save_in(
-        self, workspace: Workspace, timer: str, seconds: float, why: str, must_stop: bool
-    ) -> None:
-        if earlier := workspace.timers.get(timer):
-            earlier.cancel()
-        loop = asyncio.get_running_loop()
-        workspace.timers[timer] = loop.call_later(seconds, self._save, workspace, why, must_stop)
-
-    def _save(self, workspace: Workspace, why: str, must_stop: bool) -> None:
-        """Begins to save its files and remove its sandbox. Whatever runs in it is ended at once."""
-        if "life" not in workspace.timers:  # It is still starting, so it has nothing new to save.
-            self._stop(workspace, why)
-            return
-        if not (self.config.saved_days and workspace.sandbox):
-            self._end(workspace, why)
-            return
-        workspace.must_stop |= must_stop
-        if not workspace.saving:
-            for control in workspace.calls:
-                control.cancel(f"The workspace's processes were stopped: {why}.")
-            workspace.sandbox.stop_processes()
-            workspace.saving = self._saves.start(self._finish_saving(workspace, why))
-
-    async def _finish_saving(self, workspace: Workspace, why: str) -> None:
-        try:
-            while workspace.users:
-                await asyncio.sleep(0.02)
-            if not workspace.end_reason:
-                await self._archive.save(workspace)
-        except Exception as error:
-            self._on_failure_to_save(workspace, why, error)
-        else:
-            stopped_here = self._stop(workspace, why)
-            with suppress(RequestError):  # Then this replica stays its holder, which does no harm.
-                if workspace.deleted:
-                    await self._saved.delete(WORKSPACE, workspace.id, None)
-                elif stopped_here:
-                    await self._saved.let_go(workspace.id)
-        finally:
-            workspace.saving = None
-
-    def _on_failure_to_save(self, workspace: Workspace, why: str, error: Exception) -> None:
-        """It keeps its sandbox for as long as it may, since that has the only copy of its files."""
-        if workspace.end_reason:
-            return
-        is_fault = not isinstance(error, RequestError)
-        log.warning("The workspace %s was not saved: %s", workspace.id, error, exc_info=is_fault)
-        problem = "The runtime met a fault of its own." if is_fault else str(error)
-        if not (workspace.must_stop or workspace.has_stopped or workspace.superseded):
-            workspace.save_failed = workspace.state_reset = True
-            workspace.tell_next_call(
-                f"The workspace's processes were stopped and its variables reset, since {why}. Its "
-                f"files are here, but could not be saved for later. {problem}"
-            )
-            self._start_idle_timer(workspace)
-        else:
-            self._lose(workspace, f"{why}, and it could not be saved. {problem.removesuffix('.')}")
-
-    def _lose(self, workspace: Workspace, why: str) -> None:
-        """Its sandbox goes unsaved. Files that were saved earlier stay, for its next call."""
-        if workspace.can_come_back:
-            self._stop(workspace, why)
-        else:
-            self._end(workspace, why)
-
-    def _end(self, workspace: Workspace, why: str) -> None:
-        if not self._stop(workspace, why):
-            return
-        workspace.deleted = True
-        self._ended[workspace.id, *workspace.owner] = why
-        if len(self._ended) > _REMEMBERED_ENDINGS:
-            self._ended.popitem(last=False)
-        if workspace.lease_losses is not None:
-            self._closing.start(self._delete_saved_files(workspace))
-
-    async def _delete_saved_files(self, workspace: Workspace) -> None:
-        with suppress(RequestError):  # They expire in time.
-            await self._saved.delete(WORKSPACE, workspace.id, None)
-
-    def _stop(self, workspace: Workspace, why: str) -> bool:
-        """False if it had stopped already."""
-        if self._open.get(workspace.id) is not workspace:
-            return False
-        del self._open[workspace.id]
-        workspace.end_reason = why
-        for timer in workspace.timers.values():
-            timer.cancel()
-        for control in workspace.calls:
-            control.cancel("The call's workspace ended.")
-        if workspace.sandbox:
-            self._closing.start(self._retire(workspace, workspace.sandbox))
-        self._admission.reserve(-workspace.tool.spec.limits.memory_mib)
-        self._waiting.wake()
-        return True
-
-    async def _retire(self, workspace: Workspace, sandbox: WorkspaceSandbox) -> None:
-        # Later, so that a call in it ends as CANCELLED rather than as a broken sandbox.
-        await asyncio.sleep(0.1)
-        sandbox.stop_processes()
-        await sandbox.close_tunnels()
-        self._pool.retire(sandbox.taken)
-        await workspace.connections.flush()
+        self._running.begin_lifetime(workspace)
 
 
 def _operates(caller: Caller) -> bool:
@@ -469,14 +269,3 @@ def _note_of_lost_changes(saved: Saved) -> list[str]:
         f"The workspace could not be saved when it last stopped, so its files are as they were at "
         f"{when:%Y-%m-%d %H:%M:%S} UTC. Later changes are lost."
     ]
-
-
-def _has_lost_a_right(workspace: Workspace, old: Snapshot, new: Snapshot) -> bool:
-    """Whether its owner may no longer call one of the tools that have run in it."""
-    who = workspace.opened_by.as_intent()
-
-    def allowed(policy: Policy) -> set[str]:
-        caller = policy.caller_of(who)
-        return set(filter(caller.may_call, workspace.tools_used)) - policy.access.disabled_tools
-
-    return old.policy is not new.policy and bool(allowed(old.policy) - allowed(new.policy))

@@ -113,6 +113,15 @@ class Masks:
     def mask(self, data: bytes) -> bytes:
         return data if self.empty else self.split(data, len(data))[0]
 
+    def occur_in(self, pieces: Iterable[bytes]) -> bool:
+        """Whether masking these pieces, as one stream, would replace anything."""
+        data = b""
+        for piece in pieces:
+            data = data[-self.window :] + piece
+            if any(each.search(data) for each in self._matchers):
+                return True
+        return False
+
     def split(self, data: bytes, cut: int) -> tuple[bytes, bytes]:
         """Masks each secret that starts before `cut`. Returns that part, and the rest untouched."""
         parts, position = [], 0

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from toolcell_runtime.core.errors import SetupError
@@ -49,9 +49,13 @@ class EgressPolicy:
     def masker(self) -> Masker:
         return Masker(self._masks)
 
-    def also_masking(self, earlier: "EgressPolicy") -> "EgressPolicy":
-        """This policy, for a sandbox that may still hold the secrets of an earlier one."""
-        secrets = self._masks.secrets | earlier._masks.secrets
+    @property
+    def masked_secrets(self) -> frozenset[str]:
+        return self._masks.secrets
+
+    def also_masking(self, earlier: Iterable[str]) -> "EgressPolicy":
+        """This policy, for a sandbox that may still hold the earlier values of its secrets."""
+        secrets = self._masks.secrets.union(earlier)
         if secrets == self._masks.secrets:
             return self
         return EgressPolicy(self._grant, self._routes, self._secrets, Masks(secrets))

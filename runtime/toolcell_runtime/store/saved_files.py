@@ -47,6 +47,8 @@ class Saved(msgspec.Struct, frozen=True):
     sha256: str = ""
     notes: tuple[str, ...] = ()
     """What its next call is still to be told."""
+    secrets: tuple[str, ...] = ()
+    """The values of its tool's secrets that the files hold, to be masked even once replaced."""
     ran_since: bool = False
     """Whether a sandbox was started from these files and was not saved again."""
 
@@ -64,6 +66,7 @@ class Usage(NamedTuple):
     workspaces: int
     snapshots: int
     size: int
+    empty_workspaces: int = 0
 
 
 def parse(keys: BodyKeys, row: Row) -> Saved:
@@ -195,7 +198,7 @@ class SavedFiles:
             for (saved_id,) in rows:
                 _delete(db, saved_id, where, *values)
 
-        if rows := await self._database.query(sql, *values, keep):
+        while rows := await self._database.query(sql, *values, keep):
             await self._database.write(work)
 
     def _seal(self, saved: Saved) -> bytes:
@@ -221,9 +224,10 @@ def _usage(owner: Caller, db: Connection) -> Usage:
     end_user, value = people.pseudonym_sql(owner.end_user)
     [row] = db.all(
         "SELECT count(CASE WHEN kind = ? AND size <> ? THEN 1 END),"
-        f" count(CASE WHEN kind = ? AND end_user = {end_user} THEN 1 END), coalesce(sum(size), 0)"
-        " FROM saved_files WHERE caller = ?",
-        *(WORKSPACE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, value, indexed(owner.name)),
+        f" count(CASE WHEN kind = ? AND end_user = {end_user} THEN 1 END), coalesce(sum(size), 0),"
+        " count(CASE WHEN kind = ? AND size = ? THEN 1 END) FROM saved_files WHERE caller = ?",
+        *(WORKSPACE, EMPTY_ARCHIVE_BYTES, SNAPSHOT, value),
+        *(WORKSPACE, EMPTY_ARCHIVE_BYTES, indexed(owner.name)),
     )
     return Usage(*map(int, row))
 

@@ -39,7 +39,7 @@ STOP_PROCESSES = 54  # To it: kill every process, and keep the files.
 # Only inside STREAM.
 OUTPUT_CUT = 56  # From it: STDOUT or STDERR as one byte, then what to show in place of the gap.
 STATE_RESET = 57  # From it: the tool's worker has been lost.
-EXPORT = 58  # To it: asks for the next ARCHIVE frame.
+EXPORT = 58  # To it: asks for the next ARCHIVE frame. Any payload includes pip's packages.
 ARCHIVE = 59  # Both ways: more of a tar file of the work folder, or nothing at its end.
 TRANSFER_END = 60  # From it: why an export or import failed, or nothing if it did not.
 

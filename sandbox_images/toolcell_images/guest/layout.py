@@ -4,5 +4,6 @@ SCRATCH = "/tmp"
 WORK = "/tmp/work"
 PRIVATE = "/tmp/.toolcell"
 CODE = "/tmp/.toolcell/tool"
+PACKAGES = "/tmp/.local"  # Where pip installs.
 OUTPUT = "/tmp/output"
 DATA = "/data"

@@ -99,11 +99,11 @@ class WorkspaceSandbox:
         if tunnels:
             await tunnels.close()
 
-    async def export_files(self) -> AsyncGenerator[bytes]:
-        """The work folder as a tar file, whose size and content the sandbox chooses."""
+    async def export_files(self, *, packages: bool = False) -> AsyncGenerator[bytes]:
+        """The work folder, and pip's `packages`, as a tar file that the sandbox makes."""
         with self._open_stream() as stream:
             while True:
-                stream.write(frames.encode(frames.EXPORT))
+                stream.write(frames.encode(frames.EXPORT, bytes(packages)))
                 if not (chunk := await stream.transfer_reply()):
                     return
                 yield chunk

@@ -1,4 +1,4 @@
-"""The whole work folder as a tar file, in and out, for saving a workspace and bringing it back."""
+"""The work folder and pip's packages as a tar file, to save a workspace and bring it back."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from .. import frames, layout, work_folder
 _READ_BYTES = 65536
 
 
-def pack() -> Generator[bytes, None, None]:
+def pack(packages: bool) -> Generator[bytes, None, None]:
     """The archive, in chunks that are never empty. Raises OSError."""
     work_folder.repair()
     held = bytearray()
-    for piece in _pieces():
+    for piece in _pieces(packages):
         held += piece
         if len(held) >= 4 * frames.CHUNK_BYTES:
             yield bytes(held)
@@ -37,9 +37,10 @@ def unpack(next_chunk: Callable[[], bytes]) -> None:
         archive.extractall(layout.WORK)
 
 
-def _pieces() -> Iterator[bytes]:
+def _pieces(packages: bool) -> Iterator[bytes]:
     with ExitStack() as modes, tarfile.open(fileobj=io.BytesIO(), mode="w") as headers:
-        pending = sorted(os.listdir(layout.WORK), reverse=True)
+        pending = [os.path.relpath(layout.PACKAGES, layout.WORK)] if packages else []
+        pending += sorted(os.listdir(layout.WORK), reverse=True)
         while pending:
             name = pending.pop()
             path = f"{layout.WORK}/{name}"
@@ -53,7 +54,7 @@ def _pieces() -> Iterator[bytes]:
                     modes.callback(_restore_mode, path, member.mode)
                 if member.isdir():
                     pending += [f"{name}/{each}" for each in sorted(os.listdir(path), reverse=True)]
-            except FileNotFoundError:  # A running process has just removed it.
+            except FileNotFoundError:  # It may have just been removed.
                 continue
             yield member.tobuf()
             if member.isreg():

@@ -143,7 +143,7 @@ class Workspace:
             stream.seal = payload[: frames.SEAL_BYTES]
             self._begin(stream, marshal.loads(payload[frames.SEAL_BYTES :]))
         elif kind == frames.EXPORT:
-            self._export(stream)
+            self._export(stream, packages=bool(payload))
         elif kind == frames.ARCHIVE:
             self._import(stream, payload)
         elif kind == frames.STOP:
@@ -248,11 +248,11 @@ class Workspace:
         for call in self.calls.values():
             call.on_sample(usage, exhausted)
 
-    def _export(self, stream: Stream) -> None:
+    def _export(self, stream: Stream, packages: bool) -> None:
         from .archive import pack
 
         try:
-            if chunk := next(self._exports.setdefault(stream.id, pack()), b""):
+            if chunk := next(self._exports.setdefault(stream.id, pack(packages)), b""):
                 stream.send(frames.ARCHIVE, chunk)
                 return
             stream.send(frames.TRANSFER_END)
