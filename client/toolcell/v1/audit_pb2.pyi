@@ -42,7 +42,7 @@ class RecordFilter(_message.Message):
     caller: _builtins.str
     """As Intent.caller."""
     end_user: _builtins.str
-    """As Intent.end_user."""
+    """As Intent.end_user, in any spelling, or their pseudonym."""
     tool: _builtins.str
     """As Intent.tool."""
     outcome: _call_pb2.Outcome.ValueType
@@ -241,7 +241,7 @@ class GetRecordResponse(_message.Message):
     MASKED_FIELD_NUMBER: _builtins.int
     HTTP_FIELD_NUMBER: _builtins.int
     erased: _builtins.bool
-    """Whether retention has erased its bodies."""
+    """Whether its bodies have been erased, by retention or with their end user."""
     masked: _builtins.bool
     """Whether part of an argument that is not sensitive is redacted, because it repeats a sensitive
     value. GetRecordRequest.unmask shows it.

@@ -70,8 +70,11 @@ class Admin:
         size, after = page_size(request.page_size), name_after(request.page_token)
         records = await self._tokens.all()
         ids = sorted(token_id for token_id in records if token_id > after)
+        tokens = [_token(records[token_id]) for token_id in ids[:size]]
+        for token in tokens:
+            token.creator = await self._store.people.actor(token.creator)
         return api.ListTokensResponse(
-            tokens=[_token(records[token_id]) for token_id in ids[:size]],
+            tokens=tokens,
             next_page_token=to_token(ids[size - 1]) if len(ids) > size else "",
         )
 
@@ -135,7 +138,8 @@ class Admin:
         state = await self._store.state.all()  # Another replica may have just changed it.
         for kind, stored_kind in _KINDS.items():
             for name, record in sorted(state.get(stored_kind, {}).items()):
-                reply.disabled.add(subject={kind: name}, **record)
+                actor = await self._store.people.actor(record["actor"])
+                reply.disabled.add(subject={kind: name}, **record | {"actor": actor})
         return reply
 
     async def ListOpenCalls(
