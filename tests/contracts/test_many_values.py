@@ -4,6 +4,8 @@ import json
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.contracts.authoring import proto, write
 from toolcell.v1.record_pb2 import EFFECT_DENY
@@ -81,6 +83,11 @@ def test_a_worker_that_dies_fails_only_its_own_job():
     assert offload.in_worker(os.getppid) == os.getpid()
 
 
+@given(st.lists(st.text('"\\,a', max_size=6), max_size=5))
+def test_no_strings_hide_the_values_after_them(strings):
+    assert offload.has_many_values(f"{json.dumps([*strings, 0])[:-1]}{',0' * len(NUMBERS)}]")
+
+
 def test_a_long_text_stays_in_this_process():
-    assert not offload.has_many_values(json.dumps({"text": "x" * 5_000_000}))
+    assert not offload.has_many_values(json.dumps({"text": '"a\\",' + "1,2" * 1_000_000}))
     assert offload.has_many_values(b"[" + b"{}," * 60_000 + b"0]")

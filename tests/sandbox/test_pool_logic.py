@@ -226,3 +226,18 @@ async def test_one_callers_burst_does_not_delay_anothers_start(theirs):
         pool.serve([TOOL, memory_spec("other")])
         await asyncio.gather(*(take(TOOL, "busy") for _ in range(30)), take(theirs, "quiet"))
     assert len(order) == 31 and order.index("quiet") <= 3
+
+
+@in_virtual_time
+async def test_a_tool_in_use_stays_warm_during_a_flood_of_another():
+    engine, other = MemoryEngine(), memory_spec("other")
+    engine.start_seconds = 1
+    async with memory_pool(engine, parallel_starts=2) as pool:
+        pool.serve([TOOL, other])
+        await asyncio.sleep(10)
+        flood, found_warm = asyncio.gather(*(call(pool) for _ in range(60))), []
+        for _ in range(5):
+            await asyncio.sleep(3)
+            found_warm.append((await call(pool, other)).usage.warm)
+        assert found_warm == [True] * 5 and not flood.done()
+        await flood

@@ -18,6 +18,7 @@ from typing import TypeVar, cast
 from toolcell_runtime.core.workers import WorkerPool
 
 MANY_VALUES = 100_000
+_QUOTES_FOLLOWED = 500
 _MAX_KEPT_RSS = 192 * 1024 * (1024 if sys.platform == "darwin" else 1)
 
 _T = TypeVar("_T")
@@ -28,12 +29,29 @@ _thread = ThreadPoolExecutor(1, "offload")
 
 
 def has_many_values(json: str | bytes) -> bool:
-    """It counts punctuation, even inside strings. A wrong yes costs only the trip to the worker."""
+    """It counts the punctuation outside the first strings, so it can err only by saying yes."""
     if len(json) <= MANY_VALUES:
         return False
-    if isinstance(json, str):
-        return sum(json.count(mark) for mark in ",[{" if mark in json) > MANY_VALUES
-    return sum(json.count(mark) for mark in b",[{" if mark in json) > MANY_VALUES
+    data = json.encode(errors="surrogatepass") if isinstance(json, str) else json
+    marks = start = 0
+    in_string = False
+    for _ in range(_QUOTES_FOLLOWED):
+        if (quote := data.find(b'"', start)) < 0:
+            break
+        if in_string:  # It goes on if an odd number of backslashes come before the quote.
+            in_string = data[quote - 1] == ord("\\") and _ends_in_escape(data[start:quote])
+        else:
+            marks, in_string = marks + _marks(data, start, quote), True
+        start = quote + 1
+    return marks + _marks(data, start, len(data)) > MANY_VALUES
+
+
+def _marks(data: bytes, start: int, end: int) -> int:
+    return sum(data.count(mark, start, end) for mark in b",[{")
+
+
+def _ends_in_escape(text: bytes) -> bool:
+    return (len(text) - len(text.rstrip(b"\\"))) % 2 == 1
 
 
 async def run_if(is_heavy: bool, function: Callable[..., _T], *arguments: object) -> _T:

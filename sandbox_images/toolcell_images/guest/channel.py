@@ -49,9 +49,10 @@ class Channel:
             self._keeps_buffers = bool(bytes(2 * 1024 * 1024))
         return self._decoder.feed(data)
 
-    def send(self, kind: int, payload: bytes = b"") -> None:
-        self._queued.append(frames.encode(kind, payload))
-        self._queued_bytes += len(payload)
+    def send(self, kind: int, *parts: bytes) -> None:
+        size = sum(map(len, parts))
+        self._queued += (frames.HEADER.pack(kind, size), *parts)
+        self._queued_bytes += size
 
     def is_worth_flushing(self) -> bool:
         return self._queued_bytes >= READ_BYTES

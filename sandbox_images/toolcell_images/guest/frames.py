@@ -89,8 +89,9 @@ class BadFrame(ValueError):
     """The other side broke the protocol."""
 
 
-def encode(kind: int, payload: bytes = b"") -> bytes:
-    return HEADER.pack(kind, len(payload)) + payload
+def encode(kind: int, *parts: bytes | memoryview) -> bytes:
+    """The parts of the payload are copied only once."""
+    return b"".join((HEADER.pack(kind, sum(map(len, parts))), *parts))
 
 
 def read_reply(verdict: int, reply: bytes, result_bytes: int) -> tuple[int, bytes, int]:
@@ -113,13 +114,14 @@ class Decoder:
         self._held = bytearray()
         self._needed = 0
 
-    def feed(self, data: bytes) -> list[tuple[int, bytes]]:
+    def feed(self, received: bytes) -> list[tuple[int, bytes]]:
         if self._held:
-            self._held += data
+            self._held += received
             if len(self._held) < self._needed:
                 return []
-            data = bytes(self._held)
-            self._held.clear()
+            data, self._held = memoryview(self._held), bytearray()
+        else:
+            data = memoryview(received)
         frames = []
         header, start = self._header, 0
         while True:
@@ -131,7 +133,7 @@ class Decoder:
                 end += length
             if end > len(data):
                 break
-            frames.append((kind, data[body:end]))
+            frames.append((kind, data[body:end].tobytes()))
             start = end
         self._held += data[start:]
         self._needed = end - start

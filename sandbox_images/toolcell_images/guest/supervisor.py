@@ -136,13 +136,14 @@ class Supervisor:
         workspace.serve(self._worker, self._wakeups, unread)
 
     def _begin(self, payload: bytes) -> None:
-        self._seal, payload = payload[: frames.SEAL_BYTES], payload[frames.SEAL_BYTES :]
-        self._call = call = marshal.loads(payload)
+        self._seal, request = payload[: frames.SEAL_BYTES], memoryview(payload)[frames.SEAL_BYTES :]
+        self._call = call = marshal.loads(request)
+        del call["arguments"]  # They can be large, and only the worker needs them.
         self._pause_deadline = _NEVER
         if problem := self._folder.finish_receiving():
             self._end(frames.FAILED, problem.encode())
             return
-        self._worker.queue(frames.CALL, payload)
+        self._worker.queue(frames.CALL, request)
         # The SIGCHLD from resuming the worker would slow a quick call, so block it for one batch.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGCHLD)
         self._worker.send_queued(self._channel)
@@ -251,7 +252,7 @@ class Supervisor:
         report = frames.REPORT.pack(
             verdict, hits | more_hits, not self._finished, exit_code, cpu, peak
         )
-        channel.send(frames.END, self._seal + report + body)
+        channel.send(frames.END, self._seal, report, body)
         channel.flush()
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _SIGCHLD)
 

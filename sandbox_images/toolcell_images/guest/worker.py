@@ -46,7 +46,7 @@ def main() -> None:
         _flush()
         if os.getpid() != pid:  # The tool forked, and the copy came back here too.
             os._exit(status if verdict == frames.EXITED else verdict != frames.RETURNED)
-        work_folder.write_all(REPLIES, frames.encode(verdict, bytes([status]) + body))
+        work_folder.write_all(REPLIES, frames.encode(verdict, bytes([status]), body))
 
 
 class _Worker:

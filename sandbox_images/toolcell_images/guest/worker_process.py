@@ -54,8 +54,9 @@ class WorkerProcess:
         self._started_at_import: set[int] = set()
         self._unsent = memoryview(b"")
 
-    def queue(self, kind: int, payload: bytes) -> None:
-        self._unsent = memoryview(bytes(self._unsent) + frames.encode(kind, payload))
+    def queue(self, kind: int, payload: bytes | memoryview) -> None:
+        frame = frames.encode(kind, payload)
+        self._unsent = memoryview(bytes(self._unsent) + frame if self._unsent else frame)
 
     def send_queued(self, channel: Channel) -> None:
         """Write what the pipe takes now, and the rest as the worker reads."""

@@ -6,7 +6,8 @@ The rules it keeps:
   while nothing has run, and costs the caller a short wait or UNAVAILABLE, never UNKNOWN.
 - A start that a call waits for begins at once. Refills and removals wait for a pause in calls,
   so that they do not compete with a call for the CPU.
-- Callers take turns at starts and at new sandboxes.
+- Callers take turns at starts and at new sandboxes. A tool that has just given out its last one
+  is refilled even while calls of other tools wait.
 - An idle pool sets no timer.
 """
 
@@ -15,7 +16,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from toolcell_runtime.core.errors import SetupError, unavailable
@@ -63,6 +64,7 @@ class Pool:
         self._tools: dict[Spec, ToolPool] = {}
         self._start_queue = RoundRobin[ToolPool]()
         self._taken: dict[Sandbox, ToolPool] = {}
+        self._emptied: set[ToolPool] = set()
         self._retired: deque[Sandbox] = deque()
         self._tasks = TaskSet()
         self._starting = self._removing = 0
@@ -131,6 +133,8 @@ class Pool:
             raise
         finally:
             self._reconcile_in_pause()
+        if not tool.spare and not tool.waiters:
+            self._emptied.add(tool)
         tool.hits += sandbox.warm
         tool.misses += not sandbox.warm
         if not sandbox.warm and (advice := self._shortage.record_miss(now)):
@@ -253,9 +257,13 @@ class Pool:
         # Starts wait for removals, so that used containers cannot pile up.
         if len(self._retired) >= slots or self.health.problem:
             return
+        if self._emptied and self._start_queue and self._starting < slots:
+            self._resize(1, only=self._emptied)
+            self._emptied.clear()
         while self._starting < slots and (tool := self._next_waiting()):
             self._begin_start(tool)
         if self._starting < slots:
+            self._emptied.clear()
             self._drop_unserved()
             self._resize(slots - self._starting)
 
@@ -274,11 +282,12 @@ class Pool:
             if not (tool.busy or tool.starting):
                 del self._tools[tool.spec]
 
-    def _resize(self, starts: int) -> None:
+    def _resize(self, starts: int, only: Container[ToolPool] | None = None) -> None:
+        """With `only`, no other tool gets a start."""
         now = time.monotonic()
         tools = [tool for tool in self._tools.values() if tool.served]
         memory = self.memory_bytes * _HOST_MEMORY_SHARE or math.inf
-        counts = [tool.counts(starts, now) for tool in tools]
+        counts = [tool.counts(starts if only is None or tool in only else 0, now) for tool in tools]
         targets = warm_targets(counts, self._config.warm, memory, starts)
         for tool, target in zip(tools, targets, strict=True):
             while tool.spare > target:

@@ -133,7 +133,7 @@ class Exchange:
             drained.cancel()
 
     def _begin(self, request: bytes) -> None:
-        self._container.write(frames.encode(frames.CALL, self._seal + request))
+        self._container.write(frames.encode(frames.CALL, self._seal, request))
         self.started = time.monotonic()
         self._set_timer(self._job.time_seconds, self._check_time)
 

@@ -17,9 +17,9 @@ class Stream:
         self.seal = b""
         self._channel = channel
 
-    def send(self, kind: int, payload: bytes = b"") -> None:
-        header = frames.STREAM_HEADER.pack(self.id, kind, len(payload))
-        self._channel.send(frames.STREAM, header + payload)
+    def send(self, kind: int, *parts: bytes) -> None:
+        header = frames.STREAM_HEADER.pack(self.id, kind, sum(map(len, parts)))
+        self._channel.send(frames.STREAM, header, *parts)
 
     def note(self, text: str) -> None:
         self.send(frames.NOTE, text.encode(errors="backslashreplace"))
@@ -35,4 +35,4 @@ class Stream:
         peak: int = 0,
     ) -> None:
         report = frames.REPORT.pack(verdict, hits, True, exit_code, cpu, peak)
-        self.send(frames.END, self.seal + report + body)
+        self.send(frames.END, self.seal, report, body)
