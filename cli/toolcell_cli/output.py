@@ -25,6 +25,11 @@ def plain(text: str | bytes) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Also escapes line ends, so that a caller's text cannot imitate another row or field."""
+    return plain(text).replace("\r", "\\r").replace("\n", "\\n")
+
+
 class CommandError(click.ClickException):
     """Ends a command with exit status 1 and a message, which may quote untrusted text."""
 
