@@ -1,5 +1,6 @@
 """Option types and groups that several commands share."""
 
+import re
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
@@ -17,6 +18,28 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 def option_group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     """One decorator that adds all the options, in this order."""
     return lambda command: reduce(lambda result, add: add(result), reversed(options), command)
+
+
+def secure_url(context: click.Context, option: click.Parameter, url: str | None) -> str | None:
+    """A callback for an option that takes an https:// URL, or an http:// one on loopback."""
+    if url is None:
+        return None
+    from toolcell_runtime.policy.config import check_secure_url
+
+    try:
+        return check_secure_url(url)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+def scope_option(help: str) -> Callable[[F], F]:
+    def split(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[str]:
+        scopes = " ".join(given).split()
+        if not all(re.fullmatch(r"[!#-\[\]-~]+", scope) for scope in scopes):
+            raise click.BadParameter("a scope is ASCII, with no quote or backslash.")
+        return scopes
+
+    return click.option("--scope", "scopes", multiple=True, callback=split, help=help)
 
 
 def listen_options(listen_help: str) -> Callable[[F], F]:

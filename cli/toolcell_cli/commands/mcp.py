@@ -6,12 +6,19 @@ from pathlib import Path
 import click
 
 from toolcell_cli.logs import log_warnings
-from toolcell_cli.options import listen_options
+from toolcell_cli.options import listen_options, scope_option, secure_url
 from toolcell_cli.output import plain
 
 
 @click.command()
 @listen_options("Serve HTTP, to callers with a token. Default: stdin and stdout.")
+@click.option(
+    "--url",
+    metavar="URL",
+    callback=secure_url,
+    help="The URL that clients are given, for OAuth. Default: /mcp at the --listen address.",
+)
+@scope_option("An OAuth scope that clients ask for when they sign in. Can be repeated.")
 @click.option(
     "--approval-seconds",
     type=click.FloatRange(0),
@@ -40,6 +47,8 @@ def command(
     listen: str | None,
     certificate: Path | None,
     key: Path | None,
+    url: str | None,
+    scopes: list[str],
     approval_seconds: float,
     workspace: bool,
     files: tuple[Path, ...],
@@ -61,6 +70,8 @@ def command(
 
     log_warnings()
     listen_at = ListenAddress.parse(listen, certificate, key)
+    if (url or scopes) and not listen_at:
+        raise click.UsageError("--url and --scope need --listen.")
     if files and listen_at:
         raise click.UsageError("With --listen, --file would give your files to every caller.")
     try:
@@ -75,7 +86,16 @@ def command(
     ):
         if listen_at:
             uvloop.run(
-                http.serve(runtime, listen_at, approval_seconds, click.echo, connections, code_mode)
+                http.serve(
+                    runtime,
+                    listen_at,
+                    approval_seconds,
+                    click.echo,
+                    connections,
+                    code_mode,
+                    url,
+                    scopes,
+                )
             )
         else:
             uvloop.run(stdio.serve(runtime, approval_seconds, connections, code_mode))

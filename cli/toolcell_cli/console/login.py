@@ -34,6 +34,17 @@ _HEADERS = {
 }
 
 
+def with_security_headers(send: Send, *, https: bool = False) -> Send:
+    headers = _HEADERS | ({"strict-transport-security": "max-age=31536000"} if https else {})
+
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(headers)
+        await send(message)
+
+    return send_with_headers
+
+
 class LoginMiddleware:
     """Wraps the console's ASGI app: applies the rules above, and adds security headers."""
 
@@ -49,12 +60,7 @@ class LoginMiddleware:
         return f"/login?token={self._login}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
-            await send(message)
-
-        await self._route(HTTPConnection(scope))(scope, receive, send_with_headers)
+        await self._route(HTTPConnection(scope))(scope, receive, with_security_headers(send))
 
     def _route(self, request: HTTPConnection) -> ASGIApp:
         host, method = request.headers.get("host", ""), request.scope["method"]

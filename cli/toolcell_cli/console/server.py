@@ -1,4 +1,4 @@
-"""Runs the console, and gets its user signed in."""
+"""Runs the console: for the one user who started it, or for everyone who signs in."""
 
 import socket
 import tempfile
@@ -8,37 +8,58 @@ from pathlib import Path
 
 import click
 import uvicorn
+from starlette.types import ASGIApp
 
 from toolcell import AsyncClient
+from toolcell_cli.console.code_flow import CodeFlow
 from toolcell_cli.console.login import LoginMiddleware
 from toolcell_cli.console.pages import Pages
+from toolcell_cli.console.sign_in import CALLBACK_PATH, SignInMiddleware, visitor_token
+from toolcell_orchestrator.servers.address import ListenAddress
 
 
 async def serve(
-    listener: socket.socket, address: str, token: str | None, *, open_browser: bool
+    listen: ListenAddress, address: str, token: str | None, *, open_browser: bool
 ) -> None:
-    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-
     def signed_in() -> None:
         click.echo(f"Signed in. For another browser: {origin}{app.login_path}")
 
-    async with AsyncClient(address, token=token) as client:
-        app = LoginMiddleware(lambda base: Pages(client, base).app(), signed_in)
-        link = origin + app.login_path
-        click.echo(f"The console is at {link}\nThe link works once. Ctrl-C stops the console.")
-        config = uvicorn.Config(
-            app,
-            log_level="warning",
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            server_header=False,
-            timeout_graceful_shutdown=2,
-        )
-        with tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
+    with listen.bind() as listener, tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
+        async with AsyncClient(address, token=token) as client:
+            origin = listen.origin(listener)
+            app = LoginMiddleware(lambda base: Pages(client, base).app(), signed_in)
+            link = origin + app.login_path
+            click.echo(f"The console is at {link}\nThe link works once. Ctrl-C stops the console.")
             if open_browser:
                 _open(link, Path(folder) / "console.html")
-            await uvicorn.Server(config).serve([listener])
+            await _run(app, listen, listener)
+
+
+async def serve_with_sign_in(
+    listen: ListenAddress, address: str, flow: CodeFlow, origin: str | None
+) -> None:
+    """`origin` is where browsers reach the console, if not at `listen`."""
+    with listen.bind() as listener:
+        async with AsyncClient(address, token=visitor_token.get) as client:
+            origin = origin or listen.origin(listener)
+            app = SignInMiddleware(lambda base: Pages(client, base).app(), client, flow, origin)
+            click.echo(f"The console is at {origin}\nIts redirect URI is {origin}{CALLBACK_PATH}")
+            await _run(app, listen, listener)
+
+
+async def _run(app: ASGIApp, listen: ListenAddress, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=listen.certificate,
+        ssl_keyfile=listen.key,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=2,
+    )
+    await uvicorn.Server(config).serve([listener])
 
 
 def _open(link: str, private_file: Path) -> None:

@@ -27,7 +27,7 @@ class Visit:
         self.path = request.path_params
         self._shared = request.app.state
         self._state = request.scope.get("state", {})
-        self.client: AsyncClient = self._state.get("client") or self._shared.client
+        self.client: AsyncClient = self._shared.client
 
     def asked(self, name: str) -> str:
         """A value from the query string, or "" if there is none."""

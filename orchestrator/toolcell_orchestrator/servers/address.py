@@ -1,5 +1,6 @@
-"""Parses and checks the --listen, --certificate and --key options of both servers."""
+"""Parses and checks the --listen, --certificate and --key options of a server."""
 
+import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,17 @@ class ListenAddress:
     def address(self, bound: int | None = None) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{host}:{bound or self.port}"
+
+    def bind(self) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, self.port), family=family, backlog=2048)
+        except OSError:
+            raise self.bind_error() from None
+
+    def origin(self, listener: socket.socket) -> str:
+        scheme = "https" if self.certificate else "http"
+        return f"{scheme}://{self.address(listener.getsockname()[1])}"
 
     def bind_error(self) -> ConfigError:
         return ConfigError(

@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from toolcell import home
+from toolcell.endpoint import MAX_METADATA_BYTES
 from toolcell.locations import lock_socket, socket_folder
 from toolcell.v1 import agent_pb2, agent_pb2_grpc
 from toolcell_orchestrator.agent.async_agent import AsyncAgent
@@ -29,6 +30,7 @@ _MAX_REQUEST_BYTES = 16 * 1024 * 1024
 _CLEANUP_SECONDS = 4
 _OPTIONS = [
     ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES),
+    ("grpc.max_metadata_size", MAX_METADATA_BYTES),
     ("grpc.so_reuseport", 0),
     # A run can be silent for minutes, so pings are how each end notices that the other has gone.
     ("grpc.keepalive_time_ms", 60_000),

@@ -243,7 +243,12 @@ class _ToolHandlers:
         """Waits until the call ends. If the wait is given up, a call with no request id is
         withdrawn, because the model would ask again and both calls could be approved.
         """
-        deadline = time.monotonic() + self._approval_seconds
+        allowed, limit = self._approval_seconds, f"within {self._approval_seconds:g} s"
+        if request.request:  # Once the token has expired, the call can no longer be withdrawn.
+            lasts = Caller.from_headers(request.request.headers).expires - time.time()
+            if lasts - _CLEANUP_SECONDS < allowed:
+                allowed, limit = lasts - _CLEANUP_SECONDS, "before the caller's token expired"
+        deadline = time.monotonic() + allowed
         try:
             for step in itertools.count():
                 waiting = call.outcome is Outcome.PENDING_APPROVAL
@@ -272,7 +277,7 @@ class _ToolHandlers:
         call = await client.cancel_call(call.call_id)
         if call.outcome is not Outcome.CANCELLED:
             return call
-        reason = f"No approval came within {self._approval_seconds:g} s, so the call was withdrawn."
+        reason = f"No approval came {limit}, so the call was withdrawn."
         return dataclasses.replace(call, error=reason)
 
     async def _tool(self, client: AsyncClient, name: str) -> Tool | None:
