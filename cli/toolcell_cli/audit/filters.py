@@ -46,7 +46,7 @@ def _parse_outcome(context: click.Context, option: click.Parameter, text: str | 
     return OUTCOME_NUMBERS[Outcome(name)]
 
 
-def _check_text(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+def check_text(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
     # An unset shell variable must not widen a search or an export to every call.
     if text == "":
         raise click.BadParameter("it is empty.")
@@ -56,14 +56,14 @@ def _check_text(context: click.Context, option: click.Parameter, text: str | Non
 
 
 _OPTIONS = {
-    "caller": ("--caller", _check_text, "NAME", "Calls by this caller."),
-    "end_user": ("--end-user", _check_text, "NAME", "Calls made for this end user."),
-    "tool": ("--tool", _check_text, "NAME", "Calls of this tool."),
+    "caller": ("--caller", check_text, "NAME", "Calls by this caller."),
+    "end_user": ("--end-user", check_text, "NAME", "Calls made for this end user."),
+    "tool": ("--tool", check_text, "NAME", "Calls of this tool."),
     "outcome": ("--outcome", _parse_outcome, "NAME", "Calls with this outcome, such as DENIED."),
     "since_unix_nano": ("--since", parse_time, "TIME", "Calls since an ISO time or an age (2h)."),
     "until_unix_nano": ("--until", parse_time, "TIME", "Calls before an ISO time or an age (7d)."),
-    "trace_id": ("--trace", _check_text, "ID", "Calls in this trace."),
-    "conversation_id": ("--conversation", _check_text, "ID", "Calls in this conversation."),
+    "trace_id": ("--trace", check_text, "ID", "Calls in this trace."),
+    "conversation_id": ("--conversation", check_text, "ID", "Calls in this conversation."),
 }
 
 
