@@ -59,6 +59,20 @@ async def test_each_call_has_its_own_cpu_time(rig, workspace):
     assert (await run(workspace, "import time; time.sleep(0.4); x", spec=spec)).outcome == "OK"
 
 
+async def test_cpu_time_is_reported_during_calls_and_between_them(rig):
+    burn = "import time\nwhile time.process_time() < {}: pass"
+    async with rig.sandbox() as workspace:
+        reports = []
+        workspace.on_cpu_used = reports.append
+        call = await run(workspace, burn.format(0.5))
+        assert 0 < sum(reports) <= (call.usage.cpu_seconds + 0.1) * 1e6
+        await run(workspace, "import os\nif not os.fork():\n  while True: pass")
+        reports.clear()
+        async with asyncio.timeout(60):
+            while sum(reports) < 200_000:
+                await asyncio.sleep(0.05)
+
+
 async def test_a_cancelled_call_leaves_its_files_for_the_next(workspace):
     cancelled = asyncio.get_running_loop().create_future()
     code = "y = 2; open('c', 'w').close(); print(end='.')\nwhile True: pass"

@@ -36,6 +36,7 @@ WORKSPACE = 51  # To it: marshalled limits. Once, between calls. It then takes t
 PROGRAM = 52  # To it: as SETUP, for a tool that calls will name.
 STREAM = 53  # Both ways: the id of a call or a transfer, then one frame of it.
 STOP_PROCESSES = 54  # To it: kill every process, and keep the files.
+CPU_USED = 61  # From it: the CPU microseconds that its processes have used since it last said.
 # Only inside STREAM.
 OUTPUT_CUT = 56  # From it: STDOUT or STDERR as one byte, then what to show in place of the gap.
 STATE_RESET = 57  # From it: the tool's worker has been lost.

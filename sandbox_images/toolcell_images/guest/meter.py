@@ -129,6 +129,10 @@ class Meter:
         peak = self._peak.read() or self._resident
         return Usage(self._cpu_now, self._kills_now, self._refusals.read(), peak)
 
+    def cpu_of_others(self) -> int:
+        """CPU microseconds as of the last sample, without those of the supervisor itself."""
+        return self._cpu_now - (time.process_time_ns() // 1000 if self._cpu else 0)
+
     def exhausted(self) -> int:
         """The HIT bits of the limits that the kernel keeps no counter for, and that are reached."""
         hits = frames.HIT_SCRATCH if any(map(_is_full, _WRITABLE)) else 0

@@ -6,6 +6,7 @@ The runtime still counts both, and destroys the container if the supervisor fail
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -53,7 +54,11 @@ class WorkspaceSandbox:
         self._tunnels: Tunnels | None = Tunnels(
             sandbox.container, sandbox.spec.ports, on_connection
         )
+        self.on_cpu_used: Callable[[int], None] = lambda microseconds: None
+        """Told what its processes use, in calls and between them: before each call's end, and
+        otherwise within a second of every tenth of a second."""
         self._cpu_seconds = cpu_seconds
+        self._cpu_counted, self._opened = 0, time.monotonic()
         self._container = sandbox.container
         self._programs = {sandbox.spec: 0}
         self._stream_ids = itertools.count(1)
@@ -163,12 +168,21 @@ class WorkspaceSandbox:
             if stream := self._streams.get(number):  # Otherwise we have just given up on it.
                 stream.receive(kind, payload[frames.STREAM_HEADER.size :])
                 return
+        elif kind == frames.CPU_USED and len(payload) == frames.ID.size:
+            self._count_cpu(*frames.ID.unpack(payload))
         elif kind in TUNNEL_KINDS:
             if self._tunnels:
                 self._tunnels.receive(kind, payload)
         else:
             raise BadFrame(f"a frame of unknown kind {kind}")
         self._budget.spend()
+
+    def _count_cpu(self, microseconds: int) -> None:
+        """No more than it can have used, so that a false report cannot spend a shared quota."""
+        possible = (time.monotonic() - self._opened + 1) * self.taken.spec.limits.cpus * 1e6
+        used = min(microseconds, int(possible) - self._cpu_counted)
+        self._cpu_counted += used
+        self.on_cpu_used(used)
 
     def _on_death(self) -> None:
         for stream in self._streams.values():

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _SAMPLE_SECONDS = 0.1
 _IDLE_SAMPLE_SECONDS = 1.0
 _GUARD_SECONDS = 0.01
+_CPU_WORTH_REPORTING_MICROSECONDS = 100_000
 _IDLE_GUARD_SECONDS = 0.04
 # A new worker, a shell and one command.
 _PROCESSES_FOR_A_CALL = 3
@@ -75,6 +76,7 @@ class Workspace:
         self.reported_kills = start.kills
         self._cpu_limit = start.cpu + settings["cpu_seconds"] * 1e6
         self._out_of_cpu = False
+        self._reported_cpu = meter.cpu_of_others()
         self._sample_at = 0.0
         self._guard_at = 0.0 if self._guard.needed else NEVER
         self._programs[0] = Program(settings["program"])
@@ -96,6 +98,7 @@ class Workspace:
             while self._inbox:
                 self._handle(*self._inbox.pop(0))
             self._enforce_limits()
+            self.report_cpu(_CPU_WORTH_REPORTING_MICROSECONDS)
             self._advance()
             channel.flush()
             channel.dispatch(self._next_due() - time.monotonic())
@@ -104,6 +107,13 @@ class Workspace:
         usage = self.meter.totals()
         usage.kills += self._guard.kills
         return usage
+
+    def report_cpu(self, least: int = 1) -> None:
+        """Calls overlap and processes outlive them, so their own reports do not add up to this."""
+        used = min(self.meter.cpu_of_others() - self._reported_cpu, 2**32 - 1)
+        if used >= least:
+            self._reported_cpu += used
+            self._channel.send(frames.CPU_USED, frames.ID.pack(used))
 
     def _next_due(self) -> float:
         if self.reports or self._file_calls:

@@ -126,6 +126,7 @@ class ToolCall:
         self._output.close()
         self._release_worker()
         end = workspace.usage()
+        workspace.report_cpu()
         hits = self._hits | frames.HIT_PROCESSES * (end.refusals > self._start.refusals)
         if verdict != frames.RETURNED:
             hits |= self._exhausted | workspace.meter.exhausted()
