@@ -1,6 +1,8 @@
 """The fork engine behind a real runtime: its record, status, doctor, egress and end."""
 
 import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -81,6 +83,25 @@ def test_a_killed_runtime_leaves_no_helper(tmp_path):
         site.process.kill()
         site.process.wait()
     eventually(lambda: not site.containers())
+
+
+def test_two_runtimes_share_a_host_and_one_outlives_the_other(tmp_path):
+    config = f'[sandbox]\nengine = "fork"\nwarm = 2\n[store]\nurl = "sqlite:///{tmp_path}/db"\n'
+    with serving(tmp_path / "a", config) as one, serving(tmp_path / "b", config) as other:
+        clients = [one.client(), other.client()]
+
+        def call(number):
+            return clients[number % 2].call("run_python", {"code": f"print({number})"})
+
+        with ThreadPoolExecutor(8) as threads:
+            calls = list(threads.map(call, range(100)))
+        assert [each.stdout for each in calls] == [b"%d\n" % number for number in range(100)]
+        assert len({each.sandbox_id for each in calls}) == 100
+        assert len({each.sandbox_id.partition("-")[0] for each in calls}) == 2
+        other.stop(signal.SIGKILL)
+        eventually(lambda: not other.containers())
+        assert call(0).stdout == b"0\n"
+        assert clients[0].get_call(calls[1].call_id).stdout == b"1\n"
 
 
 @pytest.mark.integration

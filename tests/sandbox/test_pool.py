@@ -47,7 +47,7 @@ async def test_20_calls_at_once_on_a_pool_of_3_all_finish_apart(tmp_path, client
 
 async def test_warm_containers_keep_to_an_eighth_of_the_hosts_memory(tmp_path):
     async with open_rig(tmp_path, warm=3) as rig:
-        rig.pool.memory_bytes = 8 * 590 * 2**20
+        rig.pool._engine.memory_bytes = rig.pool.memory_bytes = 8 * 590 * 2**20
         rig.pool.serve([rig.tool("held = b'x' * 200 * 2**20\ndef handle(): pass")])
         await settled(rig, tool=2)
 

@@ -10,7 +10,7 @@ from tests.sandbox.rig import run
 from tests.sandbox.virtual_time import in_virtual_time
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.sandbox import BrokenTool, SandboxConfig, open_pool
+from toolcell_runtime.sandbox import BrokenTool, SandboxConfig, lifecycle, open_pool
 from toolcell_runtime.sandbox.engines.engine import EngineError
 
 TOOL = memory_spec()
@@ -241,3 +241,27 @@ async def test_a_tool_in_use_stays_warm_during_a_flood_of_another():
             found_warm.append((await call(pool, other)).usage.warm)
         assert found_warm == [True] * 5 and not flood.done()
         await flood
+
+
+@in_virtual_time
+async def test_live_runtimes_on_one_host_divide_its_memory():
+    engine, shares = MemoryEngine(memory_bytes=8 * 1200 * MIB), []
+    engine.peak_bytes, live = 200 * MIB, {"me", "other"}
+
+    async def owners():
+        return {"a": "me", "b": "other", "c": "other", "d": "dead"}
+
+    async def live_instances():
+        return live
+
+    engine.owners = owners
+    async with memory_pool(engine) as pool:
+        pool.on_memory_change = shares.append
+        pool.serve([TOOL])
+        sweeper = asyncio.create_task(lifecycle._sweep_orphans(engine, pool, "me", live_instances))
+        assert await settled(pool) == {"tool": 3}
+        live.remove("other")
+        await asyncio.sleep(20)
+        assert await settled(pool) == {"tool": 6}
+        sweeper.cancel()
+    assert shares == [4800 * MIB, 9600 * MIB]

@@ -59,7 +59,6 @@ class Admission:
     def __init__(self, config: QueueConfig, host_memory_bytes: int) -> None:
         self.config = config
         self.running = 0
-        self._host_mib = host_memory_bytes / MIB or float("inf")
         self._reserved_mib = 0
         self._by_caller: Counter[str] = Counter()
         self._by_limit: Counter[str] = Counter()
@@ -67,6 +66,7 @@ class Admission:
         self._waiting: dict[Ticket, asyncio.Future[RequestError | None]] = {}
         self._waiting_calls = self._waiting_bytes = 0
         """Of those that can be shed."""
+        self.set_host_memory(host_memory_bytes)
 
     @property
     def queued(self) -> int:
@@ -75,6 +75,11 @@ class Admission:
     @property
     def budget_mib(self) -> float:
         return self.config.memory_mib or self._host_mib * _HOST_MEMORY_SHARE
+
+    def set_host_memory(self, host_memory_bytes: int) -> None:
+        """0 means that sandboxes do not share one host."""
+        self._host_mib = host_memory_bytes / MIB or float("inf")
+        self._advance()
 
     def configure(self, config: QueueConfig) -> None:
         """A limit that was raised lets queued calls in at once."""

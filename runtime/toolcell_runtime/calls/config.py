@@ -15,7 +15,8 @@ class QueueConfig(Section):
     """A call that has waited this long for a turn gets `RESOURCE_EXHAUSTED`."""
     memory_mib: int | None = Field(None, ge=1)
     """The most that the memory limits of running calls and workspaces may add up to. One call can
-    always run. If unset, 75% of the Docker host's memory."""
+    always run. If unset, 75% of the Docker host's memory, divided among the runtimes of this store
+    that use the host."""
     drain_seconds: float = Field(35, ge=0)
     """How long running calls have to finish after SIGTERM, before they are cancelled."""
 

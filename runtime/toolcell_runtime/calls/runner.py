@@ -62,6 +62,7 @@ class CallRunner:
     ) -> None:
         self.registry = CallRegistry(store.ledger, store.blobs)
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
+        pool.on_memory_change = self.admission.set_host_memory
         self.memory = MemoryBudget()
         self.workspaces = Workspaces(live, store, pool, self.admission)
         self.pauses = Pauses(store.ledger, pending, self.resume)

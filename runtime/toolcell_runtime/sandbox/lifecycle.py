@@ -59,16 +59,20 @@ async def open_pool(
 async def _sweep_orphans(
     engine: Engine, pool: Pool, instance_id: str, live_instances: LiveInstances
 ) -> None:
-    """Keep removing this store's containers that no live runtime owns."""
+    """Keep removing this store's containers that no live runtime owns.
+
+    The containers that are left show how many runtimes share the host.
+    """
     while True:
         try:
             # Listed first: an instance holds its lease before it starts any container.
             owners = await engine.owners()
-            if others := {name: owner for name, owner in owners.items() if owner != instance_id}:
-                live = await live_instances()
-                for name, owner in others.items():
-                    if owner not in live:
-                        await engine.sweep(name)
+            others = {name: owner for name, owner in owners.items() if owner != instance_id}
+            live = await live_instances() if others else ()
+            pool.share_host_with(len({owner for owner in others.values() if owner in live}))
+            for name, owner in others.items():
+                if owner not in live:
+                    await engine.sweep(name)
         except EngineError:
             await pool.health.check()
         except Exception as error:

@@ -16,7 +16,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from toolcell_runtime.core.errors import SetupError, unavailable
@@ -54,6 +54,8 @@ class Pool:
     def __init__(self, engine: Engine, config: SandboxConfig, *, keep_warm: bool = True) -> None:
         self._keep_warm = keep_warm
         self.memory_bytes = engine.memory_bytes
+        """This runtime's share of the host's memory, or 0 if sandboxes do not share one host."""
+        self.on_memory_change: Callable[[int], None] = lambda _: None
         self.health = Health(engine, self._reconcile)
         self.engine_for = config.engine_for
         self._engine = engine
@@ -92,6 +94,12 @@ class Pool:
             await self._engine.check([spec for spec, tool in self._tools.items() if tool.served])
         except (EngineError, BrokenTool) as error:
             raise SetupError(str(error)) from error
+
+    def share_host_with(self, other_runtimes: int) -> None:
+        if (share := self._engine.memory_bytes // (1 + other_runtimes)) != self.memory_bytes:
+            self.memory_bytes = share
+            self.on_memory_change(share)
+            self._reconcile()
 
     def warm(self, spec: Spec) -> None:
         """Hint that a call is likely soon, so that a sandbox is started for it."""
