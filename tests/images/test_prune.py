@@ -117,7 +117,8 @@ def test_prune_removes_old_builds_and_everything_in_use_still_runs(tmp_path):
         try:
             assert ours.client().call("pinned", {}).result == {"text": "first"}
             assert ours.client().call("plain", {}).result == {"text": "current"}
-            assert "waited for" in approve(ours, waiting.call_id, wait=True).call.result_json
+            approve(ours, waiting.call_id)
+            assert ours.client().wait_call(waiting.call_id).result == {"text": "waited for"}
         finally:
             ours.stop()
         build(theirs, "plain", "theirs")

@@ -140,7 +140,7 @@ def test_an_export_saved_with_a_bom_crlf_and_blank_lines_verifies(export):
     [
         (b"", "empty"),
         ('{"type":"end"}'.encode("utf-16"), "UTF-8"),
-        (b'{"type":"ledger","format":3,"store":"00","filter":{}}', "Upgrade"),
+        (b'{"type":"ledger","format":4,"store":"00","filter":{}}', "Upgrade"),
     ],
 )
 def test_a_file_that_is_no_export_gets_its_cause(data, cause, export):

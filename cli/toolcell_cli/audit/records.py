@@ -10,10 +10,12 @@ import click
 
 from toolcell import Outcome
 from toolcell.paging import pages
+from toolcell.saving import FileSaver
 from toolcell.v1 import audit_pb2 as api
 from toolcell.v1.audit_pb2_grpc import AuditStub
 from toolcell.v1.record_pb2 import HttpRequest
 from toolcell_cli import options
+from toolcell_cli.audit.archive import archive_option, reading
 from toolcell_cli.audit.filters import filter_options
 from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import (
@@ -26,6 +28,8 @@ from toolcell_cli.output import (
 )
 
 _MASKED = "An ordinary argument repeats a sensitive value. --unmask shows that argument whole."
+_MORE = "There are more. Raise --limit to see them."
+_archive_option = archive_option("to read in place of the store")
 _limit_option = click.option(
     "--limit",
     "-n",
@@ -41,7 +45,7 @@ def _fetch_up_to(method: Callable[[Any], Any], request: Any, field: str, limit: 
     for page in pages(method, request):
         found += getattr(page, field)
         if page.next_page_token and len(found) >= limit:
-            click.echo("There are more. Raise --limit to see them.", err=True)
+            click.echo(_MORE, err=True)
             break
         request.page_size = limit - len(found)
     return found
@@ -55,13 +59,22 @@ def _one_line(text: str) -> str:
 @click.command("list")
 @filter_options
 @_limit_option
+@_archive_option
 @json_option
-def list_calls(wanted: api.RecordFilter, limit: int, as_json: bool) -> None:
+def list_calls(
+    wanted: api.RecordFilter, limit: int, archives: tuple[Path, ...], as_json: bool
+) -> None:
     """List calls, newest first."""
-    with operator_stub(AuditStub) as audit:
-        records = _fetch_up_to(
-            audit.ListRecords, api.ListRecordsRequest(filter=wanted), "records", limit
-        )
+    if archives:
+        with reading(archives) as reader:
+            records = reader.list_records(wanted, limit + 1)
+        if records[limit:]:
+            click.echo(_MORE, err=True)
+            del records[limit:]
+    else:
+        with operator_stub(AuditStub) as audit:
+            request = api.ListRecordsRequest(filter=wanted)
+            records = _fetch_up_to(audit.ListRecords, request, "records", limit)
     if as_json:
         return print_json([message_to_dict(record) for record in records])
     rows = [
@@ -85,12 +98,25 @@ def list_calls(wanted: api.RecordFilter, limit: int, as_json: bool) -> None:
     is_flag=True,
     help="Show ordinary arguments whole, even where they repeat a sensitive value. It is recorded.",
 )
+@_archive_option
+@click.option(
+    "--save",
+    type=options.FOLDER,
+    help="With --archive, a folder to save the call's files in, under sent/ and returned/.",
+)
 @json_option
-def show(call_id: str, unmask: bool, as_json: bool) -> None:
+def show(
+    call_id: str, unmask: bool, archives: tuple[Path, ...], save: Path | None, as_json: bool
+) -> None:
     """Show the full record of one call. Sensitive values are redacted."""
-    with operator_stub(AuditStub) as audit:
-        request = api.GetRecordRequest(call_id=plain(call_id).strip().lower(), unmask=unmask)
-        answer = audit.GetRecord(request)
+    call_id = plain(call_id).strip().lower()
+    if unmask if archives else save:
+        raise click.UsageError("--save needs --archive, and --unmask does not work with it.")
+    if archives:
+        answer = _read_archived(call_id, archives, save)
+    else:
+        with operator_stub(AuditStub) as audit:
+            answer = audit.GetRecord(api.GetRecordRequest(call_id=call_id, unmask=unmask))
     if as_json:
         return print_json(message_to_dict(answer))
     for label, text in _labelled_fields(answer):
@@ -101,6 +127,18 @@ def show(call_id: str, unmask: bool, as_json: bool) -> None:
         if output:
             click.echo(f"{label}\n" + "\n".join(f"  | {row}" for row in plain(output).splitlines()))
     return None
+
+
+def _read_archived(
+    call_id: str, archives: tuple[Path, ...], save: Path | None
+) -> api.GetRecordResponse:
+    with reading(archives) as reader:
+        answer = reader.record(call_id)
+        for folder in ("sent", "returned") if save else ():
+            with FileSaver(save and save / folder) as saver:
+                for file, data in reader.files(sent=folder == "sent"):
+                    saver.write(file.path, data, file.executable)
+    return answer
 
 
 def _scripts_first(records: list[api.Record]) -> list[api.Record]:

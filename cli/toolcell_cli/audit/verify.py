@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,7 @@ import click
 
 from toolcell import home
 from toolcell_cli import options
+from toolcell_cli.audit.archive import archive_option
 from toolcell_cli.audit.filters import filter_options, parse_time
 from toolcell_cli.audit.maintenance import configured_store, keys_folder
 from toolcell_cli.connection import runtime_is_local
@@ -19,6 +22,9 @@ if TYPE_CHECKING:
     from toolcell_runtime.store.verification.verifier import VerificationReport
 
 _SHOWN = 20
+
+_Verified = tuple["VerificationReport", Callable[[Path], "VerificationReport"]]
+"""A report, and a way to verify an archive with the same keys and checkpoints."""
 
 
 @click.command()
@@ -41,6 +47,14 @@ _SHOWN = 20
     metavar="TIME",
     help="When the export or backup was begun. Later checkpoints are left out.",
 )
+@archive_option("that must join up with SOURCE")
+@click.option(
+    "--first-archive",
+    type=click.IntRange(1),
+    default=1,
+    metavar="NUMBER",
+    help="With --archive, the oldest archive that must be there. Default: 1.",
+)
 @click.option("--filtered", is_flag=True, help="Accept an export that was made with a filter.")
 @click.option(
     "--require-covered", is_flag=True, help="Fail unless --checkpoints cover every entry."
@@ -52,6 +66,8 @@ def verify(
     public_key: Path | None,
     checkpoints: tuple[Path, ...],
     as_of: int | None,
+    archives: tuple[Path, ...],
+    first_archive: int,
     filtered: bool,
     require_covered: bool,
     wanted: "RecordFilter",
@@ -59,22 +75,27 @@ def verify(
 ) -> None:
     """Check that nothing in the ledger was changed, dropped or reordered.
 
-    SOURCE is an export, a backup folder or a SQLite file; the default is the configured store.
+    SOURCE is an export, an archive, a backup folder or a SQLite file; the default is the store.
     Chains are always checked whole: filters only limit which calls have their bodies and
     checkpoint coverage checked. Exits with 1 if it finds a problem.
     """
     seconds = as_of and max(as_of // 10**9, 1)
     with progress("Verifying"):
         if source and not source.is_dir() and not _is_sqlite(source):
-            report = _verify_export(source, public_key, checkpoints, wanted, seconds)
+            report, verify_file = _verify_export(source, public_key, checkpoints, wanted, seconds)
             if report.withheld and not filtered:
                 report.add(
                     f"{report.withheld:,} entries are withheld. If you asked for a filtered "
                     "export, add --filtered"
                 )
         else:
-            report = _verify_store(source, public_key, checkpoints, wanted, seconds)
-    if checkpoints and not report.covered and not report.problems:
+            report, verify_file = _verify_store(source, public_key, checkpoints, wanted, seconds)
+        if archives:
+            from toolcell_runtime.store.archives.reading import files_in
+            from toolcell_runtime.store.verification.archives import join
+
+            join(report, [(path, verify_file(path)) for path in files_in(archives)], first_archive)
+    if checkpoints and not (report.covered or report.problems or report.archive or report.follows):
         report.add("the files of --checkpoints hold none, or none from before --as-of")
     if require_covered:
         for gap in report.uncovered:
@@ -103,7 +124,7 @@ def _verify_export(
     outside: tuple[Path, ...],
     wanted: "RecordFilter",
     as_of: int | None,
-) -> "VerificationReport":
+) -> _Verified:
     from toolcell_runtime.store import keys
     from toolcell_runtime.store.verification import sources
 
@@ -112,7 +133,8 @@ def _verify_export(
     if not public_key and not configured_store().keys_folder(home()).exists():
         raise click.UsageError("Give --public-key: the output of `toolcell audit public-key`.")
     trusted = keys.read_public_keys(public_key or keys_folder() / keys.PUBLIC_KEYS)
-    return sources.verify_export(source, trusted, outside, as_of)
+    verify_file = partial(sources.verify_export, keys=trusted, outside=outside, as_of=as_of)
+    return verify_file(source), verify_file
 
 
 def _verify_store(
@@ -121,7 +143,7 @@ def _verify_store(
     outside: tuple[Path, ...],
     wanted: "RecordFilter",
     as_of: int | None,
-) -> "VerificationReport":
+) -> _Verified:
     from toolcell_runtime.app import binding
     from toolcell_runtime.store import StoreConfig, keys
     from toolcell_runtime.store.config import DATABASE_FILE
@@ -153,7 +175,10 @@ def _verify_store(
             folder = config.keys_folder(home())
         readable = os.access(folder / keys.BODY_KEYS, os.R_OK)
         body_keys = keys.BodyKeys(folder, config.retired_body_keys) if readable else None
-    return sources.verify_store(driver, trusted, outside, body_keys, wanted, as_of, home(), bucket)
+    report = sources.verify_store(
+        driver, trusted, outside, body_keys, wanted, as_of, home(), bucket
+    )
+    return report, partial(sources.verify_export, keys=trusted, outside=outside, as_of=as_of)
 
 
 def _print(report: "VerificationReport") -> None:
@@ -161,7 +186,7 @@ def _print(report: "VerificationReport") -> None:
         click.echo(f"FAILED  {plain(str(problem))}.")
     if len(report.problems) > _SHOWN:
         click.echo("There are more problems. --json lists them.")
-    partly = report.unchecked_bodies
+    partly = report.unchecked_bodies or report.undeleted_rows
     verdict = "Checked" if report.problems else "Partly checked:" if partly else "Intact:"
     chains = f"{report.chains:,} chain{'' if report.chains == 1 else 's'}"
     click.echo(
@@ -175,6 +200,9 @@ def _print(report: "VerificationReport") -> None:
         "bodies checked": report.bodies,
         "files checked": report.files or None,
         "redacted bodies checked by the export's signature": report.redacted_bodies or None,
+        "encrypted bodies checked by an archive's signature": report.sealed_bodies or None,
+        "earlier archives that join up with it, counted above": report.archives or None,
+        "rows NOT checked: archived, and still to be deleted": report.undeleted_rows or None,
         "bodies not in the export": report.omitted_bodies or None,
         "bodies NOT checked: unsigned, or with no body key": report.unchecked_bodies or None,
         "bodies erased by retention": report.erased_bodies or None,
@@ -182,11 +210,23 @@ def _print(report: "VerificationReport") -> None:
     for label, count in counts.items():
         if count is not None:
             click.echo(f"{count:>12,} {label}")
-    if report.export_time:
+    if archive := report.archive:
+        before, at = utc_time(archive.before), utc_time(archive.time * 10**9)
+        click.echo(f"It is archive {archive.number}, of entries before {before}, signed at {at}.")
+    elif report.export_time:
         click.echo(f"The export was signed at {utc_time(report.export_time * 10**9)}.")
     for seconds in sorted(report.restores):
         at = utc_time(seconds * 10**9)
         click.echo(f"The store was restored at {at}. It lacks what was written after its backup.")
+    for path in report.ignored_archives:
+        click.echo(
+            f"{plain(path)} was not needed: it is a copy, is out of range, or took no effect."
+        )
+    if earlier := report.follows:
+        click.echo(
+            f"Not checked: the entries before {utc_time(earlier.before)}, which were moved to "
+            f"archives up to number {earlier.number}. --archive takes those files."
+        )
     for what in report.not_checked:
         click.echo(f"Not checked: {what}.")
     if report.uncovered:

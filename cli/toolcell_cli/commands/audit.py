@@ -2,7 +2,7 @@
 
 import click
 
-from toolcell_cli.audit import erase, follow, maintenance, records, restore, verify
+from toolcell_cli.audit import archive, erase, follow, maintenance, records, restore, verify
 
 
 @click.group()
@@ -18,6 +18,7 @@ for each in (
     records.export,
     records.checkpoint,
     verify.verify,
+    archive.archive,
     erase.erase,
     maintenance.keygen,
     maintenance.public_key,

@@ -39,6 +39,7 @@ from toolcell_runtime.server.authorization import Authorizer
 from toolcell_runtime.server.grpc import servers
 from toolcell_runtime.server.grpc.admin import Admin
 from toolcell_runtime.server.grpc.approvals import Approvals
+from toolcell_runtime.server.grpc.archives import Archives
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.server.grpc.erasure import Erasure
@@ -252,6 +253,7 @@ async def _listen(
         Restores(store),
         erasure,
         Audit(store.audit),
+        Archives(store.archiver),
         Statistics(store),
         Conversations(store.conversations),
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),

@@ -62,6 +62,12 @@ class StoreConfig(Section):
     """A file to append each checkpoint to."""
     body_days: float | None = Field(default=None, gt=0, le=36_500)
     """How many days to keep calls' arguments, results, output and files. If unset, forever."""
+    archive_days: float | None = Field(default=None, gt=0, le=36_500)
+    """How many days to keep the ledger's entries before moving them to `archive_folder`. If unset,
+    they stay until `toolcell audit archive` moves them."""
+    archive_folder: ConfigPath | None = None
+    """The folder for the archives that `archive_days` makes. It must outlive the runtime, and
+    replicas should share it."""
     conversation_days: float | None = Field(default=None, gt=0, le=36_500)
     """How many days to keep a conversation after its last change. If unset, forever."""
     span_days: float = Field(default=30, gt=0, le=36_500)
@@ -83,6 +89,12 @@ class StoreConfig(Section):
     def _one_url(self) -> Self:
         if self.url and self.url_file:
             raise ValueError("set url or url_file, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _archives_have_a_folder(self) -> Self:
+        if self.archive_days and not self.archive_folder:
+            raise ValueError("archive_days needs archive_folder, the folder to keep archives in")
         return self
 
     def driver(self, home: Path) -> Driver:

@@ -24,7 +24,7 @@ _EVENTS = (
 
 def store_id(driver: Driver) -> str | None:
     """None if there is no store yet. None is created."""
-    with _existing(driver) as db:
+    with existing(driver) as db:
         return db.value("SELECT id FROM store") if db else None
 
 
@@ -35,7 +35,7 @@ def last_settings(db: Connection) -> Settings:
 
 def settings_since(driver: Driver, unix_nano: int) -> Iterator[Settings]:
     """The settings that runtimes have loaded since that time, newest first."""
-    with _existing(driver) as db:
+    with existing(driver) as db:
         if db:
             yield from _loaded(db, unix_nano)
 
@@ -43,7 +43,7 @@ def settings_since(driver: Driver, unix_nano: int) -> Iterator[Settings]:
 def images_of_open_work(config: StoreConfig, home: Path) -> set[str]:
     """The images of the calls that run or wait, and of saved workspaces and snapshots."""
     driver = config.driver(home)
-    with _existing(driver) as db:
+    with existing(driver) as db:
         if not db:
             return set()
         is_open = f"filed = 0 AND outcome IN ({records.RUNNING}, {records.PENDING})"
@@ -66,7 +66,7 @@ def _loaded(db: Connection, since: int) -> Iterator[Settings]:
 
 
 @contextmanager
-def _existing(driver: Driver) -> Iterator[Connection | None]:
+def existing(driver: Driver) -> Iterator[Connection | None]:
     """A connection to the store, or None if there is no store yet."""
     if isinstance(driver, Sqlite) and not driver.path.exists():
         yield None

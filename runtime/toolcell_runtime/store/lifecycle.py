@@ -10,6 +10,7 @@ from pathlib import Path
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import keys, retention, schema
+from toolcell_runtime.store.archives.archiver import Archiver
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.log import AuditLog
 from toolcell_runtime.store.blobs.blob_store import BlobStore
@@ -64,7 +65,10 @@ class Store:
         )
         self.spans = Spans(database, keep=config.max_spans > 0)
         self.conversations = ConversationLog(database)
-        self.private_paths = [keys_folder, *filter(None, [config.checkpoint_file])]
+        self.private_paths = [
+            keys_folder,
+            *filter(None, [config.checkpoint_file, config.archive_folder]),
+        ]
         """Files and folders that must never be mounted in a sandbox."""
         if isinstance(database.driver, Sqlite):
             self.private_paths += [database.driver.path, database.driver.path.parent / BLOBS_FOLDER]
@@ -81,6 +85,9 @@ class Store:
         self.keyring = Keyring(database, keys_folder)
         self.checkpoints = Checkpoints(database, self.keyring, config.checkpoint_file)
         self.audit = AuditLog(database, self.checkpoints, self.blobs)
+        self.archiver = Archiver(
+            database, self.checkpoints, self.blobs, self.restores, config, keys_folder
+        )
 
     @property
     def problem(self) -> str:
@@ -109,6 +116,7 @@ class Store:
         await self.blobs.release_erased()
         await self._delete_unused_files()
         await self.eraser.finish_interrupted()
+        await self.archiver.apply_retention()
 
     async def _keep_applying_retention(self) -> None:
         """Begins at once, since a runtime that serves one command does not live for an hour."""
@@ -117,7 +125,7 @@ class Store:
                 await self.apply_retention()
             except Exception as error:
                 cause = self.database.writer.problem or error
-                problem = f"Old data could not be erased, and it is being tried again: {cause}"
+                problem = f"Old data could not be removed, and it is being tried again: {cause}"
                 if problem != self.retention_problem:
                     is_bug = not isinstance(error, RequestError | OSError)
                     _log.error("Retention is behind. %s", problem, exc_info=is_bug)

@@ -27,16 +27,16 @@ _BODIES_AFTER = (
 )
 
 
-def _days_ago(days: float) -> int:
+def days_ago(days: float) -> int:
     return max(0, time.time_ns() - int(days * 86_400e9))
 
 
 async def apply(database: Database, config: StoreConfig) -> None:
     if config.body_days:
-        await _erase_bodies(database, _days_ago(config.body_days))
+        await _erase_bodies(database, days_ago(config.body_days))
     # An interrupted deletion leaves an update time of 0, so a cutoff of 1 still finds it.
     days = config.conversation_days
-    await _erase_conversations(database, max(_days_ago(days), 1) if days else 1)
+    await _erase_conversations(database, max(days_ago(days), 1) if days else 1)
 
 
 def erased_before(db: Connection) -> int:
@@ -106,7 +106,7 @@ async def _erase_conversations(database: Database, before: int) -> None:
 async def trim_spans(database: Database, config: StoreConfig) -> None:
     def oldest_unwanted(db: Connection) -> list[int]:
         surplus = (db.value("SELECT max(id) FROM spans") or 0) - config.max_spans
-        before = _days_ago(config.span_days)
+        before = days_ago(config.span_days)
         rows = db.all(f"SELECT id, time FROM spans ORDER BY id LIMIT {_BATCH}")
         return [span_id for span_id, at in rows if span_id <= surplus or at < before]
 

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Signs checkpoints and exports. Checkpoints go to the log, the file and any other sink."""
+    """Signs checkpoints, exports and archives. Checkpoints go to the log, the file and sinks."""
 
     def __init__(self, database: Database, keyring: Keyring, file: Path | None) -> None:
         self._database = database
@@ -78,6 +78,17 @@ class Checkpoints:
         end = lines.End(time=int(time.time()), key=keys.key_id(key.public_key()))
         end.signature = key.sign(end.message(digest)).hex()
         return end
+
+    def sign_archive(
+        self, number: int, before: int, entries: int, digest: str, remains: str
+    ) -> lines.Summary:
+        key = self._keyring.signing
+        summary = lines.Summary(
+            *(self._database.store_id, number, str(before), entries, digest, remains),
+            *(int(time.time()), keys.key_id(key.public_key()), ""),
+        )
+        summary.signature = key.sign(summary.message).hex()
+        return summary
 
     def _sign(self, chain_id: str, head: Head, signer: str) -> str:
         key = self._keyring.signing

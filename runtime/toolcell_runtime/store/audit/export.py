@@ -1,6 +1,6 @@
 """Writes the ledger out in the form of docs/reference/ledger-format.md."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -9,7 +9,7 @@ from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry, OutcomeBody, RequestBody
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import CHUNK_BYTES
-from toolcell_runtime.store.audit import lines, scan
+from toolcell_runtime.store.audit import archived, lines, scan
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.chain import commitment
@@ -42,27 +42,48 @@ async def _contents(
     database: Database, blobs: BlobStore, wanted: RecordFilter, bodies: bool
 ) -> AsyncIterator[bytes]:
     """Entries that are written after the export began are left out."""
+    state = await database.read(archived.read)
     chains = await database.read(scan.chains)
     keys = database.keys if bodies else None
-    yield lines.encode(lines.Header(lines.FORMAT, database.store_id, lines.view(wanted))) + b"\n"
-    yield "".join(f"{chain.checkpoint}\n" for chain in chains if chain.checkpoint).encode()
+    version = lines.ARCHIVE_FORMAT if state.summary else lines.FORMAT
+    yield opening(lines.Header(version, database.store_id, lines.view(wanted)), state, chains)
     for chain in chains:
-        done = 0
+        done, cut = 0, state.cut(chain.number).sequence
         while done < chain.length:
-            text, done, body = await database.read(partial(_next_lines, chain, done, wanted, keys))
+            read = partial(_next_lines, chain, cut, done, wanted, keys)
+            text, done, body = await database.read(read)
             yield text
             if body:
                 async for file, data in blobs.read(body.blob_id, records.files_of(body)):
                     if data:
                         yield lines.encode(lines.FileData(file.path, data)) + b"\n"
+    await database.read(lambda db: archived.require_latest(db, state.number))
+
+
+def opening(
+    header: lines.Header, state: archived.Archived, chains: Sequence[scan.StoredChain]
+) -> bytes:
+    """The lines before the entries, in an export or an archive."""
+    header.follows = state.summary
+    text = [lines.encode(header)]
+    for chain in chains:
+        if cut := state.cuts.get(chain.number):
+            text.append(lines.encode(lines.Cut(chain.id, cut.sequence, cut.hash.hex())))
+    text += [chain.checkpoint.encode() for chain in chains if chain.checkpoint]
+    return b"\n".join([*text, b""])
 
 
 def _next_lines(
-    chain: scan.StoredChain, done: int, wanted: RecordFilter, keys: BodyKeys | None, db: Connection
+    chain: scan.StoredChain,
+    cut: int,
+    done: int,
+    wanted: RecordFilter,
+    keys: BodyKeys | None,
+    db: Connection,
 ) -> tuple[bytes, int, RequestBody | OutcomeBody | None]:
     """Also returns the sequence of their last entry, and its body if its files must follow."""
     text, last = bytearray(), chain.length
-    page = scan.page(db, chain.number, done, wanted, chain.length)
+    page = scan.page(db, chain.number, done, wanted, chain.length, cut)
     shown = [stored.entry if stored.wanted and stored.entry else Entry() for stored in page]
     for stored, entry, its_keys in zip(page, shown, reveal(db, shown), strict=True):
         place = chain.id, stored.sequence, stored.hash.hex()

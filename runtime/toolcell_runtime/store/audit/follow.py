@@ -25,7 +25,7 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.paging import MAX_PAGE, Position, from_token, to_token
 from toolcell_runtime.store import sealed
-from toolcell_runtime.store.audit import scan
+from toolcell_runtime.store.audit import archived, scan
 from toolcell_runtime.store.database.chain import DIVERGED, START, Head, entry_id
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection
@@ -93,7 +93,7 @@ async def follow(
 
 async def _starting_places(database: Database, request: FollowLedgerRequest) -> _Places:
     def ends(db: Connection) -> _Places:
-        cuts = _cuts(db)
+        cuts = archived.cuts(db)
         return {
             chain.number: _Place.at(chain, chain.length, chain.head)
             if request.from_now
@@ -110,11 +110,6 @@ async def _starting_places(database: Database, request: FollowLedgerRequest) -> 
     if store_id != database.store_id:
         raise malformed(f"The cursor is of another store than this one, {database.store_id}.")
     return places
-
-
-def _cuts(db: Connection) -> dict[int, Head]:
-    rows = db.all("SELECT number, sequence, hash FROM archived_chains")
-    return {number: Head(sequence, hash_) for number, sequence, hash_ in rows}
 
 
 class _Batch:
@@ -144,7 +139,7 @@ class _Batch:
 
     def _read_chains(self, db: Connection) -> bool:
         """Returns whether every chain was read to its end."""
-        chains, cuts = {chain.number: chain for chain in scan.chains(db)}, _cuts(db)
+        chains, cuts = {chain.number: chain for chain in scan.chains(db)}, archived.cuts(db)
         for number, place in self._from.items():
             if number not in chains or not chains[number].id.startswith(place.chain):
                 if place.sequence:

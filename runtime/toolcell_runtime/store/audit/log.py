@@ -11,7 +11,7 @@ from toolcell.v1.audit_pb2 import (
     Record,
     RecordFilter,
 )
-from toolcell.v1.record_pb2 import Entry
+from toolcell.v1.record_pb2 import Entry, ToolVersion
 from toolcell.v1.statistics_pb2 import ConfigurationChange
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found
 from toolcell_runtime.core.limits import CHUNK_BYTES
@@ -75,9 +75,7 @@ class AuditLog:
         stored = await self._database.read(partial(self._read_call, call_id))
         if not stored.body or stored.erased:
             raise not_found("file", path)
-        if stored.body.sensitive or stored.sensitive:
-            message = "This call has sensitive values, so the contents of its files are withheld."
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "SENSITIVE", message)
+        require_no_sensitive_values(stored)
         files = stored.body.request.files if sent else stored.call.files
         blob_id = stored.body.blob_id if sent else stored.blob_id
         if not (wanted := next((file for file in files if file.path == path), None)):
@@ -118,17 +116,29 @@ class AuditLog:
         stored = self._read_call(call_id, db)
         ran_as = record.approval.tool_version or record.intent.tool_version
         version = records.tool_version(db, ran_as)
-        answer = GetRecordResponse(
-            record=record, erased=stored.erased, tool_version=version, http=stored.http
-        )
-        # Without the request there is no telling which values in the output are sensitive.
-        if stored.body:
-            redactor = Redactor(stored.body, stored.call, stored.sensitive)
-            answer.request.CopyFrom(redactor.request())
-            shown = answer.request.request
-            answer.masked = shown.arguments_json != redactor.ordinary_arguments
-            if unmask:
-                shown.arguments_json = redactor.ordinary_arguments
-            if record.HasField("outcome") and not stored.erased:
-                answer.call.CopyFrom(redactor.call())
-        return answer
+        return full_record(record, stored, version, unmask=unmask)
+
+
+def full_record(
+    record: Record, stored: StoredCall, version: ToolVersion | None, *, unmask: bool
+) -> GetRecordResponse:
+    answer = GetRecordResponse(
+        record=record, erased=stored.erased, tool_version=version, http=stored.http
+    )
+    # Without the request there is no telling which values in the output are sensitive.
+    if stored.body:
+        redactor = Redactor(stored.body, stored.call, stored.sensitive)
+        answer.request.CopyFrom(redactor.request())
+        shown = answer.request.request
+        answer.masked = shown.arguments_json != redactor.ordinary_arguments
+        if unmask:
+            shown.arguments_json = redactor.ordinary_arguments
+        if record.HasField("outcome") and not stored.erased:
+            answer.call.CopyFrom(redactor.call())
+    return answer
+
+
+def require_no_sensitive_values(stored: StoredCall) -> None:
+    if (stored.body and stored.body.sensitive) or stored.sensitive:
+        message = "This call has sensitive values, so the contents of its files are withheld."
+        raise RequestError(ErrorCode.FAILED_PRECONDITION, "SENSITIVE", message)

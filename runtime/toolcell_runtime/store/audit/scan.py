@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.store.database.chain import entry_id
-from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.drivers import Connection, Row
 from toolcell_runtime.store.ledger import search
 
 PAGE = 250
@@ -67,20 +67,24 @@ def chains(db: Connection) -> list[StoredChain]:
 
 
 def page(
-    db: Connection, number: int, after: int, wanted: RecordFilter, last: int | None = None
+    db: Connection,
+    number: int,
+    after: int,
+    wanted: RecordFilter,
+    last: int | None = None,
+    cut: int = 0,
 ) -> list[StoredEntry]:
-    """A chain's entries after the sequence `after`, up to `last` or else to its end."""
-    base = entry_id(number, 0)
-    rows = db.all(
-        "SELECT id, hash, e.data, event_time, b.time, b.entry IS NOT NULL,"
-        f" CASE WHEN length(b.data) <= {_SMALL_BODY_BYTES} THEN b.data END"
-        # Without the bound, PostgreSQL merges from the first body again for every page.
-        " FROM entries e LEFT JOIN bodies b ON b.entry = id AND b.entry > ?"
-        f" WHERE id > ? AND id <= ? ORDER BY id LIMIT {PAGE}",
-        base + after,
-        base + after,
-        entry_id(number + 1, -1) if last is None else base + last,
-    )
+    """A chain's entries after the sequence `after`, up to `last` or else to its end.
+
+    Of those up to `cut`, which are archived, it gives only the ones that the store keeps.
+    """
+    base, rows = entry_id(number, 0), []
+    if after < cut:
+        kept = "id IN (SELECT entry FROM kept_entries WHERE entry > ? AND entry <= ?)"
+        rows = _rows(db, kept, base + after, base + cut)
+    if not rows:
+        end = entry_id(number + 1, -1) if last is None else base + last
+        rows = _rows(db, "id > ? AND id <= ?", base + max(after, cut), end)
     entries = [
         StoredEntry(id_, id_ - base, _bytes(hash_), _bytes(data), parse(_bytes(data)), *rest)
         for id_, hash_, data, *rest in rows
@@ -91,6 +95,17 @@ def page(
         for stored, id_ in zip(entries, ids, strict=True):
             stored.wanted = not id_ or id_ in chosen
     return entries
+
+
+def _rows(db: Connection, where: str, after: int, last: int) -> list[Row]:
+    return db.all(
+        "SELECT id, hash, e.data, event_time, b.time, b.entry IS NOT NULL,"
+        f" CASE WHEN length(b.data) <= {_SMALL_BODY_BYTES} THEN b.data END"
+        # Without the bound, PostgreSQL merges from the first body again for every page.
+        " FROM entries e LEFT JOIN bodies b ON b.entry = id AND b.entry > ?"
+        f" WHERE {where} ORDER BY id LIMIT {PAGE}",
+        *(after, after, last),
+    )
 
 
 def _bytes(value: object) -> bytes:

@@ -109,7 +109,7 @@ def select(db: Connection, keys: BodyKeys | None, where: str, *values: object) -
     """`where` is SQL about the row `c` of calls. Without keys, bodies are left unread."""
     sql = _WITH_BODIES if keys else _WITHOUT_BODIES
     rows = db.all(sql + where, *values)
-    return [_stored(keys, *each) for each in zip(entries_in(db, rows), rows, strict=True)]
+    return [stored_call(keys, *each) for each in zip(entries_in(db, rows), rows, strict=True)]
 
 
 def entries_in(db: Connection, rows: Sequence[Row]) -> list[list[Entry]]:
@@ -134,7 +134,7 @@ def tool_version(db: Connection, version: str) -> ToolVersion | None:
     return entry.tool_version
 
 
-def _stored(keys: BodyKeys | None, entries: Sequence[Entry], row: Row) -> StoredCall:
+def stored_call(keys: BodyKeys | None, entries: Sequence[Entry], row: Row) -> StoredCall:
     _, approval_data, outcome_data, instance_id, *sealed = row
     first, decided, last = entries
     request = open_body(keys, first, sealed[0]) if keys else None

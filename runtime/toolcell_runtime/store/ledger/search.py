@@ -38,7 +38,7 @@ def page(
         )
     ]
     found = entries_in(db, [row[2:] for row in rows])
-    return [(row[:2], _record(each)) for row, each in zip(rows, found, strict=True)]
+    return [(row[:2], record_of(each)) for row, each in zip(rows, found, strict=True)]
 
 
 def calls_of_script(db: Connection, script: Intent) -> list[InnerCall]:
@@ -58,7 +58,7 @@ def calls_of_script(db: Connection, script: Intent) -> list[InnerCall]:
 def record(db: Connection, call_id: str) -> Record | None:
     sql = f"SELECT {ENTRY_COLUMNS} FROM calls c {ENTRY_JOINS} WHERE c.call_id = ?"
     row = db.one(sql, indexed(call_id))
-    return _record(entries_in(db, [row])[0]) if row else None
+    return record_of(entries_in(db, [row])[0]) if row else None
 
 
 def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> set[str]:
@@ -69,7 +69,7 @@ def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> s
     return {call_id for call_id in call_ids if indexed(call_id) in found}
 
 
-def _record(entries: Sequence[Entry]) -> Record:
+def record_of(entries: Sequence[Entry]) -> Record:
     asked, decided, ended = entries
     return Record(
         intent=asked.intent,

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store import keys
-from toolcell_runtime.store.database.chain import entry_id
+from toolcell_runtime.store.database.chain import START, entry_id
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Driver
 from toolcell_runtime.store.state import Records
@@ -43,7 +43,12 @@ class Bookmark:
         if number is None or not self.sequence:
             return number is not None
         sql = "SELECT 1 FROM entries WHERE id = ? AND hash = ?"
-        return bool(db.one(sql, entry_id(number, self.sequence), bytes.fromhex(self.hash)))
+        if db.one(sql, entry_id(number, self.sequence), digest := bytes.fromhex(self.hash)):
+            return True
+        # Asked second, since an entry is deleted only after its chain's cut has passed it.
+        sql = "SELECT sequence, hash FROM archived_chains WHERE number = ?"
+        cut = db.one(sql, number) or START
+        return self.sequence < cut[0] or (self.sequence, digest) == cut
 
 
 def of_database(home: Path, store_id: str, driver: Driver) -> list[Bookmark]:

@@ -14,6 +14,7 @@ _CLOCK_SKEW_NANOS = 300 * 10**9
 
 class _Change(NamedTuple):
     chain: str
+    sequence: int
     time_unix_nano: int
     version: int | None
     """None in an event of release 0.1.0."""
@@ -47,12 +48,21 @@ class Replay:
         if action in ("put", "delete"):
             value = _canonical(details.get("value")) if action == "put" else None
             version = details["version"] if isinstance(details.get("version"), int) else None
-            change = _Change(entry.chain, entry.time_unix_nano, version, value)
+            change = _Change(entry.chain, entry.sequence, entry.time_unix_nano, version, value)
             record = escaped(kind), escaped(key)
             if record not in self._changes or change.follows(self._changes[record]):
                 self._changes[record] = change
         elif kind == "key" and action in ("body", "signing"):
             self._keys.add((key, action))
+
+    def deciding(self, staying: "Replay") -> Iterator[tuple[str, int]]:
+        """The chain and sequence of each change without which the events would give another table.
+
+        `staying` has been given the events that stay in the store in any case.
+        """
+        for record, change in self._changes.items():
+            if change.value is not None or record in staying._changes:
+                yield change.chain, change.sequence
 
     def differences(self, db: Connection) -> Iterator[str]:
         expected = {record: c.value for record, c in self._changes.items() if c.value is not None}

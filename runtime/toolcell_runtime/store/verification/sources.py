@@ -13,17 +13,18 @@ from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.store import schema, sealed
-from toolcell_runtime.store.audit import lines, scan
+from toolcell_runtime.store.audit import archived, lines, scan
 from toolcell_runtime.store.blobs.placement import open_backend
 from toolcell_runtime.store.config import BucketConfig
-from toolcell_runtime.store.database.chain import commitment
-from toolcell_runtime.store.drivers import Driver, Sqlite
+from toolcell_runtime.store.database.chain import SEQUENCE_BITS, Head, commitment
+from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.restore import bookmarks
 from toolcell_runtime.store.verification.files import ExportedFileChecker, StoredFileChecker
 from toolcell_runtime.store.verification.tables import TableChecker
 from toolcell_runtime.store.verification.verifier import (
+    Boundary,
     Link,
     PublicKeys,
     VerificationReport,
@@ -48,25 +49,31 @@ def _verifier(
 def verify_export(
     path: Path, keys: PublicKeys, outside: Sequence[Path] = (), as_of: int | None = None
 ) -> VerificationReport:
-    """`as_of`, in Unix seconds, leaves out the outside checkpoints signed from then on."""
+    """Or an archive. `as_of`, in Unix seconds, leaves out outside checkpoints from then on."""
     digest = sha256()
     found = lines.read(path, digest.update)
     _, header = next(found, ("", "it is empty"))
     if not isinstance(header, lines.Header):
         why = header if isinstance(header, str) else "it has no header"
         raise SetupError(f"{path} is not a ledger export in UTF-8: {why}.")
-    if header.format not in (lines.UNSIGNED_FORMAT, lines.FORMAT):
+    if header.format not in (lines.UNSIGNED_FORMAT, lines.FORMAT, lines.ARCHIVE_FORMAT):
         raise SetupError(f"{path} is in format {header.format}. Upgrade Toolcell to verify it.")
     with _verifier(keys, header.store, outside, as_of) as verifier:
         rest: Iterator[tuple[str, lines.Line | str]] = found
         for where, line in found:
-            if not isinstance(line, lines.Checkpoint):
+            if isinstance(line, lines.Checkpoint):
+                verifier.add_checkpoint(where, line, outside=False)
+            elif isinstance(line, lines.Cut) and line.sequence < 2**SEQUENCE_BITS:
+                verifier.cuts[line.chain] = Head(line.sequence, bytes.fromhex(line.hash))
+            else:
                 rest = joined([(where, line)], found)
                 break
-            verifier.add_checkpoint(where, line, outside=False)
-        source = _ExportSource(verifier.report)
-        verifier.check(source.links(rest))
-        source.check_signature(header, keys, digest.digest())
+        source, verifier.is_archive = _ExportSource(verifier.report), bool(header.archive)
+        verifier.check(source.links(rest), header.follows)
+        if header.archive:
+            source.check_summary(header, keys, digest.digest(), verifier.heads)
+        else:
+            source.check_signature(header, keys, digest.digest())
         return verifier.report
 
 
@@ -75,7 +82,7 @@ class _ExportSource:
 
     def __init__(self, report: VerificationReport) -> None:
         self._report = report
-        self._end: lines.End | None = None
+        self._end: lines.End | lines.Summary | None = None
         self._redacted = 0
         self._files = ExportedFileChecker(report)
 
@@ -83,11 +90,13 @@ class _ExportSource:
         for where, line in found:
             if not isinstance(line, lines.FileData):
                 self._files.finish()
-            if self._end or isinstance(line, str | lines.Header | lines.Checkpoint):
+            if self._end or isinstance(line, str | lines.Header | lines.Cut | lines.Checkpoint):
                 what = f"malformed: {line}" if isinstance(line, str) else "misplaced"
                 self._report.add(f"{where} is {what}")
-            elif isinstance(line, lines.End):
+            elif isinstance(line, lines.End | lines.Summary):
                 self._end = line
+            elif isinstance(line, lines.SealedFileData):
+                continue  # Only the signature covers it.
             elif isinstance(line, lines.FileData):
                 self._files.add(where, line)
             elif isinstance(line, lines.WithheldEntry):
@@ -98,9 +107,25 @@ class _ExportSource:
                 digest, flaw = sha256(line.data).digest(), self._flaw(line, entry)
                 yield Link(line.chain, line.sequence, bytes.fromhex(line.hash), digest, entry, flaw)
 
+    def check_summary(
+        self, header: lines.Header, keys: PublicKeys, digest: bytes, heads: dict[str, Head]
+    ) -> None:
+        report, end = self._report, self._end
+        if not isinstance(end, lines.Summary):
+            report.add("the archive is cut short: it has no summary")
+        elif flaw := signature_flaw(keys, end.key, end.signature, end.message):
+            report.add(f"the archive's summary {flaw}")
+        elif (end.digest, end.store, end.number) != (digest.hex(), header.store, header.archive):
+            report.add(
+                "the archive is not what its summary signs: a line was changed, added or removed"
+            )
+        else:
+            report.archive, report.export_time = Boundary.of(end, heads), end.time
+            report.signed = report.entries
+
     def check_signature(self, header: lines.Header, keys: PublicKeys, digest: bytes) -> None:
         report, end = self._report, self._end
-        if end is None:
+        if not isinstance(end, lines.End):
             report.add("the export is cut short: it has no end line")
         elif end.key and end.signature and end.time:
             if flaw := signature_flaw(keys, end.key, end.signature, end.message(digest)):
@@ -129,6 +154,9 @@ class _ExportSource:
                 _unknown_fields(entry) or "it has been changed: its view is not what its data says"
             )
         self._redacted += line.redacted_body is not None
+        if line.sealed_body:
+            self._report.sealed_bodies += 1
+            return ""
         if line.body is None:
             self._report.omitted_bodies += bool(entry.commitment) and line.redacted_body is None
             return ""
@@ -152,6 +180,14 @@ def _unknown_fields(message: Message) -> str:
     if known.ByteSize() == message.ByteSize():
         return ""
     return "it has fields that this release does not know. Upgrade Toolcell to check its view"
+
+
+def _archived(driver: Driver, db: Connection, report: VerificationReport) -> archived.Archived:
+    try:
+        return archived.read(db) if db.one(driver.has_table, "archives") else archived.Archived()
+    except RequestError as error:
+        report.add(str(error).removesuffix("."))
+        return archived.Archived()
 
 
 def verify_store(
@@ -191,8 +227,13 @@ def verify_store(
                         verifier.add_checkpoint(where, line, outside=False)
                 report = verifier.report
                 files = StoredFileChecker(driver, db, backend, body_keys, report)
-                tables = TableChecker(db, body_keys, wanted or RecordFilter(), report, files)
-                verifier.check(link for chain in chains for link in tables.links(chain))
+                state = _archived(driver, db, report)
+                verifier.cuts = {
+                    c.id: state.cuts[c.number] for c in chains if c.number in state.cuts
+                }
+                tables = TableChecker(db, body_keys, wanted or RecordFilter(), report, files, state)
+                links = (link for chain in chains for link in tables.links(chain))
+                verifier.check(links, state.summary)
                 tables.check_remaining_rows()
                 files.check_saved_files()
                 # SQLite numbers the chains without gaps, even those that no other vouches for.

@@ -14,12 +14,13 @@ from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store import retention, schema
-from toolcell_runtime.store.audit import lines, scan
-from toolcell_runtime.store.database.chain import SEQUENCE_BITS, START, commitment, entry_id
+from toolcell_runtime.store.audit import archived, lines, scan
+from toolcell_runtime.store.database.chain import SEQUENCE_BITS, commitment, entry_id
 from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import durations, hosts, records
 from toolcell_runtime.store.ledger.ledger import call_columns, request_hash
+from toolcell_runtime.store.verification.archives import ArchiveChecker
 from toolcell_runtime.store.verification.files import StoredFileChecker
 from toolcell_runtime.store.verification.people import PeopleChecker
 from toolcell_runtime.store.verification.replay import Replay
@@ -74,7 +75,10 @@ class TableChecker:
         wanted: RecordFilter,
         report: VerificationReport,
         files: StoredFileChecker,
+        state: archived.Archived,
     ) -> None:
+        self._archived = state
+        self._archives = ArchiveChecker(db, state)
         self._files = files
         self._db = db
         self._keys = keys
@@ -93,8 +97,8 @@ class TableChecker:
         self._accounted_for: Counter[str] = Counter()
 
     def links(self, chain: scan.StoredChain) -> Iterator[Link]:
-        length, head = START
-        while page := scan.page(self._db, chain.number, length, self._wanted):
+        done, (length, head) = 0, (cut := self._archived.cut(chain.number))
+        while page := scan.page(self._db, chain.number, done, self._wanted, cut=cut.sequence):
             calls = self._calls(page)
             flaws = self._people.reveal([stored.entry or Entry() for stored in page])
             span = page[0].id, page[-1].id
@@ -104,6 +108,7 @@ class TableChecker:
             for stored, unopened in zip(page, flaws, strict=True):
                 entry = stored.entry or Entry()
                 self._replay.add(entry)
+                self._archives.note(entry)
                 # Checked for every entry, as this is what the filter itself relies on.
                 call = calls.get(indexed(scan.call_id(entry)))
                 flaw = self._row_flaw(stored, entry, call)
@@ -111,6 +116,8 @@ class TableChecker:
                 if call and host_rows is not None:
                     hosts_flaw = self._hosts_flaw(entry, call, host_rows[stored.id])
                     flaw = flaw or hosts_flaw
+                elif host_rows is not None and self._outlasts_its_call(entry):
+                    self._accounted_for["call_hosts"] += len(host_rows[stored.id])
                 if call and self._has_durations and call.outcome_entry == stored.id:
                     duration_flaw = self._duration_flaw(entry, call, duration_rows.get(call.entry))
                     flaw = flaw or duration_flaw
@@ -118,7 +125,8 @@ class TableChecker:
                     flaw = self._body_flaw(stored, entry, call) or flaw
                 place = chain.id, stored.sequence, stored.hash
                 yield Link(*place, sha256(stored.data).digest(), entry, flaw, stored.wanted)
-            length, head = page[-1].sequence, page[-1].hash
+            if (done := page[-1].sequence) > cut.sequence:
+                length, head = done, page[-1].hash
         self._check_instance(chain, length, head)
 
     def check_remaining_rows(self) -> None:
@@ -131,11 +139,15 @@ class TableChecker:
                 self._report.add(f"the entries from id {first} on belong to no known chain")
         for problem in (*self._replay.differences(self._db), *self._people.differences()):
             self._report.add(problem)
+        for problem in self._archives.differences():
+            self._report.add(problem)
         newer = ["call_hosts"] * self._has_hosts + ["call_durations"] * self._has_durations
         for name in (*_COUNTED, *newer):
             table, _, column = name.partition(".")
             found = self._db.value(f"SELECT count({column or '*'}) FROM {table}")
-            if (surplus := found - self._accounted_for[name]) > 0:
+            if (surplus := found - self._accounted_for[name]) > 0 and not self._archived.finished:
+                self._report.undeleted_rows += 0 if column else surplus
+            elif surplus > 0:
                 self._report.add(f"{name} has rows that no entry accounts for: {surplus:,}")
 
     def _check_instance(self, chain: scan.StoredChain, length: int, head: bytes) -> None:
@@ -176,9 +188,14 @@ class TableChecker:
         if subject not in ("intent", "approval", "outcome"):
             return ""
         if call is None:
-            return "its call is missing from the table of calls"
+            missing = "its call is missing from the table of calls"
+            return "" if self._outlasts_its_call(entry) else missing
         agrees = self._call_agrees(stored.id, entry, call)
         return "" if agrees else "the table of calls does not agree with it"
+
+    def _outlasts_its_call(self, entry: Entry) -> bool:
+        """A late outcome can arrive while its call is being archived."""
+        return entry.outcome.late and self._archived.summary is not None
 
     def _hosts_flaw(self, entry: Entry, call: _CallRow, rows: set[Row]) -> str:
         """A missing row would hide the call from a search by host."""

@@ -6,15 +6,16 @@ number of entries or of checkpoints.
 
 import sqlite3
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
+from pathlib import Path
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from toolcell.v1.record_pb2 import Entry
-from toolcell_runtime.store.audit import lines
+from toolcell_runtime.store.audit import archived, lines
 from toolcell_runtime.store.database import chain
 
 MAX_PROBLEMS = 1000
@@ -44,6 +45,9 @@ class Problem:
     sequence: int = 0
     """The first bad entry."""
 
+    def found_in(self, path: Path) -> "Problem":
+        return replace(self, reason=f"{self.reason}, in {path}")
+
     def __str__(self) -> str:
         where = f"chain {self.chain}, entry {self.sequence}: " if self.chain else ""
         return where + self.reason
@@ -58,9 +62,30 @@ class Uncovered:
     last: int
 
 
+@dataclass(frozen=True)
+class Boundary:
+    """Where one archive ends, and the next archive or the store begins."""
+
+    number: int
+    before: int
+    """The archive took the entries from before this time, in Unix nanoseconds."""
+    time: int
+    """When it was signed, in Unix seconds."""
+    digest: str
+    heads: str
+    """A digest of every chain's sequence and hash there."""
+
+    @classmethod
+    def of(cls, summary: lines.Summary, heads: Mapping[str, chain.Head]) -> "Boundary":
+        described = (archived.described(name, *head) for name, head in heads.items() if head[0])
+        place = summary.number, int(summary.before), summary.time, summary.digest
+        return cls(*place, archived.digest_of(described))
+
+
 class _Checked(NamedTuple):
     number: int
     length: int
+    hash: bytes
     broken: bool
 
 
@@ -89,6 +114,20 @@ class VerificationReport:
     unchecked_bodies: int = 0
     """Bodies that are there to be read, and could not be checked."""
     erased_bodies: int = 0
+    sealed_bodies: int = 0
+    """Encrypted bodies that were checked against an archive's signature."""
+    archive: Boundary | None = None
+    """Set if what was verified is an archive with a right signature."""
+    follows: Boundary | None = None
+    """The latest of the earlier archives, which were not checked."""
+    archives: int = 0
+    """The earlier archives that were checked along with it."""
+    ignored_archives: list[str] = field(default_factory=list)
+    """Files that were given as earlier archives, and are copies or no part of this ledger."""
+    undeleted_rows: int = 0
+    """Archived rows that are still in the store. They were not checked."""
+    covered_chains: list[str] = field(default_factory=list)
+    """The chains that an outside checkpoint covers in part or whole."""
     export_time: int = 0
     """When the export was signed, in Unix seconds. 0 for a store or an unsigned export."""
     vouching_chains: int = 0
@@ -106,10 +145,15 @@ class VerificationReport:
 
 
 class Verifier:
-    """Fills in `report`. Set its store's id, add every checkpoint, and then call `check`."""
+    """Fills in `report`. Set its store's id, add every checkpoint and cut, then call `check`."""
 
     def __init__(self, keys: PublicKeys) -> None:
         self.report = VerificationReport(keys=list(keys))
+        self.cuts: dict[str, chain.Head] = {}
+        """Where each chain goes on from the archives before it."""
+        self.is_archive = False
+        """If so, the chains go on elsewhere, so what is said of later entries cannot be checked."""
+        self._remains: list[str] = []
         self._keys = keys
         self._reported: set[str] = set()
         self._seen: dict[str, _Checked] = {}
@@ -154,20 +198,32 @@ class Verifier:
             row = chain_id, sequence, hash_, witness
             self._scratch.execute("INSERT OR IGNORE INTO heads VALUES (?, ?, ?, ?)", row)
 
-    def check(self, links: Iterable[Link]) -> None:
+    @property
+    def heads(self) -> dict[str, chain.Head]:
+        """Where each chain was found to end."""
+        return {name: chain.Head(each.length, each.hash) for name, each in self._seen.items()}
+
+    def check(self, links: Iterable[Link], follows: lines.Summary | None = None) -> None:
+        """`follows` is the summary of the archive that made the cuts."""
         for chain_id, its_links in groupby(links, lambda link: link.chain):
             if chain_id in self._seen:
                 self.report.add("the chain starts again", chain_id, next(its_links).sequence)
             else:
                 self.report.chains += 1
                 self._seen[chain_id] = self._check_chain(chain_id, self.report.chains, its_links)
-        self._check_for_missing_chains()
+        for chain_id in sorted(self.cuts.keys() - self._seen.keys()):
+            self.report.chains += 1
+            self._seen[chain_id] = self._check_chain(chain_id, self.report.chains, ())
+        if follows or self.cuts:
+            self._check_remains(follows)
+        if not self.is_archive:
+            self._check_for_missing_chains()
         self._check_heads()
         for chain_id, last in self._closed_at.items():
             if (checked := self._seen.get(chain_id)) and checked.length > last:
                 reason = "it was added after the runtime that wrote this chain had closed it"
                 self.report.add(reason, chain_id, last + 1)
-        if self._restored > self._confirmed:
+        if self._restored > self._confirmed and not self.is_archive:
             self.report.add(
                 "a runtime found that the store had lost entries or been restored, and no operator "
                 "has confirmed that. `toolcell audit events` has the details, as store.restored"
@@ -177,11 +233,27 @@ class Verifier:
                 "who wrote the last entries of chains that another instance signed as it found "
                 f"them, as after a crash. Chains signed so: {len(self._signed_by_others):,}"
             )
-        if self.report.chains and not self.report.vouching_chains:
+        if self.report.chains and not (self.report.vouching_chains or follows or self.is_archive):
             self.report.not_checked.append(
                 "whether a whole chain is missing, unless a checkpoint names it. Chains of release "
                 "0.1.0 do not vouch for each other"
             )
+
+    def _check_remains(self, summary: lines.Summary | None) -> None:
+        if summary is None:
+            return self.report.add("entries have been dropped, and no signed archive says so")
+        self.report.follows = Boundary.of(summary, self.cuts)
+        cuts = (archived.described(name, *head) for name, head in self.cuts.items())
+        if flaw := signature_flaw(self._keys, summary.key, summary.signature, summary.message):
+            self.report.add(f"the summary of archive {summary.number} {flaw}")
+        elif summary.store != self.report.store:
+            self.report.add(f"the summary of archive {summary.number} is that of another store")
+        elif summary.remains != archived.digest_of((*cuts, *self._remains)):
+            self.report.add(
+                f"archive {summary.number} did not leave the chains as they are: more has been "
+                "dropped, or an older entry that it kept has been changed, added or removed"
+            )
+        return None
 
     def _check_for_missing_chains(self) -> None:
         named = (
@@ -202,8 +274,10 @@ class Verifier:
         for chain_id, its_heads in groupby(heads, lambda head: head[0]):
             if not (checked := self._seen.get(chain_id)) or checked.broken:
                 continue
-            agreed = 0
+            agreed = cut = self.cuts.get(chain_id, chain.START).sequence
             for _, sequence, hash_, witness in its_heads:
+                if sequence < cut or (self.is_archive and sequence > checked.length):
+                    continue
                 if sequence > checked.length:
                     reason = f"the chain is cut off: {witness} shows {sequence} entries"
                     self.report.add(reason, chain_id, checked.length + 1)
@@ -227,17 +301,40 @@ class Verifier:
         elif entry.event.kind == chain.RESTORE_CONFIRMED:
             self._confirmed = max(self._confirmed, entry.time_unix_nano)
 
+    def _note_cut(self, chain_id: str, number: int) -> None:
+        """A checkpoint or a head at the cut can be checked, though its entry is archived."""
+        if cut := self.cuts.get(chain_id):
+            row = chain.entry_id(number, cut.sequence), cut.hash
+            self._scratch.execute("INSERT INTO hashes VALUES (?, ?)", row)
+            sql = "SELECT hash FROM checkpoints WHERE chain = ? AND sequence = ? AND hash <> ?"
+            for (other,) in self._scratch.execute(sql, (chain_id, *cut)).fetchall():
+                self.expect(chain_id, cut.sequence, other, "a checkpoint")
+
+    def _note_kept(self, link: Link) -> None:
+        """An archived entry that is here as well. The archive's summary commits to it."""
+        self._remains.append(archived.described(link.chain, link.sequence, link.hash, link.digest))
+        if link.entry is not None:
+            self._note_entry(link.entry)
+        if flaw := link.flaw or _divergence(link.entry):
+            self.report.add(flaw, link.chain, link.sequence)
+
     def _check_chain(self, chain_id: str, number: int, links: Iterable[Link]) -> _Checked:
         """Reports the first flaw, and the first break, after which nothing can be trusted."""
         report = self.report
+        cut, previous = self.cuts.get(chain_id, chain.START)
         checkpoints = self._scratch.execute(
-            "SELECT sequence, hash, outside FROM checkpoints WHERE chain = ? ORDER BY sequence",
-            [chain_id],
+            "SELECT sequence, hash, outside FROM checkpoints WHERE chain = ? AND sequence > ?"
+            " ORDER BY sequence",
+            [chain_id, cut],
         )
         due = checkpoints.fetchone()
-        length = signed = covered = last_given = 0
-        previous, flawed, broken = chain.START.hash, False, None
+        length = signed = covered = last_given = cut
+        flawed, broken = False, None
+        self._note_cut(chain_id, number)
         for link in links:
+            if 0 < link.sequence <= cut == length:
+                self._note_kept(link)
+                continue
             if reason := _break_at(link, length + 1, previous):
                 broken = length + 1, reason
                 break
@@ -261,15 +358,17 @@ class Verifier:
                 reason = f"it or a later one was rewritten: entry {length} contradicts a checkpoint"
                 broken = min(signed + 1, length), reason
                 break
-        if due and not broken:
+        if due and not broken and not self.is_archive:
             broken = length + 1, f"the chain is cut off: a checkpoint shows {due[0]} entries"
         if broken:
             report.add(broken[1], chain_id, broken[0])
-        report.signed += signed
-        report.covered += covered
+        report.signed += signed - cut
+        report.covered += covered - cut
+        if covered > cut:
+            report.covered_chains.append(chain_id)
         if last_given > covered:
             report.uncovered.append(Uncovered(chain_id, covered + 1, length))
-        return _Checked(number, length, bool(broken))
+        return _Checked(number, length, previous, bool(broken))
 
 
 def signature_flaw(keys: PublicKeys, key: str, signature: str, message: bytes) -> str:

@@ -1,0 +1,1 @@
+"""Moves old entries to signed files, and reads calls back from those."""
