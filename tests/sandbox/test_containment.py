@@ -53,16 +53,16 @@ async def test_a_tool_is_not_root_and_cannot_become_it(rig):
 
 
 async def test_only_scratch_space_is_writable(rig):
-    allowed = ["/tmp/a", "a", "/dev/shm/a"]
+    allowed = ["/tmp/a", "a", "/dev/shm/a", "/var/tmp/b"]
     denied = [
         "/a",
-        "/var/tmp/a",
+        "/run/lock/a",  # Anyone may write there, but for the read-only mount.
         "/opt/toolcell/guest/boot.py",
         "/dev/a",
         "/proc/sys/vm/swappiness",
     ]
     results = await attempts(rig, *(f"open({path!r}, 'a')" for path in allowed + denied))
-    assert [result == "allowed" for result in results] == [True] * 3 + [False] * 5
+    assert [result == "allowed" for result in results] == [True] * 4 + [False] * 5
 
 
 async def test_there_is_no_network_but_the_sandboxs_own_loopback(rig):

@@ -93,7 +93,7 @@ async def test_an_images_own_settings_never_take_effect(rig, client):
     asked = {
         "User": "root",
         "Env": ["LD_PRELOAD=/absent.so"],
-        "Volumes": {"/var//tmp/": {}, "/dev/shm": {}},
+        "Volumes": {"/run//lock/": {}, "/dev/shm": {}},
         "WorkingDir": "/etc",
         "Healthcheck": {"Test": ["CMD", "true"]},
         "Entrypoint": ["false"],
@@ -106,7 +106,7 @@ async def test_an_images_own_settings_never_take_effect(rig, client):
     program = dataclasses.replace(base, image=image, environment=environment)
     code = """
         import os
-        print(os.getuid(), os.getcwd(), os.access("/var/tmp", os.W_OK), os.environ["LD_PRELOAD"])
+        print(os.getuid(), os.getcwd(), os.access("/run/lock", os.W_OK), os.environ["LD_PRELOAD"])
     """
     try:
         spec = dataclasses.replace(rig.spec(), program=program)

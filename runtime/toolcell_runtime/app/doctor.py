@@ -115,8 +115,8 @@ PROBES = (
     Probe("Privileges", "list root and capabilities", _CAPABILITIES, "none"),
     Probe(
         "Root filesystem",
-        "write /var/tmp",
-        _attempt("open('/var/tmp/file', 'w')"),
+        "write /run/lock",
+        _attempt("open('/run/lock/file', 'w')"),
         "refused",
     ),
     Probe("Supervisor", "open its memory", _attempt("open('/proc/1/mem')"), "refused"),

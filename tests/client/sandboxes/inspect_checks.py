@@ -3,6 +3,10 @@
 import asyncio
 
 import pytest
+from inspect_ai import Task, eval_async
+from inspect_ai.dataset import Sample
+from inspect_ai.solver import solver
+from inspect_ai.tool import bash_session, text_editor
 from inspect_ai.util import SandboxTimeoutError, SandboxUnavailableError
 
 from toolcell.integrations.inspect_ai import ToolcellSandboxEnvironment
@@ -56,3 +60,22 @@ async def test_a_program_s_path_may_hold_an_equals_sign(box):
 async def test_running_out_of_memory_is_a_result_that_says_so(box):
     done = await box.exec(["python3", "-c", "b'x' * 2**30"])
     assert done.returncode == 137 and "memory" in done.stderr
+
+
+async def test_the_tools_that_inspect_installs_in_a_sandbox_work(tmp_path):
+    seen = []
+
+    @solver
+    def edit():
+        async def solve(state, generate):
+            path = "/tmp/work/a.txt"
+            await text_editor()(command="str_replace", path=path, old_str="40", new_str="42")
+            seen.append(await bash_session()(action="type_submit", input=f"cat {path}"))
+            return state
+
+        return solve
+
+    task = Task([Sample("", files={"a.txt": "it is 40\n"})], solver=edit(), sandbox="toolcell")
+    [log] = await eval_async(task, model="mockllm/model", log_dir=str(tmp_path))
+    assert log.status == "success", log.error.traceback
+    assert "it is 42" in seen[0]
