@@ -10,6 +10,7 @@ import click
 
 from bench import comparison, forks, load, scaling
 from bench.code_mode import code_mode
+from bench.conversations import saved_workspaces
 from bench.environment import Environment
 from bench.functions import functions
 from bench.mcp_servers import mcp_server
@@ -31,9 +32,9 @@ DEFAULT = [
     code_mode,
     mcp_server,
 ]
-ROWS = {row.__name__: [row] for row in [*DEFAULT, comparison.fresh, *scaling.ROWS]} | {
-    "wide": scaling.ROWS
-}
+ROWS = {
+    row.__name__: [row] for row in [*DEFAULT, comparison.fresh, saved_workspaces, *scaling.ROWS]
+} | {"wide": scaling.ROWS}
 
 
 def figure(value):

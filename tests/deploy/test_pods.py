@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.calls.saving import check_saved_files_come_back
 from tests.deploy.cluster import cluster
 from tests.deploy.counter import counter
 from tests.harness import eventually, serving
@@ -126,6 +127,11 @@ def test_a_workspace_keeps_its_state_and_its_pod_goes_when_it_is_closed(node, rt
     )
     client.close_workspace(workspace)
     eventually(lambda: not pods_of(node, rt))
+
+
+def test_a_workspace_and_its_snapshot_outlast_their_pod_and_their_runtime(config, tmp_path):
+    with serving(tmp_path, config()) as site:
+        check_saved_files_come_back(site, site)
 
 
 def test_a_pod_deleted_during_a_call_is_an_unknown_outcome(node, rt):

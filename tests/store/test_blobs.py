@@ -19,7 +19,7 @@ from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.store import keys
-from toolcell_runtime.store.blobs import chunking
+from toolcell_runtime.store.blobs import chunking, writing
 from toolcell_runtime.store.blobs.placement import folder_beside, open_backend
 from toolcell_runtime.store.drivers import driver_for
 from toolcell_runtime.store.restore.backup import back_up
@@ -264,3 +264,21 @@ async def test_a_large_file_has_larger_chunks_and_is_read_in_pieces_of_one_mib(s
     assert len(listed_chunks(site)) < 45
     await store.blobs.put(ADA, files_of({"large": data[:999] + b"x" + data[999:]}))
     assert held_bytes(site) < 1.5 * len(data)
+
+
+async def test_one_batch_that_fails_fails_the_put_and_leaves_no_chunk(store, site, monkeypatch):
+    write_batch, numbers = writing.Upload.write_batch, iter(range(999))
+
+    def fail_the_second(*arguments):
+        if next(numbers) == 1:
+            raise OSError("No space left on device")
+        write_batch(*arguments)
+
+    monkeypatch.setattr(writing, "BATCH_BYTES", MIB)
+    monkeypatch.setattr(writing.Upload, "write_batch", fail_the_second)
+    with pytest.raises(RequestError, match="cannot be stored"):
+        await store.blobs.put(ADA, files_of({"f": BIG + BIG[::-1]}))
+    chunks = listed_chunks(site)
+    assert 0 < len(held(site, chunks)) < len(chunks)
+    await store.apply_retention()
+    assert (listed_chunks(site), held(site, chunks)) == ([], {})
