@@ -13,6 +13,7 @@ from tests.harness import eventually, free_port
 from tests.installs import conda_programs
 from tests.store.calls import Site
 from tests.store.test_blobs import BIG, MIXED, call_with, erase, held, sent_to
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store.config import BucketConfig
 from toolcell_runtime.store.drivers import driver_for
@@ -119,3 +120,17 @@ async def test_wrong_credentials_refuse_files_and_the_log_says_why(
             await call_with(store, MIXED)
         assert await call_with(store, {})
     assert "403" in caplog.text and "a-wrong-secret" not in caplog.text
+
+
+async def test_erasing_a_person_deletes_their_objects_and_no_others(sqlite_site, bucket, endpoint):
+    def objects():
+        found = client(endpoint, bucket.prefix.strip("/")).list().collect()
+        return {each["path"] for each in found}
+
+    async with sqlite_site.open(s3=bucket) as store:
+        await call_with(store, MIXED, Caller("ada", "Bo"))
+        his = objects()
+        await call_with(store, MIXED, Caller("ada", "Ana"))
+        assert his and objects() > his
+        await store.eraser.erase("ana", "root")
+        assert objects() == his

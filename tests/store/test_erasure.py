@@ -320,7 +320,9 @@ async def test_data_from_before_pseudonyms_goes_but_for_the_entries(old):  # noq
     async with old.open(body_days=36_500) as store:
         preview = await store.eraser.preview("ana")
         assert (preview.calls, preview.calls_naming_them, preview.conversations) == (4, 4, 3)
+        new = await run(store, end_user="Ana")
         await store.eraser.erase("ana", "root")
+        assert await listed(store, end_user=preview.pseudonym) == [new.call_id]
         assert await conversations(store, "Ana") == await listed(store, end_user="ana") == []
         for call_id, (end_user, request_id) in spellings.CALLS.items():
             stored = await store.ledger.get(call_id)

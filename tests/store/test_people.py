@@ -1,8 +1,11 @@
 """Entries and tables name a person by a pseudonym, and readers still see the name."""
 
-from tests.store.calls import exported, run
+from functools import partial
+
+from tests.store.calls import asking, exported, run
 from tests.store.test_audit import listed
 from tests.store.test_spellings import old, old_postgres, old_sqlite  # noqa: F401
+from toolcell_runtime.store.drivers import Connection
 from toolcell_runtime.store.verification.sources import verify_export
 
 
@@ -27,3 +30,27 @@ async def test_the_migration_gives_old_and_new_calls_one_pseudonym(old):  # noqa
     columns = old.sql("SELECT DISTINCT end_user FROM calls WHERE end_user <> '' ORDER BY 1")
     assert columns == old.sql("SELECT pseudonym FROM people ORDER BY 1")
     assert old.verify().problems == []
+
+
+async def test_a_known_persons_call_takes_no_more_statements_than_nobodys(sqlite_site, monkeypatch):
+    def counting(method):
+        return lambda db, sql, *values: (statements.append(sql), method(db, sql, *values))[1]
+
+    async def count(**fields):
+        """Within one write, so that the store's background work is not counted."""
+        work = store.ledger._insertion(*asking(request_id="r", **fields), None, True)
+
+        def counted(db):
+            with monkeypatch.context() as patch:
+                for name in ("run", "all"):
+                    patch.setattr(db, name, partial(counting(getattr(Connection, name)), db))
+                work(db)
+
+        statements.clear()
+        await store.database.write(counted)
+        return len(statements)
+
+    statements = []
+    async with sqlite_site.open() as store:
+        nobody, first = await count(), await count(end_user="Ana")
+        assert first > nobody == await count(end_user="ANA", caller="other")

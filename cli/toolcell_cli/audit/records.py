@@ -218,7 +218,7 @@ def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]
     yield "usage", pairs(outcome.usage)
     yield "result", answer.call.result_json
     yield from (("file out", pairs(file)) for file in answer.call.files)
-    yield "bodies", "erased by retention" if answer.erased else ""
+    yield "bodies", "erased" if answer.erased else ""
     yield "entry", f"{record.sequence} of chain {record.chain}"
 
 

@@ -205,7 +205,7 @@ def _print(report: "VerificationReport") -> None:
         "rows NOT checked: archived, and still to be deleted": report.undeleted_rows or None,
         "bodies not in the export": report.omitted_bodies or None,
         "bodies NOT checked: unsigned, or with no body key": report.unchecked_bodies or None,
-        "bodies erased by retention": report.erased_bodies or None,
+        "bodies erased": report.erased_bodies or None,
     }
     for label, count in counts.items():
         if count is not None:

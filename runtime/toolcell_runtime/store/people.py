@@ -30,6 +30,9 @@ from toolcell_runtime.store.keys import damaged
 ERASING, ERASED = "person.erasing", "person.erased"
 """The events with which an erasure begins and ends."""
 
+UNLINKED = "erased"
+"""In `calls.end_user`, for an erased person's entries from before pseudonyms, which name them."""
+
 _PSEUDONYM = re.compile("person-[0-9a-f]{20}")
 _COLUMNS = "pseudonym, key, name, lookup"
 _MAX_CACHED = 10_000

@@ -82,8 +82,8 @@ def make_server(
         if ctx.method != "tools/call":
             return await call_next(ctx)
         headers = ctx.request.headers if ctx.request else {}
-        token = Caller.from_headers(headers, allow_local=not ctx.request).token
-        with on_behalf_of(token), continue_trace(headers):
+        caller = Caller.from_headers(headers, allow_local=not ctx.request)
+        with on_behalf_of(caller.token, caller.end_user), continue_trace(headers):
             return await in_span(ctx, call_next)
 
     server.middleware = [traced]

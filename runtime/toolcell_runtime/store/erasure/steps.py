@@ -10,7 +10,7 @@ from functools import partial
 from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN
 from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.errors import unavailable
-from toolcell_runtime.store import conversations, retention
+from toolcell_runtime.store import conversations, people, retention
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
@@ -45,7 +45,8 @@ async def _erase_calls(database: Database, pseudonym: str) -> int:
         last = calls[-1]
         # The outcome that said that a call waited for approval directly follows its intent.
         waits = [call.entry + 1 for call in calls if call.approval_entry]
-        await _delete_bodies(database, [*waits, *(e for c in calls for e in _entries_of(c))])
+        current = [entry for call in calls for entry in (call.entry, call.outcome_entry)]
+        await _delete_bodies(database, [*waits, *current])
         request_ids += await database.write(partial(_clear_calls, calls))
         for some in await database.read(partial(_spans_in_traces, calls)):
             await database.execute(f"DELETE FROM spans WHERE id IN ({placeholders(some)})", *some)
@@ -54,11 +55,19 @@ async def _erase_calls(database: Database, pseudonym: str) -> int:
         )
     if with_other_outcomes:
         await _erase_other_outcomes(database, with_other_outcomes)
+    await _unlink_old_calls(database, pseudonym)
     return request_ids
 
 
-def _entries_of(call: CallRow) -> tuple[int, int]:
-    return call.entry, call.outcome_entry
+async def _unlink_old_calls(database: Database, pseudonym: str) -> None:
+    """Their entries keep the name, so their rows would tell whose the pseudonym was."""
+
+    def oldest(db: Connection) -> list[int]:
+        return survey.unsealed(db, (c.entry for c in survey.calls_after(db, pseudonym, None)))
+
+    while entries := await database.read(oldest):
+        sql = f"UPDATE calls SET end_user = ? WHERE entry IN ({placeholders(entries)})"
+        await database.execute(sql, people.UNLINKED, *entries)
 
 
 def _clear_calls(calls: list[CallRow], db: Connection) -> int:

@@ -107,15 +107,19 @@ def count(db: Connection, pseudonym: str) -> PersonalData:
     )
 
 
+def unsealed(db: Connection, entries: Iterable[int]) -> list[int]:
+    """Those of a person's intents that are from before pseudonyms, and so hold their name."""
+    sql = "SELECT data FROM entries WHERE id = ?"
+    return [e for e in entries if not ((found := scan.parse(db.value(sql, e))) and found.sealed)]
+
+
 def _calls_naming_them(db: Connection, pseudonym: str) -> int:
     """They are older than all the others, so it stops at the first page that has none."""
-
-    def unsealed(entries: Iterable[int]) -> int:
-        found = (db.value("SELECT data FROM entries WHERE id = ?", each) for each in entries)
-        return sum(not (entry and entry.sealed) for entry in map(scan.parse, found))
-
     unfiled = db.all(f"SELECT entry FROM calls WHERE {_UNFILED}", pseudonym)
-    total, last = unsealed(entry for (entry,) in unfiled), None
-    while (page := calls_after(db, pseudonym, last)) and (more := unsealed(c.entry for c in page)):
-        total, last = total + more, page[-1]
+    total, page = (
+        len(unsealed(db, (entry for (entry,) in unfiled))),
+        calls_after(db, pseudonym, None),
+    )
+    while more := unsealed(db, (call.entry for call in page)):
+        total, page = total + len(more), calls_after(db, pseudonym, page[-1])
     return total

@@ -35,7 +35,7 @@ class PeopleChecker:
 
     def is_erased(self, pseudonym: str) -> bool:
         """True as soon as their erasure has begun."""
-        return pseudonym in self._erased
+        return pseudonym in self._erased or (pseudonym == people.UNLINKED and bool(self._erased))
 
     def reveal(self, entries: Sequence[Entry]) -> list[str]:
         """Opens what is sealed in each entry, and returns what is wrong with each."""
