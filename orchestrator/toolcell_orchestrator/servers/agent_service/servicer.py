@@ -33,7 +33,7 @@ class AgentServicer:
         self._max_runs = max_runs
         self._allow_local = allow_local
         self._running: list[str | None] = []
-        """The token of each run under way."""
+        """The `Caller.holder` of each run under way."""
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -54,7 +54,7 @@ class AgentServicer:
                 prompt, conversation=conversation, facts=dict(request.facts), files=_files(request)
             )
             seconds = agent.settings.max_seconds + _READING_SECONDS
-            with self._run_slot(caller.token):
+            with self._run_slot(caller.holder):
                 try:
                     async with aclosing(events), asyncio.timeout(seconds):
                         async for event in events:
@@ -89,18 +89,18 @@ class AgentServicer:
         raise RpcError(grpc.StatusCode.NOT_FOUND, message, "AGENT_NOT_FOUND")
 
     @contextmanager
-    def _run_slot(self, token: str | None) -> Iterator[None]:
-        # Some slots are reserved for tokens with no run, so that one caller cannot take them all.
-        reserved = self._max_runs // 8 if token in self._running else 0
+    def _run_slot(self, holder: str | None) -> Iterator[None]:
+        # Some slots are reserved for callers with no run, so that one caller cannot take them all.
+        reserved = self._max_runs // 8 if holder in self._running else 0
         if len(self._running) >= self._max_runs - reserved:
             message = f"The service has {len(self._running)} runs under way. Retry shortly."
             raise RpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "TOO_MANY_RUNS", 1.0)
-        self._running.append(token)
+        self._running.append(holder)
         self.idle.clear()
         try:
             yield
         finally:
-            self._running.remove(token)
+            self._running.remove(holder)
             if not self._running:
                 self.idle.set()
 
