@@ -120,6 +120,13 @@ class Ledger:
         work = self._insertion(intent, body, call, claim, http)
         _require_recorded(await self._database.write(work))
 
+    async def settle_unless_erased(
+        self, pseudonym: str, intent: Intent, call: Call, http: HttpRequests
+    ) -> None:
+        """For what nobody asked for, which must not enrol a person again after their erasure."""
+        insert = self._insertion(intent, RequestBody(), call, False, http)
+        await self._database.write(lambda db: people.is_current(db, pseudonym) and insert(db))
+
     async def finish(
         self,
         call: Call,
