@@ -53,6 +53,14 @@ def test_without_the_stored_checkpoint_an_outside_one_shows_it(site, closed):
     assert (report.problems, report.signed) == ([], 0)
 
 
+async def test_without_any_checkpoint_a_later_chain_shows_it(site, closed):
+    async with site.open() as later:
+        await run(later)
+    unsign(site)
+    added = append(site)
+    assert first_problem(site.verify(outside=False)) == added
+
+
 async def test_the_unsigned_entries_of_a_runtime_that_crashed_are_no_failure(site, monkeypatch):
     async with site.open() as store:
         await store.checkpoints.publish()

@@ -207,22 +207,26 @@ class ChainHead(_message.Message):
     CHAIN_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     HASH_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
     chain: _builtins.str
     """As Entry.chain."""
     sequence: _builtins.int
     """As Entry.sequence."""
     hash: _builtins.bytes
     """The chain's hash at that entry."""
+    closed: _builtins.bool
+    """Whether its writer had closed the chain there, so that no entry may follow."""
     def __init__(
         self,
         *,
         chain: _builtins.str = ...,
         sequence: _builtins.int = ...,
         hash: _builtins.bytes = ...,
+        closed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "hash", b"hash", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "closed", b"closed", "hash", b"hash", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

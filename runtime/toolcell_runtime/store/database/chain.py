@@ -147,15 +147,18 @@ class Chain:
 
     def _other_chains(self, db: Connection, first: bool) -> OtherChains:
         """The heads of the chains written most recently, which in turn record earlier ones."""
-        others = "SELECT id, sequence, head, number FROM instances WHERE sequence > 0 AND id <> ?"
+        others = (
+            f"SELECT id, sequence, head, sequence = checkpointed AND {WAS_CLOSED}, number"
+            " FROM instances WHERE sequence > 0 AND id <> ?"
+        )
         rows = db.all(f"{others} ORDER BY expires DESC LIMIT {_RECORDED_HEADS}", self.id)
         seen = OtherChains()
         # The store may have been edited, which is for `verify` to report and must not stop calls.
         with suppress(DecodeError, TypeError, ValueError):
             if first and not any(_records_heads(db, number) for *_, number in rows):
                 rows = db.all(others, self.id)
-            for chain_id, sequence, head, _ in rows:
-                seen.heads.add(chain=chain_id, sequence=sequence, hash=head)
+            for chain_id, sequence, head, closed, _ in rows:
+                seen.heads.add(chain=chain_id, sequence=sequence, hash=head, closed=bool(closed))
         return seen
 
     def _join(self, db: Connection) -> None:

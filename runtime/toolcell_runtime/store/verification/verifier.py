@@ -295,6 +295,8 @@ class Verifier:
             self.report.vouching_chains += entry.sequence == 1
             for head in entry.other_chains.heads:
                 self.expect(head.chain, head.sequence, head.hash, f"the chain {entry.chain}")
+                if head.closed:
+                    self._closed_at.setdefault(head.chain, head.sequence)
         if entry.event.kind == chain.RESTORED:
             self._restored = max(self._restored, entry.time_unix_nano)
             self.report.restores.append(entry.time_unix_nano // 10**9)
