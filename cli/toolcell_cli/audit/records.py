@@ -1,7 +1,7 @@
 """The `toolcell audit` commands that read the ledger through a runtime."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -9,7 +9,6 @@ from typing import IO, Any
 import click
 
 from toolcell import Outcome
-from toolcell.paging import pages
 from toolcell.saving import FileSaver
 from toolcell.v1 import audit_pb2 as api
 from toolcell.v1.audit_pb2_grpc import AuditStub
@@ -17,10 +16,12 @@ from toolcell.v1.record_pb2 import HttpRequest
 from toolcell_cli import options
 from toolcell_cli.audit.archive import archive_option, reading
 from toolcell_cli.audit.filters import filter_options
+from toolcell_cli.audit.listing import MORE, fetch_records, limit_option
 from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import (
     json_option,
     message_to_dict,
+    one_line,
     plain,
     print_json,
     print_table,
@@ -28,37 +29,12 @@ from toolcell_cli.output import (
 )
 
 _MASKED = "An ordinary argument repeats a sensitive value. --unmask shows that argument whole."
-_MORE = "There are more. Raise --limit to see them."
 _archive_option = archive_option("to read in place of the store")
-_limit_option = click.option(
-    "--limit",
-    "-n",
-    type=click.IntRange(1, 100_000),
-    default=20,
-    help="The most to list. Default: 20.",
-)
-
-
-def _fetch_up_to(method: Callable[[Any], Any], request: Any, field: str, limit: int) -> list[Any]:
-    found: list[Any] = []
-    request.page_size = limit
-    for page in pages(method, request):
-        found += getattr(page, field)
-        if page.next_page_token and len(found) >= limit:
-            click.echo(_MORE, err=True)
-            break
-        request.page_size = limit - len(found)
-    return found
-
-
-def _one_line(text: str) -> str:
-    """Escapes line ends, so that a caller's text cannot imitate another row or field."""
-    return plain(text).replace("\r", "\\r").replace("\n", "\\n")
 
 
 @click.command("list")
 @filter_options
-@_limit_option
+@limit_option()
 @_archive_option
 @json_option
 def list_calls(
@@ -69,20 +45,19 @@ def list_calls(
         with reading(archives) as reader:
             records = reader.list_records(wanted, limit + 1)
         if records[limit:]:
-            click.echo(_MORE, err=True)
+            click.echo(MORE, err=True)
             del records[limit:]
     else:
         with operator_stub(AuditStub) as audit:
-            request = api.ListRecordsRequest(filter=wanted)
-            records = _fetch_up_to(audit.ListRecords, request, "records", limit)
+            records = fetch_records(audit, wanted, limit)
     if as_json:
         return print_json([message_to_dict(record) for record in records])
     rows = [
         (
             utc_time(record.intent.time_unix_nano),
             record.intent.call_id,
-            *map(_one_line, (record.intent.caller, record.intent.end_user)),
-            "↳ " * bool(record.intent.parent_call_id) + _one_line(record.intent.tool),
+            *map(one_line, (record.intent.caller, record.intent.end_user)),
+            "↳ " * bool(record.intent.parent_call_id) + one_line(record.intent.tool),
             Outcome.from_proto(record.outcome.outcome),
             f"{record.outcome.usage.wall_seconds:.3f}" if record.outcome.HasField("usage") else "",
         )
@@ -121,7 +96,7 @@ def show(
         return print_json(message_to_dict(answer))
     for label, text in _labelled_fields(answer):
         if text:
-            click.echo(f"{label:<14}{_one_line(text)}")
+            click.echo(f"{label:<14}{one_line(text)}")
     call = answer.call
     for label, output in (("error", call.error), ("stdout", call.stdout), ("stderr", call.stderr)):
         if output:
@@ -220,27 +195,6 @@ def _labelled_fields(answer: api.GetRecordResponse) -> Iterator[tuple[str, str]]
     yield from (("file out", pairs(file)) for file in answer.call.files)
     yield "bodies", "erased" if answer.erased else ""
     yield "entry", f"{record.sequence} of chain {record.chain}"
-
-
-@click.command()
-@_limit_option
-@json_option
-def events(limit: int, as_json: bool) -> None:
-    """List changes of configuration, credentials and keys, newest first."""
-    with operator_stub(AuditStub) as audit:
-        entries = _fetch_up_to(audit.ListEvents, api.ListEventsRequest(), "entries", limit)
-    if as_json:
-        return print_json([message_to_dict(entry) for entry in entries])
-    rows = [
-        (
-            utc_time(e.time_unix_nano),
-            _one_line(e.event.kind),
-            _one_line(e.event.actor),
-            e.event.details_json,
-        )
-        for e in entries
-    ]
-    return print_table(["TIME", "EVENT", "BY", "DETAILS"], rows)
 
 
 @click.command()

@@ -2,7 +2,17 @@
 
 import click
 
-from toolcell_cli.audit import archive, erase, follow, maintenance, records, restore, verify
+from toolcell_cli.audit import (
+    archive,
+    conversations,
+    erase,
+    events,
+    follow,
+    maintenance,
+    records,
+    restore,
+    verify,
+)
 
 
 @click.group()
@@ -13,7 +23,9 @@ def command() -> None:
 for each in (
     records.list_calls,
     records.show,
-    records.events,
+    conversations.conversations,
+    conversations.timeline,
+    events.events,
     follow.follow,
     records.export,
     records.checkpoint,

@@ -2,14 +2,19 @@
 
 import json
 import re
-from urllib.parse import quote
+from collections.abc import Mapping
+from functools import cache, partial
+from urllib.parse import quote, urlencode
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+from markupsafe import Markup, escape
 
 from toolcell import Outcome
 from toolcell.v1 import record_pb2
-from toolcell_cli import output, review, waterfall
+from toolcell_cli import figures, review, waterfall
+from toolcell_cli.audit import activity
+from toolcell_cli.console import charts, clock
 
 MAX_SHOWN = 200_000
 
@@ -32,7 +37,15 @@ def environment(base: str) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals["base"] = base
+    templates.globals.update(
+        base=base,
+        figures=figures,
+        hosts=activity.hosts,
+        link=partial(_link, base),
+        periods=clock.PERIODS,
+        slower_than=charts.slower_than,
+        zone_options=_zone_options,
+    )
     templates.filters.update(
         clipped=clipped,
         duration=waterfall.duration,
@@ -42,14 +55,35 @@ def environment(base: str) -> Environment:
         percent=lambda share: f"{share * 100:.3f}%",
         segment=lambda text: quote(text, safe=""),
         tone=lambda name: _TONES.get(name, "bad"),
-        when=output.local_time,
+        when=_when,
     )
     return templates
+
+
+def _link(base: str, path: str, *queries: Mapping[str, str]) -> Markup:
+    """A page's address. Later values replace earlier ones, and empty ones are left out."""
+    merged = {name: value for query in queries for name, value in query.items()}
+    text = urlencode({name: value for name, value in merged.items() if value}, safe=":@")
+    return escape(f"{base}{path}{'?' * bool(text)}{text}")
+
+
+@pass_context
+def _when(context: Context, unix_nano: int) -> str:
+    return str(context["clock"].full(unix_nano))
+
+
+@cache
+def _zone_options() -> Markup:
+    return Markup().join(
+        Markup('<option value="{}">').format(z) for z in clock.zone_names().values()
+    )
 
 
 def visible(value: object) -> object:
     """A browser draws nothing for some characters, which could hide text from an approver."""
     if isinstance(value, Markup) or not isinstance(value, str | bytes):
+        return value
+    if isinstance(value, str) and value.isascii() and value.isprintable():
         return value
     return _BETWEEN_BREAKS.sub(lambda found: review.visible(found[0]), _decoded(value))
 

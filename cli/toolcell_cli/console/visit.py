@@ -12,9 +12,11 @@ from starlette.routing import Route
 
 from toolcell import AsyncClient, RpcError
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
+from toolcell_cli.console import clock
 
 MAX_FORM_BYTES = 32 * 1024
 RPC_SECONDS = 30
+ZONE_COOKIE = "toolcell_zone"
 
 _T = TypeVar("_T")
 
@@ -28,6 +30,7 @@ class Visit:
         self._shared = request.app.state
         self._state = request.scope.get("state", {})
         self.client: AsyncClient = self._shared.client
+        self.clock = clock.Clock(self.asked("tz") or request.cookies.get(ZONE_COOKIE, ""))
 
     def asked(self, name: str) -> str:
         """A value from the query string, or "" if there is none."""
@@ -38,6 +41,12 @@ class Visit:
         if asked and asked not in choices:
             raise HTTPException(400, f"The {name} must be one of: {', '.join(choices)}.")
         return choices.get(asked)
+
+    def period(self, default: str) -> clock.Period:
+        if (zone := self.asked("tz")) and not self.clock.name:
+            raise HTTPException(400, f"There is no time zone {zone}. Name one such as Asia/Tokyo.")
+        preset, since, until = map(self.asked, ("period", "since", "until"))
+        return clock.period(self.clock, preset, since, until, default)
 
     def next_page_link(self, page: Any) -> str:
         if not page.next_page_token:
@@ -63,9 +72,17 @@ class Visit:
             if page.calls:
                 waiting = f"{len(page.calls)}{'+' if page.next_page_token else ''}"
         html = self._shared.templates.get_template(f"{template}.html").render(
-            asked=self.request.query_params, state=self._state, waiting=waiting, **values
+            asked=self.request.query_params,
+            state=self._state,
+            waiting=waiting,
+            clock=self.clock,
+            **values,
         )
-        return HTMLResponse(html)
+        response = HTMLResponse(html)
+        if self.asked("tz") and self.clock.name:
+            path, year = self._shared.base or "/", 365 * 86_400
+            response.set_cookie(ZONE_COOKIE, self.clock.name, year, path=path, httponly=True)
+        return response
 
 
 def route(path: str, page: Callable[[Visit], Awaitable[Response]], method: str = "GET") -> Route:

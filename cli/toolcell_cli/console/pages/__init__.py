@@ -14,10 +14,19 @@ from starlette.staticfiles import StaticFiles
 
 from toolcell import AsyncClient, RpcError
 from toolcell_cli.console import jinja
-from toolcell_cli.console.pages import approvals, call, calls, runs, tools
+from toolcell_cli.console.pages import (
+    approvals,
+    call,
+    calls,
+    conversations,
+    events,
+    overview,
+    runs,
+    tools,
+)
 from toolcell_cli.console.visit import Visit
 
-_PAGES = (approvals, call, calls, runs, tools)
+_PAGES = (approvals, call, calls, conversations, events, overview, runs, tools)
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
