@@ -45,6 +45,7 @@ issuer = "{issuer}"
 audience = "pods"
 workloads = true
 roles."system:serviceaccounts:shop" = "agent"
+roles.robots = "approver"
 
 [[rules]]
 name = "review"

@@ -153,6 +153,26 @@ def test_a_configured_approver_does_not_approve_what_they_asked_for_when_signed_
     assert approve_as(ana, others).outcome == call_pb2.OUTCOME_OK
 
 
+def test_a_workload_cannot_approve_in_a_persons_name(rt, issuer, person):
+    call_id, token = waiting(person("bo", "staff")), issuer.token("bot", "robots", aud="pods")
+    robot = rt.client(token=token).for_end_user("omar@example.com")
+    assert approve_as(robot, call_id).outcome == call_pb2.OUTCOME_OK
+    assert record(rt, call_id).approval.approver == who(robot).caller
+
+
+def test_commands_show_what_a_token_or_a_group_gives(rt, issuer):
+    shown = rt.cli("whoami", env={"TOOLCELL_TOKEN": issuer.token("wen", "staff")}).stdout
+    assert shown.endswith("end user  wen@example.com\nrole      agent\nrights    call\n")
+    asked = {"tool": "calculate", "arguments_json": '{"expression": "13"}'}
+
+    def rule_for(group):
+        request = admin_pb2.ExplainCallRequest(group=group, end_user="wen@example.com", **asked)
+        return admin(rt).ExplainCall(request).decision.rule
+
+    assert (rule_for("staff"), rule_for("interns")) == ("unlucky", "(role)")
+    assert refusal(lambda: rule_for("security")) == "GROUP_NOT_FOUND"
+
+
 def test_a_paused_script_goes_on_after_a_restart_and_after_its_token_has_expired(
     rt, issuer, person
 ):

@@ -1,35 +1,18 @@
 """Imports the whole API of a real Gitea, and calls it."""
 
 import base64
-import os
 import subprocess
-import tempfile
-import urllib.request
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.actions import approve
-from tests.harness import TOOLCELL, Site, eventually, free_port
-from tests.installs import conda_programs
+from tests.gitea import running_gitea
+from tests.harness import TOOLCELL, Site
 
 pytestmark = pytest.mark.integration
 
-NOBODY = 65534
-SETTINGS = """
-[server]
-HTTP_ADDR = 127.0.0.1
-HTTP_PORT = {port}
-DISABLE_SSH = true
-OFFLINE_MODE = true
-[database]
-DB_TYPE = sqlite3
-[security]
-INSTALL_LOCK = true
-[cron.update_checker]
-ENABLED = false
-"""
+
 # Searches all that a sandbox with the API's grant can see for the token, which it gets reversed.
 SEARCH = """
 import os, pathlib, urllib.request
@@ -41,38 +24,10 @@ print(b'"login":"ana"' in seen, {reversed!r}[::-1].encode() in seen)
 """
 
 
-def answers(url):
-    with suppress(OSError), urllib.request.urlopen(url):
-        return True
-
-
 @pytest.fixture(scope="module")
 def gitea():
-    """Its URL and a token. Gitea refuses to run as root."""
-    programs, port = conda_programs("gitea=1.25.5"), free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "app.ini").write_text(SETTINGS.format(port=port))
-        env = {"PATH": f"{programs}:{os.defpath}", "HOME": folder, "USER": "gitea"}
-        how = {"env": env, "cwd": folder}
-        if os.getuid() == 0:
-            how |= {"user": NOBODY, "group": NOBODY}
-            for path in (folder, Path(folder, "app.ini")):
-                os.chown(path, NOBODY, NOBODY)
-        command = [programs / "gitea", "--work-path", folder, "--config", f"{folder}/app.ini"]
-
-        def run(words):
-            return subprocess.check_output([*command, *words.split()], text=True, **how)
-
-        run("migrate")
-        run("admin user create --username ana --random-password --email ana@example.com --admin")
-        token = run("admin user generate-access-token --username ana --scopes all --raw").strip()
-        with subprocess.Popen([*command, "web"], stdout=subprocess.DEVNULL, **how) as server:
-            try:
-                url = f"http://127.0.0.1:{port}"
-                eventually(lambda: answers(f"{url}/api/v1/version"))
-                yield url, token
-            finally:
-                server.kill()
+    with running_gitea() as url_and_token:
+        yield url_and_token
 
 
 @pytest.fixture(scope="module")

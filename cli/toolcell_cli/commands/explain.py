@@ -14,12 +14,15 @@ from toolcell_cli.output import json_option, plain, print_json
 @click.command()
 @click.argument("tool")
 @click.argument("arguments", default="{}")
-@click.option("--caller", default="local", show_default=True, help="Who would make the call.")
+@click.option("--caller", default="", help="Who would make the call. Default: local.")
+@click.option(
+    "--group", default="", help="Instead of --caller: someone who signs in with this group."
+)
 @click.option("--end-user", default="", help="The end user that the caller would name.")
 @click.option("--service", default="", help="The service that would act for the caller.")
 @json_option
 def command(
-    tool: str, arguments: str, caller: str, end_user: str, service: str, as_json: bool
+    tool: str, arguments: str, caller: str, group: str, end_user: str, service: str, as_json: bool
 ) -> None:
     """Show what policy would decide for a call, and by which rule, without running it.
 
@@ -29,6 +32,7 @@ def command(
         tool=tool,
         arguments_json=arguments,
         caller=caller,
+        group=group,
         end_user=end_user,
         acting_service=service,
     )

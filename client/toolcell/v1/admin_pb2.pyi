@@ -647,6 +647,7 @@ class ExplainCallRequest(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     END_USER_FIELD_NUMBER: _builtins.int
     ACTING_SERVICE_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
     """The tool's name."""
     arguments_json: _builtins.str
@@ -657,6 +658,10 @@ class ExplainCallRequest(_message.Message):
     """The end user that the caller would name. Default: none."""
     acting_service: _builtins.str
     """The service that would act for the caller. Default: none."""
+    group: _builtins.str
+    """Instead of a caller: someone whose OIDC token has this group. The first [[oidc]] entry that
+    lets the group call tools applies.
+    """
     def __init__(
         self,
         *,
@@ -665,10 +670,11 @@ class ExplainCallRequest(_message.Message):
         caller: _builtins.str = ...,
         end_user: _builtins.str = ...,
         acting_service: _builtins.str = ...,
+        group: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "arguments_json", b"arguments_json", "caller", b"caller", "end_user", b"end_user", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "arguments_json", b"arguments_json", "caller", b"caller", "end_user", b"end_user", "group", b"group", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

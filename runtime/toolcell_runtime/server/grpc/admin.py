@@ -4,6 +4,7 @@ import re
 import time
 
 from toolcell.v1 import admin_pb2 as api
+from toolcell.v1.record_pb2 import Identity
 from toolcell_runtime.calls.request import Arguments
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.calls.webhook import Webhook, format_secret
@@ -22,7 +23,7 @@ from toolcell_runtime.credentials.tokens import (
 )
 from toolcell_runtime.policy.access import DISABLED_CALLER, DISABLED_TOOL
 from toolcell_runtime.policy.callers import check_end_user
-from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR
+from toolcell_runtime.policy.config import LOCAL_AGENT, LOCAL_OPERATOR, PolicyConfig
 from toolcell_runtime.server.grpc.approvals import check_remark
 from toolcell_runtime.store import Store
 
@@ -157,12 +158,18 @@ class Admin:
     ) -> api.ExplainCallResponse:
         name, service = request.caller or LOCAL_AGENT, request.acting_service
         policy, catalog = self._live.current.policy, self._live.current.catalog
-        callers = policy.callers
-        subject = callers.caller(name, service=service, end_user=check_end_user(request.end_user))
+        callers, identity = policy.callers, None
+        if request.group:
+            if request.caller:
+                raise malformed("Give a caller or a group, not both.")
+            name, identity = SIGNED_IN, _member_of(request.group, policy.config)
+        end_user = check_end_user(request.end_user)
+        subject = callers.caller(name, service=service, end_user=end_user, identity=identity)
         if subject is None:
-            if service in callers and name in callers:
+            is_known = bool(identity) or name in callers
+            if service in callers and is_known:
                 raise malformed(f"{service} cannot call tools, so it acts for nobody.")
-            raise _no_caller(service if name in callers else name)
+            raise _no_caller(service if is_known else name)
         tool = catalog.tools.get(request.tool)
         if tool is None:
             if problem := catalog.problems.get(request.tool):
@@ -223,6 +230,19 @@ def _subject(subject: api.Subject) -> tuple[str, str]:
     if kind is None:
         raise malformed("Name a tool or a caller.")
     return kind, getattr(subject, kind)
+
+
+def _member_of(group: str, config: PolicyConfig) -> Identity:
+    for each in config.oidc:
+        if group in each.roles and "call" in config.roles[each.roles[group]].rights:
+            return Identity(
+                issuer=each.issuer,
+                audience=each.audiences[0],
+                groups=[group],
+                workload=group if each.workloads else "",
+            )
+    message = f"No [[oidc]] entry lets the group {group[:100]!r} call tools."
+    raise RequestError(ErrorCode.NOT_FOUND, "GROUP_NOT_FOUND", message)
 
 
 def _no_caller(name: str) -> RequestError:
