@@ -9,6 +9,7 @@ from toolcell.v1 import status_pb2, status_pb2_grpc
 from toolcell_cli import output
 from toolcell_cli.connection import is_serving
 from toolcell_cli.operator_api import operator_stub
+from toolcell_cli.usage import amount
 
 
 @click.command()
@@ -48,6 +49,9 @@ def command(preview: bool, as_json: bool) -> None:
         click.echo(
             f"{status.running} running, {status.queued} queued, {status.workspaces} workspaces\n"
         )
+        if cap := status.store_cap_bytes:
+            held = f"{amount(status.store_bytes / 2**20)} of {amount(cap / 2**20)} MiB"
+            click.echo(f"The store holds {held}.\n")
         output.print_table(
             ["TOOL", "VERSION", "WARM", "STARTING", "BUSY", "HITS", "MISSES", "ENGINE"],
             [

@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolcell/v1/status.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x12\n\x10GetStatusRequest\"\xe6\x04\n\x11GetStatusResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x16\n\x0e\x65ngine_problem\x18\x02 \x01(\t\x12\x16\n\x0e\x63onfig_problem\x18\x03 \x01(\t\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0e\n\x06queued\x18\x05 \x01(\r\x12\x12\n\nworkspaces\x18\x06 \x01(\r\x12&\n\x05tools\x18\x07 \x03(\x0b\x32\x17.toolcell.v1.ToolStatus\x12>\n\x08problems\x18\x08 \x03(\x0b\x32,.toolcell.v1.GetStatusResponse.ProblemsEntry\x12\x15\n\rstore_problem\x18\t \x01(\t\x12<\n\x07notices\x18\n \x03(\x0b\x32+.toolcell.v1.GetStatusResponse.NoticesEntry\x12\x1c\n\x14\x63\x65rtificate_problems\x18\x0b \x03(\t\x12\x16\n\x0etoken_warnings\x18\x0c \x03(\t\x12\x10\n\x08stopping\x18\r \x01(\x08\x12\x0e\n\x06\x61\x64vice\x18\x0e \x01(\t\x12\x19\n\x11retention_problem\x18\x0f \x01(\t\x12\x17\n\x0fissuer_problems\x18\x14 \x03(\t\x12\x16\n\x0e\x62ucket_problem\x18\x10 \x01(\t\x12\x15\n\rfailover_risk\x18\x11 \x01(\t\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cNoticesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd0\x01\n\nToolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05image\x18\x04 \x01(\t\x12\x12\n\ngrant_json\x18\x05 \x01(\t\x12\x0c\n\x04warm\x18\x06 \x01(\r\x12\x10\n\x08starting\x18\x07 \x01(\r\x12\x0c\n\x04\x62usy\x18\x08 \x01(\r\x12\x0c\n\x04hits\x18\t \x01(\x04\x12\x0e\n\x06misses\x18\n \x01(\x04\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12\x0e\n\x06\x65ngine\x18\x0c \x01(\t2\\\n\x06Status\x12R\n\tGetStatus\x12\x1d.toolcell.v1.GetStatusRequest\x1a\x1e.toolcell.v1.GetStatusResponse\"\x06\xfa\xa9\x19\x02\x04\x03\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolcell/v1/status.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x12\n\x10GetStatusRequest\"\x94\x05\n\x11GetStatusResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x16\n\x0e\x65ngine_problem\x18\x02 \x01(\t\x12\x16\n\x0e\x63onfig_problem\x18\x03 \x01(\t\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0e\n\x06queued\x18\x05 \x01(\r\x12\x12\n\nworkspaces\x18\x06 \x01(\r\x12&\n\x05tools\x18\x07 \x03(\x0b\x32\x17.toolcell.v1.ToolStatus\x12>\n\x08problems\x18\x08 \x03(\x0b\x32,.toolcell.v1.GetStatusResponse.ProblemsEntry\x12\x15\n\rstore_problem\x18\t \x01(\t\x12<\n\x07notices\x18\n \x03(\x0b\x32+.toolcell.v1.GetStatusResponse.NoticesEntry\x12\x1c\n\x14\x63\x65rtificate_problems\x18\x0b \x03(\t\x12\x16\n\x0etoken_warnings\x18\x0c \x03(\t\x12\x10\n\x08stopping\x18\r \x01(\x08\x12\x0e\n\x06\x61\x64vice\x18\x0e \x01(\t\x12\x19\n\x11retention_problem\x18\x0f \x01(\t\x12\x17\n\x0fissuer_problems\x18\x14 \x03(\t\x12\x16\n\x0e\x62ucket_problem\x18\x10 \x01(\t\x12\x15\n\rfailover_risk\x18\x11 \x01(\t\x12\x17\n\x0fstore_cap_bytes\x18\x1e \x01(\x04\x12\x13\n\x0bstore_bytes\x18\x1f \x01(\x04\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cNoticesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd0\x01\n\nToolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05image\x18\x04 \x01(\t\x12\x12\n\ngrant_json\x18\x05 \x01(\t\x12\x0c\n\x04warm\x18\x06 \x01(\r\x12\x10\n\x08starting\x18\x07 \x01(\r\x12\x0c\n\x04\x62usy\x18\x08 \x01(\r\x12\x0c\n\x04hits\x18\t \x01(\x04\x12\x0e\n\x06misses\x18\n \x01(\x04\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12\x0e\n\x06\x65ngine\x18\x0c \x01(\t2\\\n\x06Status\x12R\n\tGetStatus\x12\x1d.toolcell.v1.GetStatusRequest\x1a\x1e.toolcell.v1.GetStatusResponse\"\x06\xfa\xa9\x19\x02\x04\x03\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +33,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=67
   _globals['_GETSTATUSREQUEST']._serialized_end=85
   _globals['_GETSTATUSRESPONSE']._serialized_start=88
-  _globals['_GETSTATUSRESPONSE']._serialized_end=702
-  _globals['_GETSTATUSRESPONSE_PROBLEMSENTRY']._serialized_start=607
-  _globals['_GETSTATUSRESPONSE_PROBLEMSENTRY']._serialized_end=654
-  _globals['_GETSTATUSRESPONSE_NOTICESENTRY']._serialized_start=656
-  _globals['_GETSTATUSRESPONSE_NOTICESENTRY']._serialized_end=702
-  _globals['_TOOLSTATUS']._serialized_start=705
-  _globals['_TOOLSTATUS']._serialized_end=913
-  _globals['_STATUS']._serialized_start=915
-  _globals['_STATUS']._serialized_end=1007
+  _globals['_GETSTATUSRESPONSE']._serialized_end=748
+  _globals['_GETSTATUSRESPONSE_PROBLEMSENTRY']._serialized_start=653
+  _globals['_GETSTATUSRESPONSE_PROBLEMSENTRY']._serialized_end=700
+  _globals['_GETSTATUSRESPONSE_NOTICESENTRY']._serialized_start=702
+  _globals['_GETSTATUSRESPONSE_NOTICESENTRY']._serialized_end=748
+  _globals['_TOOLSTATUS']._serialized_start=751
+  _globals['_TOOLSTATUS']._serialized_end=959
+  _globals['_STATUS']._serialized_start=961
+  _globals['_STATUS']._serialized_end=1053
 # @@protoc_insertion_point(module_scope)

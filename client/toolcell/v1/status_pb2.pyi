@@ -99,6 +99,8 @@ class GetStatusResponse(_message.Message):
     ISSUER_PROBLEMS_FIELD_NUMBER: _builtins.int
     BUCKET_PROBLEM_FIELD_NUMBER: _builtins.int
     FAILOVER_RISK_FIELD_NUMBER: _builtins.int
+    STORE_CAP_BYTES_FIELD_NUMBER: _builtins.int
+    STORE_BYTES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Names this run of the runtime, in the ledger and on its containers."""
     engine_problem: _builtins.str
@@ -112,7 +114,7 @@ class GetStatusResponse(_message.Message):
     workspaces: _builtins.int
     """Workspaces that are open."""
     store_problem: _builtins.str
-    """Why the latest write to the store failed. Empty when it did not."""
+    """Why the latest write to the store failed, or that the store is at its cap. Else empty."""
     stopping: _builtins.bool
     """Whether it is stopping, and so refuses new calls."""
     advice: _builtins.str
@@ -123,6 +125,10 @@ class GetStatusResponse(_message.Message):
     """Why the bucket in [store.s3] failed its latest check. Else empty."""
     failover_risk: _builtins.str
     """Why a failover of PostgreSQL could lose the records of answered calls. Else empty."""
+    store_cap_bytes: _builtins.int
+    """The store's cap, from quotas.store_mib. 0 if it has none."""
+    store_bytes: _builtins.int
+    """What the store holds. It is measured only while it has a cap."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolStatus]:
         """The tools that are served, by name."""
@@ -168,10 +174,12 @@ class GetStatusResponse(_message.Message):
         issuer_problems: _abc.Iterable[_builtins.str] | None = ...,
         bucket_problem: _builtins.str = ...,
         failover_risk: _builtins.str = ...,
+        store_cap_bytes: _builtins.int = ...,
+        store_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "bucket_problem", b"bucket_problem", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "failover_risk", b"failover_risk", "instance_id", b"instance_id", "issuer_problems", b"issuer_problems", "notices", b"notices", "problems", b"problems", "queued", b"queued", "retention_problem", b"retention_problem", "running", b"running", "stopping", b"stopping", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "bucket_problem", b"bucket_problem", "certificate_problems", b"certificate_problems", "config_problem", b"config_problem", "engine_problem", b"engine_problem", "failover_risk", b"failover_risk", "instance_id", b"instance_id", "issuer_problems", b"issuer_problems", "notices", b"notices", "problems", b"problems", "queued", b"queued", "retention_problem", b"retention_problem", "running", b"running", "stopping", b"stopping", "store_bytes", b"store_bytes", "store_cap_bytes", b"store_cap_bytes", "store_problem", b"store_problem", "token_warnings", b"token_warnings", "tools", b"tools", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

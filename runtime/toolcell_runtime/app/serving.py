@@ -45,6 +45,7 @@ from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.server.grpc.erasure import Erasure
 from toolcell_runtime.server.grpc.identities import Identities
 from toolcell_runtime.server.grpc.peer import PeerService
+from toolcell_runtime.server.grpc.quotas import Quotas
 from toolcell_runtime.server.grpc.restores import Restores
 from toolcell_runtime.server.grpc.statistics import Statistics
 from toolcell_runtime.server.grpc.status import Status
@@ -200,6 +201,7 @@ async def _open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSt
 async def _start_background_work(settings: Settings, parts: _Parts, stack: AsyncExitStack) -> None:
     tasks, reloader = TaskSet(), parts.monitor.reloader
     await stack.enter_async_context(parts.webhook.running())
+    await stack.enter_async_context(parts.runner.quotas.meter.running())
     stack.push_async_callback(tasks.cancel)
     if settings.sandboxes:
         with settings.progress("Loading tools") as update:
@@ -250,12 +252,13 @@ async def _listen(
         Admin(live, store, parts.webhook),
         Status(parts.monitor.report),
         Identities(live),
+        Quotas(runner.quotas.meter, store.usage),
         Restores(store),
         erasure,
         Audit(store.audit),
         Archives(store.archiver),
         Statistics(store),
-        Conversations(store.conversations),
+        Conversations(store.conversations, runner.quotas.require_store_room),
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),
     ]
     authenticator = Authenticator(live, store, parts.monitor.issuers, operator_token(settings.home))

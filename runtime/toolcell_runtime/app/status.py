@@ -34,11 +34,14 @@ class Monitor:
         await self.live.reload_if_changed()
         await self.checks.refresh()
         pool, catalog = self.pool.status(), self.live.current.catalog
+        meter = self.runner.quotas.meter
         reply = status_pb2.GetStatusResponse(
             instance_id=self.store.instance_id,
             engine_problem=pool.engine_problem,
             config_problem=self.reloader.problem,
-            store_problem=self.store.problem,
+            store_problem=self.store.problem or self.runner.quotas.store_problem,
+            store_bytes=meter.store_bytes if meter.store_cap else 0,
+            store_cap_bytes=meter.store_cap,
             retention_problem=self.store.retention_problem,
             bucket_problem=self.checks.bucket_problem,
             failover_risk=self.checks.failover_risk,
@@ -120,6 +123,19 @@ class Monitor:
             "store.asynchronous",
             "1 while PostgreSQL has a standby that commits do not wait for.",
             lambda: bool(self.checks.failover_risk),
+        )
+        meter = runner.quotas.meter
+        telemetry.gauge(
+            "toolcell.store.size",
+            "What the store holds, while it has a cap.",
+            "By",
+            lambda: [(meter.store_bytes, {})] if meter.store_cap else [],
+        )
+        telemetry.gauge(
+            "toolcell.store.cap",
+            "The size at which the store takes no new calls.",
+            "By",
+            lambda: [(meter.store_cap, {})] if meter.store_cap else [],
         )
         telemetry.gauge("toolcell.pool.sandboxes", "Sandboxes by state.", "", sandboxes)
         telemetry.gauge(

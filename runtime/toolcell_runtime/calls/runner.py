@@ -16,6 +16,8 @@ from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
 from toolcell_runtime.calls.memory import MemoryBudget
+from toolcell_runtime.calls.quotas.meter import Meter
+from toolcell_runtime.calls.quotas.quotas import Quotas
 from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
@@ -64,7 +66,8 @@ class CallRunner:
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
         pool.on_memory_change = self.admission.set_host_memory
         self.memory = MemoryBudget()
-        self.workspaces = Workspaces(live, store, pool, self.admission)
+        self.quotas = Quotas(Meter(live, store), telemetry)
+        self.workspaces = Workspaces(live, store, pool, self.admission, self.quotas)
         self.pauses = Pauses(store.ledger, pending, self.resume)
         self.draining = False
         self._live = live
@@ -79,12 +82,15 @@ class CallRunner:
 
     async def _run(self, control: CallControl) -> CallResult:
         """The whole life of a call. A step that ends it early raises."""
+        self.quotas.require_allowance(control.request)
         checked = await self._checker.check(control)
         async with (
+            self.quotas.holding_call(checked.request.caller.account, control),
             self.workspaces.using(checked.request, control) as workspace,
             self._admitted(checked, control, workspace),
         ):
             checked = await self._checker.recheck_if_stale(checked, control)
+            self.quotas.require_allowance(checked.request)  # Others used it while this one queued.
             if workspace:
                 access = checked.snapshot.policy.access
                 workspace.require_welcome(checked.tool, checked.request.caller, access)
@@ -94,6 +100,7 @@ class CallRunner:
             script = self._script_of(checked, control)
             execution = Execution(recorded, control, self._pool, self.memory, workspace, script)
             result = await (script.run(execution.run) if script else execution.run())
+            self.quotas.count_call(checked.request, result.call)
         withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
         result = await self._fall_back_if_needed(checked, result, control)
         return await self._recorder.finish(recorded, result, control)
@@ -172,11 +179,13 @@ class CallRunner:
     async def open_workspace(self, caller: Caller, tool: str, snapshot_id: str = "") -> Workspace:
         self._refuse_if_draining()
         self._checker.throttle(caller)
+        self.quotas.require_store_room()
         return await self.workspaces.open(caller, tool, snapshot_id)
 
     async def snapshot_workspace(self, caller: Caller, workspace_id: str) -> runtime_pb2.Snapshot:
         self._refuse_if_draining()
         self._checker.throttle(caller)
+        self.quotas.require_storage(caller.account)
         return await self.workspaces.snapshot(workspace_id, caller)
 
     async def drain(self, hurry: asyncio.Event) -> None:

@@ -130,6 +130,7 @@ class RunningWorkspaces:
             return False
         del self._open[workspace.id]
         workspace.end_reason = why
+        workspace.release_quota()
         for timer in workspace.timers.values():
             timer.cancel()
         for control in workspace.calls:

@@ -61,6 +61,7 @@ class Workspace:
         """Whether that call is also told that variables were lost."""
         self._store = store
         self.end_reason = ""
+        self.release_quota: Callable[[], None] = lambda: None
         self.calls: set[CallControl] = set()
         self.timers: dict[str, asyncio.TimerHandle] = {}
         self.users = 1

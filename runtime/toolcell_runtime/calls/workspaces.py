@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from weakref import WeakValueDictionary
 
 from toolcell.v1 import access_pb2, call_pb2, runtime_pb2
@@ -18,6 +19,7 @@ from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
+from toolcell_runtime.calls.quotas.quotas import Quotas
 from toolcell_runtime.calls.request import CallRequest
 from toolcell_runtime.calls.running_workspaces import RunningWorkspaces
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
@@ -33,7 +35,7 @@ from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, unavailable
 from toolcell_runtime.sandbox import BrokenTool, Pool, WorkspaceSandbox
 from toolcell_runtime.store import Store
-from toolcell_runtime.store.saved_files import SNAPSHOT, WORKSPACE, Saved
+from toolcell_runtime.store.saved_files import EMPTY_ARCHIVE_BYTES, SNAPSHOT, WORKSPACE, Saved
 
 _UNKNOWN = (
     "this caller has none with that id, or it was closed, went unused for too long or was lost "
@@ -49,12 +51,15 @@ _RESTARTED = (
 class Workspaces:
     """This replica's workspaces. Only a workspace's owner can use it or learn that it exists."""
 
-    def __init__(self, live: LiveSnapshot, store: Store, pool: Pool, admission: Admission) -> None:
+    def __init__(
+        self, live: LiveSnapshot, store: Store, pool: Pool, admission: Admission, quotas: Quotas
+    ) -> None:
         self._live = live
         self._store = store
         self._saved = store.saved_files
         self._archive = WorkspaceArchive(live, store)
         self._pool = pool
+        self._quotas = quotas
         self._running = RunningWorkspaces(live, store, self._archive, pool, admission)
         self._starting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -221,7 +226,16 @@ class Workspaces:
     ) -> AsyncIterator[None]:
         """Gives the workspace a sandbox with these files. It loses it again if the block raises."""
         tool = workspace.tool
-        await self._running.add(workspace)
+        was_counted = files and files.id == workspace.id and files.size != EMPTY_ARCHIVE_BYTES
+        release = await self._quotas.hold_workspace(
+            workspace.opened_by.account, is_new=not was_counted
+        )
+        try:
+            await self._running.add(workspace)
+        except BaseException:
+            release()
+            raise
+        workspace.release_quota = release
         try:
             end_user = await self._store.people.enrol(workspace.opened_by.end_user)
             workspace.pseudonym = end_user.pseudonym
@@ -235,6 +249,7 @@ class Workspaces:
                 confined=not workspace_tools.is_code_tool(tool),
                 side_by_side=workspace_tools.runs_side_by_side(tool),
             )
+            workspace.sandbox.on_cpu_used = partial(self._quotas.count_workspace_cpu, workspace)
             if workspace.end_reason:  # It had no sandbox to remove when it ended.
                 self._running.remove_sandbox(workspace)
             elif files:

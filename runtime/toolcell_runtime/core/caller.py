@@ -72,6 +72,15 @@ class Origin(NamedTuple):
     protocol: str = "grpc"
 
 
+class Account(NamedTuple):
+    """Whose use something is counted as."""
+
+    caller: str
+    person: str
+    role: str
+    """The caller's."""
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """An authenticated caller, with the rights and tools that its roles give it."""
@@ -107,6 +116,10 @@ class Caller:
     def person(self) -> str:
         """The end user, in the form that every spelling of the name shares."""
         return person(self.end_user)
+
+    @property
+    def account(self) -> Account:
+        return Account(self.name, self.person, self.role)
 
     @property
     def actor(self) -> str:

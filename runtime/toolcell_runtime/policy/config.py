@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -15,8 +16,9 @@ from pydantic import (
 )
 
 from toolcell_runtime.core.caller import ToolSet
-from toolcell_runtime.core.people import person
+from toolcell_runtime.core.people import is_signed_in, person
 from toolcell_runtime.core.sections import ConfigPath, Name, Section, VariableName
+from toolcell_runtime.policy.quota_config import QuotasConfig
 
 LOCAL_AGENT = "local"
 LOCAL_OPERATOR = "operator"
@@ -251,6 +253,9 @@ class PolicyConfig(Section):
     """Rules on a call's arguments. They are tried in order, and the first that matches decides."""
     approvals: ApprovalsConfig = ApprovalsConfig()
     """Calls that wait for a person's approval."""
+    quotas: QuotasConfig = QuotasConfig()
+    """What callers, end users and roles may use on all replicas together, and a cap on the
+    store."""
 
     @property
     def callers_roles(self) -> set[str]:
@@ -301,14 +306,23 @@ class PolicyConfig(Section):
     @classmethod
     def _end_users_can_be_matched(cls, end_users: dict[str, str]) -> dict[str, str]:
         """An entry that matched nobody would leave its person with the role of "*"."""
-        for name in end_users:
-            if "*" in person(name) and name != "*":
-                raise ValueError(f'{name!r} is not read as a pattern. List each name, or use "*"')
-            if not name or not name.isprintable() or name != name.strip():
-                raise ValueError(
-                    f"{name!r} is nobody's name, which is printable and has no space at either end"
-                )
+        _refuse_unmatchable(end_users)
         return end_users
+
+    @model_validator(mode="after")
+    def _quotas_take_effect(self) -> Self:
+        callers = {"*", LOCAL_AGENT, *map(str.casefold, self.callers)}
+        for name in self.quotas.callers:
+            if name.casefold() not in callers and not is_signed_in(name):
+                raise ValueError(
+                    f"quotas.callers.{name} limits nobody: there is no [callers.{name}]"
+                )
+        for name in self.quotas.roles.keys() - self.roles.keys():
+            raise ValueError(f"quotas.roles.{name} limits nobody: there is no [roles.{name}]")
+        _refuse_unmatchable(self.quotas.end_users)
+        _refuse_repeats("quotas are for the caller", [*map(str.casefold, self.quotas.callers)])
+        _refuse_repeats("quotas are for the end user", [*map(person, self.quotas.end_users)])
+        return self
 
     @model_validator(mode="after")
     def _roles_take_effect(self) -> Self:
@@ -350,6 +364,16 @@ class PolicyConfig(Section):
             if rule.when.strip() == "true":
                 unconditional.append((rule, ToolSet(rule.tools)))
         return self
+
+
+def _refuse_unmatchable(end_users: Iterable[str]) -> None:
+    for name in end_users:
+        if "*" in person(name) and name != "*":
+            raise ValueError(f'{name!r} is not read as a pattern. List each name, or use "*"')
+        if not name or not name.isprintable() or name != name.strip():
+            raise ValueError(
+                f"{name!r} is nobody's name, which is printable and has no space at either end"
+            )
 
 
 def _refuse_repeats(what: str, names: list[str]) -> None:

@@ -72,6 +72,8 @@ class StoreConfig(Section):
     """How many days to keep a conversation after its last change. If unset, forever."""
     span_days: float = Field(default=30, gt=0, le=36_500)
     """How many days to keep spans."""
+    usage_days: int = Field(default=400, ge=1, le=36_500)
+    """How many days to keep the totals that `toolcell usage` shows."""
     max_spans: int = Field(default=200_000, ge=0, le=2**40)
     """The most spans to keep. A call and its phases count as one."""
     s3: BucketConfig | None = None

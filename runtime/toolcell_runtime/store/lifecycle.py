@@ -30,6 +30,7 @@ from toolcell_runtime.store.restore.restores import UNCONFIRMED, Restores
 from toolcell_runtime.store.saved_files import SavedFiles
 from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
+from toolcell_runtime.store.usage import UsageLog
 from toolcell_runtime.store.statistics import table as tool_totals
 
 _STATE_SECONDS = 1
@@ -59,6 +60,7 @@ class Store:
         self.blobs = BlobStore(database, open_backend(database.driver, self.id, config.s3))
         self.saved_files = SavedFiles(database)
         self.state = State(database)
+        self.usage = UsageLog(database)
         self.eraser = Eraser(database, self.blobs, self._journal, config.lease_seconds)
         self.restores = Restores(
             database, self.ledger, self.state, self._journal, self.eraser, home, is_backup=is_backup
@@ -112,6 +114,7 @@ class Store:
         await retention.trim_spans(self.database, self._config)
         await retention.apply(self.database, self._config)
         await tool_totals.delete_old(self.database)
+        await self.usage.delete_old(self._config.usage_days)
         await asyncio.to_thread(self._journal.remove_old)
         await self.blobs.release_erased()
         await self._delete_unused_files()

@@ -27,6 +27,11 @@ EMPTY_ARCHIVE_BYTES = 1024
 COLUMNS = "id, opened, expires, running, data"
 _HELD = "EXISTS (SELECT 1 FROM instances i WHERE i.id = saved_files.holder AND i.live = 1)"
 _EXPIRED = f"expires < ? AND NOT (running = 1 AND {_HELD})"
+WITHOUT_SANDBOX = (
+    f"kind = '{WORKSPACE}' AND size <> {EMPTY_ARCHIVE_BYTES} AND expires >= ?"
+    f" AND NOT (running = 1 AND {_HELD})"
+)
+"""Selects the workspaces that have saved files and no sandbox. Its parameter is the time."""
 
 
 class Saved(msgspec.Struct, frozen=True):

@@ -1,5 +1,7 @@
 """The Conversations service: the histories that orchestrators keep in the store."""
 
+from collections.abc import Callable
+
 from toolcell.v1 import conversations_pb2 as pb
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE, Position, from_token, page_size, to_token
@@ -9,12 +11,17 @@ from toolcell_runtime.store import ConversationLog
 class Conversations:
     descriptor = pb.DESCRIPTOR.services_by_name["Conversations"]
 
-    def __init__(self, log: ConversationLog) -> None:
+    def __init__(
+        self, log: ConversationLog, require_room: Callable[[], None] = lambda: None
+    ) -> None:
         self._log = log
+        self._require_room = require_room
 
     async def AppendConversation(
         self, request: pb.AppendConversationRequest, caller: Caller
     ) -> pb.AppendConversationResponse:
+        if not request.expected_length:  # One that has begun must be able to record what ran.
+            self._require_room()
         length = await self._log.append(
             caller, request.conversation_id, request.expected_length, list(request.entries)
         )

@@ -43,6 +43,8 @@ class BlobStore:
     def __init__(self, database: Database, backend: Backend) -> None:
         self._database = database
         self._backend = backend
+        self.on_stored: Callable[[Caller, int], None] = lambda caller, new_bytes: None
+        """Told how many bytes a `put` adds that the owner did not have already."""
         self._threads = ThreadPoolExecutor(_THREADS, "blobs")
         self._large_batches = asyncio.Semaphore(_LARGE_BATCHES_AT_ONCE)
 
@@ -71,6 +73,8 @@ class BlobStore:
                 extend = partial(self._extend, blob_id, caller, position, chunks)
                 ids = await self._database.write(extend)
                 position += len(chunks)
+            stored = set(ids)
+            self.on_stored(caller, sum(chunk.size for chunk in chunks if chunk.id in stored))
             await self._in_thread(partial(upload.write_batch, batch, ids))
 
         async def store_batches() -> None:

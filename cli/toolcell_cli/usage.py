@@ -1,0 +1,20 @@
+"""How use and quotas are written, on the command line and in the console."""
+
+from toolcell.v1.quotas_pb2 import QuotaUse
+
+GROUPS = ("day", "caller", "end_user", "tool")
+QUOTAS = {
+    "concurrent_calls": "Calls now",
+    "cpu_seconds_per_day": "CPU seconds today",
+    "workspaces": "Workspaces",
+    "stored_mib": "Stored MiB",
+}
+
+
+def amount(value: float) -> str:
+    """With decimals only where they matter: 1,250 or 12 or 0.25."""
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 2):g}"
+
+
+def used_of_limit(use: QuotaUse) -> str:
+    return amount(use.used) + (f" of {amount(use.limit)}" if use.HasField("limit") else "")
