@@ -23,10 +23,11 @@ from toolcell_cli.console.pages import (
     overview,
     runs,
     tools,
+    usage,
 )
 from toolcell_cli.console.visit import Visit
 
-_PAGES = (approvals, call, calls, conversations, events, overview, runs, tools)
+_PAGES = (approvals, call, calls, conversations, events, overview, runs, tools, usage)
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
