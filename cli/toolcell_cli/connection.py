@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -47,7 +47,9 @@ def runtime_address(sandboxes: bool = True) -> Iterator[str]:
         configuration.require_served()
         yield f"unix:{path}"
     else:
-        with _temporary_runtime(sandboxes) as address:
+        with temporary_runtime(*() if sandboxes else ["--no-sandboxes"]) as (address, started):
+            if not started():
+                raise click.exceptions.Exit(1)  # The runtime printed the cause on stderr.
             yield address
 
 
@@ -62,15 +64,18 @@ def _accepts_connections(path: Path) -> bool:
 
 
 @contextmanager
-def _temporary_runtime(sandboxes: bool) -> Iterator[str]:
-    """A runtime that stops when its stdin closes, so that it cannot outlive this process."""
+def temporary_runtime(*options: str) -> Iterator[tuple[str, Callable[[], bool]]]:
+    """A runtime that stops when its stdin closes, so that it cannot outlive this process.
+
+    Gives its address, and a function that waits for it to start and says whether it did.
+    """
     import subprocess
 
     path = socket_folder(home()) / f"{secrets.token_hex(4)}.sock"
     # -P: a file in the current folder, which may be a tool's, must not be imported on the host.
     command = [sys.executable, "-P", "-m", "toolcell_cli", "serve", "--private", str(path)]
     with subprocess.Popen(
-        command if sandboxes else [*command, "--no-sandboxes"],
+        [*command, *options],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={name: value for name, value in os.environ.items() if name not in _MODEL_KEYS},
@@ -78,10 +83,9 @@ def _temporary_runtime(sandboxes: bool) -> Iterator[str]:
         start_new_session=True,
     ) as process:
         assert process.stdin and process.stdout
+        announcement = process.stdout.readline
         try:
-            if not process.stdout.readline():
-                raise click.exceptions.Exit(1)  # The runtime printed the cause on stderr.
-            yield f"unix:{path}"
+            yield f"unix:{path}", lambda: bool(announcement())
         finally:
             process.stdin.close()
             process.wait()

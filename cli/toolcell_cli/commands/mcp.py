@@ -63,7 +63,7 @@ def command(
 
     from toolcell.local_files import LocalFiles
     from toolcell.telemetry import reporting
-    from toolcell_cli.connection import runtime_address
+    from toolcell_cli.mcp_runtime import mcp_runtime
     from toolcell_orchestrator.servers.address import ListenAddress
     from toolcell_orchestrator.servers.mcp import http, stdio
     from toolcell_orchestrator.servers.mcp.workspaces import Connections
@@ -80,7 +80,7 @@ def command(
         raise click.BadParameter(plain(str(error)), param_hint="--file") from None
     connections = Connections(workspace=workspace, files=given)
     with (
-        runtime_address() as runtime,
+        mcp_runtime(wait=bool(listen_at)) as (runtime, starting),
         reporting(runtime, "toolcell-mcp"),
         suppress(KeyboardInterrupt),
     ):
@@ -98,4 +98,4 @@ def command(
                 )
             )
         else:
-            uvloop.run(stdio.serve(runtime, approval_seconds, connections, code_mode))
+            uvloop.run(stdio.serve(runtime, approval_seconds, connections, code_mode, starting))

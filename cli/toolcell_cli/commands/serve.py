@@ -17,7 +17,10 @@ from toolcell_cli import output
 )
 @click.option("--private", type=click.Path(path_type=Path), hidden=True)
 @click.option("--no-sandboxes", is_flag=True, hidden=True)
-def command(log_format: str | None, private: Path | None, no_sandboxes: bool) -> None:
+@click.option("--list-only", is_flag=True, hidden=True)
+def command(
+    log_format: str | None, private: Path | None, no_sandboxes: bool, list_only: bool
+) -> None:
     """Start the runtime, and serve calls until it is stopped.
 
     It listens on a socket in the state folder that only you can open, and reloads toolcell.toml
@@ -36,6 +39,7 @@ def command(log_format: str | None, private: Path | None, no_sandboxes: bool) ->
         announce=lambda line: click.echo(output.plain(line)),
         json_logs=not text_logs,
         private_socket=private,
-        sandboxes=not no_sandboxes,
+        sandboxes=not (no_sandboxes or list_only),
+        lists_tools=list_only,
     )
     uvloop.run(serve(settings))

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from toolcell import ConfigError
 from toolcell_runtime.app.config import READ_AT_START, Config
@@ -77,6 +78,14 @@ class Reloader:
             await self._apply(await self._files.read(), progress)
         finally:
             self._seen = seen
+
+    async def load_only_to_list(self) -> None:
+        """Loads tools that have no image and so cannot run. The store keeps nothing of them."""
+        config, guards = self._files.config, await self._remembered_guards()
+        loaded = await self._load_tools(config, Egress(config), guards, log.info, only_to_list=True)
+        in_force = await recall_rules(self._store.state, config.rules)
+        rules = check_rules(config, loaded.contracts, loaded.problems, in_force)
+        self._live.replace(replace(self._live.current, catalog=_catalog(config, loaded, rules)))
 
     def force(self) -> None:
         """Reload now, whether or not a file has changed."""
@@ -182,6 +191,7 @@ class Reloader:
         egress: Egress,
         guards: dict[str, Guards],
         progress: Callable[[str], None],
+        only_to_list: bool = False,
     ) -> LoadedTools:
         private = [*self._files.private(), *egress.watched_files(), *self._store.private_paths]
         disabled = self._live.current.policy.access.disabled_tools
@@ -194,6 +204,7 @@ class Reloader:
             guards,
             disabled,
             folders_on_host=config.sandbox.capabilities.host_folders,
+            only_to_list=only_to_list,
         )
 
     async def _remembered_guards(self) -> dict[str, Guards]:

@@ -69,6 +69,8 @@ class Settings:
     private_socket: Path | None = None
     """Serve one command here, quietly and with no network port, until stdin closes."""
     sandboxes: bool = True
+    lists_tools: bool = False
+    """Without sandboxes, load the tools all the same, so that they can be listed."""
 
     @property
     def shared(self) -> bool:
@@ -211,6 +213,8 @@ async def _start_background_work(settings: Settings, parts: _Parts, stack: Async
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_sighup)
     else:
         parts.runner.draining = True
+        if settings.lists_tools:  # Waiting calls are left alone, since these tools have no images.
+            return await reloader.load_only_to_list()
     await _suspend_tokens_of_removed_callers(settings, parts)
     tasks.start(parts.pending.expire_forever())
     if settings.shared:

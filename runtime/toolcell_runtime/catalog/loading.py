@@ -78,6 +78,7 @@ async def load_tools(
     disabled: Collection[str],
     *,
     folders_on_host: bool,
+    only_to_list: bool = False,
 ) -> LoadedTools:
     """Loads the contracts, selects each tool's version, binds it and reviews its guards.
 
@@ -86,7 +87,13 @@ async def load_tools(
     every = await asyncio.to_thread(load_every_contract, config, home)
     loaded = _only_wanted(every, config)
     selection = await select(
-        loaded.contracts, config.grants, config.tool_folders, config.images, home, progress
+        loaded.contracts,
+        config.grants,
+        config.tool_folders,
+        config.images,
+        home,
+        progress,
+        only_to_list,
     )
 
     def bind_and_review() -> LoadedTools:

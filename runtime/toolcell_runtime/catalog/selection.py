@@ -41,11 +41,13 @@ async def select(
     config: ImagesConfig,
     home: Path,
     progress: Callable[[str], None],
+    only_to_list: bool = False,
 ) -> Selection:
-    """`current` is what the tool folders hold now."""
+    """`current` is what the tool folders hold now. With `only_to_list`, no image is looked for."""
+    resolve = images.stand_ins if only_to_list else images.resolve
     selection, pins = Selection(), pins_in(grants, current)
     by_name = {contract.name: contract for contract in current}
-    programs = await images.resolve(current, config, home, progress)
+    programs = await resolve(current, config, home, progress)
     for name, program in programs.items():
         if isinstance(program, SetupError):
             selection.problems[name] = str(program)
@@ -56,7 +58,7 @@ async def select(
     kept = await asyncio.to_thread(keep_accepted, archive, pins, current, tool_folders)
     if copies := await asyncio.to_thread(_load_copies, archive, kept, selection):
         pinned_images = {name: pin.image for name, pin in pins.items()}
-        accepted = await images.resolve(copies, config, home, progress, pinned_images)
+        accepted = await resolve(copies, config, home, progress, pinned_images)
         for copy in copies:
             in_folder = by_name.get(copy.name), programs.get(copy.name)
             await asyncio.to_thread(_serve_copy, copy, accepted[copy.name], *in_folder, selection)

@@ -2,7 +2,7 @@
 
 from toolcell_runtime.images.accepted import pinned_name, source_of
 from toolcell_runtime.images.config import ImagesConfig
-from toolcell_runtime.images.programs import Program, build, resolve, watched_files
+from toolcell_runtime.images.programs import Program, build, resolve, stand_ins, watched_files
 from toolcell_runtime.images.publisher import publish
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "publish",
     "resolve",
     "source_of",
+    "stand_ins",
     "watched_files",
 ]

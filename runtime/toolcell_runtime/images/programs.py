@@ -103,6 +103,18 @@ async def resolve(
         cancelled.set()
 
 
+async def stand_ins(
+    contracts: Sequence[ToolSource],
+    config: ImagesConfig,
+    home: Path,
+    progress: Callable[[str], None],
+    accepted: Mapping[str, str] = {},
+) -> Programs:
+    """Takes the place of `resolve` where tools are only listed. No program has an image."""
+    none = BuiltImage(entrypoint=(), python=(0, 0), launcher="", environment=())
+    return await asyncio.to_thread(_programs, contracts, config, home, none, lambda *_: none)
+
+
 def build(
     contracts: Sequence[ToolSource],
     config: ImagesConfig,

@@ -60,14 +60,18 @@ def make_server(
     approval_seconds: float,
     connections: Connections | None = None,
     code_mode: bool = False,
+    connect_to_list: Connect | None = None,
 ) -> Server[Any]:
     connections = connections or Connections()
     files = FileHandlers(connect, connections)
     tools = _ToolHandlers(connect, connections, files, approval_seconds, code_mode)
+    lists = tools
+    if connect_to_list:  # With a cache of its own, since its tools' versions may be provisional.
+        lists = _ToolHandlers(connect_to_list, connections, files, approval_seconds, code_mode)
     server: Server[Any] = Server(
         "toolcell",
         version=version("toolcell"),
-        on_list_tools=lambda request, params: _in_own_task(tools.list(request, params)),
+        on_list_tools=lambda request, params: _in_own_task(lists.list(request, params)),
         on_call_tool=lambda request, params: _in_own_task(tools.call(request, params)),
         on_list_resources=lambda request, params: _in_own_task(files.list(request, params)),
         on_read_resource=lambda request, params: _in_own_task(files.read(request, params)),

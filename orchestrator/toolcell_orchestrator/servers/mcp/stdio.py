@@ -2,22 +2,31 @@
 
 import signal
 from contextlib import nullcontext
+from functools import partial
 
 from mcp.server.stdio import stdio_server
 
 from toolcell import AsyncClient
+from toolcell_orchestrator.servers.mcp.files import Connect
 from toolcell_orchestrator.servers.mcp.handlers import make_server
+from toolcell_orchestrator.servers.mcp.starting import StartingRuntime
 from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
 
 async def serve(
-    runtime: str, approval_seconds: float, connections: Connections, code_mode: bool
+    runtime: str,
+    approval_seconds: float,
+    connections: Connections,
+    code_mode: bool,
+    starting: StartingRuntime | None = None,
 ) -> None:
     # The SDK reads stdin on a thread that cannot be cancelled, so Ctrl-C would wait for a line.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     async with AsyncClient(runtime) as client, stdio_server() as (incoming, outgoing):
-        server = make_server(
-            lambda _: nullcontext(client), approval_seconds, connections, code_mode
+        connect: Connect = (
+            partial(starting.for_calls, client) if starting else lambda _: nullcontext(client)
         )
+        connect_to_list = partial(starting.for_lists, client) if starting else None
+        server = make_server(connect, approval_seconds, connections, code_mode, connect_to_list)
         await server.run(incoming, outgoing, server.create_initialization_options())
         await connections.close(None, client)
