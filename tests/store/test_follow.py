@@ -7,6 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from tests.store import test_restores as restores
+from tests.store.archiving import archive
 from tests.store.calls import Site, asking, ended, run
 from toolcell.v1.audit_pb2 import FollowLedgerRequest, Gap
 from toolcell.v1.record_pb2 import Entry, HttpRequests
@@ -104,7 +105,8 @@ async def test_a_long_chain_does_not_hold_up_another(sqlite_site):
 async def test_requests_come_only_when_asked_for(store):
     intent, body = asking()
     http = HttpRequests(requests=[{"host": "a.example", "path": "/private"}])
-    await store.ledger.settle(intent, body, ended(intent), http=http)
+    await store.ledger.begin(intent, body)
+    await store.ledger.finish(ended(intent), http=http)
     assert "/private" not in str((await Reader().read(store)).entries)
     assert (await Reader().read(store, http=True)).entries[-1].http == http
 
@@ -150,6 +152,24 @@ async def test_entries_that_replace_lost_ones_in_a_live_chain_are_not_missed(sit
         await reader.read(store, accept_gaps=True)
     assert [(gap.first, gap.last) for gap in reader.gaps] == [(length + 1, length + 2)]
     assert reader.calls[2:] == new
+
+
+async def test_only_a_cursor_that_an_archive_has_passed_is_told_so(store, tmp_path):
+    await run(store)
+    behind = await Reader().read(store)
+    await run(store)
+    current = await Reader().read(store)
+    await archive(store, tmp_path / "archive.jsonl")
+    new = await run(store)
+    assert (await current.read(store)).calls[2:] == [new.call_id]
+    assert (await Reader().read(store)).calls == [new.call_id]
+    with pytest.raises(RequestError, match="archived before they were read") as refused:
+        await behind.read(store)
+    assert refused.value.reason == "CURSOR_ARCHIVED"
+    last_read = behind.entries[-1].entry.sequence
+    assert (await behind.read(store, accept_gaps=True)).calls[1:] == [new.call_id]
+    [gap] = behind.gaps
+    assert (gap.cause, gap.first, gap.last) == (Gap.CAUSE_ARCHIVED, last_read + 1, last_read + 2)
 
 
 @pytest.mark.parametrize("edit", ["DELETE FROM entries", "UPDATE entries SET data = x'ff'"])

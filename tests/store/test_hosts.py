@@ -10,6 +10,8 @@ from alembic import command
 
 from tests.store import reached
 from tests.store.calls import Site, asking
+from tests.store.test_audit import listed
+from toolcell_runtime.core.errors import RequestError
 
 
 @pytest.fixture
@@ -55,6 +57,8 @@ async def test_the_calls_of_format_0004_are_indexed_by_host(old):
         for call_id, hosts in reached.HOSTS.items():
             stored = await store.ledger.get(call_id)
             assert [each.host for each in stored.call.connections] == hosts
+        assert await listed(store, host="api.example.com") == ["03", "01"]
+        assert await listed(store, host=reached.LATE_HOST) == [reached.LATE_CALL]
     assert sorted(old.sql("SELECT call_id, host FROM call_hosts JOIN calls USING (entry)")) == [
         ("01", "::1"),
         ("01", "api.example.com"),
@@ -81,3 +85,25 @@ async def test_verify_finds_an_edit_of_the_index(sqlite_site, edit):
     sqlite_site.sql(edit)
     [problem] = sqlite_site.verify().problems
     assert "call_hosts" in problem.reason
+
+
+async def test_calls_are_found_by_host_before_and_after_they_are_filed(store):
+    first = await reach(store, "a.example", "a.example", "xn--bcher-kva.example", tool="one")
+    second = await reach(store, "a.example", "::1", end_user="Bo")
+    await reach(store, "sub.a.example")
+    await reach(store)
+    for _ in range(2):
+        assert await listed(store, host="A.example.") == [second, first]
+        assert await listed(store, host="a.example", tool="one") == [first]
+        assert await listed(store, host="a.example", end_user="bo") == [second]
+        assert await listed(store, host="bücher.example") == [first]
+        assert await listed(store, host="0::1") == await listed(store, host="[::1]") == [second]
+        assert await listed(store, host="example") == []
+        await store.tidy()
+
+
+@pytest.mark.parametrize("text", ["https://a.example", "a.example:443", "*.example", "a/b", " "])
+async def test_what_is_not_a_host_is_refused_rather_than_not_found(sqlite_site, text):
+    async with sqlite_site.open() as store:
+        with pytest.raises(RequestError, match="is not a host"):
+            await listed(store, host=text)

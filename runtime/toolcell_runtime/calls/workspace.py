@@ -152,20 +152,17 @@ class Workspace:
         self, connections: list[call_pb2.Connection], http: record_pb2.HttpRequests
     ) -> None:
         """Records them in the form of a call, which can be searched for, erased and archived."""
-        now, caller = time.time_ns(), self.opened_by
-        intent = record_pb2.Intent(
+        now = time.time_ns()
+        intent = self.opened_by.as_intent(
             call_id=new_call_id(now),
             tool=BACKGROUND,
             tool_version=self.tool.version,
-            caller=caller.name,
-            end_user=caller.end_user,
-            acting_service=caller.service,
             time_unix_nano=now,
             workspace_id=self.id,
         )
         call = identify(call_pb2.Call(outcome=call_pb2.OUTCOME_OK, connections=connections), intent)
         ledger = self._store.ledger
-        await ledger.settle(intent, record_pb2.RequestBody(), call, http=http)
+        await ledger.settle_unless_erased(self.pseudonym, intent, call, http)
         details = {
             "call_id": intent.call_id,
             "workspace_id": self.id,

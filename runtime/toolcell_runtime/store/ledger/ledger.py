@@ -108,16 +108,10 @@ class Ledger:
             raise
 
     async def settle(
-        self,
-        intent: Intent,
-        body: RequestBody,
-        call: Call,
-        *,
-        claim: bool = True,
-        http: HttpRequests | None = None,
+        self, intent: Intent, body: RequestBody, call: Call, *, claim: bool = True
     ) -> None:
         """Records a call that does not run now: one that is refused, or waits for approval."""
-        work = self._insertion(intent, body, call, claim, http)
+        work = self._insertion(intent, body, call, claim)
         _require_recorded(await self._database.write(work))
 
     async def settle_unless_erased(
