@@ -1,13 +1,18 @@
 """Archiving old entries: what moves, what stays, and that both parts verify."""
 
+import asyncio
+import random
 import time
+from collections import defaultdict
 
 import pytest
 
-from tests.store import formats
+from tests.store import formats, independent_verifier, remains
 from tests.store.archiving import alone, archive, reading, together
 from tests.store.calls import asking, ended, exported, pending, run
 from tests.store.test_audit import listed
+from tests.store.test_blobs import call_with, listed_chunks
+from tests.store.test_erasure import fill
 from tests.store.test_hosts import old, old_postgres, old_sqlite, reach  # noqa: F401
 from toolcell.v1 import audit_pb2, call_pb2
 from toolcell_runtime.core.errors import RequestError
@@ -50,6 +55,11 @@ async def test_archive_and_verify_both_parts(site, tmp_path):
     assert (of_export.problems, of_export.follows.number, of_export.bodies) == ([], 2, 2)
     assert together(site, first, second, report=of_export).problems == []
     assert together(site, first, report=alone(site, second)).problems == []
+    files = [each.read_text() for each in (first, second, export)]
+    trusted = site.outside.read_text(), (site.home / "keys/public.pem").read_text()
+    assert independent_verifier.verify_together(files, *trusted) == report.entries
+    with pytest.raises(AssertionError):
+        independent_verifier.verify_together(files[::2], *trusted)
     with reading(site, first) as reader:
         answer = reader.record(oldest.call_id)
     assert (answer.record.intent, answer.call.result_json) == (oldest, '{"value":42}')
@@ -147,3 +157,118 @@ async def test_a_store_of_an_older_format_is_archived(old, tmp_path):  # noqa: F
         reached = reader.list_records(audit_pb2.RecordFilter(host="Refused.example.com"), 100)
     assert calls and calls <= {each.intent.call_id for each in found}
     assert [each.intent.call_id for each in reached] == ["03"]
+
+
+async def test_an_erased_persons_calls_cannot_be_read_from_an_archive(site, store, tmp_path):
+    for name in ("Zelda", "Yorick"):
+        await fill(store, name)
+    path = await archive(store, tmp_path / "1.jsonl")
+    assert not remains.says("Zelda", path.read_bytes())
+
+    def read(name):
+        with reading(site, path) as reader:
+            found = reader.list_records(audit_pb2.RecordFilter(end_user=name), 5)
+            first = reader.record(found[-1].intent.call_id)
+            return len(found), first, [data for _, data in reader.files(sent=True)]
+
+    count, theirs, files = read("ZELDA")
+    assert (count, theirs.call.stdout, files) == (3, b"Zelda", [b"Zelda" * 9])
+    twins = read("Yorick")
+    pseudonym = (await store.eraser.erase("Zelda", "root")).data.pseudonym
+    count, theirs, files = read(pseudonym)
+    assert (count, theirs.erased, files, "Zelda" in str(theirs)) == (3, True, [], False)
+    assert read("Yorick") == twins
+    with pytest.raises(RequestError, match="is in archive 1"):
+        await run(store, end_user="Zelda", request_id="Zelda-1")
+    assert_intact(site, path, await archive(store, tmp_path / "2.jsonl"))
+
+
+async def test_files_move_to_the_archive_and_sensitive_values_stay_hidden(site, store, tmp_path):
+    contents = {"empty": b"", "large": random.Random(1).randbytes(1_500_000), "a/small": b"x"}
+    with_files = await call_with(store, contents)
+    secret = await call_with(store, {"key": b"4242"}, sensitive=["/expression"])
+    path = await archive(store, tmp_path / "1.jsonl")
+    await store.apply_retention()
+    assert listed_chunks(site) == [] and assert_intact(site, path)
+    with reading(site, path) as reader:
+        reader.record(with_files)
+        found = defaultdict(bytes)
+        for file, data in reader.files(sent=True):
+            found[file.path] += data
+        assert found == contents
+        assert "6*7" not in str(reader.record(secret))
+        with pytest.raises(RequestError, match="withheld"):
+            next(reader.files(sent=True))
+
+
+async def test_body_days_erases_the_bodies_in_archives_too(site, tmp_path):
+    def erased():
+        with reading(site, path) as reader:
+            return reader.record(intent.call_id).erased
+
+    async with site.open(body_days=1) as store:
+        intent = await run(store)
+        path = await archive(store, tmp_path / "1.jsonl")
+        await store.apply_retention()
+    assert not erased()
+    async with site.open(body_days=1e-9) as store:
+        await store.apply_retention()
+    assert erased() and assert_intact(site, path)
+
+
+async def test_entries_are_archived_by_age_once_they_are_a_day_overdue(sqlite_site, monkeypatch):
+    folder, now = sqlite_site.home / "archives", time.time_ns
+    async with sqlite_site.open(archive_days=30, archive_folder=folder) as store:
+
+        async def after(days):
+            monkeypatch.setattr(time, "time_ns", lambda: now() + int(days * 86_400e9))
+            await store.checkpoints.publish()
+            await store.apply_retention()
+            return len(await listed(store))
+
+        await store.apply_retention()
+        await run(store)
+        assert await after(2) == 1
+        await run(store)
+        assert (await after(30.9), await after(31.1), await after(32.9)) == (2, 1, 1)
+    assert assert_intact(sqlite_site, *folder.iterdir()).archives == 1
+
+
+async def test_a_busy_store_stops_growing_but_for_its_request_ids(site, tmp_path):
+    calls, sizes = 200, []
+    if site.url.startswith("sqlite"):
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    else:
+        tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+    settings = {"archive_days": 1e-9, "archive_folder": tmp_path / "archives"}
+    async with site.open(**settings) as store:
+        for round_ in range(4):
+
+            async def call(number, round_=round_):
+                intent, body = asking(
+                    request_id=f"{round_} {number}", end_user=f"user {number % 5}"
+                )
+                await store.ledger.begin(intent, body)
+                facts = {"connections": [{"host": "example.com"}], "usage": {"wall_seconds": 1}}
+                await store.ledger.finish(ended(intent, **facts))
+
+            await asyncio.gather(*map(call, range(calls)))
+            await call_with(store, {"file": b"%d" % round_})
+            await store.state.put("tokens", str(round_), {}, actor="")
+            await store.state.delete("tokens", str(round_), actor="")
+            await store.checkpoints.publish()
+            async with store.archiver._lock:  # The round that began when the store opened.
+                pass
+            await store.apply_retention()
+            await store.blobs.delete_unused()
+            sizes.append(
+                {t: site.sql(f"SELECT count(*) FROM {t}")[0][0] for (t,) in site.sql(tables)}
+            )
+    # Totals are kept by period, and this test may run into the next one.
+    grown = {name: rows - sizes[1][name] for name, rows in sizes[3].items() if "totals" not in name}
+    grown.pop("usage", None)
+    assert {name: rows for name, rows in grown.items() if rows} == {
+        "spent_requests": 2 * calls,
+        "archives": 2,
+    }
+    assert_intact(site, *settings["archive_folder"].iterdir())
