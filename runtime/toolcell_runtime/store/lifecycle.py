@@ -74,6 +74,8 @@ class Store:
         """Files and folders that must never be mounted in a sandbox."""
         if isinstance(database.driver, Sqlite):
             self.private_paths += [database.driver.path, database.driver.path.parent / BLOBS_FOLDER]
+        self.file_days = min(filter(None, (config.body_days, config.archive_days)), default=None)
+        """How long a call's files are kept, or None if until an operator removes them."""
         self.retention_problem = ""
         """Why data that is due to be erased is still stored, or "" if none is."""
         self.database = database

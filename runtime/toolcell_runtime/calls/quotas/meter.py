@@ -84,6 +84,7 @@ class Meter:
         """By day and subject."""
         self.stored_bytes: _Count[Subject] = _Count()
         self._store_bytes: _Count[None] = _Count()
+        self.file_days = store.file_days
         self._store = store
         self._published: object = (Counter(), Counter())
         self._exchanging, self._measuring = asyncio.Lock(), asyncio.Lock()

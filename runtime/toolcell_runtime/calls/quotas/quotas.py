@@ -178,9 +178,11 @@ class Quotas:
                 what = f"has stored {_number(used / MIB)} of its {_number(most)} MiB of files"
                 if more_bytes:
                     what += f", and this call brings {_number(more_bytes / MIB)} MiB more"
+                days = self.meter.file_days
+                until = f"for {days:g} days" if days else "until an operator removes them"
                 when = (
-                    "Space returns when saved workspaces are closed or snapshots deleted, and when "
-                    "an operator erases or archives the files of earlier calls."
+                    "Closing saved workspaces or deleting snapshots frees space at once. The files "
+                    f"of earlier calls are kept {until}."
                 )
                 return _refusal(subject, "stored_mib", what, when)
         return None

@@ -1,5 +1,6 @@
 """The Quotas service: totals of use, and how near everyone is to their quotas."""
 
+import asyncio
 import math
 from collections import Counter
 from datetime import date, timedelta
@@ -26,6 +27,9 @@ class Quotas:
     def __init__(self, meter: Meter, log: UsageLog) -> None:
         self._meter = meter
         self._log = log
+        # Reports take turns, so that they cannot use up the store's readers. Callers have a queue
+        # of their own, so that they cannot keep an operator waiting.
+        self._turns = {True: asyncio.Lock(), False: asyncio.Lock()}
 
     async def GetUsage(self, request: api.GetUsageRequest, caller: Caller) -> api.GetUsageResponse:
         wanted = _filter(request, caller)
@@ -33,8 +37,9 @@ class Quotas:
             raise malformed(f"Usage is grouped by {', '.join(GROUPS)}, not {unknown[0][:50]!r}.")
         groups = [each for each in GROUPS if each in request.group_by] or ["day", "caller", "tool"]
         count = _row_count(request.max_rows)
-        await self._meter.exchange()
-        found = await self._log.report(wanted, groups, count + 1)
+        async with self._turns[_sees_everyone(caller)]:
+            await self._meter.exchange()
+            found = await self._log.report(wanted, groups, count + 1)
         reply = api.GetUsageResponse(truncated=len(found) > count)
         for key, totals in found[:count]:
             reply.rows.add(
@@ -53,7 +58,8 @@ class Quotas:
         self, request: api.GetQuotasRequest, caller: Caller
     ) -> api.GetQuotasResponse:
         count, table = _row_count(request.max_rows), self._meter.table
-        quotas, used = _by_subject(table, await self._meter.survey())
+        async with self._turns[_sees_everyone(caller)]:
+            quotas, used = await asyncio.to_thread(_by_subject, table, await self._meter.survey())
         if not _sees_everyone(caller):
             quotas = _visible_to(caller, table)
         rows = [_row(subject, quota, used) for subject, quota in quotas.items()]
