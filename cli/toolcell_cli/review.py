@@ -53,8 +53,10 @@ def print_quoted(text: str) -> None:
 
 
 def summary(call: "PendingCall") -> str:
-    through = f" through {call.acting_service}" if call.acting_service else ""
-    return f"{call.tool}, called by {call.caller}{through} ({call.call_id})"
+    service = call.acting_workload or call.acting_service
+    through = f" through {service}" if service else ""
+    workload = f", the workload {call.workload}," if call.workload else ""
+    return f"{call.tool}, called by {call.caller}{workload}{through} ({call.call_id})"
 
 
 def print_pending(call: "PendingCall") -> None:
@@ -96,6 +98,7 @@ def _print_content(content: bytes) -> None:
 def pending_json(call: "PendingCall") -> dict[str, Any]:
     names = ["call_id", "tool", "tool_version", "caller", "end_user", "acting_service", "rule"]
     names += ["reason", "trace_id", "conversation_id", "workspace_id", "parent_call_id", "script"]
+    names += ["workload", "acting_workload"]
     return {name: getattr(call, name) for name in names} | {
         "created": utc_time(call.create_unix_nano),
         "expires": utc_time(call.expire_unix_nano),

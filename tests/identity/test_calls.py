@@ -2,7 +2,7 @@
 
 import re
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.harness import eventually
 from tests.identity.company import approve_as, pod_token, record, waiting, who
 from tests.identity.issuer import Key
 from tests.server.http_site import http_client, problem
-from toolcell import Client
+from toolcell import Client, RpcError
 from toolcell.v1 import admin_pb2, call_pb2, conversations_pb2, conversations_pb2_grpc
 
 SUM = {"expression": "6 * 7"}
@@ -113,6 +113,8 @@ def test_a_workload_acts_for_people_and_picks_up_its_renewed_token(
     intent = record(rt, client.for_end_user("cy").call("calculate", SUM).call_id).intent
     assert (intent.end_user, intent.identity.workload) == ("cy", "system:serviceaccount:shop:bot")
     assert client.call("calculate", {"expression": "13"}).outcome == "DENIED"
+    shown = rt.cli("approvals", "show", waiting(client)).stdout
+    assert "the workload system:serviceaccount:shop:bot," in shown
     file.write_text(pod_token(issuer, "other"))
     assert client.call("calculate", {"expression": "13"}).outcome == "OK"
 
@@ -182,19 +184,16 @@ tools.calculate(expression="1000")
 try: tools.calculate(expression="13")
 except tools.CallError as error: print(error.outcome)
 """
-    tokens = []
-
-    def brief_token():
-        tokens.append(issuer.token("wen", "staff", exp=int(time.time()) + 3))
-        return tokens[-1]
-
-    script = rt.client(token=pod_token(issuer), acting_for=brief_token()).call(
-        "run_script", {"code": code}
-    )
+    for seconds in (2, 10, 60):  # On a busy machine, a brief token can expire before it is used.
+        brief = issuer.token("wen", "staff", exp=int(time.time()) + seconds)
+        client = rt.client(token=pod_token(issuer), acting_for=brief)
+        with suppress(RpcError):
+            script = client.call("run_script", {"code": code})
+            break
     [inner] = script.waiting_for
     rt.stop()
     rt.start()
-    eventually(lambda: refusal(rt.client(token=tokens[0]).list_tools) == "EXPIRED_CREDENTIAL")
+    eventually(lambda: refusal(rt.client(token=brief).list_tools) == "EXPIRED_CREDENTIAL")
     approve_as(person("omar", "security"), inner)
     assert person("wen", "staff").wait_call(script.call_id).stdout == b"DENIED\n"
     outer, made = record(rt, script.call_id).intent, record(rt, inner).intent

@@ -10,7 +10,7 @@ import pytest
 import trustme
 from playwright.sync_api import expect, sync_playwright
 
-from tests.identity.company import Browser, company, console, record, waiting
+from tests.identity.company import Browser, company, console, pod_token, record, waiting
 from tests.postgres import postgres
 from toolcell_runtime.store import keys
 
@@ -112,6 +112,20 @@ def test_the_browser_gets_only_safe_cookies_and_the_page_that_it_asked_for(brows
     assert "." not in session.value and "eyJ" not in page.text
     assert "max-age" in page.headers["strict-transport-security"]
     assert issuer.authorizations[-1]["scope"] == "openid email groups"
+
+
+def test_a_form_sent_after_the_session_ended_reaches_the_issuer_without_a_redirect(browser, issuer):
+    page = browser.get("/approvals", headers={"sec-fetch-site": "same-origin"})
+    assert page.headers["refresh"].startswith(f"0;url={issuer.url}/authorize?")
+    assert browser.get("/approvals", headers={"sec-fetch-dest": "image"}).status_code == 401
+    assert browser.get(page.headers["refresh"].removeprefix("0;url=")).url.path == "/approvals"
+
+
+def test_approvers_and_auditors_see_which_workload_asked(rt, browser, issuer):
+    call_id = waiting(rt.client(token=pod_token(issuer)))
+    issuer.sign_in_as("ben", "staff")
+    for page in ("approvals", "calls"):
+        assert "system:serviceaccount:shop:bot" in browser.get(f"/{page}/{call_id}").text
 
 
 def test_signing_in_leads_to_no_other_site(browser):

@@ -28,7 +28,6 @@ class Visit:
         self.request = request
         self.path = request.path_params
         self._shared = request.app.state
-        self._state = request.scope.get("state", {})
         self.client: AsyncClient = self._shared.client
         self.clock = clock.Clock(self.asked("tz") or request.cookies.get(ZONE_COOKIE, ""))
 
@@ -73,7 +72,7 @@ class Visit:
                 waiting = f"{len(page.calls)}{'+' if page.next_page_token else ''}"
         html = self._shared.templates.get_template(f"{template}.html").render(
             asked=self.request.query_params,
-            state=self._state,
+            signed_in=getattr(self.request.state, "user", None),
             waiting=waiting,
             clock=self.clock,
             **values,

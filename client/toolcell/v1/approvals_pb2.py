@@ -17,7 +17,7 @@ from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
 from toolcell.v1 import call_pb2 as toolcell_dot_v1_dot_call__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btoolcell/v1/approvals.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\"\x84\x03\n\x0bPendingCall\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x14\n\x0ctool_version\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x05 \x01(\t\x12\x16\n\x0e\x61\x63ting_service\x18\x06 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x07 \x01(\t\x12\x11\n\tsensitive\x18\x08 \x03(\t\x12 \n\x05\x66iles\x18\t \x03(\x0b\x32\x11.toolcell.v1.File\x12\x0c\n\x04rule\x18\n \x01(\t\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12\x18\n\x10\x63reate_unix_nano\x18\x0c \x01(\x06\x12\x18\n\x10\x65xpire_unix_nano\x18\r \x01(\x06\x12\x10\n\x08trace_id\x18\x0e \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x0f \x01(\t\x12\x14\n\x0cworkspace_id\x18\x10 \x01(\t\x12\x16\n\x0eparent_call_id\x18\x11 \x01(\t\x12\x0e\n\x06script\x18\x12 \x01(\t\"=\n\x14ListApprovalsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Y\n\x15ListApprovalsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.toolcell.v1.PendingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x12GetApprovalRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"=\n\x13GetApprovalResponse\x12&\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x18.toolcell.v1.PendingCall\"D\n\x12\x41pproveCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\x12\x0c\n\x04wait\x18\x03 \x01(\x08\"K\n\x13\x41pproveCallResponse\x12%\n\x07outcome\x18\x01 \x01(\x0e\x32\x14.toolcell.v1.Outcome\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"3\n\x0f\x44\x65nyCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\"\x12\n\x10\x44\x65nyCallResponse2\xec\x02\n\tApprovals\x12]\n\rListApprovals\x12!.toolcell.v1.ListApprovalsRequest\x1a\".toolcell.v1.ListApprovalsResponse\"\x05\xfa\xa9\x19\x01\x02\x12W\n\x0bGetApproval\x12\x1f.toolcell.v1.GetApprovalRequest\x1a .toolcell.v1.GetApprovalResponse\"\x05\xfa\xa9\x19\x01\x02\x12W\n\x0b\x41pproveCall\x12\x1f.toolcell.v1.ApproveCallRequest\x1a .toolcell.v1.ApproveCallResponse\"\x05\xfa\xa9\x19\x01\x02\x12N\n\x08\x44\x65nyCall\x12\x1c.toolcell.v1.DenyCallRequest\x1a\x1d.toolcell.v1.DenyCallResponse\"\x05\xfa\xa9\x19\x01\x02\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btoolcell/v1/approvals.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\x1a\x16toolcell/v1/call.proto\"\xaf\x03\n\x0bPendingCall\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x14\n\x0ctool_version\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x05 \x01(\t\x12\x16\n\x0e\x61\x63ting_service\x18\x06 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x07 \x01(\t\x12\x11\n\tsensitive\x18\x08 \x03(\t\x12 \n\x05\x66iles\x18\t \x03(\x0b\x32\x11.toolcell.v1.File\x12\x0c\n\x04rule\x18\n \x01(\t\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12\x18\n\x10\x63reate_unix_nano\x18\x0c \x01(\x06\x12\x18\n\x10\x65xpire_unix_nano\x18\r \x01(\x06\x12\x10\n\x08trace_id\x18\x0e \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x0f \x01(\t\x12\x14\n\x0cworkspace_id\x18\x10 \x01(\t\x12\x16\n\x0eparent_call_id\x18\x11 \x01(\t\x12\x0e\n\x06script\x18\x12 \x01(\t\x12\x10\n\x08workload\x18\x13 \x01(\t\x12\x17\n\x0f\x61\x63ting_workload\x18\x14 \x01(\t\"=\n\x14ListApprovalsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Y\n\x15ListApprovalsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.toolcell.v1.PendingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x12GetApprovalRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"=\n\x13GetApprovalResponse\x12&\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x18.toolcell.v1.PendingCall\"D\n\x12\x41pproveCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\x12\x0c\n\x04wait\x18\x03 \x01(\x08\"K\n\x13\x41pproveCallResponse\x12%\n\x07outcome\x18\x01 \x01(\x0e\x32\x14.toolcell.v1.Outcome\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"3\n\x0f\x44\x65nyCallRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\"\x12\n\x10\x44\x65nyCallResponse2\xec\x02\n\tApprovals\x12]\n\rListApprovals\x12!.toolcell.v1.ListApprovalsRequest\x1a\".toolcell.v1.ListApprovalsResponse\"\x05\xfa\xa9\x19\x01\x02\x12W\n\x0bGetApproval\x12\x1f.toolcell.v1.GetApprovalRequest\x1a .toolcell.v1.GetApprovalResponse\"\x05\xfa\xa9\x19\x01\x02\x12W\n\x0b\x41pproveCall\x12\x1f.toolcell.v1.ApproveCallRequest\x1a .toolcell.v1.ApproveCallResponse\"\x05\xfa\xa9\x19\x01\x02\x12N\n\x08\x44\x65nyCall\x12\x1c.toolcell.v1.DenyCallRequest\x1a\x1d.toolcell.v1.DenyCallResponse\"\x05\xfa\xa9\x19\x01\x02\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,23 +34,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_APPROVALS'].methods_by_name['DenyCall']._loaded_options = None
   _globals['_APPROVALS'].methods_by_name['DenyCall']._serialized_options = b'\372\251\031\001\002'
   _globals['_PENDINGCALL']._serialized_start=95
-  _globals['_PENDINGCALL']._serialized_end=483
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=485
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=546
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=548
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=637
-  _globals['_GETAPPROVALREQUEST']._serialized_start=639
-  _globals['_GETAPPROVALREQUEST']._serialized_end=676
-  _globals['_GETAPPROVALRESPONSE']._serialized_start=678
-  _globals['_GETAPPROVALRESPONSE']._serialized_end=739
-  _globals['_APPROVECALLREQUEST']._serialized_start=741
-  _globals['_APPROVECALLREQUEST']._serialized_end=809
-  _globals['_APPROVECALLRESPONSE']._serialized_start=811
-  _globals['_APPROVECALLRESPONSE']._serialized_end=886
-  _globals['_DENYCALLREQUEST']._serialized_start=888
-  _globals['_DENYCALLREQUEST']._serialized_end=939
-  _globals['_DENYCALLRESPONSE']._serialized_start=941
-  _globals['_DENYCALLRESPONSE']._serialized_end=959
-  _globals['_APPROVALS']._serialized_start=962
-  _globals['_APPROVALS']._serialized_end=1326
+  _globals['_PENDINGCALL']._serialized_end=526
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=528
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=589
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=591
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=680
+  _globals['_GETAPPROVALREQUEST']._serialized_start=682
+  _globals['_GETAPPROVALREQUEST']._serialized_end=719
+  _globals['_GETAPPROVALRESPONSE']._serialized_start=721
+  _globals['_GETAPPROVALRESPONSE']._serialized_end=782
+  _globals['_APPROVECALLREQUEST']._serialized_start=784
+  _globals['_APPROVECALLREQUEST']._serialized_end=852
+  _globals['_APPROVECALLRESPONSE']._serialized_start=854
+  _globals['_APPROVECALLRESPONSE']._serialized_end=929
+  _globals['_DENYCALLREQUEST']._serialized_start=931
+  _globals['_DENYCALLREQUEST']._serialized_end=982
+  _globals['_DENYCALLRESPONSE']._serialized_start=984
+  _globals['_DENYCALLRESPONSE']._serialized_end=1002
+  _globals['_APPROVALS']._serialized_start=1005
+  _globals['_APPROVALS']._serialized_end=1369
 # @@protoc_insertion_point(module_scope)

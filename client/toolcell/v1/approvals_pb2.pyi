@@ -43,6 +43,8 @@ class PendingCall(_message.Message):
     WORKSPACE_ID_FIELD_NUMBER: _builtins.int
     PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
     SCRIPT_FIELD_NUMBER: _builtins.int
+    WORKLOAD_FIELD_NUMBER: _builtins.int
+    ACTING_WORKLOAD_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """As Call.call_id."""
     tool: _builtins.str
@@ -75,6 +77,10 @@ class PendingCall(_message.Message):
     """As Intent.parent_call_id."""
     script: _builtins.str
     """The source code of that script, which goes on once this call is decided."""
+    workload: _builtins.str
+    """As Intent.identity.workload: the name of a caller that is a workload with an OIDC token."""
+    acting_workload: _builtins.str
+    """The same, for the acting service."""
     @_builtins.property
     def sensitive(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The JSON pointers of the sensitive values in arguments_json."""
@@ -104,10 +110,12 @@ class PendingCall(_message.Message):
         workspace_id: _builtins.str = ...,
         parent_call_id: _builtins.str = ...,
         script: _builtins.str = ...,
+        workload: _builtins.str = ...,
+        acting_workload: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "arguments_json", b"arguments_json", "call_id", b"call_id", "caller", b"caller", "conversation_id", b"conversation_id", "create_unix_nano", b"create_unix_nano", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "files", b"files", "parent_call_id", b"parent_call_id", "reason", b"reason", "rule", b"rule", "script", b"script", "sensitive", b"sensitive", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acting_service", b"acting_service", "acting_workload", b"acting_workload", "arguments_json", b"arguments_json", "call_id", b"call_id", "caller", b"caller", "conversation_id", b"conversation_id", "create_unix_nano", b"create_unix_nano", "end_user", b"end_user", "expire_unix_nano", b"expire_unix_nano", "files", b"files", "parent_call_id", b"parent_call_id", "reason", b"reason", "rule", b"rule", "script", b"script", "sensitive", b"sensitive", "tool", b"tool", "tool_version", b"tool_version", "trace_id", b"trace_id", "workload", b"workload", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -114,6 +114,8 @@ def _describe(stored: StoredCall) -> api.PendingCall:
         caller=intent.caller,
         end_user=intent.end_user,
         acting_service=intent.acting_service,
+        workload=intent.identity.workload,
+        acting_workload=intent.acting_identity.workload,
         arguments_json=body.request.arguments_json,
         sensitive=body.sensitive,
         rule=intent.decision.rule,
