@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from bench import chart, comparison, interfaces, over_http
 from bench import egress as broker
+from bench import console as console_pages
 from bench import ledger as store
 from bench.baselines import ROOT
 from bench.interfaces import BUILT_IN, TOOL, blocking, console, echo_ms, execute, write_tools
@@ -202,6 +203,13 @@ def ledger(env, calls=1_000_000):
     yield from _with_ledger(env, f"{calls:,}-call ledger", large, calls)
 
 
+def pages(env, calls=1_000_000):
+    """The store is made anew each time, since its calls must end today."""
+    for kind, times in console_pages.measure(calls, env.folder() / "home").items():
+        yield Row(f"Console, {kind}: median of {len(times)} pages", p50(times.values()), "ms")
+        yield Row(f"Console, {kind}: slowest", max(times.values()), "ms")
+
+
 def _with_ledger(env, label, home, calls=0):
     config = over_http.config() + f'[store]\nkeys = "{home / "keys"}"\n'
     began = time.perf_counter()
@@ -222,9 +230,9 @@ def _with_ledger(env, label, home, calls=0):
             page = partial(load, "/calls", call().call_id)
             yield Row(f"{label}: console, calls", _median(env, partial(timed, page)), "ms")
         if calls:
-            pages = store.time_pages(runtime, calls).values()
-            yield Row(f"{label}: a page, median of {len(pages)} searches", p50(pages), "ms")
-            yield Row(f"{label}: a page, slowest search", max(pages), "ms")
+            searches = store.time_pages(runtime, calls).values()
+            yield Row(f"{label}: a page, median of {len(searches)} searches", p50(searches), "ms")
+            yield Row(f"{label}: a page, slowest search", max(searches), "ms")
     if calls:
         verified = store.measure_verify(runtime)
         yield Row(f"{label}: `toolcell audit verify`", verified["seconds"], "s")
@@ -284,4 +292,4 @@ async def offer(env, connect, rate, count):
         return await asyncio.gather(*(call(start + number / rate) for number in range(count)))
 
 
-ROWS = [sizes, http, tools, skewed, callers, turns, ledger, egress, pool]
+ROWS = [sizes, http, tools, skewed, callers, turns, ledger, pages, egress, pool]

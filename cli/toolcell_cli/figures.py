@@ -11,11 +11,51 @@ UNKNOWN_TOOLS = "(unknown tools)"
 _NANOS = 10**9
 # A change counts as a slowdown's neighbour from this long before its start to as long after.
 _NEAR = 2 * 3600 * _NANOS
+_MIN_FAILURES = 10
+_FAILING_SHARE = 0.25
 
 
 class Change(NamedTuple):
     time_unix_nano: int
     text: str
+
+
+class Outage(NamedTuple):
+    """A time in which many of a tool's calls failed."""
+
+    since: int
+    until: int
+    calls: int
+    failed: int
+
+    def describe(self, when: Callable[[int], str]) -> str:
+        """The rest of a sentence that begins with the tool's name."""
+        return (
+            f"failed {self.failed:,} of {self.calls:,} calls "
+            f"from {when(self.since)} to {when(self.until)}."
+        )
+
+
+def outage(tool: ToolStatistics, step_seconds: int) -> Outage | None:
+    """The worst run of intervals in which over a quarter of the calls failed, if enough did."""
+
+    def excess(run: Outage) -> float:
+        return run.failed - run.calls * _FAILING_SHARE
+
+    worst = run = Outage(0, 0, 0, 0)
+    for each in tool.intervals:
+        if excess(run) <= 0:
+            run = Outage(each.start_unix_nano, 0, 0, 0)
+        end = each.start_unix_nano + step_seconds * _NANOS
+        run = Outage(run.since, end, run.calls + each.calls, run.failed + each.failed)
+        worst = max(worst, run, key=excess)
+    return worst if worst.failed >= _MIN_FAILURES else None
+
+
+def trend_top(tool: ToolStatistics) -> float:
+    """The top of a small chart of the 95th percentile. A steady tool's line lies low in it."""
+    usual = tool.slowdown.before if tool.HasField("slowdown") else tool.period
+    return max([4 * usual.p95_seconds, *(each.p95_seconds for each in tool.intervals)])
 
 
 def seconds(value: float) -> str:

@@ -114,7 +114,7 @@ def test_which_tool_got_slow_and_since_when(page):
     slow, failing = page.locator(".finding").all()
     expect(slow).to_contain_text(re.compile(f"search has been 4[01]× slower since .*{since}"))
     expect(slow).to_contain_text("Version v2 began to serve: its code changed.")
-    expect(failing).to_contain_text("mail failed 12 times")
+    expect(failing).to_contain_text("mail failed 12 of 12 calls")
     expect(page.locator("tr.slow")).to_have_count(1)
     page.locator(".figures tbody tr").first.get_by_role("link", name="search").click()
 
@@ -286,6 +286,7 @@ def test_the_command_line_answers_both_questions(rt):
     overview = output(rt, "stats")
     since = f"{datetime.fromtimestamp(SLOW_SINCE / 1e9, UTC):%Y-%m-%dT%H:%M:%SZ}"
     assert re.search(f"search has been 4[01]× slower since {since}", overview)
+    assert "mail failed 12 of 12 calls" in overview
     suggested = re.search("toolcell (audit list .*)", overview)[1].split()
     assert len(json.loads(output(rt, *suggested, "-n", "500", "--json"))) == 60
     assert "its code changed" in output(rt, "stats", "search", "--since", "7d")

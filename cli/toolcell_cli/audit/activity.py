@@ -87,6 +87,11 @@ def excerpt(found: GetRecordResponse) -> Excerpt:
     return Excerpt(arguments, answer, files[:MAX_FILES], len(files[MAX_FILES:]), found.erased)
 
 
+def unreadable(error: Exception) -> Excerpt:
+    """For a call that is damaged, or has just been archived. The rest of a timeline still shows."""
+    return Excerpt(answer=f"Its record cannot be read. {error}")
+
+
 class Moment(NamedTuple):
     """One line of a timeline."""
 

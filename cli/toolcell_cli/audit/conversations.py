@@ -73,13 +73,14 @@ def timeline(wanted: api.RecordFilter, limit: int, as_json: bool) -> None:
     with connect(operator=True, sandboxes=False) as client:
         audit, traces = client.service(AuditStub), client.service(TracesStub)
         records, excerpts, spans = fetch_records(audit, wanted, limit), {}, {}
-        # A call may be archived meanwhile, and spans are kept for less long than calls.
         for call_id in (record.intent.call_id for record in records):
-            with suppress(RpcError):
+            try:
                 found = audit.GetRecord(api.GetRecordRequest(call_id=call_id))
                 excerpts[call_id] = activity.excerpt(found)
+            except RpcError as error:
+                excerpts[call_id] = activity.unreadable(error)
         for key in set(map(activity.run_key, records)):
-            with suppress(RpcError):
+            with suppress(RpcError):  # Spans are not kept as long as calls.
                 spans[key] = traces.GetTrace(GetTraceRequest(trace_id=key[0], caller=key[1])).spans
     runs = activity.timeline(records, excerpts, spans)
     if as_json:

@@ -32,7 +32,9 @@ def events(
     kind: str | None, since: int | None, until: int | None, limit: int, as_json: bool
 ) -> None:
     """List changes of configuration, credentials and keys, newest first."""
-    request = ListEventsRequest(kind=kind, since_unix_nano=since, until_unix_nano=until)
+    request = ListEventsRequest(
+        kind=kind or "", since_unix_nano=since or 0, until_unix_nano=until or 0
+    )
     with operator_stub(AuditStub) as audit:
         found = [
             described

@@ -14,7 +14,7 @@ from toolcell.v1 import call_pb2
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell_runtime.core.outcomes import FAILED, REFUSED
 
-OUTCOMES: dict[str, Sequence[int]] = {
+OUTCOMES: dict[str, Sequence["call_pb2.Outcome.ValueType"]] = {
     "failed": FAILED,
     "refused": REFUSED,
     **{Outcome.from_proto(number): [number] for number in call_pb2.Outcome.values()},

@@ -34,7 +34,9 @@ def command(tool: str | None, since: int | None, until: int | None, as_json: boo
     With TOOL, show that tool interval by interval. The period is the last 24 hours unless you give
     another.
     """
-    request = api.GetToolStatisticsRequest(tool=tool, since_unix_nano=since, until_unix_nano=until)
+    request = api.GetToolStatisticsRequest(
+        tool=tool or "", since_unix_nano=since or 0, until_unix_nano=until or 0
+    )
     with operator_stub(StatisticsStub) as statistics:
         found = statistics.GetToolStatistics(request)
     if as_json:
@@ -46,6 +48,9 @@ def command(tool: str | None, since: int | None, until: int | None, as_json: boo
     for each in found.tools:
         if each.HasField("slowdown"):
             _print_slowdown(each, found)
+        if outage := figures.outage(each, found.step_seconds):
+            name = each.tool or figures.UNKNOWN_TOOLS
+            click.secho(one_line(f"{name} {outage.describe(utc_time)}"), bold=True)
     if found.tools:
         click.echo()
         _print_intervals(found.tools[0], found) if tool else _print_tools(found)
@@ -84,11 +89,11 @@ def _print_tools(found: api.GetToolStatisticsResponse) -> None:
 def _trend(tool: api.ToolStatistics, found: api.GetToolStatisticsResponse) -> str:
     since, length = found.since_unix_nano, found.until_unix_nano - found.since_unix_nano
     width = min(_TREND_WIDTH, length // (found.step_seconds * 10**9))
-    worst = [0.0] * width
+    worst, top = [0.0] * width, figures.trend_top(tool)
     for each in tool.intervals:
         place = (each.start_unix_nano - since) * width // length
         worst[place] = max(worst[place], each.p95_seconds)
-    return "".join(_LEVELS[round(value / max(worst) * 7)] if value else " " for value in worst)
+    return "".join(_LEVELS[round(value / top * 7)] if value else " " for value in worst)
 
 
 def _print_intervals(tool: api.ToolStatistics, found: api.GetToolStatisticsResponse) -> None:

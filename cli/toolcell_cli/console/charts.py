@@ -30,7 +30,7 @@ class Label(NamedTuple):
 class Slot(NamedTuple):
     """One interval of a chart, which can be pointed at and clicked."""
 
-    index: int
+    position: int
     when: str
     text: str
     query: dict[str, str]
@@ -99,7 +99,7 @@ class Charts:
             text = "median {}, p95 {}, max {}".format(*map(figures.seconds, times))
             return (text, {"slower": slower_than(each.p95_seconds)}) if each.ran else None
 
-        top = _ceiling(self._most(lambda each: each.p95_seconds) or 1)
+        top = _ceiling(self._most(lambda each: each.p95_seconds) or 1, whole=False)
         period = self._tool.period
         p50, p95 = map(figures.seconds, (period.p50_seconds, period.p95_seconds))
         paths = {
@@ -111,8 +111,7 @@ class Charts:
 
     def trend(self) -> str:
         """The path of the 95th percentile alone, for a row of a table."""
-        top = self._most(lambda each: each.p95_seconds)
-        return self._line(top, lambda each: each.p95_seconds)
+        return self._line(figures.trend_top(self._tool), lambda each: each.p95_seconds)
 
     def failure_trend(self) -> str:
         """The share that failed. The scale is the same for every tool, and full at one half."""
@@ -201,10 +200,10 @@ def _short(seconds: float) -> str:
     return f"{seconds * 1000:g} ms" if 0 < seconds < 1 else f"{seconds:g} s"
 
 
-def _ceiling(value: float) -> float:
-    """The next round number whose half is round too."""
+def _ceiling(value: float, *, whole: bool = True) -> float:
+    """The next round number. For a count, its half is whole too."""
     unit = 10.0 ** math.floor(math.log10(value))
-    choices = (1, 2, 4, 6, 8, 10) if unit == 1 else (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
+    choices = (1, 2, 4, 6, 8, 10) if whole and unit == 1 else (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
     return next(choice * unit for choice in choices if choice * unit >= value)
 
 

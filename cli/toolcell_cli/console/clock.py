@@ -1,5 +1,6 @@
 """The viewer's time zone, and the period that a page covers."""
 
+import time
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -21,6 +22,8 @@ PERIODS = {
     "today": ("Today", "today", ""),
     "yesterday": ("Yesterday", "yesterday", "today"),
 }
+
+_HALF_A_YEAR = 182 * 86_400 * 10**9
 
 
 @cache
@@ -53,7 +56,7 @@ class Clock:
 
     def minutes(self, unix_nano: int) -> str:
         moment = self.local(unix_nano)
-        year = "" if moment.year == datetime.now().year else f" {moment.year}"
+        year = "" if abs(time.time_ns() - unix_nano) < _HALF_A_YEAR else f" {moment.year}"
         return f"{moment:%a} {moment.day} {moment:%b}{year} {moment:%H:%M}"
 
     def span(self, since: int, until: int) -> str:

@@ -26,7 +26,7 @@ async def find_calls(visit: Visit, count: int) -> tuple[Any, dict[str, object]]:
         raise HTTPException(400, "Give a length of time with its unit, such as 250ms, 2s or 1m.")
     wanted = audit_pb2.RecordFilter(
         outcomes=visit.choice("outcome", OUTCOMES),
-        min_seconds=to_seconds(slower),
+        min_seconds=to_seconds(slower) or 0,
         since_unix_nano=period.since,
         until_unix_nano=period.until,
     )

@@ -30,16 +30,17 @@ async def show_timeline(visit: Visit) -> Response:
     records, values = await find_calls(visit, CALLS_IN_TIMELINE)
     excerpts, spans, turn = {}, {}, asyncio.Semaphore(_AT_ONCE)
 
-    # A call may be archived meanwhile, and spans are kept for less long than calls.
     async def read_call(call_id: str) -> None:
         async with turn:
-            with suppress(RpcError):
+            try:
                 excerpts[call_id] = activity.excerpt(await record(visit, call_id))
+            except RpcError as error:
+                excerpts[call_id] = activity.unreadable(error)
 
     async def read_trace(key: activity.RunKey) -> None:
         query = GetTraceRequest(trace_id=key[0], caller=key[1])
         async with turn:
-            with suppress(RpcError):
+            with suppress(RpcError):  # Spans are not kept as long as calls.
                 found = await visit.client.service(TracesStub).GetTrace(query, RPC_SECONDS)
                 spans[key] = found.spans
 

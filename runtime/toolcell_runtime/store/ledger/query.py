@@ -19,7 +19,8 @@ from toolcell_runtime.store.ledger.records import PENDING, RUNNING
 
 _NARROWEST_FIRST = ("trace_id", "conversation_id", "end_user")
 _NEWEST_FIRST = "ORDER BY time DESC, entry DESC"
-_MAX_COUNTED = 20_000
+# Counting is not free either, so it goes further only while every table has that many.
+_COUNTED_UP_TO = (1000, 10_000)
 _MAX_OUTCOMES = 32
 
 
@@ -66,7 +67,7 @@ class Query:
             "tool": wanted.tool,
         }
         self._texts = {name: indexed(text) for name, text in texts.items() if text}
-        self._outcomes = sorted(set(wanted.outcomes))
+        self._outcomes: list[int] = sorted(set(wanted.outcomes))
         if wanted.HasField("outcome"):
             # -1 is no outcome, so a filter that contradicts itself matches nothing.
             agrees = wanted.outcome in (self._outcomes or [wanted.outcome])
@@ -82,8 +83,7 @@ class Query:
 
     def filed(self, limit: int) -> list[Row]:
         """The newest of the filed calls that match. A few unfiled ones may be among them."""
-        sources = self._sources()
-        source = min(sources, key=self._count) if len(sources) > 1 else sources[0]
+        source = self._smallest(self._sources())
         # A paused script can name one host in several outcomes.
         columns = "DISTINCT time, entry" if source.table == "call_hosts" else "time, entry"
         parts = []
@@ -141,14 +141,20 @@ class Query:
             ranges = [_all(ranges[0], _Sql("outcome = ?", [each])) for each in self._outcomes]
         return _Source("calls", ranges, [*self._ran_long(), *self._reached_host()])
 
-    def _count(self, source: _Source) -> int:
-        """How many candidates it has, as far as it is worth counting them."""
+    def _smallest(self, sources: list[_Source]) -> _Source:
+        for most in _COUNTED_UP_TO if len(sources) > 1 else ():
+            counts = [self._count(source, most) for source in sources]
+            if min(counts) < most:
+                return sources[counts.index(min(counts))]
+        return sources[0]
+
+    def _count(self, source: _Source, most: int) -> int:
         parts = [
             _Sql(f"SELECT 1 AS one FROM {source.table} s WHERE {where.text}", where.values)
             for where in (_all(stretch, self._period) for stretch in source.ranges)
         ]
         union = _joined(" UNION ALL ", parts)
-        sql = f"SELECT count(*) FROM ({union.text} LIMIT {_MAX_COUNTED}) AS candidates"
+        sql = f"SELECT count(*) FROM ({union.text} LIMIT {most}) AS candidates"
         return int(self._db.value(sql, *union.values))
 
     def _columns(self, leading: Sequence[str | None]) -> list[_Sql]:

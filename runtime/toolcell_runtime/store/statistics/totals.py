@@ -25,7 +25,7 @@ class Totals(msgspec.Struct, array_like=True):
     buckets: dict[int, int] = {}
     """How many calls ran for each duration. The key is 8 × log2(microseconds), rounded down."""
     versions: dict[str, int] = {}
-    """When the first call of each version of the tool arrived."""
+    """When the first call that ran as each version of the tool arrived."""
 
     def count(self, record: Record) -> None:
         intent, outcome = record.intent, record.outcome
@@ -38,7 +38,7 @@ class Totals(msgspec.Struct, array_like=True):
             self.max_micros = max(self.max_micros, micros)
             bucket = int(math.log2(micros) * _BUCKETS_PER_DOUBLING)
             self.buckets[bucket] = self.buckets.get(bucket, 0) + 1
-        if intent.tool_version:
+        if micros and intent.tool_version:
             self._saw(intent.tool_version, intent.time_unix_nano)
 
     def add(self, other: "Totals") -> None:
