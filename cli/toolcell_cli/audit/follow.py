@@ -143,5 +143,5 @@ def _signals_held() -> Iterator[None]:
         yield
     finally:
         restore()
-    for number in held:
-        signal.raise_signal(number)
+    if held:
+        signal.raise_signal(held[0])
