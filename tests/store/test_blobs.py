@@ -106,7 +106,8 @@ async def test_a_file_is_stored_once_for_its_owner_and_again_for_another(store, 
     await call_with(store, {"f": BIG}, Caller("ada", end_user="bo"))
     assert 2 * len(BIG) < held_bytes(site) < 2.01 * len(BIG)
     owners = site.sql("SELECT caller, end_user, sum(size) FROM chunks GROUP BY 1, 2 ORDER BY 2")
-    assert owners == [("ada", "", len(BIG) + 6), ("ada", "bo", len(BIG))]
+    bo = (await store.people.find("bo")).pseudonym
+    assert owners == [("ada", "", len(BIG) + 6), ("ada", bo, len(BIG))]
 
 
 async def test_small_changes_anywhere_in_a_file_cost_a_chunk_each(store, site):
