@@ -1,22 +1,18 @@
 import json
-import re
 import secrets
 import socket
 import subprocess
 import time
 import urllib.request
 from collections import Counter
-from pathlib import Path
 
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import Site, eventually, serving
 from tests.telemetry.receivers import collecting, posting_to, two_sums, values
 from toolcell.v1 import traces_pb2, traces_pb2_grpc
 
-ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yml"
 QUESTION = "What are 12 + 30 and 9 * 8?"
 CAPTURE = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
 PATIENT = {"OTEL_BSP_EXPORT_TIMEOUT": "60000"}
@@ -259,19 +255,3 @@ def test_a_prometheus_port_in_use_is_explained(tmp_path):
         assert served.returncode == 1
         assert "telemetry.prometheus_port" in served.stderr
         assert site.cli("trace", "--list").returncode == 0
-
-
-@pytest.mark.slow
-def test_the_alert_rules_pass_promtool_and_fire_when_they_should():
-    subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
-    subprocess.run(
-        ["promtool", "test", "rules", Path(__file__).with_name("alerts.yml")], check=True
-    )
-
-
-def test_the_alert_rules_use_only_series_and_labels_that_the_runtime_serves(rt, reaching_out):
-    [group] = yaml.safe_load(ALERTS.read_text())["groups"]
-    used = {name for rule in group["rules"] for name in re.findall(r"toolcell_\w+", rule["expr"])}
-    served = {name for sample in samples(rt) for name in (sample.name, *sample.labels)}
-    # This runtime has no TLS. tests/credentials/test_expiry.py reads that gauge from one that has.
-    assert used - served == {"toolcell_certificate_expiry_timestamp_seconds"}

@@ -38,6 +38,22 @@ tests:
       - {series: 'toolcell_phase_duration_seconds_bucket{instance="well", toolcell_phase="queue", le="+Inf"}', values: 0+9x60}
       - {series: 'toolcell_connections_total{toolcell_tool_name="ill", result="refused"}', values: _x50 1x10}
       - {series: 'toolcell_connections_total{toolcell_tool_name="well", result="refused"}', values: 1x60}
+      - {series: 'toolcell_retention_behind{instance="ill"}', values: 1x60}
+      - {series: 'toolcell_retention_behind{instance="well"}', values: 0x60}
+      - {series: 'toolcell_bucket_failing{instance="ill"}', values: 1x60}
+      - {series: 'toolcell_bucket_failing{instance="well"}', values: 0x60}
+      - {series: 'toolcell_issuer_up{instance="ill"}', values: 0x60}
+      - {series: 'toolcell_issuer_up{instance="well"}', values: 1x60}
+      - {series: 'toolcell_store_asynchronous{job="ill"}', values: 1x60}
+      - {series: 'toolcell_store_asynchronous{job="well"}', values: 0x60}
+      - {series: 'toolcell_store_size_bytes{job="near"}', values: 85x60}
+      - {series: 'toolcell_store_cap_bytes{job="near"}', values: 100x60}
+      - {series: 'toolcell_store_size_bytes{job="full"}', values: 100x60}
+      - {series: 'toolcell_store_cap_bytes{job="full"}', values: 100x60}
+      - {series: 'toolcell_store_size_bytes{job="well"}', values: 75x60}
+      - {series: 'toolcell_store_cap_bytes{job="well"}', values: 100x60}
+      - {series: 'toolcell_quota_refusals_total{scope="caller", quota="ill"}', values: 0+1x60}
+      - {series: 'toolcell_quota_refusals_total{scope="caller", quota="well"}', values: 0x45 9x15}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 60m
@@ -58,6 +74,26 @@ tests:
           - {labels: '{alertname="ToolcellApprovalsWaiting"}', value: 1}
           - {labels: '{alertname="ToolcellConnectionRefused"}', value: 1}
           - {labels: '{alertname="ToolcellSpansDropped"}', value: 1}
-      - expr: ALERTS{instance="well"} or ALERTS{toolcell_tool_name=~"well|run_python"}
+          - {labels: '{alertname="ToolcellStoreNearCap"}', value: 1}
+          - {labels: '{alertname="ToolcellStoreFull"}', value: 1}
+          - {labels: '{alertname="ToolcellRetentionBehind"}', value: 1}
+          - {labels: '{alertname="ToolcellBucketFailing"}', value: 1}
+          - {labels: '{alertname="ToolcellReplicationAsynchronous"}', value: 1}
+          - {labels: '{alertname="ToolcellQuotaRefusals"}', value: 1}
+          - {labels: '{alertname="ToolcellIssuerUnreachable"}', value: 1}
+      - expr: |
+          ALERTS{instance="well"} or ALERTS{job="well"} or ALERTS{toolcell_tool_name=~"well|run_python"}
+          or ALERTS{quota="well", alertstate="firing"}
         eval_time: 60m
         exp_samples: []
+
+  # Prometheus has no target at all.
+  - interval: 1m
+    alert_rule_test:
+      - alertname: ToolcellDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: toolcell, severity: page}
+            exp_annotations:
+              summary: Toolcell does not answer scrapes.
+              runbook_url: docs/guides/production.md#toolcelldown
