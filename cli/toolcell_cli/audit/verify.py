@@ -79,6 +79,10 @@ def verify(
     Chains are always checked whole: filters only limit which calls have their bodies and
     checkpoint coverage checked. Exits with 1 if it finds a problem.
     """
+    from toolcell_runtime.store.archives.reading import files_in
+    from toolcell_runtime.store.verification.archives import join
+
+    files = files_in(archives)  # First, since a runtime may add one while the store is read.
     seconds = as_of and max(as_of // 10**9, 1)
     with progress("Verifying"):
         if source and not source.is_dir() and not _is_sqlite(source):
@@ -90,12 +94,9 @@ def verify(
                 )
         else:
             report, verify_file = _verify_store(source, public_key, checkpoints, wanted, seconds)
-        if archives:
-            from toolcell_runtime.store.archives.reading import files_in
-            from toolcell_runtime.store.verification.archives import join
-
-            join(report, [(path, verify_file(path)) for path in files_in(archives)], first_archive)
-    if checkpoints and not (report.covered or report.problems or report.archive or report.follows):
+        if files:
+            join(report, [(path, verify_file(path)) for path in files], first_archive, seconds)
+    if checkpoints and not report.outside_checkpoints and not report.problems:
         report.add("the files of --checkpoints hold none, or none from before --as-of")
     if require_covered:
         for gap in report.uncovered:
@@ -134,7 +135,7 @@ def _verify_export(
         raise click.UsageError("Give --public-key: the output of `toolcell audit public-key`.")
     trusted = keys.read_public_keys(public_key or keys_folder() / keys.PUBLIC_KEYS)
     verify_file = partial(sources.verify_export, keys=trusted, outside=outside, as_of=as_of)
-    return verify_file(source), verify_file
+    return verify_file(source), partial(verify_file, joined_to_report=True)
 
 
 def _verify_store(
@@ -178,7 +179,9 @@ def _verify_store(
     report = sources.verify_store(
         driver, trusted, outside, body_keys, wanted, as_of, home(), bucket
     )
-    return report, partial(sources.verify_export, keys=trusted, outside=outside, as_of=as_of)
+    return report, partial(
+        sources.verify_export, keys=trusted, outside=outside, as_of=as_of, joined_to_report=True
+    )
 
 
 def _print(report: "VerificationReport") -> None:

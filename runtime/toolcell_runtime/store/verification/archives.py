@@ -1,6 +1,7 @@
 """Checks that archives join up with each other and with what remains of the ledger."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.store.audit import archived
 from toolcell_runtime.store.drivers import Connection
-from toolcell_runtime.store.verification.verifier import Boundary, VerificationReport
+from toolcell_runtime.store.verification.verifier import VerificationReport
 
 
 class ArchiveChecker:
@@ -49,10 +50,15 @@ class ArchiveChecker:
 
 
 def join(
-    report: VerificationReport, archives: Sequence[tuple[Path, VerificationReport]], first: int = 1
+    report: VerificationReport,
+    archives: Sequence[tuple[Path, VerificationReport]],
+    first: int = 1,
+    as_of: int | None = None,
 ) -> None:
     """Adds to `report` those of the archives that come before it, back to the number `first`."""
     unused = dict(archives)
+    # An archive, an export or a backup cannot know of the archives that were written after it.
+    unknown_from = as_of or report.export_time or math.inf
     ours, covered = report.follows, set(report.covered_chains)
     for path, part in archives:
         report.problems += [each.found_in(path) for each in part.problems]
@@ -74,18 +80,13 @@ def join(
         _add(report, fitting[0], covered)
         report.follows = ours = fitting[0].follows
     for path, part in unused.items():
-        if part.archive and part.archive.number >= first and not _is_later(report, part.archive):
+        if part.archive and part.archive.number >= first and part.archive.time < unknown_from:
             report.add(
                 f"{path} is archive {part.archive.number}, which the ledger does not record. It "
                 "either never took effect, or the store has gone back to an earlier state"
             )
         else:
             report.ignored_archives.append(str(path))
-
-
-def _is_later(report: VerificationReport, archive: Boundary) -> bool:
-    """An archive or an export cannot know of the archives that were written after it."""
-    return bool(report.export_time) and archive.time >= report.export_time
 
 
 def _add(report: VerificationReport, part: VerificationReport, covered: set[str]) -> None:

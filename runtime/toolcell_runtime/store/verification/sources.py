@@ -35,21 +35,33 @@ from toolcell_runtime.store.verification.verifier import (
 
 @contextmanager
 def _verifier(
-    keys: PublicKeys, store_id: str, outside: Sequence[Path], as_of: int | None
+    keys: PublicKeys,
+    store_id: str,
+    outside: Sequence[Path],
+    as_of: int | None,
+    known_good: bool = False,
 ) -> Iterator[Verifier]:
     with closing(Verifier(keys)) as verifier:
         verifier.report.store = store_id
         for path in outside:
             for where, line in lines.read(path):
                 if not (as_of and isinstance(line, lines.Checkpoint) and line.time >= as_of):
-                    verifier.add_checkpoint(where, line, outside=True)
+                    verifier.add_checkpoint(where, line, outside=True, known_good=known_good)
         yield verifier
 
 
 def verify_export(
-    path: Path, keys: PublicKeys, outside: Sequence[Path] = (), as_of: int | None = None
+    path: Path,
+    keys: PublicKeys,
+    outside: Sequence[Path] = (),
+    as_of: int | None = None,
+    *,
+    joined_to_report: bool = False,
 ) -> VerificationReport:
-    """Or an archive. `as_of`, in Unix seconds, leaves out outside checkpoints from then on."""
+    """Or an archive. `as_of`, in Unix seconds, leaves out outside checkpoints from then on.
+
+    `joined_to_report` says that the result goes into a report that has checked their signatures.
+    """
     digest = sha256()
     found = lines.read(path, digest.update)
     _, header = next(found, ("", "it is empty"))
@@ -58,7 +70,7 @@ def verify_export(
         raise SetupError(f"{path} is not a ledger export in UTF-8: {why}.")
     if header.format not in (lines.UNSIGNED_FORMAT, lines.FORMAT, lines.ARCHIVE_FORMAT):
         raise SetupError(f"{path} is in format {header.format}. Upgrade Toolcell to verify it.")
-    with _verifier(keys, header.store, outside, as_of) as verifier:
+    with _verifier(keys, header.store, outside, as_of, joined_to_report) as verifier:
         rest: Iterator[tuple[str, lines.Line | str]] = found
         for where, line in found:
             if isinstance(line, lines.Checkpoint):

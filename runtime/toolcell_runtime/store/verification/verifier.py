@@ -126,6 +126,8 @@ class VerificationReport:
     """Files that were given as earlier archives, and are copies or no part of this ledger."""
     undeleted_rows: int = 0
     """Archived rows that are still in the store. They were not checked."""
+    outside_checkpoints: int = 0
+    """The valid ones that were given, whichever part of the ledger they are of."""
     covered_chains: list[str] = field(default_factory=list)
     """The chains that an outside checkpoint covers in part or whole."""
     export_time: int = 0
@@ -173,10 +175,15 @@ class Verifier:
     def close(self) -> None:
         self._scratch.close()
 
-    def add_checkpoint(self, where: str, line: lines.Line | str, *, outside: bool) -> None:
+    def add_checkpoint(
+        self, where: str, line: lines.Line | str, *, outside: bool, known_good: bool = False
+    ) -> None:
+        """`known_good` skips its signature, which is by far the slowest part."""
         if not isinstance(line, lines.Checkpoint):
             problem = f"is not a checkpoint{f': {line}' if isinstance(line, str) else ''}"
-        elif flaw := signature_flaw(self._keys, line.key, line.signature, line.message):
+        elif not known_good and (
+            flaw := signature_flaw(self._keys, line.key, line.signature, line.message)
+        ):
             problem = flaw
         elif line.store != self.report.store:
             problem = f"is a checkpoint of the store {line.store}, not of {self.report.store}"
@@ -185,6 +192,7 @@ class Verifier:
                 self._closed_at[line.chain] = line.sequence
             elif line.signer != line.chain:
                 self._signed_by_others.add(line.chain)
+            self.report.outside_checkpoints += outside
             row = line.chain, line.sequence, bytes.fromhex(line.hash), outside
             self._scratch.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?, ?, ?)", row)
             return
