@@ -1,6 +1,6 @@
 """`toolcell usage`: shows who has used what, and how near they are to their quotas."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import click
 
@@ -28,6 +28,8 @@ def _parse_day(context: click.Context, option: click.Parameter, text: str | None
     """A date is a UTC day as it stands. A time or an age gives the UTC day that it falls in."""
     if text is None:
         return ""
+    if (days_ago := {"today": 0, "yesterday": 1}.get(text.strip().lower())) is not None:
+        return str(datetime.now(UTC).date() - timedelta(days_ago))
     try:
         return str(datetime.strptime(text.strip(), "%Y-%m-%d").date())
     except ValueError:
