@@ -10,8 +10,8 @@ from itertools import product
 from typing import NamedTuple
 
 from bench import chart, comparison, interfaces, over_http
-from bench import egress as broker
 from bench import console as console_pages
+from bench import egress as broker
 from bench import ledger as store
 from bench.baselines import ROOT
 from bench.interfaces import BUILT_IN, TOOL, blocking, console, echo_ms, execute, write_tools

@@ -186,6 +186,14 @@ async def test_old_totals_are_deleted_and_wider_ones_remain(site, store, monkeyp
     assert (await figures(store, 3 * DAY)).overall.period.calls == 1
 
 
+async def test_a_damaged_total_does_not_stop_calls_from_being_filed(site, store):
+    for _ in range(2):
+        site.sql("UPDATE tool_totals SET data = ?", b"?")
+        await took(store, 1)
+        await filing.index_ended(store.database)
+    assert site.sql("SELECT filed FROM calls") == [(1,), (1,)]
+
+
 async def test_duration_host_and_outcomes_combine_with_every_filter(store, monkeypatch):
     chance, calls = random.Random(3), []
     for n in range(90):

@@ -49,9 +49,12 @@ effect = "require_approval"
 MINUTE = 60 * 10**9
 NOW = time.time_ns() // MINUTE * MINUTE
 SLOW_SINCE = NOW - 300 * MINUTE
-MIDNIGHT = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
 HOSTILE = f"\"'>{MARKUP}&x=1#\x1b[31m\u202e"
 SHOWN = f"\"'>{MARKUP}&x=1#<U+001B>[31m<U+202E>"
+
+
+def midnight():
+    return datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
 
 
 def record(store, at, seconds=0.05, outcome=call_pb2.OUTCOME_OK, host="", text="", **fields):
@@ -80,7 +83,7 @@ async def fill(home):
             (-20, "chen", "another"),
             (0, "maria", "after"),
         ]:
-            at = int((MIDNIGHT + timedelta(hours=hours)).timestamp()) * 10**9
+            at = int((midnight() + timedelta(hours=hours)).timestamp()) * 10**9
             who = {"caller": "support", "end_user": end_user, "conversation_id": tool}
             writes.append(record(store, at, tool=tool, **who))
         names = dict.fromkeys(("tool", "caller", "end_user", "conversation_id"), HOSTILE)
@@ -91,6 +94,9 @@ async def fill(home):
 
 @pytest.fixture(scope="module")
 def rt(tmp_path_factory):
+    left = midnight() + timedelta(1) - datetime.now(UTC)
+    if left < timedelta(minutes=2):  # Or "yesterday" would change while these tests run.
+        time.sleep(left.total_seconds())
     site = Site(tmp_path_factory.mktemp("incidents"), CONFIG, {"TZ": "UTC"})
     asyncio.run(fill(site.home))
     site.start()
@@ -156,7 +162,7 @@ def test_what_this_agent_did_for_this_person_yesterday_in_each_zone(page):
         page.get_by_label("End user").fill("maria")
         page.get_by_role("button", name="Filter").click()
         page.get_by_text("Between…").click()
-        day = f"{MIDNIGHT - timedelta(1):%Y-%m-%d}"
+        day = f"{midnight() - timedelta(1):%Y-%m-%d}"
         page.get_by_label("From").fill(f"{day}T{arrived}")
         page.get_by_label("To", exact=True).fill(f"{day}T10:00")
         page.get_by_role("button", name="Apply").click()

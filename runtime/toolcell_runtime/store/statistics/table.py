@@ -6,6 +6,9 @@ Each instance adds only to rows of its own, so replicas share no lock. Times are
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from msgspec import DecodeError
 
 from toolcell.v1.audit_pb2 import Record
 from toolcell_runtime.store.database.database import Database
@@ -46,7 +49,8 @@ def add(db: Connection, instance: int, calls: Sequence[EndedCall]) -> None:
     tally(rows, (call.record for call in calls))
     for key, totals in rows.items():
         if stored := db.value(f"SELECT data FROM tool_totals WHERE {_ROW}", *key, instance):
-            totals.add(decode(stored))
+            with suppress(DecodeError, TypeError):  # A damaged row must not stop all filing.
+                totals.add(decode(stored))
     db.run_many(
         "INSERT INTO tool_totals (width, start, tool, instance, data) VALUES (?, ?, ?, ?, ?)"
         " ON CONFLICT (width, start, tool, instance) DO UPDATE SET data = excluded.data",
