@@ -2,9 +2,9 @@
 
     python -m bench.archives [--calls 300] [--home FOLDER [--before TIME]]
 
-Without --home it makes real calls of `print(1)`, each with a request id, and weighs the store before
-and after archiving them. With --home it archives that state folder's store, such as the one that
-`python -m bench.ledger --home FOLDER` builds, while it makes calls.
+Without --home it makes real calls of `print(1)`, each with a request id, and weighs the store
+before and after archiving them. With --home it archives that state folder's store, such as the one
+that `python -m bench.ledger --home FOLDER` builds, while it makes calls.
 """
 
 import argparse

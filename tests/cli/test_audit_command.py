@@ -82,8 +82,10 @@ def test_a_live_backup_verifies_and_serves_until_it_is_edited(rt, tmp_path):
     assert "6 * 7" in succeed(restored, "show", rt.good.call_id)
 
     with closing(sqlite3.connect(tmp_path / "copy/toolcell.db")) as db, db:
-        [(entry,)] = db.execute("SELECT entry FROM calls WHERE end_user = 'eve'")
-        db.execute("UPDATE entries SET data = replace(data, 'eve', 'bob') WHERE id = ?", [entry])
+        [(entry,)] = db.execute("SELECT entry FROM calls WHERE end_user <> ''")
+        db.execute(
+            "UPDATE entries SET data = replace(data, 'local', 'other') WHERE id = ?", [entry]
+        )
     done = rt.cli("audit", "verify", tmp_path / "copy")
     assert done.returncode == 1
     assert f"FAILED  chain {rt.instance_id}, entry {entry % 2**40}: " in done.stdout

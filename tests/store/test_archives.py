@@ -1,16 +1,18 @@
 """Archiving old entries: what moves, what stays, and that both parts verify."""
 
 import asyncio
+import gzip
 import random
+import shutil
 import time
 from collections import defaultdict
 
 import pytest
 
-from tests.store import formats, independent_verifier, remains
+from tests.store import archived_store, formats, independent_verifier, remains
 from tests.store.archiving import alone, archive, reading, together
-from tests.store.calls import asking, ended, exported, pending, run
-from tests.store.test_audit import listed
+from tests.store.calls import ODD, Site, asking, ended, exported, pending, run
+from tests.store.test_audit import listed, shown
 from tests.store.test_blobs import call_with, listed_chunks
 from tests.store.test_erasure import fill
 from tests.store.test_hosts import old, old_postgres, old_sqlite, reach  # noqa: F401
@@ -272,3 +274,40 @@ async def test_a_busy_store_stops_growing_but_for_its_request_ids(site, tmp_path
         "archives": 2,
     }
     assert_intact(site, *settings["archive_folder"].iterdir())
+
+
+def unpacked(folder, tmp_path):
+    home = shutil.copytree(folder, tmp_path / "home")
+    (home / "toolcell.db").write_bytes(gzip.decompress((home / "toolcell.db.gz").read_bytes()))
+    return Site(home, f"sqlite:///{home}/toolcell.db")
+
+
+async def test_the_entries_of_the_first_release_are_archived_and_read_back(tmp_path):
+    site = unpacked(formats.FOLDER / "0001", tmp_path)
+    async with site.open() as store:
+        in_store = await shown(store, formats.PAID)
+        path = await archive(store, tmp_path / "1.jsonl")
+        assert await listed(store) == [formats.WAITING.call_id]
+        with pytest.raises(RequestError, match="is in archive 1"):
+            await run(store, end_user=ODD, request_id="first")
+        with reading(site, path) as reader:
+            assert reader.record(formats.PAID.call_id) == in_store
+        await store.eraser.erase(ODD, "root")
+    with reading(site, path) as reader:
+        assert reader.record(formats.PAID.call_id).erased
+    assert_intact(site, path)
+
+
+async def test_archives_of_format_3_verify_and_are_read_and_followed(tmp_path):
+    site = unpacked(archived_store.FOLDER, tmp_path)
+    paths = [site.home / f"{number}.jsonl" for number in (1, 2, 3)]
+    async with site.open() as store:
+        with pytest.raises(RequestError, match="is in archive 1"):
+            await run(store, end_user="Maria", request_id="once")
+        assert await listed(store) == ["0b"]
+        await archive(store, paths[2])
+    assert_intact(site, *paths)
+    with reading(site, *paths) as reader:
+        assert reader.record("0a").record.intent.end_user == "Maria"
+        reader.record(reader.list_records(audit_pb2.RecordFilter(), 1)[0].intent.call_id)
+        assert {f.path: data for f, data in reader.files(sent=True)} == archived_store.FILES
