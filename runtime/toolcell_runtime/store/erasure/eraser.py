@@ -93,7 +93,8 @@ class Eraser:
         """Does this replica's part of the erasures that have begun since it last did."""
         async with self._following:
             sql = "SELECT pseudonym, erasure FROM people WHERE erasure > ? AND erasure IS NOT NULL"
-            if not (begun := dict(await self._database.query(sql, self._seen))):
+            begun: dict[str, int] = dict(await self._database.query(sql, self._seen))
+            if not begun:
                 return
             self._database.people.clear_cache()
             unfinished = await self._database.read(partial(people.load, pseudonyms=begun))
@@ -197,7 +198,7 @@ class Eraser:
         def replacements(calls: Sequence[StartedCall], db: Connection) -> list[bytes | None]:
             ids = [indexed(each.intent.call_id) for each in calls]
             sql = f"SELECT call_id, end_user FROM calls WHERE call_id IN ({placeholders(ids)})"
-            owners = dict(db.all(sql, *ids)) if ids else {}
+            owners: dict[str, str] = dict(db.all(sql, *ids)) if ids else {}
             hashes: list[bytes | None] = []
             for call_id, (intent, _, key) in zip(ids, calls, strict=True):
                 name = person(intent.end_user)
