@@ -38,6 +38,8 @@ PAID_CALL = ended(PAID, result_json='{"receipt":"r"}', stdout=b"\x96\xff\x00", e
 WAITING, WAITING_BODY = asking(call_id="0b", time_unix_nano=2, trace_id="cd" * 16)
 SPAN = SpanRow("ab" * 16, "01" * 8, "", ODD, 1, 2, False, "ada", "runtime", b"\0")
 FILES = {"empty": b"", "data/in.bin": bytes(range(256))}
+USAGE_DAY = 100_000
+"""Far ahead, so that retention never removes it."""
 TURNS = [b"hello", b"\0\xff"]
 
 
@@ -62,6 +64,8 @@ async def _write(site: Site, export: Path) -> None:
         await second.ledger.finish(ended(intent, usage={"wall_seconds": 1.5}))
         await save(second, "w", expires=2**62)
         await second.saved_files.let_go("w")
+        second.usage.totals(USAGE_DAY, Caller("ada", "bo").account, "pay").calls += 2
+        await second.usage.flush()
         await exported(second, export, bodies=True)
 
 

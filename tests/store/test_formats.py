@@ -12,6 +12,7 @@ from tests.store.test_blobs import sent_to
 from tests.store.test_conversations import read
 from tests.store.test_saved_files import contents
 from toolcell_runtime.store import schema
+from toolcell_runtime.store.usage import UsageFilter
 from toolcell_runtime.store.verification.sources import verify_export
 
 
@@ -45,6 +46,10 @@ async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_pat
             assert await sent_to(store, "0c") == formats.FILES
             assert await contents(store, "w") == b"one"
         assert await listed(store, min_seconds=1) == ["0c"] * (revision >= "0007")
+        if revision >= "0009":
+            wanted = UsageFilter(formats.USAGE_DAY, formats.USAGE_DAY)
+            [(who, totals)] = await store.usage.report(wanted, ["end_user"], 9)
+            assert (who, totals.calls) == ({"end_user": "bo"}, 2)
         await run(store)
     report = site.verify()
     assert (report.problems, report.uncovered, report.chains) == ([], [], 3)
