@@ -188,8 +188,8 @@ def measure(calls: int, home: Path | None = None, url: str = "") -> dict[str, di
     with tempfile.TemporaryDirectory(prefix="toolcell-console-") as folder:
         home = (home or Path(folder) / "home").absolute()
         asyncio.run(ledger.build(home, calls, url, Weeks(calls).add))
-        config = f'[store]\nurl = "{url}"\nkeys = "{home / "keys"}"\n[sandbox]\nwarm = 1\n'
-        with serving(folder, config, home=home) as runtime:
+        store = f'[store]\nurl = "{url}"\nkeys = "{home / "keys"}"\n' if url else ""
+        with serving(folder, f"{store}[sandbox]\nwarm = 1\n", home=home) as runtime:
             return time_pages(runtime)
 
 

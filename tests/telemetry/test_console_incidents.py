@@ -196,15 +196,15 @@ def conversation(rt):
 def test_a_timeline_has_turns_calls_approvals_and_files(rt, conversation, page):
     go(page, "Conversations")
     page.locator("tbody tr", has_text="1 approved").get_by_role("link").first.click()
-    steps = ["Model turn: scripted", "run_python", f"approved run_python {MARKUP}"]
+    steps = ["Model turn: scripted", "began to wait", f"approved run_python {MARKUP}", "OK"]
     expect(page.locator(".what")).to_contain_text(steps)
     with page.expect_download() as download:
         page.get_by_role("link", name="out.txt").click()
     assert download.value.path().read_text() == "42"
 
     moments = json.loads(output(rt, "audit", "timeline", "--conversation", conversation, "--json"))
-    assert [each["kind"] for each in moments] == ["model", "call", "approval"]
-    assert moments[1]["files"][0]["path"] == "out.txt"
+    assert [each["kind"] for each in moments] == ["model", "approval", "approval", "call"]
+    assert moments[3]["files"][0]["path"] == "out.txt"
     assert "file out  out.txt (2 B)" in output(rt, "audit", "timeline", "--conversation", "c-1")
 
 

@@ -99,7 +99,7 @@ class Moment(NamedTuple):
     kind: Literal["model", "call", "approval"]
     title: str
     note: str = ""
-    """A call's outcome, a turn's tokens or error, or an approver's comment."""
+    """A call's outcome, a turn's tokens or error, a rule's reason or an approver's comment."""
     seconds: float = 0
     record: Record | None = None
     excerpt: Excerpt = Excerpt()
@@ -145,12 +145,16 @@ def hosts(record: Record) -> list[str]:
 def _moments(record: Record, shown: Excerpt) -> Iterator[Moment]:
     intent, approval = record.intent, record.approval
     outcome, seconds = Outcome.from_proto(record.outcome.outcome), record.outcome.usage.wall_seconds
-    yield Moment(intent.time_unix_nano, "call", intent.tool, outcome, seconds, record, shown)
+    at = intent.time_unix_nano
     if record.HasField("approval"):
+        yield Moment(
+            at, "approval", f"{intent.tool} began to wait", intent.decision.reason, 0, record
+        )
         verdict = f"{approval.approver} {'approved' if approval.approved else 'denied'}"
         title = f"{verdict if approval.approver else 'Nobody approved'} {intent.tool}"
-        waited = max(0, approval.time_unix_nano - intent.time_unix_nano) / 1e9
-        yield Moment(approval.time_unix_nano, "approval", title, approval.comment, waited, record)
+        waited, at = max(0, approval.time_unix_nano - at), max(at, approval.time_unix_nano)
+        yield Moment(at, "approval", title, approval.comment, waited / 1e9, record)
+    yield Moment(at, "call", intent.tool, outcome, seconds, record, shown)
 
 
 def _turns(spans: Sequence[Span], conversation_id: str) -> Iterator[Moment]:
