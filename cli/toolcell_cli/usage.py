@@ -1,6 +1,6 @@
 """How use and quotas are written, on the command line and in the console."""
 
-from toolcell.v1.quotas_pb2 import QuotaUse
+from toolcell.v1.quotas_pb2 import QuotaRow, QuotaUse, UsageRow
 
 GROUPS = ("day", "caller", "end_user", "tool")
 QUOTAS = {
@@ -18,3 +18,10 @@ def amount(value: float) -> str:
 
 def used_of_limit(use: QuotaUse) -> str:
     return amount(use.used) + (f" of {amount(use.limit)}" if use.HasField("limit") else "")
+
+
+def label(row: UsageRow | QuotaRow, field: str) -> str:
+    """A field's text. A caller who signed in is shown with their readable name."""
+    text: str = getattr(row, field)
+    is_caller = field in ("caller", "name")
+    return f"{row.signed_in_as} ({text})" if is_caller and row.signed_in_as else text

@@ -176,7 +176,7 @@ def test_each_person_who_signs_in_has_the_quota_of_their_role(rt):
         assert refusal(lambda: add(ana)) == "QUOTA_EXCEEDED"
         assert add(wen).outcome == "OK"
         assert standing(wen)["staff"].concurrent_calls.used == 1
-    assert [row.end_user for row in usage(wen, "end_user")] == ["wen@example.com"]
+    assert [row.signed_in_as for row in usage(wen, "caller")] == ["wen@example.com"]
     assert standing(wen).keys() & {"ana@example.com", "wen@example.com"} == {"wen@example.com"}
 
 

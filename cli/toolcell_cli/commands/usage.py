@@ -9,7 +9,7 @@ from toolcell.v1.quotas_pb2_grpc import QuotasStub
 from toolcell_cli import output
 from toolcell_cli.audit.filters import check_text, parse_time
 from toolcell_cli.operator_api import operator_stub
-from toolcell_cli.usage import GROUPS, QUOTAS, amount, used_of_limit
+from toolcell_cli.usage import GROUPS, QUOTAS, amount, label, used_of_limit
 
 _SUMS = ("calls", "failures", "cpu_seconds", "wall_seconds")
 _MAX_ROWS = 100_000
@@ -88,12 +88,13 @@ def command(quotas: bool, as_json: bool, **wanted: str | list[str] | None) -> No
 def _print_usage(used: api.GetUsageResponse, groups: list[str], as_json: bool) -> None:
     columns = (*groups, *_SUMS)
     if as_json:
-        output.print_json([{name: getattr(row, name) for name in columns} for row in used.rows])
+        keys = [*columns, *["signed_in_as"] * ("caller" in groups)]
+        output.print_json([{name: getattr(row, name) for name in keys} for row in used.rows])
         return
     output.print_table(
         [name.replace("_", " ").upper() for name in columns],
         (
-            [*(getattr(row, name) for name in groups), *(amount(getattr(row, n)) for n in _SUMS)]
+            [*(label(row, name) for name in groups), *(amount(getattr(row, n)) for n in _SUMS)]
             for row in used.rows
         ),
     )
@@ -106,7 +107,7 @@ def _print_quotas(present: api.GetQuotasResponse, as_json: bool) -> None:
     output.print_table(
         ["SCOPE", "NAME", *map(str.upper, QUOTAS.values())],
         (
-            [row.scope, row.name, *(used_of_limit(getattr(row, key)) for key in QUOTAS)]
+            [row.scope, label(row, "name"), *(used_of_limit(getattr(row, key)) for key in QUOTAS)]
             for row in present.rows
         ),
     )

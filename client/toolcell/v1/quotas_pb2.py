@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolcell/v1/quotas.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x8a\x01\n\x0fGetUsageRequest\x12\x10\n\x08group_by\x18\x01 \x03(\t\x12\x11\n\tfirst_day\x18\x02 \x01(\t\x12\x10\n\x08last_day\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x05 \x01(\t\x12\x0c\n\x04tool\x18\x06 \x01(\t\x12\x10\n\x08max_rows\x18\x07 \x01(\r\"J\n\x10GetUsageResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.toolcell.v1.UsageRow\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\x93\x01\n\x08UsageRow\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x10\n\x08\x66\x61ilures\x18\x06 \x01(\x04\x12\x13\n\x0b\x63pu_seconds\x18\x07 \x01(\x01\x12\x14\n\x0cwall_seconds\x18\x08 \x01(\x01\"$\n\x10GetQuotasRequest\x12\x10\n\x08max_rows\x18\x01 \x01(\r\"K\n\x11GetQuotasResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.toolcell.v1.QuotaRow\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xe2\x01\n\x08QuotaRow\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12/\n\x10\x63oncurrent_calls\x18\x03 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12\x32\n\x13\x63pu_seconds_per_day\x18\x04 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12)\n\nworkspaces\x18\x05 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12)\n\nstored_mib\x18\x06 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\"6\n\x08QuotaUse\x12\x0c\n\x04used\x18\x01 \x01(\x01\x12\x12\n\x05limit\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_limit2\xaf\x01\n\x06Quotas\x12P\n\x08GetUsage\x12\x1c.toolcell.v1.GetUsageRequest\x1a\x1d.toolcell.v1.GetUsageResponse\"\x07\xfa\xa9\x19\x03\x03\x04\x01\x12S\n\tGetQuotas\x12\x1d.toolcell.v1.GetQuotasRequest\x1a\x1e.toolcell.v1.GetQuotasResponse\"\x07\xfa\xa9\x19\x03\x03\x04\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolcell/v1/quotas.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x8a\x01\n\x0fGetUsageRequest\x12\x10\n\x08group_by\x18\x01 \x03(\t\x12\x11\n\tfirst_day\x18\x02 \x01(\t\x12\x10\n\x08last_day\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x05 \x01(\t\x12\x0c\n\x04tool\x18\x06 \x01(\t\x12\x10\n\x08max_rows\x18\x07 \x01(\r\"J\n\x10GetUsageResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.toolcell.v1.UsageRow\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xa9\x01\n\x08UsageRow\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\x12\x10\n\x08\x65nd_user\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x10\n\x08\x66\x61ilures\x18\x06 \x01(\x04\x12\x13\n\x0b\x63pu_seconds\x18\x07 \x01(\x01\x12\x14\n\x0cwall_seconds\x18\x08 \x01(\x01\x12\x14\n\x0csigned_in_as\x18\t \x01(\t\"$\n\x10GetQuotasRequest\x12\x10\n\x08max_rows\x18\x01 \x01(\r\"K\n\x11GetQuotasResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.toolcell.v1.QuotaRow\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xf8\x01\n\x08QuotaRow\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12/\n\x10\x63oncurrent_calls\x18\x03 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12\x32\n\x13\x63pu_seconds_per_day\x18\x04 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12)\n\nworkspaces\x18\x05 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12)\n\nstored_mib\x18\x06 \x01(\x0b\x32\x15.toolcell.v1.QuotaUse\x12\x14\n\x0csigned_in_as\x18\x07 \x01(\t\"6\n\x08QuotaUse\x12\x0c\n\x04used\x18\x01 \x01(\x01\x12\x12\n\x05limit\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_limit2\xaf\x01\n\x06Quotas\x12P\n\x08GetUsage\x12\x1c.toolcell.v1.GetUsageRequest\x1a\x1d.toolcell.v1.GetUsageResponse\"\x07\xfa\xa9\x19\x03\x03\x04\x01\x12S\n\tGetQuotas\x12\x1d.toolcell.v1.GetQuotasRequest\x1a\x1e.toolcell.v1.GetQuotasResponse\"\x07\xfa\xa9\x19\x03\x03\x04\x01\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETUSAGERESPONSE']._serialized_start=208
   _globals['_GETUSAGERESPONSE']._serialized_end=282
   _globals['_USAGEROW']._serialized_start=285
-  _globals['_USAGEROW']._serialized_end=432
-  _globals['_GETQUOTASREQUEST']._serialized_start=434
-  _globals['_GETQUOTASREQUEST']._serialized_end=470
-  _globals['_GETQUOTASRESPONSE']._serialized_start=472
-  _globals['_GETQUOTASRESPONSE']._serialized_end=547
-  _globals['_QUOTAROW']._serialized_start=550
-  _globals['_QUOTAROW']._serialized_end=776
-  _globals['_QUOTAUSE']._serialized_start=778
-  _globals['_QUOTAUSE']._serialized_end=832
-  _globals['_QUOTAS']._serialized_start=835
-  _globals['_QUOTAS']._serialized_end=1010
+  _globals['_USAGEROW']._serialized_end=454
+  _globals['_GETQUOTASREQUEST']._serialized_start=456
+  _globals['_GETQUOTASREQUEST']._serialized_end=492
+  _globals['_GETQUOTASRESPONSE']._serialized_start=494
+  _globals['_GETQUOTASRESPONSE']._serialized_end=569
+  _globals['_QUOTAROW']._serialized_start=572
+  _globals['_QUOTAROW']._serialized_end=820
+  _globals['_QUOTAUSE']._serialized_start=822
+  _globals['_QUOTAUSE']._serialized_end=876
+  _globals['_QUOTAS']._serialized_start=879
+  _globals['_QUOTAS']._serialized_end=1054
 # @@protoc_insertion_point(module_scope)

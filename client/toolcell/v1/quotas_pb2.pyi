@@ -110,6 +110,7 @@ class UsageRow(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     WALL_SECONDS_FIELD_NUMBER: _builtins.int
+    SIGNED_IN_AS_FIELD_NUMBER: _builtins.int
     day: _builtins.str
     """The UTC day, as 2027-01-31."""
     caller: _builtins.str
@@ -126,6 +127,8 @@ class UsageRow(_message.Message):
     """CPU time in seconds, with that of workspaces' background processes."""
     wall_seconds: _builtins.float
     """The calls' running time in seconds."""
+    signed_in_as: _builtins.str
+    """The readable name of a caller that is an OIDC identity. Else empty."""
     def __init__(
         self,
         *,
@@ -137,10 +140,11 @@ class UsageRow(_message.Message):
         failures: _builtins.int = ...,
         cpu_seconds: _builtins.float = ...,
         wall_seconds: _builtins.float = ...,
+        signed_in_as: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "calls", b"calls", "cpu_seconds", b"cpu_seconds", "day", b"day", "end_user", b"end_user", "failures", b"failures", "tool", b"tool", "wall_seconds", b"wall_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "calls", b"calls", "cpu_seconds", b"cpu_seconds", "day", b"day", "end_user", b"end_user", "failures", b"failures", "signed_in_as", b"signed_in_as", "tool", b"tool", "wall_seconds", b"wall_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -208,10 +212,13 @@ class QuotaRow(_message.Message):
     CPU_SECONDS_PER_DAY_FIELD_NUMBER: _builtins.int
     WORKSPACES_FIELD_NUMBER: _builtins.int
     STORED_MIB_FIELD_NUMBER: _builtins.int
+    SIGNED_IN_AS_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     """"role", "caller" or "end_user"."""
     name: _builtins.str
     """Its name. An end user's is in lower case."""
+    signed_in_as: _builtins.str
+    """As UsageRow.signed_in_as."""
     @_builtins.property
     def concurrent_calls(self) -> Global___QuotaUse:
         """Calls that are running or queued."""
@@ -237,10 +244,11 @@ class QuotaRow(_message.Message):
         cpu_seconds_per_day: Global___QuotaUse | None = ...,
         workspaces: Global___QuotaUse | None = ...,
         stored_mib: Global___QuotaUse | None = ...,
+        signed_in_as: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["concurrent_calls", b"concurrent_calls", "cpu_seconds_per_day", b"cpu_seconds_per_day", "stored_mib", b"stored_mib", "workspaces", b"workspaces"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["concurrent_calls", b"concurrent_calls", "cpu_seconds_per_day", b"cpu_seconds_per_day", "name", b"name", "scope", b"scope", "stored_mib", b"stored_mib", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["concurrent_calls", b"concurrent_calls", "cpu_seconds_per_day", b"cpu_seconds_per_day", "name", b"name", "scope", b"scope", "signed_in_as", b"signed_in_as", "stored_mib", b"stored_mib", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,10 +7,10 @@ from starlette.responses import Response
 from toolcell.v1 import quotas_pb2 as api
 from toolcell.v1.quotas_pb2_grpc import QuotasStub
 from toolcell_cli.console.visit import RPC_SECONDS, Visit, route
-from toolcell_cli.usage import GROUPS, QUOTAS, amount, used_of_limit
+from toolcell_cli.usage import GROUPS, QUOTAS, amount, label, used_of_limit
 
 _PERIODS = {"1": 1, "7": 7, "30": 30, "90": 90}
-_ROWS = 20
+_ROWS = 10
 
 
 async def show(visit: Visit) -> Response:
@@ -31,6 +31,7 @@ async def show(visit: Visit) -> Response:
         present=await stub.GetQuotas(api.GetQuotasRequest(max_rows=_ROWS), RPC_SECONDS),
         quotas=QUOTAS,
         amount=amount,
+        label=label,
         used_of_limit=used_of_limit,
     )
 

@@ -52,6 +52,9 @@ class Quotas:
                 cpu_seconds=totals.cpu_micros / 1e6,
                 wall_seconds=totals.wall_micros / 1e6,
             )
+        names = await self._log.signed_in_as(row.caller for row in reply.rows)
+        for row in reply.rows:
+            row.signed_in_as = names.get(row.caller, "")
         return reply
 
     async def GetQuotas(
@@ -64,6 +67,10 @@ class Quotas:
             quotas = _visible_to(caller, table)
         rows = [_row(subject, quota, used) for subject, quota in quotas.items()]
         rows.sort(key=lambda row: (-_fullest(row), -row.cpu_seconds_per_day.used, row.name))
+        callers = [row for row in rows[:count] if row.scope == "caller"]
+        names = await self._log.signed_in_as(row.name for row in callers)
+        for row in callers:
+            row.signed_in_as = names.get(row.name, "")
         return api.GetQuotasResponse(rows=rows[:count], truncated=len(rows) > count)
 
 
@@ -115,11 +122,11 @@ def _by_subject(
 
 
 def _row(subject: Subject, quota: Quota, used: Counter[tuple[Subject, str]]) -> api.QuotaRow:
-    uses = {
-        key: api.QuotaUse(used=used[subject, key] / unit, limit=getattr(quota, key))
-        for key, unit in _UNITS.items()
-    }
-    return api.QuotaRow(scope=subject.scope, name=subject.name, **uses)
+    row = api.QuotaRow(scope=subject.scope, name=subject.name)
+    for key, unit in _UNITS.items():
+        use = api.QuotaUse(used=used[subject, key] / unit, limit=getattr(quota, key))
+        getattr(row, key).CopyFrom(use)
+    return row
 
 
 def _fullest(row: api.QuotaRow) -> float:
