@@ -13,6 +13,7 @@ from tests.harness import eventually, free_port
 from tests.installs import conda_programs
 from tests.store.calls import Site
 from tests.store.test_blobs import BIG, MIXED, call_with, erase, held, sent_to
+from toolcell_runtime.app.store_checks import StoreChecks
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store.config import BucketConfig
@@ -109,6 +110,17 @@ async def test_a_backup_takes_the_files_out_of_the_bucket(sqlite_site, bucket, t
     back_up(driver_for(site.url), site.home / "keys", target, with_secrets=True, bucket=bucket)
     report = Site(target, f"sqlite:///{target}/toolcell.db").verify(outside=False)
     assert (report.problems, report.files) == ([], 4)
+
+
+async def test_the_check_passes_and_leaves_nothing_unless_the_secret_is_wrong(
+    sqlite_site, bucket, monkeypatch
+):
+    async with sqlite_site.open(s3=bucket) as store:
+        await (right := StoreChecks(store, bucket)).refresh()
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+        await (wrong := StoreChecks(store, bucket)).refresh()
+    assert right.bucket_problem == "" and "403" in wrong.bucket_problem
+    assert client(bucket.endpoint, bucket.prefix.strip("/")).list().collect() == []
 
 
 async def test_wrong_credentials_refuse_files_and_the_log_says_why(
