@@ -214,7 +214,8 @@ async def _start_background_work(settings: Settings, parts: _Parts, stack: Async
     else:
         parts.runner.draining = True
         if settings.lists_tools:  # Waiting calls are left alone, since these tools have no images.
-            return await reloader.load_only_to_list()
+            await reloader.load_only_to_list()
+            return
     await _suspend_tokens_of_removed_callers(settings, parts)
     tasks.start(parts.pending.expire_forever())
     if settings.shared:

@@ -226,13 +226,14 @@ class Postgres(Driver):
     def connect(self) -> Connection:
         import psycopg
 
-        options = self._options | {"autocommit": True, "client_encoding": "utf8"}
+        options: dict[str, Any] = self._options | {"autocommit": True, "client_encoding": "utf8"}
         try:
             raw = psycopg.connect(**options)
         except psycopg.OperationalError:
             if not self._takes_read_only:
                 raise
-            raw = psycopg.connect(**options | {"target_session_attrs": "any"})
+            options["target_session_attrs"] = "any"
+            raw = psycopg.connect(**options)
         # A replica that freezes in a transaction must not hold its locks against the others.
         raw.execute(
             f"SET lock_timeout = '{LOCK_SECONDS}s';"

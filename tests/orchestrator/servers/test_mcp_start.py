@@ -47,17 +47,19 @@ async def test_it_lists_the_accepted_tools_during_the_build_and_a_call_waits_wit
         reports.append(message)
         released.set()
 
-    async with engine_that_holds_images(released) as site.env["DOCKER_HOST"]:
-        async with mcp_over_stdio(site, "legacy") as client:
-            early = (await client.list_tools()).tools
-            assert {"calculate", "lookup"} <= {tool.name for tool in early}
-            assert "Nobody has read" not in str(early)
+    async with (
+        engine_that_holds_images(released) as site.env["DOCKER_HOST"],
+        mcp_over_stdio(site, "legacy") as client,
+    ):
+        early = (await client.list_tools()).tools
+        assert {"calculate", "lookup"} <= {tool.name for tool in early}
+        assert "Nobody has read" not in str(early)
 
-            arguments = {"expression": "6*7"}
-            done = await client.call_tool("calculate", arguments, progress_callback=on_progress)
-            assert done.structured_content["value"] == "42"
-            assert "builds the sandbox image" in reports[0]
-            assert (await client.list_tools(cache_mode="bypass")).tools == early
+        arguments = {"expression": "6*7"}
+        done = await client.call_tool("calculate", arguments, progress_callback=on_progress)
+        assert done.structured_content["value"] == "42"
+        assert "builds the sandbox image" in reports[0]
+        assert (await client.list_tools(cache_mode="bypass")).tools == early
 
 
 def test_it_exits_with_the_cause_if_the_runtime_cannot_start(tmp_path):
