@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
@@ -11,7 +11,7 @@ from pathlib import Path
 from toolcell.v1.audit_pb2 import GetRecordResponse, Record, RecordFilter
 from toolcell.v1.call_pb2 import File
 from toolcell.v1.record_pb2 import EFFECT_REQUIRE_APPROVAL, ContractFile, Entry, ToolVersion
-from toolcell_runtime.core.errors import SetupError, not_found
+from toolcell_runtime.core.errors import RequestError, SetupError, not_found
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store import history, keys, people, sealed
@@ -158,7 +158,7 @@ class ArchiveReader:
         return records.stored_call(self._keys, [part.entry for part in parts], row)
 
     def _body(self, part: _Part) -> bytes | None:
-        """As the store held it. None if it is absent, or a key to it has been erased."""
+        """As the store held it. None if it is absent, or a key to it is gone."""
         if not (part.line and part.header and part.line.sealed_body):
             return None
         name = part.line.sealed_for
@@ -167,7 +167,10 @@ class ArchiveReader:
         if owner is None or secret is None:
             return None
         cipher = sealing.body_cipher(owner.key, secret, part.entry.commitment)
-        return sealing.unseal(cipher, part.line.sealed_body)
+        # After a restore, the secret with this number may be that of another archive.
+        with suppress(RequestError):
+            return sealing.unseal(cipher, part.line.sealed_body)
+        return None
 
     def _secret(self, number: int) -> bytes | None:
         stored = self._db and self._db.value("SELECT secret FROM archives WHERE number = ?", number)
