@@ -24,8 +24,7 @@ import psutil
 from tests.harness import TOOLCELL, Site, serving
 from toolcell.v1 import audit_pb2, audit_pb2_grpc, call_pb2, record_pb2
 from toolcell_runtime.core.limits import Limits
-from toolcell_runtime.store import Store, StoreConfig, open_store
-from toolcell_runtime.store.ledger import filing
+from toolcell_runtime.store import Store, StoreConfig, filing, open_store
 
 PAGE = 50
 BATCH = 5000

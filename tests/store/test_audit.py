@@ -12,7 +12,8 @@ from tests.store.calls import ODD, asking, ended, exported, run
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.server.grpc.audit import Audit
-from toolcell_runtime.store.ledger import filing, search
+from toolcell_runtime.store import filing
+from toolcell_runtime.store.ledger import search
 from toolcell_runtime.store.verification.sources import verify_export
 
 OUTCOMES = [call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_OK, call_pb2.OUTCOME_DENIED]

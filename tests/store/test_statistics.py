@@ -15,11 +15,12 @@ from toolcell.v1 import audit_pb2, call_pb2, record_pb2, statistics_pb2
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.outcomes import FAILED, REFUSED
 from toolcell_runtime.server.grpc.audit import Audit
+from toolcell_runtime.server.grpc.statistics import Statistics
+from toolcell_runtime.store import filing
 from toolcell_runtime.store.drivers import driver_for
-from toolcell_runtime.store.ledger import filing, query, search
+from toolcell_runtime.store.ledger import query, search
 from toolcell_runtime.store.migrations.versions import v0008_durations
 from toolcell_runtime.store.statistics import slowdowns, table
-from toolcell_runtime.store.statistics.report import tool_statistics
 from toolcell_runtime.store.statistics.table import DAY, HOUR, MINUTE
 from toolcell_runtime.store.statistics.totals import Totals
 
@@ -41,7 +42,7 @@ async def together(writes):
 
 async def figures(store, ago=DAY, **fields):
     request = statistics_pb2.GetToolStatisticsRequest(since_unix_nano=NOW - ago, **fields)
-    return await tool_statistics(store.database, request)
+    return await Statistics(store).GetToolStatistics(request, None)
 
 
 def totals_of(seconds):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.core.tasks import TaskSet
-from toolcell_runtime.store import keys, retention, schema
+from toolcell_runtime.store import filing, keys, retention, schema
 from toolcell_runtime.store.archives.archiver import Archiver
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.log import AuditLog
@@ -22,7 +22,6 @@ from toolcell_runtime.store.database.keyring import Keyring, missing_keys, used_
 from toolcell_runtime.store.database.leases import Leases
 from toolcell_runtime.store.drivers import Driver, Sqlite
 from toolcell_runtime.store.erasure.eraser import Eraser
-from toolcell_runtime.store.ledger import filing
 from toolcell_runtime.store.ledger.journal import Journal
 from toolcell_runtime.store.ledger.ledger import Ledger
 from toolcell_runtime.store.restore import copies
@@ -30,8 +29,8 @@ from toolcell_runtime.store.restore.restores import UNCONFIRMED, Restores
 from toolcell_runtime.store.saved_files import SavedFiles
 from toolcell_runtime.store.spans import Spans
 from toolcell_runtime.store.state import State
-from toolcell_runtime.store.usage import UsageLog
 from toolcell_runtime.store.statistics import table as tool_totals
+from toolcell_runtime.store.usage import UsageLog
 
 _STATE_SECONDS = 1
 _TIDY_SECONDS = 5

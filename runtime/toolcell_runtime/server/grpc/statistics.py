@@ -2,7 +2,7 @@
 
 from toolcell.v1 import statistics_pb2 as pb
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.store import Store
+from toolcell_runtime.store import Store, filing
 from toolcell_runtime.store.statistics.report import tool_statistics
 
 
@@ -15,4 +15,7 @@ class Statistics:
     async def GetToolStatistics(
         self, request: pb.GetToolStatisticsRequest, caller: Caller
     ) -> pb.GetToolStatisticsResponse:
+        if not self._database.writer.problem:
+            # So that a call that has just ended is counted.
+            await filing.index_ended(self._database)
         return await tool_statistics(self._database, request)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from toolcell_runtime.core import atomic
 from toolcell_runtime.core.errors import ErrorCode, RequestError
-from toolcell_runtime.store import keys, retention
+from toolcell_runtime.store import filing, keys, retention
 from toolcell_runtime.store.archives import deletion
 from toolcell_runtime.store.archives.plan import make_plan, next_entry
 from toolcell_runtime.store.archives.sealing import SECRET_CONTEXT
@@ -29,7 +29,6 @@ from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection
-from toolcell_runtime.store.ledger import filing
 from toolcell_runtime.store.restore.restores import Restores
 
 _STALE_DRAFT_SECONDS = 86_400

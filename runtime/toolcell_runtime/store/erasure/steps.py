@@ -10,14 +10,14 @@ from functools import partial
 from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN
 from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.errors import unavailable
-from toolcell_runtime.store import conversations, people, retention
+from toolcell_runtime.store import conversations, filing, people, retention
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, placeholders
 from toolcell_runtime.store.erasure import survey
 from toolcell_runtime.store.erasure.survey import OF_END_USER, OF_PERSON, PAGE, CallRow
-from toolcell_runtime.store.ledger import filing, spent
+from toolcell_runtime.store.ledger import spent
 
 _SCAN_PAGE = 2000
 

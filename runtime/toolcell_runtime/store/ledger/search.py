@@ -1,7 +1,7 @@
 """Finds calls by who, what, when and how they ended.
 
-The search indexes hold the calls that `filing.py` has filed. A search also scans the few others,
-so it is never stale.
+The search indexes hold the calls that `store/filing.py` has filed. A search also scans the few
+others, so it is never stale.
 """
 
 from collections.abc import Sequence

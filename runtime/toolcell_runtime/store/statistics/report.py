@@ -10,7 +10,7 @@ from toolcell_runtime.core.errors import malformed
 from toolcell_runtime.store.audit import events
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, unescaped
-from toolcell_runtime.store.ledger import filing, records
+from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.statistics import slowdowns, table
 from toolcell_runtime.store.statistics.table import DAY, HOUR, MINUTE, Series
 from toolcell_runtime.store.statistics.totals import Totals, summed
@@ -44,8 +44,6 @@ async def tool_statistics(
     since = min(max(request.since_unix_nano or until - DAY, oldest), until - 1)
     if request.since_unix_nano >= now:
         raise malformed("The period has not begun yet.")
-    if not database.writer.problem:
-        await filing.index_ended(database)  # So that a call that has just ended is counted.
     tool = indexed(request.tool) if request.tool else None
     return await database.read(lambda db: _Report(db, database, tool, since, until).build())
 
