@@ -1,9 +1,7 @@
 """What many large calls cost the runtime in memory, and another caller in waiting."""
 
-import collections
 import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -78,7 +76,7 @@ _LOADS = {
 
 
 @contextmanager
-def _watching(runtime, probe):
+def _watching(runtime, probe, gap=0.01):
     """Gives the runtime's peak memory with its workers, and the longest that `probe` took."""
     seen, stop, process = (
         {"MiB": 0, "ms": 0},
@@ -92,7 +90,7 @@ def _watching(runtime, probe):
             seen["MiB"] = max(seen["MiB"], sum(map(_resident, family)) / MIB)
 
     def waits():
-        while not stop.wait(0.01):
+        while not stop.wait(gap):
             seen["ms"] = max(seen["ms"], timed(probe))
 
     with ThreadPoolExecutor(2) as threads:
@@ -120,33 +118,32 @@ def _serving(env, config=""):
 def large_calls(env):
     """Each load gets a new runtime. Meanwhile another caller makes two small calls a second."""
     for name, load in _LOADS.items():
-        if os.environ.get("ONLY", "") not in name:
-            continue
-        with _serving(env) as runtime, ThreadPoolExecutor(CALLERS) as threads:
-            call, other = load(runtime), runtime.client(token=token_for(runtime, "bench"))
+        with _serving(env) as runtime:
+            env.settle(runtime)
+            yield from _under_load(runtime, load(runtime), f"{CALLERS} callers, {name}")
 
-            def small(other=other):
-                began = time.monotonic()
-                check(str(other.call("calculate", {"expression": "1+1"}).outcome), "OK")
-                waited.append(time.monotonic() - began)
-                time.sleep(0.5)
 
-            def attempt(_, call=call):
-                try:
-                    call()
-                except toolcell.RpcError as error:
-                    return error.reason
-                except over_http.Refused:
-                    return "refused"
-                return "OK"
+def _under_load(runtime, call, label):
+    other = runtime.client(token=token_for(runtime, "bench"))
 
-            waited = []
-            with _watching(runtime, small) as seen:
-                ends = collections.Counter(threads.map(attempt, range(CALLERS)))
-        label = f"{CALLERS} callers, {name}"
-        yield Row(f"{label}: answered", ends["OK"], "calls")
-        yield Row(f"{label}: peak memory", seen["MiB"], "MiB", target=_MAX_MIB)
-        yield Row(f"{label}: a small call's longest wait", max(waited), "s", target=1)
+    def small():
+        check(other.call("calculate", {"expression": "1+1"}).outcome, "OK")
+
+    def is_answered(_):
+        try:
+            call()
+        except toolcell.RpcError as error:
+            assert error.reason == "TOO_MANY_LARGE_CALLS", error
+            return False
+        except over_http.Refused:
+            return False
+        return True
+
+    with _watching(runtime, small, gap=0.5) as seen, ThreadPoolExecutor(CALLERS) as threads:
+        answered = sum(threads.map(is_answered, range(CALLERS)))
+    yield Row(f"{label}: answered, not refused", answered, "calls")
+    yield Row(f"{label}: peak memory", seen["MiB"], "MiB", target=_MAX_MIB)
+    yield Row(f"{label}: a small call's longest wait", seen["ms"], "ms", target=1000)
 
 
 def long_lists(env):

@@ -77,13 +77,13 @@ async def test_a_streamed_repeat_gives_files_too_large_for_one_message(rt):
 
 @pytest.mark.parametrize("inline", [False, True], ids=["in a blob", "as release 0.1.0 kept them"])
 async def test_an_approved_call_runs_with_the_files_that_it_waited_with(rt, monkeypatch, inline):
-    async def body_with_contents(_, request):
-        body = recording._body(request)
+    def body_with_contents(request, _, plain_body=recording._body):
+        body = plain_body(request, "")
         body.request.files[0].content = DATA
         return body
 
     if inline:
-        monkeypatch.setattr(recording.Recorder, "_body_with_files", body_with_contents)
+        monkeypatch.setattr(recording, "_body", body_with_contents)
     waiting = await send(rt, {"in": DATA}, text="ask")
     await rt.store.apply_retention()
     await rt.runner.resume(await rt.stored(waiting), decision("grace", approved=True))
