@@ -50,7 +50,7 @@ def command(
     key: Path | None,
     url: str | None,
 ) -> None:
-    """Open traces, calls, approvals and pool health in a browser.
+    """Open tools' charts, conversations, calls, approvals and usage in a browser.
 
     It has your own rights, and serves only you. With --issuer, people sign in and have theirs.
     """

@@ -28,19 +28,23 @@ class _RightEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Right.ValueType
     RIGHT_UNSPECIFIED: _Right.ValueType  # 0
     """Never used: the runtime refuses to serve an RPC that names no right."""
     RIGHT_CALL: _Right.ValueType  # 1
-    """List and call the role's tools, and read the caller's own calls, conversations and traces."""
+    """List and call the role's tools, and read the caller's own calls, conversations, traces and
+    usage.
+    """
     RIGHT_APPROVE: _Right.ValueType  # 2
     """See, approve and deny calls that wait for approval."""
     RIGHT_AUDIT: _Right.ValueType  # 3
-    """Read every caller's ledger entries and traces."""
+    """Read every caller's ledger entries, traces and usage, and the runtime's status."""
     RIGHT_OPERATE: _Right.ValueType  # 4
-    """See the runtime's status, cancel anyone's call, and manage tokens, tools and callers."""
+    """See the runtime's status and usage, cancel anyone's call, manage tokens, tools and callers,
+    archive the ledger, and erase people.
+    """
 
 class Right(_Right, metaclass=_RightEnumTypeWrapper):
     """What a caller's role must hold to use an RPC. The right is checked before the request is read.
 
     Every RPC can fail with these, each with a google.rpc.ErrorInfo in the domain "toolcell":
-      UNAUTHENTICATED    the credential is missing, unknown or revoked. Get a new one.
+      UNAUTHENTICATED    the credential is missing, unknown, expired or revoked. Get a new one.
       PERMISSION_DENIED  the caller's role lacks the right. Ask the operator.
       INVALID_ARGUMENT   the request itself is malformed. Fix it; do not retry.
       UNAVAILABLE        nothing was done. Retry with backoff.
@@ -50,13 +54,17 @@ class Right(_Right, metaclass=_RightEnumTypeWrapper):
 RIGHT_UNSPECIFIED: Right.ValueType  # 0
 """Never used: the runtime refuses to serve an RPC that names no right."""
 RIGHT_CALL: Right.ValueType  # 1
-"""List and call the role's tools, and read the caller's own calls, conversations and traces."""
+"""List and call the role's tools, and read the caller's own calls, conversations, traces and
+usage.
+"""
 RIGHT_APPROVE: Right.ValueType  # 2
 """See, approve and deny calls that wait for approval."""
 RIGHT_AUDIT: Right.ValueType  # 3
-"""Read every caller's ledger entries and traces."""
+"""Read every caller's ledger entries, traces and usage, and the runtime's status."""
 RIGHT_OPERATE: Right.ValueType  # 4
-"""See the runtime's status, cancel anyone's call, and manage tokens, tools and callers."""
+"""See the runtime's status and usage, cancel anyone's call, manage tokens, tools and callers,
+archive the ledger, and erase people.
+"""
 Global___Right: _TypeAlias = Right  # noqa: Y015
 
 RIGHTS_FIELD_NUMBER: _builtins.int

@@ -50,7 +50,9 @@ class PendingCall(_message.Message):
     tool: _builtins.str
     """The tool's name."""
     tool_version: _builtins.str
-    """As Tool.version. No other version can run on this approval."""
+    """As Tool.version. The call runs as another only after a change of limits or an upgrade of
+    Toolcell, as Approval.tool_version then records.
+    """
     caller: _builtins.str
     """Who made the call."""
     end_user: _builtins.str

@@ -71,7 +71,7 @@ class ApprovalsServicer:
         GetApproval, and:
 
         PERMISSION_DENIED   OWN_CALL: the approver is the call's caller or its end user.
-        RESOURCE_EXHAUSTED  the queue is full. The call still waits; retry later.
+        RESOURCE_EXHAUSTED  the queue is full, or a quota is reached. The call still waits.
         UNAVAILABLE         TOOL_NOT_SERVED, TOKEN_SUSPENDED, ENGINE_UNAVAILABLE: it still waits.
         The message says what to do before you try again.
         """

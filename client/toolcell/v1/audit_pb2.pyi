@@ -58,7 +58,7 @@ class RecordFilter(_message.Message):
     min_seconds: _builtins.float
     """Calls that have ended, and whose Usage.wall_seconds is at least this. Default 0: any call."""
     host: _builtins.str
-    """Calls that reached this host, or were refused it: a name in any letter case, or an address,
+    """Calls that reached this host, or tried to: a name in any letter case, or an address,
     without a port. A call is found once it has an outcome.
     """
     @_builtins.property

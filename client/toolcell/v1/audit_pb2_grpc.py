@@ -73,7 +73,7 @@ class AuditServicer:
     def GetRecord(self, request, context):
         """Returns the full record of one call.
 
-        NOT_FOUND  there is no such call.
+        NOT_FOUND  there is no such call, or it has been archived.
         DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -103,6 +103,7 @@ class AuditServicer:
         offline.
 
         DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
+        ABORTED    entries were archived meanwhile. Export again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

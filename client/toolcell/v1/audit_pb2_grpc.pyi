@@ -42,7 +42,7 @@ class AuditStub:
     GetRecord: _grpc.UnaryUnaryMultiCallable[_audit_pb2.GetRecordRequest, _audit_pb2.GetRecordResponse]
     """Returns the full record of one call.
 
-      NOT_FOUND  there is no such call.
+      NOT_FOUND  there is no such call, or it has been archived.
       DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
     """
     ReadFile: _grpc.UnaryStreamMultiCallable[_audit_pb2.ReadFileRequest, _audit_pb2.ReadFileResponse]
@@ -59,6 +59,7 @@ class AuditStub:
     offline.
 
       DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
+      ABORTED    entries were archived meanwhile. Export again.
     """
     FollowLedger: _grpc.UnaryStreamMultiCallable[_audit_pb2.FollowLedgerRequest, _audit_pb2.FollowLedgerResponse]
     """Streams the entries of every chain after a cursor, and then each new one as it is written, until
@@ -87,7 +88,7 @@ class AuditAsyncStub(AuditStub):
     GetRecord: _aio.UnaryUnaryMultiCallable[_audit_pb2.GetRecordRequest, _audit_pb2.GetRecordResponse]  # type: ignore[assignment]
     """Returns the full record of one call.
 
-      NOT_FOUND  there is no such call.
+      NOT_FOUND  there is no such call, or it has been archived.
       DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
     """
     ReadFile: _aio.UnaryStreamMultiCallable[_audit_pb2.ReadFileRequest, _audit_pb2.ReadFileResponse]  # type: ignore[assignment]
@@ -104,6 +105,7 @@ class AuditAsyncStub(AuditStub):
     offline.
 
       DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
+      ABORTED    entries were archived meanwhile. Export again.
     """
     FollowLedger: _aio.UnaryStreamMultiCallable[_audit_pb2.FollowLedgerRequest, _audit_pb2.FollowLedgerResponse]  # type: ignore[assignment]
     """Streams the entries of every chain after a cursor, and then each new one as it is written, until
@@ -141,7 +143,7 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_audit_pb2.GetRecordResponse, _abc.Awaitable[_audit_pb2.GetRecordResponse]]:
         """Returns the full record of one call.
 
-          NOT_FOUND  there is no such call.
+          NOT_FOUND  there is no such call, or it has been archived.
           DATA_LOSS  a body does not match its hash in the chain. Run `toolcell audit verify`.
         """
 
@@ -176,6 +178,7 @@ class AuditServicer(metaclass=_abc_1.ABCMeta):
         offline.
 
           DATA_LOSS  a body does not match its hash in the chain. Export without bodies.
+          ABORTED    entries were archived meanwhile. Export again.
         """
 
     @_abc_1.abstractmethod

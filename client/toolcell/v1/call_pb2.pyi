@@ -52,8 +52,8 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     OUTCOME_UNKNOWN: _Outcome.ValueType  # 12
     """The runtime or the engine died mid-call. The tool may have run."""
     OUTCOME_OVERLOADED: _Outcome.ValueType  # 13
-    """The caller's rate limit was exceeded, or a queue was full. Nothing ran. The RPC failed with
-    RESOURCE_EXHAUSTED, so this outcome appears only in the ledger.
+    """A rate limit, a quota or the memory budget was reached, or a queue was full. Nothing ran. The
+    RPC failed with RESOURCE_EXHAUSTED, so this outcome appears only in the ledger.
     """
     OUTCOME_REJECTED: _Outcome.ValueType  # 14
     """No sandbox could start, or the request_id belongs to another call. Nothing ran. The RPC failed,
@@ -90,8 +90,8 @@ OUTCOME_CANCELLED: Outcome.ValueType  # 11
 OUTCOME_UNKNOWN: Outcome.ValueType  # 12
 """The runtime or the engine died mid-call. The tool may have run."""
 OUTCOME_OVERLOADED: Outcome.ValueType  # 13
-"""The caller's rate limit was exceeded, or a queue was full. Nothing ran. The RPC failed with
-RESOURCE_EXHAUSTED, so this outcome appears only in the ledger.
+"""A rate limit, a quota or the memory budget was reached, or a queue was full. Nothing ran. The
+RPC failed with RESOURCE_EXHAUSTED, so this outcome appears only in the ledger.
 """
 OUTCOME_REJECTED: Outcome.ValueType  # 14
 """No sandbox could start, or the request_id belongs to another call. Nothing ran. The RPC failed,
@@ -141,7 +141,9 @@ class Call(_message.Message):
     error: _builtins.str
     """Why the outcome is not OK, written for a model to act on. Empty when it is OK."""
     limit: _builtins.str
-    """The limit that was hit, by its name in toolcell.toml (such as "memory_mib"). Else empty."""
+    """The limit that was hit: its name in toolcell.toml (such as "memory_mib"), or "result", "files"
+    or "workspace". Else empty.
+    """
     stdout: _builtins.bytes
     """Exactly what the tool wrote to stdout, up to the output limit, with secrets masked."""
     stderr: _builtins.bytes
@@ -411,7 +413,7 @@ class Usage(_message.Message):
     warm: _builtins.bool
     """Whether the sandbox was already running when the call arrived."""
     engine: _builtins.str
-    """What started the sandbox: "docker", "fork" or "kubernetes". Empty in older records."""
+    """What started the sandbox: "docker", "fork" or "kubernetes". Empty in release 0.1.0's records."""
     def __init__(
         self,
         *,

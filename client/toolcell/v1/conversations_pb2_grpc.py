@@ -55,6 +55,7 @@ class ConversationsServicer:
         ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
         entries, then decide again.
         RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
+        STORE_FULL: it is new, and the store is at its cap.
         UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -128,9 +128,11 @@ class ToolRuntimeServicer:
         """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
         request_id.
 
-        RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
-        request_id is not used up. Retry after the delay in RetryInfo.
-        ALREADY_EXISTS      the request_id was used for a different call. Choose another.
+        RESOURCE_EXHAUSTED  the queue is full, or the rate limit, a quota or the memory budget is
+        reached. Nothing ran, and the request_id is not used up. Retry after the
+        delay in RetryInfo.
+        ALREADY_EXISTS      the request_id was used for a different call, or for one that has been
+        archived or erased. That call may have run.
         UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -200,8 +202,8 @@ class ToolRuntimeServicer:
 
         NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
         FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
-        RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
-        later.
+        RESOURCE_EXHAUSTED   too many workspaces are busy, too much is saved, or a quota is reached.
+        Close one, or retry later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -230,7 +232,8 @@ class ToolRuntimeServicer:
 
         NOT_FOUND            the caller has no such workspace.
         FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
-        RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+        RESOURCE_EXHAUSTED   too much is saved, or a quota is reached. Delete a snapshot or close a
+        workspace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,9 +50,11 @@ class ToolRuntimeStub:
     """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
     request_id.
 
-      RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
-                          request_id is not used up. Retry after the delay in RetryInfo.
-      ALREADY_EXISTS      the request_id was used for a different call. Choose another.
+      RESOURCE_EXHAUSTED  the queue is full, or the rate limit, a quota or the memory budget is
+                          reached. Nothing ran, and the request_id is not used up. Retry after the
+                          delay in RetryInfo.
+      ALREADY_EXISTS      the request_id was used for a different call, or for one that has been
+                          archived or erased. That call may have run.
       UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
     """
     ExecuteStream: _grpc.StreamStreamMultiCallable[_runtime_pb2.ExecuteStreamRequest, _runtime_pb2.ExecuteStreamResponse]
@@ -93,8 +95,8 @@ class ToolRuntimeStub:
 
       NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
       FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
-      RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
-                           later.
+      RESOURCE_EXHAUSTED   too many workspaces are busy, too much is saved, or a quota is reached.
+                           Close one, or retry later.
     """
     ListWorkspaces: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ListWorkspacesRequest, _runtime_pb2.ListWorkspacesResponse]
     """Lists the caller's workspaces on every replica, oldest first.
@@ -111,7 +113,8 @@ class ToolRuntimeStub:
 
       NOT_FOUND            the caller has no such workspace.
       FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
-      RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+      RESOURCE_EXHAUSTED   too much is saved, or a quota is reached. Delete a snapshot or close a
+                           workspace.
     """
     ListSnapshots: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ListSnapshotsRequest, _runtime_pb2.ListSnapshotsResponse]
     """Lists the caller's snapshots, oldest first."""
@@ -147,9 +150,11 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
     """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
     request_id.
 
-      RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
-                          request_id is not used up. Retry after the delay in RetryInfo.
-      ALREADY_EXISTS      the request_id was used for a different call. Choose another.
+      RESOURCE_EXHAUSTED  the queue is full, or the rate limit, a quota or the memory budget is
+                          reached. Nothing ran, and the request_id is not used up. Retry after the
+                          delay in RetryInfo.
+      ALREADY_EXISTS      the request_id was used for a different call, or for one that has been
+                          archived or erased. That call may have run.
       UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
     """
     ExecuteStream: _aio.StreamStreamMultiCallable[_runtime_pb2.ExecuteStreamRequest, _runtime_pb2.ExecuteStreamResponse]  # type: ignore[assignment]
@@ -190,8 +195,8 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
 
       NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
       FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
-      RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
-                           later.
+      RESOURCE_EXHAUSTED   too many workspaces are busy, too much is saved, or a quota is reached.
+                           Close one, or retry later.
     """
     ListWorkspaces: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ListWorkspacesRequest, _runtime_pb2.ListWorkspacesResponse]  # type: ignore[assignment]
     """Lists the caller's workspaces on every replica, oldest first.
@@ -208,7 +213,8 @@ class ToolRuntimeAsyncStub(ToolRuntimeStub):
 
       NOT_FOUND            the caller has no such workspace.
       FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
-      RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+      RESOURCE_EXHAUSTED   too much is saved, or a quota is reached. Delete a snapshot or close a
+                           workspace.
     """
     ListSnapshots: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ListSnapshotsRequest, _runtime_pb2.ListSnapshotsResponse]  # type: ignore[assignment]
     """Lists the caller's snapshots, oldest first."""
@@ -253,9 +259,11 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
         """Calls a tool and waits for its outcome. Cancelling the RPC ends the call, unless it has a
         request_id.
 
-          RESOURCE_EXHAUSTED  the queue is full or the rate limit is exceeded. Nothing ran, and the
-                              request_id is not used up. Retry after the delay in RetryInfo.
-          ALREADY_EXISTS      the request_id was used for a different call. Choose another.
+          RESOURCE_EXHAUSTED  the queue is full, or the rate limit, a quota or the memory budget is
+                              reached. Nothing ran, and the request_id is not used up. Retry after the
+                              delay in RetryInfo.
+          ALREADY_EXISTS      the request_id was used for a different call, or for one that has been
+                              archived or erased. That call may have run.
           UNAVAILABLE         no sandbox could start, or the ledger cannot be written. Nothing ran.
         """
 
@@ -338,8 +346,8 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
 
           NOT_FOUND            no such tool is served to the caller, or it has no such snapshot.
           FAILED_PRECONDITION  the snapshot's tool or grant has changed, or its token was revoked.
-          RESOURCE_EXHAUSTED   too many workspaces are busy, or too much is saved. Close one, or retry
-                               later.
+          RESOURCE_EXHAUSTED   too many workspaces are busy, too much is saved, or a quota is reached.
+                               Close one, or retry later.
         """
 
     @_abc_1.abstractmethod
@@ -374,7 +382,8 @@ class ToolRuntimeServicer(metaclass=_abc_1.ABCMeta):
 
           NOT_FOUND            the caller has no such workspace.
           FAILED_PRECONDITION  its files are too large or cannot be read, or saving is turned off.
-          RESOURCE_EXHAUSTED   too much is saved. Delete a snapshot or close a workspace.
+          RESOURCE_EXHAUSTED   too much is saved, or a quota is reached. Delete a snapshot or close a
+                               workspace.
         """
 
     @_abc_1.abstractmethod

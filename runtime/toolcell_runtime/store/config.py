@@ -61,7 +61,8 @@ class StoreConfig(Section):
     checkpoint_file: ConfigPath | None = None
     """A file to append each checkpoint to."""
     body_days: float | None = Field(default=None, gt=0, le=36_500)
-    """How many days to keep calls' arguments, results, output and files. If unset, forever."""
+    """How many days to keep calls' arguments, results, output and files. If unset, they stay
+    until the call is archived or its end user is erased."""
     archive_days: float | None = Field(default=None, gt=0, le=36_500)
     """How many days to keep the ledger's entries before moving them to `archive_folder`. If unset,
     they stay until `toolcell audit archive` moves them."""
@@ -69,7 +70,8 @@ class StoreConfig(Section):
     """The folder for the archives that `archive_days` makes. It must outlive the runtime, and
     replicas should share it."""
     conversation_days: float | None = Field(default=None, gt=0, le=36_500)
-    """How many days to keep a conversation after its last change. If unset, forever."""
+    """How many days to keep a conversation after its last change. If unset, it stays until its
+    owner deletes it or its end user is erased."""
     span_days: float = Field(default=30, gt=0, le=36_500)
     """How many days to keep spans."""
     usage_days: int = Field(default=400, ge=1, le=36_500)
