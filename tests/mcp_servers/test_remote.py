@@ -1,6 +1,7 @@
 """A remote server, written with the official SDK, reached through the broker."""
 
 import asyncio
+import io
 import json
 import socket
 import threading
@@ -10,15 +11,33 @@ from typing import Annotated
 import pytest
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.streamable_http import EventMessage, EventStore
 from pydantic import Field
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 
 from tests.harness import eventually
 from toolcell import Outcome
+from toolcell_images.guest.api.toolcell_mcp.streamable_http import _events, _StreamPosition
 
 TOKEN = "remote-0123456789"
 Region = Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]
+
+
+class Events(EventStore):
+    def __init__(self):
+        self.events = []
+
+    async def store_event(self, stream_id, message):
+        self.events.append((stream_id, message))
+        return str(len(self.events))
+
+    async def replay_events_after(self, last_event_id, send_callback):
+        wanted, _ = self.events[int(last_event_id) - 1]
+        for number, (stream_id, message) in enumerate(self.events, 1):
+            if number > int(last_event_id) and stream_id == wanted and message:
+                await send_callback(EventMessage(message, str(number)))
+        return wanted
 
 
 class Remote:
@@ -26,6 +45,8 @@ class Remote:
 
     def __init__(self):
         self.older = False
+        self.resumes = True
+        self.slow_runs = 0
         self.requests = []
         self.cancelled = threading.Event()
         self.server = server = MCPServer("remote")
@@ -48,7 +69,13 @@ class Remote:
             finally:
                 self.cancelled.set()
 
-        self._app = server.streamable_http_app()
+        @server.tool()
+        async def slow(context: Context) -> str:
+            self.slow_runs += 1
+            await context.close_sse_stream()
+            return f"Run {self.slow_runs}"
+
+        self._app = server.streamable_http_app(event_store=Events(), retry_interval=100)
 
     async def __call__(self, scope, receive, send):
         app = self._app
@@ -59,6 +86,8 @@ class Remote:
                 app = PlainTextResponse("Who are you?", 401)
             elif self.older and "mcp-method" in headers:
                 app = PlainTextResponse("Missing session ID", 400)
+            elif "last-event-id" in headers and not self.resumes:
+                app = PlainTextResponse("No such session", 404)
         await app(scope, receive, send)
 
 
@@ -125,6 +154,31 @@ def test_a_cancellation_reaches_the_server(remote, client, older):
         started, _progress = next(events), next(events)
         assert client.cancel_call(started.call_id).outcome is Outcome.CANCELLED
         assert remote.cancelled.wait(20)
+
+
+def test_an_answer_is_fetched_after_the_server_closes_its_stream(remote, client):
+    remote.older = True
+    remote.slow_runs = 0
+    ran = client.call("far_slow")
+    assert ran.outcome is Outcome.OK, ran.error
+    assert ran.result["content"][0]["text"] == "Run 1"
+    assert any("last-event-id" in headers for _, headers in remote.requests)
+
+
+def test_a_call_is_not_repeated_if_its_stream_cannot_be_resumed(remote, client, monkeypatch):
+    remote.older = True
+    remote.slow_runs = 0
+    monkeypatch.setattr(remote, "resumes", False)
+    ran = client.call("far_slow")
+    assert ran.outcome is Outcome.TOOL_ERROR and "may have run" in ran.error
+    assert remote.slow_runs == 1
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_only_message_events_are_read(end):
+    text = "\ufeffdata: 1\n\nevent: ping\ndata: ping\n\n: comment\nevent: message\ndata:2\n\n"
+    events = _events(io.BytesIO(text.replace("\n", end).encode()), _StreamPosition())
+    assert [json.loads(data) for data in events] == [1, 2]
 
 
 def test_a_credential_is_not_sent_to_a_new_address(site, client):

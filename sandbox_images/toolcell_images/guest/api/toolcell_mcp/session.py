@@ -122,8 +122,9 @@ class Session:
                 elif message.get("id") in (request_id, None):
                     return _result_of(method, message)
         except KeyboardInterrupt:  # The runtime is stopping a call in a workspace.
-            with contextlib.suppress(ConnectionLost):
-                self._send(method="notifications/cancelled", params={"requestId": request_id})
+            if method != "initialize":  # MCP forbids cancelling it.
+                with contextlib.suppress(ConnectionLost):
+                    self._send(method="notifications/cancelled", params={"requestId": request_id})
             raise
         raise NoAnswer(f"The MCP server did not answer {method} in time.")
 
@@ -166,5 +167,5 @@ def _inputs_for(result: Json) -> Json:
         if (method := request.get("method")) not in _ANSWERS:
             raise ServerError(f"The MCP server needs {method}, which Toolcell does not offer.")
         responses[key] = _ANSWERS[method]
-    inputs = {"inputResponses": responses, "requestState": result.get("requestState")}
-    return {key: value for key, value in inputs.items() if value}
+    inputs = {"inputResponses": responses or None, "requestState": result.get("requestState")}
+    return {key: value for key, value in inputs.items() if value is not None}

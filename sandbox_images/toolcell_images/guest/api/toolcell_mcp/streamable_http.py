@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import codecs
 import contextlib
 import http.client
 import json
@@ -25,21 +26,33 @@ from .transport import (
 
 _SHORT_WAIT_SECONDS = 2
 _BODY_CHARACTERS_IN_ERROR = 500
+_MIN_RETRY_SECONDS = 0.1
+
+
+class _StreamPosition:
+    """Where a stream of events stopped, and how long the server wants before it is resumed."""
+
+    event_id = ""
+    retry_seconds = 1.0
 
 
 class _Request:
     """One HTTP request's connection, which either the caller or the reading thread may close."""
 
     def __init__(self, address: str) -> None:
-        self.connection = http.client.HTTPConnection(address)
+        self._address = address
+        self.connect()
+        self.answered = threading.Event()
+        """Set when the response begins."""
+        self.closed = False
+
+    def connect(self) -> None:
+        self.connection = http.client.HTTPConnection(self._address)
         try:
             self.connection.connect()
         except OSError as error:
             raise ConnectionLost(f"The MCP server cannot be reached: {error}.") from None
         self._socket = self.connection.sock
-        self.answered = threading.Event()
-        """Set when the response begins."""
-        self.closed = False
 
     def close(self) -> None:
         self.closed = True
@@ -113,10 +126,18 @@ class HttpTransport:
 
     def _read(self, request: _Request, question: Json | None) -> None:
         try:
+            position = _StreamPosition()
             with request.connection.getresponse() as response:
                 request.answered.set()
-                for message in self._messages(response, question):
-                    self._received.put(message)
+                if question and response.status >= 300:
+                    self._received.put(self._refusal(response, question))
+                    return
+                session = response.getheader("Mcp-Session-Id")
+                if session and question and question["method"] == "initialize":
+                    self._session_headers["Mcp-Session-Id"] = session
+                is_answered = self._pass_on(response, question, position)
+            while question and not is_answered and not request.closed:
+                is_answered = self._resume(request, question, position)
         except ConnectionLost as error:
             if not request.closed:
                 self._received.put(error)
@@ -127,29 +148,45 @@ class HttpTransport:
             request.close()
             request.answered.set()
 
-    def _messages(self, response: http.client.HTTPResponse, request: Json | None) -> Iterator[Json]:
-        """What a response holds, up to and including the answer to `request`."""
+    def _pass_on(
+        self, response: http.client.HTTPResponse, question: Json | None, position: _StreamPosition
+    ) -> bool:
+        """Queues a response's messages up to the answer to `question`. Says whether that came."""
         is_stream = response.headers.get_content_type() == "text/event-stream"
-        if request and response.status >= 300:
-            yield self._refusal(response, request)
-            return
-        if not (request or is_stream):
-            return
-        for data in _events(response) if is_stream else [_read_body(response)]:
+        if not (question or is_stream):
+            return False
+        for data in _events(response, position) if is_stream else [_read_body(response)]:
             for message in messages_in(json.loads(data)):
-                is_answer = request and message.get("id") == request["id"]
+                is_answer = question and message.get("id") == question["id"]
                 is_answer = is_answer and "method" not in message
-                if request and is_answer and request["method"] == "initialize":
-                    self._remember_session(response, message.get("result"))
-                yield message
+                if question and is_answer and question["method"] == "initialize":
+                    self._remember_version(message.get("result"))
+                self._received.put(message)
                 if is_answer:
-                    return
-        if request:
-            raise ConnectionLost("The MCP server's response ended with no answer.")
+                    return True
+        return False
 
-    def _remember_session(self, response: http.client.HTTPResponse, result: object) -> None:
-        if session := response.getheader("Mcp-Session-Id"):
-            self._session_headers["Mcp-Session-Id"] = session
+    def _resume(self, request: _Request, question: Json, position: _StreamPosition) -> bool:
+        """A server may close a stream before it answers, and leave the client to fetch the rest."""
+        if not position.event_id:
+            raise ConnectionLost("The MCP server's response ended with no answer.")
+        request.connection.close()
+        time.sleep(max(position.retry_seconds, _MIN_RETRY_SECONDS))
+        if not request.closed:
+            request.connect()
+        if request.closed:  # The call may also have ended during `connect`.
+            return False
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": position.event_id}
+        request.connection.request("GET", self._path, None, headers | self._session_headers)
+        with request.connection.getresponse() as response:
+            if response.status >= 300:  # Never SessionExpired, which would repeat the call.
+                raise ConnectionLost(
+                    "The MCP server's response ended with no answer, and could not be resumed "
+                    f"(HTTP {response.status}). The request may have run."
+                )
+            return self._pass_on(response, question, position)
+
+    def _remember_version(self, result: object) -> None:
         if isinstance(result, dict) and "protocolVersion" in result:
             self._session_headers["MCP-Protocol-Version"] = str(result["protocolVersion"])
 
@@ -178,18 +215,27 @@ class HttpTransport:
         return headers
 
 
-def _events(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    """The data of each server-sent event that has any."""
-    data = bytearray()
-    while line := response.readline(MAX_MESSAGE_BYTES + 1):
-        if len(data) + len(line) > MAX_MESSAGE_BYTES:
-            raise too_large()
-        if line.startswith(b"data:"):
-            data += line[5:]
-        elif not line.strip():
-            if data.strip():
-                yield bytes(data)
-            data.clear()
+def _events(response: http.client.HTTPResponse, position: _StreamPosition) -> Iterator[bytes]:
+    """The data of each server-sent event that holds a message, until the stream ends or breaks."""
+    data, kind, event_id = bytearray(), b"", position.event_id
+    with contextlib.suppress(OSError, http.client.IncompleteRead):
+        while line := response.readline(MAX_MESSAGE_BYTES + 1):
+            if len(data) + len(line) > MAX_MESSAGE_BYTES:
+                raise too_large()
+            field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
+            if field == b"data":
+                data += value
+            elif field == b"event":
+                kind = value.strip()
+            elif field == b"id":
+                event_id = value.strip().decode("latin-1")
+            elif field == b"retry" and value.strip().isdigit():
+                position.retry_seconds = int(value[:10]) / 1000
+            elif not line.strip():
+                position.event_id = event_id
+                if data.strip() and kind in (b"", b"message"):
+                    yield bytes(data)
+                data, kind = bytearray(), b""
 
 
 def _read_body(response: http.client.HTTPResponse) -> bytes:
