@@ -169,6 +169,30 @@ def test_a_form_field_follows_its_encoding():
     assert request({"body": {"meta": {"a": 1}}}, requestBody=body).body == b"meta%5Ba%5D=1"
 
 
+@pytest.mark.parametrize(
+    ("encoding", "value", "expected"),
+    [
+        ({"contentType": "application/json"}, {"a": 1}, [("meta", '{"a":1}')]),
+        ({"contentType": "application/json"}, [1, 2], [("meta", "[1,2]")]),
+        ({"headers": {}}, {"a": 1}, [("meta", '{"a":1}')]),
+        ({"contentType": "application/json", "explode": True}, {"a": 1}, [("a", "1")]),
+    ],
+)
+def test_a_form_field_with_no_style_keeps_its_name(encoding, value, expected):
+    body = content("application/x-www-form-urlencoded", {}, encoding={"meta": encoding})
+    sent = request({"body": {"meta": value}}, requestBody=body)
+    assert parse_qsl(sent.body.decode()) == expected
+
+
+def test_a_part_with_no_style_has_its_documented_media_type():
+    encoding = {"note": {"contentType": "application/xml"}, "meta": {"headers": {}}}
+    body = content("multipart/form-data", {}, encoding=encoding)
+    assert parts_of(request({"body": {"note": "<a/>", "meta": {"a": 1}}}, requestBody=body)) == [
+        ("note", None, "application/xml", b"<a/>"),
+        ("meta", None, "application/json", b'{"a":1}'),
+    ]
+
+
 def test_a_multipart_form_carries_files_given_in_each_way(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("cat.png").write_bytes(ALL_BYTES)

@@ -81,20 +81,15 @@ def _from_request_body(node: Node, schemas: Schemas) -> Body | None:
 
 
 def _preference(media_type: str) -> tuple[int, bool]:
-    return list(_KINDS).index(kind_of(media_type)), media_type.partition(";")[
-        0
-    ] != "application/json"
+    is_plain_json = media_type.partition(";")[0] == "application/json"
+    return list(_KINDS).index(kind_of(media_type)), not is_plain_json
 
 
 def _encoded_as(media_type: str, media: Node, schemas: Schemas) -> tuple[Schema, dict[str, Any]]:
     if not _MEDIA_TYPE.fullmatch(media_type):
         raise Unsupported(f"its body has the media type {media_type!r}, which is not valid")
     kind = kind_of(media_type)
-    fields = {
-        name: style_of(encoding, "query", is_swagger=False)
-        | {"content_type": encoding.text("contentType").partition(",")[0]}
-        for name, encoding in media.at("encoding").entries()
-    }
+    fields = {name: _field(encoding) for name, encoding in media.at("encoding").entries()}
     schema = schemas.argument(media.at("schema"))
     if "*" in media_type.partition(";")[0]:
         kind = "binary" if _is_binary(schemas.resolved(schema)) else kind
@@ -106,6 +101,14 @@ def _encoded_as(media_type: str, media: Node, schemas: Schemas) -> tuple[Schema,
     elif kind == "multipart":
         schema = _with_files(schema, schemas, fields)
     return schema, {"kind": kind, "media_type": media_type} | ({"fields": fields} if fields else {})
+
+
+def _field(encoding: Node) -> dict[str, Any]:
+    """A form's field is written in a style only if it has one, and otherwise by its media type."""
+    field = {"content_type": encoding.text("contentType").partition(",")[0].strip()}
+    if any(key in ("style", "explode", "allowReserved") for key, _ in encoding.entries()):
+        return field | style_of(encoding, "query", is_swagger=False)
+    return field
 
 
 def _from_form_parameters(nodes: list[Node], consumes: list[str], schemas: Schemas) -> Body:

@@ -43,8 +43,12 @@ def encode_body(body: dict[str, Any], value: Any) -> tuple[str, bytes]:
 def _form(values: dict[str, Any], fields: dict[str, Any]) -> bytes:
     found = []
     for name, value in values.items():
-        if "style" in (field := fields.get(name, {})) and value is not None:
+        if value is None:
+            continue
+        if "style" in (field := fields.get(name, {})):
             found += pairs(field | {"name": name}, value)
+        elif "json" in field.get("content_type", ""):
+            found.append((name, escape(as_json(value))))
         else:
             found += [(name, escape(as_word(item))) for item in as_list(value)]
     return "&".join(f"{escape(name)}={text}" for name, text in found).encode()
@@ -81,7 +85,8 @@ def _parts(name: str, value: Any, field: dict[str, Any]) -> Iterator[tuple[str, 
         if _is_file(item, field):
             yield name, _file(name, item, content_type)
         else:
-            kind = "application/json" if isinstance(item, dict | list) else ""
+            usual = "" if "file" in field or "*" in content_type else content_type
+            kind = "application/json" if isinstance(item, dict | list) else usual
             yield name, Part(as_word(item).encode(), kind)
 
 
