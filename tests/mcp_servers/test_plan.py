@@ -94,6 +94,34 @@ def test_a_key_goes_only_to_a_secret(tmp_path, entry, encoding):
     assert KEY not in json.dumps([plan.server, plan.files, plan.grant, plan.upstreams])
 
 
+def test_comments_and_trailing_commas_are_read_as_vs_code_reads_them(tmp_path):
+    (path := tmp_path / "mcp.json").write_text(
+        r"""{ // "a comment
+        "servers": {
+            /* "old": {"command": "uvx", "args": ["old"]}, */
+            "a": {"command": "uvx", "args": ["a", "http://b/*c*/", "\",]", "d\\",], /**/ },
+        },}"""
+    )
+    [(name, source)] = read_servers(path).items()
+    assert (name, source.command) == ("a", ("a", "http://b/*c*/", '",]', "d\\"))
+    path.write_text('/*\n*/{"servers": ?}')
+    with pytest.raises(SetupError, match="line 2 column 15"):
+        read_servers(path)
+
+
+@given(st.text(st.sampled_from('"\\/*,]} \na')))
+def test_plain_json_is_read_unchanged(tmp_path_factory, word):
+    path = tmp_path_factory.getbasetemp() / "plain.json"
+    path.write_text(json.dumps({"servers": {"a": {"command": "uvx", "args": ["a", word]}}}))
+    assert read_servers(path)["a"].command == ("a", word)
+
+
+def test_a_server_is_not_imported_without_the_variables_of_its_env_file(tmp_path):
+    entry = {"command": "uvx", "args": ["a"], "envFile": ".env"}
+    (path := tmp_path / "mcp.json").write_text(json.dumps({"servers": {"a": entry}}))
+    assert '"envFile" is not read' in str(read_servers(path)["a"])
+
+
 WORDS = st.sampled_from(["uvx", "npx", "docker", "run", "-e", "--", "-p", "a", "${A}", "", "@"])
 ENTRIES = st.dictionaries(
     st.sampled_from(["command", "args", "env", "url", "headers", "type"]),

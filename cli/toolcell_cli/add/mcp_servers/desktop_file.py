@@ -15,6 +15,11 @@ from toolcell_runtime.core.limits import MIB
 
 MAX_BYTES = 16 * MIB
 
+# A string is matched too, so that nothing inside it is taken for a comment or a comma.
+_STRING = r'(?P<string>"(?:[^"\\]++|\\.)*+"?)'
+_COMMENT = re.compile(rf"{_STRING}|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[]}}])", re.DOTALL)
+
 
 class _Entry(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
@@ -23,6 +28,7 @@ class _Entry(BaseModel):
     command: str = ""
     args: list[str] = []
     env: dict[str, str | bool] = {}
+    env_file: str = Field("", validation_alias="envFile")
     url: str = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
     headers: dict[str, str] = {}
     disabled: bool = False
@@ -35,7 +41,7 @@ def read_servers(path: Path) -> dict[str, Source | SetupError | None]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise SetupError(f"{path} is over {MAX_BYTES // MIB} MiB.")
-        document = json.loads(data)
+        document = json.loads(_as_plain_json(data.decode(json.detect_encoding(data))))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -56,6 +62,13 @@ def read_servers(path: Path) -> dict[str, Source | SetupError | None]:
     return servers
 
 
+def _as_plain_json(text: str) -> str:
+    """Turns the comments and trailing commas that VS Code allows into spaces."""
+    for pattern in (_COMMENT, _TRAILING_COMMA):
+        text = pattern.sub(lambda found: found["string"] or re.sub(r"\S", " ", found[0]), text)
+    return text
+
+
 def _source(name: str, values: Any) -> Source | None:
     try:
         entry = _Entry.model_validate(values)
@@ -66,6 +79,11 @@ def _source(name: str, values: Any) -> Source | None:
         return None
     if entry.type == "sse":
         raise SetupError("It uses the older HTTP+SSE transport. Import its Streamable HTTP URL.")
+    if entry.env_file:
+        raise SetupError(
+            'Its "envFile" is not read. Set those variables in your shell, and list each under '
+            '"env" instead, as "NAME": "${NAME}".'
+        )
     source = _described_by(name, entry)
     texts = (entry.url, entry.command, *entry.args, *entry.headers.values(), *entry.env.values())
     asked = {found["name"] for text in texts for found in VARIABLE.finditer(str(text))}
