@@ -1,6 +1,8 @@
-"""Wrong settings for a bucket show before any call needs it. A loopback server plays S3."""
+"""Wrong settings for a bucket show before any call needs it.
 
-import re
+A loopback server plays S3. Like some real ones, it has no DeleteObjects.
+"""
+
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,15 +22,13 @@ class _S3(BaseHTTPRequestHandler):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.command == self.server.forbidden:
             status = 403
-        elif not self.path.startswith(("/files/", "/files?delete")):
+        elif not self.path.startswith("/files/"):
             status = 404
         elif self.command == "PUT":
             status, objects[self.path] = 200, sent
-        elif self.command == "POST":  # DeleteObjects
-            [key] = re.findall("<Key>(.*?)</Key>", sent.decode())
-            del objects[f"/files/{key}"]
-            status = 200
-            body = f"<DeleteResult><Deleted><Key>{key}</Key></Deleted></DeleteResult>".encode()
+        elif self.command == "DELETE":
+            status = 204
+            del objects[self.path]
         else:
             status, body = (200, objects[self.path]) if self.path in objects else (404, b"")
         self.send_response(status)
@@ -38,7 +38,7 @@ class _S3(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_HEAD = do_GET = do_PUT = do_POST = answer
+    do_HEAD = do_GET = do_PUT = do_DELETE = answer
 
     def log_message(self, *_):
         pass
@@ -61,7 +61,7 @@ def s3(forbidden=None):
     [
         ("files", None, ""),
         ("misspelt", None, "404"),
-        *(("files", method, "403") for method in ("HEAD", "PUT", "GET", "POST")),
+        *(("files", method, "403") for method in ("HEAD", "PUT", "GET", "DELETE")),
     ],
 )
 async def test_each_missing_right_is_found(sqlite_site, monkeypatch, name, forbidden, cause):
@@ -74,7 +74,7 @@ async def test_each_missing_right_is_found(sqlite_site, monkeypatch, name, forbi
             await checks.refresh()
     assert bool(checks.bucket_problem) == bool(cause) and cause in checks.bucket_problem
     assert "a-secret" not in checks.bucket_problem
-    assert bool(server.objects) == (forbidden == "POST")
+    assert bool(server.objects) == (forbidden == "DELETE")
 
 
 def test_a_runtime_logs_it_at_start_and_status_fails_while_other_calls_work(tmp_path):

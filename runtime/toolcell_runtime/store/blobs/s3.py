@@ -28,7 +28,8 @@ class Bucket(Backend):
 
     def __init__(self, config: BucketConfig, store_id: str, earlier: Backend) -> None:
         self._earlier = earlier
-        options: S3Config = {}
+        # Otherwise even one object is deleted with DeleteObjects, which some servers do not have.
+        options: S3Config = {"disable_bulk_delete": True}
         if config.endpoint:
             options["endpoint"] = config.endpoint
         if config.region:
