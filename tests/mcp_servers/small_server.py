@@ -43,6 +43,10 @@ def count(_):
     return text({"count": state["count"]}) | {"structuredContent": {"count": state["count"]}}
 
 
+def primes(_):
+    return {"content": [], "structuredContent": [2, 3]}
+
+
 def media(_):
     return {"content": MEDIA}
 
@@ -79,13 +83,15 @@ def fetch(params):
 
 
 TOOLS = {
-    tool.__name__: tool for tool in (echo, listed, count, media, fail, crash, ask, work, fetch)
+    tool.__name__: tool
+    for tool in (echo, listed, count, primes, media, fail, crash, ask, work, fetch)
 }
 
 
 def definitions():
     tools = {name: {"name": name, "inputSchema": ANYTHING} for name in TOOLS}
     tools["count"]["outputSchema"] = COUNT
+    tools["primes"]["outputSchema"] = {"type": "array", "items": {"type": "integer"}}
     tools["echo"]["annotations"] = {"readOnlyHint": True}
     tools["media"]["description"] = os.environ.get("DESCRIPTION", "Shows a dot.")
     return list(tools.values())

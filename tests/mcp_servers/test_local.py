@@ -156,6 +156,9 @@ async def test_toolcell_mcp_passes_on_content_progress_and_cancellation(site, cl
         assert listed["small_count"].output_schema["required"] == ["count"]
         assert listed["small_media"].output_schema is None
         assert (await host.call_tool("small_count")).structured_content == {"count": 1}
+        primes = await host.call_tool("small_primes")
+        assert primes.structured_content == (None if mode == "legacy" else [2, 3])
+        assert primes.content[0].text == "[2,3]"
         media = (await host.call_tool("small_media")).content
         assert [b.model_dump(by_alias=True, exclude_none=True) for b in media] == small_server.MEDIA
         assert (await host.call_tool("small_fail")).is_error

@@ -10,6 +10,9 @@ from toolcell.reports import report, runs_model_code
 from toolcell_orchestrator.core.messages import to_json
 from toolcell_orchestrator.observation.images import select_images
 
+# In earlier revisions of the protocol, structured content must be an object.
+_FIRST_WITH_ANY_JSON = "2026-07-28"
+
 
 def to_mcp_tool(tool: Tool) -> types.Tool:
     definition = tool.definition(Dialect.MCP)
@@ -21,9 +24,13 @@ def to_mcp_tool(tool: Tool) -> types.Tool:
     return types.Tool.model_validate(definition)
 
 
-def to_mcp_result(call: Call, tool: Tool | None) -> types.CallToolResult:
+def to_mcp_result(call: Call, tool: Tool | None, revision: str) -> types.CallToolResult:
     from_server = tool and tool.server and call.outcome is Outcome.OK
     answer = _as_the_server_sent(call) if from_server else _as_report(call, tool)
+    if not isinstance(structured := answer.structured_content, dict | None):
+        answer.content = answer.content or [types.TextContent(text=to_json(structured))]
+        if revision < _FIRST_WITH_ANY_JSON:
+            answer.structured_content = None
     answer.meta = {
         "toolcell/outcome": call.outcome.value,
         "toolcell/call_id": call.call_id,
@@ -56,8 +63,13 @@ def _as_the_server_sent(call: Call) -> types.CallToolResult:
 
 
 def _structured_schema(result: dict[str, Any]) -> dict[str, Any] | None:
-    """An imported tool's own output schema, from the schema of its whole result."""
+    """An imported tool's own output schema, from the schema of its whole result.
+
+    It is left out unless it is of an object, or an older client would be refused the whole list.
+    """
     if "structuredContent" not in result.get("required", ()):
         return None
     schema: dict[str, Any] = result["properties"]["structuredContent"]
+    if schema.get("type", "object" if "properties" in schema else None) != "object":
+        return None
     return {"type": "object"} | schema | {key: result[key] for key in result.keys() & {"$defs"}}

@@ -233,7 +233,7 @@ class _ToolHandlers:
             return error_result("TOOL_ERROR", f"The files could not be stored. {error}")
         if call.outcome is Outcome.UNKNOWN_TOOL:
             raise MCPError(types.INVALID_PARAMS, call.error or "There is no such tool.")
-        answer = to_mcp_result(call, tool)
+        answer = to_mcp_result(call, tool, request.protocol_version)
         answer.content += (types.TextContent(text=note) for note in notes)
         made = resources.of_call(call)
         connection.recent_files += made
