@@ -1,5 +1,6 @@
 """Edits toolcell.toml for `toolcell new` and `toolcell add`, keeping its comments and layout."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -71,7 +72,8 @@ def as_toml(changes: Table) -> str:
 
 
 def _read(config: Path) -> str:
-    return config.read_bytes().decode("utf-8-sig") if config.exists() else ""
+    text = config.read_bytes().decode("utf-8-sig") if config.exists() else ""
+    return re.sub(r"\r(?!\n)", "\n", text)  # As the runtime reads it.
 
 
 def _apply(table: Any, changes: Table, depth: int) -> None:

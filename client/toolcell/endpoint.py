@@ -2,6 +2,7 @@
 
 import copy
 import ipaddress
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -124,7 +125,7 @@ def default_token() -> str | Callable[[], str] | None:
     if token := os.environ.get("TOOLCELL_TOKEN"):
         return token
     if path := os.environ.get("TOOLCELL_TOKEN_FILE"):
-        return lambda: (_read(path) or b"").decode("utf-8-sig", errors="replace")
+        return lambda: _read_token(path)
     return None
 
 
@@ -155,6 +156,11 @@ def _token(text: str | None) -> str:
     if not (token.isascii() and token.isprintable()):
         raise ConfigError("The token holds characters that no token has. Copy it again.")
     return token
+
+
+def _read_token(path: str) -> str:
+    data = _read(path) or b""
+    return data.decode(json.detect_encoding(data), errors="replace")  # PowerShell saves UTF-16.
 
 
 def _read(path: str | Path | None) -> bytes | None:

@@ -103,6 +103,12 @@ def test_an_edit_keeps_the_rest_of_the_configuration(tmp_path):
     assert tomllib.loads(edited)["grants"] == {"a": {"hosts": ["h:1"], "pin": False}, "b": {}}
 
 
+def test_a_file_whose_lines_end_in_carriage_returns_can_be_edited(tmp_path):
+    (config := tmp_path / "toolcell.toml").write_bytes(b"# Mine\r[grants.a]\rpin = false\r")
+    edited = config_editing.edited(config, {"grants": {"b": {}}})
+    assert tomllib.loads(edited) == {"grants": {"a": {"pin": False}, "b": {}}}
+
+
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_failure_at_the_last_step_undoes_all_the_others(tmp_path, monkeypatch, is_first):
     def contents():
