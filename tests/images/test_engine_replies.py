@@ -130,6 +130,13 @@ def test_an_error_in_a_stream_is_read_from_either_field(engine, builder, tmp_pat
             attempt()
 
 
+def test_progress_has_no_colour_codes(engine):
+    engine.last_event, lines = {"stream": "\x1b[91mA warning\n\x1b[0m"}, []
+    with open_builder(ImagesConfig(), lines.append) as builder:
+        builder.build("local:1", "FROM scratch")
+    assert lines == ["A warning"]
+
+
 def test_without_mmdebstrap_a_slow_registry_is_waited_for(engine, builder, monkeypatch):
     monkeypatch.setattr("toolcell_runtime.images.builder.REGISTRY_SECONDS", 0.01)
     engine.delay = 1

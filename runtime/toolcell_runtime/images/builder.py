@@ -330,7 +330,8 @@ class ImageBuilder:
                 raise SetupError("\n  ".join([f"Cannot {what}: {error}", *recent]))
             if time.monotonic() > deadline:
                 raise SetupError(f"Cannot {what} within [images] build_seconds.")
-            for line in (event.get("stream") or event.get("status") or "").splitlines():
+            text = event.get("stream") or event.get("status") or ""
+            for line in re.sub(r"\x1b\[[0-9;]*m", "", text).splitlines():  # Docker colours stderr.
                 if line.strip() and not line.startswith((" --->", "Removing intermediate")):
                     if line[:300] not in recent:
                         self.progress(line[:100])
