@@ -169,6 +169,8 @@ def test_a_change_is_reported_and_imported_only_when_accepted(site, contracts):
     assert checked.returncode == 1
     assert "source/ordinary.py: has changed since it was imported" in checked.stdout
 
+    unanswered = site.cli("add", "python", source, input="")
+    assert unanswered.returncode == 1 and "add --yes" in unanswered.stderr
     refused = site.cli("add", "python", source, input="n\n")
     assert refused.returncode == 1
     assert "+  optional string base = 2" in refused.stdout

@@ -8,7 +8,7 @@ import click
 
 from toolcell_cli.add.installing import files_in
 from toolcell_cli.config_editing import Table, as_toml
-from toolcell_cli.output import plain
+from toolcell_cli.output import CommandError, plain
 from toolcell_cli.review import print_quoted, visible
 from toolcell_cli.tool_versions import print_dropped_guards
 from toolcell_runtime.catalog import pins
@@ -73,6 +73,17 @@ def print_secrets(paths: Sequence[Path]) -> None:
     for path in paths:
         verb = "replaced" if path.exists() else "written"
         click.echo(plain(f"The secret file {path}, which only you can read, will be {verb}."))
+
+
+def confirm(question: str) -> None:
+    """Ends the import unless the user agrees."""
+    try:
+        click.confirm(question, abort=True)
+    except click.Abort as aborted:
+        if isinstance(aborted.__context__, EOFError):
+            click.echo()
+            raise CommandError("No answer came. To agree without being asked, add --yes.") from None
+        raise
 
 
 def print_added(contracts: Sequence[Contract], folder: Path, config: Path) -> None:

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import click
-
 from toolcell import configuration, home
 from toolcell.v1 import tool_pb2
 from toolcell_cli import config_editing, output, tool_versions
@@ -166,7 +164,7 @@ class Stage:
         grants_more |= report.print_inherited(self._inherited_grants(contracts), self.config_path)
         report.print_secrets([self.secret_path(name) for name in secrets])
         if (replaces or grants_more or secrets) and not yes:
-            click.confirm("Go ahead?", abort=True)
+            report.confirm("Go ahead?")
 
         programs = self._build(contracts, config)
         for contract in contracts:

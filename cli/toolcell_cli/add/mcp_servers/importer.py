@@ -14,6 +14,7 @@ from toolcell_cli.add.flow import staged
 from toolcell_cli.add.mcp_servers.definitions import imported_tool, tool_name
 from toolcell_cli.add.mcp_servers.plan import PACKAGE_FILES, Plan, plan_for
 from toolcell_cli.add.mcp_servers.source import Source
+from toolcell_cli.add.report import confirm
 from toolcell_cli.add.stage import Stage
 from toolcell_cli.config_editing import as_toml, merged
 from toolcell_cli.review import print_quoted
@@ -133,7 +134,7 @@ def _ask_before_starting(stage: Stage, plan: Plan, yes: bool) -> None:
     click.secho("The server will get this now, to list its tools, and in each call:", bold=True)
     print_quoted(as_toml(tables))
     if not yes:
-        click.confirm("List its tools?", abort=True)
+        confirm("List its tools?")
 
 
 def _options(plan: Plan, handler: str) -> tool_pb2.ToolOptions:
