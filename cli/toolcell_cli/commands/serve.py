@@ -29,7 +29,8 @@ def command(
     import uvloop
 
     from toolcell_runtime.app.binding import operators_configuration
-    from toolcell_runtime.app.serving import Settings, serve
+    from toolcell_runtime.app.parts import Settings
+    from toolcell_runtime.app.serving import serve
 
     text_logs = log_format == "text" if log_format else sys.stderr.isatty() or bool(private)
     settings = Settings(

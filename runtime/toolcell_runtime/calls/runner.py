@@ -4,21 +4,22 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from toolcell import Outcome
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
-from toolcell_runtime.calls.admission import Admission, ConcurrencyLimits, Ticket
-from toolcell_runtime.calls.approvals import PendingCalls, child_timeline, decision, not_pending
+from toolcell_runtime.calls.admission import Admission
+from toolcell_runtime.calls.approvals import PendingCalls, decision, not_pending
 from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.execution import Execution
+from toolcell_runtime.calls.fallback import fall_back_if_needed
 from toolcell_runtime.calls.memory import MemoryBudget
+from toolcell_runtime.calls.queueing import admitted
 from toolcell_runtime.calls.quotas.meter import Meter
 from toolcell_runtime.calls.quotas.quotas import Quotas
-from toolcell_runtime.calls.recording import OutcomeNotRecorded, Recorder
+from toolcell_runtime.calls.recording import OutcomeNotRecorded, RecordedCall, Recorder
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.calls.repeats import require_repeat
 from toolcell_runtime.calls.request import Arguments, CallRequest, identify, script_tools_in
@@ -39,12 +40,6 @@ from toolcell_runtime.store import RequestExists, Store, StoredCall
 from toolcell_runtime.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
-
-_REJECTIONS = (
-    call_pb2.OUTCOME_UNKNOWN_TOOL,
-    call_pb2.OUTCOME_INVALID_ARGUMENTS,
-    call_pb2.OUTCOME_DENIED,
-)
 
 
 class CallRunner:
@@ -87,23 +82,40 @@ class CallRunner:
         async with (
             self.quotas.holding_call(checked.request.caller.account, control),
             self.workspaces.using(checked.request, control) as workspace,
-            self._admitted(checked, control, workspace),
+            admitted(self.admission, checked, control, workspace),
         ):
-            checked = await self._checker.recheck_if_stale(checked, control)
-            self.quotas.require_allowance(checked.request)  # Others used it while this one queued.
-            if workspace:
-                access = checked.snapshot.policy.access
-                workspace.require_welcome(checked.tool, checked.request.caller, access)
-            else:
-                self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit.
+            checked = await self._recheck(checked, control, workspace)
             recorded = await self._recorder.begin(checked, control)
-            script = self._script_of(checked, control)
-            execution = Execution(recorded, control, self._pool, self.memory, workspace, script)
-            result = await (script.run(execution.run) if script else execution.run())
-            self.quotas.count_call(checked.request, result.call)
-        withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
-        result = await self._fall_back_if_needed(checked, result, control)
+            result = await self._run_tool(recorded, control, workspace)
+        result = await fall_back_if_needed(checked, result, control, self._start, self._telemetry)
         return await self._recorder.finish(recorded, result, control)
+
+    async def _recheck(
+        self, checked: CheckedCall, control: CallControl, workspace: Workspace | None
+    ) -> CheckedCall:
+        """The policy, the quotas and the workspace may have changed while the call queued."""
+        checked = await self._checker.recheck_if_stale(checked, control)
+        self.quotas.require_allowance(checked.request)
+        if workspace:
+            access = checked.snapshot.policy.access
+            workspace.require_welcome(checked.tool, checked.request.caller, access)
+        else:
+            self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit that comes next.
+        return checked
+
+    async def _run_tool(
+        self, recorded: RecordedCall, control: CallControl, workspace: Workspace | None
+    ) -> CallResult:
+        checked, script = recorded.checked, None
+        if checked.tool.name == SCRIPT_TOOL:
+            script = Script(
+                checked, control, self._start, self.registry, self._ledger, self._telemetry
+            )
+        execution = Execution(recorded, control, self._pool, self.memory, workspace, script)
+        result = await (script.run(execution.run) if script else execution.run())
+        self.quotas.count_call(checked.request, result.call)
+        withdraw_changed_tools(self._live, checked.tool, result.call.stdout)
+        return result
 
     async def execute(self, control: CallControl) -> CallResult:
         """Run `control.request`, or join the call that has its request id."""
@@ -244,11 +256,6 @@ class CallRunner:
             task.add_done_callback(lambda _: self._review_script(control.request, task))
         return task
 
-    def _script_of(self, checked: CheckedCall, control: CallControl) -> Script | None:
-        if checked.tool.name != SCRIPT_TOOL:
-            return None
-        return Script(checked, control, self._start, self.registry, self._ledger, self._telemetry)
-
     def _review_script(self, request: CallRequest, ended: asyncio.Task[CallResult]) -> None:
         """After an approved call its script may go on. A script's end may leave calls waiting."""
         if request.approval and request.intent.parent_call_id:
@@ -287,69 +294,6 @@ class CallRunner:
             message = "The runtime met a fault of its own. The tool may have run."
             call = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
         return await self._recorder.end_early(call, control)
-
-    @contextlib.asynccontextmanager
-    async def _admitted(
-        self, checked: CheckedCall, control: CallControl, workspace: Workspace | None
-    ) -> AsyncIterator[None]:
-        """Waits in the queue, and holds a place among the running calls."""
-        request, tool = checked.request, checked.tool
-        limits: ConcurrencyLimits = ((tool.name, n),) if (n := tool.grant.max_concurrency) else ()
-        memory = tool.spec.limits.memory_mib
-        if workspace:  # Its memory is counted already.
-            limits, memory = (*limits, workspace.concurrency_limit(tool)), 0
-        if tool.name == SCRIPT_TOOL:  # Room for any one of its calls.
-            callable_ = (
-                t
-                for t in checked.snapshot.catalog.tools.values()
-                if request.lets_script_call(t.name)
-            )
-            memory += max((t.spec.limits.memory_mib for t in callable_), default=0)
-        size = len(request.arguments.text) + (request.files.size if request.files else 0)
-        ticket = Ticket(request.caller.name, memory, limits, size, control.script_ticket)
-        control.ticket = ticket
-        with control.timeline.phase("queue"), control.interruptible():
-            await self.admission.enter(ticket)
-        try:
-            yield
-        finally:
-            self.admission.leave(ticket)
-
-    async def _fall_back_if_needed(
-        self, checked: CheckedCall, result: CallResult, control: CallControl
-    ) -> CallResult:
-        """After a transient error, calls the grant's fallback tool with the same arguments.
-
-        The failed call stays open meanwhile, so that a repeat of it gets this answer too.
-        """
-        failed, tool = checked.request, checked.tool.grant.fallback
-        if not (result.transient and tool) or failed.intent.fallback_for:
-            return result
-        envelope = runtime_pb2.ExecuteRequest(arguments_json=failed.arguments.text)
-        envelope.MergeFrom(failed.envelope)
-        envelope.tool, envelope.request_id, envelope.workspace_id = tool, "", ""
-        timeline = child_timeline(self._telemetry, failed.intent)
-        request = CallRequest.new(envelope, failed.caller, timeline, failed.files)
-        request.intent.fallback_for = failed.intent.call_id
-        if failed.intent.parent_call_id:
-            request = request.made_by(failed, failed.fingerprint)
-        child = CallControl(replace(request, inherited_sensitive=failed.sensitive), timeline)
-        child.script_ticket = control.script_ticket
-        control.cancelled.add_done_callback(lambda reason: child.cancel(reason.result()))
-        try:
-            fallback = await self._start(child)
-        except RequestError:
-            return result
-        answer = fallback.call
-        if answer.outcome in _REJECTIONS:
-            # As the answer, it would say that nothing ran and hide the tool's own error.
-            outcome = Outcome.from_proto(answer.outcome)
-            result.call.error += (
-                f"\nIts fallback was refused as {outcome}, in call {answer.call_id}."
-            )
-            return result
-        result.call.fallback_call_id = answer.call_id
-        return replace(result, fallback=fallback)
 
     def _refuse_if_draining(self) -> None:
         if self.draining:
