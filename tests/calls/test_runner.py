@@ -207,7 +207,12 @@ async def test_hanging_up_ends_only_a_call_with_no_request_id(runtime, request_i
     if request_id:
         hung_up.set()
     call_id = control.request.intent.call_id
-    assert outcome(await runtime.runner.registry.wait(call_id, through_approval=False)) == expected
+    assert (
+        outcome(
+            (await runtime.runner.registry.wait_for_result(call_id, through_approval=False)).answer
+        )
+        == expected
+    )
 
 
 async def test_a_fallback_answers_and_keeps_the_first_tools_sensitive_marks(runtime):

@@ -55,7 +55,7 @@ async def test_a_repeat_and_get_call_give_the_files_that_no_body_holds(rt):
     first = await send(rt, sent, request_id="r")
     assert returned(first) == {"copy/empty": b"", "copy/in": DATA}
     assert await send(rt, sent, request_id="r") == first
-    assert await rt.runner.registry.get(first.call_id) == first
+    assert (await rt.runner.registry.result(first.call_id)).answer == first
     assert await count(rt, "max(length(data)) FROM bodies") < 2000
     assert await count(rt, "sum(size) FROM chunks") == len(DATA)
 
@@ -87,7 +87,7 @@ async def test_an_approved_call_runs_with_the_files_that_it_waited_with(rt, monk
     waiting = await send(rt, {"in": DATA}, text="ask")
     await rt.store.apply_retention()
     await rt.runner.resume(await rt.stored(waiting), decision("grace", approved=True))
-    call = await rt.runner.registry.wait(waiting.call_id, through_approval=True)
+    call = (await rt.runner.registry.wait_for_result(waiting.call_id, through_approval=True)).answer
     assert returned(call) == {"copy/in": DATA}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
-from toolcell_runtime.calls.memory import SMALL_BYTES, MemoryBudget
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.recording import RecordedCall
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.script import Script
@@ -16,7 +16,12 @@ from toolcell_runtime.contracts.validation.redaction import replace, spellings
 from toolcell_runtime.core import offload
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.files import Files
-from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES, SCRIPT_PORT
+from toolcell_runtime.core.limits import (
+    MAX_INLINE_FILE_BYTES,
+    MAX_STREAMED_FILE_BYTES,
+    MIB,
+    SCRIPT_PORT,
+)
 from toolcell_runtime.sandbox import (
     BrokenTool,
     Changes,
@@ -98,9 +103,7 @@ class Execution:
         size = len(last.result) + sum(map(len, self._output.values()))
         if self._files and not self._control.sink:
             size += self._files.size
-        if size > SMALL_BYTES and (task := self._control.replying or asyncio.current_task()):
-            end_turn = await self._memory.turn_to_copy(self._request.caller.name, size)
-            task.add_done_callback(lambda _: end_turn())
+        await self._memory.turn_to_reply(self._request.caller.name, size, self._control.replying)
 
     def _may_retry(self, last: ExecutionResult) -> bool:
         tries_left = self._call.attempts <= self._tool.grant.retries
@@ -203,7 +206,7 @@ class Execution:
         call.connections.extend(self._broker.connections)
         self._control.timeline.add_requests(self._broker.requests)
         if files and self._broker.secrets:
-            files = files.filtered(self._egress.masker)
+            files = await self._masked(files)
         if files:
             call.files.extend(files.describe(content=False))
         lost = self._workspace.loss_message() if self._workspace else ""
@@ -221,6 +224,11 @@ class Execution:
                 call.error += self._end_of_stderr()
         self._control.http = await self._http_requests(values)
         return CallResult(call, values, files, last.transient)
+
+    async def _masked(self, files: Files) -> Files:
+        if files.size <= MIB:
+            return files.filtered(self._egress.masker)
+        return await asyncio.to_thread(files.filtered, self._egress.masker)
 
     async def _http_requests(self, result: Values | None) -> record_pb2.HttpRequests | None:
         """Without the sensitive values of this call, or of the earlier ones in its workspace."""

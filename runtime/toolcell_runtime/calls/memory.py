@@ -1,6 +1,8 @@
 """The one budget for the memory that calls' payloads take, on every transport."""
 
+import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from toolcell_runtime.core.budget import Budget, Reservation
 from toolcell_runtime.core.limits import MIB
@@ -21,8 +23,8 @@ class MemoryBudget:
     - Receiving: requests are read a few at a time, since their size is not known until then.
     - Holding: a call keeps one copy of its arguments until it ends. Past this part, a call with
       large arguments is refused before anything runs.
-    - Copying: checking, recording and sending a payload make about five copies for a moment.
-      That waits for a turn and is never refused, so a call that ran gets its outcome.
+    - Copying: recording a payload, reading it back and sending it make about five copies for a
+      moment. That waits for a turn and is never refused, so a call that ran gets its outcome.
 
     Files are on disk, and count only while they are part of a request or a reply.
     """
@@ -42,6 +44,16 @@ class MemoryBudget:
     async def turn_to_copy(self, caller: str, size: int) -> Callable[[], None]:
         """Returns the function that ends the turn."""
         return await self._copying.take(caller, size) if size > SMALL_BYTES else _do_nothing
+
+    async def turn_to_reply(
+        self, caller: str, size: int, replying: asyncio.Task[Any] | None = None
+    ) -> None:
+        """A turn to copy that ends with `replying` if that still runs, and else with this task."""
+        if size > SMALL_BYTES:
+            end_turn = await self._copying.take(caller, size)
+            task = replying if replying and not replying.done() else asyncio.current_task()
+            assert task
+            task.add_done_callback(lambda _: end_turn())
 
 
 def _do_nothing() -> None:

@@ -9,6 +9,7 @@ from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.approvals import not_pending
 from toolcell_runtime.calls.control import CallControl
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.request import CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.core.caller import Caller
@@ -31,7 +32,8 @@ class ActiveCall(NamedTuple):
 class CallRegistry:
     """Holds the task of each call that is queued or running on this replica."""
 
-    def __init__(self, ledger: Ledger, blobs: BlobStore) -> None:
+    def __init__(self, ledger: Ledger, blobs: BlobStore, memory: MemoryBudget) -> None:
+        self._memory = memory
         self._ledger = ledger
         self._blobs = blobs
         self.active: dict[str, ActiveCall] = {}
@@ -81,7 +83,7 @@ class CallRegistry:
         A service owns the calls of all its end users, unless it names one or is required to.
         """
         active = self.active.get(call_id)
-        call = active.control.request if active else await self._stored(call_id, bodies=False)
+        call = active.control.request if active else await self._stored(call_id)
         intent = call.intent
         all_users = not caller.end_user and not caller.lacks_end_user
         same_user = caller.person == person(intent.end_user)
@@ -92,14 +94,16 @@ class CallRegistry:
         if not await self.is_own(call_id, caller):
             raise not_found("call", call_id)
 
-    async def get(self, call_id: str) -> call_pb2.Call:
-        return (await self._result(call_id, MAX_INLINE_FILE_BYTES)).answer
-
-    async def wait(self, call_id: str, *, through_approval: bool) -> call_pb2.Call:
-        return (await self.wait_for_result(call_id, through_approval, MAX_INLINE_FILE_BYTES)).answer
+    async def result(self, call_id: str) -> CallResult:
+        """How the call stands now."""
+        while not (active := self.active.get(call_id)):
+            result = await self._read(await self._stored(call_id), MAX_INLINE_FILE_BYTES)
+            if not (call_id := result.call.fallback_call_id):
+                return result
+        return CallResult(identify(call_pb2.Call(), active.control.request.intent))
 
     async def wait_for_result(
-        self, call_id: str, through_approval: bool, max_file_bytes: int
+        self, call_id: str, through_approval: bool, max_file_bytes: int = MAX_INLINE_FILE_BYTES
     ) -> CallResult:
         """Files of more than `max_file_bytes` together are not fetched from the store."""
         unfinished = _OPEN if through_approval else _OPEN[:1]
@@ -114,32 +118,31 @@ class CallRegistry:
                     if final.call.outcome not in unfinished:
                         return CallResult(final.call, files=final.files)
             # Bodies can be large, so a poll reads only how the call stands.
-            if (
-                call_id not in self.active
-                and (await self._stored(call_id, bodies=False)).call.outcome not in unfinished
-            ):
-                stored = await self._stored(call_id)
-                if not stored.call.fallback_call_id:
-                    return await self._with_files(stored, max_file_bytes)
-                call_id = stored.call.fallback_call_id
+            stored = None if call_id in self.active else await self._stored(call_id)
+            if stored and stored.call.outcome not in unfinished:
+                result = await self._read(stored, max_file_bytes)
+                if not (call_id := result.call.fallback_call_id):
+                    return result
                 continue
             # Another replica may end it, and the ledger is all that the two share.
             await asyncio.sleep(backoff_seconds(polls, _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS))
             polls += 1
 
-    async def _result(self, call_id: str, max_file_bytes: int) -> CallResult:
-        if active := self.active.get(call_id):
-            return CallResult(identify(call_pb2.Call(), active.control.request.intent))
-        stored = await self._stored(call_id)
-        if stored.call.fallback_call_id:
-            return await self._result(stored.call.fallback_call_id, max_file_bytes)
-        return await self._with_files(stored, max_file_bytes)
-
-    async def _with_files(self, stored: StoredCall, max_file_bytes: int) -> CallResult:
-        call = stored.call
-        if stored.blob_id and sum(file.size for file in call.files) <= max_file_bytes:
-            return CallResult(call, files=await self._blobs.load(stored.blob_id, call.files))
-        return CallResult(call)
+    async def _read(self, stored: StoredCall, max_file_bytes: int) -> CallResult:
+        """Reads the call's bodies in a turn, and its files unless a fallback answers for it."""
+        intent = stored.intent
+        size = await self._ledger.body_bytes(intent.call_id)
+        end_turn = await self._memory.turn_to_copy(intent.caller, size)
+        try:
+            stored = await self._stored(intent.call_id, bodies=True)
+            call, blob_id = stored.call, stored.blob_id
+            del stored  # It holds the arguments too.
+            fits = sum(file.size for file in call.files) <= max_file_bytes
+            if blob_id and fits and not call.fallback_call_id:
+                return CallResult(call, files=await self._blobs.load(blob_id, call.files))
+            return CallResult(call)
+        finally:
+            end_turn()
 
     async def files_sent(self, body: record_pb2.RequestBody) -> Files | None:
         """The files of a call that waits for approval, with their contents."""
@@ -149,7 +152,7 @@ class CallRegistry:
             return files
         raise not_pending("cannot run, since the key to its files was retired")
 
-    async def _stored(self, call_id: str, bodies: bool = True) -> StoredCall:
+    async def _stored(self, call_id: str, bodies: bool = False) -> StoredCall:
         if len(call_id) > 128 or not (stored := await self._ledger.get(call_id, bodies)):
             raise not_found("call", call_id)
         return stored

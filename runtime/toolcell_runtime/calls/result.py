@@ -34,6 +34,13 @@ class CallResult:
             return self.final.call
         return self.answer_in(call_pb2.Call())
 
+    @property
+    def answer_bytes(self) -> int:
+        """About how large `answer` is."""
+        call, files = self.final.call, self.final.files
+        fits = files and files.size <= MAX_INLINE_FILE_BYTES
+        return call.ByteSize() + (files.size if files and fits else 0)
+
     def answer_in(self, answer: call_pb2.Call) -> call_pb2.Call:
         """Writes `answer` into this message, which spares a reply one copy of the files."""
         call, files = self.final.call, self.final.files

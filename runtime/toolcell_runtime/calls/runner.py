@@ -57,10 +57,10 @@ class CallRunner:
         telemetry: Telemetry,
         pending: PendingCalls,
     ) -> None:
-        self.registry = CallRegistry(store.ledger, store.blobs)
+        self.memory = MemoryBudget()
+        self.registry = CallRegistry(store.ledger, store.blobs, self.memory)
         self.admission = Admission(live.current.config.queue, pool.memory_bytes)
         pool.on_memory_change = self.admission.set_host_memory
-        self.memory = MemoryBudget()
         self.quotas = Quotas(Meter(live, store), telemetry)
         self.workspaces = Workspaces(live, store, pool, self.admission, self.quotas)
         self.pauses = Pauses(store.ledger, pending, self.resume)
@@ -139,7 +139,9 @@ class CallRunner:
         """Whether the call would wait for a person. It is checked and counted, but not run."""
         self._refuse_if_draining()
         try:
-            await self._checker.check(control)
+            with self.memory.holding(control.request.caller.name) as take:
+                take(control.request.arguments.size)
+                await self._checker.check(control)
             finding = "ALLOWED"
         except CallRejected as rejected:
             finding = str(Outcome.from_proto(rejected.call.outcome))
@@ -229,9 +231,11 @@ class CallRunner:
         if control.sink:
             control.sink.started(first_id)
         most = MAX_STREAMED_FILE_BYTES if control.sink else MAX_INLINE_FILE_BYTES
-        return await self.registry.wait_for_result(
+        first = await self.registry.wait_for_result(
             first_id, through_approval=False, max_file_bytes=most
         )
+        await self.memory.turn_to_reply(control.request.caller.name, first.answer_bytes)
+        return first
 
     async def _find_first(self, control: CallControl) -> str:
         """The id of the call that this request repeats. Raises RequestError if they differ."""

@@ -5,12 +5,14 @@ import bisect
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import TypeVar
 
 from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
 from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.request import CallRequest, check_dialect, check_envelope
+from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.calls.workspace_tools import follows_workspace_approval, is_code_tool
@@ -27,6 +29,8 @@ from toolcell_runtime.server.streaming import ReplyBuffer, Uploads, read_first
 from toolcell_runtime.telemetry import Telemetry
 
 _PAGE_SIZE = 200
+
+_Response = TypeVar("_Response", api.GetCallResponse, api.WaitCallResponse, api.CancelCallResponse)
 
 
 class ToolRuntime:
@@ -52,7 +56,9 @@ class ToolRuntime:
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
         if peer := await self._router.peer_for(request.workspace_id):
-            return await peer.execute(request, caller)
+            with self.memory.holding(caller.name) as take:
+                take(request.ByteSize())
+                return await peer.execute(request, caller)
         try:
             files = Files.taken_from(request)
         except BadPath as error:
@@ -74,19 +80,23 @@ class ToolRuntime:
     ) -> AsyncIterator[api.ExecuteStreamResponse]:
         request = await read_first(parts)
         check_envelope(request)
-        if peer := await self._router.peer_for(request.workspace_id):
-            stream = peer.execute_stream(request, parts, caller)
-        else:
-            with self.memory.holding(caller.name) as take:
+        peer = await self._router.peer_for(request.workspace_id)
+        with self.memory.holding(caller.name) as take:
+            if peer:
+                take(request.ByteSize())
+                stream = peer.execute_stream(request, parts, caller)
+            else:
                 take(len(request.arguments_json))
                 files = await self._uploads.read(caller.name, request, parts)
-            replies = ReplyBuffer(partial(self._uploads.count, caller.name))
-            control = self._new_call(request, caller, files, replies)
-            stream = replies.stream(control.request.intent.call_id, self._runner.execute(control))
-            del request, files, control  # A slow reader must not keep what the call was sent.
-        async with contextlib.aclosing(stream):
-            async for reply in stream:
-                yield reply
+                take.release()  # From here on, the call counts its arguments.
+                replies = ReplyBuffer(partial(self._uploads.count, caller.name))
+                control = self._new_call(request, caller, files, replies)
+                call_id = control.request.intent.call_id
+                stream = replies.stream(call_id, self._runner.execute(control))
+                del request, files, control  # A slow reader must not keep what the call was sent.
+            async with contextlib.aclosing(stream):
+                async for reply in stream:
+                    yield reply
 
     async def ListTools(
         self, request: api.ListToolsRequest, caller: Caller
@@ -118,7 +128,8 @@ class ToolRuntime:
 
     async def GetCall(self, request: api.GetCallRequest, caller: Caller) -> api.GetCallResponse:
         await self._registry.require_own(request.call_id, caller)
-        return api.GetCallResponse(call=await self._registry.get(request.call_id))
+        result = await self._registry.result(request.call_id)
+        return await self._reply(api.GetCallResponse(), result, caller)
 
     async def WaitCall(self, request: api.WaitCallRequest, caller: Caller) -> api.WaitCallResponse:
         if not request.timeout_seconds >= 0:
@@ -127,10 +138,12 @@ class ToolRuntime:
         bounded = request.HasField("timeout_seconds")
         try:
             async with asyncio.timeout(min(request.timeout_seconds, 1e8) if bounded else None):
-                call = await self._registry.wait(request.call_id, through_approval=True)
+                result = await self._registry.wait_for_result(
+                    request.call_id, through_approval=True
+                )
         except TimeoutError:
-            call = await self._registry.get(request.call_id)
-        return api.WaitCallResponse(call=call)
+            result = await self._registry.result(request.call_id)
+        return await self._reply(api.WaitCallResponse(), result, caller)
 
     async def CancelCall(
         self, request: api.CancelCallRequest, caller: Caller
@@ -144,10 +157,13 @@ class ToolRuntime:
             raise not_found("call", call_id)
         who = "The caller" if own else f"The operator {caller.host_user or caller.name}"
         await self._router.cancel(call_id, f"{who} cancelled it.")
-        call = await self._registry.get(call_id)
+        result = await self._registry.result(call_id)
         if not own:
-            call = call_pb2.Call(call_id=call.call_id, tool=call.tool, outcome=call.outcome)
-        return api.CancelCallResponse(call=call)
+            call = result.call
+            result = CallResult(
+                call_pb2.Call(call_id=call.call_id, tool=call.tool, outcome=call.outcome)
+            )
+        return await self._reply(api.CancelCallResponse(), result, caller)
 
     async def WarmTool(self, request: api.WarmToolRequest, caller: Caller) -> api.WarmToolResponse:
         tool = self._live.current.catalog.tools.get(request.tool)
@@ -223,6 +239,11 @@ class ToolRuntime:
         now = self._live.current
         tools = now.catalog.file_tools.values()
         return [_describe(tool, api.DIALECT_UNSPECIFIED, now) for tool in tools]
+
+    async def _reply(self, response: _Response, result: CallResult, caller: Caller) -> _Response:
+        await self.memory.turn_to_reply(caller.name, result.answer_bytes)
+        result.answer_in(response.call)
+        return response
 
     def _new_call(
         self,

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from toolcell import RpcError
 from toolcell.statuses import fail
 from toolcell.v1.access_pb2 import RIGHT_AUDIT
-from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest
+from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest, NeedsApprovalRequest
 from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
@@ -45,7 +45,8 @@ class RpcDispatcher:
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         name = name_of(method)
         request_class = message_factory.GetMessageClass(method.input_type)
-        streams_in, is_read_in_turn = method.client_streaming, request_class is ExecuteRequest
+        streams_in = method.client_streaming
+        is_read_in_turn = request_class in (ExecuteRequest, NeedsApprovalRequest)
 
         async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
             if request_class is ExecuteStreamRequest:  # Its first message holds the arguments.

@@ -244,6 +244,14 @@ class Ledger:
         found = await self._select("c.call_id = ?", indexed(call_id), bodies=bodies)
         return next(iter(found), None)
 
+    async def body_bytes(self, call_id: str) -> int:
+        """The size of a call's bodies, found without reading them."""
+        sql = (
+            "SELECT sum(length(b.data)) FROM calls c"
+            " JOIN bodies b ON b.entry IN (c.entry, c.outcome_entry) WHERE c.call_id = ?"
+        )
+        return int(await self._database.read(lambda db: db.value(sql, indexed(call_id))) or 0)
+
     async def find_request(self, caller: str, end_user: str, request_id: str) -> StoredCall | None:
         """The call that used this request id for this person, in any spelling of the name.
 
