@@ -21,7 +21,7 @@ from tests.postgres import postgres
 from tests.server.http_site import http_client, problem, serving_http
 from tests.telemetry.test_console import running
 from toolcell import RpcError
-from toolcell.v1 import quotas_pb2, quotas_pb2_grpc
+from toolcell.v1 import conversations_pb2, conversations_pb2_grpc, quotas_pb2, quotas_pb2_grpc
 from toolcell_orchestrator import Agent
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.store import keys
@@ -361,3 +361,26 @@ def test_a_full_store_refuses_new_calls_and_records_those_that_ran(rt):
     eventually(lambda: not rt.status().store_problem)
     assert add(client, request_id="later").outcome == "OK"
     assert rt.status().store_cap_bytes == 1000 * MIB > rt.status().store_bytes > 0
+
+
+def test_a_conversation_that_has_begun_can_pass_the_cap_only_a_little(rt):
+    stub = client_of(rt, "app").service(conversations_pb2_grpc.ConversationsStub)
+    config = re.sub("quotas.store_mib.*\n", "", rt.config.read_text())
+
+    def append(name, length, size=1):
+        request = conversations_pb2.AppendConversationRequest(
+            conversation_id=name, expected_length=length, entries=[os.urandom(size)]
+        )
+        return stub.AppendConversation(request).length
+
+    append("long", 0, 8 * MIB)
+    rt.configure(f"quotas.store_mib = 1000\n{config}")
+    eventually(lambda: rt.status().store_bytes > 8 * MIB)
+    held = rt.status().store_bytes
+    rt.configure(f"quotas.store_mib = {0.97 * held / MIB}\n{config}")
+    eventually(lambda: rt.status().store_problem)
+    assert refusal(lambda: append("new", 0)) == "STORE_FULL"
+    assert append("long", 1, held // 4) == 2
+    eventually(lambda: rt.status().store_bytes > 1.1 * held)
+    assert refusal(lambda: append("long", 2)) == "STORE_FULL"
+    rt.configure(config)

@@ -19,6 +19,7 @@ server.listen = "127.0.0.1:{grpc}"
 server.http = "127.0.0.1:{http}"
 callers.helpdesk.role = "agent"
 callers.ana.role = "approver"
+callers.deploy.role = "admin"
 {more}
 
 [roles]
@@ -26,6 +27,7 @@ agent.tools = ["calculate", "run_python", "run_script"]
 sums.tools = ["calculate"]
 slow = {{ tools = ["calculate"], calls_per_second = 0.001, burst = 1 }}
 approver.rights = ["approve"]
+admin.rights = ["operate"]
 reviewer.rights = ["approve", "audit"]
 
 [[oidc]]
@@ -38,7 +40,7 @@ roles = {{ security = "approver", staff = "agent", interns = "sums", trial = "sl
 issuer = "{issuer}"
 audience = "console"
 name_claim = "email"
-roles = {{ security = "approver", staff = "reviewer" }}
+roles = {{ security = "approver", staff = "reviewer", sre = "admin" }}
 
 [[oidc]]
 issuer = "{issuer}"

@@ -3,6 +3,7 @@
 import re
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -12,7 +13,15 @@ from tests.identity.company import approve_as, pod_token, record, waiting, who
 from tests.identity.issuer import Key
 from tests.server.http_site import http_client, problem
 from toolcell import Client, RpcError
-from toolcell.v1 import admin_pb2, call_pb2, conversations_pb2, conversations_pb2_grpc
+from toolcell.v1 import (
+    admin_pb2,
+    admin_pb2_grpc,
+    call_pb2,
+    conversations_pb2,
+    conversations_pb2_grpc,
+    quotas_pb2,
+    quotas_pb2_grpc,
+)
 
 SUM = {"expression": "6 * 7"}
 
@@ -65,6 +74,8 @@ def test_a_bad_token_is_refused_on_every_transport_and_never_becomes_local(rt, i
             assert problem(http.get("/v1/tools")) == (status, reason)
         assert token not in rt.log()
     assert refusal(rt.client(token=lambda: "").list_tools) == "BAD_CREDENTIAL"
+    with pytest.raises(RpcError, match="send the ID token"):
+        rt.client(token="opaque").list_tools()
 
 
 def test_no_header_overrides_the_tokens_end_user(rt, issuer):
@@ -155,6 +166,35 @@ def test_a_configured_approver_does_not_approve_what_they_asked_for_when_signed_
     assert approve_as(ana, others).outcome == call_pb2.OUTCOME_OK
 
 
+def test_someone_who_signs_in_gets_no_token_with_which_to_approve_their_own_call(rt, person):
+    sre = person("ben", "sre", aud="console").service(admin_pb2_grpc.AdminStub)
+    for name in ("ana", "deploy"):
+        create = admin_pb2.CreateTokenRequest(caller=name)
+        rotate = admin_pb2.RotateTokenRequest(token_id=admin(rt).CreateToken(create).token.token_id)
+        assert refusal(partial(sre.CreateToken, create)) == "SIGNED_IN_OPERATOR"
+        assert refusal(partial(sre.RotateToken, rotate)) == "SIGNED_IN_OPERATOR"
+    assert sre.CreateToken(admin_pb2.CreateTokenRequest(caller="helpdesk")).secret
+
+
+def test_the_local_operator_cannot_act_in_the_name_of_someone_who_signs_in(rt, person, monkeypatch):
+    call_id, omar = waiting(person("bo", "staff")), who(person("omar", "security")).caller
+    for name in (omar, f"x) ({omar}"):
+        monkeypatch.setattr("toolcell.endpoint.host_user", partial(str, name))
+        assert refusal(lambda: approve_as(rt.operator(), call_id)) == "MALFORMED_REQUEST"
+    monkeypatch.setattr("toolcell.endpoint.host_user", lambda: "omar")
+    approve_as(rt.operator(), call_id)
+    assert record(rt, call_id).approval.approver == "operator (omar)"
+
+
+def test_a_workload_cannot_see_someones_quotas_by_naming_them(rt, issuer, person):
+    def scopes(client):
+        reply = client.service(quotas_pb2_grpc.QuotasStub).GetQuotas(quotas_pb2.GetQuotasRequest())
+        return {row.scope for row in reply.rows}
+
+    assert "end_user" in scopes(person("ben", "staff"))
+    assert "end_user" not in scopes(rt.client(token=pod_token(issuer), end_user="ben@example.com"))
+
+
 def test_a_workload_cannot_approve_in_a_persons_name(rt, issuer, person):
     call_id, token = waiting(person("bo", "staff")), issuer.token("bot", "robots", aud="pods")
     robot = rt.client(token=token).for_end_user("omar@example.com")
@@ -224,8 +264,9 @@ def test_removing_a_group_ends_its_running_calls_and_denies_its_waiting_ones(rt,
 def test_an_operator_disables_one_person(rt, person):
     client, pending = person("eve", "staff"), waiting(person("eve", "staff"))
     subject = {"caller": who(client).caller}
-    by_name = admin_pb2.DisableRequest(subject={"caller": "eve@example.com"})
-    assert refusal(lambda: admin(rt).Disable(by_name)) == "CALLER_NOT_FOUND"
+    for mistaken in ("eve@example.com", "oidc:" + "0" * 32):
+        request = admin_pb2.DisableRequest(subject={"caller": mistaken})
+        assert refusal(partial(admin(rt).Disable, request)) == "CALLER_NOT_FOUND"
     admin(rt).Disable(admin_pb2.DisableRequest(subject=subject))
     assert refusal(person("eve", "staff", email="new@example.com").list_tools) == "CALLER_DISABLED"
     assert approve(rt, pending, wait=True).outcome == call_pb2.OUTCOME_DENIED

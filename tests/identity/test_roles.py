@@ -23,6 +23,7 @@ issuer = "{URL}"
 audience = "toolcell"
 roles = {{ security = "approver", staff = "agent", interns = "sums" }}
 """
+NAMED = ISSUER + 'name_claim = "sub"'
 
 
 def config(text):
@@ -48,6 +49,8 @@ def rebuilt(text, *groups):
         (ISSUER.replace('"sums"', '"sum"'), "oidc.0.roles.interns has the role 'sum'"),
         (ISSUER * 2, "two entries have the issuer and audience"),
         (ISSUER + ISSUER.replace("toolcell", "b") + 'name_claim = "email"', "same `name_claim`"),
+        (ISSUER + ISSUER.replace("toolcell", "b"), "approve their own calls"),
+        (NAMED + ISSUER.replace("id.", "other."), "approve their own calls"),
         (ISSUER + 'workloads = true\nname_claim = "email"', "names nobody"),
         ('callers."oidc:1".role = "agent"' + ISSUER, "should match pattern"),
     ],
@@ -55,7 +58,7 @@ def rebuilt(text, *groups):
 def test_a_setting_that_is_unsafe_or_could_not_work_is_refused(text, fault):
     with pytest.raises(ValidationError, match=fault):
         config(text)
-    assert config(ISSUER + ISSUER.replace("toolcell", "b"))
+    assert config(NAMED + NAMED.replace("toolcell", "b"))
 
 
 def test_the_first_listed_group_gives_the_role_and_no_role_both_calls_and_approves():

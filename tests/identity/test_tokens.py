@@ -89,6 +89,14 @@ def test_a_wrong_claim_is_refused_with_its_cause(claims, cause):
     assert verify(token())
 
 
+def test_a_token_that_says_it_is_of_another_kind_is_refused():
+    claims = claims_for(URL, "ana", "staff")
+    for kind in ("logout+jwt", "application/SECEVENT+JWT", "oauth-id-jag+jwt"):
+        assert "is of the type" in refusal(KEY.sign(claims, typ=kind))
+    for kind in ("JWT", "at+jwt", "application/at+JWT", "id_token+jwt"):
+        assert verify(KEY.sign(claims, typ=kind))
+
+
 def test_a_clock_a_little_ahead_and_further_audiences_do_no_harm():
     soon = int(time.time()) + 30
     assert verify(token(iat=soon, nbf=soon, aud=["wiki", "toolcell"]))

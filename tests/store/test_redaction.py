@@ -91,7 +91,7 @@ async def test_an_auditor_can_ask_for_a_masked_argument_and_that_is_recorded(sto
 
     async def ask(unmask):
         request = audit_pb2.GetRecordRequest(call_id=intent.call_id, unmask=unmask)
-        answer = await Audit(store.audit).GetRecord(request, Caller("grace"))
+        answer = await Audit(store.audit).GetRecord(request, Caller("operator", host_user="grace"))
         arguments = json.loads(answer.request.request.arguments_json)
         assert (arguments["card"], arguments["pin"]) == (HIDDEN, HIDDEN)
         events = await Audit(store.audit).ListEvents(audit_pb2.ListEventsRequest(), None)
@@ -99,4 +99,4 @@ async def test_an_auditor_can_ask_for_a_masked_argument_and_that_is_recorded(sto
         return arguments["note"], answer.masked, asked
 
     assert await ask(False) == (f"pay {HIDDEN}", True, [])
-    assert await ask(True) == ("pay mallory", False, ["grace"])
+    assert await ask(True) == ("pay mallory", False, ["operator (grace)"])

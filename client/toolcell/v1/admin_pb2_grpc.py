@@ -83,6 +83,8 @@ class AdminServicer:
         """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
         NOT_FOUND           toolcell.toml has no such caller.
+        PERMISSION_DENIED   SIGNED_IN_OPERATOR: a person who has signed in asks for a token that
+        could approve or operate.
         RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

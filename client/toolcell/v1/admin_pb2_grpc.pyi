@@ -39,6 +39,8 @@ class AdminStub:
     """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
       NOT_FOUND           toolcell.toml has no such caller.
+      PERMISSION_DENIED   SIGNED_IN_OPERATOR: a person who has signed in asks for a token that
+                          could approve or operate.
       RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
     """
     RotateToken: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RotateTokenRequest, _admin_pb2.RotateTokenResponse]
@@ -98,6 +100,8 @@ class AdminAsyncStub(AdminStub):
     """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
       NOT_FOUND           toolcell.toml has no such caller.
+      PERMISSION_DENIED   SIGNED_IN_OPERATOR: a person who has signed in asks for a token that
+                          could approve or operate.
       RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
     """
     RotateToken: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateTokenRequest, _admin_pb2.RotateTokenResponse]  # type: ignore[assignment]
@@ -160,6 +164,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Creates a token for a caller. Only its hash is stored, so this reply is the only copy.
 
           NOT_FOUND           toolcell.toml has no such caller.
+          PERMISSION_DENIED   SIGNED_IN_OPERATOR: a person who has signed in asks for a token that
+                              could approve or operate.
           RESOURCE_EXHAUSTED  there are 10,000 tokens. Revoke some.
         """
 

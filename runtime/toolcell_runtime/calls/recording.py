@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NewType
+from weakref import WeakValueDictionary
 
 from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.approvals import not_pending
@@ -58,7 +58,7 @@ class Recorder:
         self._live = live
         self._floods = FloodCounter(store.ledger)
         self._questions = FloodCounter(store.ledger, QUESTIONS_EVENT, in_full=0)
-        self._pending_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._pending_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._retries = TaskSet()
 
     async def close(self) -> None:
@@ -139,7 +139,7 @@ class Recorder:
     async def _hold_for_approval(self, call: call_pb2.Call, control: CallControl) -> None:
         """Up to a limit, so that one caller's calls cannot hide the others' from approvers."""
         request, most = control.request, self._live.current.policy.config.approvals.max_per_caller
-        async with self._pending_locks[request.caller.name]:
+        async with self._pending_locks.setdefault(request.caller.name, asyncio.Lock()):
             if await self._ledger.count_pending(request.caller.name) < most:
                 return await self._write_new(request, call, with_files=True)
         message = (

@@ -122,10 +122,14 @@ class Caller:
         return Account(self.name, self.person, self.role)
 
     @property
+    def is_signed_in_person(self) -> bool:
+        """Whether a token proves who the end user is. A workload can name anyone."""
+        return is_signed_in(self.name) and not (self.identity and self.identity.workload)
+
+    @property
     def actor(self) -> str:
         """Who acted, as the ledger names them: "maria", "operator (ana)" or "Wen (oidc:…)"."""
-        is_workload = self.identity and self.identity.workload
-        if self.end_user and is_signed_in(self.name) and not is_workload:
+        if self.end_user and self.is_signed_in_person:
             return f"{self.end_user} ({self.name})"
         return f"{self.name} ({self.host_user})" if self.host_user else self.name
 

@@ -302,6 +302,20 @@ class PolicyConfig(Section):
         _refuse_repeats("entries have the issuer and audience", pairs)
         return issuers
 
+    @model_validator(mode="after")
+    def _approvers_are_recognised(self) -> Self:
+        of_people = [each for each in self.oidc if not each.workloads]
+        roles = (self.roles[role] for each in of_people for role in each.roles.values())
+        if len(of_people) > 1 and any("approve" in role.rights for role in roles):
+            for each in of_people:
+                if "name_claim" not in each.model_fields_set:
+                    raise ValueError(
+                        f"the [[oidc]] entry for {each.audiences[0]} needs a `name_claim` that is "
+                        'the same in all of a person\'s tokens, such as "email". Their `sub` can '
+                        "differ by issuer and client, which would let them approve their own calls"
+                    )
+        return self
+
     @field_validator("end_users")
     @classmethod
     def _end_users_can_be_matched(cls, end_users: dict[str, str]) -> dict[str, str]:

@@ -25,6 +25,8 @@ ALGORITHMS = (
 CLOCK_SKEW_SECONDS = 60
 """How far the issuer's clock may be ahead. An expiry gets no allowance."""
 
+# An issuer signs other kinds with the same keys, such as logout tokens (RFC 8725, section 3.12).
+_EXPLICIT_TYPES = ("at+jwt", "id_token+jwt")
 _NAME_CLAIMS = ("sub", "email", "preferred_username", "upn")
 _SERVICE_ACCOUNT = "system:serviceaccount:"
 
@@ -87,6 +89,9 @@ class UnverifiedToken:
         self._text, self._header = text, parts["header"]
         if (algorithm := self._header.get("alg")) not in ALGORITHMS:
             raise _bad(f"has the algorithm {algorithm!a:.20}. Use one of {', '.join(ALGORITHMS)}")
+        kind = str(self._header.get("typ")).lower().removeprefix("application/")
+        if kind.endswith("+jwt") and kind not in _EXPLICIT_TYPES:
+            raise _bad(f"is of the type {kind!a:.50}. Send an access token or an ID token")
         self.issuer, self._audience = _issuer_for(parts["payload"], issuers)
 
     def verify(self, keys: Iterable[jwt.PyJWK]) -> Principal:

@@ -16,7 +16,7 @@ from toolcell.endpoint import ACTING_FOR, END_USER, HOST_USER, host_user
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import denied, malformed, unauthenticated
-from toolcell_runtime.core.people import person
+from toolcell_runtime.core.people import SIGNED_IN, person
 from toolcell_runtime.credentials.issuers import Issuers
 from toolcell_runtime.policy import Policy
 from toolcell_runtime.policy.access import token_hash
@@ -126,11 +126,16 @@ def _caller(
 def _issued_token_holder(policy: Policy, digest: str) -> _Holder:
     record = policy.access.tokens_by_hash.get(digest)
     if record is None or record["caller"] not in policy.config.callers:
-        raise unauthenticated(
-            "BAD_CREDENTIAL",
+        message = (
             "The token is unknown or revoked, or its caller is gone from toolcell.toml. "
-            "An operator makes one with `toolcell tokens create CALLER`.",
+            "An operator makes one with `toolcell tokens create CALLER`."
         )
+        if policy.config.oidc:
+            message += (
+                " An OIDC token must be a JWT: if the issuer's access tokens are opaque, send the "
+                "ID token."
+            )
+        raise unauthenticated("BAD_CREDENTIAL", message)
     if "suspend_unix_nano" in record:
         raise unauthenticated(
             "BAD_CREDENTIAL",
@@ -184,4 +189,6 @@ def _host_user(headers: Mapping[str, str]) -> str:
         raise malformed(
             f"{HOST_USER} is printable text of at most {MAX_HOST_USER_CHARACTERS} characters."
         )
+    if SIGNED_IN in user:  # "operator (oidc:…)" would be read as that person.
+        raise malformed(f"{HOST_USER} cannot hold the id of someone who signs in.")
     return user

@@ -178,6 +178,10 @@ class People:
         caller: str = await self._write(work)
         return _remember(self._sign_ins, (issuer, subject, name), caller)
 
+    async def has_account(self, caller: str) -> bool:
+        """Whether someone has signed in as this caller, and has not been erased since."""
+        return is_signed_in(caller) and bool(await self._read(partial(load, pseudonyms=[caller])))
+
     async def actor(self, stored: str) -> str:
         """An actor that `stored_actor` gave, with their name again unless it has been erased."""
         if not is_signed_in(stored):

@@ -52,8 +52,9 @@ class Quotas:
             "data, or raises the cap."
         )
 
-    def require_store_room(self) -> None:
-        if problem := self.store_problem:
+    def require_store_room(self, share_of_cap: float = 1.0) -> None:
+        problem = self.store_problem
+        if problem and self.meter.store_bytes >= share_of_cap * self.meter.store_cap:
             self._count_refusal(1, {"quota": "store_mib", "scope": "store"})
             raise RequestError(
                 ErrorCode.RESOURCE_EXHAUSTED, "STORE_FULL", problem, retry_after=_LATER_SECONDS

@@ -1,6 +1,5 @@
 """The Admin service: tokens, disabling, open calls and the dry run."""
 
-import re
 import time
 
 from toolcell.v1 import admin_pb2 as api
@@ -11,7 +10,7 @@ from toolcell_runtime.calls.webhook import Webhook, format_secret
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
+from toolcell_runtime.core.errors import ErrorCode, RequestError, denied, malformed, not_found
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
 from toolcell_runtime.core.paging import name_after, page_size, to_token
 from toolcell_runtime.core.people import SIGNED_IN
@@ -115,7 +114,7 @@ class Admin:
         elif name in (LOCAL_OPERATOR, caller.name):
             message = f"Disabling {name} could leave nobody to undo it."
             raise RequestError(ErrorCode.FAILED_PRECONDITION, "LOCKOUT", message)
-        elif name not in policy.callers and not re.fullmatch(SIGNED_IN + "[0-9a-f]{32}", name):
+        elif name not in policy.callers and not await self._store.people.has_account(name):
             raise _no_caller(name)
         record = {
             "reason": check_remark("reason", request.reason),
@@ -195,8 +194,17 @@ class Admin:
     ) -> tuple[TokenRecord, str]:
         if name in (LOCAL_AGENT, LOCAL_OPERATOR):
             raise malformed(f"{name} exists on the private socket alone.")
-        if name not in self._live.current.policy.config.callers:
+        config = self._live.current.policy.config
+        if name not in config.callers:
             raise _no_caller(name)
+        rights = config.roles[config.callers[name].role].rights
+        if operator.is_signed_in_person and rights & {"approve", "operate"}:
+            raise denied(
+                "SIGNED_IN_OPERATOR",
+                f"Someone who has signed in cannot make a token for {name}, whose role has "
+                '"approve" or "operate": with it they could approve their own calls. Make it on '
+                "the runtime's host.",
+            )
         token, secret = await self._tokens.create(name, lifetime_seconds, operator.actor)
         if name not in self._live.current.policy.config.callers:  # A reload removed it meanwhile.
             await self._tokens.revoke(token, operator.actor)

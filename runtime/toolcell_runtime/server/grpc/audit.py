@@ -31,7 +31,7 @@ class Audit:
         )
 
     async def GetRecord(self, request: pb.GetRecordRequest, caller: Caller) -> pb.GetRecordResponse:
-        return await self._log.record(request.call_id, caller.name if request.unmask else None)
+        return await self._log.record(request.call_id, caller.actor if request.unmask else None)
 
     async def ReadFile(
         self, request: pb.ReadFileRequest, caller: Caller

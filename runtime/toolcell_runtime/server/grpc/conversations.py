@@ -12,7 +12,7 @@ class Conversations:
     descriptor = pb.DESCRIPTOR.services_by_name["Conversations"]
 
     def __init__(
-        self, log: ConversationLog, require_room: Callable[[], None] = lambda: None
+        self, log: ConversationLog, require_room: Callable[[float], None] = lambda _: None
     ) -> None:
         self._log = log
         self._require_room = require_room
@@ -20,8 +20,8 @@ class Conversations:
     async def AppendConversation(
         self, request: pb.AppendConversationRequest, caller: Caller
     ) -> pb.AppendConversationResponse:
-        if not request.expected_length:  # One that has begun must be able to record what ran.
-            self._require_room()
+        # One that has begun must be able to record what ran, so it may pass the cap a little.
+        self._require_room(1.1 if request.expected_length else 1.0)
         length = await self._log.append(
             caller, request.conversation_id, request.expected_length, list(request.entries)
         )

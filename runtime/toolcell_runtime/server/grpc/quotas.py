@@ -80,7 +80,8 @@ def _sees_everyone(caller: Caller) -> bool:
 
 def _visible_to(caller: Caller, table: QuotaTable) -> dict[Subject, Quota]:
     """Its end user's only if they signed in, or it could look up anyone by naming them."""
-    return table.of(caller.account if caller.identity else caller.account._replace(person=""))
+    account = caller.account
+    return table.of(account if caller.is_signed_in_person else account._replace(person=""))
 
 
 def _filter(request: api.GetUsageRequest, caller: Caller) -> UsageFilter:
