@@ -121,3 +121,13 @@ async def test_each_tool_version_and_each_file_is_kept_once(site, store):
     assert site.verify().problems == []
     site.sql("UPDATE tool_versions SET entry = entry - 1 WHERE id = '2'")
     assert ["tool_versions" in each.reason for each in site.verify().problems] == [True]
+
+
+async def test_the_size_of_a_calls_bodies_is_known_without_reading_them(store):
+    intent, body = asking()
+    body.request.arguments_json = "x" * 100_000
+    await store.ledger.begin(intent, body)
+    assert 100_000 < await store.ledger.body_bytes(intent.call_id) < 110_000
+    await store.ledger.finish(ended(intent, stdout=b"y" * 200_000))
+    assert 300_000 < await store.ledger.body_bytes(intent.call_id) < 320_000
+    assert await store.ledger.body_bytes(ODD) == 0
