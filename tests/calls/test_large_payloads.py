@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from types import SimpleNamespace
 
@@ -180,3 +181,24 @@ async def test_forwarded_requests_and_questions_count_against_the_budget(runtime
     assert raised.value.reason == "TOO_MANY_LARGE_CALLS"
     for _ in range(3):
         await send(MIB // 2)
+
+
+async def test_secrets_in_large_files_are_masked_off_the_event_loop(runtime, monkeypatch):  # noqa: F811
+    filtered, threads, secret = Files.filtered, [], "a-secret-value"
+
+    def handler(call):
+        for part in (bytes(MIB - 100), bytes(95) + secret.encode()):
+            call.return_file("out", part)
+        return {"text": ""}
+
+    def noting(*arguments):
+        threads.append(threading.current_thread())
+        return filtered(*arguments)
+
+    monkeypatch.setattr(Files, "filtered", noting)
+    monkeypatch.setenv("KEY", secret)
+    runtime.configure('[secrets.key]\nenv = "KEY"\n[grants.login]\nsecrets = ["key"]\npin = false')
+    runtime.engine.handler = handler
+    [file] = (await runtime.call()).files
+    assert file.content.lstrip(b"\0") == b"[secret]"
+    assert threads and threading.current_thread() not in threads

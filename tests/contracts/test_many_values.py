@@ -2,12 +2,15 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.contracts.authoring import proto, write
+from tests.contracts.importing.converting import contracts_of, tool
 from toolcell.v1.record_pb2 import EFFECT_DENY
 from toolcell_runtime.contracts import Invalid, load
 from toolcell_runtime.contracts.validation import decoder
@@ -56,6 +59,43 @@ async def test_the_worker_gives_what_this_process_would(contract, more, monkeypa
     assert "secret" not in str(expected)
 
 
+@pytest.fixture(scope="module")
+def other_contracts(tmp_path_factory, cache):
+    fields = """
+    repeated int32 numbers = 1;
+    required string name = 2;
+    optional double share = 3 [default = 0.5];
+    """
+    write(
+        root := tmp_path_factory.mktemp("proto2"), proto("Old", fields).replace("proto3", "proto2")
+    )
+    name = {"$ref": "#/$defs/name"}
+    schema = {
+        "type": "object",
+        "properties": {"numbers": {"type": "array"}, "name": name, "share": {"type": "number"}},
+        "required": ["name"],
+        "$defs": {"name": {"type": "string", "not": {"const": "no"}}},
+    }
+    imported = contracts_of([tool(schema)], tmp_path_factory.mktemp("imported"), cache)
+    return {"proto2": load([root], cache).contracts[0], "imported": imported["it"]}
+
+
+@pytest.mark.parametrize("kind", ["proto2", "imported"])
+async def test_so_it_does_for_proto2_and_imported_tools(other_contracts, kind):
+    contract, valid = other_contracts[kind], []
+
+    async def here(text):
+        return contract.decode_arguments(text)
+
+    for more in [{"name": "a"}, {"name": "a", "share": 1}, {"name": "no", "x": None}, {}]:
+        text = json.dumps({"numbers": [1]} | more)
+        there = offload.run_if(True, contract.decode_arguments, text)
+        expected = await outcome_of(here(text))
+        assert await outcome_of(there) == expected
+        valid.append(not isinstance(expected, str))
+    assert valid == [True, True, False, False]
+
+
 async def test_a_typed_message_goes_there_and_back(contract, monkeypatch):
     monkeypatch.delattr(decoder.Decoder, "read")
     message = contract.request_class(numbers=NUMBERS, share=0.5)
@@ -81,6 +121,19 @@ def test_a_worker_that_dies_fails_only_its_own_job():
     with pytest.raises(RuntimeError, match="without an answer"):
         offload.in_worker(os._exit, 1)
     assert offload.in_worker(os.getppid) == os.getpid()
+
+
+def test_a_worker_is_replaced_when_it_has_grown_and_not_when_the_runtime_has():
+    program = """
+import os
+from toolcell_runtime.core.offload import in_worker
+large = b"x" * (200 << 20)
+first = in_worker(os.getpid)
+assert in_worker(os.getpid) == first
+in_worker(exec, "b'x' * (200 << 20)")
+assert in_worker(os.getpid) != first
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @given(st.lists(st.text('"\\,a', max_size=6), max_size=5))

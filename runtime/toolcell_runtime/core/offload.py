@@ -15,11 +15,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
-from toolcell_runtime.core.workers import WorkerPool
+from toolcell_runtime.core.limits import MIB
+from toolcell_runtime.core.workers import WorkerPool, peak_memory_bytes
 
 MANY_VALUES = 100_000
 _QUOTES_FOLLOWED = 500
-_MAX_KEPT_RSS = 192 * 1024 * (1024 if sys.platform == "darwin" else 1)
+_MAX_KEPT_BYTES = 192 * MIB
 
 _T = TypeVar("_T")
 
@@ -98,8 +99,7 @@ def _answer(request: bytes) -> bytes:
         error = raised.with_traceback(None)
     finally:
         gc.enable()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return pickle.dumps((result, error, peak > _MAX_KEPT_RSS))
+    return pickle.dumps((result, error, peak_memory_bytes() > _MAX_KEPT_BYTES))
 
 
 if __name__ == "__main__":

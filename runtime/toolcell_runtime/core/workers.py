@@ -1,12 +1,23 @@
 """Subprocesses for work that would hold up this one. Each is started when it is first needed."""
 
 import atexit
+import resource
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import Pipe
+from pathlib import Path
+
+
+def peak_memory_bytes() -> int:
+    """The most that this process has had resident."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts at the peak of the process that started this one.
+    status = Path("/proc/self/status").read_bytes()
+    return int(status.partition(b"VmHWM:")[2].split(maxsplit=1)[0]) * 1024
 
 
 class Worker:

@@ -1,6 +1,6 @@
 """Runs protovalidate or a JSON Schema on a value. As a script, it is the worker of `validator`.
 
-It imports nothing of Toolcell's, so that the worker starts fast and stays small.
+It imports almost nothing of Toolcell's, so that the worker starts fast and stays small.
 """
 
 import json
@@ -20,12 +20,14 @@ import msgspec
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
+from toolcell_runtime.core.workers import peak_memory_bytes
+
 MAX_MESSAGE_CHARACTERS = 1000
 MAX_MEMORY_BYTES = 2**30
 _MAX_VIOLATIONS = 20_000
 _MAX_SCHEMA_VIOLATIONS = 20
 _MAX_QUOTED_SCHEMA = 300
-_MAX_GROWTH = 128 * 1024 * (1024 if sys.platform == "darwin" else 1)
+_MAX_GROWTH = 128 * 2**20
 
 
 class RuleViolation(NamedTuple):
@@ -164,7 +166,7 @@ def _serve(runtime: Connection) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    at_start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    at_start = peak_memory_bytes()
     groups: dict[int, tuple[descriptor_pool.DescriptorPool, RuleEvaluator]] = {}
     while True:
         request = msgspec.msgpack.decode(runtime.recv_bytes(), type=WorkerRequest)
@@ -183,7 +185,7 @@ def _serve(runtime: Connection) -> None:
         signal.setitimer(signal.ITIMER_PROF, request.cpu_seconds)
         result = check()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - at_start
+        growth = peak_memory_bytes() - at_start
         response = WorkerResponse(result, time.process_time() - began, growth > _MAX_GROWTH)
         runtime.send_bytes(msgspec.msgpack.encode(response))
         del request, check
