@@ -12,6 +12,7 @@ from toolcell_cli.openapi.operations import read_api
 IMAGES = Path(toolcell_images.__file__).parent
 STRING = {"type": "string"}
 BINARY = {"type": "string", "format": "binary"}
+PROGRESS = "Reading the document\nWriting the contracts\n"
 
 
 def handler_module(name):

@@ -9,6 +9,7 @@ import pytest
 from tests.actions import approve
 from tests.gitea import running_gitea
 from tests.harness import TOOLCELL, Site
+from tests.openapi.documents import PROGRESS
 
 pytestmark = pytest.mark.integration
 
@@ -39,7 +40,7 @@ def rt(gitea, tmp_path_factory):
     added = site.cli(
         "add", "openapi", "gitea", f"{url}/swagger.v1.json", *options, env={"TOKEN": token}
     )
-    assert (added.returncode, added.stderr) == (0, "")
+    assert (added.returncode, added.stderr) == (0, PROGRESS)
     # Only now, since an import refuses to change an upstream that another tool is granted.
     site.configure(site.config.read_text() + '\n[grants.run_python]\nupstreams = ["gitea"]\n')
     site.start()

@@ -9,6 +9,7 @@ import pytest
 from tests.actions import approve
 from tests.egress.servers import http_server, reply
 from tests.harness import Site
+from tests.openapi.documents import PROGRESS
 
 pytestmark = pytest.mark.conformance
 
@@ -31,7 +32,7 @@ def test_every_operation_imports_and_requests_arrive_as_they_were_written(tmp_pa
     with http_server() as server:
         options = ["--url", server.url, "--secret-env", "KEY", "--yes"]
         added = site.cli("add", "openapi", "openai", document, *options, env={"KEY": KEY})
-        assert (added.returncode, added.stderr) == (0, "")
+        assert (added.returncode, added.stderr) == (0, PROGRESS)
         assert site.cli("check").returncode == 0
         site.start()
         try:

@@ -11,6 +11,7 @@ import click
 from pydantic import ValidationError
 
 from toolcell.v1 import tool_pb2
+from toolcell_cli import output
 from toolcell_cli.add.keys import query_without_keys, split_after_keys
 from toolcell_cli.add.stage import Stage
 from toolcell_cli.config_editing import merged
@@ -49,7 +50,9 @@ def import_api(
     yes: bool,
 ) -> None:
     _refuse_upstream_of_others(stage, name)
-    document = Document.read(source)
+    with output.progress("Importing") as update:
+        update("Reading the document")
+        document = Document.read(source)
     earlier = stage.setting("upstreams", name)
     upstream, copies = _destination(name, url, document)
     upstream |= {"methods": None, "paths": None}

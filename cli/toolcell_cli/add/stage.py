@@ -145,7 +145,9 @@ class Stage:
                 skipped[tool.name] = (
                     f"there is already a tool of this name, at {others[tool.name].place}"
                 )
-        contracts = self._convert(tools, before, skipped)
+        with output.progress("Importing") as update:
+            update("Writing the contracts")
+            contracts = self._convert(tools, before, skipped)
         report.print_skipped(skipped)
         if not contracts:
             raise output.CommandError("No tool could be imported, so nothing was added.")
