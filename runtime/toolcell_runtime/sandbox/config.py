@@ -20,11 +20,13 @@ class Capabilities(NamedTuple):
     """Toolcell's system call allowlist applies, and loopback is the only network interface."""
     faster_engine: str = ""
     """An engine that starts sandboxes faster on the same host."""
+    refill_delay_seconds: float = 0.25
+    """The longest that a refill waits for a pause in calls: about as long as a start takes."""
 
 
 _CAPABILITIES = {
     "docker": Capabilities(host_folders=True, own_jail=True, faster_engine="fork"),
-    "fork": Capabilities(host_folders=True, own_jail=True),
+    "fork": Capabilities(host_folders=True, own_jail=True, refill_delay_seconds=0.006),
     "kubernetes": Capabilities(host_folders=False, own_jail=False),
 }
 

@@ -14,6 +14,7 @@ CALL = 2  # A seal, then a marshalled request. Answered by one END.
 STOP = 3  # Kill every process now.
 PING = 4
 CLOSE = 5  # Tunnel id. Deliver what is queued, then hang up. The id is free again.
+WAKE = 6  # A call is about to come. Only for Toolcell's own tools, since it resumes the worker.
 # From the sandbox.
 STDOUT = 16
 STDERR = 17

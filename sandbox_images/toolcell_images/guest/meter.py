@@ -109,8 +109,9 @@ class Meter:
         rlimit = resource.getrlimit(resource.RLIMIT_NPROC)[1]
         self._task_rlimit = rlimit if 0 < rlimit <= 2 * processes + 16 else 0
         self._exhausted = 0
-        self._cpu_before = self._kills_before = self._refusals_before = 0
+        self._kills_before = self._refusals_before = 0
         self._cpu_now = self._kills_now = self._resident = 0
+        self._cpu_before = self._cpu.read()  # Starting the sandbox is not part of a call.
 
     def sample(self) -> int:
         """The HIT bits of the limits that must end the call."""

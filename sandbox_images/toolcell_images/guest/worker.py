@@ -40,9 +40,12 @@ def main() -> None:
     _open_streams()
     time.tzset()
     requests = _requests()
-    worker = _Worker(next(requests))
-    for call in requests:
-        verdict, status, body = worker.answer(call)
+    worker = _Worker(marshal.loads(next(requests)[1]))
+    for kind, request in requests:
+        if kind == frames.WAKE:
+            worker.wake()
+            continue
+        verdict, status, body = worker.answer(marshal.loads(request))
         _flush()
         if os.getpid() != pid:  # The tool forked, and the copy came back here too.
             os._exit(status if verdict == frames.EXITED else verdict != frames.RETURNED)
@@ -63,6 +66,8 @@ class _Worker:
         """The verdict, the tool's exit status if it has one, and the result or the error's text."""
         try:
             self._enter(call)
+            if not (self._tool or call["rehearsal"]):  # A fork that was wanted at once.
+                self._warm_up()
             result = self._tool(call) if self._tool and not call["rehearsal"] else self._warm_up()
         except self._api.ToolError as error:
             return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, 0, _text(str(error))
@@ -80,6 +85,10 @@ class _Worker:
             sys.__excepthook__(type(error), error.with_traceback(trace), trace)
             return frames.FAILED, 0, _text(f"{type(error).__name__}: {error}".rstrip(": "))
         return frames.RETURNED, 0, result[: self._settings["result_bytes"] + 1]
+
+    def wake(self) -> None:
+        if isinstance(self._tool, handlers.Function):
+            self._tool.wake()
 
     def _enter(self, call: dict[str, Any]) -> None:
         if self._has_served and any(getattr(sys, f"__{name}__").closed for name in _STREAMS):
@@ -117,11 +126,10 @@ class _Worker:
         return result
 
 
-def _requests() -> Iterator[dict[str, Any]]:
+def _requests() -> Iterator[tuple[int, bytes]]:
     decoder = frames.Decoder()
     while data := _read_request():
-        for _, payload in decoder.feed(data):
-            yield marshal.loads(payload)
+        yield from decoder.feed(data)
 
 
 def _read_request() -> bytes:

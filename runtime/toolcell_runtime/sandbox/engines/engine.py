@@ -43,7 +43,8 @@ class Container(Protocol):
     engine: str
     """What the ledger names as the engine of a call that runs here."""
     settings: Mapping[str, object]
-    """Overrides the SETUP frame's. `process_rlimit` makes the supervisor set RLIMIT_NPROC."""
+    """Overrides the SETUP frame's. `process_rlimit` makes the supervisor set RLIMIT_NPROC, and
+    `preloaded` says that the tool needs no warm-up call."""
 
     def mark_in_use(self) -> None:
         """It has left the pool for a call or a workspace. Must not wait for anything."""

@@ -35,7 +35,7 @@ from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 _log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.025
-_LONGEST_DELAY_SECONDS = 0.25
+_COLD_SECONDS = 0.05  # After this long without a call, a worker gains from being woken.
 _HEALTH_CHECK_SECONDS = 1.0
 _PING_WAITS = 3
 # For warm sandboxes: half of the memory that running calls leave free by default.
@@ -60,6 +60,8 @@ class Pool:
         self.engine_for = config.engine_for
         self._engine = engine
         self._config = config
+        self._longest_delay = config.capabilities.refill_delay_seconds
+        self._pause = min(_PAUSE_SECONDS, self._longest_delay / 2)
         # No other engine can keep an OCI runtime that the operator has chosen.
         self._shortage = Shortage("" if config.runtime else config.capabilities.faster_engine)
         self._loop = asyncio.get_running_loop()
@@ -110,11 +112,11 @@ class Pool:
 
     def expect(self, spec: Spec) -> None:
         """`take` is about to be called: begin its ping now, to overlap the work in between."""
-        self._last_call = time.monotonic()
+        previous, self._last_call = self._last_call, time.monotonic()
         if tool := self._tools.get(spec):
             for sandbox in tool.ready:
                 if not sandbox.recently_pinged:
-                    sandbox.ping()
+                    sandbox.ping(wake=self._last_call - previous > _COLD_SECONDS)
                     return
 
     async def take(self, spec: Spec, caller: str = "") -> Sandbox:
@@ -238,10 +240,10 @@ class Pool:
     def _reconcile_in_pause(self) -> None:
         if not self._pause_timer and not self._closed:
             self._delayed_since = time.monotonic()
-            self._pause_timer = self._loop.call_later(_PAUSE_SECONDS, self._check_for_pause)
+            self._pause_timer = self._loop.call_later(self._pause, self._check_for_pause)
 
     def _check_for_pause(self) -> None:
-        due = min(self._last_call + _PAUSE_SECONDS, self._delayed_since + _LONGEST_DELAY_SECONDS)
+        due = min(self._last_call + self._pause, self._delayed_since + self._longest_delay)
         if (wait := due - time.monotonic()) > 0.001:
             self._pause_timer = self._loop.call_later(wait, self._check_for_pause)
         else:
@@ -249,7 +251,7 @@ class Pool:
             self._reconcile()
 
     def _reconcile_after_task(self) -> None:
-        if self._start_queue or time.monotonic() > self._last_call + _PAUSE_SECONDS:
+        if self._start_queue or time.monotonic() > self._last_call + self._pause:
             self._reconcile()
         else:
             self._reconcile_in_pause()
@@ -316,7 +318,7 @@ class Pool:
         sandbox = Sandbox(tool.spec)
         try:
             await sandbox.start(self._engine)
-            tool.bytes_each = await sandbox.load(
+            loaded_bytes = await sandbox.load(
                 self._config.start_seconds, is_awaited=lambda: bool(tool.waiters)
             )
         except Exception as error:
@@ -324,6 +326,7 @@ class Pool:
                 self._discard(sandbox)
             await self._handle_failure(tool, error)
         else:
+            tool.bytes_each = loaded_bytes or tool.bytes_each
             tool.start_was_retried = False
             if tool.failure:
                 tool.failure, tool.backoffs, tool.retry_at = None, 0, 0.0

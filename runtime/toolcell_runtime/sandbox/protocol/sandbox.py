@@ -23,6 +23,7 @@ _MAX_FRAME_BYTES = (
     frames.STREAM_HEADER.size + frames.SEAL_BYTES + frames.REPORT.size + MAX_RESULT_BYTES
 )
 _PING = frames.encode(frames.PING)
+_PING_AND_WAKE = _PING + frames.encode(frames.WAKE)
 _PING_VALID_SECONDS = 0.1
 
 
@@ -57,9 +58,12 @@ class Sandbox:
         self.id = self.container.id
 
     async def load(self, seconds: float, is_awaited: Callable[[], bool] = bool) -> int:
-        """Load the tool, and return the bytes that took. Raises BrokenTool or EngineError."""
+        """Returns the bytes that loading the tool took, or 0. Raises BrokenTool or EngineError."""
         setup = marshalled(**setup_settings(self.spec) | dict(self.container.settings))
         self.container.write(frames.encode(frames.SETUP, setup))
+        if self.container.settings.get("preloaded") and is_awaited():
+            await self._wait_until_up(seconds)
+            return 0
         output = bytearray()
         job = unprivileged_job(b"{}", seconds, 4 * MIB, output)
         for _ in range(_WARM_UP_CALLS):
@@ -77,15 +81,25 @@ class Sandbox:
             raise BrokenTool(f"{self.spec.tool} exited while loading.")
         return min(result.usage.peak_memory_bytes, self.spec.limits.memory_mib * MIB)
 
+    async def _wait_until_up(self, seconds: float) -> None:
+        if (pong := self.ping()) and not (await asyncio.wait((pong,), timeout=seconds))[0]:
+            raise EngineError(f"A sandbox did not answer within {seconds:g} s of its start.")
+        if not self.alive:
+            cause = (await self.container.exit_status()).stderr_tail
+            raise EngineError(f"A sandbox ended as it started. {cause}".strip())
+
     @property
     def recently_pinged(self) -> bool:
         """Whether it has just answered a ping, or is being asked."""
         return self._pong is not None or time.monotonic() - self._last_pong < _PING_VALID_SECONDS
 
-    def ping(self) -> "asyncio.Future[None] | None":
-        """None if it has just answered. Else a future, done when it answers or dies."""
+    def ping(self, *, wake: bool = False) -> "asyncio.Future[None] | None":
+        """None if it has just answered. Else a future, done when it answers or dies.
+
+        `wake` gets a built-in tool ready. An author's code never runs before its call is recorded.
+        """
         if self.alive and not self.recently_pinged:
-            self.container.write(_PING)
+            self.container.write(_PING_AND_WAKE if wake and self.spec.built_in else _PING)
             self._pong = asyncio.get_running_loop().create_future()
         return self._pong
 

@@ -94,6 +94,7 @@ class _PreloadedTool:
         _note_written_files()
         for _ in range(_REHEARSALS):
             self._function.warm_up()
+        sys.stdout.flush()  # Or each fork would inherit what those printed.
         self._variables = dict(os.environ.items() - tool["environment"].items())
         self._modules = _tools_modules()
         self._imports = _ImportState()

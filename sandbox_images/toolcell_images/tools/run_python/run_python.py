@@ -102,7 +102,12 @@ def rehearse() -> None:
     _release()
 
 
-vars(run_python)["rehearse"] = rehearse
+def wake() -> None:
+    _execute("str(6 * 7);", f"{_SOURCES}/rehearsal.py")
+    _release()
+
+
+vars(run_python).update(rehearse=rehearse, wake=wake)
 
 
 def display(*values: object) -> None:

@@ -36,7 +36,9 @@ def plan_for(spec: Spec) -> Plan:
     jail, settings = marshalled(**jail_of(spec)._asdict()), setup_settings(spec)
     if spec.program.handler and spec.built_in:
         tool = {name: settings[name] for name in ("bundle", "handler", "interface", "environment")}
-        return Plan(marshalled(modules=(), tool=tool), jail, {"bundle": []})
+        # Only a warm-up call finds out that a granted folder cannot be read.
+        loaded = {"bundle": [], "preloaded": not spec.folders}
+        return Plan(marshalled(modules=(), tool=tool), jail, loaded)
     # A tool's own json.py would be hidden by a json that is already imported.
     names = {path.partition("/")[0].partition(".")[0] for path, *_ in settings["bundle"]}
     may_shadow = names & sys.stdlib_module_names or "PYTHONPATH" in settings["environment"]
