@@ -107,6 +107,20 @@ groups:
           summary: "Over 25% of {{ $labels.toolcell_tool_name }} calls wait for a container. Raise its min_warm."
           runbook_url: docs/guides/production.md#toolcellpoolrunsdry
 
+      - alert: ToolcellToolSlow
+        # The mean running time is over 0.5 s, and three times that of the day before the last hour.
+        expr: |
+          sum by (toolcell_tool_name) (rate(toolcell_tool_duration_seconds_sum{
+            toolcell_tool_name!~"run_python.*|run_script|run_shell"}[15m]))
+            / sum by (toolcell_tool_name) (rate(toolcell_tool_duration_seconds_count[15m])) > 0.5
+          > 3 * sum by (toolcell_tool_name) (rate(toolcell_tool_duration_seconds_sum[1d] offset 1h))
+            / sum by (toolcell_tool_name) (rate(toolcell_tool_duration_seconds_count[1d] offset 1h))
+        for: 20m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.toolcell_tool_name }} takes {{ $value | humanizeDuration }} a call, over three times its usual time."
+          runbook_url: docs/guides/production.md#toolcelltoolslow
+
       - alert: ToolcellToolFailing
         expr: |
           sum by (toolcell_tool_name) (rate(toolcell_calls_total{

@@ -87,6 +87,23 @@ tests:
         eval_time: 60m
         exp_samples: []
 
+  # Only "ill" has become slow. "well" always was, "brief" is still quick, and "once" had one slow call.
+  - interval: 1m
+    input_series:
+      - {series: 'toolcell_tool_duration_seconds_sum{toolcell_tool_name="ill"}', values: 0+1x120 140+20x59}
+      - {series: 'toolcell_tool_duration_seconds_count{toolcell_tool_name="ill"}', values: 0+10x180}
+      - {series: 'toolcell_tool_duration_seconds_sum{toolcell_tool_name="well"}', values: 0+20x180}
+      - {series: 'toolcell_tool_duration_seconds_count{toolcell_tool_name="well"}', values: 0+10x180}
+      - {series: 'toolcell_tool_duration_seconds_sum{toolcell_tool_name="brief"}', values: 0+1x120 140+20x59}
+      - {series: 'toolcell_tool_duration_seconds_count{toolcell_tool_name="brief"}', values: 0+1000x180}
+      - {series: 'toolcell_tool_duration_seconds_sum{toolcell_tool_name="once"}', values: 0+1x166 467+1x13}
+      - {series: 'toolcell_tool_duration_seconds_count{toolcell_tool_name="once"}', values: 0+10x180}
+    promql_expr_test:
+      - expr: count by (alertname, toolcell_tool_name) (ALERTS{alertstate="firing", toolcell_tool_name!=""})
+        eval_time: 180m
+        exp_samples:
+          - {labels: '{alertname="ToolcellToolSlow", toolcell_tool_name="ill"}', value: 1}
+
   # Prometheus has no target at all.
   - interval: 1m
     alert_rule_test:
