@@ -1,6 +1,7 @@
 """How use and quotas are written, on the command line and in the console."""
 
 from toolcell.v1.quotas_pb2 import QuotaRow, QuotaUse, UsageRow
+from toolcell.v1.traces_pb2 import TraceSummary
 
 GROUPS = ("day", "caller", "end_user", "tool")
 QUOTAS = {
@@ -20,7 +21,7 @@ def used_of_limit(use: QuotaUse) -> str:
     return amount(use.used) + (f" of {amount(use.limit)}" if use.HasField("limit") else "")
 
 
-def label(row: UsageRow | QuotaRow, field: str) -> str:
+def label(row: UsageRow | QuotaRow | TraceSummary, field: str) -> str:
     """A field's text. A caller who signed in is shown with their readable name."""
     text: str = getattr(row, field)
     is_caller = field in ("caller", "name")

@@ -215,6 +215,13 @@ def test_commands_show_what_a_token_or_a_group_gives(rt, issuer):
     assert refusal(lambda: rule_for("security")) == "GROUP_NOT_FOUND"
 
 
+def test_traces_name_the_person_and_are_found_by_a_calls_id(rt, person):
+    call = (client := person("ivy", "staff")).call("calculate", SUM)
+    assert f"ivy@example.com ({who(client).caller})" in rt.cli("trace", "--list").stdout
+    for each in (call.call_id, call.trace_id):
+        assert rt.cli("trace", each).stdout.startswith(f"Trace {call.trace_id}")
+
+
 def test_a_paused_script_goes_on_after_a_restart_and_after_its_token_has_expired(
     rt, issuer, person
 ):

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
-from toolcell.v1 import traces_pb2, traces_pb2_grpc
-from toolcell_cli import waterfall
-from toolcell_cli.operator_api import operator_stub
+from toolcell import RpcError
+from toolcell.v1 import audit_pb2, traces_pb2, traces_pb2_grpc
+from toolcell.v1.audit_pb2_grpc import AuditStub
+from toolcell_cli import usage, waterfall
+from toolcell_cli.connection import connect
 from toolcell_cli.output import json_option, local_time, plain, print_json, print_table
 
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "connection": "yellow"}
@@ -28,11 +31,16 @@ _CALLS_WITH_PHASES = 4
 def command(
     trace_id: str | None, listing: bool, errors: bool, caller: str, phases: bool, as_json: bool
 ) -> None:
-    """Show the latest trace, or TRACE_ID, as a waterfall chart."""
+    """Show the latest trace, or TRACE_ID, as a waterfall chart. A call's id works too."""
     if trace_id and (listing or errors):
         raise click.UsageError("--list and --errors choose traces, so they take no TRACE_ID.")
-    with operator_stub(traces_pb2_grpc.TracesStub) as traces:
-        if not trace_id:
+    with connect(operator=True, sandboxes=False) as client:
+        traces = client.service(traces_pb2_grpc.TracesStub)
+        if trace_id:
+            with suppress(RpcError):  # It is no call's id, or the user has no right to the ledger.
+                call = audit_pb2.GetRecordRequest(call_id=trace_id)
+                trace_id = client.service(AuditStub).GetRecord(call).record.intent.trace_id
+        else:
             request = traces_pb2.ListTracesRequest(
                 page_size=30 if listing else 1, caller=caller, errors_only=errors
             )
@@ -117,7 +125,7 @@ def _list(recent: Sequence[traces_pb2.TraceSummary], as_json: bool) -> None:
                 summary.trace_id,
                 local_time(summary.start_unix_nano),
                 waterfall.duration(summary.end_unix_nano - summary.start_unix_nano),
-                summary.caller,
+                _line(usage.label(summary, "caller")),
                 "yes" if summary.error else "",
                 _line(summary.name),
             )

@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from toolcell.v1 import access_pb2 as toolcell_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolcell/v1/traces.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x9a\x02\n\x04Span\x12\x10\n\x08trace_id\x18\x01 \x01(\t\x12\x0f\n\x07span_id\x18\x02 \x01(\t\x12\x16\n\x0eparent_span_id\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x17\n\x0fstart_unix_nano\x18\x05 \x01(\x06\x12\x15\n\rend_unix_nano\x18\x06 \x01(\x06\x12\r\n\x05\x65rror\x18\x07 \x01(\x08\x12\x35\n\nattributes\x18\x08 \x03(\x0b\x32!.toolcell.v1.Span.AttributesEntry\x12\x0e\n\x06\x63\x61ller\x18\t \x01(\t\x12\x10\n\x08reporter\x18\n \x01(\t\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x12ReportSpansRequest\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.toolcell.v1.Span\"\x15\n\x13ReportSpansResponse\"_\n\x11ListTracesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x03 \x01(\t\x12\x13\n\x0b\x65rrors_only\x18\x04 \x01(\x08\"X\n\x12ListTracesResponse\x12)\n\x06traces\x18\x01 \x03(\x0b\x32\x19.toolcell.v1.TraceSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"}\n\x0cTraceSummary\x12\x10\n\x08trace_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x17\n\x0fstart_unix_nano\x18\x04 \x01(\x06\x12\x15\n\rend_unix_nano\x18\x05 \x01(\x06\x12\r\n\x05\x65rror\x18\x06 \x01(\x08\"3\n\x0fGetTraceRequest\x12\x10\n\x08trace_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\"G\n\x10GetTraceResponse\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.toolcell.v1.Span\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x32\x89\x02\n\x06Traces\x12W\n\x0bReportSpans\x12\x1f.toolcell.v1.ReportSpansRequest\x1a .toolcell.v1.ReportSpansResponse\"\x05\xfa\xa9\x19\x01\x01\x12U\n\nListTraces\x12\x1e.toolcell.v1.ListTracesRequest\x1a\x1f.toolcell.v1.ListTracesResponse\"\x06\xfa\xa9\x19\x02\x01\x03\x12O\n\x08GetTrace\x12\x1c.toolcell.v1.GetTraceRequest\x1a\x1d.toolcell.v1.GetTraceResponse\"\x06\xfa\xa9\x19\x02\x01\x03\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolcell/v1/traces.proto\x12\x0btoolcell.v1\x1a\x18toolcell/v1/access.proto\"\x9a\x02\n\x04Span\x12\x10\n\x08trace_id\x18\x01 \x01(\t\x12\x0f\n\x07span_id\x18\x02 \x01(\t\x12\x16\n\x0eparent_span_id\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x17\n\x0fstart_unix_nano\x18\x05 \x01(\x06\x12\x15\n\rend_unix_nano\x18\x06 \x01(\x06\x12\r\n\x05\x65rror\x18\x07 \x01(\x08\x12\x35\n\nattributes\x18\x08 \x03(\x0b\x32!.toolcell.v1.Span.AttributesEntry\x12\x0e\n\x06\x63\x61ller\x18\t \x01(\t\x12\x10\n\x08reporter\x18\n \x01(\t\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x12ReportSpansRequest\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.toolcell.v1.Span\"\x15\n\x13ReportSpansResponse\"_\n\x11ListTracesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x03 \x01(\t\x12\x13\n\x0b\x65rrors_only\x18\x04 \x01(\x08\"X\n\x12ListTracesResponse\x12)\n\x06traces\x18\x01 \x03(\x0b\x32\x19.toolcell.v1.TraceSummary\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x93\x01\n\x0cTraceSummary\x12\x10\n\x08trace_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x17\n\x0fstart_unix_nano\x18\x04 \x01(\x06\x12\x15\n\rend_unix_nano\x18\x05 \x01(\x06\x12\r\n\x05\x65rror\x18\x06 \x01(\x08\x12\x14\n\x0csigned_in_as\x18\x07 \x01(\t\"3\n\x0fGetTraceRequest\x12\x10\n\x08trace_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\"G\n\x10GetTraceResponse\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.toolcell.v1.Span\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x32\x89\x02\n\x06Traces\x12W\n\x0bReportSpans\x12\x1f.toolcell.v1.ReportSpansRequest\x1a .toolcell.v1.ReportSpansResponse\"\x05\xfa\xa9\x19\x01\x01\x12U\n\nListTraces\x12\x1e.toolcell.v1.ListTracesRequest\x1a\x1f.toolcell.v1.ListTracesResponse\"\x06\xfa\xa9\x19\x02\x01\x03\x12O\n\x08GetTrace\x12\x1c.toolcell.v1.GetTraceRequest\x1a\x1d.toolcell.v1.GetTraceResponse\"\x06\xfa\xa9\x19\x02\x01\x03\x42\x18Z\x16toolcell/v1;toolcellv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,12 +44,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTTRACESREQUEST']._serialized_end=526
   _globals['_LISTTRACESRESPONSE']._serialized_start=528
   _globals['_LISTTRACESRESPONSE']._serialized_end=616
-  _globals['_TRACESUMMARY']._serialized_start=618
-  _globals['_TRACESUMMARY']._serialized_end=743
-  _globals['_GETTRACEREQUEST']._serialized_start=745
-  _globals['_GETTRACEREQUEST']._serialized_end=796
-  _globals['_GETTRACERESPONSE']._serialized_start=798
-  _globals['_GETTRACERESPONSE']._serialized_end=869
-  _globals['_TRACES']._serialized_start=872
-  _globals['_TRACES']._serialized_end=1137
+  _globals['_TRACESUMMARY']._serialized_start=619
+  _globals['_TRACESUMMARY']._serialized_end=766
+  _globals['_GETTRACEREQUEST']._serialized_start=768
+  _globals['_GETTRACEREQUEST']._serialized_end=819
+  _globals['_GETTRACERESPONSE']._serialized_start=821
+  _globals['_GETTRACERESPONSE']._serialized_end=892
+  _globals['_TRACES']._serialized_start=895
+  _globals['_TRACES']._serialized_end=1160
 # @@protoc_insertion_point(module_scope)

@@ -215,6 +215,7 @@ class TraceSummary(_message.Message):
     START_UNIX_NANO_FIELD_NUMBER: _builtins.int
     END_UNIX_NANO_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    SIGNED_IN_AS_FIELD_NUMBER: _builtins.int
     trace_id: _builtins.str
     """32 hex digits."""
     caller: _builtins.str
@@ -227,6 +228,8 @@ class TraceSummary(_message.Message):
     """When its last span ended."""
     error: _builtins.bool
     """Whether any span failed."""
+    signed_in_as: _builtins.str
+    """The readable name of a caller who signed in with OIDC. Empty for any other."""
     def __init__(
         self,
         *,
@@ -236,10 +239,11 @@ class TraceSummary(_message.Message):
         start_unix_nano: _builtins.int = ...,
         end_unix_nano: _builtins.int = ...,
         error: _builtins.bool = ...,
+        signed_in_as: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "end_unix_nano", b"end_unix_nano", "error", b"error", "name", b"name", "start_unix_nano", b"start_unix_nano", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "end_unix_nano", b"end_unix_nano", "error", b"error", "name", b"name", "signed_in_as", b"signed_in_as", "start_unix_nano", b"start_unix_nano", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

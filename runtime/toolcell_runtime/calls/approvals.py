@@ -46,7 +46,7 @@ def require_other_person(approver: Caller, intent: record_pb2.Intent) -> None:
     names = [approver.name, *approver.other_names]
     parties = intent.caller, intent.acting_service, intent.end_user
     if not set(map(person, names)).isdisjoint(map(person, parties)):
-        message = f"This call was made by or for {approver.name}, so someone else must approve it."
+        message = "This call was made by or for you, so someone else must approve it."
         raise denied("OWN_CALL", message)
 
 

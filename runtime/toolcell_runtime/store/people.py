@@ -127,6 +127,11 @@ def load(db: Connection, pseudonyms: Iterable[str]) -> dict[str, Person]:
     return found
 
 
+def signed_in_as(db: Connection, callers: Iterable[str]) -> dict[str, str]:
+    """The readable names of those that are OIDC identities, and have not been erased."""
+    return {caller: known.name for caller, known in load(db, filter(is_signed_in, callers)).items()}
+
+
 def is_current(db: Connection, pseudonym: str) -> bool:
     """For a write: whether more may be stored for them. An erasure waits for its transaction."""
     return not pseudonym or bool(db.value(f"SELECT {current_sql(db, pseudonym)}", pseudonym))

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
 
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.paging import LATEST
+from toolcell_runtime.store import people
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, indexed, unescaped
 
@@ -47,6 +48,8 @@ class TraceSummary:
     error: bool
     cursor: int
     """Pass the last one as `before` for the next page."""
+    signed_in_as: str = ""
+    """The readable name of a caller who has signed in."""
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -91,7 +94,9 @@ class Spans:
 
         def read(db: Connection) -> list[TraceSummary]:
             summaries = (self._summary(db, *found) for found in db.all(sql, *values))
-            return list(filter(None, summaries))
+            listed = list(filter(None, summaries))
+            names = people.signed_in_as(db, (each.caller for each in listed))
+            return [replace(each, signed_in_as=names.get(each.caller, "")) for each in listed]
 
         return await self._database.read(read)
 

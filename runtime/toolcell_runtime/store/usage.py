@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from toolcell_runtime.core.caller import Account
-from toolcell_runtime.core.people import is_signed_in, person
+from toolcell_runtime.core.people import person
 from toolcell_runtime.store import people
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed
@@ -145,9 +145,7 @@ class UsageLog:
         return await self._database.read(read)
 
     async def signed_in_as(self, callers: Iterable[str]) -> dict[str, str]:
-        """The readable names of those that are OIDC identities, and have not been erased."""
-        load = partial(people.load, pseudonyms=list(filter(is_signed_in, callers)))
-        return {caller: known.name for caller, known in (await self._database.read(load)).items()}
+        return await self._database.read(partial(people.signed_in_as, callers=list(callers)))
 
     async def delete_old(self, days: float) -> None:
         database, before = self._database, today() - int(days)

@@ -59,6 +59,7 @@ class Traces:
                 traces_pb2.TraceSummary(
                     trace_id=summary.trace_id,
                     caller=summary.caller,
+                    signed_in_as=summary.signed_in_as,
                     name=summary.name,
                     start_unix_nano=summary.start_ns,
                     end_unix_nano=summary.end_ns,
