@@ -24,7 +24,7 @@ def secure_url(context: click.Context, option: click.Parameter, url: str | None)
     """A callback for an option that takes an https:// URL, or an http:// one on loopback."""
     if url is None:
         return None
-    from toolcell_runtime.policy.config import check_secure_url
+    from toolcell_runtime.core.addresses import check_secure_url
 
     try:
         return check_secure_url(url)

@@ -10,7 +10,13 @@ from toolcell.v1 import tool_pb2
 from toolcell_runtime.catalog.config import CatalogConfig, Grant, Pin
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.names import normalized_name
-from toolcell_runtime.core.caller import SCRIPT_TOOL, ToolSet, reviewed_tools, runs_any_code
+from toolcell_runtime.core.caller import (
+    CALCULATOR_TOOL,
+    SCRIPT_TOOL,
+    ToolSet,
+    reviewed_tools,
+    runs_any_code,
+)
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.core.limits import SCRIPT_SECONDS, Limits
 from toolcell_runtime.images import Program, pinned_name
@@ -22,7 +28,7 @@ def wanted(contract: Contract, config: CatalogConfig, *, built_in: bool) -> bool
     """False for a built-in tool that needs a grant and has none, which is not an error."""
     name = contract.name
     needs_none = (
-        runs_any_code(name) or name == "calculate" or contract.options.category == "workspace"
+        runs_any_code(name) or name == CALCULATOR_TOOL or contract.options.category == "workspace"
     )
     return not built_in or name in config.grants or needs_none
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from toolcell_runtime.core.addresses import check_secure_url, is_loopback
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.policy.config import check_secure_url, is_loopback
 
 REQUEST_SECONDS = 5
 MAX_DOCUMENT_BYTES = MIB

@@ -1,11 +1,8 @@
 """The parts of toolcell.toml that say who may call what."""
 
-import ipaddress
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from toolcell_runtime.core.addresses import check_secure_url, is_loopback, split_address
 from toolcell_runtime.core.caller import ToolSet
 from toolcell_runtime.core.people import is_signed_in, person
 from toolcell_runtime.core.sections import ConfigPath, Name, Section, VariableName
@@ -25,39 +23,6 @@ LOCAL_OPERATOR = "operator"
 
 ToolPattern = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_*-]{1,64}$")]
 CallerName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,127}$")]
-
-
-def split_address(address: str) -> tuple[str, int]:
-    parts = urlsplit(f"//{address}")
-    # gRPC would read "unix:1" as a socket path, whose peers pass for local ones.
-    if parts.hostname in (None, "unix", "unix-abstract", "vsock") or parts.port is None:
-        raise ValueError('give a host and a port, such as "127.0.0.1:7443" or "[::]:7443"')
-    return str(parts.hostname), parts.port
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def check_secure_url(url: str) -> str:
-    parts = urlsplit(url)
-    is_secure = parts.scheme == "https" or (
-        parts.scheme == "http" and is_loopback(parts.hostname or "")
-    )
-    if not (is_secure and parts.hostname and parts.port != 0):
-        raise ValueError("give an https:// URL. Only a loopback host may use http://")
-    if parts.username or parts.fragment or not re.fullmatch(r"[!#-\[\]-~]+", url):
-        raise ValueError("the URL must be ASCII, with no space, quote, user name or fragment")
-    return url
-
-
 SecureUrl = Annotated[str, AfterValidator(check_secure_url)]
 Text = Annotated[str, StringConstraints(min_length=1, max_length=1000)]
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import grpc
 
+from toolcell_runtime.core.addresses import join_address, split_address
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.credentials.expiry import Expiry
-from toolcell_runtime.policy.config import Server, join_address, split_address
+from toolcell_runtime.policy.config import Server
 
 if TYPE_CHECKING:
     from cryptography import x509

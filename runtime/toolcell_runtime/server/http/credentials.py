@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from toolcell_runtime.core.addresses import is_loopback
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
-from toolcell_runtime.policy.config import is_loopback
 from toolcell_runtime.server.authentication import Credentials
 
 _READ_HEADERS = ("authorization", "idempotency-key", "toolcell-", "traceparent", "tracestate")

@@ -13,10 +13,10 @@ from typing import Any, cast
 
 from aiohttp import web
 
+from toolcell_runtime.core.addresses import join_address, split_address
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import SetupError, malformed, overloaded
 from toolcell_runtime.core.tasks import TaskSet
-from toolcell_runtime.policy.config import join_address, split_address
 from toolcell_runtime.server.http.dispatch import HttpDispatcher
 from toolcell_runtime.server.http.problems import problem_response
 from toolcell_runtime.server.http.responses import Responder
