@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.calls.test_runner import outcome, runtime, tools, until  # noqa: F401
+from tests.sandbox.memory_engine import ToolFailure
 from toolcell.v1 import runtime_pb2 as api
 from toolcell_runtime.calls.approvals import decision
 from toolcell_runtime.cluster.router import Router
@@ -202,3 +203,19 @@ async def test_secrets_in_large_files_are_masked_off_the_event_loop(runtime, mon
     [file] = (await runtime.call()).files
     assert file.content.lstrip(b"\0") == b"[secret]"
     assert threads and threading.current_thread() not in threads
+
+
+async def test_a_fallback_does_not_wait_for_the_failed_calls_turn(runtime):  # noqa: F811
+    def handler(call):
+        call.return_file("out", bytes(600_000))
+        if call.context["tool"] == "login":
+            raise ToolFailure("busy", transient=True)
+        return {"text": "spare"}
+
+    runtime.configure('[grants.login]\nfallback = "spare"\npin = false')
+    copying, runtime.engine.handler = runtime.runner.memory._copying, handler
+    copying._capacity = 2 * MIB
+    _, calling = runtime.start()
+    await until(lambda: calling.done() or copying._queues)
+    assert not copying._queues
+    assert (await calling).answer.result_json == '{"text":"spare"}'

@@ -1,7 +1,7 @@
 """The one mutable part of a call in progress, and the exception that ends a call early."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -49,6 +49,8 @@ class CallControl:
         """The HTTP requests that the tool made. They go to the ledger, and not to the caller."""
         self.replying: asyncio.Task[Any] | None = None
         """The task that waits to send the caller its answer, if one does."""
+        self.end_reply_turn: Callable[[], None] | None = None
+        """Gives back the memory budget's turn for its result before the answer is sent."""
         self._waiting: asyncio.Task[Any] | None = None
 
     def cancel(self, reason: str) -> None:

@@ -103,7 +103,8 @@ class Execution:
         size = len(last.result) + sum(map(len, self._output.values()))
         if self._files and not self._control.sink:
             size += self._files.size
-        await self._memory.turn_to_reply(self._request.caller.name, size, self._control.replying)
+        control, caller = self._control, self._request.caller.name
+        control.end_reply_turn = await self._memory.turn_to_reply(caller, size, control.replying)
 
     def _may_retry(self, last: ExecutionResult) -> bool:
         tries_left = self._call.attempts <= self._tool.grant.retries

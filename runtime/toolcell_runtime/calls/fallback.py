@@ -43,7 +43,9 @@ async def fall_back_if_needed(
     if failed.intent.parent_call_id:
         request = request.made_by(failed, failed.fingerprint)
     child = CallControl(replace(request, inherited_sensitive=failed.sensitive), timeline)
-    child.script_ticket = control.script_ticket
+    child.script_ticket, child.replying = control.script_ticket, control.replying
+    if control.end_reply_turn:  # Or the fallback might wait for the turn that this call holds.
+        control.end_reply_turn()
     control.cancelled.add_done_callback(lambda reason: child.cancel(reason.result()))
     try:
         fallback = await start_call(child)

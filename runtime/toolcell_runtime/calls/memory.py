@@ -47,13 +47,18 @@ class MemoryBudget:
 
     async def turn_to_reply(
         self, caller: str, size: int, replying: asyncio.Task[Any] | None = None
-    ) -> None:
-        """A turn to copy that ends with `replying` if that still runs, and else with this task."""
-        if size > SMALL_BYTES:
-            end_turn = await self._copying.take(caller, size)
-            task = replying if replying and not replying.done() else asyncio.current_task()
-            assert task
-            task.add_done_callback(lambda _: end_turn())
+    ) -> Callable[[], None]:
+        """A turn to copy that ends with `replying` if that still runs, and else with this task.
+
+        Returns the function that ends it sooner.
+        """
+        if size <= SMALL_BYTES:
+            return _do_nothing
+        end_turn = await self._copying.take(caller, size)
+        task = replying if replying and not replying.done() else asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: end_turn())
+        return end_turn
 
 
 def _do_nothing() -> None:
