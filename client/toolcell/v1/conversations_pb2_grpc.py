@@ -55,7 +55,8 @@ class ConversationsServicer:
         ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
         entries, then decide again.
         RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
-        STORE_FULL: it is new, and the store is at its cap.
+        STORE_FULL: the store is at its cap, or at 110% of it for a
+        conversation that has begun.
         UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -44,7 +44,8 @@ class ConversationsStub:
       ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
                           entries, then decide again.
       RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
-                          STORE_FULL: it is new, and the store is at its cap.
+                          STORE_FULL: the store is at its cap, or at 110% of it for a
+                          conversation that has begun.
       UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
     """
     ReadConversation: _grpc.UnaryUnaryMultiCallable[_conversations_pb2.ReadConversationRequest, _conversations_pb2.ReadConversationResponse]
@@ -76,7 +77,8 @@ class ConversationsAsyncStub(ConversationsStub):
       ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
                           entries, then decide again.
       RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
-                          STORE_FULL: it is new, and the store is at its cap.
+                          STORE_FULL: the store is at its cap, or at 110% of it for a
+                          conversation that has begun.
       UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
     """
     ReadConversation: _aio.UnaryUnaryMultiCallable[_conversations_pb2.ReadConversationRequest, _conversations_pb2.ReadConversationResponse]  # type: ignore[assignment]
@@ -111,7 +113,8 @@ class ConversationsServicer(metaclass=_abc_1.ABCMeta):
           ABORTED             the length differs, and is "length" in ErrorInfo. Read the new
                               entries, then decide again.
           RESOURCE_EXHAUSTED  the conversation would pass 1 GiB or 1,000,000 entries. Start another.
-                              STORE_FULL: it is new, and the store is at its cap.
+                              STORE_FULL: the store is at its cap, or at 110% of it for a
+                              conversation that has begun.
           UNAVAILABLE         a large conversation with this id is still being deleted. Try later.
         """
 
