@@ -10,7 +10,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.store.calls import ODD, Site, asking, ended, exported
+from tests.store.archiving import archive
+from tests.store.calls import ODD, Site, asking, ended, exported, run
 from tests.store.test_blobs import files_of
 from tests.store.test_saved_files import save
 from toolcell.v1 import call_pb2, conversations_pb2, record_pb2
@@ -41,11 +42,19 @@ FILES = {"empty": b"", "data/in.bin": bytes(range(256))}
 USAGE_DAY = 100_000
 """Far ahead, so that retention never removes it."""
 TURNS = [b"hello", b"\0\xff"]
+ACCOUNT = "https://id.example.com", "subject", "Wen"
+HOST = "example.com"
 
 
 async def _write(site: Site, export: Path) -> None:
     waits = call_pb2.OUTCOME_PENDING_APPROVAL
     async with site.open() as first:
+        await run(first, call_id="0d", end_user="Cy", request_id="archived")
+        await archive(first, export.with_name("archive.jsonl"))
+        await run(first, call_id="0e", end_user="Zelda", request_id="erased")
+        await first.eraser.erase("Zelda", "root")
+        account = Caller(await first.people.sign_in(*ACCOUNT), ACCOUNT[-1])
+        await first.ledger.record_event("signed.in", account.actor, {})
         await first.ledger.record_versions([VERSION], [FILE])
         await first.ledger.settle(PAID, PAID_BODY, ended(PAID, waits))
         await first.ledger.settle(WAITING, WAITING_BODY, ended(WAITING, waits))
@@ -61,7 +70,8 @@ async def _write(site: Site, export: Path) -> None:
         body.request.files.extend(files.describe(content=False))
         body.blob_id = await second.blobs.put(Caller("ada", "bo"), files)
         await second.ledger.begin(intent, body)
-        await second.ledger.finish(ended(intent, usage={"wall_seconds": 1.5}))
+        reached = [{"host": HOST, "port": 443}]
+        await second.ledger.finish(ended(intent, usage={"wall_seconds": 1.5}, connections=reached))
         await save(second, "w", expires=2**62)
         await second.saved_files.let_go("w")
         second.usage.totals(USAGE_DAY, Caller("ada", "bo").account, "pay").calls += 2

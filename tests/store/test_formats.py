@@ -6,11 +6,14 @@ from contextlib import closing
 import pytest
 
 from tests.store import formats
+from tests.store.archiving import reading, together
 from tests.store.calls import ODD, Site, run
 from tests.store.test_audit import listed, shown
 from tests.store.test_blobs import sent_to
 from tests.store.test_conversations import read
+from tests.store.test_erasure import refused
 from tests.store.test_saved_files import contents
+from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.store import schema
 from toolcell_runtime.store.usage import UsageFilter
 from toolcell_runtime.store.verification.sources import verify_export
@@ -21,9 +24,17 @@ def schema_of(path):
         return sorted(db.execute("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"))
 
 
-@pytest.mark.parametrize(
-    "revision", sorted({schema.REVISION, *(p.name for p in formats.FOLDER.iterdir())})
-)
+async def check_people(store):
+    for name, request_id in (("Cy", "archived"), ("Zelda", "erased")):
+        await refused("REQUEST_ID_USED", run(store, end_user=name, request_id=request_id))
+    erased = await store.ledger.get("0e")
+    assert erased.erased and erased.intent.end_user.startswith("person-")
+    events = await store.audit.events((LATEST, LATEST), 99)
+    account = await store.people.sign_in(*formats.ACCOUNT)
+    assert f"Wen ({account})" in {entry.event.actor for _, entry in events}
+
+
+@pytest.mark.parametrize("revision", [f"{n + 1:04}" for n in range(int(schema.REVISION))])
 async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_path, migrated_file):
     home = shutil.copytree(formats.FOLDER / revision, tmp_path / "home")
     (home / "toolcell.db").write_bytes(gzip.decompress((home / "toolcell.db.gz").read_bytes()))
@@ -50,8 +61,15 @@ async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_pat
             wanted = UsageFilter(formats.USAGE_DAY, formats.USAGE_DAY)
             [(who, totals)] = await store.usage.report(wanted, ["end_user"], 9)
             assert (who, totals.calls) == ({"end_user": "bo"}, 2)
+            assert await listed(store, host=formats.HOST) == ["0c"]
+            await check_people(store)
         await run(store)
     report = site.verify()
+    if revision >= "0009":
+        report = together(site, home / "archive.jsonl", report=report)
+        with reading(site, home / "archive.jsonl") as archive:
+            shown_again = archive.record("0d")
+        assert shown_again.record.intent.end_user == "Cy" and "42" in shown_again.call.result_json
     assert (report.problems, report.uncovered, report.chains) == ([], [], 3)
     old = [formats.FOLDER / revision / "checkpoints.jsonl"]
     report = verify_export(home / "export.jsonl", site.public_keys, old)
