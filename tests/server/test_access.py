@@ -99,7 +99,11 @@ def status_of(channel, path, token, request=b""):
     """Every kind of RPC is a stream on the wire, and no bytes are a valid request."""
     call = channel.stream_stream(f"/{path}")(iter([request]), metadata=bearer(token), timeout=60)
     try:
-        list(call)
+        if path.endswith("/FollowLedger"):  # It never ends.
+            next(call)
+            call.cancel()
+        else:
+            list(call)
     except grpc.RpcError as error:
         return error.code().name
     return "OK"

@@ -222,3 +222,20 @@ async def test_followers_are_limited_and_one_that_leaves_makes_room(store, monke
             await anext(second)
     async with aclosing(third):
         assert (await anext(third)).cursor
+
+
+async def test_a_follower_that_stops_reading_holds_nothing_up_and_misses_nothing(store, site):
+    first = [await run(store, end_user="Zelda") for _ in range(9)]
+    reader = Reader()
+    async with aclosing(store.audit.follow(FollowLedgerRequest())) as stalled:
+        for _ in range(2):
+            reader.entries += (await anext(stalled)).entries
+        later = await run(store)
+        assert "A long read" not in str((await store.eraser.erase("zelda", "root")).leftovers)
+        read_before = len(reader.entries)
+        async for batch in stalled:
+            reader.entries += batch.entries
+            if batch.caught_up:
+                break
+    assert reader.calls == [each.call_id for each in (*first, later)] and reader.has_all_once(site)
+    assert "Zelda" in str(reader.entries) and "Zelda" not in str(reader.entries[read_before:])
