@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import secrets
 import shutil
 from contextlib import closing, suppress
@@ -10,6 +11,7 @@ from hashlib import sha256
 import pytest
 
 from tests.store import independent_verifier, remains, spellings
+from tests.store.archiving import archive
 from tests.store.calls import Site, asking, ended, exported, pending, run, until
 from tests.store.test_audit import listed
 from tests.store.test_blobs import files_of
@@ -22,6 +24,7 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.store import RequestExists, SpanRow
+from toolcell_runtime.store.archives import deletion
 from toolcell_runtime.store.drivers import driver_for
 from toolcell_runtime.store.erasure import compaction, steps
 from toolcell_runtime.store.saved_files import ARCHIVE, Saved
@@ -222,10 +225,66 @@ async def test_many_calls_are_erased_in_pages_and_a_large_store_says_what_is_lef
         await asyncio.gather(*(run(store, end_user="Ana", request_id=f"{n}") for n in range(230)))
         await run(store, end_user="Bo")
         reply = await store.eraser.erase("ana", "root")
-        assert reply.data.calls == 230 and "VACUUM" in reply.leftovers[-1]
-        assert "people" not in reply.leftovers[-1] and len(await listed(store, end_user="bo")) == 1
+        assert reply.data.calls == 230 and len(await listed(store, end_user="bo")) == 1
+        if site.url.startswith("postgres"):
+            assert "VACUUM" in reply.leftovers[-1] and "people" not in reply.leftovers[-1]
+        else:
+            assert not reply.leftovers
     counts = "SELECT (SELECT count(*) FROM bodies), (SELECT count(*) FROM spent_requests)"
     assert site.sql(counts) == [(2, 230)] and site.verify().problems == []
+
+
+async def test_a_large_sqlite_file_keeps_no_copy_of_a_deleted_row_and_serves_meanwhile(
+    sqlite_site, monkeypatch
+):
+    monkeypatch.setattr(compaction, "MAX_REWRITTEN_BYTES", 0)
+    site, chance = sqlite_site, random.Random(1)
+    # Rows that arrive out of order make SQLite move others, and leave copies behind.
+    rows = [
+        (chance.random(), name * chance.randrange(1, 50)) for name in ("Zelda", "Yusuf") * 20000
+    ]
+    with closing(driver_for(site.url).connect()) as db:
+        db.raw.executescript("CREATE TABLE moved (id PRIMARY KEY, text) WITHOUT ROWID; BEGIN")
+        db.run_many("INSERT INTO moved VALUES (?, ?)", rows)
+        db.run("DELETE FROM moved WHERE text LIKE 'Z%'")
+        db.run("COMMIT")
+    assert b"Zelda" in remains.raw(site.home)
+    async with site.open() as store:
+        await run(store, end_user="Zelda")
+        erasing, served = asyncio.create_task(store.eraser.erase("zelda", "root")), 0
+        while not erasing.done():
+            await run(store, end_user="Bo")
+            served += 1
+        assert not erasing.result().leftovers
+    assert b"Zelda" not in remains.raw(site.home)
+    assert site.sql("SELECT * FROM moved ORDER BY id") == sorted(rows[1::2])
+    assert site.sql("SELECT * FROM pragma_integrity_check") == [("ok",)]
+    report = site.verify()
+    assert (report.problems, report.bodies) == ([], 2 * served)
+
+
+async def test_a_sqlite_file_with_other_kinds_of_page_is_left_to_vacuum(sqlite_site, monkeypatch):
+    monkeypatch.setattr(compaction, "MAX_REWRITTEN_BYTES", 0)
+    with closing(driver_for(sqlite_site.url).connect()) as db:
+        db.raw.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
+    async with sqlite_site.open() as store:
+        [leftover] = (await store.eraser.erase("ana", "root")).leftovers
+    assert "auto_vacuum" in leftover and leftover.endswith("VACUUM")
+
+
+async def test_erasing_calls_that_an_archive_was_deleting_leaves_a_store_that_verifies(
+    site, monkeypatch
+):
+    async with site.open() as store:
+        await run(store, end_user="Zelda", request_id="r")
+        with monkeypatch.context() as patch, pytest.raises(RequestError):
+            patch.setattr(deletion, "_PER_CALL", [("nowhere", "entry")])
+            await archive(store, site.home / "archive.jsonl")
+        assert site.sql("SELECT archive FROM spent_requests") == [(1,)]
+        assert (await store.eraser.erase("zelda", "root")).data.calls == 1
+        await store.archiver.apply_retention()
+        await refused("REQUEST_ID_USED", run(store, end_user="Zelda", request_id="r"))
+    assert site.verify().problems == []
 
 
 async def test_it_says_when_a_long_read_keeps_deleted_rows(store, site, monkeypatch):
@@ -302,13 +361,18 @@ async def test_a_restore_does_not_bring_a_person_back(way, request, tmp_path_fac
     assert site.verify(outside=False).problems == []
 
 
-async def test_a_replica_that_was_stopped_erases_its_journal_when_it_starts(sqlite_site, tmp_path):
+@pytest.mark.parametrize("archived", [False, True])
+async def test_a_replica_that_was_stopped_erases_its_journal_when_it_starts(
+    archived, sqlite_site, tmp_path
+):
     site, other = sqlite_site, Site(tmp_path / "other", sqlite_site.url)
     async with site.open() as store:
         shutil.copytree(site.home / "keys", other.home / "keys")
         async with other.open() as stopped:
-            for name in ("Zelda", "Yusuf"):
-                await run(stopped, end_user=name, request_id="r")
+            await run(stopped, end_user="Zelda", request_id="r")
+            if archived:
+                await archive(stopped, tmp_path / "archive.jsonl")
+            await run(stopped, end_user="Yusuf", request_id="r")
         await store.eraser.erase("zelda", "root")
     assert mentions(other, "zelda")
     async with other.open():
@@ -335,6 +399,18 @@ async def test_data_from_before_pseudonyms_goes_but_for_the_entries(old):  # noq
         assert await conversations(store, "Never-Called") == []
         assert await conversations(store, spellings.LONG) == ["only"]
     assert old.verify().problems == []
+
+
+@pytest.mark.parametrize("mark", ["'erased'", "(SELECT pseudonym FROM people WHERE key IS NULL)"])
+async def test_verify_finds_an_old_call_that_passes_for_an_erased_persons(old, mark):  # noqa: F811
+    async with old.open(body_days=36_500) as store:
+        await store.eraser.erase("ana", "root")
+    assert old.verify().problems == []
+    others = "SELECT min(entry) FROM calls WHERE end_user NOT IN ('', 'erased')"
+    assert old.sql(
+        f"UPDATE calls SET end_user = {mark}, request_hash = NULL WHERE entry = ({others})"
+    )
+    assert "marked as erased, with no event: 1" in str(old.verify().problems)
 
 
 EDITS = {

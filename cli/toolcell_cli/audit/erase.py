@@ -39,7 +39,12 @@ def erase(end_user: str, yes: bool) -> None:
         if not (data.found or yes):
             return
         reply = erasure.ErasePerson(api.ErasePersonRequest(end_user=end_user))
-    if reply.data.found:
+    if reply.data.calls_naming_them:
+        click.echo(
+            f"Erased. They are now {reply.data.pseudonym}, but entries from before pseudonyms "
+            "still name them."
+        )
+    elif reply.data.found:
         click.echo(f"Erased. The ledger now knows them only as {reply.data.pseudonym}.")
     for leftover in reply.leftovers:
         click.echo(leftover)
@@ -68,6 +73,8 @@ def _plan(end_user: str, data: api.PersonalData) -> str:
         f"- All that is stored for {name!r}, another name that they have signed in with."
         for name in data.other_names
     ]
+    if data.accounts:
+        lines.append("- Without their name, the reasons that they gave for denying or disabling.")
     if data.accounts > 1:
         lines.append("Several accounts have this name. If they are several people, all are erased.")
     return "\n".join(lines)

@@ -1,9 +1,11 @@
 """Gets deleted rows out of the database's files, as far as that can be done while it serves.
 
-Rewriting a table is the only way to be sure, and calls wait while it is done. So the table of
-people, which holds the keys, is always rewritten, and the rest only while it is small.
+Calls wait while a table is rewritten. So the table of people, which holds the keys, is always
+rewritten, and the rest only while it is small. A large SQLite file is cleaned in place instead.
 """
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -43,16 +45,18 @@ def _sqlite(driver: Sqlite, db: Connection) -> list[str]:
     if db.value("PRAGMA page_count") * db.value("PRAGMA page_size") <= MAX_REWRITTEN_BYTES:
         db.run("VACUUM")
     else:
-        # SQLite zeroes a deleted row, but not the copy that it left when it moved the row earlier.
         db.raw.executescript(
             "PRAGMA temp_store = MEMORY; BEGIN IMMEDIATE;"
             "CREATE TEMPORARY TABLE kept AS SELECT * FROM people; DELETE FROM people;"
             "INSERT INTO people SELECT * FROM kept; COMMIT;"
         )
-        leftovers.append(
-            "SQLite has zeroed the deleted rows, but unused parts of its pages can hold stray "
-            f"copies. To remove those, stop the runtime and run: sqlite3 {driver.path} VACUUM"
-        )
+        command = [sys.executable, "-P", "-m", f"{__package__}.free_space", str(driver.path)]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            leftovers.append(
+                "Unused parts of SQLite's pages can still hold copies of deleted rows "
+                f"({done.stderr.strip()[-200:]}). Repeat the erasure, or stop the runtime and run: "
+                f"sqlite3 {driver.path} VACUUM"
+            )
     db.all("PRAGMA busy_timeout = 100")  # Calls wait for as long as this waits for readers.
     emptied = _soon(lambda: not db.value("PRAGMA wal_checkpoint(TRUNCATE)"))
     return leftovers if emptied else [*leftovers, _LONG_READ]

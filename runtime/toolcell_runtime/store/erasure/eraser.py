@@ -137,6 +137,10 @@ class Eraser:
         return True
 
     async def _begin(self, pseudonym: str, actor: str, old_conversations: Sequence[bytes]) -> None:
+        old_calls = await self._database.read(
+            partial(survey.calls_naming_them, pseudonym=pseudonym)
+        )
+
         def work(db: Connection) -> RequestError | None:
             # The first lock puts all erasures in one order. The second waits for each transaction
             # that is storing something for this person, so that none of their calls is missed.
@@ -152,7 +156,8 @@ class Eraser:
             where = f"erasure IS NULL AND pseudonym IN ({placeholders(marked)})"
             number = max(latest + 1, time.time_ns())
             if db.run(f"UPDATE people SET erasure = ? WHERE {where}", number, *marked):
-                self._database.chain.append_event(db, people.ERASING, {"pseudonyms": marked}, actor)
+                details = {"pseudonyms": marked, "old_calls": old_calls}
+                self._database.chain.append_event(db, people.ERASING, details, actor)
             return None
 
         if refusal := await self._database.write(work):
@@ -199,10 +204,13 @@ class Eraser:
             ids = [indexed(each.intent.call_id) for each in calls]
             sql = f"SELECT call_id, end_user FROM calls WHERE call_id IN ({placeholders(ids)})"
             owners: dict[str, str] = dict(db.all(sql, *ids)) if ids else {}
+            # Once an erasure has ended, nothing says whose an archived call was, so all those go.
+            gone = spent.archives_of(db, (each.request_hash for each in calls))
             hashes: list[bytes | None] = []
             for call_id, (intent, _, key) in zip(ids, calls, strict=True):
                 name = person(intent.end_user)
                 theirs = name in erased.names or owners.get(call_id) in erased.pseudonyms
+                theirs |= call_id not in owners and key[: spent.HASH_BYTES] in gone
                 key = key or request_hash(intent.caller, name, intent.request_id)
                 hashes.append(key[: spent.HASH_BYTES] if theirs else None)
             return hashes

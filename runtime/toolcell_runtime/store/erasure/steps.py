@@ -20,6 +20,7 @@ from toolcell_runtime.store.erasure.survey import OF_END_USER, OF_PERSON, PAGE, 
 from toolcell_runtime.store.ledger import spent
 
 _SCAN_PAGE = 2000
+_HAS_REQUEST_ID = "length(request_hash) > 0"
 
 
 async def delete_everything(database: Database, blobs: BlobStore, pseudonym: str) -> int:
@@ -79,8 +80,9 @@ def _clear_calls(calls: list[CallRow], db: Connection) -> int:
         f"UPDATE calls SET conversation_id = '' WHERE {where} AND conversation_id || '' <> ''",
         *entries,
     )
-    held = "length(request_hash) > 0"
-    return db.run(f"UPDATE calls SET request_hash = NULL WHERE {where} AND {held}", *entries)
+    db.run(f"UPDATE calls SET request_hash = NULL WHERE {where} AND {_HAS_REQUEST_ID}", *entries)
+    # An archive that is being deleted may have spent some first, and `verify` counts those apart.
+    return list(spent.archives_of(db, (call.request_hash for call in calls)).values()).count(None)
 
 
 def _spans_in_traces(calls: list[CallRow], db: Connection) -> list[list[int]]:

@@ -1,13 +1,14 @@
 """Finds and counts what the store holds about one person. It changes nothing."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
 from toolcell.v1.erasure_pb2 import PersonalData
 from toolcell_runtime.core.people import is_signed_in
 from toolcell_runtime.store import conversations, people
 from toolcell_runtime.store.audit import scan
-from toolcell_runtime.store.drivers import Connection, unescaped
+from toolcell_runtime.store.drivers import Connection, placeholders, unescaped
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING
 from toolcell_runtime.store.saved_files import SNAPSHOT, WORKSPACE
 
@@ -96,7 +97,7 @@ def count(db: Connection, pseudonym: str) -> PersonalData:
         pseudonym=pseudonym,
         calls=rows("calls", _FILED) + rows("calls", _UNFILED),
         open_call_ids=open_calls(db, pseudonym),
-        calls_naming_them=_calls_naming_them(db, pseudonym),
+        calls_naming_them=calls_naming_them(db, pseudonym),
         file_bytes=rows("chunks", OF_END_USER, of="sum(size)"),
         saved_workspaces=rows("saved_files", f"{OF_END_USER} AND kind = ?", WORKSPACE),
         snapshots=rows("saved_files", f"{OF_END_USER} AND kind = ?", SNAPSHOT),
@@ -109,11 +110,14 @@ def count(db: Connection, pseudonym: str) -> PersonalData:
 
 def unsealed(db: Connection, entries: Iterable[int]) -> list[int]:
     """Those of a person's intents that are from before pseudonyms, and so hold their name."""
-    sql = "SELECT data FROM entries WHERE id = ?"
-    return [e for e in entries if not ((found := scan.parse(db.value(sql, e))) and found.sealed)]
+    rest, found = iter(entries), list[int]()
+    while some := list(islice(rest, PAGE)):
+        rows = db.all(f"SELECT id, data FROM entries WHERE id IN ({placeholders(some)})", *some)
+        found += (id_ for id_, data in rows if not ((entry := scan.parse(data)) and entry.sealed))
+    return found
 
 
-def _calls_naming_them(db: Connection, pseudonym: str) -> int:
+def calls_naming_them(db: Connection, pseudonym: str) -> int:
     """They are older than all the others, so it stops at the first page that has none."""
     unfiled = db.all(f"SELECT entry FROM calls WHERE {_UNFILED}", pseudonym)
     total, page = (

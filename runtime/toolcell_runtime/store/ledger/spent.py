@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from toolcell_runtime.core.errors import ErrorCode, RequestError
-from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.drivers import Connection, placeholders
 
 HASH_BYTES = 16
 IS_SPENT = "EXISTS (SELECT 1 FROM spent_requests WHERE hash = ?)"
@@ -14,6 +14,13 @@ def add(db: Connection, request_hashes: Iterable[bytes | None]) -> None:
     # Sorted, so that a row's place does not tell which call it came from.
     hashes = sorted((each[:HASH_BYTES],) for each in request_hashes if each)
     db.run_many("INSERT INTO spent_requests (hash) VALUES (?) ON CONFLICT DO NOTHING", hashes)
+
+
+def archives_of(db: Connection, request_hashes: Iterable[bytes | None]) -> dict[bytes, int | None]:
+    """Those that are spent, cut to HASH_BYTES, each with its archive or None if it was erased."""
+    hashes = [each[:HASH_BYTES] for each in request_hashes if each]
+    sql = f"SELECT hash, archive FROM spent_requests WHERE hash IN ({placeholders(hashes)})"
+    return dict(db.all(sql, *hashes)) if hashes else {}
 
 
 def refusal(db: Connection, spent_hash: bytes | None) -> RequestError | None:

@@ -30,6 +30,8 @@ class PeopleChecker:
         self._named: dict[str, str] = {}
         """The pseudonym in each intent of the latest page that has one, by its call."""
         self._spent_requests = 0
+        self._unrecorded_old_calls = 0
+        """The erased calls from before pseudonyms, less the number that the events give."""
         self._load = lru_cache(10_000)(self._load_one)
         self._pseudonym = lru_cache(10_000)(lambda name: people.pseudonym_for_search(db, name))
 
@@ -49,7 +51,10 @@ class PeopleChecker:
             return end_user if self._revision == "0001" else person(end_user)
         # An entry from before pseudonyms has only a name, which leads to nobody who was erased.
         pseudonym = self._named.get(intent.call_id, found)
-        return pseudonym if end_user and self.is_erased(pseudonym) else self._pseudonym(end_user)
+        if not (end_user and self.is_erased(pseudonym)):
+            return self._pseudonym(end_user)
+        self._unrecorded_old_calls += intent.call_id not in self._named
+        return pseudonym
 
     def request_scope(self, caller: str) -> str | None:
         """As `People.request_scope`, or None if the account has been erased."""
@@ -64,6 +69,8 @@ class PeopleChecker:
             yield f"{pseudonym} is erased in the table people, with no event"
         for pseudonym in sorted(self._recorded - self._erased):
             yield f"{pseudonym} is not erased in the table people, contrary to the events"
+        if (surplus := self._unrecorded_old_calls) > 0:
+            yield f"calls from before pseudonyms are marked as erased, with no event: {surplus:,}"
         count = "SELECT count(*) FROM spent_requests WHERE archive IS NULL"
         if self._spent_requests and self._db.value(count) < self._spent_requests:
             yield "the table spent_requests lacks request ids of erased people"
@@ -75,6 +82,7 @@ class PeopleChecker:
                 details = json.loads(entry.event.details_json)
                 self._recorded.update(details["pseudonyms"])
                 self._spent_requests += details.get("request_ids", 0)
+                self._unrecorded_old_calls -= details.get("old_calls", 0)
 
     def _reveal(self, entry: Entry) -> str:
         self._note(entry)
