@@ -43,6 +43,7 @@ class Site:
         self.address = f"unix:{default_socket(self.home)}"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TOOLCELL", "OTEL"))}
         self.env = inherited | {"TOOLCELL_HOME": str(self.home)} | (env or {})
+        self.command = TOOLCELL
         self.process = None
         self.instance_id = None
         self._clients = []
@@ -58,13 +59,13 @@ class Site:
 
     def cli(self, *args, env=None, **kwargs):
         options = {"capture_output": True, "text": True, "timeout": 280, "cwd": self.folder}
-        command = [TOOLCELL, *map(str, args)]
+        command = [self.command, *map(str, args)]
         return subprocess.run(command, env=self.env | (env or {}), **options | kwargs)
 
     def start(self):
         with (self.folder / "serve.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [TOOLCELL, "serve"],
+                [self.command, "serve"],
                 env=self.env,
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,

@@ -46,7 +46,7 @@ spec:
           startupProbe:
             grpc: {port: 7445, service: liveness}
             periodSeconds: 2
-            failureThreshold: 90
+            failureThreshold: 900 # A start after an upgrade migrates the store, which can be slow.
           livenessProbe:
             grpc: {port: 7445, service: liveness}
             timeoutSeconds: 5

@@ -2,6 +2,7 @@ import asyncio
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from alembic.script import ScriptDirectory
@@ -13,6 +14,10 @@ from toolcell_runtime.store import StoreConfig, migrations, open_store, schema
 
 def test_the_code_expects_the_newest_migration():
     assert ScriptDirectory(migrations.__path__[0]).get_current_head() == schema.REVISION
+
+
+def test_the_changelog_names_the_newest_format():
+    assert f"` to `{schema.REVISION}`" in (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

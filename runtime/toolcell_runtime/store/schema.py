@@ -1,5 +1,6 @@
 """Brings a store to this release's schema."""
 
+import logging
 import subprocess
 import sys
 from contextlib import closing
@@ -11,6 +12,8 @@ REVISION = "0009"
 """The newest migration. A store with a higher number was written by a newer release."""
 
 VERSION_TABLE = "toolcell_version"
+
+_log = logging.getLogger(__name__)
 
 
 def revision(driver: Driver, db: Connection) -> str | None:
@@ -29,8 +32,13 @@ def revision(driver: Driver, db: Connection) -> str | None:
 def make_current(driver: Driver) -> None:
     driver.prepare()
     with closing(driver.connect()) as db:
-        if revision(driver, db) == REVISION:
+        if (found := revision(driver, db)) == REVISION:
             return
+    if found:
+        _log.warning(
+            "Migrating the store (%s) from format %s to %s. A large one takes minutes.",
+            *(driver.name, found, REVISION),
+        )
     # In a subprocess, so that Alembic and SQLAlchemy do not stay in the runtime's memory. The URL
     # may hold a password, so it stays off the command line.
     done = subprocess.run(
