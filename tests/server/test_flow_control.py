@@ -4,16 +4,26 @@ import asyncio
 import random
 import weakref
 
+import grpc
 import pytest
 
 from tests.calls.test_runner import until
 from tests.store.test_blobs import files_of
+from toolcell.v1 import conversations_pb2
+from toolcell.v1.access_pb2 import RIGHT_CALL
 from toolcell.v1.call_pb2 import Call
+from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.result import CallResult
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.turns import Turns
 from toolcell_runtime.server import streaming
+from toolcell_runtime.server.auth_failures import AuthFailures
+from toolcell_runtime.server.authorization import Authorizer
+from toolcell_runtime.server.grpc.dispatch import RpcDispatcher
+
+NAME = "AppendConversation"
 
 
 class Sender:
@@ -74,6 +84,41 @@ async def test_turns_of_any_sizes_keep_to_the_capacity_and_all_end(seed):
         if rng.random() < 0.3:
             rng.choice(senders).task.cancel()
     assert all(each.task.done() for each in senders)
+
+
+async def test_large_requests_that_are_not_calls_are_served_a_few_at_a_time():
+    async def authenticate(_):
+        return Caller("a", rights=frozenset([RIGHT_CALL]))
+
+    async def append(request, caller):
+        serving.append(len(request.entries[0]))
+        if serving[-1] > 1:
+            await release.wait()
+        return conversations_pb2.AppendConversationResponse()
+
+    serving, release, memory = [], asyncio.Event(), MemoryBudget()
+    memory._copying._seconds = 3600
+    dispatcher = RpcDispatcher(Authorizer(authenticate, AuthFailures(lambda *_: None)), memory)
+    method = conversations_pb2.DESCRIPTOR.services_by_name["Conversations"].methods_by_name[NAME]
+    handlers = {NAME: dispatcher.handler(method, append, [RIGHT_CALL])}
+    server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("s", handlers)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+
+        def send(size):
+            request = conversations_pb2.AppendConversationRequest(entries=[bytes(size)])
+            return channel.unary_unary(f"/s/{NAME}")(request.SerializeToString())
+
+        large = [send(6 * MIB) for _ in range(4)]
+        await until(lambda: len(serving) == 2 and memory._copying._queues)
+        await send(1)
+        assert serving == [6 * MIB, 6 * MIB, 1]
+        release.set()
+        await asyncio.gather(*large)
+    await server.stop(None)
+    assert len(serving) == 5
 
 
 def stream_of_a_file(uploads):

@@ -46,7 +46,8 @@ class RpcDispatcher:
         name = name_of(method)
         request_class = message_factory.GetMessageClass(method.input_type)
         streams_in = method.client_streaming
-        is_read_in_turn = request_class in (ExecuteRequest, NeedsApprovalRequest)
+        is_read_in_turn = not (streams_in or method.server_streaming)
+        is_a_call = request_class in (ExecuteRequest, NeedsApprovalRequest)
 
         async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
             if request_class is ExecuteStreamRequest:  # Its first message holds the arguments.
@@ -64,7 +65,7 @@ class RpcDispatcher:
         async def reply_once(data: Any, context: Context) -> bytes:
             try:
                 if is_read_in_turn:
-                    data = await self.read_in_turn(name, context, rights)
+                    data = await self.read_in_turn(name, context, rights, is_a_call=is_a_call)
                 caller = await self.authorise(name, context, rights)
                 with self.authorizer.counting_refusals(caller, context.peer()):
                     answering = handle(parse(data, context), caller)
@@ -95,20 +96,24 @@ class RpcDispatcher:
         )
         return handler
 
-    async def read_in_turn(self, method: str, context: Context, rights: Collection[int]) -> bytes:
+    async def read_in_turn(
+        self, method: str, context: Context, rights: Collection[int], *, is_a_call: bool = True
+    ) -> bytes:
         """Reads nothing from a stranger. Authorise again afterwards, since this can take long.
 
         gRPC holds a sender back until its request is read, but only for a handler that is mounted
-        as one that takes a stream.
+        as one that takes a stream. A call counts its own memory from then on. Any other request
+        is counted here, until its RPC ends.
         """
         caller = await self.authorise(method, context, rights)
         end_turn = await self.memory.turn_to_receive(caller.name)
         try:
-            data = await context.read()
+            if not isinstance(data := await context.read(), bytes):
+                raise malformed("The request has no message.")
+            if not is_a_call:
+                await self.memory.turn_to_reply(caller.name, len(data))
         finally:
             end_turn()
-        if not isinstance(data, bytes):
-            raise malformed("The request has no message.")
         return data
 
     async def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
