@@ -19,11 +19,11 @@ def test_our_own_container_is_an_orphan_only_once_we_have_let_go_of_it():
 async def test_kubernetes_lists_the_stores_pods_for_the_sweep_and_its_own_for_a_ping():
     selectors = []
 
-    async def labels(selector, limit=0):
+    async def labels(selector):
         selectors.append(selector)
         return {"lost": OURS, "other": THEIRS}
 
-    engine = KubernetesEngine(SimpleNamespace(labels=labels), SandboxConfig(), OURS)
+    engine = KubernetesEngine(SimpleNamespace(labels=labels, ping=labels), SandboxConfig(), OURS)
     assert await engine.owners() == {"lost": "", "other": "theirs"}
     await engine.ping()
     assert selectors == ["toolcell.store=store", "toolcell.store=store,toolcell.instance=ours"]
