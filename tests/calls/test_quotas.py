@@ -35,6 +35,8 @@ QUOTAS = {
     "overlapping": "",
     "two_workspaces": "workspaces = 2",
     "small": "stored_mib = 1",
+    "loud": "stored_mib = 1",
+    "talkative": "stored_mib = 1",
     "watched": "",
     "leaving": "",
 }
@@ -294,7 +296,7 @@ def test_saved_workspaces_count_but_can_always_be_used_again(rt):
 def test_a_caller_at_its_quota_of_stored_bytes_can_free_space(rt):
     client = client_of(rt, "small")
     too_large = error_of(lambda: add(client, files={"large": bytes(2 * MIB)}))
-    assert "0 of its 1 MiB of files, and this call brings 2 MiB more" in str(too_large)
+    assert "0 of its 1 MiB, and this request brings 2 MiB more" in str(too_large)
     with client.workspace("run_shell") as workspace:
         # Written between calls, so that no call returns it and only the snapshot holds it.
         write = "until test -e note; do sleep .05; done; head -c 2M /dev/urandom > a; mv a large"
@@ -310,6 +312,44 @@ def test_a_caller_at_its_quota_of_stored_bytes_can_free_space(rt):
         workspace.remove("large")
         client.delete_snapshot(snapshot)
     eventually(lambda: not refusal(lambda: add(client)), interval=0.2)
+
+
+def test_large_output_fills_one_callers_quota_while_another_is_served(site):
+    client, code = client_of(site, "loud", end_user="Lou"), {"code": "print('x' * 600_000)"}
+    first = client.call("run_python", code, request_id="first")
+    assert [first.outcome, client.call("run_python", code).outcome] == ["OK", "OK"]
+    error = error_of(lambda: add(client))
+    assert (error.metadata["quota"], error.metadata["scope"]) == ("stored_mib", "caller")
+    assert add(client_of(site, "app")).outcome == "OK"
+    assert client.call("run_python", code, request_id="first").stdout == first.stdout
+    assert 1.1 < standing(client)["loud"].stored_mib.used < 1.3
+    assert site.cli("audit", "erase", "--end-user", "Lou", "--yes").returncode == 0
+    eventually(lambda: not refusal(lambda: add(client_of(site, "loud"))), interval=0.2)
+
+
+def test_a_conversation_past_the_quota_loses_nothing_and_can_be_read_and_deleted(site):
+    client = client_of(site, "talkative")
+    stub = client.service(conversations_pb2_grpc.ConversationsStub)
+
+    def append(name, length, size):
+        request = conversations_pb2.AppendConversationRequest(
+            conversation_id=name, expected_length=length, entries=[bytes(size)]
+        )
+        return stub.AppendConversation(request).length
+
+    assert refusal(lambda: append("long", 0, 2 * MIB)) == "QUOTA_EXCEEDED"
+    assert append("long", 0, MIB - 1000) == 1
+    # Just after an append, one round can count it twice.
+    assert eventually(lambda: not refusal(lambda: append("long", 1, 2000)))
+    assert refusal(lambda: add(client)) == refusal(lambda: append("new", 0, 1)) == "QUOTA_EXCEEDED"
+    assert append("long", 2, MIB // 4) == 3
+    assert "nothing was added to the conversation" in str(error_of(lambda: append("long", 3, 1)))
+    assert append("long", 2, MIB // 4) == 3, "a repeat of what was stored is not refused"
+    page = stub.ReadConversation(conversations_pb2.ReadConversationRequest(conversation_id="long"))
+    assert list(map(len, page.entries)) == [MIB - 1000, 2000, MIB // 4]
+    stub.DeleteConversation(conversations_pb2.DeleteConversationRequest(conversation_id="long"))
+    eventually(lambda: not refusal(lambda: append("new", 0, 1)), interval=0.2)
+    assert add(client).outcome == "OK"
 
 
 def test_usage_is_shown_to_operators_and_to_each_caller_for_itself(rt):

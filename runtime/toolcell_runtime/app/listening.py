@@ -55,7 +55,7 @@ async def listen(
         Audit(store.audit),
         Archives(store.archiver),
         Statistics(store),
-        Conversations(store.conversations, runner.quotas.require_store_room),
+        Conversations(store.conversations, runner.quotas),
         Traces(telemetry, store.spans, parts.files.config.telemetry.reported_spans_per_minute),
     ]
     authenticator = Authenticator(live, store, parts.monitor.issuers, operator_token(settings.home))

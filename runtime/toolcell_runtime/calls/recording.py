@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NewType
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,7 @@ from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.request import EVERYTHING, Arguments, CallRequest, identify
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.snapshot import LiveSnapshot
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, overloaded
 from toolcell_runtime.core.inner_calls import add_earlier_calls
 from toolcell_runtime.core.tasks import TaskSet
@@ -50,7 +52,14 @@ class Recorder:
     A write that claims a request id raises RequestExists if another replica has claimed it first.
     """
 
-    def __init__(self, store: Store, live: LiveSnapshot, memory: MemoryBudget) -> None:
+    def __init__(
+        self,
+        store: Store,
+        live: LiveSnapshot,
+        memory: MemoryBudget,
+        on_stored: Callable[[Caller, int], None],
+    ) -> None:
+        self._on_stored = on_stored
         self._memory = memory
         self._ledger = store.ledger
         self._blobs = store.blobs
@@ -93,7 +102,7 @@ class Recorder:
                 blob_id = ""
                 call.notes.append(_FILES_NOT_STORED)
             sensitive = result.values.sensitive if result.values else ()
-            await self._finish(call, sensitive, blob_id, http=control.http)
+            await self._finish(control.request.caller, call, sensitive, blob_id, http=control.http)
         return result
 
     async def end_early(self, call: call_pb2.Call, control: CallControl) -> CallResult:
@@ -104,7 +113,7 @@ class Recorder:
             add_earlier_calls(call, request.paused)
         with control.timeline.phase("record_outcome"):
             if control.recorded.is_set():
-                await self._finish(call)
+                await self._finish(request.caller, call)
             elif request.approval:
                 await self._decide(request, request.approval, call)
             elif call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
@@ -124,7 +133,7 @@ class Recorder:
         if request.paused:
             add_earlier_calls(call, request.paused)
         if control.recorded.is_set():
-            await self._finish(call, release=not request.approval)
+            await self._finish(request.caller, call, release=not request.approval)
         elif request.approval:
             return  # It goes on waiting, and the approver gets the error.
         elif self._floods.count(request.intent.caller, error.reason):
@@ -169,6 +178,7 @@ class Recorder:
                 await self._ledger.settle(request.intent, body, ending, claim=claim)
         finally:
             end_turn()
+        self._on_stored(request.caller, request.arguments.size)
 
     async def _decide(
         self, request: CallRequest, approval: record_pb2.Approval, call: call_pb2.Call | None
@@ -179,6 +189,7 @@ class Recorder:
 
     async def _finish(
         self,
+        caller: Caller,
         call: call_pb2.Call,
         sensitive: Sequence[str] = (),
         blob_id: str = "",
@@ -187,7 +198,12 @@ class Recorder:
     ) -> None:
         async def write() -> None:
             if not await self._ledger.finish(
-                call, sensitive=sensitive, release=release, blob_id=blob_id, http=http
+                call,
+                sensitive=sensitive,
+                release=release,
+                blob_id=blob_id,
+                http=http,
+                on_stored=partial(self._on_stored, caller),
             ):
                 # Another replica has marked it UNKNOWN, and the reply must agree with the ledger.
                 message = "The runtime lost its lease mid-call. The tool may have run."

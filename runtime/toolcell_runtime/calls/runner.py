@@ -71,7 +71,7 @@ class CallRunner:
         self._telemetry = telemetry
         self._pending = pending
         self._checker = Checker(live, store.ledger, self.workspaces.opened_for)
-        self._recorder = Recorder(store, live, self.memory)
+        self._recorder = Recorder(store, live, self.memory, self.quotas.meter.count_stored)
         live.subscribe(self._on_change)
         store.ledger.on_lost(self._on_lease_lost)
 

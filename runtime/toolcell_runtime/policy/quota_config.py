@@ -15,7 +15,7 @@ class Quota(Section):
     workspaces: int | None = Field(None, ge=0, le=_MOST)
     """The most workspaces that have a sandbox or saved files."""
     stored_mib: float | None = Field(None, gt=0, le=_MOST)
-    """The most that calls' files, saved workspaces and snapshots may take in the store."""
+    """The most that calls' bodies and files, conversations, workspaces and snapshots may store."""
 
 
 class RoleQuota(Quota):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from itertools import accumulate
 
@@ -13,7 +13,7 @@ from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, escaped, unescaped
+from toolcell_runtime.store.drivers import Connection, escaped, indexed, unescaped
 from toolcell_runtime.store.keys import damaged
 
 MAX_ID_BYTES = 256
@@ -22,6 +22,8 @@ MAX_APPEND_BYTES = 30 * MIB
 MAX_ENTRIES = 1_000_000
 MAX_BYTES = 1024 * MIB
 PAGE_BYTES = 3 * MIB
+ENTRY_BYTES = 100
+"""About what an entry takes in the store besides its data."""
 _ERASING = -1
 """The length of a conversation that is being deleted."""
 
@@ -37,6 +39,10 @@ def _owner(caller: Caller) -> bytes:
 def owners(caller: str, end_user: str) -> set[bytes]:
     """What the column `owner` can hold for them. Format 0001 used the name as it was spelt."""
     return {_digest(caller, name) for name in (end_user, person(end_user))}
+
+
+def stored_size(entries: Sequence[bytes]) -> int:
+    return sum(map(len, entries)) + ENTRY_BYTES * len(entries)
 
 
 def _context(key: bytes, position: int) -> bytes:
@@ -115,21 +121,28 @@ class ConversationLog:
 
         def work(db: Connection) -> RequestError | None:
             now, keys = time.time_ns(), self._database.keys
+            names = indexed(caller.name), caller.role
             if start == 0:
                 appended = db.run(
-                    "INSERT INTO conversations"
-                    " (id, owner, name, length, size, created, updated, last_start, person)"
-                    " VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT DO NOTHING",
+                    "INSERT INTO conversations (id, owner, name, length, size, created, updated,"
+                    " last_start, caller, role, person)"
+                    " VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?) ON CONFLICT DO NOTHING",
                     *(key, _owner(caller), escaped(conversation_id)),
-                    *(end, size, now, now),
+                    *(end, size, now, now, *names),
                     self._database.people.enrolled(db, caller.end_user).pseudonym,
                 )
             else:
                 appended = end <= MAX_ENTRIES and db.run(
                     "UPDATE conversations SET length = ?, size = size + ?, updated = ?,"
-                    " last_start = length WHERE id = ? AND length = ? AND size <= ?",
-                    *(end, size, now, key, start, MAX_BYTES - size),
+                    " last_start = length, caller = ?, role = ?"
+                    " WHERE id = ? AND length = ? AND size <= ?",
+                    *(end, size, now, *names, key, start, MAX_BYTES - size),
                 )
+                # One from before pseudonyms, whose end user the migration could not find.
+                unknown = "id = ? AND person IS NULL"
+                if appended and db.one(f"SELECT 1 FROM conversations WHERE {unknown}", key):
+                    who = self._database.people.enrolled(db, caller.end_user).pseudonym
+                    db.run(f"UPDATE conversations SET person = ? WHERE {unknown}", who, key)
             if not appended:
                 return self._append_error(db, key, start, entries)
             db.run_many(
@@ -144,6 +157,13 @@ class ConversationLog:
         if refusal := await self._database.write(work):
             raise refusal
         return end
+
+    async def is_latest_append(
+        self, caller: Caller, conversation_id: str, start: int, entries: list[bytes]
+    ) -> bool:
+        """Whether `append` would only repeat the latest one, and so store nothing."""
+        key = await self._key(caller, conversation_id)
+        return await self._database.read(lambda db: not self._append_error(db, key, start, entries))
 
     async def read(
         self, caller: Caller, conversation_id: str, start: int, count: int

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.core.tasks import TaskSet
-from toolcell_runtime.store import filing, keys, retention, schema
+from toolcell_runtime.store import body_sizes, filing, keys, retention, schema
 from toolcell_runtime.store.archives.archiver import Archiver
 from toolcell_runtime.store.audit.checkpoints import Checkpoints
 from toolcell_runtime.store.audit.log import AuditLog
@@ -74,7 +74,7 @@ class Store:
         if isinstance(database.driver, Sqlite):
             self.private_paths += [database.driver.path, database.driver.path.parent / BLOBS_FOLDER]
         self.file_days = min(filter(None, (config.body_days, config.archive_days)), default=None)
-        """How long a call's files are kept, or None if until an operator removes them."""
+        """How long calls' bodies and files are kept, or None if until an operator removes them."""
         self.retention_problem = ""
         """Why data that is due to be erased is still stored, or "" if none is."""
         self.database = database
@@ -105,6 +105,7 @@ class Store:
     async def tidy(self) -> None:
         with suppress(RequestError):
             await filing.index_ended(self.database)
+            await body_sizes.count_new(self.database)
         if self._tidied != self.database.chain.head:
             self._tidied = self.database.chain.head
             await self.database.read(self.database.driver.tidy)

@@ -3,11 +3,10 @@
 import json
 import time
 from collections.abc import Iterator
-from functools import partial
 
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.limits import MIB
-from toolcell_runtime.store import conversations
+from toolcell_runtime.store import body_sizes, conversations
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, entry_id
 from toolcell_runtime.store.database.database import Database
@@ -63,18 +62,15 @@ def _erasure_time(data: bytes) -> int:
 async def _erase_bodies(database: Database, before: int) -> None:
     recorded, cursor = False, 0
 
-    def erase(db: Connection, entries: list[int]) -> None:
+    def record(db: Connection) -> bool:
         if not recorded:
             database.chain.append_event(db, ERASED, {"before": str(before)})
-        db.run(f"DELETE FROM bodies WHERE entry IN ({placeholders(entries)})", *entries)
+        return True
 
     while rows := await database.query(_BODIES_AFTER, cursor):
         old = {entry: size for entry, at, size, is_open in rows if at < before and not is_open}
         for entries in steps(old):
-            # SQLite overwrites what it erases, through its log. Emptying that first lets each step
-            # reuse its space, so that a nearly full disk is enough.
-            await database.read(database.driver.tidy)
-            await database.write(partial(erase, entries=entries))
+            await body_sizes.delete(database, entries, record)
             recorded = True
         cursor, at, *_ = rows[-1]
         if at >= before:

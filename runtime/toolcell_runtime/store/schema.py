@@ -8,7 +8,7 @@ from contextlib import closing
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store.drivers import Connection, Driver
 
-REVISION = "0009"
+REVISION = "0010"
 """The newest migration. A store with a higher number was written by a newer release."""
 
 VERSION_TABLE = "toolcell_version"

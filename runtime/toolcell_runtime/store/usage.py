@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from toolcell_runtime.core.caller import Account
 from toolcell_runtime.core.people import person
-from toolcell_runtime.store import people
+from toolcell_runtime.store import body_sizes, conversations, people
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, Row, indexed
 from toolcell_runtime.store.saved_files import WITHOUT_SANDBOX
@@ -31,11 +31,16 @@ _ADD = (
     " wall_micros = usage.wall_micros + excluded.wall_micros"
     " WHERE usage.batch < excluded.batch"
 )
-# With the role that each caller had last. For one who signs in, nothing else says which.
+# The role that a caller had last. For one who signs in, nothing else says which.
+_LAST_ROLE = "SELECT role FROM usage WHERE usage.caller = {} ORDER BY day DESC LIMIT 1"
 _BY_OWNER = (
-    "SELECT caller, end_user, coalesce((SELECT role FROM usage WHERE usage.caller = owned.caller"
-    " ORDER BY day DESC LIMIT 1), ''), amount"
+    f"SELECT caller, end_user, coalesce(({_LAST_ROLE.format('owned.caller')}), ''), amount"
     " FROM (SELECT caller, end_user, {} AS amount FROM {} GROUP BY caller, end_user) AS owned"
+)
+_CONVERSATIONS = (
+    "SELECT caller, coalesce(person, ''), coalesce(role, ''),"
+    f" sum(size + {conversations.ENTRY_BYTES} * length) FROM conversations"
+    " WHERE caller IS NOT NULL AND length > 0 GROUP BY caller, person, role"
 )
 
 
@@ -190,7 +195,17 @@ def cpu_micros(db: Connection, day: int) -> Counter[Account]:
 
 
 def stored_bytes(db: Connection) -> Counter[Account]:
-    return _by_account(db, db.all(_BY_OWNER.format("sum(size)", "chunks WHERE uses > 0")))
+    """Files, calls' bodies and conversations."""
+    rows = db.all(_BY_OWNER.format("sum(size)", "chunks WHERE uses > 0")) + db.all(_CONVERSATIONS)
+    bodies = body_sizes.totals(db)
+    callers, roles = list({name for name, _ in bodies}), dict[str, str]()
+    for start in range(0, len(callers), _ROWS_AT_ONCE):
+        some = callers[start : start + _ROWS_AT_ONCE]
+        values = ", ".join(["(?)"] * len(some))
+        sql = f"SELECT column1, ({_LAST_ROLE.format('column1')}) FROM (VALUES {values}) AS callers"
+        roles.update(db.all(sql, *some))
+    rows += [(name, end_user, roles[name] or "", size) for (name, end_user), size in bodies.items()]
+    return _by_account(db, rows)
 
 
 def _by_account(db: Connection, rows: Sequence[Row]) -> Counter[Account]:

@@ -88,7 +88,7 @@ class Meter:
         self._store = store
         self._published: object = (Counter(), Counter())
         self._exchanging, self._measuring = asyncio.Lock(), asyncio.Lock()
-        store.blobs.on_stored = self._count_files
+        store.blobs.on_stored = self.count_stored
         live.subscribe(self._on_change)
 
     @property
@@ -109,6 +109,11 @@ class Meter:
         totals.cpu_micros += used.cpu_micros
         totals.wall_micros += used.wall_micros
         self.cpu_micros.add(((day, each) for each in self.table.of(account)), used.cpu_micros)
+
+    def count_stored(self, caller: Caller, new_bytes: int) -> None:
+        """Counts what has just been stored, until the next measurement includes it."""
+        self.stored_bytes.add(self.table.of(caller.account), new_bytes)
+        self._store_bytes.add([None], new_bytes)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -193,10 +198,6 @@ class Meter:
             return found
 
         return await self._store.database.read(by_subject)
-
-    def _count_files(self, caller: Caller, new_bytes: int) -> None:
-        self.stored_bytes.add(self.table.of(caller.account), new_bytes)
-        self._store_bytes.add([None], new_bytes)
 
     def _on_change(self, old: Snapshot, new: Snapshot) -> None:
         if new.policy.config is not old.policy.config:

@@ -22,8 +22,11 @@ from toolcell_runtime.telemetry import Telemetry
 
 _FREEING_TOOLS = WORKSPACE_FILE_TOOLS - {"workspace_put"}
 _SUCCESSES = (call_pb2.OUTCOME_OK, call_pb2.OUTCOME_PENDING_APPROVAL)
+_NOTHING_RAN = "nothing ran"
 # For what returns only when somebody acts. Clients do not retry by themselves after so long.
 _LATER_SECONDS = 60.0
+# A conversation that has begun must be able to record what ran, so it may pass a limit a little.
+_SHARE_FOR_BEGUN_CONVERSATIONS = 1.1
 
 
 class Quotas:
@@ -78,6 +81,13 @@ class Quotas:
     def require_storage(self, account: Account) -> None:
         self.require_store_room()
         if refusal := self._out_of_storage(account, 0):
+            raise self._counted(refusal)
+
+    def require_conversation_room(self, account: Account, size: int, *, is_new: bool) -> None:
+        share = 1.0 if is_new else _SHARE_FOR_BEGUN_CONVERSATIONS
+        self.require_store_room(share)
+        effect = "nothing was added to the conversation"
+        if refusal := self._out_of_storage(account, size if is_new else 0, share, effect):
             raise self._counted(refusal)
 
     @asynccontextmanager
@@ -173,19 +183,21 @@ class Quotas:
                 return _refusal(subject, "cpu_seconds_per_day", what, when, seconds)
         return None
 
-    def _out_of_storage(self, account: Account, more_bytes: int) -> RequestError | None:
+    def _out_of_storage(
+        self, account: Account, more_bytes: int, share: float = 1.0, effect: str = _NOTHING_RAN
+    ) -> RequestError | None:
         for subject, most in self._limits(account, "stored_mib"):
-            if (used := self.meter.stored_bytes[subject]) + max(more_bytes, 1) > most * MIB:
-                what = f"has stored {_number(used / MIB)} of its {_number(most)} MiB of files"
+            if (used := self.meter.stored_bytes[subject]) + max(more_bytes, 1) > share * most * MIB:
+                what = f"has stored {_number(used / MIB)} of its {_number(most)} MiB"
                 if more_bytes:
-                    what += f", and this call brings {_number(more_bytes / MIB)} MiB more"
+                    what += f", and this request brings {_number(more_bytes / MIB)} MiB more"
                 days = self.meter.file_days
                 until = f"for {days:g} days" if days else "until an operator removes them"
                 when = (
-                    "Closing saved workspaces or deleting snapshots frees space at once. The files "
-                    f"of earlier calls are kept {until}."
+                    "To free space, delete conversations or snapshots, or close saved workspaces. "
+                    f"The arguments, results, output and files of earlier calls are kept {until}."
                 )
-                return _refusal(subject, "stored_mib", what, when)
+                return _refusal(subject, "stored_mib", what, when, effect=effect)
         return None
 
     def _counted(self, refusal: RequestError) -> RequestError:
@@ -194,14 +206,19 @@ class Quotas:
 
 
 def _refusal(
-    subject: Subject, key: str, what: str, when: str, seconds: float = _LATER_SECONDS
+    subject: Subject,
+    key: str,
+    what: str,
+    when: str,
+    seconds: float = _LATER_SECONDS,
+    effect: str = _NOTHING_RAN,
 ) -> RequestError:
     """It names no person, since its text may reach a log."""
     who = {"caller": "This caller", "end_user": "This end user", "role": f"The role {subject.name}"}
     return RequestError(
         ErrorCode.RESOURCE_EXHAUSTED,
         "QUOTA_EXCEEDED",
-        f"{who[subject.scope]} {what} (quota {key}), so nothing ran. {when}",
+        f"{who[subject.scope]} {what} (quota {key}), so {effect}. {when}",
         retry_after=seconds,
         quota=key,
         scope=subject.scope,

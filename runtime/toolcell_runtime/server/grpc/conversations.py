@@ -1,30 +1,38 @@
 """The Conversations service: the histories that orchestrators keep in the store."""
 
-from collections.abc import Callable
-
 from toolcell.v1 import conversations_pb2 as pb
+from toolcell_runtime.calls.quotas.quotas import Quotas
 from toolcell_runtime.core.caller import Caller
+from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE, Position, from_token, page_size, to_token
 from toolcell_runtime.store import ConversationLog
+from toolcell_runtime.store.conversations import stored_size
 
 
 class Conversations:
     descriptor = pb.DESCRIPTOR.services_by_name["Conversations"]
 
-    def __init__(
-        self, log: ConversationLog, require_room: Callable[[float], None] = lambda _: None
-    ) -> None:
+    def __init__(self, log: ConversationLog, quotas: Quotas | None = None) -> None:
         self._log = log
-        self._require_room = require_room
+        self._quotas = quotas
 
     async def AppendConversation(
         self, request: pb.AppendConversationRequest, caller: Caller
     ) -> pb.AppendConversationResponse:
-        # One that has begun must be able to record what ran, so it may pass the cap a little.
-        self._require_room(1.1 if request.expected_length else 1.0)
-        length = await self._log.append(
-            caller, request.conversation_id, request.expected_length, list(request.entries)
-        )
+        name, start = request.conversation_id, request.expected_length
+        entries = list(request.entries)
+        size = stored_size(entries)
+        try:
+            if self._quotas:
+                self._quotas.require_conversation_room(caller.account, size, is_new=not start)
+        except RequestError:
+            # Its first reply was lost, and a refusal would say that it had not been stored.
+            if await self._log.is_latest_append(caller, name, start, entries):
+                return pb.AppendConversationResponse(length=start + len(entries))
+            raise
+        length = await self._log.append(caller, name, start, entries)
+        if self._quotas:
+            self._quotas.meter.count_stored(caller, size)
         return pb.AppendConversationResponse(length=length)
 
     async def ReadConversation(

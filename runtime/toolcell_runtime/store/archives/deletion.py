@@ -8,7 +8,7 @@ by it, and before its entries.
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
-from toolcell_runtime.store import retention
+from toolcell_runtime.store import body_sizes, retention
 from toolcell_runtime.store.audit import archived
 from toolcell_runtime.store.database.chain import entry_id
 from toolcell_runtime.store.database.database import Database
@@ -32,9 +32,10 @@ async def finish(database: Database) -> archived.Archived:
     """Returns how the store then stands."""
     while not (state := await database.read(archived.read)).finished:
         delete = partial(_delete, database, state.number)
+        is_unfinished = partial(_lock_unfinished, number=state.number)
         async for rows in _pages(database, state, _BODIES):
             for entries in retention.steps(dict(rows)):
-                await delete([("bodies", "entry")], entries)
+                await body_sizes.delete(database, entries, is_unfinished)
         async for rows in _pages(database, state, _CALLS):
             if hashes := [each[: spent.HASH_BYTES] for _, each in rows if each]:
                 # In a transaction of its own, so a call that finds the row gone finds the id spent.
@@ -80,7 +81,7 @@ async def _delete(
             for table, column in tables:
                 db.run(f"DELETE FROM {table} WHERE {column} IN ({placeholders(ids)})", *ids)
 
-    await database.read(database.driver.tidy)  # As in retention, so a nearly full disk is enough.
+    await database.read(database.driver.tidy)  # As for bodies, so a nearly full disk is enough.
     await database.write(work)
 
 

@@ -27,7 +27,7 @@ _OLDER_TRANSACTION = (
 )
 _TABLES = (
     *("people", "calls", "bodies", "spans", "conversations", "conversation_entries"),
-    *("saved_files", "blobs", "chunks", "chunk_data"),
+    *("saved_files", "blobs", "chunks", "chunk_data", "body_sizes"),
 )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN
 from toolcell_runtime.core.caller import SCRIPT_TOOL
 from toolcell_runtime.core.errors import unavailable
-from toolcell_runtime.store import conversations, filing, people, retention
+from toolcell_runtime.store import body_sizes, conversations, filing, people, retention
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
@@ -116,8 +116,7 @@ async def _delete_bodies(database: Database, entries: list[int]) -> None:
         return
     sql = f"SELECT entry, length(data) FROM bodies WHERE entry IN ({placeholders(entries)})"
     for some in retention.steps(dict(await database.query(sql, *entries))):
-        await database.read(database.driver.tidy)
-        await database.execute(f"DELETE FROM bodies WHERE entry IN ({placeholders(some)})", *some)
+        await body_sizes.delete(database, some)
 
 
 async def _delete_rows(database: Database, table: str, where: str, pseudonym: str) -> None:

@@ -129,6 +129,7 @@ class Ledger:
         release: bool = False,
         blob_id: str = "",
         http: HttpRequests | None = None,
+        on_stored: Callable[[int], None] = lambda size: None,
     ) -> bool:
         """Records the outcome. Safe to repeat. `release` frees the request_id, as nothing ran.
 
@@ -155,6 +156,7 @@ class Ledger:
 
         recorded = await self._database.write(work)
         self._running.pop(call.call_id, None)
+        on_stored(len(data))
         return recorded
 
     async def decide(
