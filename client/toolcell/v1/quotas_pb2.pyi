@@ -233,7 +233,7 @@ class QuotaRow(_message.Message):
 
     @_builtins.property
     def stored_mib(self) -> Global___QuotaUse:
-        """Files in the store, in MiB."""
+        """Calls' bodies and files, conversations, saved workspaces and snapshots, in MiB."""
 
     def __init__(
         self,
