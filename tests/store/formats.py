@@ -76,6 +76,7 @@ async def _write(site: Site, export: Path) -> None:
         await second.saved_files.let_go("w")
         second.usage.totals(USAGE_DAY, Caller("ada", "bo").account, "pay").calls += 2
         await second.usage.flush()
+        await second.tidy()
         await exported(second, export, bodies=True)
 
 

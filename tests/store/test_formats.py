@@ -14,7 +14,7 @@ from tests.store.test_conversations import read
 from tests.store.test_erasure import refused
 from tests.store.test_saved_files import contents
 from toolcell_runtime.core.paging import LATEST
-from toolcell_runtime.store import schema
+from toolcell_runtime.store import body_sizes, schema
 from toolcell_runtime.store.usage import UsageFilter
 from toolcell_runtime.store.verification.sources import verify_export
 
@@ -63,6 +63,8 @@ async def test_a_store_of_each_format_opens_whole_and_verifies(revision, tmp_pat
             assert (who, totals.calls) == ({"end_user": "bo"}, 2)
             assert await listed(store, host=formats.HOST) == ["0c"]
             await check_people(store)
+        [(in_bodies,)] = site.sql("SELECT sum(length(data)) FROM bodies")
+        assert (await store.database.read(body_sizes.totals)).total() == in_bodies
         await run(store)
     report = site.verify()
     if revision >= "0009":
