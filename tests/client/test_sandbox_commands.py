@@ -47,4 +47,4 @@ def test_a_sandbox_outlasts_its_runtime_and_logs_what_it_lost(site, sandbox, cap
     site.stop()
     site.start()
     assert sandbox.run_script("cat kept").stdout == b"yes"
-    assert "files outside /tmp/work are gone" in caplog.text
+    assert "The files in /tmp/work were kept, but no others" in caplog.text

@@ -68,6 +68,7 @@ def next_release(folder):
     return {"PYTHONPATH": str(package.parent)}
 
 
+@pytest.mark.integration
 def test_an_upgrade_keeps_pins_and_waiting_calls_but_new_wheels_need_accepting(site, tmp_path):
     calls = {"plain": {"text": "wait"}, "wheeled": {"text": "wait"}, "run_shell": {"command": ":"}}
     with serving(tmp_path, None) as old:

@@ -37,7 +37,9 @@ async def test_cpu_time_counts_every_process_of_the_call(rig):
 )
 @pytest.mark.parametrize("keep", [False, True], ids=["fresh", "workspace"])
 async def test_memory_past_the_limit_is_out_of_memory(rig, hog, keep):
-    twin = await rig.python("x = b'x' * 2**25", limits={"memory_mib": 128})
+    # Under gVisor, memory is sampled ten times a second.
+    holding = "import time; x = b'x' * 2**25; time.sleep(0.25)"
+    twin = await rig.python(holding, limits={"memory_mib": 128})
     assert twin.outcome == "OK"
     assert twin.usage.peak_memory_bytes > 2**25
     async with rig.sandbox(rig.spec(limits={"memory_mib": 128}), keep=keep) as sandbox:
