@@ -91,7 +91,7 @@ class ToolRuntime:
                 take.release()  # From here on, the call counts its arguments.
                 replies = ReplyBuffer(partial(self._uploads.count, caller.name))
                 control = self._new_call(request, caller, files, replies)
-                call_id = control.request.intent.call_id
+                call_id, control.replying = control.request.intent.call_id, asyncio.current_task()
                 stream = replies.stream(call_id, self._runner.execute(control))
                 del request, files, control  # A slow reader must not keep what the call was sent.
             async with contextlib.aclosing(stream):

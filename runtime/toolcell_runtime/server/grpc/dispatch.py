@@ -1,5 +1,6 @@
 """Serves plain classes over gRPC. Each RPC is authenticated, authorised and parsed here."""
 
+import traceback
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -130,6 +131,8 @@ def parse_message(message_class: type[Message], data: bytes) -> Message:
 
 
 async def abort(context: Context, error: Exception, *details: Message) -> NoReturn:
+    # gRPC keeps the error until the next collection, and its frames may hold a large request.
+    traceback.clear_frames(error.__traceback__)
     error = for_caller(error)
     code = grpc.StatusCode[error.code.name]
     failure = RpcError(code, str(error), error.reason, error.retry_after, error.metadata)
