@@ -99,6 +99,8 @@ class CallRunner:
         if workspace:
             access = checked.snapshot.policy.access
             workspace.require_welcome(checked.tool, checked.request.caller, access)
+            if workspace.sandbox:
+                workspace.sandbox.expect()
         else:
             self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit that comes next.
         return checked
@@ -119,7 +121,8 @@ class CallRunner:
 
     async def execute(self, control: CallControl) -> CallResult:
         """Run `control.request`, or join the call that has its request id."""
-        intent, control.replying = control.request.intent, asyncio.current_task()
+        intent = control.request.intent
+        control.replying = control.replying or asyncio.current_task()
         try:
             while True:
                 # Raised when another replica has claimed the request id since it was looked up.

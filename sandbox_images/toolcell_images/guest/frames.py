@@ -14,7 +14,6 @@ CALL = 2  # A seal, then a marshalled request. Answered by one END.
 STOP = 3  # Kill every process now.
 PING = 4
 CLOSE = 5  # Tunnel id. Deliver what is queued, then hang up. The id is free again.
-WAKE = 6  # A call is about to come. Only for Toolcell's own tools, since it resumes the worker.
 # From the sandbox.
 STDOUT = 16
 STDERR = 17
@@ -37,6 +36,7 @@ WORKSPACE = 51  # To it: marshalled limits. Once, between calls. It then takes t
 PROGRAM = 52  # To it: as SETUP, for a tool that calls will name.
 STREAM = 53  # Both ways: the id of a call or a transfer, then one frame of it.
 STOP_PROCESSES = 54  # To it: kill every process, and keep the files.
+WAKE = 62  # To it: a call is about to come.
 CPU_USED = 61  # From it: the CPU microseconds that its processes have used since it last said.
 # Only inside STREAM.
 OUTPUT_CUT = 56  # From it: STDOUT or STDERR as one byte, then what to show in place of the gap.

@@ -68,8 +68,7 @@ def load_function(handler: str, interface: dict[str, Any]) -> Function:
 class Function:
     """A Python function, sync or async, behind the conversions of its arguments and its result.
 
-    If it has a `rehearse` attribute, that is called during warm-up. A built-in tool's `wake`
-    attribute is called just before a call, and must print nothing.
+    If it has a `rehearse` attribute, that is called during warm-up.
     """
 
     def __init__(self, name: str, function: Any, interface: dict[str, Any]) -> None:
@@ -105,13 +104,6 @@ class Function:
 
     def warm_up(self) -> bytes:
         getattr(self._function, "rehearse", dict)()
-        return self._convert_a_sample()
-
-    def wake(self) -> None:
-        getattr(self._function, "wake", dict)()
-        self._convert_a_sample()
-
-    def _convert_a_sample(self) -> bytes:
         self._arguments.read({})
         self._results.write({})
         return fast_json.encode(fast_json.decode(b'{"a":["b",1,2.5,true]}'))

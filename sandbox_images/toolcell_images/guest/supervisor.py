@@ -2,7 +2,7 @@
 
 It guarantees:
 - Each CALL gets one END, and by then every other process is killed or, if it is kept, stopped.
-- Between calls it sends nothing but PONG, and only WAKE lets the worker run.
+- Between calls it sends nothing but PONG.
 - It exits when the channel closes, or when a worker that should be waiting is not.
 
 A WORKSPACE frame hands the sandbox over to workspace/supervisor.py, which has its own rules.
@@ -118,8 +118,6 @@ class Supervisor:
                 self._begin(payload)
             elif kind == frames.PING:
                 self._channel.send(frames.PONG)
-            elif kind == frames.WAKE:
-                self._wake_worker()
             elif kind == frames.FILE:
                 self._folder.receive(payload)
             elif kind == frames.EXECUTABLE:
@@ -136,15 +134,6 @@ class Supervisor:
 
         workspace = Workspace(settings, self._channel, self._meter, self._tunnels, self._folder)
         workspace.serve(self._worker, self._wakeups, unread)
-
-    def _wake_worker(self) -> None:
-        """The worker reloads the processor's caches while the runtime records the call."""
-        self._channel.flush()
-        self._pause_deadline = _NEVER
-        self._worker.queue(frames.WAKE, b"")
-        self._worker.send_queued(self._channel)
-        self._worker.resume()
-        self._meter.sample()
 
     def _begin(self, payload: bytes) -> None:
         self._seal, request = payload[: frames.SEAL_BYTES], memoryview(payload)[frames.SEAL_BYTES :]

@@ -40,12 +40,9 @@ def main() -> None:
     _open_streams()
     time.tzset()
     requests = _requests()
-    worker = _Worker(marshal.loads(next(requests)[1]))
-    for kind, request in requests:
-        if kind == frames.WAKE:
-            worker.wake()
-            continue
-        verdict, status, body = worker.answer(marshal.loads(request))
+    worker = _Worker(next(requests))
+    for call in requests:
+        verdict, status, body = worker.answer(call)
         _flush()
         if os.getpid() != pid:  # The tool forked, and the copy came back here too.
             os._exit(status if verdict == frames.EXITED else verdict != frames.RETURNED)
@@ -86,10 +83,6 @@ class _Worker:
             return frames.FAILED, 0, _text(f"{type(error).__name__}: {error}".rstrip(": "))
         return frames.RETURNED, 0, result[: self._settings["result_bytes"] + 1]
 
-    def wake(self) -> None:
-        if isinstance(self._tool, handlers.Function):
-            self._tool.wake()
-
     def _enter(self, call: dict[str, Any]) -> None:
         if self._has_served and any(getattr(sys, f"__{name}__").closed for name in _STREAMS):
             _open_streams()  # exit() closes stdin.
@@ -126,10 +119,11 @@ class _Worker:
         return result
 
 
-def _requests() -> Iterator[tuple[int, bytes]]:
+def _requests() -> Iterator[dict[str, Any]]:
     decoder = frames.Decoder()
     while data := _read_request():
-        yield from decoder.feed(data)
+        for _, payload in decoder.feed(data):
+            yield marshal.loads(payload)
 
 
 def _read_request() -> bytes:

@@ -35,7 +35,6 @@ from toolcell_runtime.sandbox.spec import BrokenTool, Spec
 _log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.025
-_COLD_SECONDS = 0.05  # After this long without a call, a worker gains from being woken.
 _HEALTH_CHECK_SECONDS = 1.0
 _PING_WAITS = 3
 # For warm sandboxes: half of the memory that running calls leave free by default.
@@ -112,11 +111,11 @@ class Pool:
 
     def expect(self, spec: Spec) -> None:
         """`take` is about to be called: begin its ping now, to overlap the work in between."""
-        previous, self._last_call = self._last_call, time.monotonic()
+        self._last_call = time.monotonic()
         if tool := self._tools.get(spec):
             for sandbox in tool.ready:
                 if not sandbox.recently_pinged:
-                    sandbox.ping(wake=self._last_call - previous > _COLD_SECONDS)
+                    sandbox.ping()
                     return
 
     async def take(self, spec: Spec, caller: str = "") -> Sandbox:

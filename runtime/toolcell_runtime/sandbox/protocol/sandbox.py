@@ -23,7 +23,6 @@ _MAX_FRAME_BYTES = (
     frames.STREAM_HEADER.size + frames.SEAL_BYTES + frames.REPORT.size + MAX_RESULT_BYTES
 )
 _PING = frames.encode(frames.PING)
-_PING_AND_WAKE = _PING + frames.encode(frames.WAKE)
 _PING_VALID_SECONDS = 0.1
 
 
@@ -93,13 +92,10 @@ class Sandbox:
         """Whether it has just answered a ping, or is being asked."""
         return self._pong is not None or time.monotonic() - self._last_pong < _PING_VALID_SECONDS
 
-    def ping(self, *, wake: bool = False) -> "asyncio.Future[None] | None":
-        """None if it has just answered. Else a future, done when it answers or dies.
-
-        `wake` gets a built-in tool ready. An author's code never runs before its call is recorded.
-        """
+    def ping(self) -> "asyncio.Future[None] | None":
+        """None if it has just answered. Else a future, done when it answers or dies."""
         if self.alive and not self.recently_pinged:
-            self.container.write(_PING_AND_WAKE if wake and self.spec.built_in else _PING)
+            self.container.write(_PING)
             self._pong = asyncio.get_running_loop().create_future()
         return self._pong
 

@@ -24,6 +24,7 @@ from toolcell_runtime.sandbox.requests import call_request, marshalled, setup_se
 from toolcell_runtime.sandbox.spec import ExecutionResult, Job, Spec, Stream, Tunnel
 
 _MAX_OUTPUT_FILE_BYTES = 64 * MIB
+_COLD_SECONDS = 0.05  # After this long without a call, waking the supervisor saves time.
 _TRANSFER_SECONDS = 60
 
 _T = TypeVar("_T")
@@ -60,6 +61,7 @@ class WorkspaceSandbox:
         self._cpu_seconds = cpu_seconds
         self._cpu_counted, self._opened = 0, time.monotonic()
         self._container = sandbox.container
+        self._last_call = 0.0
         self._programs = {sandbox.spec: 0}
         self._stream_ids = itertools.count(1)
         self._streams: dict[int, _Stream] = {}
@@ -79,6 +81,12 @@ class WorkspaceSandbox:
     @property
     def alive(self) -> bool:
         return self.taken.alive
+
+    def expect(self) -> None:
+        """A call is about to come. Waking the supervisor now overlaps the work in between."""
+        previous, self._last_call = self._last_call, time.monotonic()
+        if self._last_call - previous > _COLD_SECONDS:
+            self._container.write(frames.encode(frames.WAKE))
 
     async def run(self, spec: Spec, job: Job, *, side_by_side: bool) -> ExecutionResult:
         """Runs a tool, which is loaded into the workspace's image if this is its first call there.

@@ -139,6 +139,9 @@ class Workspace:
             self._programs[len(self._programs)] = Program(marshal.loads(payload))
         elif kind == frames.STOP_PROCESSES:
             self._stop_processes()
+        elif kind == frames.WAKE:  # What a call begins with. No worker runs.
+            self.usage()
+            count_tasks()
         else:
             self._tunnels.receive(kind, payload)
 

@@ -102,12 +102,7 @@ def rehearse() -> None:
     _release()
 
 
-def wake() -> None:
-    _execute("str(6 * 7);", f"{_SOURCES}/rehearsal.py")
-    _release()
-
-
-vars(run_python).update(rehearse=rehearse, wake=wake)
+vars(run_python)["rehearse"] = rehearse
 
 
 def display(*values: object) -> None:
