@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 
+import psutil
 import pytest
 
 from tests.sandbox.rig import built_in, open_rig, run, until
@@ -128,3 +129,11 @@ async def test_the_sweep_takes_only_dead_instances_of_its_own_store(tmp_path, cl
             assert (await run(workspace, "print(1)")).stdout == b"1\n"
     finally:
         client.remove_container(foreign)  # Fails if it was swept.
+
+
+async def test_requests_about_many_containers_leave_no_socket_open(tmp_path):
+    async with open_rig(tmp_path, warm=0) as rig:
+        before = psutil.Process().num_fds()
+        for _ in range(30):
+            await rig.pool._engine.sweep(uuid.uuid4().hex)
+        assert psutil.Process().num_fds() < before + 5

@@ -76,6 +76,9 @@ class DockerEngine:
     ) -> Self:
         docker_host = find()
         client = await in_thread(lambda: connect(docker_host))
+        if docker_host.host.startswith("unix://"):
+            # The library pools connections by URL, so it would keep idle ones for each container.
+            client.headers["Connection"] = "close"
         try:
             host = hardening.examine(
                 await call_docker(client.info, _REMOVE_SECONDS), config.runtime
