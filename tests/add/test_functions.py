@@ -157,6 +157,7 @@ def test_the_typed_method_works(site, contracts):
         call("factorial", n=25)
 
 
+@pytest.mark.integration
 def test_a_change_is_reported_and_imported_only_when_accepted(site, contracts):
     assert site.cli("check").returncode == 0
     folder, source = site.folder / "tools/ordinary", site.folder / "source/ordinary.py"

@@ -111,6 +111,7 @@ def test_a_configuration_that_is_still_being_written_lifts_no_rule(rt, agent):
     eventually(lambda: "calculate" not in tool_names(agent))
 
 
+@pytest.mark.integration
 def test_a_changed_tool_is_served_as_it_was_until_the_difference_is_accepted(rt):
     local, shop = rt.client(), rt.folder / "shop"
     assert "wire" not in tool_names(local)

@@ -205,6 +205,7 @@ async def test_twenty_calls_on_a_pool_of_three_all_finish(site):
     assert [call.result["text"] for call in calls] == [str(n) for n in range(20)]
 
 
+@pytest.mark.integration
 async def test_when_a_third_of_the_clients_hang_up_only_the_pool_remains(site):
     async def caller(number):
         quits_at = random.Random(number).randrange(2, 6) if number % 3 == 0 else None

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.calls.saving import check_saved_files_come_back
 from tests.calls.tools import write_tool
 from tests.engines import private_engine
@@ -40,6 +42,7 @@ def test_on_postgresql_another_replica_brings_them_back(tmp_path):
             check_saved_files_come_back(first, second)
 
 
+@pytest.mark.integration
 def test_under_gvisor_they_outlast_a_restart(tmp_path):
     with (
         private_engine(built_in("run_python").image) as engine,

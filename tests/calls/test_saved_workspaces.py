@@ -239,6 +239,7 @@ def test_files_outlast_idleness_and_a_restart_and_a_full_caller_is_told(tmp_path
     assert verified.returncode == 0 and "files checked" in verified.stdout
 
 
+@pytest.mark.integration
 def test_it_runs_on_one_replica_at_a_time_even_if_that_one_freezes(tmp_path):
     config = CONFIG.replace("[store]", f'[store]\nurl = "sqlite:///{tmp_path}/shared.db"')
     with serving(tmp_path / "a", config) as a, serving(tmp_path / "b", config) as b:

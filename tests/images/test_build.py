@@ -120,6 +120,7 @@ def test_a_dockerfile_has_a_network_only_by_grant(tmp_path):
     assert "build_network = true" in problems["offline"]
 
 
+@pytest.mark.integration
 def test_a_prebuilt_image_stays_pinned_until_the_next_build(rt, tmp_path):
     name = f"toolcell-test-{tmp_path.stat().st_ino}"
     write_tool(tmp_path / "tools", "ready", {}, f'image: "{name}" command: "/shout"')

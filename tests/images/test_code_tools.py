@@ -48,6 +48,7 @@ def test_the_data_tool_names_only_libraries_that_it_has():
     assert {"pandas", "scipy"} < set(listed.split(", ")) < pinned
 
 
+@pytest.mark.integration
 def test_an_added_package_is_described_and_can_be_used_from_python_and_the_shell(tmp_path):
     wheel(tmp_path, "added", code="N = 7")
     site = Site(tmp_path, '[sandbox]\nwarm = 0\n[images]\npip = ["added"]', only_from(tmp_path))

@@ -41,6 +41,7 @@ def builder():
         yield builder
 
 
+@pytest.mark.integration
 def test_pushed_images_are_locked_by_digest_and_a_registrys_image_can_be_the_root(
     registry, tmp_path, builder, monkeypatch
 ):

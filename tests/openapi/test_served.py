@@ -107,6 +107,7 @@ def test_a_failure_quotes_the_response(rt, server):
     assert "404" in call.error and "No pet 8." in call.error
 
 
+@pytest.mark.integration
 def test_importing_again_narrows_the_upstream_and_keeps_the_operators_settings(tmp_path):
     site = Site(tmp_path, '[upstreams.pets]\nurl = "https://a.test"\nheaders.X-Team = "blue"\n')
     (tmp_path / "key").write_text(KEY)

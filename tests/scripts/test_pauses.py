@@ -2,6 +2,8 @@ import re
 import signal
 from contextlib import closing
 
+import pytest
+
 from tests.actions import approve, refusal, token_for
 from tests.harness import eventually
 from tests.telemetry.test_console import running
@@ -93,6 +95,7 @@ def test_the_ledger_verifies_with_a_script_paused_and_after_it_has_ended(rt, run
     assert (verified := rt.cli("audit", "verify")).returncode == 0, verified
 
 
+@pytest.mark.integration
 def test_a_script_that_is_lost_while_it_runs_lists_its_calls_and_never_runs_again(rt, run, paid):
     code = "import time; tools.refund(90); tools.refund(2); time.sleep(200)"
     call = run(code, request_id="lost")

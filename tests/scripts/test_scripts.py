@@ -1,6 +1,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.actions import token_for
 from tests.harness import eventually
 from toolcell.v1 import audit_pb2, audit_pb2_grpc
@@ -152,6 +154,7 @@ def test_in_a_workspace_state_lasts_and_a_call_that_needs_approval_is_withdrawn(
     assert b"Call refund directly" in call.stderr
 
 
+@pytest.mark.integration
 def test_fifty_scripts_at_once_finish_with_four_places(rt):
     client = rt.client(token=rt.token)
 

@@ -150,6 +150,7 @@ def test_a_runtime_exports_its_last_checkpoint_however_it_samples(tmp_path):
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
+@pytest.mark.integration
 def test_a_collector_that_never_answers_holds_up_neither_calls_nor_the_exit(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {

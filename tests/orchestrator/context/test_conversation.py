@@ -22,6 +22,7 @@ def python(code):
     return call("run_python", code=code)
 
 
+@pytest.mark.integration
 async def test_200_turns_stay_inside_8000_tokens_and_keep_a_fact_from_the_first(api, agent, server):
     def model(request):
         if is_summary(request):

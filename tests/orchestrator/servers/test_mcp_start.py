@@ -5,6 +5,8 @@ import subprocess
 import tempfile
 from contextlib import asynccontextmanager, suppress
 
+import pytest
+
 from tests.harness import TOOLCELL, Site
 from tests.orchestrator.servers.processes import mcp_over_stdio
 from toolcell_runtime.images import docker_host
@@ -33,6 +35,7 @@ async def engine_that_holds_images(released):
             yield f"unix://{folder}/docker.sock"
 
 
+@pytest.mark.integration
 async def test_it_lists_the_accepted_tools_during_the_build_and_a_call_waits_with_progress(
     tmp_path,
 ):
