@@ -99,7 +99,8 @@ class Soak:
 
     async def hostile(self, client, rng):
         code, allowed = rng.choice(HOSTILE)
-        self.note(await client.call("run_python", {"code": code}, timeout=1), allowed)
+        timeout = 1 if "TIMEOUT" in allowed else None
+        self.note(await client.call("run_python", {"code": code}, timeout=timeout), allowed)
 
     async def cancelled(self, client, rng):
         async for event in client.stream("run_shell", {"command": "sleep 20"}):
