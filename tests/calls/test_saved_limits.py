@@ -3,7 +3,7 @@
 import pytest
 
 from toolcell_runtime.calls.config import WorkspacesConfig
-from toolcell_runtime.calls.saved_limits import SavedLimits
+from toolcell_runtime.calls.workspaces.saved_limits import SavedLimits
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.store.saved_files import EMPTY_ARCHIVE_BYTES, Usage

@@ -10,7 +10,7 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import EVERYTHING, Arguments, CallRequest
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
-from toolcell_runtime.calls.workspace_tools import follows_workspace_approval
+from toolcell_runtime.calls.workspaces.sharing import follows_workspace_approval
 from toolcell_runtime.catalog import Catalog, Tool
 from toolcell_runtime.catalog.grants import how_to_accept
 from toolcell_runtime.contracts import Invalid, Values, nearest

@@ -10,7 +10,7 @@ from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.calls.recording import RecordedCall
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.script import Script
-from toolcell_runtime.calls.workspace import Workspace
+from toolcell_runtime.calls.workspaces.workspace import Workspace
 from toolcell_runtime.contracts import Invalid, Values
 from toolcell_runtime.contracts.validation.redaction import replace, spellings
 from toolcell_runtime.core import offload

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from toolcell_runtime.calls.admission import Admission, ConcurrencyLimits, Ticket
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl
-from toolcell_runtime.calls.workspace import Workspace
+from toolcell_runtime.calls.workspaces.workspace import Workspace
 from toolcell_runtime.core.caller import SCRIPT_TOOL
 
 

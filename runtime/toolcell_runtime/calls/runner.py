@@ -27,8 +27,8 @@ from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.pauses import Pauses
 from toolcell_runtime.calls.scripts.script import Script
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
-from toolcell_runtime.calls.workspace import Workspace
-from toolcell_runtime.calls.workspaces import Workspaces
+from toolcell_runtime.calls.workspaces.workspace import Workspace
+from toolcell_runtime.calls.workspaces.workspaces import Workspaces
 from toolcell_runtime.contracts import redact
 from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, unavailable

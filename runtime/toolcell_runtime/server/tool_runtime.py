@@ -9,13 +9,16 @@ from typing import TypeVar
 
 from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
-from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.request import CallRequest, check_dialect, check_envelope
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.runner import CallRunner
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
-from toolcell_runtime.calls.workspace_tools import follows_workspace_approval, is_code_tool
+from toolcell_runtime.calls.workspaces.sharing import (
+    follows_workspace_approval,
+    is_code_tool,
+    sharing_with,
+)
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
@@ -111,7 +114,7 @@ class ToolRuntime:
                 break
             page.tools.append(_describe(tools[name], request.dialect, self._live.current))
             if self._live.current.config.workspaces.max_per_caller:
-                sharing = workspace_tools.sharing_with(tools[name], tools.values(), caller)
+                sharing = sharing_with(tools[name], tools.values(), caller)
                 page.tools[-1].workspace_tools.extend(sharing)
             used += page.tools[-1].ByteSize()
         return page

@@ -12,7 +12,7 @@ from toolcell_runtime.calls.admission import Ticket
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.quotas.meter import ROUND_SECONDS, Meter
 from toolcell_runtime.calls.request import CallRequest
-from toolcell_runtime.calls.workspace import Workspace
+from toolcell_runtime.calls.workspaces.workspace import Workspace
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Account
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.core.limits import MIB

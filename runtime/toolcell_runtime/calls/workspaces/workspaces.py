@@ -15,22 +15,22 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from toolcell.v1 import access_pb2, call_pb2, runtime_pb2
-from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.quotas.quotas import Quotas
 from toolcell_runtime.calls.request import CallRequest
-from toolcell_runtime.calls.running_workspaces import RunningWorkspaces
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
-from toolcell_runtime.calls.stale_workspaces import end_if_stale
-from toolcell_runtime.calls.workspace import DIED, Workspace, gone
-from toolcell_runtime.calls.workspace_archive import (
+from toolcell_runtime.calls.workspaces import sharing
+from toolcell_runtime.calls.workspaces.archive import (
     CannotRestore,
     WorkspaceArchive,
     describe_snapshot,
     describe_workspace,
 )
+from toolcell_runtime.calls.workspaces.running import RunningWorkspaces
+from toolcell_runtime.calls.workspaces.stale import end_if_stale
+from toolcell_runtime.calls.workspaces.workspace import DIED, Workspace, gone
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, unavailable
 from toolcell_runtime.sandbox import BrokenTool, Pool, WorkspaceSandbox
@@ -246,8 +246,8 @@ class Workspaces:
                 await self._pool.take(tool.spec, workspace.opened_by.name),
                 workspace.connections.serve,
                 cpu_seconds=self.config.cpu_seconds,
-                confined=not workspace_tools.is_code_tool(tool),
-                side_by_side=workspace_tools.runs_side_by_side(tool),
+                confined=not sharing.is_code_tool(tool),
+                side_by_side=sharing.runs_side_by_side(tool),
             )
             workspace.sandbox.on_cpu_used = partial(self._quotas.count_workspace_cpu, workspace)
             if workspace.end_reason:  # It had no sandbox to remove when it ended.

@@ -14,11 +14,9 @@ from contextlib import suppress
 from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.snapshot import LiveSnapshot
-from toolcell_runtime.calls.workspace import DIED, Workspace
-from toolcell_runtime.calls.workspace_archive import (
-    WorkspaceArchive,
-)
-from toolcell_runtime.calls.workspace_room import WaitingForRoom, lack_of_room
+from toolcell_runtime.calls.workspaces.archive import WorkspaceArchive
+from toolcell_runtime.calls.workspaces.room import WaitingForRoom, lack_of_room
+from toolcell_runtime.calls.workspaces.workspace import DIED, Workspace
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.core.tasks import TaskSet

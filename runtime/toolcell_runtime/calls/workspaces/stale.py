@@ -1,8 +1,8 @@
 """What a reload or a revoked token does to a running workspace."""
 
-from toolcell_runtime.calls.running_workspaces import RunningWorkspaces
 from toolcell_runtime.calls.snapshot import Snapshot
-from toolcell_runtime.calls.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
+from toolcell_runtime.calls.workspaces.running import RunningWorkspaces
+from toolcell_runtime.calls.workspaces.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
 from toolcell_runtime.policy import Policy
 
 

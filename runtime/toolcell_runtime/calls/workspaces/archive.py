@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from toolcell.v1 import runtime_pb2
 from toolcell_images.guest.layout import PACKAGES
 from toolcell_runtime.calls.config import WorkspacesConfig
-from toolcell_runtime.calls.saved_limits import SavedLimits
 from toolcell_runtime.calls.snapshot import LiveSnapshot
-from toolcell_runtime.calls.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
+from toolcell_runtime.calls.workspaces.saved_limits import SavedLimits
+from toolcell_runtime.calls.workspaces.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found, unavailable

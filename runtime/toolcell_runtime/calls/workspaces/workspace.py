@@ -9,10 +9,10 @@ from dataclasses import replace
 from google.protobuf.json_format import MessageToDict
 
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
-from toolcell_runtime.calls import workspace_tools
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.request import identify, new_call_id
-from toolcell_runtime.calls.workspace_connections import WorkspaceConnections
+from toolcell_runtime.calls.workspaces import sharing
+from toolcell_runtime.calls.workspaces.connections import WorkspaceConnections
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.core.caller import SCRIPT_TOOL, WORKSPACE_FILE_TOOLS, Caller
 from toolcell_runtime.core.errors import RequestError, unavailable
@@ -115,12 +115,12 @@ class Workspace:
 
     def concurrency_limit(self, tool: Tool) -> tuple[str, int]:
         """The calls of a tool that keeps state take turns. File tools never wait for commands."""
-        most = _CALLS_SIDE_BY_SIDE if workspace_tools.runs_side_by_side(tool) else 1
+        most = _CALLS_SIDE_BY_SIDE if sharing.runs_side_by_side(tool) else 1
         return f"{self.id}/{tool.spec.tool}", most
 
     def require_welcome(self, tool: Tool, caller: Caller, access: AccessState) -> None:
         """Raises CallRejected unless this tool may run here."""
-        if why := workspace_tools.refusal(self.tool, tool, caller):
+        if why := sharing.refusal(self.tool, tool, caller):
             raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, why)
         if self.tool.name in access.disabled_tools and not tool.contract.options.read_only:
             why = f"An operator has disabled {self.tool.name}, which this workspace was opened for."
@@ -137,8 +137,8 @@ class Workspace:
         if tool.name in WORKSPACE_FILE_TOOLS:
             return await self.sandbox.run_file_tool(tool.spec, job)
         self.tools_used.add(tool.name)
-        side_by_side = workspace_tools.runs_side_by_side(tool)
-        if workspace_tools.works_on_files(tool):  # Its own grant says nothing about this place.
+        side_by_side = sharing.runs_side_by_side(tool)
+        if sharing.works_on_files(tool):  # Its own grant says nothing about this place.
             result = await self.sandbox.run(tool.spec, job, side_by_side=side_by_side)
         else:
             script = job.on_connection if tool.name == SCRIPT_TOOL else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from toolcell_runtime.calls.config import QueueConfig, WorkspacesConfig
-from toolcell_runtime.calls.workspace import Workspace
+from toolcell_runtime.calls.workspaces.workspace import Workspace
 from toolcell_runtime.core.errors import RequestError, overloaded
 
 _SHARE_OF_MEMORY = 0.75
