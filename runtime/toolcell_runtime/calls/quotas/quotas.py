@@ -12,7 +12,6 @@ from toolcell_runtime.calls.admission import Ticket
 from toolcell_runtime.calls.control import CallControl
 from toolcell_runtime.calls.quotas.meter import ROUND_SECONDS, Meter
 from toolcell_runtime.calls.request import CallRequest
-from toolcell_runtime.calls.workspaces.workspace import Workspace
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Account
 from toolcell_runtime.core.errors import ErrorCode, RequestError
 from toolcell_runtime.core.limits import MIB
@@ -146,18 +145,10 @@ class Quotas:
         )
         self.meter.count(request.caller.account, request.intent.tool, used)
 
-    def count_workspace_cpu(self, workspace: Workspace, microseconds: int) -> None:
-        """Processes that go on between calls are stopped once their owner may run no more calls."""
-        account = workspace.opened_by.account
-        tools = {each.request.intent.tool for each in workspace.calls} - WORKSPACE_FILE_TOOLS
-        tool = next(iter(tools)) if len(tools) == 1 else workspace.tool.name
-        self.meter.count(account, tool, Totals(cpu_micros=microseconds))
-        if tools or not workspace.sandbox:
-            return
-        if refusal := self._out_of_cpu(account) or self._out_of_storage(account, 0):
-            workspace.sandbox.stop_processes()
-            key = refusal.metadata["quota"]
-            workspace.tell_next_call(f"The workspace's processes were stopped at the quota {key}.")
+    def used_up(self, account: Account) -> str:
+        """The key of a quota that keeps the account from running anything more. Empty if none."""
+        refusal = self._out_of_cpu(account) or self._out_of_storage(account, 0)
+        return refusal.metadata["quota"] if refusal else ""
 
     def _limits(self, account: Account, key: str) -> Iterator[tuple[Subject, float]]:
         if key in (table := self.meter.table).keys_in_use:

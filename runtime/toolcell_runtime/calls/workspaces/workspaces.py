@@ -36,6 +36,7 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, una
 from toolcell_runtime.sandbox import BrokenTool, Pool, WorkspaceSandbox
 from toolcell_runtime.store import Store
 from toolcell_runtime.store.saved_files import EMPTY_ARCHIVE_BYTES, SNAPSHOT, WORKSPACE, Saved
+from toolcell_runtime.store.usage import Totals
 
 _UNKNOWN = (
     "this caller has none with that id, or it was closed, went unused for too long or was lost "
@@ -249,7 +250,7 @@ class Workspaces:
                 confined=not sharing.is_code_tool(tool),
                 side_by_side=sharing.runs_side_by_side(tool),
             )
-            workspace.sandbox.on_cpu_used = partial(self._quotas.count_workspace_cpu, workspace)
+            workspace.sandbox.on_cpu_used = partial(self._count_cpu, workspace)
             if workspace.end_reason:  # It had no sandbox to remove when it ended.
                 self._running.remove_sandbox(workspace)
             elif files:
@@ -266,6 +267,16 @@ class Workspaces:
                 ) from None
             raise
         self._running.begin_lifetime(workspace)
+
+    def _count_cpu(self, workspace: Workspace, microseconds: int) -> None:
+        """Processes that go on between calls are stopped once their owner may run no more calls."""
+        account = workspace.opened_by.account
+        tools = {each.request.intent.tool for each in workspace.calls} - WORKSPACE_FILE_TOOLS
+        tool = next(iter(tools)) if len(tools) == 1 else workspace.tool.name
+        self._quotas.meter.count(account, tool, Totals(cpu_micros=microseconds))
+        if not tools and workspace.sandbox and (key := self._quotas.used_up(account)):
+            workspace.sandbox.stop_processes()
+            workspace.tell_next_call(f"The workspace's processes were stopped at the quota {key}.")
 
 
 def _operates(caller: Caller) -> bool:
