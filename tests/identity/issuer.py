@@ -137,6 +137,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         url, sent = urlsplit(self.path), self.rfile.read(int(self.headers["content-length"] or 0))
         query, authorization = dict(parse_qsl(url.query)), self.headers["authorization"]
         status, body = self.server.issuer.answer(url.path, query, sent, authorization)
+        if url.path == "/keys" and "application/jwk-set+json" not in self.headers["accept"]:
+            status, body = 406, {}  # As Kubernetes answers.
         self.send_response(status)
         if status == 302:
             self.send_header("location", body)

@@ -130,12 +130,14 @@ def test_only_a_published_signing_key_counts():
         (other.sign(claims, kid=None, jwk=other.public()), KEY.public()),
         (f"{head}.{encoded(claims | {'groups': ['security']})}.{signature}", KEY.public()),
         (token(), KEY.public() | {"use": "enc"}),
+        (token(), KEY.public() | {"key_ops": ["deriveKey"]}),
         (token(), KEY.public() | {"alg": "ES384"}),
         (weak, weak_key.public()),
     ]:
         with pytest.raises(NoMatchingKey):
             verify(text, [published])
     assert verify(KEY.sign(claims, kid=None), [other.public(), "junk", {}, KEY.public()])
+    assert verify(token(), [KEY.public() | {"key_ops": ["verify"]}])
 
 
 def test_groups_are_kept_in_the_order_of_the_table():

@@ -66,7 +66,8 @@ class IssuerClient:
 
     def _read_files(self) -> tuple[ssl.SSLContext, dict[str, str]]:
         """For each request, since Kubernetes replaces both files while a pod runs."""
-        headers = {"accept": "application/json"}
+        # Kubernetes serves its keys only as the second type.
+        headers = {"accept": "application/json, application/jwk-set+json"}
         if self._token_file:
             token = self._token_file.read_text("utf-8-sig", errors="replace").strip()
             if not (token and token.isascii() and token.isprintable()):

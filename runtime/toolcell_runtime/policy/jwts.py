@@ -58,13 +58,21 @@ def is_jwt(token: str) -> bool:
 
 def signing_keys(key_set: Iterable[Any]) -> list[jwt.PyJWK]:
     """The public signing keys of a JWK Set, once for each algorithm that each may be used with."""
-    keys = []
-    for entry in key_set:
-        if isinstance(entry, dict) and entry.get("use", "sig") == "sig" and "d" not in entry:
-            for algorithm in ALGORITHMS:
-                if entry.get("alg", algorithm) == algorithm and (key := _key(entry, algorithm)):
-                    keys.append(key)
-    return keys
+    return [
+        key
+        for entry in filter(_is_public_signing_key, key_set)
+        for algorithm in ALGORITHMS
+        if entry.get("alg", algorithm) == algorithm and (key := _key(entry, algorithm))
+    ]
+
+
+def _is_public_signing_key(entry: Any) -> bool:
+    return (
+        isinstance(entry, dict)
+        and "d" not in entry
+        and entry.get("use", "sig") == "sig"
+        and "verify" in _texts(entry.get("key_ops", "verify"))
+    )
 
 
 def _key(entry: dict[str, Any], algorithm: str) -> jwt.PyJWK | None:
