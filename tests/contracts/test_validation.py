@@ -3,7 +3,8 @@ import json
 import pytest
 
 from toolcell.v1 import runtime_pb2 as api
-from toolcell_runtime.contracts import Invalid, nearest, redact, redact_text
+from toolcell_runtime.contracts import Invalid, nearest, redact
+from toolcell_runtime.contracts.validation.redaction import replace, spellings
 
 MIB = 1024 * 1024
 
@@ -213,7 +214,7 @@ def test_sensitive_values_are_redacted_in_json_and_text(tools):
     assert shown["pins"] == shown["others"]["a/~"]["password"] == "[redacted]"
     text = 'ada: hun"ter, "hun\\"ter", 4321'
     assert (
-        redact_text(text, values.json, values.sensitive)
+        replace(text, spellings(values.json, values.sensitive))
         == 'ada: [redacted], "[redacted]", [redacted]'
     )
     assert redact(b"{not json", [""]) == redact(b"{}", ["/gone"]) == b'"[redacted]"'

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from tests.store.calls import asking, ended
 from toolcell.v1 import audit_pb2
-from toolcell_runtime.contracts import redact_text
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.server.grpc.audit import Audit
 from toolcell_runtime.store.ledger.redaction import Redactor
@@ -39,7 +38,8 @@ def redacted(arguments, **outcome):
     ],
 )
 def test_an_error_loses_the_secret_and_nothing_else(secret, text, expected):
-    assert redact_text(text, json.dumps({"pin": secret}).encode(), ["/pin"]) == (expected or text)
+    _, call = redacted({"pin": secret}, error=text)
+    assert call.error == (expected or text)
 
 
 @pytest.mark.parametrize("card", ["41", "4", "amount", "note", '"', ",", "e", "pay eve 41", "null"])

@@ -7,8 +7,8 @@ json_schema, validation, shapes, protos.
 from toolcell_runtime.contracts.contract import Contract
 from toolcell_runtime.contracts.loading import Loaded, load
 from toolcell_runtime.contracts.names import nearest
-from toolcell_runtime.contracts.validation.redaction import redact, redact_text
+from toolcell_runtime.contracts.validation.redaction import redact
 from toolcell_runtime.contracts.validation.values import Values
 from toolcell_runtime.contracts.validation.violations import Invalid
 
-__all__ = ["Contract", "Invalid", "Loaded", "Values", "load", "nearest", "redact", "redact_text"]
+__all__ = ["Contract", "Invalid", "Loaded", "Values", "load", "nearest", "redact"]

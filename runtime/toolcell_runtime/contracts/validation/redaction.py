@@ -41,11 +41,6 @@ def redact(data: bytes, pointers: Collection[str]) -> bytes:
         return msgspec.json.encode(REDACTED)
 
 
-def redact_text(text: str, data: bytes, pointers: Collection[str]) -> str:
-    """The text without the values at these pointers, whether bare or quoted in it."""
-    return replace(text, spellings(data, pointers)) if text else text
-
-
 def spellings(data: bytes, pointers: Collection[str]) -> set[str]:
     """The ways in which the values at these pointers may be written in other text."""
     if not pointers or not data:
