@@ -136,6 +136,27 @@ async def test_totals_stay_exact_while_replicas_count_and_delete_at_once(site, m
         assert (await stored(other)).total() == body_bytes(site)
 
 
+async def test_a_busy_replica_does_not_keep_another_from_being_counted(site, monkeypatch):
+    async with site.open() as busy, site.open() as quiet, site.open() as counting:
+        await run(quiet, caller="quiet")
+        write = counting.database.write
+
+        async def after_another_call(work):
+            await run(busy)
+            return await write(work)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(counting.database, "write", after_another_call)
+            await body_sizes.count_new(counting.database)
+        assert ("quiet",) in site.sql("SELECT caller FROM body_totals")
+
+
+async def test_a_runtime_that_serves_one_command_leaves_nothing_to_count(site):
+    async with site.open() as store:
+        await run(store)
+    assert site.sql("SELECT size FROM body_totals") == [(body_bytes(site),)]
+
+
 @pytest.mark.postgres
 async def test_calls_do_not_wait_while_another_replica_holds_the_totals(postgres_site):
     async with postgres_site.open() as store:

@@ -9,6 +9,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -60,8 +61,9 @@ def totals(db: Connection) -> Counter[tuple[str, str]]:
 async def count_new(database: Database) -> None:
     """Adds new bodies to the totals, unless another replica is at work on those."""
 
-    def count(db: Connection) -> bool:
-        if not _try_lock(database, db) or not (behind := db.one(f"{_BEHIND} LIMIT 1")):
+    def count(number: int, db: Connection) -> bool:
+        sql = f"{_BEHIND} AND number = ?"
+        if not _try_lock(database, db) or not (behind := db.one(sql, number)):
             return False
         bodies, counted = _next_batch(db, *behind)
         db.run_many("INSERT INTO body_sizes VALUES (?, ?, ?, ?)", bodies)
@@ -69,15 +71,15 @@ async def count_new(database: Database) -> None:
         db.run(
             "INSERT INTO counted_chains (instance, counted) VALUES (?, ?)"
             " ON CONFLICT (instance) DO UPDATE SET counted = excluded.counted",
-            *(behind[0], counted),
+            *(number, counted),
         )
         return True
 
     # Only what is there now, so that it ends on a store that is always busy.
-    for _, counted, head in await database.query(_BEHIND):
+    for number, counted, head in await database.query(_BEHIND):
         for _ in range(counted, head, _BATCH):
-            if not await database.write(count):
-                return
+            if not await database.write(partial(count, number)):
+                break
 
 
 async def delete(
@@ -120,7 +122,7 @@ def with_owners(db: Connection, rows: Sequence[Row]) -> list[BodySize]:
 
 
 def _try_lock(database: Database, db: Connection) -> bool:
-    """The lock is a row that belongs to no chain."""
+    """Locks the row of `counted_chains` that is kept for this purpose. No chain has number 0."""
     sql = f"SELECT 1 FROM counted_chains WHERE instance = 0 {database.driver.skip_locked}"
     return bool(db.one(sql))
 

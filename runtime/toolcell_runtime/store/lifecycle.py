@@ -183,6 +183,7 @@ class Store:
                 with suppress(RequestError):
                     await self.checkpoints.close_chain()
                 await filing.index_ended(self.database)
+                await body_sizes.count_new(self.database)
                 await self._leases.release()
 
 
