@@ -51,6 +51,17 @@ async def test_retention_erases_ended_calls_bodies_and_the_ledger_still_verifies
     assert not verify_export(path, site.public_keys, []).problems
 
 
+async def test_retention_keeps_the_record_of_a_paused_script(site):
+    async with site.open(body_days=INSTANT) as store:
+        script, body = asking(tool="run_script")
+        await store.ledger.begin(script, body)
+        inner = await run(store, parent_call_id=script.call_id)
+        await store.ledger.finish(ended(script, call_pb2.OUTCOME_PENDING_APPROVAL, attempts=1))
+        await store.apply_retention()
+        assert (await store.ledger.get(inner.call_id)).erased
+        assert not (await store.ledger.get(script.call_id)).erased
+
+
 async def test_spans_are_limited_by_count_and_by_age(site):
     async with site.open(max_spans=10) as store:
         await store.spans.add([span(f"{n}") for n in range(250)])

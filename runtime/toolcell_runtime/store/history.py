@@ -46,8 +46,7 @@ def images_of_open_work(config: StoreConfig, home: Path) -> set[str]:
     with existing(driver) as db:
         if not db:
             return set()
-        is_open = f"filed = 0 AND outcome IN ({records.RUNNING}, {records.PENDING})"
-        rows = db.all(f"SELECT data FROM calls JOIN entries ON id = entry WHERE {is_open}")
+        rows = db.all(f"SELECT data FROM calls JOIN entries ON id = entry WHERE {records.IS_OPEN}")
         versions = {Entry.FromString(data).intent.tool_version for (data,) in rows}
         if db.one(driver.has_table, "saved_files"):
             keys = BodyKeys(config.keys_folder(home), config.retired_body_keys)

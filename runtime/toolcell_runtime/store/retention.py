@@ -11,18 +11,17 @@ from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, entry_id
 from toolcell_runtime.store.database.database import Database
 from toolcell_runtime.store.drivers import Connection, placeholders
-from toolcell_runtime.store.ledger.records import PENDING, RUNNING
+from toolcell_runtime.store.ledger.records import IS_OPEN
 
 ERASED = "bodies.erased"
 
 _BATCH = 100
 _STEP_BYTES = 2 * MIB
-# Each body, with whether its call is still open. A pending outcome directly follows its intent.
+# Each body, with whether an open call needs it.
 _BODIES_AFTER = (
-    "SELECT b.entry, b.time, length(b.data), EXISTS (SELECT 1 FROM calls c"
-    " WHERE c.entry IN (b.entry, b.entry - 1) AND b.entry IN (c.entry, c.outcome_entry)"
-    f" AND c.outcome + 0 IN ({RUNNING}, {PENDING}))"
-    f" FROM bodies b WHERE b.entry > ? ORDER BY b.entry LIMIT {_BATCH}"
+    f"SELECT entry, time, length(data), entry IN (SELECT entry FROM calls WHERE {IS_OPEN}"
+    f" UNION ALL SELECT outcome_entry FROM calls WHERE {IS_OPEN})"
+    f" FROM bodies WHERE entry > ? ORDER BY entry LIMIT {_BATCH}"
 )
 
 

@@ -243,9 +243,8 @@ class _Planner:
 
 def _needed_by_open_calls(db: Connection) -> set[int]:
     """The entries of the calls that they stand in for, that made them, or that they made."""
-    is_open = f"c.filed = 0 AND c.outcome IN ({records.RUNNING}, {records.PENDING})"
     related = []
-    for stored in records.select(db, None, is_open):
+    for stored in records.select(db, None, records.IS_OPEN):
         related += [stored.intent.parent_call_id, stored.intent.fallback_for]
         if stored.intent.tool == SCRIPT_TOOL:
             related += [each.call_id for each in search.calls_of_script(db, stored.intent)]

@@ -22,6 +22,8 @@ from toolcell_runtime.store.sealed import reveal
 
 RUNNING = call_pb2.OUTCOME_UNSPECIFIED
 PENDING = call_pb2.OUTCOME_PENDING_APPROVAL
+IS_OPEN = f"filed = 0 AND outcome IN ({RUNNING}, {PENDING})"
+"""SQL about a row of `calls`: it runs or waits."""
 
 ENTRY_COLUMNS = "i.data, a.data, o.data"
 ENTRY_JOINS = (
