@@ -106,6 +106,26 @@ def test_pages_cover_a_long_file_once():
     assert "more matches" in search("x")["note"]
 
 
+def test_replacing_all_gives_each_line_its_own_ending():
+    FILE.write_bytes(b"a;b;\r\nc;d;\ne;")
+    edit("a.txt", ";", "\n", replace_all=True)
+    assert FILE.read_bytes() == b"a\r\nb\r\n\r\nc\nd\n\ne\n"
+
+
+def test_lines_are_numbered_throughout_a_file_of_many_blocks():
+    FILE.write_bytes(b"12\r\n" * 99_999 + b"end")
+    assert view("a.txt", 99_999)["content"] == " 99999\t12\n100000\tend\n"
+    assert search("[^12]")["matches"] == "a.txt:100000:end\n"
+
+
+def test_a_file_over_the_size_limit_is_refused():
+    FILE.touch()
+    for size, words in [(32 * 2**20, "binary"), (32 * 2**20 + 1, "over 32 MiB")]:
+        os.truncate(FILE, size)
+        with pytest.raises(ToolError, match=words):
+            view("a.txt")
+
+
 def test_what_cannot_be_viewed_says_why():
     os.mkfifo("pipe")
     Path("image").write_bytes(b"\x89PNG\0")

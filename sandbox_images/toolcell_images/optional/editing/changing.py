@@ -12,6 +12,7 @@ from toolcell_tool import ToolError
 from viewing import numbered
 
 _LINE_BREAK = re.compile(r"\r?\n")
+_NO_SPACES = dict.fromkeys(code for code in range(ord("\u3000") + 1) if chr(code).isspace())
 _LINES_AROUND = 3
 _MAX_LINES_SHOWN = 40
 
@@ -39,10 +40,14 @@ def edit_file(
                 f"{_line_at(first.start(), file)} and {_line_at(second.start(), file)}. Include "
                 "more of the text around it, or set replace_all."
             )
-        pieces = _LINE_BREAK.split(new_string)
+        pieces, next_line, new_text = _LINE_BREAK.split(new_string), 0, new_string
 
         def replacement(match: re.Match[str]) -> str:
-            return file.line_ending(match.start()).join(pieces) if pieces[1:] else new_string
+            nonlocal next_line, new_text
+            if pieces[1:] and match.start() >= next_line:  # Once for a line, which may be long.
+                next_line = file.text.find("\n", match.start()) + 1 or len(file.text)
+                new_text = file.line_ending(match.start()).join(pieces)
+            return new_text
 
         text, count = expression.subn(replacement, file.text)
         edited = file._replace(text=text)
@@ -92,6 +97,6 @@ def _line_at(position: int, file: TextFile) -> int:
 def _why_not(old_string: str, file: TextFile) -> str:
     if re.match(r" *\d+\t", old_string):
         return "Leave out the line numbers that view_file adds."
-    if old_string.strip() and "".join(old_string.split()) in "".join(file.text.split()):
+    if old_string.strip() and old_string.translate(_NO_SPACES) in file.text.translate(_NO_SPACES):
         return "The file has it with other spaces, tabs or line breaks. View it and copy them."
     return "View the file, which may have changed, and copy the text exactly."

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 
 import text_files
@@ -81,11 +82,11 @@ def _search(
     except ToolError as error:
         problems.append(str(error))
         return
-    lines = [] if text_files.is_binary(file) else file.lines()
-    hits = {index for index, line in enumerate(lines) if expression.search(line)}
-    shown = 0
-    for hit in sorted(hits):
-        for index in range(max(shown, hit - context), min(hit + context + 1, len(lines))):
-            mark = ":" if index in hits else "-"
-            yield f"{printable(path)}{mark}{index + 1}{mark}{shortened(lines[index])}\n"
-            shown = index + 1
+    unshown, show_until = deque[tuple[int, str, str]](maxlen=context + 1), 0
+    for number, line in enumerate(() if text_files.is_binary(file) else file.lines(), 1):
+        if is_hit := expression.search(line):
+            show_until = number + context
+        unshown.append((number, ":" if is_hit else "-", line))
+        while unshown and number <= show_until:
+            at, mark, text = unshown.popleft()
+            yield f"{printable(path)}{mark}{at}{mark}{shortened(text)}\n"

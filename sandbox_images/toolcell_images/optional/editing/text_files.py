@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from toolcell_tool import ToolError
 
 MAX_BYTES = 32 * 2**20
+_BLOCK_CHARACTERS = 65536
 # The tools' own code, the processes' memory, and the folders granted to the workspace's code tool.
 # Reaching these would get round that tool's rules and approval.
 _CLOSED = ("/tmp/.toolcell/", "/proc/", "/data/")
@@ -29,10 +29,13 @@ class TextFile(NamedTuple):
     encoding: str = "utf-8"
     mark: bytes = b""
 
-    def lines(self) -> list[str]:
+    def lines(self) -> Iterator[str]:
         """Numbered as grep and compilers do: a form feed or a stray CR starts no new line."""
-        lines = re.split(r"\r?\n" if "\n" in self.text else r"\r", self.text)
-        return lines if lines[-1] else lines[:-1]
+        start, last = 0, self.line_ending()[-1]
+        while start < len(self.text):  # A list of all the lines might not fit in memory.
+            end = self.text.find(last, start + _BLOCK_CHARACTERS) + 1 or len(self.text)
+            yield from self.text[start:end].replace("\r\n", "\n").removesuffix(last).split(last)
+            start = end
 
     def line_ending(self, position: int = 0) -> str:
         """That of the line at this position, since some files mix them."""

@@ -1,6 +1,8 @@
 """view_file: a page of a file's numbered lines."""
 
 import os
+from collections.abc import Iterable
+from itertools import islice
 
 import text_files
 from toolcell_tool import ToolError
@@ -14,23 +16,23 @@ def view_file(
     path: str, offset: int | None = None, limit: int | None = None, encoding: str | None = None
 ) -> dict[str, object]:
     with text_files.accessing(path):
-        lines = _entries(path) if os.path.isdir(path) else _lines(path, encoding)
-    first = offset or 1
-    if first > max(len(lines), 1):
-        raise ToolError(f"{path} has only {len(lines)} lines.")
-    page = numbered(lines, first, limit or DEFAULT_LINES)
+        lines = _entries(path).copy if os.path.isdir(path) else _text(path, encoding).lines
+    first, total = offset or 1, sum(1 for _ in lines())
+    if first > max(total, 1):
+        raise ToolError(f"{path} has only {total} lines.")
+    page = numbered(lines(), first, limit or DEFAULT_LINES)
     following = first + len(page)
     return {
         "content": "".join(page),
-        "total_lines": len(lines),
-        "next_offset": following if following <= len(lines) else None,
+        "total_lines": total,
+        "next_offset": following if following <= total else None,
     }
 
 
-def numbered(lines: list[str], first: int, count: int) -> list[str]:
+def numbered(lines: Iterable[str], first: int, count: int) -> list[str]:
     """As many of `count` lines, from line number `first` on, as fit in a page."""
     page, room = [], MAX_PAGE_CHARACTERS
-    for number, line in enumerate(lines[first - 1 : first - 1 + count], first):
+    for number, line in enumerate(islice(lines, first - 1, first - 1 + count), first):
         text = f"{number:6}\t{shortened(line)}\n"
         if (room := room - len(text)) < 0:
             break
@@ -48,11 +50,11 @@ def printable(path: str) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _lines(path: str, encoding: str | None) -> list[str]:
+def _text(path: str, encoding: str | None) -> text_files.TextFile:
     data = text_files.read_bytes(path)
     if text_files.is_binary(text_files.decode(data, encoding, "replace")):
         raise ToolError(f'{path} is a binary file, or needs an `encoding` such as "utf-16-le".')
-    return text_files.decode(data, encoding).lines()
+    return text_files.decode(data, encoding)
 
 
 def _entries(folder: str) -> list[str]:
