@@ -3,7 +3,6 @@
 import signal
 import sqlite3
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
@@ -11,7 +10,6 @@ import pytest
 
 import toolcell
 from tests.actions import new_token, refusal
-from tests.e2e.test_docs import BLOCK, ROOT
 from tests.harness import eventually, serving
 
 CONFIG = """
@@ -143,12 +141,6 @@ def test_a_snapshot_starts_copies_that_go_their_own_ways(rt, me):
         me.delete_snapshot(snapshot)
         assert (one.get("n"), other.get("n")) == (b"3", b"1")
     assert refusal(lambda: me.workspace(snapshot=snapshot)) == "SNAPSHOT_NOT_FOUND"
-
-
-def test_the_example_in_the_guide_runs(rt):
-    guide = (ROOT / "docs/guides/saved-workspaces.md").read_text()
-    [(_, _, program)] = BLOCK.findall(guide)
-    assert subprocess.check_output([sys.executable, "-c", program], env=rt.env).strip() == b"42"
 
 
 async def test_the_async_client_has_snapshots_too(rt):

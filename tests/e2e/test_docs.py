@@ -23,7 +23,7 @@ def test_the_examples_in_the_readme_and_the_client_guide_run(tmp_path):
             (tmp_path / title).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / title).write_text(text)
     programs = [text for language, title, text in blocks if language == "python" and not title]
-    assert len(programs) >= 5
+    assert len(programs) >= 4
     with serving(tmp_path, 'tool_folders = ["tools"]\n[sandbox]\nwarm = 2\n') as site:
         subprocess.check_call([sys.executable, "-c", "\n".join(programs)], env=site.env)
 

@@ -19,7 +19,7 @@ def test_rights_given_to_a_users_own_run_script_never_pass_to_the_built_in(tmp_p
 
 
 def test_the_guides_example_runs_on_the_fork_engine(tmp_path, monkeypatch, capsys):
-    guide = (Path(__file__).parents[2] / "docs/guides/scripts.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs/reference/scripts.md").read_text()
     with serving(tmp_path, 'sandbox.engine = "fork"') as rt:
         monkeypatch.setenv("TOOLCELL_ADDRESS", rt.address)
         exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], {})
