@@ -166,9 +166,9 @@ def test_chat_takes_files_at_the_start_and_later(shop, server, tmp_path):
 
 
 def test_the_guides_example_runs(shop, server, tmp_path):
-    guide = (Path(__file__).parents[3] / "docs/guides/agent-files.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/guides/agents.md").read_text()
     (tmp_path / "sales.csv").write_text("May,7")
     server.play([shell("cp sales.csv report.md"), "May."])
-    command = [sys.executable, "-c", re.search(r"```python\n(.*?)```", guide, re.S)[1]]
+    command = [sys.executable, "-c", re.findall(r"```python\n(.*?)```", guide, re.S)[1]]
     subprocess.check_call(command, env=shop.env | model_env(server), cwd=tmp_path)
     assert (tmp_path / "out/report.md").read_text() == "May,7"
