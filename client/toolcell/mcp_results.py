@@ -1,8 +1,8 @@
 """Reads the result of an imported MCP server's tool: `content` blocks and `structuredContent`."""
 
 import base64
-import binascii
 import json
+from contextlib import suppress
 from typing import Any
 
 Json = dict[str, Any]
@@ -11,7 +11,9 @@ Json = dict[str, Any]
 def readable_result(result: Json) -> Json:
     """The result for a model: with no base64, and without text that repeats the structured part."""
     structured = result.get("structuredContent")
-    blocks = [_readable(block) for block in result["content"]]
+    blocks = [
+        b.get("text", "") if b["type"] == "text" else without_binary(b) for b in result["content"]
+    ]
     if len(blocks) == 1 and structured == {"result": blocks[0]}:  # How SDKs wrap a plain string.
         structured = None
     if structured is not None:
@@ -25,16 +27,12 @@ def attachments(result: Json) -> dict[str, bytes]:
     found = {}
     for index, block in enumerate(result["content"]):
         if encoded := block.get("data") or block.get("resource", {}).get("blob"):
-            try:
+            with suppress(ValueError):
                 found[f"content[{index}]"] = base64.b64decode(encoded)
-            except (binascii.Error, ValueError):
-                continue
     return found
 
 
-def _readable(block: Json) -> object:
-    if block["type"] == "text":
-        return block.get("text", "")
+def without_binary(block: Json) -> Json:
     fields = block | block.get("resource", {})
     hidden = ("data", "blob", "resource", "annotations", "_meta")
     return {key: value for key, value in fields.items() if key not in hidden}

@@ -66,7 +66,7 @@ def command(
     from toolcell_cli.mcp_runtime import mcp_runtime
     from toolcell_orchestrator.servers.address import ListenAddress
     from toolcell_orchestrator.servers.mcp import http, stdio
-    from toolcell_orchestrator.servers.mcp.workspaces import Connections
+    from toolcell_orchestrator.servers.mcp.connections import Connections
 
     log_warnings()
     listen_at = ListenAddress.parse(listen, certificate, key)

@@ -1,21 +1,21 @@
 """Runs the console: for the one user who started it, or for everyone who signs in."""
 
-import socket
 import tempfile
 import threading
 import webbrowser
+from functools import partial
 from pathlib import Path
 
 import click
-import uvicorn
-from starlette.types import ASGIApp
 
 from toolcell import AsyncClient
+from toolcell_cli.console import pages
 from toolcell_cli.console.code_flow import CodeFlow
 from toolcell_cli.console.login import LoginMiddleware
-from toolcell_cli.console.pages import Pages
 from toolcell_cli.console.sign_in import CALLBACK_PATH, SignInMiddleware, visitor_token
 from toolcell_orchestrator.servers.address import ListenAddress
+
+_DRAIN_SECONDS = 2
 
 
 async def serve(
@@ -27,12 +27,12 @@ async def serve(
     with listen.bind() as listener, tempfile.TemporaryDirectory(prefix="toolcell-") as folder:
         async with AsyncClient(address, token=token) as client:
             origin = listen.origin(listener)
-            app = LoginMiddleware(lambda base: Pages(client, base).app(), signed_in)
+            app = LoginMiddleware(partial(pages.make_app, client), signed_in)
             link = origin + app.login_path
             click.echo(f"The console is at {link}\nThe link works once. Ctrl-C stops the console.")
             if open_browser:
                 _open(link, Path(folder) / "console.html")
-            await _run(app, listen, listener)
+            await listen.serve_http(app, listener, _DRAIN_SECONDS)
 
 
 async def serve_with_sign_in(
@@ -42,24 +42,9 @@ async def serve_with_sign_in(
     with listen.bind() as listener:
         async with AsyncClient(address, token=visitor_token.get) as client:
             origin = origin or listen.origin(listener)
-            app = SignInMiddleware(lambda base: Pages(client, base).app(), client, flow, origin)
+            app = SignInMiddleware(partial(pages.make_app, client), client, flow, origin)
             click.echo(f"The console is at {origin}\nIts redirect URI is {origin}{CALLBACK_PATH}")
-            await _run(app, listen, listener)
-
-
-async def _run(app: ASGIApp, listen: ListenAddress, listener: socket.socket) -> None:
-    config = uvicorn.Config(
-        app,
-        ssl_certfile=listen.certificate,
-        ssl_keyfile=listen.key,
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=2,
-    )
-    await uvicorn.Server(config).serve([listener])
+            await listen.serve_http(app, listener, _DRAIN_SECONDS)
 
 
 def _open(link: str, private_file: Path) -> None:

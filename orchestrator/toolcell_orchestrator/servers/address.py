@@ -1,10 +1,10 @@
-"""Parses and checks the --listen, --certificate and --key options of a server."""
+"""Where a server listens, from its --listen, --certificate and --key options."""
 
 import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from toolcell import ConfigError
@@ -65,6 +65,23 @@ class ListenAddress:
     def origin(self, listener: socket.socket) -> str:
         scheme = "https" if self.certificate else "http"
         return f"{scheme}://{self.address(listener.getsockname()[1])}"
+
+    async def serve_http(self, app: Any, listener: socket.socket, drain_seconds: int) -> None:
+        """Serves an ASGI app until a signal comes."""
+        import uvicorn
+
+        config = uvicorn.Config(
+            app,
+            ssl_certfile=self.certificate,
+            ssl_keyfile=self.key,
+            log_config=None,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=drain_seconds,
+        )
+        await uvicorn.Server(config).serve([listener])
 
     def bind_error(self) -> ConfigError:
         return ConfigError(

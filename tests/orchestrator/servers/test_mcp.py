@@ -18,7 +18,8 @@ from tests.actions import approve
 from tests.harness import TOOLCELL, eventually
 from tests.orchestrator.servers.operator_actions import open_calls, spans
 from tests.orchestrator.servers.processes import mcp_over_http, mcp_over_stdio, started
-from toolcell_orchestrator.servers.mcp import handlers
+from toolcell_orchestrator.servers.mcp import tools
+from toolcell_orchestrator.servers.mcp.server import make_server
 
 REVISIONS = {"auto": "2026-07-28", "legacy": "2025-11-25"}
 PNG = b"\x89PNG\r\n\x1a\n and the rest"
@@ -122,12 +123,13 @@ async def test_a_call_waits_for_its_approval_and_says_so(site, url, tokens):
     messages = asyncio.Queue()
 
     async def progress(done, total, message):
-        messages.put_nowait(message)
+        messages.put_nowait((done, message))
 
     async with mcp_over_http(url, tokens["ana"]) as client:
         calling = client.call_tool("calculate", REVIEWED, progress_callback=progress)
         calling = asyncio.create_task(calling)
-        message = await messages.get()
+        done, message = await messages.get()
+        assert done > 0  # Progress must rise, also after the reports of a slow start.
         [intent] = open_calls(site, pending=True)
         assert message == f"Call {intent.call_id} waits for approval."
         assert (intent.caller, intent.acting_service) == ("ana", "service")
@@ -137,12 +139,12 @@ async def test_a_call_waits_for_its_approval_and_says_so(site, url, tokens):
 
 async def test_an_unapproved_call_is_withdrawn_unless_it_has_a_request_id(site):
     async with site.async_client() as runtime:
-        server = handlers.make_server(lambda _: nullcontext(runtime), approval_seconds=0.1)
+        server = make_server(lambda _: nullcontext(runtime), approval_seconds=0.1)
         async with mcp.Client(server) as client:
             assert "withdrawn" in told(await client.call_tool("calculate", REVIEWED))["message"]
             assert not open_calls(site, pending=True)
 
-            meta = {handlers.REQUEST_ID: "once"}
+            meta = {tools.REQUEST_ID: "once"}
             waiting = await client.call_tool("calculate", REVIEWED, meta=meta)
             assert waiting.is_error and told(waiting)["error"] == "PENDING_APPROVAL"
             approve(site, waiting.meta["toolcell/call_id"], wait=True)
@@ -152,9 +154,9 @@ async def test_an_unapproved_call_is_withdrawn_unless_it_has_a_request_id(site):
 
 
 async def test_tools_come_in_pages(site, monkeypatch):
-    monkeypatch.setattr(handlers, "PAGE_SIZE", 2)
+    monkeypatch.setattr(tools, "PAGE_SIZE", 2)
     async with site.async_client() as runtime:
-        async with mcp.Client(handlers.make_server(lambda _: nullcontext(runtime), 1)) as client:
+        async with mcp.Client(make_server(lambda _: nullcontext(runtime), 1)) as client:
             first = await client.list_tools()
             last = await client.list_tools(cursor=first.next_cursor)
             with pytest.raises(MCPError) as refused:

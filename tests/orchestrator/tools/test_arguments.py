@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tests.orchestrator.scripted import Call, call
 from toolcell_orchestrator.models.adapters.react import read_step
-from toolcell_orchestrator.servers.mcp.handlers import make_server
+from toolcell_orchestrator.servers.mcp.server import make_server
 from toolcell_orchestrator.tools.answer_type import AnswerType
 
 QUOTED = {"count": "2", "labels": '{"a": "1"}'}

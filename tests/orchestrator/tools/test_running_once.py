@@ -12,7 +12,7 @@ from tests.orchestrator.steps import add, approvals, told
 from toolcell import RpcError
 from toolcell.v1.approvals_pb2 import ApproveCallRequest
 from toolcell_orchestrator import Conversation
-from toolcell_orchestrator.servers.mcp.handlers import make_server
+from toolcell_orchestrator.servers.mcp.server import make_server
 
 
 def failing(code):

@@ -38,26 +38,19 @@ _HTTP_STATUS = {
 }
 
 
-class Pages:
+def make_app(client: AsyncClient, base: str) -> Starlette:
     """Every page, under the path `base`. They keep no state between requests."""
-
-    def __init__(self, client: AsyncClient, base: str) -> None:
-        self._client = client
-        self._base = base
-
-    def app(self) -> Starlette:
-        routes = [
-            Route("/", RedirectResponse(f"{self._base}/runs")),
-            *(route for page in _PAGES for route in page.ROUTES),
-            Mount("/static", StaticFiles(packages=[("toolcell_cli.console", "static")])),
-        ]
-        app = Starlette(
-            routes=[Mount(self._base, routes=routes)],
-            exception_handlers={RpcError: _failure, HTTPException: _failure},
-        )
-        app.state.client, app.state.base = self._client, self._base
-        app.state.templates = jinja.environment(self._base)
-        return app
+    routes = [
+        Route("/", RedirectResponse(f"{base}/runs")),
+        *(route for page in _PAGES for route in page.ROUTES),
+        Mount("/static", StaticFiles(packages=[("toolcell_cli.console", "static")])),
+    ]
+    app = Starlette(
+        routes=[Mount(base, routes=routes)],
+        exception_handlers={RpcError: _failure, HTTPException: _failure},
+    )
+    app.state.client, app.state.base, app.state.templates = client, base, jinja.environment(base)
+    return app
 
 
 async def _failure(request: Request, error: Exception) -> Response:

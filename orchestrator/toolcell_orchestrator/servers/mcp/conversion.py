@@ -1,17 +1,26 @@
 """Converts the runtime's tools and calls to MCP's types."""
 
+from contextlib import suppress
 from typing import Any
 
 import mcp_types as types
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from toolcell import Call, Dialect, Outcome, Tool
+from toolcell.mcp_results import without_binary
 from toolcell.reports import report, runs_model_code
 from toolcell_orchestrator.core.messages import to_json
 from toolcell_orchestrator.observation.images import select_images
 
 # In earlier revisions of the protocol, structured content must be an object.
 _FIRST_WITH_ANY_JSON = "2026-07-28"
+_FIRST_WITH_BLOCK = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
+_BLOCK: TypeAdapter[types.ContentBlock] = TypeAdapter(types.ContentBlock)
+
+
+def has_block(revision: str, kind: str) -> bool:
+    """False for a kind of content block that came after this revision of the protocol."""
+    return revision >= _FIRST_WITH_BLOCK.get(kind, "")
 
 
 def to_mcp_tool(tool: Tool) -> types.Tool:
@@ -26,7 +35,7 @@ def to_mcp_tool(tool: Tool) -> types.Tool:
 
 def to_mcp_result(call: Call, tool: Tool | None, revision: str) -> types.CallToolResult:
     from_server = tool and tool.server and call.outcome is Outcome.OK
-    answer = _as_the_server_sent(call) if from_server else _as_report(call, tool)
+    answer = _as_the_server_sent(call, revision) if from_server else _as_report(call, tool)
     if not isinstance(structured := answer.structured_content, dict | None):
         answer.content = answer.content or [types.TextContent(text=to_json(structured))]
         if revision < _FIRST_WITH_ANY_JSON:
@@ -55,11 +64,19 @@ def _as_report(call: Call, tool: Tool | None) -> types.CallToolResult:
     return answer
 
 
-def _as_the_server_sent(call: Call) -> types.CallToolResult:
-    try:
-        return types.CallToolResult.model_validate(call.result)
-    except ValidationError:  # It has a block that MCP does not define.
-        return types.CallToolResult(content=[types.TextContent(text=call.result_json)])
+def _as_the_server_sent(call: Call, revision: str) -> types.CallToolResult:
+    return types.CallToolResult(
+        content=[_block(block, revision) for block in call.result["content"]],
+        structured_content=call.result.get("structuredContent"),
+    )
+
+
+def _block(block: dict[str, Any], revision: str) -> types.ContentBlock:
+    """A block that the client does not know becomes text, or it would refuse the whole result."""
+    if has_block(revision, block["type"]):
+        with suppress(ValidationError):
+            return _BLOCK.validate_python(block)
+    return types.TextContent(text=to_json(without_binary(block)))
 
 
 def _structured_schema(result: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,27 +1,20 @@
 """Handles the MCP requests that are about files: resources/list, resources/read and `put_file`."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
 import grpc
 import mcp_types as types
-from mcp.server.context import ServerRequestContext
 from mcp.shared.exceptions import MCPError
 
 from toolcell import AsyncClient, ConfigError, RpcError, WorkspaceError
 from toolcell_orchestrator.core.messages import to_json
 from toolcell_orchestrator.servers.mcp import put_file, resources
+from toolcell_orchestrator.servers.mcp.connections import Connect, Connections, Request
 from toolcell_orchestrator.servers.mcp.conversion import error_result
-from toolcell_orchestrator.servers.mcp.workspaces import Connections
 from toolcell_orchestrator.tools.workspaces import put_files
 
 _PAGE_SIZE = 1000
-
-Request = ServerRequestContext[Any, Any]
-Connect = Callable[[Request], AbstractAsyncContextManager[AsyncClient]]
-"""Gives a client with the rights of whoever made the request."""
 
 
 class FileHandlers:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import uvicorn
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -10,10 +9,9 @@ from starlette.types import Receive, Scope, Send
 from toolcell import AsyncClient
 from toolcell_orchestrator.servers.address import ListenAddress
 from toolcell_orchestrator.servers.auth import Caller, runtime_connection
-from toolcell_orchestrator.servers.mcp.files import Request
-from toolcell_orchestrator.servers.mcp.handlers import make_server
+from toolcell_orchestrator.servers.mcp.connections import Connections, Request
 from toolcell_orchestrator.servers.mcp.resource_server import PATH, ResourceServer
-from toolcell_orchestrator.servers.mcp.workspaces import Connections
+from toolcell_orchestrator.servers.mcp.server import make_server
 
 # Room for 8 MiB of arguments from a client that escapes all but ASCII, which can triple them.
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
@@ -51,16 +49,5 @@ async def serve(
     with listen.bind() as listener:
         async with runtime_connection(runtime) as own, sessions.run():
             url = url or listen.origin(listener) + PATH
-            config = uvicorn.Config(
-                ResourceServer(app, own, url, scopes),
-                ssl_certfile=listen.certificate,
-                ssl_keyfile=listen.key,
-                log_config=None,
-                lifespan="off",
-                ws="none",
-                proxy_headers=False,
-                server_header=False,
-                timeout_graceful_shutdown=_DRAIN_SECONDS,
-            )
             announce(f"Serving MCP at {listen.origin(listener)}{PATH}")
-            await uvicorn.Server(config).serve([listener])
+            await listen.serve_http(ResourceServer(app, own, url, scopes), listener, _DRAIN_SECONDS)

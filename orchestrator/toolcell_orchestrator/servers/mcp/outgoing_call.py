@@ -2,15 +2,13 @@
 
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
-from mcp.server.context import ServerRequestContext
 
 from toolcell import AsyncClient, Call, Dialect, Tool
-from toolcell.requests import Arguments, CallOptions
+from toolcell.requests import CallOptions
 from toolcell.results import Output
-from toolcell_orchestrator.servers.mcp.workspaces import Connection
+from toolcell_orchestrator.servers.mcp.connections import Connection, Request
 
 _STARTED_AGAIN = "The {} server was started again before this call, so its earlier state is gone."
 _NEW_WORKSPACE = "The workspace had ended, so this call ran in a new one, without earlier files."
@@ -26,10 +24,10 @@ class _Progress(msgspec.Struct):
 
 @dataclass(frozen=True)
 class OutgoingCall:
-    request: ServerRequestContext[Any, Any]
+    request: Request
     client: AsyncClient
     tool: Tool
-    arguments: Arguments
+    arguments: str
     request_id: str | None
 
     async def run(self, connection: Connection) -> tuple[Call, list[str]]:

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from toolcell import AsyncClient
-from toolcell_orchestrator.servers.mcp.files import Request
+from toolcell_orchestrator.servers.mcp.connections import Request
 
 _USUAL_START_SECONDS = 2
 _PROGRESS_SECONDS = 2

@@ -7,10 +7,9 @@ from functools import partial
 from mcp.server.stdio import stdio_server
 
 from toolcell import AsyncClient
-from toolcell_orchestrator.servers.mcp.files import Connect
-from toolcell_orchestrator.servers.mcp.handlers import make_server
+from toolcell_orchestrator.servers.mcp.connections import Connect, Connections
+from toolcell_orchestrator.servers.mcp.server import make_server
 from toolcell_orchestrator.servers.mcp.starting import StartingRuntime
-from toolcell_orchestrator.servers.mcp.workspaces import Connections
 
 
 async def serve(

@@ -3,21 +3,24 @@
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any
 
 import mcp_types as types
 from mcp.server.context import ServerRequestContext
 
 from toolcell import AsyncClient, ConfigError, RpcError, Tool, WorkspaceError
 from toolcell.local_files import LocalFiles
+from toolcell_orchestrator.core.messages import T
 from toolcell_orchestrator.servers.auth import Caller
 from toolcell_orchestrator.tools.workspaces import MAIN, choose_tool, put_files
 
 _MAX_CONNECTIONS = 10_000
 _RECENT_FILES = 100
 
-T = TypeVar("T")
+Request = ServerRequestContext[Any, Any]
+Connect = Callable[[Request], AbstractAsyncContextManager[AsyncClient]]
+"""Gives a client with the rights of whoever made the request."""
 
 
 class Connection:
@@ -102,7 +105,7 @@ class Connections:
         self.files = files
         self._connections: OrderedDict[tuple[str, str], Connection] = OrderedDict()
 
-    def of(self, request: ServerRequestContext[Any, Any]) -> Connection:
+    def of(self, request: Request) -> Connection:
         key = _key(request.request and request.request.headers)
         connection = self._connections.setdefault(key, Connection(self._with_workspace, self.files))
         self._connections.move_to_end(key)
