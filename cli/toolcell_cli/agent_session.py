@@ -11,12 +11,10 @@ import click
 import grpc
 
 from toolcell import Client, RpcError
-from toolcell.requests import Executable
-from toolcell.saving import FileSaver
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 from toolcell_cli.connection import operator_token, runtime_address
-from toolcell_cli.options import FOLDER, option_group
+from toolcell_cli.options import EXISTING_PATH, FOLDER, option_group
 from toolcell_cli.output import CommandError, plain, print_saved
 from toolcell_cli.review import print_pending
 
@@ -64,7 +62,7 @@ agent_options = option_group(
         "--file",
         "files",
         multiple=True,
-        type=click.Path(exists=True, path_type=Path),
+        type=EXISTING_PATH,
         help="Give the agent this file or folder. Can be repeated.",
     ),
     click.option(
@@ -205,11 +203,10 @@ class Session:
         raise AssertionError("A stream ends with its result.")
 
     def _save_files(self, result: "RunResult[Any]") -> None:
-        with FileSaver(self._save) as saver:
-            for path, data in result.files.items():
-                saver.write(path, data, isinstance(data, Executable))
-        self.saved_paths |= saver.saved_paths
-        print_saved(saver.saved_paths)
+        places = result.save_files(self._save) if self._save else {}
+        saved = {path: str(places[path]) if places else None for path in result.files}
+        self.saved_paths |= saved
+        print_saved(saved)
         for path in result.omitted_files:
             click.echo(
                 plain(f"File {path}: too large to return, or could not be fetched"), err=True

@@ -1,18 +1,26 @@
 """Option types and groups that several commands share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from toolcell_cli.output import plain
+
+if TYPE_CHECKING:
+    from toolcell.local_files import LocalFiles
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
+EXISTING_PATH = click.Path(exists=True, path_type=Path)
+
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 
 
 def option_group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -52,3 +60,13 @@ def listen_options(listen_help: str) -> Callable[[F], F]:
         ),
         click.option("--key", type=EXISTING_FILE, help="The certificate's private key."),
     )
+
+
+def local_files(paths: Iterable[Path], option: str, to: str = "") -> "LocalFiles":
+    """The files and folders that an option names, by their paths in the work folder."""
+    from toolcell.local_files import LocalFiles
+
+    try:
+        return LocalFiles.find(paths, to)
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(plain(str(error)), param_hint=option) from None

@@ -74,7 +74,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(str(cell))) for cell in row))
+        table.add_row(*(Text(one_line(str(cell))) for cell in row))
     # Piped output is not wrapped, so that scripts get whole ids.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 

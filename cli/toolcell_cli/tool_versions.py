@@ -29,30 +29,30 @@ from toolcell_runtime.policy.rules.checking import check_rules
 
 
 def accept(name: str, yes: bool) -> None:
-    path = config_path()
+    path = _config_path()
     config = settings.load(path)
     contract = _find(name, config)
     if is_built_in(contract):
         click.echo(f"{name} comes with Toolcell, so there is nothing to accept.")
         return
     grant, archive = config.grants.get(name, Grant()), Archive(home())
-    pin = pin_of(contract, resolve_program(contract, config))
+    pin = pin_of(contract, _resolve_program(contract, config))
     if grant.pin and _is_same_version(grant.pin, pin, contract, config):
         archive.note_in_force(name, archive.keep(contract, grant.pin))
         click.echo(f"{name} is already pinned to this version.")
         return
     if grant.pin:  # Never replace a working version with one that could not be served.
-        check_grant(contract, pin, config)
+        _check_grant(contract, pin, config)
 
     # The copy is what is shown, since the folder can change while it is being read.
     archived = archive.keep(contract, pin)
     after = archive.load(name, archived)
-    before = accepted_contract(archive, name, grant.pin) if grant.pin else None
+    before = _accepted_contract(archive, name, grant.pin) if grant.pin else None
     if grant.pin:
-        check_rules_fit(before, after, config)
+        _check_rules_fit(before, after, config)
     if grant.pin and before is None:
         click.echo("The version accepted earlier is not on this host, so here is the whole tool.")
-    print_differences(before, after)
+    _print_differences(before, after)
     if grant.pin:
         click.echo(f"Changed: {', '.join(changed_parts(grant.pin, pin))}.")
     if grant.pin and grant.pin.image != pin.image:
@@ -66,18 +66,18 @@ def accept(name: str, yes: bool) -> None:
     if not yes:
         click.confirm(f"Accept this version of {name}?", abort=True)
 
-    resolve_program(after, config, pin)  # Also tags its image, so that the engine keeps it.
+    _resolve_program(after, config, pin)  # Also tags its image, so that the engine keeps it.
     if grant.pin and (earlier := archive.find(name, grant.pin)):
         archive.note_in_force(name, earlier)
     archive.note_in_force(name, archived)
     pins.write_pin(path, name, pin)
     click.echo(f"Pinned {name} in {plain(str(path))}.")
-    check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
+    _check_grant(after, pin, config)  # Accepting grants nothing, so say what it lacks.
     wait_for_reload(path)
 
 
 def rollback(name: str, yes: bool) -> None:
-    path = config_path()
+    path = _config_path()
     config, archive = settings.load(path), Archive(home())
     pin = config.grants[name].pin if name in config.grants else None
     if not pin:
@@ -89,13 +89,13 @@ def rollback(name: str, yes: bool) -> None:
         raise click.ClickException(f"This host has no earlier accepted version of {name}.")
     archived = earlier[-1]
     contract = archive.load(name, archived)
-    resolve_program(contract, config, archived.pin)
-    check_grant(contract, archived.pin, config)
+    _resolve_program(contract, config, archived.pin)
+    _check_grant(contract, archived.pin, config)
 
-    present = accepted_contract(archive, name, pin)
-    check_rules_fit(present, contract, config)
+    present = _accepted_contract(archive, name, pin)
+    _check_rules_fit(present, contract, config)
     if present:
-        print_differences(present, contract)
+        _print_differences(present, contract)
     if print_dropped_guards(present, contract) and not yes:
         click.confirm(f"Roll {name} back all the same?", abort=True)
     pins.write_pin(path, name, archived.pin)
@@ -124,7 +124,7 @@ def _is_same_version(old: Pin, new: Pin, contract: Contract, config: Config) -> 
     if (old.contract, old.code) != (new.contract, new.code):
         return False
     try:
-        return pin_of(contract, resolve_program(contract, config, old)) == new
+        return pin_of(contract, _resolve_program(contract, config, old)) == new
     except SetupError:
         return False
 
@@ -139,13 +139,13 @@ def _find(name: str, config: Config) -> Contract:
     raise SetupError(f"No tool named {name!r} loads. The tools are: {known}.{faults}")
 
 
-def config_path() -> Path:
+def _config_path() -> Path:
     if path := configuration.find():
         return path
     raise click.ClickException("There is no toolcell.toml here to write a pin in.")
 
 
-def resolve_program(contract: Contract, config: Config, pin: Pin | None = None) -> Program:
+def _resolve_program(contract: Contract, config: Config, pin: Pin | None = None) -> Program:
     """The tool's program, with the image that `pin` names, or else the one last built."""
     accepted = {contract.name: pin.image} if pin else {}
     with progress("Finding its image") as update:
@@ -156,7 +156,7 @@ def resolve_program(contract: Contract, config: Config, pin: Pin | None = None) 
     return program
 
 
-def accepted_contract(archive: Archive, tool: str, pin: Pin) -> Contract | None:
+def _accepted_contract(archive: Archive, tool: str, pin: Pin) -> Contract | None:
     """The pinned version's contract, or None if this host has no intact copy of it."""
     archived = archive.find(tool, pin)
     try:
@@ -165,14 +165,14 @@ def accepted_contract(archive: Archive, tool: str, pin: Pin) -> Contract | None:
         return None
 
 
-def check_grant(contract: Contract, pin: Pin, config: Config) -> None:
+def _check_grant(contract: Contract, pin: Pin, config: Config) -> None:
     """Raises SetupError, with the lines to add, if this version could not be served once pinned."""
     grant = config.grants.get(contract.name, Grant()).model_copy(update={"pin": pin})
     pinned = config.model_copy(update={"grants": {contract.name: grant}})
     granted(contract, pinned, config.limits, built_in=False)
 
 
-def check_rules_fit(before: Contract | None, after: Contract, config: Config) -> None:
+def _check_rules_fit(before: Contract | None, after: Contract, config: Config) -> None:
     """Raises SetupError if a rule would keep `after` from being served in place of `before`."""
     loaded = load_every_contract(config, home())
     others = {each.name: each for each in loaded.contracts if each.name != after.name}
@@ -182,7 +182,7 @@ def check_rules_fit(before: Contract | None, after: Contract, config: Config) ->
         raise SetupError(f"{problem} Then run this command again: both take effect together.")
 
 
-def print_differences(before: Contract | None, after: Contract) -> None:
+def _print_differences(before: Contract | None, after: Contract) -> None:
     old = pins.snapshot(before) if before else {}
     for title, difference in pins.differences(old, pins.snapshot(after)):
         click.secho(f"In {visible(title)}:", bold=True)

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from tests.harness import Site, serving
 from toolcell.locations import socket_folder
 from toolcell_cli.main import toolcell
+from toolcell_cli.output import print_table
 
 
 def test_a_command_never_runs_under_another_configuration_than_its_own(tmp_path):
@@ -50,3 +51,8 @@ def test_help_cuts_no_summary_short():
     for words in [[], *groups]:
         text = CliRunner().invoke(toolcell, [*words, "--help"], terminal_width=78).output
         assert "..." not in text.partition("Commands:")[2], words
+
+
+def test_a_cell_cannot_add_a_row_to_a_table(capsys):
+    print_table(["PATH"], [["a\nforged"]])
+    assert capsys.readouterr().out.split() == ["PATH", r"a\nforged"]

@@ -102,6 +102,16 @@ def test_call_saves_files_and_overwrites_none(runtime, tmp_path):
     assert (tmp_path / "out-1.txt").read_text() == "kept"
 
 
+def test_call_takes_a_folder_and_names_the_links_that_it_leaves_out(runtime, tmp_path):
+    (folder := tmp_path / "data" / "deep").mkdir(parents=True)
+    (folder / "a.txt").write_text("found")
+    (folder / "link").symlink_to("a.txt")
+    arguments = '{"command": "cat data/deep/*"}'
+    done = runtime.cli("call", "run_shell", arguments, "--file", folder.parent)
+    assert done.stdout == "found"
+    assert "data/deep/link is left out" in done.stderr
+
+
 def test_a_terminal_is_shown_escape_codes_and_a_pipe_gets_the_bytes(runtime):
     arguments = ("call", "run_python", json.dumps({"code": r"print('\x1b[2J')"}))
     assert runtime.cli(*arguments).stdout == "\x1b[2J\n"

@@ -258,3 +258,18 @@ def test_fuzzed_text_gives_json_values_or_is_refused(start, length, inserted):
     except SetupError:
         return
     assert json.loads(json.dumps(value)) == value
+
+
+def test_only_refuses_a_name_with_no_letters_in_it():
+    with pytest.raises(SetupError, match="no operation"):
+        api_of({"/pets": {"delete": {}}}, only=["*"])
+
+
+@pytest.mark.parametrize(
+    ("negated", "kept"),
+    [({"const": None}, False), ({"contains": STRING}, False), ({"const": 1}, True), ({}, True)],
+)
+def test_a_negation_that_is_not_understood_refuses_nothing(negated, kept):
+    asked = parameter("q", "query", {"not": negated})
+    operation = only_operation({"/a": {"get": {"parameters": [asked]}}})
+    assert ("not" in operation.arguments["properties"]["q"]) == kept

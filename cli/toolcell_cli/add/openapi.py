@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from toolcell_cli import options
 from toolcell_cli.add.flow import add_options, staged
 
 _MAX_NAME = 32
@@ -32,7 +33,7 @@ _MAX_NAME = 32
 )
 @click.option(
     "--secret-file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=options.EXISTING_FILE,
     help="A file that holds the secret, which the runtime will read where it is.",
 )
 @click.option(

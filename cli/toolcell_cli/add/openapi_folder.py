@@ -45,7 +45,7 @@ def import_api(
     url: str,
     only: Sequence[str],
     login: Login | None,
-    client: OAuthClient | None = None,
+    client: OAuthClient | None,
     *,
     yes: bool,
 ) -> None:

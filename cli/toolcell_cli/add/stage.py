@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,6 +30,7 @@ from toolcell_runtime.images import Program
 from toolcell_runtime.policy.rules.checking import check_rules
 
 _DISCOVERY = "toolcell_discovery"
+_DISCOVERY_LIMITS = {"time_seconds": 120, "cpu_seconds": 120}
 
 
 class Stage:
@@ -52,18 +53,18 @@ class Stage:
                 f"{target} exists, and `toolcell add {kind}` did not write it. Choose another "
                 "name, or another place with --in."
             )
-        self._files_of_the_user = set[str]()
+        self._user_files = set[str]()
         if self._earlier:
-            self._files_of_the_user = {*installing.files_in(target)} - {*self._earlier.files}
+            self._user_files = {*installing.files_in(target)} - {*self._earlier.files}
         # The code may need them to start. A .proto waits, as only the new tools are to be loaded.
-        self._copy_files_of_the_user(contracts=False)
+        self._copy_user_files(contracts=False)
 
     def write(self, files: Mapping[str, str | bytes]) -> None:
         for name, data in files.items():
             path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
-            self._files_of_the_user.discard(name)
+            self._user_files.discard(name)
             path.write_bytes(data.encode() if isinstance(data, str) else data)
 
     def note_source(self, source: Path) -> None:
@@ -99,11 +100,9 @@ class Stage:
         grant: Table | None = None,
         settings: Table | None = None,
         secrets: Mapping[str, str] | None = None,
-        seconds: float = 120,
     ) -> dict[str, Any]:
         """Builds the folder's image, and runs the handler or command once in a sandbox."""
-        limits = {"time_seconds": seconds, "cpu_seconds": seconds}
-        own = merged({"limits": limits}, grant or {}) | {"pin": False}
+        own = merged({"limits": _DISCOVERY_LIMITS}, grant or {}) | {"pin": False}
         changes = merged(settings or {}, {"grants": {_DISCOVERY: own}})
         config = self._config_with(changes, secrets)
         proto = self.folder / f"{_DISCOVERY}.proto"
@@ -127,11 +126,11 @@ class Stage:
         tools: Sequence[ImportedTool],
         *,
         yes: bool,
-        grant: Table | Callable[[str], Table] | None = None,
+        grant: Table | None = None,
         settings: Table | None = None,
         secrets: Mapping[str, str] | None = None,
         skipped: Mapping[str, str] | None = None,
-    ) -> list[Contract]:
+    ) -> None:
         """Asks if anything is granted or replaced, and then serves the tools or changes nothing.
 
         `grant` is each tool's table under [grants], and `settings` the other tables to add.
@@ -151,12 +150,12 @@ class Stage:
         report.print_skipped(skipped)
         if not contracts:
             raise output.CommandError("No tool could be imported, so nothing was added.")
-        self._copy_files_of_the_user(contracts=True)
-        written = sorted({*installing.files_in(self.folder)} - self._files_of_the_user)
+        self._copy_user_files(contracts=True)
+        written = sorted({*installing.files_in(self.folder)} - self._user_files)
         Manifest(importer=self._kind, files=written, sources=self._sources).write(self.folder)
 
-        grants = self._grants(contracts, before, grant)
-        changes = merged(settings or {}, {}) | ({"grants": grants} if grants else {})
+        grants = self._grants(contracts, before, grant or {})
+        changes = dict(settings or {}) | ({"grants": grants} if grants else {})
         config = self._config_with(changes, secrets)
         self._check_can_be_served(contracts, others, config)
         replaces = bool(self._earlier) and report.print_changes(
@@ -170,7 +169,8 @@ class Stage:
 
         programs = self._build(contracts, config)
         for contract in contracts:
-            if contract.name in config.grants and self._is_pinned(contract.name):
+            is_pinned = self.setting("grants", contract.name).get("pin") is not False
+            if contract.name in config.grants and is_pinned:
                 pin = pin_of(contract, programs[contract.name]).model_dump()
                 grants[contract.name] = {**(grants.get(contract.name) or {}), "pin": pin}
         changes |= {"grants": grants} if grants else {}
@@ -184,7 +184,6 @@ class Stage:
         )
         tool_versions.wait_for_reload(self.config_path)
         report.print_added(contracts, self.target, self.config_path)
-        return contracts
 
     def _config_with(self, changes: Table, secrets: Mapping[str, str] | None = None) -> Config:
         """The configuration after the changes. New secrets are read from temporary copies."""
@@ -246,29 +245,21 @@ class Stage:
             skipped |= problems
         return []
 
-    def _copy_files_of_the_user(self, *, contracts: bool) -> None:
-        for name in self._files_of_the_user:
+    def _copy_user_files(self, *, contracts: bool) -> None:
+        for name in self._user_files:
             if name.endswith(".proto") == contracts:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(self.target / name, self.folder / name, follow_symlinks=False)
 
     def _grants(
-        self,
-        contracts: list[Contract],
-        before: list[Contract],
-        grant: Table | Callable[[str], Table] | None,
+        self, contracts: list[Contract], before: list[Contract], grant: Table
     ) -> dict[str, Table | None]:
         """Each tool's new grant, and None for that of a tool that is gone, if nobody edited it."""
-
-        def grant_of(name: str) -> Table:
-            return grant(name) if callable(grant) else grant or {}
-
         written = self._values.get("grants", {})
         names = [contract.name for contract in contracts]
-        grants: dict[str, Table | None] = {name: own for name in names if (own := grant_of(name))}
-        usual_keys = {"pin"}.union(*filter(None, grants.values()))
+        grants: dict[str, Table | None] = dict.fromkeys(names, grant) if grant else {}
         for gone in {contract.name for contract in before} - set(names):
-            if gone in written and written[gone].keys() <= usual_keys:
+            if gone in written and written[gone].keys() <= {"pin", *grant}:
                 grants[gone] = None
         return grants
 
@@ -289,9 +280,6 @@ class Stage:
                 continue
             inherited[contract.name] = merged(self.setting("grants", contract.name), {"pin": None})
         return inherited
-
-    def _is_pinned(self, name: str) -> bool:
-        return self.setting("grants", name).get("pin") is not False
 
     def _check_can_be_served(
         self, contracts: list[Contract], others: dict[str, Contract], config: Config

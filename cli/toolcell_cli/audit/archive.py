@@ -28,7 +28,7 @@ def archive_option(purpose: str) -> Callable[[Callable[..., None]], Callable[...
     return click.option(
         "--archive",
         "archives",
-        type=click.Path(exists=True, path_type=Path),
+        type=options.EXISTING_PATH,
         multiple=True,
         help=f"An archive, or a folder of them, {purpose}. Can be repeated.",
     )
@@ -51,7 +51,7 @@ def reading(paths: tuple[Path, ...]) -> Iterator["ArchiveReader"]:
     help="Archive the entries from before an ISO time or an age (90d).",
 )
 @click.option("--output", "-o", required=True, type=options.FILE, help="A new file to write.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@options.yes_option
 def archive(before: int, output: Path, yes: bool) -> None:
     """Move old entries, with their bodies and files, from the store to a signed file.
 
@@ -77,11 +77,10 @@ def archive(before: int, output: Path, yes: bool) -> None:
         raise click.ClickException(message) from None
     if not written:
         return click.echo(f"No entries are from before {utc_time(before)}, so no file was written.")
+    first = f" --first-archive {written.number}" if written.number > 1 else ""
     click.echo(
         f"{name} is archive {written.number}, with {written.entries:,} entries. Check it against "
-        f"the store with: toolcell audit verify --archive {shlex.quote(name)}"
-        + f" --first-archive {written.number}"
-        * (written.number > 1)
+        f"the store with: toolcell audit verify --archive {shlex.quote(name)}{first}"
     )
     return None
 

@@ -44,7 +44,7 @@ def conversations(wanted: api.RecordFilter, limit: int, as_json: bool) -> None:
         for each in found
     ]
     headers = ["FIRST CALL", "CONVERSATION", "CALLER", "FOR", "CALLS", "OF WHICH"]
-    return print_table(headers, ([*map(one_line, row)] for row in rows))
+    return print_table(headers, rows)
 
 
 def _fields(conversation: activity.Conversation) -> dict[str, object]:

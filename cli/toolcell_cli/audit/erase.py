@@ -4,6 +4,7 @@ import click
 
 from toolcell.v1 import erasure_pb2 as api
 from toolcell.v1.erasure_pb2_grpc import ErasureStub
+from toolcell_cli import options
 from toolcell_cli.operator_api import operator_stub
 
 _REMAINS = """\
@@ -15,7 +16,7 @@ These remain:
 
 @click.command()
 @click.option("--end-user", required=True, metavar="NAME", help="The person, in any letter case.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@options.yes_option
 def erase(end_user: str, yes: bool) -> None:
     """Erase a person's name, arguments, results, files, workspaces, conversations and spans.
 

@@ -8,14 +8,7 @@ from toolcell_cli.audit import sentences
 from toolcell_cli.audit.filters import check_text, period_options
 from toolcell_cli.audit.listing import limit_option, pages_up_to
 from toolcell_cli.operator_api import operator_stub
-from toolcell_cli.output import (
-    json_option,
-    message_to_dict,
-    one_line,
-    print_json,
-    print_table,
-    utc_time,
-)
+from toolcell_cli.output import json_option, message_to_dict, print_json, print_table, utc_time
 
 
 @click.command()
@@ -44,10 +37,7 @@ def events(
     if as_json:
         return print_json([message_to_dict(entry) for entry, _ in found])
     rows = [
-        (
-            utc_time(entry.time_unix_nano),
-            *map(one_line, (entry.event.kind, entry.event.actor, text)),
-        )
+        (utc_time(entry.time_unix_nano), entry.event.kind, entry.event.actor, text)
         for entry, text in found
     ]
     return print_table(["TIME", "EVENT", "BY", "WHAT HAPPENED"], rows)

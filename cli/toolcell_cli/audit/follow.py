@@ -21,7 +21,7 @@ from toolcell_cli import options
 from toolcell_cli.operator_api import operator_stub
 from toolcell_cli.output import CommandError, message_to_dict, plain
 
-_PASSING_FAULTS = ("UNAVAILABLE", "CANCELLED", "CONNECTION_LOST")
+_TRANSIENT = ("UNAVAILABLE", "CANCELLED", "CONNECTION_LOST")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -42,8 +42,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
     is_flag=True,
     help="Where entries were archived unread or lost in a restore, print a gap line and go on.",
 )
-@click.option("--json", "as_json", is_flag=True, hidden=True)
-def follow(cursor_file: Path | None, once: bool, as_json: bool, **asked: Any) -> None:
+def follow(cursor_file: Path | None, once: bool, **asked: Any) -> None:
     """Print the ledger's entries as JSON lines, and then each new one as it is written.
 
     It covers every replica, and connects again by itself if the runtime restarts.
@@ -72,8 +71,8 @@ def _batches(
                 has_connected, retries = True, 0
                 yield batch
         except RpcError as error:
-            is_passing = error.code.name in _PASSING_FAULTS or error.reason in _PASSING_FAULTS
-            if not (reconnect and has_connected and is_passing):
+            is_transient = error.code.name in _TRANSIENT or error.reason in _TRANSIENT
+            if not (reconnect and has_connected and is_transient):
                 raise
             if not retries:
                 click.echo(plain(f"The stream ended ({error.code.name}). Retrying."), err=True)
@@ -103,10 +102,9 @@ def _print(batch: api.FollowLedgerResponse) -> None:
 
 def _read_cursor(path: Path | None) -> str:
     try:
-        data = path.read_bytes() if path and path.exists() else b""
+        return path.read_text("utf-8-sig", "replace").strip() if path and path.exists() else ""
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    return data.decode(json.detect_encoding(data), errors="replace").strip()
 
 
 def _write_cursor(path: Path | None, cursor: str) -> None:

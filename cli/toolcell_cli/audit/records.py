@@ -56,8 +56,9 @@ def list_calls(
         (
             utc_time(record.intent.time_unix_nano),
             record.intent.call_id,
-            *map(one_line, (record.intent.caller, record.intent.end_user)),
-            "↳ " * bool(record.intent.parent_call_id) + one_line(record.intent.tool),
+            record.intent.caller,
+            record.intent.end_user,
+            "↳ " * bool(record.intent.parent_call_id) + record.intent.tool,
             Outcome.from_proto(record.outcome.outcome),
             f"{record.outcome.usage.wall_seconds:.3f}" if record.outcome.HasField("usage") else "",
         )
@@ -85,7 +86,7 @@ def show(
 ) -> None:
     """Show the full record of one call. Sensitive values are redacted."""
     call_id = plain(call_id).strip().lower()
-    if unmask if archives else save:
+    if (save and not archives) or (unmask and archives):
         raise click.UsageError("--save needs --archive, and --unmask does not work with it.")
     if archives:
         answer = _read_archived(call_id, archives, save)

@@ -4,6 +4,7 @@ import click
 
 from toolcell.v1 import restores_pb2 as api
 from toolcell.v1.restores_pb2_grpc import RestoresStub
+from toolcell_cli import options
 from toolcell_cli.operator_api import operator_stub
 
 
@@ -21,7 +22,7 @@ def report_restore() -> None:
 
 @click.command("confirm-restore")
 @click.option("--keep-tokens", is_flag=True, help="Keep the backup's tokens. Default: revoke them.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@options.yes_option
 def confirm_restore(keep_tokens: bool, yes: bool) -> None:
     """Let a store that was restored from a backup or a copy serve calls again."""
     with operator_stub(RestoresStub) as restores:

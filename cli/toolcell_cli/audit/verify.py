@@ -15,6 +15,7 @@ from toolcell_cli.audit.archive import archive_option
 from toolcell_cli.audit.filters import filter_options, parse_time
 from toolcell_cli.audit.maintenance import configured_store, keys_folder
 from toolcell_cli.connection import runtime_is_local
+from toolcell_cli.figures import counted
 from toolcell_cli.output import json_option, plain, print_json, progress, utc_time
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _Verified = tuple["VerificationReport", Callable[[Path], "VerificationReport"]]
 
 
 @click.command()
-@click.argument("source", required=False, type=click.Path(exists=True, path_type=Path))
+@click.argument("source", required=False, type=options.EXISTING_PATH)
 @click.option(
     "--public-key",
     type=options.EXISTING_FILE,
@@ -191,7 +192,7 @@ def _print(report: "VerificationReport") -> None:
         click.echo("There are more problems. --json lists them.")
     partly = report.unchecked_bodies or report.undeleted_rows
     verdict = "Checked" if report.problems else "Partly checked:" if partly else "Intact:"
-    chains = f"{report.chains:,} chain{'' if report.chains == 1 else 's'}"
+    chains = counted(report.chains, "chain")
     click.echo(
         f"{verdict} {report.entries:,} entries in {chains} of the store {plain(report.store)}."
     )

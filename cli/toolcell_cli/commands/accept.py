@@ -1,9 +1,11 @@
 import click
 
+from toolcell_cli import options
+
 
 @click.command()
 @click.argument("name")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@options.yes_option
 def command(name: str, yes: bool) -> None:
     """Review the changes to the tool NAME, and pin this version in toolcell.toml.
 

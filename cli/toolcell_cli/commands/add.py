@@ -1,11 +1,8 @@
 """`toolcell add`: imports tools that already exist. Each importer is a module of `add`."""
 
-import importlib
-import importlib.util
-
 import click
 
-_IMPORTERS = ("python", "mcp", "openapi")
+from toolcell_cli.add import mcp, openapi, python
 
 
 @click.group()
@@ -17,6 +14,6 @@ def command() -> None:
     """
 
 
-for _name in _IMPORTERS:
-    if importlib.util.find_spec(_module := f"toolcell_cli.add.{_name}"):
-        command.add_command(importlib.import_module(_module).command, _name)
+command.add_command(python.command, "python")
+command.add_command(mcp.command, "mcp")
+command.add_command(openapi.command, "openapi")

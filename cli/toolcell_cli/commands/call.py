@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     "--file",
     "files",
     multiple=True,
-    type=options.EXISTING_FILE,
-    help="Put this file in the tool's work folder. Can be repeated.",
+    type=options.EXISTING_PATH,
+    help="Put this file or folder in the tool's work folder. Can be repeated.",
 )
 @click.option(
     "--save",
@@ -64,15 +64,20 @@ def command(
     from toolcell.saving import FileSaver
     from toolcell_cli.connection import connect
 
-    text, sources = _read_arguments(arguments), {file.name: file for file in files}
+    text, given = _read_arguments(arguments), options.local_files(files, "--file")
     if workspace == "":
         raise click.BadParameter("The id is empty.", param_hint="--workspace")
-    if len(sources) < len(files):
-        raise click.BadParameter("Two of the files have the same name.", param_hint="--file")
+    for path in (*given.links, *given.empty_folders):
+        click.echo(output.plain(f"{path} is left out: a call carries only files."), err=True)
     streams = {name: _OutputStream(name, as_json) for name in ("stdout", "stderr")}
     with connect(end_user=end_user) as client, FileSaver(save) as saver:
         events = client.stream(
-            tool, text, files=sources, timeout=timeout, request_id=request_id, workspace=workspace
+            tool,
+            text,
+            files=given.files,
+            timeout=timeout,
+            request_id=request_id,
+            workspace=workspace,
         )
         for event in events:
             if isinstance(event, Output):

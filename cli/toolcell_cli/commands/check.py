@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from toolcell import configuration, home
-from toolcell_cli import output
+from toolcell_cli import options, output
 
 if TYPE_CHECKING:
     from toolcell_runtime.app.config import Config
@@ -24,7 +24,7 @@ _ADVICE = [
 @click.argument("folders", nargs=-1, type=click.Path(path_type=Path))
 @click.option(
     "--against",
-    type=click.Path(exists=True, path_type=Path),
+    type=options.EXISTING_PATH,
     help="Report breaking changes from these deployed contracts: a `toolcell export`, a "
     "descriptor set or a folder of tools.",
 )

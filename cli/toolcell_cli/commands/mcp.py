@@ -6,8 +6,13 @@ from pathlib import Path
 import click
 
 from toolcell_cli.logs import log_warnings
-from toolcell_cli.options import listen_options, scope_option, secure_url
-from toolcell_cli.output import plain
+from toolcell_cli.options import (
+    EXISTING_PATH,
+    listen_options,
+    local_files,
+    scope_option,
+    secure_url,
+)
 
 
 @click.command()
@@ -35,7 +40,7 @@ from toolcell_cli.output import plain
     "--file",
     "files",
     multiple=True,
-    type=click.Path(exists=True, path_type=Path),
+    type=EXISTING_PATH,
     help="Start the workspace with this file or folder. Can be repeated. Not with --listen.",
 )
 @click.option(
@@ -61,7 +66,6 @@ def command(
     """
     import uvloop
 
-    from toolcell.local_files import LocalFiles
     from toolcell.telemetry import reporting
     from toolcell_cli.mcp_runtime import mcp_runtime
     from toolcell_orchestrator.servers.address import ListenAddress
@@ -74,10 +78,7 @@ def command(
         raise click.UsageError("--url and --scope need --listen.")
     if files and listen_at:
         raise click.UsageError("With --listen, --file would give your files to every caller.")
-    try:
-        given = LocalFiles.find(files) if files else None
-    except (OSError, ValueError) as error:
-        raise click.BadParameter(plain(str(error)), param_hint="--file") from None
+    given = local_files(files, "--file") if files else None
     connections = Connections(workspace=workspace, files=given)
     with (
         mcp_runtime(wait=bool(listen_at)) as (runtime, starting),

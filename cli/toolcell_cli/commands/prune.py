@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from toolcell import home
-from toolcell_cli import output
+from toolcell_cli import options, output
 
 if TYPE_CHECKING:
     from toolcell_runtime.images.pruning import Unused
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     help="Also remove Toolcell's images that no known project has used. They may be another "
     "user's.",
 )
-@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@options.yes_option
 def command(even_unknown: bool, yes: bool) -> None:
     """Remove the images that Toolcell built and nothing uses any more.
 

@@ -53,7 +53,10 @@ def command(tool: str | None, since: int | None, until: int | None, as_json: boo
             click.secho(one_line(f"{name} {outage.describe(utc_time)}"), bold=True)
     if found.tools:
         click.echo()
-        _print_intervals(found.tools[0], found) if tool else _print_tools(found)
+        if tool:
+            _print_intervals(found.tools[0], found)
+        else:
+            _print_tools(found)
     return None
 
 
@@ -78,7 +81,7 @@ def _cells(totals: api.CallTotals) -> list[str]:
 
 def _print_tools(found: api.GetToolStatisticsResponse) -> None:
     rows = [
-        (one_line(each.tool) or figures.UNKNOWN_TOOLS, *_cells(each.period), _trend(each, found))
+        (each.tool or figures.UNKNOWN_TOOLS, *_cells(each.period), _trend(each, found))
         for each in found.tools
     ]
     print_table(("TOOL", *_HEADERS, "P95 OVER TIME"), rows)
@@ -109,4 +112,4 @@ def _print_intervals(tool: api.ToolStatistics, found: api.GetToolStatisticsRespo
     print_table((f"{figures.length(found.step_seconds).upper()} FROM", *_HEADERS, "P95"), rows)
     if changes := figures.changes(tool, found.configuration_changes):
         click.echo()
-        print_table(("CHANGED", "WHAT"), [(utc_time(at), one_line(text)) for at, text in changes])
+        print_table(("CHANGED", "WHAT"), [(utc_time(at), text) for at, text in changes])

@@ -125,9 +125,9 @@ def _list(recent: Sequence[traces_pb2.TraceSummary], as_json: bool) -> None:
                 summary.trace_id,
                 local_time(summary.start_unix_nano),
                 waterfall.duration(summary.end_unix_nano - summary.start_unix_nano),
-                _line(usage.label(summary, "caller")),
+                usage.label(summary, "caller"),
                 "yes" if summary.error else "",
-                _line(summary.name),
+                summary.name,
             )
             for summary in recent
         ],

@@ -70,17 +70,12 @@ def list_workspaces(everyones: bool, end_user: str | None, as_json: bool) -> Non
 
 @command.command()
 @_workspace_id
-@click.argument("sources", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.argument("sources", nargs=-1, required=True, type=options.EXISTING_PATH)
 @click.option("--to", default=".", help="The workspace's folder to put them in.")
 @_end_user
 def put(workspace_id: str, sources: tuple[Path, ...], to: str, end_user: str | None) -> None:
     """Copy files and folders into a workspace. Links inside a folder are copied as links."""
-    from toolcell.local_files import LocalFiles
-
-    try:
-        found = LocalFiles.find(sources, to)
-    except (OSError, ValueError) as error:
-        raise click.BadParameter(output.plain(str(error)), param_hint="SOURCES") from None
+    found = options.local_files(sources, "SOURCES", to)
     with _attached(workspace_id, end_user) as workspace:
         workspace.put_many(found.files, links=found.links, folders=found.empty_folders)
 

@@ -163,6 +163,7 @@ def _choose(listed: list[Listed], name: str, only: Sequence[str]) -> list[Listed
     spellings = {each.tool.removeprefix(f"{name}_"): each.tool for each in listed}
     spellings |= {each.tool: each.tool for each in listed}
     spellings |= {each.node.text("operationId"): each.tool for each in reversed(listed)}
+    spellings.pop("", None)  # From an operation that has no id.
     tools = set()
     for wanted in only:
         if not (tool := spellings.get(wanted) or spellings.get(snake_case(wanted))):

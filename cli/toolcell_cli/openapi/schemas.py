@@ -133,6 +133,8 @@ class Schemas:
         for key in _ONE_SCHEMA:
             if isinstance((child := node.at(key)).value, dict):
                 found[key] = self._strict(child, depth)
+        if node.at("not").value and found.get("not") == {}:
+            del found["not"]  # All its keywords were left out, so it would refuse every value.
         if isinstance(others := node.at("additionalProperties").value, bool):
             found["additionalProperties"] = others
         for key in ("properties", "patternProperties"):

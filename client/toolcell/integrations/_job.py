@@ -1,4 +1,4 @@
-"""Sees one call through to its end, from blocking code or from any event loop."""
+"""Runs one call until it has ended, from blocking code or from any event loop."""
 
 import asyncio
 import contextvars
@@ -23,7 +23,7 @@ _CANCEL_AGAIN_SECONDS = 0.05
 
 
 class Job:
-    """One call, which is retried after a passing error and cancelled if its caller is.
+    """One call, which is retried after a transient error and cancelled if its caller is.
 
     `send` must be safe to repeat. `identity` is the `request_id` or `call_id` that cancels it.
     With `wait`, a call that needs approval is followed until it has ended.
@@ -76,8 +76,14 @@ class Job:
             self._finished.wait(_CANCEL_AGAIN_SECONDS)
 
 
+def require_blocking(client: Client) -> Client:
+    if not isinstance(client, Client):
+        raise TypeError("Pass a toolcell.Client. It serves async code too, without blocking.")
+    return client
+
+
 def with_retries(rpc: Callable[[], _T], stop: threading.Event | None = None) -> _T:
-    """Repeats an RPC after passing errors, unless `stop` is set."""
+    """Repeats an RPC after transient errors, unless `stop` is set."""
     retries, doubt = 0, None
     while True:
         try:

@@ -17,7 +17,7 @@ import grpc
 
 from toolcell.client import Client
 from toolcell.errors import RpcError
-from toolcell.integrations._job import Job, in_thread, with_retries
+from toolcell.integrations._job import Job, in_thread, require_blocking, with_retries
 from toolcell.results import Call, Outcome
 from toolcell.workspace_files import WORK_FOLDER, WorkspaceError
 
@@ -138,12 +138,6 @@ class Sandbox:
 
 async def open_sandbox(client: Client, tool: str) -> Sandbox:
     return Sandbox(client, await in_thread(partial(client.open_workspace, tool)))
-
-
-def require_blocking(client: Client) -> Client:
-    if not isinstance(client, Client):
-        raise TypeError("Pass a toolcell.Client. It serves async code too, without blocking.")
-    return client
 
 
 def exec_line(argv: Sequence[str], env: Mapping[str, str]) -> str:

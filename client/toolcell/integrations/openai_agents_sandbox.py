@@ -16,12 +16,12 @@ from agents.sandbox.types import ExecResult
 from agents.sandbox.util.tar_utils import UnsafeTarMemberError, validate_tar_bytes
 
 from toolcell.client import Client
+from toolcell.integrations._job import require_blocking
 from toolcell.integrations._sandbox import (
     SHELL,
     CommandTimeout,
     Sandbox,
     open_sandbox,
-    require_blocking,
     temporary_path,
     text,
 )

@@ -13,15 +13,8 @@ from pydantic_ai.workspaces import CommandResult, FileEntry, WorkspaceRef
 from pydantic_ai.workspaces.protocol import validate_timeout
 
 from toolcell.client import Client
-from toolcell.integrations._job import in_thread
-from toolcell.integrations._sandbox import (
-    SHELL,
-    CommandTimeout,
-    Sandbox,
-    WorkspaceGone,
-    require_blocking,
-    text,
-)
+from toolcell.integrations._job import in_thread, require_blocking
+from toolcell.integrations._sandbox import SHELL, CommandTimeout, Sandbox, WorkspaceGone, text
 from toolcell.workspace_files import WORK_FOLDER, WorkspaceError
 
 PROVIDER = "toolcell"

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from toolcell.client import Client
 from toolcell.errors import ConfigError
-from toolcell.integrations._job import Job
+from toolcell.integrations._job import Job, require_blocking
 from toolcell.reports import report
 from toolcell.requests import Arguments, CallOptions
 from toolcell.results import Call, Dialect, Outcome
@@ -75,8 +75,7 @@ class Toolbox:
     def __init__(
         self, client: Client, api: Api = "openai", **options: Unpack[ToolboxOptions]
     ) -> None:
-        if not isinstance(client, Client):
-            raise TypeError("Pass a toolcell.Client. It serves async code too, without blocking.")
+        require_blocking(client)
         if api not in _DIALECTS:
             raise ValueError(f"The api {api!r} is not one of: {', '.join(_DIALECTS)}.")
         if unknown := options.keys() - ToolboxOptions.__annotations__.keys():

@@ -117,8 +117,8 @@ class AsyncAgent:
     ) -> RunResult[T]:
         if prompt is not None and not prompt.strip():
             raise ConversationError("The prompt is empty.")
-        if prompt is None and files:
-            raise ConversationError("Files can only be given with a prompt.")
+        if prompt is None and (files or facts):
+            raise ConversationError("Files and facts can only be given with a prompt.")
         try:
             given = await asyncio.to_thread(LocalFiles.find, files) if files else None
         except (OSError, ValueError) as error:
@@ -129,8 +129,6 @@ class AsyncAgent:
         conversation = conversation or Conversation()
         if prompt is None and not conversation.messages:
             raise ConversationError(f"There is no conversation {conversation.id!r} to resume.")
-        if prompt is None and facts:
-            raise ConversationError("Facts can only be given with a prompt.")
         if conversation.running:
             raise ConversationError("A conversation takes one run at a time.")
         facts = fix_surrogates({str(key): str(value) for key, value in (facts or {}).items()})

@@ -23,7 +23,6 @@ NO_KEY = "none"
 class Destination:
     """A base URL and the key to send there. It has no repr, so that the key is never logged."""
 
-    provider: str
     # If empty, the SDK uses its default.
     url: str
     # If empty, the SDK finds a credential: Anthropic's has other ways to sign in.
@@ -45,8 +44,8 @@ def resolve_destination(settings: ModelSettings) -> Destination:
 
     if not third_party:
         token = provider == "anthropic" and os.environ.get("ANTHROPIC_AUTH_TOKEN")
-        return Destination(provider, url, key or ("" if token or official else NO_KEY), ())
-    return Destination(provider, url, key or NO_KEY, environment_headers(provider))
+        return Destination(url, key or ("" if token or official else NO_KEY), ())
+    return Destination(url, key or NO_KEY, environment_headers(provider))
 
 
 def environment_headers(provider: str) -> tuple[str, ...]:

@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from toolcell import AsyncClient, Tool
+from toolcell import AsyncClient, Tool, report
 from toolcell_orchestrator.context.conversation import Conversation, Fact
 from toolcell_orchestrator.core.events import PendingApproval
 from toolcell_orchestrator.core.messages import Json, ToolCall, ToolResult, to_json
 from toolcell_orchestrator.core.settings import AgentSettings
-from toolcell_orchestrator.observation import report
 from toolcell_orchestrator.tools import search
 from toolcell_orchestrator.tools.answer_type import AnswerType
 from toolcell_orchestrator.tools.code_mode import CodeMode

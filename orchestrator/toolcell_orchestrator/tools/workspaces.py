@@ -44,7 +44,7 @@ async def put_files(client: AsyncClient, workspace_id: str, given: LocalFiles) -
             f"The {call.tool} call {call.call_id} needs approval, which files that are given at "
             f"the start cannot wait for, so it was withdrawn. {call.error}"
         )
-        raise WorkspaceError(replace(withdrawn or call, error=why)) from None
+        raise WorkspaceError(replace(withdrawn, error=why)) from None
 
 
 class Workspaces:
