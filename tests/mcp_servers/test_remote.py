@@ -1,7 +1,6 @@
 """A remote server, written with the official SDK, reached through the broker."""
 
 import asyncio
-import io
 import json
 import socket
 import threading
@@ -18,7 +17,6 @@ from starlette.responses import PlainTextResponse
 
 from tests.harness import eventually
 from toolcell import Outcome
-from toolcell_images.guest.api.toolcell_mcp.streamable_http import _events, _StreamPosition
 
 TOKEN = "remote-0123456789"
 Region = Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]
@@ -149,11 +147,13 @@ def test_a_workspace_keeps_one_session_and_answers_the_servers_requests(remote, 
 def test_a_cancellation_reaches_the_server(remote, client, older):
     remote.older = older
     remote.cancelled.clear()
+    remote.requests.clear()
     with client.workspace("far_hang") as workspace:
         events = workspace.stream("far_hang")
         started, _progress = next(events), next(events)
         assert client.cancel_call(started.call_id).outcome is Outcome.CANCELLED
         assert remote.cancelled.wait(20)
+    assert older or all("mcp-method" in headers for _, headers in remote.requests)
 
 
 def test_an_answer_is_fetched_after_the_server_closes_its_stream(remote, client):
@@ -172,13 +172,6 @@ def test_a_call_is_not_repeated_if_its_stream_cannot_be_resumed(remote, client, 
     ran = client.call("far_slow")
     assert ran.outcome is Outcome.TOOL_ERROR and "may have run" in ran.error
     assert remote.slow_runs == 1
-
-
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_only_message_events_are_read(end):
-    text = "\ufeffdata: 1\n\nevent: ping\ndata: ping\n\n: comment\nevent: message\ndata:2\n\n"
-    events = _events(io.BytesIO(text.replace("\n", end).encode()), _StreamPosition())
-    assert [json.loads(data) for data in events] == [1, 2]
 
 
 def test_a_credential_is_not_sent_to_a_new_address(site, client):

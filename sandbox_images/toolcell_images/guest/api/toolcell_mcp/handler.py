@@ -17,7 +17,7 @@ import time
 from toolcell_tool import ToolError, current_call, upstream_url
 
 from .drift import contract_of, differences
-from .session import NoAnswer, Session
+from .session import NoAnswer, ServerError, Session, part
 from .stdio import StdioTransport
 from .transport import ConnectionLost, Json, SessionExpired, Transport
 
@@ -154,7 +154,7 @@ class _Progress:
 def call(arguments: Json) -> Json:
     """Calls the tool that the current call names, and returns its MCP result."""
     result = _server().call(current_call().tool, arguments)
-    content = [_without_nulls(block) for block in result.get("content") or ()]
+    content = [_without_nulls(block) for block in part(result, "content", list)]
     structured = result.get("structuredContent")
     if result.get("isError"):
         texts = [str(block["text"]) for block in content if "text" in block]
@@ -188,8 +188,10 @@ def _deadline() -> float:
     return current_call().deadline - _MARGIN_SECONDS
 
 
-def _without_nulls(block: Json) -> Json:
+def _without_nulls(block: object) -> Json:
     """Some servers write null for the optional parts of a content block."""
+    if not isinstance(block, dict):
+        raise ServerError("The MCP server sent content that is not an object.")
     return {
         key: _without_nulls(value) if key == "resource" else value
         for key, value in block.items()

@@ -9,12 +9,14 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable
+from typing import Any
 
 from toolcell_tool import ToolError
 
 from .transport import ConnectionLost, Json, Transport
 
-HANDSHAKE_VERSION = "2025-11-25"
+# The first is asked for, and a server may answer with any.
+HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05", "2024-10-07")
 STATELESS_VERSION = "2026-07-28"
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 METHOD_NOT_FOUND = -32601
@@ -68,11 +70,20 @@ class Session:
         self.stateless = stateless
         if stateless:
             offer = self._request("server/discover", {}, deadline)
-            if STATELESS_VERSION not in offer.get("supportedVersions", ()):
+            if STATELESS_VERSION not in part(offer, "supportedVersions", list):
                 raise ServerError(f"The MCP server does not speak protocol {STATELESS_VERSION}.")
             return
-        hello = {"protocolVersion": HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
-        self._request("initialize", hello, deadline)
+        hello = {
+            "protocolVersion": HANDSHAKE_VERSIONS[0],
+            "capabilities": {},
+            "clientInfo": _CLIENT,
+        }
+        version = self._request("initialize", hello, deadline).get("protocolVersion")
+        if version not in HANDSHAKE_VERSIONS:
+            known = ", ".join((STATELESS_VERSION, *HANDSHAKE_VERSIONS))
+            raise ServerError(
+                f"The MCP server speaks protocol {version!r:.40}, and Toolcell speaks only {known}."
+            )
         self._send(method="notifications/initialized")
 
     def list_tools(self, deadline: float) -> dict[str, Json]:
@@ -81,12 +92,14 @@ class Session:
         params: Json = {}
         while True:
             page = self._request("tools/list", params, deadline)
-            for tool in page.get("tools") or ():
+            for tool in part(page, "tools", list):
                 if isinstance(tool, dict) and isinstance(tool.get("name"), str):
                     tools[tool["name"]] = tool
             if len(tools) > MAX_TOOLS:
                 raise ServerError(f"The MCP server has over {MAX_TOOLS} tools.")
-            if not (cursor := page.get("nextCursor")):
+            cursor = page.get("nextCursor")
+            # Only the stateless revision counts "" as a cursor. Older servers end a list with it.
+            if cursor in (None, params.get("cursor")) or not (cursor or self.stateless):
                 return tools
             params = {"cursor": cursor}
 
@@ -132,7 +145,7 @@ class Session:
         self, message: Json, request_id: int, on_progress: Callable[[Json], None] | None
     ) -> None:
         """Handles a request or a notification from the server."""
-        method, params = str(message["method"]), message.get("params") or {}
+        method, params = str(message["method"]), message.get("params")
         if "id" in message:
             if method in _ANSWERS:
                 self._send(id=message["id"], result=_ANSWERS[method])
@@ -144,17 +157,28 @@ class Session:
                 self._send(id=message["id"], error=refusal)
         elif method == "notifications/tools/list_changed":
             self.tools_changed = True
-        elif on_progress and params.get("progressToken") == request_id:
+        elif on_progress and isinstance(params, dict) and params.get("progressToken") == request_id:
             on_progress(params)
 
     def _send(self, **fields: object) -> None:
         self.transport.send({"jsonrpc": "2.0", **fields})
 
 
+def part(result: Json, key: str, kind: type) -> Any:
+    """A list or an object in a server's result. It is empty if the server left it out."""
+    value = kind() if result.get(key) is None else result[key]
+    if not isinstance(value, kind):
+        raise ServerError(f"The MCP server sent a result whose `{key}` has the wrong type.")
+    return value
+
+
 def _result_of(method: str, answer: Json) -> Json:
     result, error = answer.get("result"), answer.get("error")
     if isinstance(result, dict):
-        return result
+        kind = result.get("resultType") or "complete"
+        if kind == "complete" or (kind == "input_required" and method == "tools/call"):
+            return result
+        raise ServerError(f"The MCP server's answer to {method} has the unknown type {kind!r:.40}.")
     if isinstance(error, dict):
         raise ServerError(f"The MCP server refused {method}: {error.get('message')}")
     raise ServerError(f"The MCP server's answer to {method} has no result.")
@@ -163,8 +187,9 @@ def _result_of(method: str, answer: Json) -> Json:
 def _inputs_for(result: Json) -> Json:
     """What to add to a call that a stateless server has sent back with requests of its own."""
     responses = {}
-    for key, request in (result.get("inputRequests") or {}).items():
-        if (method := request.get("method")) not in _ANSWERS:
+    for key, request in part(result, "inputRequests", dict).items():
+        method = str(request.get("method") if isinstance(request, dict) else request)
+        if method not in _ANSWERS:
             raise ServerError(f"The MCP server needs {method}, which Toolcell does not offer.")
         responses[key] = _ANSWERS[method]
     inputs = {"inputResponses": responses or None, "requestState": result.get("requestState")}

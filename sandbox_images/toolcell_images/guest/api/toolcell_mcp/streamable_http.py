@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import base64
-import codecs
 import contextlib
 import http.client
+import io
 import json
 import queue
+import re
 import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
-from .session import INTERNAL_ERROR, VERSION_KEY
+from .session import HANDSHAKE_VERSIONS, INTERNAL_ERROR, VERSION_KEY, ServerError, part
 from .transport import (
     MAX_MESSAGE_BYTES,
     ConnectionLost,
@@ -27,6 +28,7 @@ from .transport import (
 _SHORT_WAIT_SECONDS = 2
 _BODY_CHARACTERS_IN_ERROR = 500
 _MIN_RETRY_SECONDS = 0.1
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class _StreamPosition:
@@ -77,6 +79,9 @@ class HttpTransport:
         self._listener: _Request | None = None
 
     def send(self, message: Json) -> None:
+        # In the stateless revision, it is `end_call` that cancels a request, by hanging up.
+        if message.get("method") == "notifications/cancelled" and not self._session_headers:
+            return
         self._requests.append(request := self._start("POST", message))
         # The next message must not overtake a notification, such as `initialized`.
         if "id" not in message:
@@ -157,7 +162,7 @@ class HttpTransport:
             return False
         for data in _events(response, position) if is_stream else [_read_body(response)]:
             for message in messages_in(json.loads(data)):
-                is_answer = question and message.get("id") == question["id"]
+                is_answer = question and message.get("id") in (question["id"], None)
                 is_answer = is_answer and "method" not in message
                 if question and is_answer and question["method"] == "initialize":
                     self._remember_version(message.get("result"))
@@ -187,8 +192,8 @@ class HttpTransport:
             return self._pass_on(response, question, position)
 
     def _remember_version(self, result: object) -> None:
-        if isinstance(result, dict) and "protocolVersion" in result:
-            self._session_headers["MCP-Protocol-Version"] = str(result["protocolVersion"])
+        if isinstance(result, dict) and result.get("protocolVersion") in HANDSHAKE_VERSIONS:
+            self._session_headers["MCP-Protocol-Version"] = result["protocolVersion"]
 
     def _refusal(self, response: http.client.HTTPResponse, request: Json) -> Json:
         """An HTTP error as the JSON-RPC error that answers `request`."""
@@ -215,27 +220,29 @@ class HttpTransport:
         return headers
 
 
-def _events(response: http.client.HTTPResponse, position: _StreamPosition) -> Iterator[bytes]:
+def _events(response: http.client.HTTPResponse, position: _StreamPosition) -> Iterator[str]:
     """The data of each server-sent event that holds a message, until the stream ends or breaks."""
-    data, kind, event_id = bytearray(), b"", position.event_id
+    lines = io.TextIOWrapper(response, "utf-8-sig", "replace")
+    data, kind, event_id = io.StringIO(), "", position.event_id
     with contextlib.suppress(OSError, http.client.IncompleteRead):
-        while line := response.readline(MAX_MESSAGE_BYTES + 1):
-            if len(data) + len(line) > MAX_MESSAGE_BYTES:
+        while line := lines.readline(MAX_MESSAGE_BYTES + 1):
+            if data.tell() + len(line) > MAX_MESSAGE_BYTES:
                 raise too_large()
-            field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
-            if field == b"data":
-                data += value
-            elif field == b"event":
-                kind = value.strip()
-            elif field == b"id":
-                event_id = value.strip().decode("latin-1")
-            elif field == b"retry" and value.strip().isdigit():
+            field, _, value = line.removesuffix("\n").partition(":")
+            value = value.removeprefix(" ")
+            if field == "data":
+                data.write(f"{value}\n")
+            elif field == "event":
+                kind = value
+            elif field == "id" and "\0" not in value:
+                event_id = value.encode().decode("latin-1")  # so that UTF-8 is sent back
+            elif field == "retry" and value.isdecimal():
                 position.retry_seconds = int(value[:10]) / 1000
-            elif not line.strip():
+            elif line == "\n":
                 position.event_id = event_id
-                if data.strip() and kind in (b"", b"message"):
-                    yield bytes(data)
-                data, kind = bytearray(), b""
+                if kind in ("", "message") and (text := data.getvalue().strip()):
+                    yield text
+                data, kind = io.StringIO(), ""
 
 
 def _read_body(response: http.client.HTTPResponse) -> bytes:
@@ -250,11 +257,13 @@ def _parameter_headers(schema: object, value: object) -> Iterator[tuple[str, str
     if not isinstance(schema, dict):
         return
     if isinstance(value, dict):
-        for name, property_schema in schema.get("properties", {}).items():
+        for name, property_schema in part(schema, "properties", dict).items():
             yield from _parameter_headers(property_schema, value.get(name))
-    elif "x-mcp-header" in schema and isinstance(value, str | int):
-        text = value if isinstance(value, str) else json.dumps(value)
-        yield f"Mcp-Param-{schema['x-mcp-header']}", _header_value(text)
+    elif "x-mcp-header" in schema and isinstance(value, str | int | float):
+        if not _HEADER_NAME.fullmatch(header := str(schema["x-mcp-header"])):
+            raise ServerError(f"The tool's x-mcp-header {header!r:.80} is not a header's name.")
+        text = value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+        yield f"Mcp-Param-{header}", _header_value(text)
 
 
 def _header_value(text: str) -> str:
