@@ -143,7 +143,8 @@ def _with_current_keywords(given: Schema) -> Schema:
     if isinstance(dependencies := schema.get("dependencies"), dict):
         for name, needed in dependencies.items():
             keyword = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
-            schema[keyword] = schema.get(keyword, {}) | {name: needed}
+            if isinstance(earlier := schema.get(keyword, {}), dict):
+                schema[keyword] = earlier | {name: needed}
     if "example" in schema:
         schema.setdefault("examples", [schema["example"]])
     # A discriminator picks the alternative, so OpenAPI's authors let alternatives overlap.

@@ -3,6 +3,7 @@
 Each keyword ends up in exactly one place: a type, a comment, or the schema that an option keeps.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ _MERGEABLE = ANNOTATIONS | {"type", "properties", "required"}
 # Deeper objects are kept as schemas. JSON itself may be 32 levels deep.
 _MAX_MESSAGE_DEPTH = 24
 _MAX_REFERENCE_DEPTH = 32
+# A few definitions that each refer to the next several times can stand for billions of schemas.
+_MAX_VISITS = 100_000
 
 
 @dataclass(eq=False)
@@ -65,11 +68,11 @@ class MessageBuilder:
         self._names = names
         self.shared: dict[str, ProtoMessage] = {}
         self._inlining: list[str] = []
-        self._depth = 0
+        self._depth = self._visits = 0
 
     def root(self, schema: Schema, name: str, *, is_closed: bool) -> ProtoMessage:
         """With `is_closed`, unknown properties are refused unless the schema speaks of them."""
-        self._inlining, self._depth = [], 0
+        self._inlining, self._depth, self._visits = [], 0, 0
         schema = self._expanded(_without_null(schema)[0])
         if _type_of(schema) not in ("object", ""):
             raise BadSchema("its arguments and its result must each be a JSON object")
@@ -103,6 +106,8 @@ class MessageBuilder:
             kept["required"] = missing
         if "" in properties:
             raise BadSchema("a property has an empty name")
+        if re.search("[\ud800-\udfff]", "".join(properties)):
+            raise BadSchema("a property's name is not valid Unicode")
         # protoc refuses two names that differ only in their underscores.
         names = Names(lambda name: name.replace("_", ""))
         own = {name: names.take(name) for name in properties if name == snake_case(name)}
@@ -142,6 +147,7 @@ class MessageBuilder:
 
     def _type(self, given: Schema, hint: str, *, is_item: bool = False) -> _Type:
         """An item of a list or a map cannot itself be repeated."""
+        self._count_visit()
         schema = _unwrapped(given)
         if "$ref" in schema and not schema.keys() - ANNOTATIONS - {"$ref"}:
             return self._referred(schema, is_item)
@@ -157,7 +163,7 @@ class MessageBuilder:
         if kind != "object":
             return _Type(VALUE, given)
         if self._is_message(schema):
-            return self._as_type(self._fill(ProtoMessage(self._names.take(hint)), schema), {})
+            return _message_type(self._fill(ProtoMessage(self._names.take(hint)), schema), {})
         values = kept.get("additionalProperties")
         if is_item or not values or values is True or {"properties", "patternProperties"} & {*kept}:
             if values in (True, {}):
@@ -173,20 +179,24 @@ class MessageBuilder:
         name = schema["$ref"].removeprefix(DEFINITIONS)
         notes = {key: value for key, value in schema.items() if key != "$ref"}
         if name in self.shared:
-            return self._as_type(self.shared[name], notes)
+            return _message_type(self.shared[name], notes)
         if name in self._inlining or len(self._inlining) > _MAX_REFERENCE_DEPTH:
             return _Type(VALUE, schema)
         target = self._merged(self._definitions[name])
         if self._is_message(target):
             self.shared[name] = message = ProtoMessage(self._names.take(name))
-            return self._as_type(self._fill(message, target), notes)
+            return _message_type(self._fill(message, target), notes)
         self._inlining.append(name)
         inlined = self._type(target | notes, name, is_item=is_item)
         self._inlining.pop()
         return _Type(VALUE, schema) if inlined.name == VALUE and not inlined.label else inlined
 
-    def _as_type(self, message: ProtoMessage, kept: Schema) -> _Type:
-        return _Type(message.name, kept, message=message)
+    def _count_visit(self) -> None:
+        self._visits += 1
+        if self._visits > _MAX_VISITS:
+            raise BadSchema(
+                f"its schema has over {_MAX_VISITS:,} parts once its $refs are followed"
+            )
 
     def _is_message(self, schema: Schema) -> bool:
         has_fields = bool(schema.get("properties")) and self._depth < _MAX_MESSAGE_DEPTH
@@ -194,6 +204,7 @@ class MessageBuilder:
 
     def _expanded(self, schema: Schema, depth: int = 0) -> Schema:
         """The schema, with a lone $ref replaced by its target."""
+        self._count_visit()
         schema = _unwrapped(schema)
         if depth > _MAX_REFERENCE_DEPTH:
             return schema
@@ -221,6 +232,7 @@ class MessageBuilder:
 
     def _may_be_null(self, schema: Schema, depth: int = 0) -> bool:
         """False only if null is surely refused."""
+        self._count_visit()
         if depth > 4:
             return True
         if "null" not in _types(schema.get("type", "null")):
@@ -234,6 +246,10 @@ class MessageBuilder:
             schema[k] for k in ("anyOf", "oneOf") if k in schema
         ]
         return all(any(self._may_be_null(each, depth + 1) for each in group) for group in groups)
+
+
+def _message_type(message: ProtoMessage, kept: Schema) -> _Type:
+    return _Type(message.name, kept, message=message)
 
 
 def _types(value: Any) -> list[str]:
