@@ -184,3 +184,10 @@ async def test_a_pod_can_be_evicted_until_it_has_been_in_use_for_a_while(tmp_pat
         [(name, patch)] = await until(lambda: asyncio.sleep(0, api.patches))
         assert (name, patch["metadata"]["annotations"][SAFE_TO_EVICT]) == ("l", "false")
         await asyncio.gather(idle.remove(), lasting.remove())
+
+
+async def test_a_request_that_times_out_says_so(tmp_path, monkeypatch):
+    async with connected(tmp_path, {"token": "t"}) as (_, pods):
+        monkeypatch.setattr("toolcell_runtime.sandbox.engines.kubernetes.api.REQUEST_SECONDS", 0)
+        with pytest.raises(EngineError, match=r"does not answer \(timed out\)"):
+            await pods.create(POD)

@@ -43,7 +43,7 @@ def _as_engine_errors() -> Iterator[None]:
     except aiohttp.WSServerHandshakeError as error:
         raise ApiError(error.status, "the pod cannot be attached to", error.headers) from error
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        raise EngineError(f"Kubernetes does not answer ({error or 'timed out'}).") from error
+        raise EngineError(f"Kubernetes does not answer ({str(error) or 'timed out'}).") from error
 
 
 class Pods:

@@ -71,9 +71,8 @@ class Credentials:
         async with self._renewing:
             if not self._loader or refused_version != self.version:
                 return
-            vars(self._loader).pop(
-                _EXPIRY, None
-            )  # Or the library may keep a token that is refused.
+            # Otherwise the library may keep a token that is refused.
+            vars(self._loader).pop(_EXPIRY, None)
             self._renew_at = math.inf  # Meanwhile, and after a failure, requests use the old one.
             try:
                 await self._loader.load_and_set(self.settings)
