@@ -193,7 +193,7 @@ class MemoryContainer:
     async def _answer(self, request):
         call, self._files = Call(self, request, self._files), {}
         handler = self._engine.on_load
-        if not request["rehearsal"]:
+        if not request["warm_up"]:
             handler = self._engine.handler
             self._engine.calls.append(call)
         try:

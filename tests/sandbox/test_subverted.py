@@ -17,7 +17,7 @@ while data := os.read(0, 65536):
     for kind, payload in decoder.feed(data):
         if kind == PING:
             send(PONG)
-        elif kind == CALL and (call := marshal.loads(payload[SEAL_BYTES:]))["rehearsal"]:
+        elif kind == CALL and (call := marshal.loads(payload[SEAL_BYTES:]))["warm_up"]:
             end()
         elif kind == CALL:
             exec(json.loads(call["arguments"])["code"])

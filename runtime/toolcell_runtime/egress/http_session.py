@@ -180,7 +180,7 @@ class HttpSession:
             server = (await self._dial(endpoint, traffic, upstream)).peer
         # A server may answer and close before it has the whole request.
         with contextlib.suppress(OSError):
-            await self._pass_request(_bearing(request, token), server)
+            await self._pass_request(_with_token(request, token), server)
         # A stream of events may be silent for long, and MCP cancels a request by hanging up.
         wants_events = b"text/event-stream" in header_values(request, b"accept")
         watcher = asyncio.create_task(self._pass_on_hang_up()) if wants_events else None
@@ -290,7 +290,7 @@ class HttpSession:
             self._server = None
 
 
-def _bearing(request: h11.Request, token: Token | None) -> h11.Request:
+def _with_token(request: h11.Request, token: Token | None) -> h11.Request:
     if token is None:
         return request
     headers = [*request.headers.raw_items(), (b"Authorization", f"Bearer {token.value}".encode())]

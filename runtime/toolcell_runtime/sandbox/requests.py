@@ -58,7 +58,7 @@ def call_request(job: Job, *, keep: bool, warm_up: bool = False, **more: object)
         max_files=0 if warm_up else MAX_FILES,
         max_file_bytes=job.files_out.max_bytes,
         keep=keep,
-        rehearsal=warm_up,
+        warm_up=warm_up,
         **more,
     )
 

@@ -1,4 +1,4 @@
-"""The guest: the code that runs inside every sandbox, on the standard library of Python 3.9+.
+"""The guest: the code that runs inside every sandbox, on the standard library of Python 3.11+.
 
 `boot` starts the `supervisor` as PID 1, which exchanges `frames` with the runtime over the
 `channel` and forks a `worker`. The worker runs the tool through `handlers`, converting its

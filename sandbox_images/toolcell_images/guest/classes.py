@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
 import importlib
@@ -26,9 +25,8 @@ def resolve(hint: Any, owner: Any) -> Any:
         owner = inspect.unwrap(owner.func)
     module = sys.modules.get(getattr(owner, "__module__", ""))
     known = getattr(owner, "__globals__", None) or getattr(module, "__dict__", {})
-    holder = types.SimpleNamespace(__annotations__={"hint": _without_union_operator(hint)})
+    holder = types.SimpleNamespace(__annotations__={"hint": hint})
     inner = {name: each for name, each in _members(owner).items() if isinstance(each, type)}
-    inner["_Union"] = typing.Union  # type: ignore[assignment]
     try:
         try:
             return typing.get_type_hints(holder, known, inner, include_extras=True)["hint"]
@@ -44,22 +42,6 @@ def resolve(hint: Any, owner: Any) -> Any:
             f"the annotation {hint!r} cannot be evaluated ({error}). "
             "Import what it names outside `if TYPE_CHECKING:`."
         ) from None
-
-
-def _without_union_operator(hint: Any) -> Any:
-    """Python 3.9 accepts `int | None` in quotes, but cannot evaluate it."""
-    text = getattr(hint, "__forward_arg__", hint)
-    if hasattr(types, "UnionType") or not isinstance(text, str) or "|" not in text:
-        return hint
-    return ast.unparse(_Unions().visit(ast.parse(text, mode="eval")))
-
-
-class _Unions(ast.NodeTransformer):
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.op, ast.BitOr):
-            return node
-        return ast.Subscript(ast.Name("_Union"), ast.Tuple([node.left, node.right]))
 
 
 def _members(owner: Any) -> dict[str, Any]:

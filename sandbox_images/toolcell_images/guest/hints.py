@@ -24,7 +24,7 @@ if typing.TYPE_CHECKING:
     from .interface import Fields, Messages, Type
     from .signatures import Signature
 
-_UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
+_UNIONS = (typing.Union, types.UnionType)
 _KEY_MARKERS = (".Required", ".NotRequired", ".ReadOnly", ".Final")
 _SCALARS = ("string", "int", "float", "bool")
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
@@ -48,7 +48,7 @@ def unwrap(hint: Any) -> Any:
         return unwrap(hint.__bound__ or object)
     if type(hint).__name__ == "TypeAliasType":
         return object if hint.__name__ == "JsonValue" else unwrap(hint.__value__)
-    if str(hint).endswith(".LiteralString"):
+    if hint is typing.LiteralString:
         return str
     if hasattr(hint, "__supertype__"):
         return unwrap(hint.__supertype__)
@@ -111,7 +111,7 @@ class Planner:
             return self._json(wire, hint)
         if origin in _UNIONS:
             return self._union(wire, alternatives(hint))
-        if _is_literal(hint):
+        if origin is typing.Literal:
             return _choice(wire, hint, get_args(hint))
         if isinstance(cls, type) and (reader := self._instance(wire, hint, cls)):
             return reader
@@ -192,7 +192,7 @@ class Planner:
         return lambda value: readers.get(type(value), refuse)(value)
 
     def _union(self, wire: Type, members: list[Any]) -> Reader:
-        if all(_is_literal(each) for each in members):
+        if all(get_origin(each) is typing.Literal for each in members):
             options = [option for each in members for option in get_args(each)]
             return _choice(wire, members[0], options)
         if len(members) == 1:
@@ -321,10 +321,6 @@ class Planner:
             return read(values)
 
         return check
-
-
-def _is_literal(hint: Any) -> bool:
-    return str(get_origin(hint)).endswith(".Literal")
 
 
 def _fill_in_type_variables(signature: Signature, cls: type, given: tuple[Any, ...]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import binascii
-import re
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -39,13 +38,8 @@ def reader_for(wire: Type, cls: type) -> Callable[[Any], Any] | None:
     return checked
 
 
-def _iso(text: str) -> str:
-    """As fromisoformat reads it before Python 3.11: no Z, and six decimal places."""
-    return re.sub(r"\.(\d+)", lambda found: f".{found[1]:0<6.6}", re.sub("[Zz]$", "+00:00", text))
-
-
 def _datetime(text: str) -> datetime:
-    return datetime.fromisoformat(_iso(text))
+    return datetime.fromisoformat(text.upper())  # RFC 3339 also allows a lower-case "z".
 
 
 def _timedelta(text: str) -> timedelta:
@@ -69,7 +63,7 @@ _READERS: dict[tuple[str, type], Callable[[Any], Any]] = {
     ("string", bytes): str.encode,
     ("string", datetime): _datetime,
     ("string", date): date.fromisoformat,
-    ("string", time): lambda text: time.fromisoformat(_iso(text)),
+    ("string", time): lambda text: time.fromisoformat(text.upper()),
     ("string", timedelta): _timedelta,
     ("timestamp", datetime): _datetime,
     ("duration", timedelta): _timedelta,

@@ -153,7 +153,7 @@ class Supervisor:
         self._sample_at = now + _SAMPLE_SECONDS
         self._batch_until = now + _BATCH_SECONDS
         self._channel.watch(self._worker.replies, self._on_reply)
-        if not call["rehearsal"]:
+        if not call["warm_up"]:
             self._tunnels.begin()
         if self._worker.exit_code is not None:
             self._end(frames.EXITED, exit_code=self._worker.exit_code)
@@ -209,7 +209,7 @@ class Supervisor:
     def _sample(self) -> int:
         hits = self._meter.sample()
         # Imports are bounded by the runtime's wait for a start, and are not the call's CPU time.
-        return hits & ~frames.HIT_CPU if self._call and self._call["rehearsal"] else hits
+        return hits & ~frames.HIT_CPU if self._call and self._call["warm_up"] else hits
 
     def _kill_if_overdue(self) -> None:
         if time.monotonic() > self._deadline:
@@ -266,7 +266,7 @@ class Supervisor:
         if self._note_files_outside and (note := self._folder.note_on_files_outside()):
             self._channel.send(frames.NOTE, note.encode())
         # Files that a tool makes as it loads stay where they are, and belong to no call.
-        return frames.HIT_FILES if self._folder.left_behind and not call["rehearsal"] else 0
+        return frames.HIT_FILES if self._folder.left_behind and not call["warm_up"] else 0
 
 
 def _exit_with_error(why: str) -> None:

@@ -63,9 +63,9 @@ class _Worker:
         """The verdict, the tool's exit status if it has one, and the result or the error's text."""
         try:
             self._enter(call)
-            if not (self._tool or call["rehearsal"]):  # A fork that was wanted at once.
+            if not (self._tool or call["warm_up"]):  # A fork that was wanted at once.
                 self._warm_up()
-            result = self._tool(call) if self._tool and not call["rehearsal"] else self._warm_up()
+            result = self._tool(call) if self._tool and not call["warm_up"] else self._warm_up()
         except self._api.ToolError as error:
             return frames.FAILED_FOR_NOW if error.transient else frames.FAILED, 0, _text(str(error))
         except handlers.CallFailure as error:
@@ -86,7 +86,7 @@ class _Worker:
     def _enter(self, call: dict[str, Any]) -> None:
         if self._has_served and any(getattr(sys, f"__{name}__").closed for name in _STREAMS):
             _open_streams()  # exit() closes stdin.
-        self._has_served = not call["rehearsal"]
+        self._has_served = not call["warm_up"]
         os.chdir(layout.WORK)
         current = self._api._current = self._api.Call()
         vars(current).update(call["context"])

@@ -25,10 +25,7 @@ import stat
 import sys
 import threading
 import time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 PIPES = ("/pipes/in", "/pipes/out")
 BUFFER_BYTES = 256 * 1024

@@ -52,7 +52,7 @@ class CallOutput:
             room = max(room - 2 * _MARKER_BYTES, room // 2)
         # The shorter of the two goes first, and leaves what it does not need to the other.
         parts = sorted(self._parts.items(), key=lambda item: len(item[1].rest))
-        for (kind, part), sharers in zip(parts, (2, 1)):  # noqa: B905
+        for (kind, part), sharers in zip(parts, (2, 1), strict=True):
             share = room if self._total <= self._limit else room // sharers
             end = bytes(part.rest[max(len(part.rest) - share, 0) :])
             room -= len(end)

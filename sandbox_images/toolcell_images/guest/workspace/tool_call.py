@@ -58,7 +58,7 @@ class ToolCall:
         if load:
             self._load_output = b""
             self.deadline = time.monotonic() + frames.LOAD_SECONDS
-            worker.request(marshal.dumps({**self._request, "rehearsal": True, "secrets": {}}))
+            worker.request(marshal.dumps({**self._request, "warm_up": True, "secrets": {}}))
             return
         self._load_output = None
         self.deadline = time.monotonic() + self._request["seconds"]
