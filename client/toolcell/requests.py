@@ -6,13 +6,14 @@ import io
 import json
 import os
 import stat
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypedDict
 from uuid import UUID
 
 from toolcell.results import Dialect
-from toolcell.v1 import call_pb2, runtime_pb2
+from toolcell.v1 import runtime_pb2
 
 CHUNK_BYTES = 1024 * 1024
 
@@ -70,9 +71,9 @@ def execute_request(
     if dialect := options.get("dialect"):
         request.dialect = Dialect(dialect).to_proto()
     for path, source in (files or {}).items():
-        file = request.files.add()
-        file.path = path
-        file.content, file.executable = _read(source)
+        file, content = request.files.add(), read_local(source)
+        assert not isinstance(content, Path)
+        file.path, file.content, file.executable = path, content, isinstance(content, Executable)
     return request
 
 
@@ -101,9 +102,9 @@ def _parts(
         with _open(source) as file:
             while True:
                 data = file.read(CHUNK_BYTES)
-                yield runtime_pb2.ExecuteStreamRequest(
-                    file=call_pb2.FileChunk(path=path, data=data, executable=executable)
-                )
+                part = runtime_pb2.ExecuteStreamRequest()  # Filled in place, to spare a copy.
+                part.file.path, part.file.data, part.file.executable = path, data, executable
+                yield part
                 if len(data) < CHUNK_BYTES:
                     break
     # To a server, a dropped connection looks like the end of the stream, so mark the real end.
@@ -116,12 +117,18 @@ def _is_executable(source: bytes | Path) -> bool:
     return isinstance(source, Executable)
 
 
-def _read(source: bytes | Path) -> tuple[bytes, bool]:
-    """The content, and whether it may be executed."""
+def read_local(source: bytes | Path, max_bytes: int = sys.maxsize) -> bytes | Path:
+    """A local file's content, which may be `Executable`. Its path, if it is over `max_bytes`."""
     if not isinstance(source, Path):
-        return source, isinstance(source, Executable)
+        return source
     with io.FileIO(source) as file:  # A buffer would double the cost of a small file.
-        return file.readall(), bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
+        status = os.fstat(file.fileno())
+        if status.st_size > max_bytes:
+            return source
+        content = file.read(status.st_size + 1)
+        if len(content) != status.st_size:  # It is a pipe, or is being written.
+            content += file.readall()
+    return Executable(content) if status.st_mode & stat.S_IXUSR else content
 
 
 def _open(source: bytes | Path) -> io.BufferedIOBase:

@@ -1,4 +1,4 @@
-"""The calls that put, get, list and remove a workspace's files, for both clients. No I/O.
+"""The calls that put, get, list and remove a workspace's files, for both clients.
 
 Each operation is a generator that yields the calls to make, and is sent each one's answer.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
-from toolcell.requests import Executable, FileSources
+from toolcell.requests import Executable, FileSources, read_local
 from toolcell.results import Call, Outcome
 
 WORK_FOLDER = "/tmp/work"
@@ -85,12 +85,9 @@ def put(
     files: FileSources, links: Mapping[str, str], folders: Iterable[SandboxPath] = ()
 ) -> Steps[None]:
     for folder, names in locate(files).items():
-        sources = {names[str(path)]: data for path, data in files.items() if str(path) in names}
-        sizes = {k: v.stat().st_size if isinstance(v, Path) else len(v) for k, v in sources.items()}
-        for batch in batches(sizes):
-            streamed = sum(sizes[name] for name in batch) > _INLINE_BYTES
-            sent = {name: sources[name] for name in batch}
-            checked((yield Step("workspace_put", {"folder": folder}, sent, streamed)))
+        given = [*{names[str(p)]: data for p, data in files.items() if str(p) in names}.items()]
+        for start in range(0, len(given), MAX_FILES):
+            yield from _put_in(folder, given[start : start + MAX_FILES])
     for folder, names in locate(links).items():
         pairs = [(names[str(path)], to) for path, to in links.items() if str(path) in names]
         for start in range(0, len(pairs), MAX_FILES):
@@ -99,6 +96,16 @@ def put(
     for folder, names in locate(folders).items():
         for batch in batches(dict.fromkeys(names.values(), 0)):
             checked((yield Step("workspace_put", {"folder": folder, "folders": batch})))
+
+
+def _put_in(folder: str, given: list[tuple[str, bytes | Path]]) -> Steps[None]:
+    # To measure a small file takes half as long as to read it.
+    sources = {name: read_local(data, _INLINE_BYTES // MAX_FILES) for name, data in given}
+    sizes = {k: v.stat().st_size if isinstance(v, Path) else len(v) for k, v in sources.items()}
+    for batch in batches(sizes):
+        streamed = sum(sizes[name] for name in batch) > _INLINE_BYTES
+        sent = {name: sources[name] for name in batch}
+        checked((yield Step("workspace_put", {"folder": folder}, sent, streamed)))
 
 
 def get(paths: Iterable[SandboxPath]) -> Steps[dict[str, bytes]]:

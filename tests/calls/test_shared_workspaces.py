@@ -119,6 +119,24 @@ def test_files_are_put_got_listed_and_removed_as_recorded_calls(site, w):
     assert not [tool for tool in site.client().list_tools() if "workspace" in tool.name]
 
 
+def test_local_files_go_into_new_and_old_folders_and_nothing_is_left_waiting(w, tmp_path):
+    script, large = tmp_path / "script", tmp_path / "large"
+    script.write_bytes(b"#!/bin/sh\necho hi")
+    script.chmod(0o700)
+    large.write_bytes(b"x" * 100_000)
+    shell(w, "mkdir old; echo kept > old/kept; ln -s later/on ahead; ln -s far/away old/link")
+    names = ["new/deep/er/a", "new/b", "old/c", "ahead/d", "old/link"]
+    w.put_many(dict.fromkeys(names, script) | {"new/large": large})
+    with pytest.raises(PermissionError):
+        w.put("/tmp/.toolcell/new/a", b"")
+    ran = shell(w, "ls -A /tmp/.toolcell/incoming")
+    assert (ran.exit_code, ran.stdout, ran.files) == (0, b"", {})
+    found = {each.path: (each.mode, each.size) for each in w.list() if each.kind == "file"}
+    scripts = ["new/deep/er/a", "new/b", "old/c", "later/on/d", "old/far/away"]
+    plain = {"new/large": (0o644, 100_000), "old/kept": (0o644, 5)}
+    assert found == dict.fromkeys(scripts, (0o755, 17)) | plain
+
+
 async def test_a_large_file_moves_while_a_command_runs(site):
     data = random.Random(0).randbytes(20 * 2**20)
     async with site.async_client() as client, client.workspace("run_shell") as w:

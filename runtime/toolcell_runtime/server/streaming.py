@@ -45,8 +45,8 @@ class Uploads(Budget):
                 files.max_bytes = MAX_STREAMED_FILE_BYTES
                 async with asyncio.timeout(_UPLOAD_SECONDS):
                     while (part := await _next(parts)).HasField("file"):
-                        take(len(part.file.data))
-                        files.add(part.file.path, part.file.data, part.file.executable)
+                        take(len(data := part.file.data))  # Each access makes a copy.
+                        files.add(part.file.path, data, part.file.executable)
         except (BadPath, TooLarge) as error:
             raise malformed(str(error)) from None
         except TimeoutError:
@@ -160,8 +160,9 @@ def _files_and_call(result: CallResult) -> Iterator[ExecuteStreamResponse]:
     executable = {file.path for file in call.files if file.executable}
     spooled = result.files
     for path, data in spooled.chunks() if spooled and call.files else _inline_chunks(call):
-        chunk = call_pb2.FileChunk(path=path, data=data, executable=path in executable)
-        yield ExecuteStreamResponse(file=chunk)
+        reply = ExecuteStreamResponse()  # Filled in place, to spare a copy.
+        reply.file.path, reply.file.data, reply.file.executable = path, data, path in executable
+        yield reply
     call.stdout = call.stderr = b""
     for file in call.files:
         file.content = b""

@@ -82,9 +82,8 @@ def chunks(path: bytes, size: int) -> Iterator[bytes]:
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(fd, view) :]
+    while (count := os.write(fd, data)) < len(data):
+        data = memoryview(data)[count:]
 
 
 def listed(paths: list[str]) -> str:

@@ -11,9 +11,9 @@ MAX_CHUNK_BYTES = 2 * MIB
 LARGE_FILE_BYTES = 32 * MIB
 _SMALL_FILE_BYTES = MIB // 16
 # The least, the usual and the greatest size of a chunk. Each chunk costs a file or a request to
-# store, whatever its size, so a large file gets larger ones.
+# store, whatever its size, so a large file gets larger ones, and so do packed small files.
 _SIZES = _SMALL_FILE_BYTES, MIB // 4, MIB
-_SIZES_IN_LARGE_FILES = 3 * MIB // 4, MIB, MAX_CHUNK_BYTES
+_LARGE_SIZES = 3 * MIB // 4, MIB, MAX_CHUNK_BYTES
 
 
 def chunks_of(files: Files, seed: int) -> Iterator[memoryview]:
@@ -25,11 +25,11 @@ def chunks_of(files: Files, seed: int) -> Iterator[memoryview]:
     packed_from = 0
     for _, (start, end) in files.extents():
         if end - start >= _SMALL_FILE_BYTES:
-            yield from _cut(files, packed_from, start, _SIZES, seed)
-            sizes = _SIZES_IN_LARGE_FILES if end - start >= LARGE_FILE_BYTES else _SIZES
+            yield from _cut(files, packed_from, start, _LARGE_SIZES, seed)
+            sizes = _LARGE_SIZES if end - start >= LARGE_FILE_BYTES else _SIZES
             yield from _cut(files, start, end, sizes, seed)
             packed_from = end
-    yield from _cut(files, packed_from, files.size, _SIZES, seed)
+    yield from _cut(files, packed_from, files.size, _LARGE_SIZES, seed)
 
 
 def _cut(

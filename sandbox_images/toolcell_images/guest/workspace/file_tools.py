@@ -15,7 +15,7 @@ from .. import fast_json, frames, layout, work_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterator
+    from collections.abc import Iterator
     from typing import Any
 
     from .stream import Stream
@@ -25,6 +25,7 @@ _INCOMING = f"{layout.PRIVATE}/incoming"
 # folder may be read only by its tool, under that tool's rules and approval.
 _CLOSED = (f"{layout.PRIVATE}/", "/proc/", f"{layout.DATA}/")
 _WORK = f"{layout.WORK}/"
+_WRITE = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _MAX_ENTRIES = 50_000
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
@@ -33,8 +34,8 @@ class Upload:
     """A call's files as they arrive. They wait aside, so that no process sees half of one."""
 
     def __init__(self, stream_id: int) -> None:
-        self.files: dict[str, tuple[str, int]] = {}
-        """By each file's name: where it waits, and its checksum."""
+        self.folders: dict[str, tuple[str, dict[str, int]]] = {}
+        """For each folder in their names: where its files wait, and their checksums by name."""
         self.executable: set[str] = set()
         self.error: OSError | None = None
         self._prefix = f"{_INCOMING}/{stream_id}-"
@@ -44,13 +45,15 @@ class Upload:
             return
         end = payload.index(b"\0")
         name, data = payload[:end].decode(), memoryview(payload)[end + 1 :]
+        parent, _, last = name.rpartition("/")
         try:
-            if not self.files:
-                os.makedirs(_INCOMING, exist_ok=True)
-            flags = os.O_APPEND if name in self.files else os.O_CREAT | os.O_EXCL
-            path, checksum = self.files.get(name) or (f"{self._prefix}{len(self.files)}", 0)
-            self.files[name] = path, crc32(data, checksum)
-            fd = os.open(path, flags | os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+            if parent not in self.folders:
+                self.folders[parent] = f"{self._prefix}{len(self.folders)}", {}
+                os.makedirs(self.folders[parent][0])
+            waiting, checksums = self.folders[parent]
+            flags = os.O_APPEND if last in checksums else os.O_CREAT | os.O_EXCL
+            checksums[last] = crc32(data, checksums.get(last, 0))
+            fd = os.open(f"{waiting}/{last}", flags | _WRITE, 0o644)
             try:
                 work_folder.write_all(fd, data)
             finally:
@@ -60,8 +63,14 @@ class Upload:
             self.discard()
 
     def discard(self) -> None:
-        while self.files:
-            work_folder.discard(self.files.popitem()[1][0])
+        while self.folders:
+            waiting, checksums = self.folders.popitem()[1]
+            for name in checksums:
+                work_folder.discard(f"{waiting}/{name}")
+            try:
+                os.rmdir(waiting)
+            except OSError:  # It has been moved to its place.
+                continue
 
 
 class FileTools:
@@ -104,22 +113,23 @@ class FileTools:
         if upload.error:
             raise upload.error
         self._real_folders.clear()
-        made: set[str] = set()  # New folders, in which no file need be looked for.
-        for name, (waiting, checksum) in list(upload.files.items()):
-            path, old = self._find(folder, name, follow=follow, empty=made)
-            try:
-                if not old and (parent := path.rpartition("/")[0]) not in made and _make(parent):
-                    made.add(parent)
-                mode = _mode_to_replace(path, old, check=follow)
-                if (mode := mode | 0o111 * (name in upload.executable)) != 0o644:
-                    os.chmod(waiting, mode)
-                os.replace(waiting, path)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
-            del upload.files[name]
-            self._folder.acknowledge(path, checksum)
-            if old and stat.S_ISLNK(old.st_mode):
-                self._real_folders.clear()
+        for parent, (waiting, checksums) in sorted(upload.folders.items()):
+            prefix = f"{parent}/" if parent else ""
+            executable = {last for last in checksums if prefix + last in upload.executable}
+            if _is_missing(target := self._real_folder(os.path.join(layout.WORK, folder, parent))):
+                self._resolve(
+                    folder, prefix + min(checksums)
+                )  # Its files are all allowed, or none.
+                _move_folder(waiting, target, executable)
+                while checksums:
+                    last, checksum = checksums.popitem()
+                    self._folder.acknowledge(f"{target}/{last}", checksum)
+            for last in list(checksums):
+                path, old = self._find(folder, prefix + last, follow=follow)
+                _move_file(f"{waiting}/{last}", path, old, last in executable, check=follow)
+                self._folder.acknowledge(path, checksums.pop(last))
+                if old and stat.S_ISLNK(old.st_mode):
+                    self._real_folders.clear()
 
     def _link(self, folder: str, links: dict[str, str]) -> None:
         for name, target in links.items():
@@ -129,7 +139,7 @@ class FileTools:
             if self._confined and (target.startswith("/") or ".." in target.split("/")):
                 message = 'Here a link\'s target must be a relative path without ".."'
                 raise OSError(errno.EACCES, message, path)
-            _make(path.rpartition("/")[0])
+            _make_parent(path)
             _mode_to_replace(path, old, check=False)
             work_folder.discard(path)
             os.symlink(_without_nul(target), path)
@@ -149,7 +159,7 @@ class FileTools:
             found[name] = path, status
         for name, (path, status) in found.items():
             for data in work_folder.chunks(os.fsencode(path), status.st_size):
-                stream.send(frames.FILE, name.encode() + b"\0" + data)
+                stream.send(frames.FILE, name.encode() + b"\0", data)
                 yield
             if status.st_mode & stat.S_IXUSR:
                 stream.send(frames.EXECUTABLE, name.encode())
@@ -202,22 +212,19 @@ class FileTools:
     def _resolve(self, folder: str, name: str, *, follow: bool = True) -> str:
         return self._find(folder, name, follow=follow)[0]
 
+    def _real_folder(self, path: str) -> str:
+        """It is empty for the root."""
+        if path not in self._real_folders:
+            self._real_folders[path] = os.path.realpath(_without_nul(f"{path}/")).rstrip("/")
+        return self._real_folders[path]
+
     def _find(
-        self,
-        folder: str,
-        name: str,
-        *,
-        follow: bool = True,
-        also: str = "",
-        empty: Container[str] = (),
+        self, folder: str, name: str, *, follow: bool = True, also: str = ""
     ) -> tuple[str, os.stat_result | None]:
         """The real path, and what is there. Without `follow`, a link at its end is not followed."""
         given = _without_nul(os.path.join(layout.WORK, folder, name)).rstrip("/")
         parent, _, last = given.rpartition("/")
-        if parent not in self._real_folders:
-            self._real_folders[parent] = os.path.realpath(f"{parent}/").rstrip("/")
-        path = f"{self._real_folders[parent]}/{last}"
-        status = None if self._real_folders[parent] in empty else _status(path)
+        status = _status(path := f"{self._real_folder(parent)}/{last}")
         if last in (".", "..") or (follow and status and stat.S_ISLNK(status.st_mode)):
             status = _status(path := os.path.realpath(path))
         if f"{path}/".startswith(_CLOSED):
@@ -241,14 +248,43 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
-def _make(folder: str) -> bool:
-    """False if something is there already."""
+def _is_missing(folder: str) -> bool:
     try:
         os.lstat(folder or "/")
-    except FileNotFoundError:
-        os.makedirs(folder)
-        return True
+    except OSError as error:  # For any other cause, whatever uses the folder then fails.
+        return error.errno == errno.ENOENT
     return False
+
+
+def _make_parent(path: str) -> None:
+    if _is_missing(folder := path.rpartition("/")[0]):
+        os.makedirs(folder)
+
+
+def _move_folder(waiting: str, path: str, executable: set[str]) -> None:
+    """A new folder takes one rename, however many files it has."""
+    try:
+        for name in executable:
+            os.chmod(f"{waiting}/{name}", 0o755)
+        _make_parent(path)
+        os.rename(waiting, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+def _move_file(
+    waiting: str, path: str, old: os.stat_result | None, executable: bool, *, check: bool
+) -> None:
+    try:
+        if (mode := _mode_to_replace(path, old, check=check) | 0o111 * executable) != 0o644:
+            os.chmod(waiting, mode)
+        try:
+            os.replace(waiting, path)
+        except FileNotFoundError:  # A link has led to a folder that is not there yet.
+            _make_parent(path)
+            os.replace(waiting, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
 
 
 def _mode_to_replace(path: str, status: os.stat_result | None, *, check: bool) -> int:
