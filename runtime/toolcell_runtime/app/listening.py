@@ -67,10 +67,7 @@ async def listen(
     if settings.shared and (tcp := parts.files.ports.open_grpc(for_callers)):
         addresses.append(tcp)
 
-    forwarded = [
-        ToolRuntime(runner, router, live, parts.pool, telemetry),
-        PeerService(store.ledger, router),
-    ]
+    forwarded = [tool_runtime, PeerService(store.ledger, router)]
     for_peers = servers.peer_server(forwarded, peers, failures, live, runner.memory)
     named = os.environ.get("TOOLCELL_PEER_ADDRESS") if settings.shared else None
     nearby = f"unix:{socket_folder(settings.home)}/{store.instance_id[-12:]}.peer"

@@ -51,7 +51,7 @@ class Monitor:
             stopping=self.runner.draining,
             running=self.runner.admission.running,
             queued=self.runner.admission.queued,
-            workspaces=len(self.runner.workspaces),
+            workspaces=len(self.runner.workspaces.running),
             problems={**catalog.problems, **catalog.missing},
             notices=catalog.notices,
             advice=pool.advice,
@@ -101,7 +101,9 @@ class Monitor:
 
         single("queue.depth", "Calls that wait for their turn.", lambda: runner.admission.queued)
         single("calls.running", "Calls that are running.", lambda: runner.admission.running)
-        single("workspaces.open", "Workspaces that are open.", lambda: len(runner.workspaces))
+        single(
+            "workspaces.open", "Workspaces that are open.", lambda: len(runner.workspaces.running)
+        )
         single("engine.up", "1 if sandboxes can start.", lambda: not pool.status().engine_problem)
         single("tools.broken", "Tools that are set up but cannot run.", broken)
         single(

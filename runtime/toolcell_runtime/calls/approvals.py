@@ -15,7 +15,12 @@ from toolcell_runtime.calls.request import identify
 from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
 from toolcell_runtime.calls.webhook import Webhook
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, denied, not_found
+from toolcell_runtime.core.errors import (
+    RequestError,
+    denied,
+    failed_precondition,
+    not_found,
+)
 from toolcell_runtime.core.inner_calls import add_earlier_calls, waiting_for
 from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.access import REVOKED
@@ -32,7 +37,7 @@ def has_expired(intent: record_pb2.Intent) -> bool:
 
 
 def not_pending(state: str = "no longer waits for approval") -> RequestError:
-    return RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_PENDING", f"The call {state}.")
+    return failed_precondition("NOT_PENDING", f"The call {state}.")
 
 
 def decision(approver: str = "", approved: bool = False, comment: str = "") -> record_pb2.Approval:
@@ -93,7 +98,7 @@ class PendingCalls:
         outcome: call_pb2.Outcome.ValueType = call_pb2.OUTCOME_DENIED,
         paused: call_pb2.Call | None = None,
     ) -> bool:
-        """End a waiting call, or a script that is `paused` so. False if it no longer waits."""
+        """End a waiting call. False if it no longer waits. `paused` is a script's record."""
         call = identify(call_pb2.Call(outcome=outcome, error=error), intent)
         if paused:
             add_earlier_calls(call, paused)
@@ -102,6 +107,10 @@ class PendingCalls:
             if intent.parent_call_id:
                 self.on_script_change(intent.parent_call_id, "")
         return ended
+
+    async def withdraw(self, intent: record_pb2.Intent, why: str) -> bool:
+        """Cancel a waiting call. False if it no longer waits."""
+        return await self.end(intent, decision(comment=why), why, call_pb2.OUTCOME_CANCELLED)
 
     def timeline_after_wait(self, intent: record_pb2.Intent) -> Timeline:
         timeline = child_timeline(self._telemetry, intent)

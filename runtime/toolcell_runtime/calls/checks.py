@@ -217,8 +217,8 @@ async def _validate(
             text = str(message)[:_MAX_RECORDED_MESSAGE_CHARACTERS]
             control.request = replace(request, arguments=Arguments(text))
         elif tool.contract.has_sensitive:
-            text, find = request.arguments.text, tool.contract.sensitive_in_invalid
-            found = await offload.run_if(offload.has_many_values(text), find, text)
+            find = tool.contract.sensitive_in_invalid
+            found = await offload.run_on_json(find, request.arguments.text)
             control.request = replace(request, sensitive=request.sensitive_with(found))
         outcome = call_pb2.OUTCOME_INVALID_ARGUMENTS
         if request.inherited_sensitive:  # The violations would quote them.

@@ -1,4 +1,4 @@
-"""This replica's part in erasing a person: it ends all that could still store their data."""
+"""This replica's part in erasing a person: it ends whatever could still store their data."""
 
 import asyncio
 
@@ -19,5 +19,5 @@ async def end_work_of(runner: CallRunner, telemetry: Telemetry, erased: Erased) 
     active = runner.registry.active.values()
     if tasks := [task for control, task in active if is_theirs(control.request.intent)]:
         await asyncio.wait(tasks)
-    await runner.workspaces.end_erased(erased.pseudonyms)
+    await runner.workspaces.running.end_erased(erased.pseudonyms)
     await telemetry.flush()

@@ -1,7 +1,6 @@
 """Runs a recorded call in a sandbox, and turns what comes back into its outcome."""
 
 import asyncio
-from collections.abc import Sequence
 
 from toolcell.backoff import backoff_seconds
 from toolcell.v1 import call_pb2, record_pb2
@@ -82,7 +81,8 @@ class Execution:
     async def run(self) -> CallResult:
         """Raises CallRejected or RequestError only if no tool code ran."""
         if sensitive := self._request.sensitive:
-            self._hidden = await _spellings(self._request.arguments.text.encode(), sensitive)
+            text = self._request.arguments.text
+            self._hidden = await offload.run_on_json(spellings, text.encode(), sensitive)
         last, cancelled = await self._attempt(), self._control.cancelled
         while self._may_retry(last):
             retries = self._call.attempts - 1
@@ -233,15 +233,17 @@ class Execution:
 
     async def _http_requests(self, result: Values | None) -> record_pb2.HttpRequests | None:
         """Without the sensitive values of this call, or of the earlier ones in its workspace."""
-        hidden = await _spellings(result.json, result.sensitive) if result else set()
-        if self._workspace:
-            self._workspace.connections.hide(hidden)
-        if self._broker.http.empty:
+        workspace, hidden = self._workspace, set[str]()
+        if not workspace and self._broker.http.empty:
             return None
-        hidden |= self._hidden
-        if self._workspace:
-            hidden |= self._workspace.connections.hidden
-        redact_requests(http := self._broker.http.copy(), hidden)
+        if result and result.sensitive:
+            hidden = await offload.run_on_json(spellings, result.json, result.sensitive)
+        if workspace:
+            workspace.connections.hide(hidden)
+            if self._broker.http.empty:
+                return None
+            hidden = hidden | workspace.connections.hidden
+        redact_requests(http := self._broker.http.copy(), hidden | self._hidden)
         return http
 
     def _add_changes(self, changes: Changes) -> None:
@@ -305,8 +307,3 @@ class Execution:
         """Masks the tool's secrets, and redacts the call's sensitive arguments."""
         error = self._egress.mask(error.encode(errors="replace")).decode(errors="replace")
         return replace(error, self._hidden)
-
-
-async def _spellings(data: bytes, sensitive: Sequence[str]) -> set[str]:
-    is_heavy = bool(sensitive) and offload.has_many_values(data)
-    return await offload.run_if(is_heavy, spellings, data, sensitive)

@@ -38,8 +38,11 @@ class MemoryBudget:
         """Returns the function that ends the turn."""
         return await self._receiving.take(caller)
 
-    def holding(self, caller: str) -> Reservation:
-        return self._held.reserving(caller)
+    def holding(self, caller: str, size: int = 0) -> Reservation:
+        """For a `with` block. Raises RequestError if there is no room for `size` bytes."""
+        take = self._held.reserving(caller)
+        take(size)
+        return take
 
     async def turn_to_copy(self, caller: str, size: int) -> Callable[[], None]:
         """Returns the function that ends the turn."""

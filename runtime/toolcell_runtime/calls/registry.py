@@ -16,12 +16,12 @@ from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import not_found
 from toolcell_runtime.core.files import Files
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES
+from toolcell_runtime.core.outcomes import OPEN
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store import BlobStore, Ledger, StoredCall
 
 _FIRST_POLL_SECONDS = 0.02
 _SLOWEST_POLL_SECONDS = 0.25
-_OPEN = (call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_PENDING_APPROVAL)
 
 
 class ActiveCall(NamedTuple):
@@ -106,7 +106,7 @@ class CallRegistry:
         self, call_id: str, through_approval: bool, max_file_bytes: int = MAX_INLINE_FILE_BYTES
     ) -> CallResult:
         """Files of more than `max_file_bytes` together are not fetched from the store."""
-        unfinished = _OPEN if through_approval else _OPEN[:1]
+        unfinished = OPEN if through_approval else (call_pb2.OUTCOME_UNSPECIFIED,)
         polls = 0
         while True:
             if active := self.active.get(call_id):

@@ -93,7 +93,7 @@ class Arguments:
         if self.message is not None:
             data = self.message.SerializePartialToString(deterministic=True)
         else:
-            data = await offload.run_if(offload.has_many_values(self.text), sorted_json, self.text)
+            data = await offload.run_on_json(sorted_json, self.text)
         names = (f"{file.sha256}{'*' * file.executable} {file.path}" for file in files)
         parts = [tool, workspace_id, data, *sorted(names)]
         return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
@@ -183,11 +183,6 @@ class CallRequest:
         tool, workspace_id = self.intent.tool, self.intent.workspace_id
         fingerprint = await self.arguments.fingerprint(tool, workspace_id, self.file_hashes())
         return replace(self, fingerprint=fingerprint)
-
-    @staticmethod
-    async def fingerprint_of(envelope: runtime_pb2.ExecuteRequest, files: Files | None) -> bytes:
-        hashes = files.describe(content=False) if files else []
-        return await Arguments(envelope.arguments_json).fingerprint(envelope.tool, "", hashes)
 
     def made_by(self, source: "CallRequest", fingerprint: bytes) -> Self:
         """This request as a script's call. `source` is the script, or another of its calls."""

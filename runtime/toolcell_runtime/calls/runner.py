@@ -9,7 +9,7 @@ from dataclasses import replace
 from toolcell import Outcome
 from toolcell.v1 import call_pb2, record_pb2, runtime_pb2
 from toolcell_runtime.calls.admission import Admission
-from toolcell_runtime.calls.approvals import PendingCalls, decision, not_pending
+from toolcell_runtime.calls.approvals import PendingCalls, not_pending
 from toolcell_runtime.calls.changed_tools import withdraw_changed_tools
 from toolcell_runtime.calls.checks import CheckedCall, Checker
 from toolcell_runtime.calls.control import CallControl, CallRejected
@@ -26,15 +26,20 @@ from toolcell_runtime.calls.request import Arguments, CallRequest, identify, scr
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts.pauses import Pauses
 from toolcell_runtime.calls.scripts.script import Script
-from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
+from toolcell_runtime.calls.stale import cancel_stale_calls
 from toolcell_runtime.calls.workspaces.workspace import Workspace
 from toolcell_runtime.calls.workspaces.workspaces import Workspaces
 from toolcell_runtime.contracts import redact
+from toolcell_runtime.core.budget import Reservation
 from toolcell_runtime.core.caller import SCRIPT_TOOL, Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, unavailable
+from toolcell_runtime.core.errors import (
+    ErrorCode,
+    RequestError,
+    draining,
+)
 from toolcell_runtime.core.inner_calls import waiting_for
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MAX_STREAMED_FILE_BYTES
-from toolcell_runtime.policy.access import REVOKED
 from toolcell_runtime.sandbox import Pool
 from toolcell_runtime.store import RequestExists, Store, StoredCall
 from toolcell_runtime.telemetry import Telemetry
@@ -80,11 +85,12 @@ class CallRunner:
         self.quotas.require_allowance(control.request)
         checked = await self._checker.check(control)
         async with (
-            self.quotas.holding_call(checked.request.caller.account, control),
-            self.workspaces.using(checked.request, control) as workspace,
+            self.quotas.holding_call(control),
+            self.workspaces.using(control) as workspace,
             admitted(self.admission, checked, control, workspace),
         ):
             checked = await self._recheck(checked, control, workspace)
+            self._wake_sandbox(checked, workspace)
             recorded = await self._recorder.begin(checked, control)
             result = await self._run_tool(recorded, control, workspace)
         result = await fall_back_if_needed(checked, result, control, self._start, self._telemetry)
@@ -98,12 +104,15 @@ class CallRunner:
         self.quotas.require_allowance(checked.request)
         if workspace:
             access = checked.snapshot.policy.access
-            workspace.require_welcome(checked.tool, checked.request.caller, access)
-            if workspace.sandbox:
-                workspace.sandbox.expect()
-        else:
-            self._pool.expect(checked.tool.spec)  # Its ping overlaps the commit that comes next.
+            workspace.require_may_run(checked.tool, checked.request.caller, access)
         return checked
+
+    def _wake_sandbox(self, checked: CheckedCall, workspace: Workspace | None) -> None:
+        """The sandbox then wakes while the intent is being committed."""
+        if not workspace:
+            self._pool.expect(checked.tool.spec)
+        elif workspace.sandbox:
+            workspace.sandbox.expect()
 
     async def _run_tool(
         self, recorded: RecordedCall, control: CallControl, workspace: Workspace | None
@@ -142,8 +151,7 @@ class CallRunner:
         """Whether the call would wait for a person. It is checked and counted, but not run."""
         self._refuse_if_draining()
         try:
-            with self.memory.holding(control.request.caller.name) as take:
-                take(control.request.arguments.size)
+            with self._holding_arguments(control):
                 await self._checker.check(control)
             finding = "ALLOWED"
         except CallRejected as rejected:
@@ -156,9 +164,9 @@ class CallRunner:
 
     async def resume(self, stored: StoredCall, approval: record_pb2.Approval) -> call_pb2.Call:
         """Run an approved call or a paused script. Returns once it has started or been rejected."""
-        made_by_script = bool(stored.intent.parent_call_id)
-        script = await self.pauses.require_script_open(stored.intent) if made_by_script else None
-        intent, files = stored.intent, stored.body and await self.registry.files_sent(stored.body)
+        intent = stored.intent
+        script = await self.pauses.require_script_open(intent) if intent.parent_call_id else None
+        files = await self.registry.files_sent(stored.body) if stored.body else None
         if intent.call_id in self.registry.active or not stored.body:
             raise not_pending()
         caller = self._live.current.policy.caller_of(intent)
@@ -186,8 +194,7 @@ class CallRunner:
             ended = await self.pauses.end(stored, reason, call_pb2.OUTCOME_CANCELLED)
             return None if ended else await self.cancel(call_id, reason)
         if stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-            withdrawal, outcome = decision(comment=reason), call_pb2.OUTCOME_CANCELLED
-            ended = await self._pending.end(stored.intent, withdrawal, reason, outcome)
+            ended = await self._pending.withdraw(stored.intent, reason)
             return None if ended else await self.cancel(call_id, reason)
         if stored.call.fallback_call_id:  # It answers for this call, and may wait for approval.
             return await self.cancel(stored.call.fallback_call_id, reason)
@@ -208,21 +215,20 @@ class CallRunner:
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuse new calls, and give the rest until the drain time has passed or `hurry` is set."""
         self.draining = True
-        self.workspaces.drain()
+        self.workspaces.running.drain()
         deadline = time.monotonic() + self.admission.config.drain_seconds
         while self.registry.active:
             if hurry.is_set() or time.monotonic() >= deadline:
                 self.registry.cancel_matching(lambda _: True, "The runtime was stopped.")
             await asyncio.sleep(0.02)
         await self.pauses.close()
-        await self.workspaces.close_all()
+        await self.workspaces.running.close_all()
         await self._recorder.close()
 
     async def _join(self, control: CallControl) -> CallResult | None:
         """The answer to the first call with this request id, if there was one."""
         try:
-            with self.memory.holding(control.request.caller.name) as take:
-                take(control.request.arguments.size)
+            with self._holding_arguments(control):
                 if not (first_id := await self._find_first(control)):
                     return None
         except RequestError as error:
@@ -286,8 +292,7 @@ class CallRunner:
 
     async def _run_or_record_early_end(self, control: CallControl) -> CallResult:
         try:
-            with self.memory.holding(control.request.caller.name) as take:
-                take(control.request.arguments.size)
+            with self._holding_arguments(control):
                 return await self._run(control)
         except (RequestExists, OutcomeNotRecorded):
             raise
@@ -302,24 +307,15 @@ class CallRunner:
             call = call_pb2.Call(outcome=call_pb2.OUTCOME_UNKNOWN, error=message)
         return await self._recorder.end_early(call, control)
 
+    def _holding_arguments(self, control: CallControl) -> Reservation:
+        return self.memory.holding(control.request.caller.name, control.request.arguments.size)
+
     def _refuse_if_draining(self) -> None:
         if self.draining:
-            raise unavailable("DRAINING", "This runtime is stopping. Try again.")
+            raise draining()
 
     def _on_change(self, old: Snapshot, new: Snapshot) -> None:
-        access, cancel = new.policy.access, self.registry.cancel_matching
-        if revoked := revoked_between(old, new):
-            cancel(lambda intent: not revoked.isdisjoint(intent.token_ids), REVOKED)
-        if access.disabled_tools or access.disabled_callers:
-            cancel(
-                lambda intent: (
-                    intent.tool in access.disabled_tools
-                    or access.is_disabled(intent.caller, intent.acting_service)
-                ),
-                "An operator disabled the tool or its caller.",
-            )
-        if new.policy.config.oidc != old.policy.config.oidc:
-            cancel(new.policy.has_lost_its_role, "The caller's OIDC token no longer gives a role.")
+        cancel_stale_calls(self.registry, old, new)
         self.workspaces.end_stale(old, new)
         self.admission.configure(new.config.queue)
         if new.catalog is not old.catalog:

@@ -9,13 +9,14 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from google.protobuf.message import Message
 
 from toolcell.channels import connect_async
 from toolcell.endpoint import MAX_MESSAGE_BYTES
@@ -56,38 +57,13 @@ class Peer:
         self._runtime: Any = runtime_pb2_grpc.ToolRuntimeStub(self.channel)
         self._peer: Any = peer_pb2_grpc.PeerStub(self.channel)
 
-    async def execute(
-        self, request: runtime_pb2.ExecuteRequest, caller: Caller
-    ) -> runtime_pb2.ExecuteResponse:
+    async def forward(
+        self, method: str, request: Message, caller: Caller, timeout: float | None = None
+    ) -> Any:
+        """Makes an RPC of ToolRuntime as `caller`, and returns its reply."""
         async with self._connected():
-            reply: runtime_pb2.ExecuteResponse = await self._runtime.Execute(
-                request, metadata=self._acting_as(caller)
-            )
-        return reply
-
-    async def list_workspaces(
-        self, request: runtime_pb2.ListWorkspacesRequest, caller: Caller
-    ) -> runtime_pb2.ListWorkspacesResponse:
-        async with self._connected():
-            page: runtime_pb2.ListWorkspacesResponse = await self._runtime.ListWorkspaces(
-                request, metadata=self._acting_as(caller), timeout=30
-            )
-        return page
-
-    async def close_workspace(
-        self, request: runtime_pb2.CloseWorkspaceRequest, caller: Caller
-    ) -> None:
-        async with self._connected():
-            await self._runtime.CloseWorkspace(request, metadata=self._acting_as(caller))
-
-    async def create_snapshot(
-        self, request: runtime_pb2.CreateSnapshotRequest, caller: Caller
-    ) -> runtime_pb2.CreateSnapshotResponse:
-        async with self._connected():
-            reply: runtime_pb2.CreateSnapshotResponse = await self._runtime.CreateSnapshot(
-                request, metadata=self._acting_as(caller)
-            )
-        return reply
+            rpc = getattr(self._runtime, method)
+            return await rpc(request, metadata=self._acting_as(caller), timeout=timeout)
 
     async def execute_stream(
         self,
@@ -122,10 +98,8 @@ class Peer:
     async def resume(self, call_id: str, approval: record_pb2.Approval) -> call_pb2.Call:
         request = peer_pb2.ResumeCallRequest(call_id=call_id, approval=approval)
         async with self._connected():
-            call: call_pb2.Call = (
-                await self._peer.ResumeCall(request, metadata=self._identity)
-            ).call
-        return call
+            reply = await self._peer.ResumeCall(request, metadata=self._identity)
+        return cast(call_pb2.Call, reply.call)
 
     async def cancel(self, call_id: str, reason: str) -> None:
         request = peer_pb2.EndCallRequest(call_id=call_id, reason=reason)

@@ -37,7 +37,8 @@ class Router:
         forwarded = deepcopy(request)
         forwarded.this_replica_only = True
         peers = [] if request.this_replica_only else await self._peers.others()
-        pages = await asyncio.gather(*(peer.list_workspaces(forwarded, caller) for peer in peers))
+        asking = (peer.forward("ListWorkspaces", forwarded, caller, timeout=30) for peer in peers)
+        pages = await asyncio.gather(*asking)
         workspaces, owner = self._runner.workspaces, None if request.all else caller
         found = workspaces.describe(owner) + [each for page in pages for each in page.workspaces]
         if not request.this_replica_only:

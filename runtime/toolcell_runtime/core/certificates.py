@@ -1,4 +1,4 @@
-"""Certificates that are trusted by being pinned, so that their dates say nothing."""
+"""Creates self-signed certificates. Whoever uses one pins it, so they never expire."""
 
 import datetime
 

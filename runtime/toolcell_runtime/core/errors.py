@@ -64,9 +64,17 @@ def not_found(kind: str, name: str) -> RequestError:
     return RequestError(ErrorCode.NOT_FOUND, reason, f"There is no {kind} {name[:100]!r}.")
 
 
+def failed_precondition(reason: str, message: str) -> RequestError:
+    return RequestError(ErrorCode.FAILED_PRECONDITION, reason, message)
+
+
 def unavailable(reason: str, message: str) -> RequestError:
     """Only for when nothing ran."""
     return RequestError(ErrorCode.UNAVAILABLE, reason, message, retry_after=1.0)
+
+
+def draining() -> RequestError:
+    return unavailable("DRAINING", "This runtime is stopping. Try again.")
 
 
 def overloaded(reason: str, message: str) -> RequestError:

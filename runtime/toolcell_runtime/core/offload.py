@@ -55,6 +55,11 @@ def _ends_in_escape(text: bytes) -> bool:
     return (len(text) - len(text.rstrip(b"\\"))) % 2 == 1
 
 
+async def run_on_json(function: Callable[..., _T], json: str | bytes, *others: object) -> _T:
+    """Calls a function that parses `json`, in the worker if that has many values."""
+    return await run_if(has_many_values(json), function, json, *others)
+
+
 async def run_if(is_heavy: bool, function: Callable[..., _T], *arguments: object) -> _T:
     """Calls the function in the worker if `is_heavy`, and otherwise here."""
     if not is_heavy:

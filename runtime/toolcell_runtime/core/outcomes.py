@@ -1,6 +1,9 @@
-"""The two ways in which a call that has ended is not OK."""
+"""Groups of outcomes: those of a call that has not ended, and of one that did not end OK."""
 
 from toolcell.v1 import call_pb2
+
+OPEN = (call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_PENDING_APPROVAL)
+"""The call is running, or waits for approval."""
 
 FAILED = (
     call_pb2.OUTCOME_TOOL_ERROR,

@@ -8,7 +8,10 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from toolcell.v1 import access_pb2
 from toolcell_runtime.core.caller import Caller, Origin
-from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.core.errors import (
+    RequestError,
+    denied,
+)
 from toolcell_runtime.server.auth_failures import AuthFailures
 from toolcell_runtime.server.authentication import Credentials
 
@@ -34,7 +37,7 @@ class Authorizer:
         if caller.rights.isdisjoint(rights):
             wanted = " or ".join(map(access_pb2.Right.Name, rights))  # type: ignore[arg-type]
             message = f"{method} needs {wanted}, which the caller {caller.name!r} does not have."
-            missing = RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+            missing = denied("MISSING_RIGHT", message)
             self.failures.record(missing, method, credentials.peer, caller.name)
             raise missing
         headers = credentials.headers

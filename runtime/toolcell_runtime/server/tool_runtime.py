@@ -5,7 +5,7 @@ import bisect
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from toolcell.v1 import access_pb2, call_pb2
 from toolcell.v1 import runtime_pb2 as api
@@ -22,7 +22,11 @@ from toolcell_runtime.calls.workspaces.sharing import (
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
+from toolcell_runtime.core.errors import (
+    denied,
+    malformed,
+    not_found,
+)
 from toolcell_runtime.core.files import BadPath, Files, TooLarge
 from toolcell_runtime.core.limits import MAX_FILES
 from toolcell_runtime.core.paging import PAGE_BYTES, from_token, name_after, page_size, to_token
@@ -59,9 +63,8 @@ class ToolRuntime:
     async def Execute(self, request: api.ExecuteRequest, caller: Caller) -> api.ExecuteResponse:
         check_envelope(request)
         if peer := await self._router.peer_for(request.workspace_id):
-            with self.memory.holding(caller.name) as take:
-                take(request.ByteSize())
-                return await peer.execute(request, caller)
+            with self.memory.holding(caller.name, request.ByteSize()):
+                return cast(api.ExecuteResponse, await peer.forward("Execute", request, caller))
         try:
             files = Files.taken_from(request)
         except BadPath as error:
@@ -191,14 +194,14 @@ class ToolRuntime:
     ) -> api.ListWorkspacesResponse:
         if request.all and access_pb2.RIGHT_OPERATE not in caller.rights:
             message = "Listing everyone's workspaces takes the right to operate."
-            raise RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+            raise denied("MISSING_RIGHT", message)
         return await self._router.list_workspaces(request, caller)
 
     async def CloseWorkspace(
         self, request: api.CloseWorkspaceRequest, caller: Caller
     ) -> api.CloseWorkspaceResponse:
         if peer := await self._router.peer_for(request.workspace_id):
-            await peer.close_workspace(request, caller)
+            await peer.forward("CloseWorkspace", request, caller)
         else:
             await self._runner.workspaces.close(request.workspace_id, caller)
         return api.CloseWorkspaceResponse()
@@ -207,8 +210,9 @@ class ToolRuntime:
         self, request: api.CreateSnapshotRequest, caller: Caller
     ) -> api.CreateSnapshotResponse:
         if peer := await self._router.peer_for(request.workspace_id):
-            return await peer.create_snapshot(request, caller)
-        snapshot = await self._runner.snapshot_workspace(caller, request.workspace_id)
+            snapshot = (await peer.forward("CreateSnapshot", request, caller)).snapshot
+        else:
+            snapshot = await self._runner.snapshot_workspace(caller, request.workspace_id)
         return api.CreateSnapshotResponse(snapshot=snapshot)
 
     async def ListSnapshots(

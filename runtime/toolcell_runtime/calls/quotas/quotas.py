@@ -90,13 +90,14 @@ class Quotas:
             raise self._counted(refusal)
 
     @asynccontextmanager
-    async def holding_call(self, account: Account, control: CallControl) -> AsyncIterator[None]:
+    async def holding_call(self, control: CallControl) -> AsyncIterator[None]:
         """Counts a call from before it queues until it has run.
 
         A script lends its place to one of its calls at a time. Its other calls take places of
         their own while there are some, and otherwise wait for the script's. None is refused.
         """
-        refusal, script = self._out_of_calls(account), control.script_ticket
+        account, script = control.request.caller.account, control.script_ticket
+        refusal = self._out_of_calls(account)
         place = script and self._script_places.setdefault(script, asyncio.Lock())
         if place and (refusal or not place.locked()):
             with control.interruptible():

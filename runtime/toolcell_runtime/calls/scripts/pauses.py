@@ -10,13 +10,13 @@ from toolcell.v1 import call_pb2, record_pb2
 from toolcell_runtime.calls.approvals import PendingCalls, decision, not_pending
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.inner_calls import waiting_for
+from toolcell_runtime.core.outcomes import OPEN
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.store import Ledger, StoredCall
 
 log = logging.getLogger(__name__)
 
-_OPEN = (call_pb2.OUTCOME_UNSPECIFIED, call_pb2.OUTCOME_PENDING_APPROVAL)
-_SCRIPT_ENDED = "The script that made this call has ended."
+SCRIPT_ENDED = "The script that made this call has ended."
 
 
 class Pauses:
@@ -46,7 +46,7 @@ class Pauses:
             script = await self._ledger.get(script_id)
             if script and script.is_paused:
                 await self._resume_if_ready(script)
-            elif not script or script.call.outcome not in _OPEN:
+            elif not script or script.call.outcome not in OPEN:
                 listed = [each.call_id for each in waiting_for(script.call)] if script else []
                 for call_id in filter(None, (inner_id, *listed)):
                     await self._withdraw(call_id)
@@ -72,7 +72,7 @@ class Pauses:
     async def require_script_open(self, intent: record_pb2.Intent) -> record_pb2.RequestBody:
         """The request of the script that made a call. Raises RequestError if it has ended."""
         script = await self._ledger.get(intent.parent_call_id)
-        if not (script and script.body) or script.call.outcome not in _OPEN:
+        if not (script and script.body) or script.call.outcome not in OPEN:
             await self._withdraw(intent.call_id)
             raise not_pending("was withdrawn, since the script that made it has ended")
         return script.body
@@ -93,11 +93,10 @@ class Pauses:
                 inner = await self._ledger.get(inner.call.fallback_call_id)
             outcome = inner.call.outcome if inner else call_pb2.OUTCOME_UNKNOWN
             each.outcome = outcome or call_pb2.OUTCOME_UNKNOWN
-            ended &= outcome not in _OPEN
+            ended &= outcome not in OPEN
         return ended
 
     async def _withdraw(self, call_id: str) -> None:
         stored = await self._ledger.get(call_id)
         if stored and stored.call.outcome == call_pb2.OUTCOME_PENDING_APPROVAL:
-            withdrawal, outcome = decision(comment=_SCRIPT_ENDED), call_pb2.OUTCOME_CANCELLED
-            await self._pending.end(stored.intent, withdrawal, _SCRIPT_ENDED, outcome)
+            await self._pending.withdraw(stored.intent, SCRIPT_ENDED)

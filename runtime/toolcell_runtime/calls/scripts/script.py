@@ -10,10 +10,11 @@ from toolcell.v1 import call_pb2, runtime_pb2
 from toolcell_runtime.calls.checks import CheckedCall
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.registry import CallRegistry
-from toolcell_runtime.calls.request import CallRequest, check_envelope
+from toolcell_runtime.calls.request import Arguments, CallRequest, check_envelope
 from toolcell_runtime.calls.result import CallResult
 from toolcell_runtime.calls.scripts import messages
 from toolcell_runtime.calls.scripts.functions import Functions
+from toolcell_runtime.calls.scripts.pauses import SCRIPT_ENDED
 from toolcell_runtime.calls.scripts.replay import Replay
 from toolcell_runtime.contracts import redact
 from toolcell_runtime.core import inner_calls, offload
@@ -84,7 +85,7 @@ class Script:
             if self._pausing and self._tasks:  # Cut short, they could not be made again.
                 await asyncio.wait(self._tasks, timeout=max(deadline - time.monotonic(), 0))
         finally:
-            self._abort("The script that made this call has ended.")
+            self._abort(SCRIPT_ENDED)
             for connection in self._connections:
                 connection.cancel()
             if self._tasks:
@@ -132,14 +133,14 @@ class Script:
 
     async def _answer_call(self, asked: messages.CallTool, tunnel: Tunnel) -> None:
         envelope, files = self._envelope(asked)
-        fingerprint = await CallRequest.fingerprint_of(envelope, files)
+        hashes = files.describe(content=False) if files else []
+        fingerprint = await Arguments(envelope.arguments_json).fingerprint(asked.tool, "", hashes)
         earlier_id = self._replay.take(fingerprint)
         if not earlier_id:
             if self._replay.was_turned_away(asked.tool):
                 raise RequestError(ErrorCode.RESOURCE_EXHAUSTED, "REPLAYED", _TURNED_AWAY_BEFORE)
-            if not await self._replay.catch_up(
-                _PATIENCE_SECONDS + self._earlier.usage.wall_seconds
-            ):
+            patience = _PATIENCE_SECONDS + self._earlier.usage.wall_seconds
+            if not await self._replay.catch_up(patience):
                 self._fail(_ANOTHER_PATH)
         # The turn is held until the reply is taken, which bounds the results that are in memory.
         async with self._turns:
@@ -167,14 +168,13 @@ class Script:
         if tool and seconds < tool.spec.limits.time_seconds:
             envelope.timeout_seconds = seconds
         check_envelope(envelope)
-        files = Files(MAX_INLINE_FILE_BYTES) if asked.files else None
+        files = Files(MAX_INLINE_FILE_BYTES)
         try:
             for path, content in asked.files.items():
-                assert files is not None
                 files.add(path, content)
         except (BadPath, TooLarge) as error:
             raise malformed(str(error)) from None
-        return envelope, files
+        return envelope, files or None
 
     async def _new_call(
         self, envelope: runtime_pb2.ExecuteRequest, files: Files | None, fingerprint: bytes
@@ -221,8 +221,9 @@ class Script:
         """For the report of a failure, which lists the calls that may have had effects."""
         tool = self._catalog.find(entry.tool)
         if tool and not tool.contract.options.read_only:
-            is_heavy = bool(sensitive) and offload.has_many_values(text)
-            shown = await offload.run_if(is_heavy, redact, text.encode(), sensitive)
+            shown = text.encode()
+            if sensitive:
+                shown = await offload.run_on_json(redact, shown, sensitive)
             rest = "..." * (len(shown) > _SHOWN_ARGUMENT_BYTES)
             shown = shown[:_SHOWN_ARGUMENT_BYTES]
             self._shown_arguments[entry.call_id] = shown.decode(errors="ignore") + rest
@@ -295,10 +296,8 @@ class Script:
         elif self._failure or (self._replay.left and call.outcome == call_pb2.OUTCOME_OK):
             call.outcome, call.error = call_pb2.OUTCOME_TOOL_ERROR, self._failure or _ANOTHER_PATH
         elif self._pausing:
-            call.outcome, call.error = (
-                call_pb2.OUTCOME_PENDING_APPROVAL,
-                inner_calls.pause_message(call),
-            )
+            call.outcome = call_pb2.OUTCOME_PENDING_APPROVAL
+            call.error = inner_calls.pause_message(call)
             for field in ("result_json", "limit", "exit_code", "files"):
                 call.ClearField(field)
             return CallResult(call)
@@ -306,9 +305,8 @@ class Script:
             return result
         elif self._replay.left:
             call.error += "\nIt ran again after the approval, and had not yet made any new call."
-        call.error = (
-            f"{call.error}\n{inner_calls.effects(self._calls, self._shown_arguments)}".strip()
-        )
+        effects = inner_calls.effects(self._calls, self._shown_arguments)
+        call.error = f"{call.error}\n{effects}".strip()
         call.result_json = ""
         return replace(result, values=None)
 

@@ -16,7 +16,12 @@ from toolcell_runtime.calls.workspaces.saved_limits import SavedLimits
 from toolcell_runtime.calls.workspaces.workspace import REVOKED, SUSPENDED, TOOL_CHANGED, Workspace
 from toolcell_runtime.catalog import Tool
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, not_found, unavailable
+from toolcell_runtime.core.errors import (
+    RequestError,
+    failed_precondition,
+    not_found,
+    unavailable,
+)
 from toolcell_runtime.core.files import Files, TooLarge
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.egress.masks import Masks
@@ -86,7 +91,7 @@ class WorkspaceArchive:
             return saved, await self.tool_for(saved)
         except CannotRestore as why:
             message = f"The snapshot cannot be used: {why}."
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "SNAPSHOT_STALE", message) from None
+            raise failed_precondition("SNAPSHOT_STALE", message) from None
 
     async def tool_for(self, saved: Saved) -> Tool:
         """The tool that these files may run under again. Raises CannotRestore.
@@ -119,7 +124,7 @@ class WorkspaceArchive:
             await workspace.sandbox.import_files(data async for _, data in pieces)
         except TransferFailed as failure:
             message = f"The saved files could not be put back, and are still saved. {failure}"
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "RESTORE_FAILED", message) from None
+            raise failed_precondition("RESTORE_FAILED", message) from None
 
     async def _export(self, workspace: Workspace, days: float) -> Saved:
         owner, most, notes = workspace.opened_by, self._config.max_saved_mib, []
@@ -202,4 +207,4 @@ def describe_workspace(saved: Saved) -> runtime_pb2.Workspace:
 
 
 def _cannot_save(message: str) -> RequestError:
-    return RequestError(ErrorCode.FAILED_PRECONDITION, "CANNOT_SAVE", message)
+    return failed_precondition("CANNOT_SAVE", message)

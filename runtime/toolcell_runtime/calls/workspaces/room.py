@@ -76,10 +76,8 @@ def _idlest(caller: str, running: list[Workspace]) -> Workspace | None:
     """The longest unused. Saving resets variables, so one caller cannot do that freely to another:
     a workspace used in the last minute gives way only to its own caller or to one with fewer.
     """
-    counts, recently = (
-        Counter(each.owner[0] for each in running),
-        time.time_ns() - _PROTECTED_NANOSECONDS,
-    )
+    counts = Counter(each.owner[0] for each in running)
+    recently = time.time_ns() - _PROTECTED_NANOSECONDS
 
     def may_give_way(each: Workspace) -> bool:
         if each.users or each.saving or each.save_failed:

@@ -18,7 +18,10 @@ from toolcell_runtime.calls.workspaces.archive import WorkspaceArchive
 from toolcell_runtime.calls.workspaces.room import WaitingForRoom, lack_of_room
 from toolcell_runtime.calls.workspaces.workspace import DIED, Workspace
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import RequestError, unavailable
+from toolcell_runtime.core.errors import (
+    RequestError,
+    draining,
+)
 from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.sandbox import Pool, WorkspaceSandbox
 from toolcell_runtime.store import Store
@@ -181,7 +184,7 @@ class RunningWorkspaces:
                 if not (can_give_way and await self._waiting.wait(since, self._admission.config)):
                     raise lack.error
             if self._draining:
-                raise unavailable("DRAINING", "This runtime is stopping. Try again.")
+                raise draining()
 
     def _stop_superseded(self) -> None:
         for workspace in [each for each in self._open.values() if each.superseded]:

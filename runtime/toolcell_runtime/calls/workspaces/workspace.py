@@ -118,7 +118,7 @@ class Workspace:
         most = _CALLS_SIDE_BY_SIDE if sharing.runs_side_by_side(tool) else 1
         return f"{self.id}/{tool.spec.tool}", most
 
-    def require_welcome(self, tool: Tool, caller: Caller, access: AccessState) -> None:
+    def require_may_run(self, tool: Tool, caller: Caller, access: AccessState) -> None:
         """Raises CallRejected unless this tool may run here."""
         if why := sharing.refusal(self.tool, tool, caller):
             raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, why)
@@ -132,7 +132,7 @@ class Workspace:
         """Raises CallRejected if the workspace is gone, and RequestError if it can come back."""
         if self.superseded or (self.has_stopped and self.can_come_back):
             raise unavailable("WORKSPACE_STOPPED", "The workspace has just stopped. Try again.")
-        if self.end_reason or not (self.sandbox and self.sandbox.alive):
+        if self.has_stopped or not self.sandbox:
             raise gone(self.end_reason or DIED)
         if tool.name in WORKSPACE_FILE_TOOLS:
             return await self.sandbox.run_file_tool(tool.spec, job)

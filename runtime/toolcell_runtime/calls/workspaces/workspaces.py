@@ -19,8 +19,7 @@ from toolcell_runtime.calls.admission import Admission
 from toolcell_runtime.calls.config import WorkspacesConfig
 from toolcell_runtime.calls.control import CallControl, CallRejected
 from toolcell_runtime.calls.quotas.quotas import Quotas
-from toolcell_runtime.calls.request import CallRequest
-from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, revoked_between
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
 from toolcell_runtime.calls.workspaces import sharing
 from toolcell_runtime.calls.workspaces.archive import (
     CannotRestore,
@@ -29,10 +28,16 @@ from toolcell_runtime.calls.workspaces.archive import (
     describe_workspace,
 )
 from toolcell_runtime.calls.workspaces.running import RunningWorkspaces
-from toolcell_runtime.calls.workspaces.stale import end_if_stale
+from toolcell_runtime.calls.workspaces.stale import end_stale_workspaces
 from toolcell_runtime.calls.workspaces.workspace import DIED, Workspace, gone
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS, Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, unavailable
+from toolcell_runtime.core.errors import (
+    ErrorCode,
+    RequestError,
+    failed_precondition,
+    malformed,
+    unavailable,
+)
 from toolcell_runtime.sandbox import BrokenTool, Pool, WorkspaceSandbox
 from toolcell_runtime.store import Store
 from toolcell_runtime.store.saved_files import EMPTY_ARCHIVE_BYTES, SNAPSHOT, WORKSPACE, Saved
@@ -61,11 +66,8 @@ class Workspaces:
         self._archive = WorkspaceArchive(live, store)
         self._pool = pool
         self._quotas = quotas
-        self._running = RunningWorkspaces(live, store, self._archive, pool, admission)
+        self.running = RunningWorkspaces(live, store, self._archive, pool, admission)
         self._starting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    def __len__(self) -> int:
-        return len(self._running)
 
     @property
     def config(self) -> WorkspacesConfig:
@@ -86,21 +88,21 @@ class Workspaces:
             if snapshot:
                 details = {"workspace_id": workspace_id, "snapshot_id": snapshot.id}
                 await self._store.ledger.record_event("workspace.copied", caller.actor, details)
-        self._running.leave(workspace)
+        self.running.leave(workspace)
         return workspace
 
     async def close(self, workspace_id: str, caller: Caller) -> None:
-        workspace, is_operator = self._running.get(workspace_id), _operates(caller)
+        workspace, is_operator = self.running.get(workspace_id), _operates(caller)
         if workspace and workspace.belongs_to(caller):
-            self._running.end(workspace, "it was closed")
+            self.running.end(workspace, "it was closed")
         elif workspace and is_operator:
-            self._running.end(workspace, "an operator closed it")
+            self.running.end(workspace, "an operator closed it")
         if not workspace or workspace.lease_losses is not None:
             await self._saved.delete(WORKSPACE, workspace_id, None if is_operator else caller)
 
     async def locate(self, workspace_id: str, *, may_take: bool) -> str:
         """The instance that the workspace's calls go to. A saved one that none holds comes here."""
-        if (workspace := self._running.get(workspace_id)) and not workspace.superseded:
+        if (workspace := self.running.get(workspace_id)) and not workspace.superseded:
             return self._store.instance_id
         holder = await self._saved.holder(workspace_id)
         if holder == "" and may_take:
@@ -110,16 +112,16 @@ class Workspaces:
 
     async def opened_for(self, workspace_id: str, caller: Caller) -> str:
         """The name of its tool, without starting it. Raises CallRejected if it is gone."""
-        if (workspace := self._running.get(workspace_id)) and workspace.belongs_to(caller):
+        if (workspace := self.running.get(workspace_id)) and workspace.belongs_to(caller):
             return workspace.tool.name
-        why = self._running.why_ended(workspace_id, caller)
+        why = self.running.why_ended(workspace_id, caller)
         if not why and (saved := await self._saved.get(WORKSPACE, workspace_id, caller)):
             return saved.tool
         raise gone(why or _UNKNOWN)
 
     def describe(self, owner: Caller | None) -> list[runtime_pb2.Workspace]:
         """The workspaces with a sandbox here, of one owner or of all."""
-        return [each.describe() for each in self._running if not owner or each.belongs_to(owner)]
+        return [each.describe() for each in self.running if not owner or each.belongs_to(owner)]
 
     async def describe_saved(
         self, owner: Caller | None, after: tuple[int, str], count: int
@@ -136,7 +138,7 @@ class Workspaces:
             self._live.current.catalog.tool_for(caller, workspace.tool.name)
             return await self._archive.snapshot(workspace, caller)
         finally:
-            self._running.leave(workspace)
+            self.running.leave(workspace)
 
     async def describe_snapshots(
         self, owner: Caller, after: tuple[int, str], count: int
@@ -146,55 +148,43 @@ class Workspaces:
     async def delete_snapshot(self, snapshot_id: str, caller: Caller) -> None:
         await self._saved.delete(SNAPSHOT, snapshot_id, None if _operates(caller) else caller)
 
-    async def end_erased(self, pseudonyms: frozenset[str]) -> None:
-        await self._running.end_erased(pseudonyms)
-
-    def drain(self) -> None:
-        self._running.drain()
-
-    async def close_all(self) -> None:
-        await self._running.close_all()
-
     def end_stale(self, old: Snapshot, new: Snapshot) -> None:
-        revoked = revoked_between(old, new)
-        for workspace in self._running:
-            end_if_stale(self._running, workspace, revoked, old, new)
+        end_stale_workspaces(self.running, self.running, old, new)
 
     @asynccontextmanager
-    async def using(
-        self, request: CallRequest, control: CallControl
-    ) -> AsyncIterator[Workspace | None]:
+    async def using(self, control: CallControl) -> AsyncIterator[Workspace | None]:
         """The call's workspace, if it names one, started if need be and kept from going idle."""
-        if not (workspace_id := request.intent.workspace_id):
-            if request.intent.tool in WORKSPACE_FILE_TOOLS:
-                message = f"{request.intent.tool} runs only in a workspace. Give a workspace_id."
+        intent, caller = control.request.intent, control.request.caller
+        if not intent.workspace_id:
+            if intent.tool in WORKSPACE_FILE_TOOLS:
+                message = f"{intent.tool} runs only in a workspace. Give a workspace_id."
                 raise CallRejected(call_pb2.OUTCOME_INVALID_ARGUMENTS, message)
             yield None
             return
         with control.interruptible():
-            workspace = await self._enter(workspace_id, request.caller)
+            workspace = await self._enter(intent.workspace_id, caller)
         workspace.calls.add(control)
         try:
             yield workspace
         finally:
             workspace.calls.discard(control)
-            self._running.leave(workspace)
+            self.running.leave(workspace)
 
     async def _enter(self, workspace_id: str, caller: Caller) -> Workspace:
         """Raises CallRejected if it is gone. Otherwise `RunningWorkspaces.leave` must follow."""
         async with self._starting.setdefault(workspace_id, asyncio.Lock()):
-            while (workspace := self._running.get(workspace_id)) and workspace.belongs_to(caller):
+            while (workspace := self.running.get(workspace_id)) and workspace.belongs_to(caller):
                 if workspace.saving:
                     await asyncio.wait([workspace.saving])
                 elif workspace.superseded or (workspace.has_stopped and workspace.can_come_back):
-                    self._running.stop(workspace, DIED)
+                    self.running.stop(workspace, DIED)
                 else:
                     workspace.users += 1
                     workspace.last_used, workspace.save_failed = time.time_ns(), False
                     if timer := workspace.timers.get("idle"):
                         timer.cancel()
                     return workspace
-            if why := self._running.why_ended(workspace_id, caller):
+            if why := self.running.why_ended(workspace_id, caller):
                 raise gone(why)
             return await self._restore(workspace_id, caller)
 
@@ -232,7 +222,7 @@ class Workspaces:
             workspace.opened_by.account, is_new=not was_counted
         )
         try:
-            await self._running.add(workspace)
+            await self.running.add(workspace)
         except BaseException:
             release()
             raise
@@ -241,8 +231,7 @@ class Workspaces:
             end_user = await self._store.people.enrol(workspace.opened_by.end_user)
             workspace.pseudonym = end_user.pseudonym
             if (now := self._live.current) is not checked_under:
-                revoked = revoked_between(checked_under, now)
-                end_if_stale(self._running, workspace, revoked, checked_under, now)
+                end_stale_workspaces(self.running, [workspace], checked_under, now)
             workspace.sandbox = WorkspaceSandbox(
                 await self._pool.take(tool.spec, workspace.opened_by.name),
                 workspace.connections.serve,
@@ -251,8 +240,10 @@ class Workspaces:
                 side_by_side=sharing.runs_side_by_side(tool),
             )
             workspace.sandbox.on_cpu_used = partial(self._count_cpu, workspace)
+            if tool.name in self._live.current.policy.access.disabled_tools:
+                workspace.sandbox.stop_processes()  # Or what its imports started would run on.
             if workspace.end_reason:  # It had no sandbox to remove when it ended.
-                self._running.remove_sandbox(workspace)
+                self.running.remove_sandbox(workspace)
             elif files:
                 await self._archive.unpack(files, workspace)
             yield
@@ -260,13 +251,11 @@ class Workspaces:
                 why = f"The workspace was stopped while it started: {workspace.end_reason}."
                 raise unavailable("WORKSPACE_STOPPED", why)
         except BaseException as error:
-            self._running.stop(workspace, "it never opened")
+            self.running.stop(workspace, "it never opened")
             if isinstance(error, BrokenTool):
-                raise RequestError(
-                    ErrorCode.FAILED_PRECONDITION, "BROKEN_TOOL", str(error)
-                ) from None
+                raise failed_precondition("BROKEN_TOOL", str(error)) from None
             raise
-        self._running.begin_lifetime(workspace)
+        self.running.begin_lifetime(workspace)
 
     def _count_cpu(self, workspace: Workspace, microseconds: int) -> None:
         """Processes that go on between calls are stopped once their owner may run no more calls."""

@@ -10,7 +10,14 @@ from toolcell_runtime.calls.webhook import Webhook, format_secret
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, denied, malformed, not_found
+from toolcell_runtime.core.errors import (
+    ErrorCode,
+    RequestError,
+    denied,
+    failed_precondition,
+    malformed,
+    not_found,
+)
 from toolcell_runtime.core.limits import MAX_ARGUMENT_BYTES, MIB, is_too_large
 from toolcell_runtime.core.paging import name_after, page_size, to_token
 from toolcell_runtime.core.people import SIGNED_IN
@@ -57,7 +64,7 @@ class Admin:
         old = await self._tokens.get(request.token_id)
         if successor := old.get("replaced_by"):
             message = f"This token was already replaced by the token {successor}. Rotate that one."
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "ALREADY_ROTATED", message)
+            raise failed_precondition("ALREADY_ROTATED", message)
         as_before = (old["expire_unix_nano"] - old["create_unix_nano"]) / 1e9
         lifetime = _lifetime(request, as_before if as_before > 0 else DEFAULT_LIFETIME_SECONDS)
         new, secret = await self._issue(old["caller"], lifetime, caller)
@@ -113,7 +120,7 @@ class Admin:
                 raise not_found("tool", name)
         elif name in (LOCAL_OPERATOR, caller.name):
             message = f"Disabling {name} could leave nobody to undo it."
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "LOCKOUT", message)
+            raise failed_precondition("LOCKOUT", message)
         elif name not in policy.callers and not await self._store.people.has_account(name):
             raise _no_caller(name)
         record = {
@@ -172,7 +179,7 @@ class Admin:
         tool = catalog.tools.get(request.tool)
         if tool is None:
             if problem := catalog.problems.get(request.tool):
-                raise RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_SERVED", problem)
+                raise failed_precondition("NOT_SERVED", problem)
             raise not_found("tool", request.tool)
         if is_too_large(request.arguments_json.encode(), MAX_ARGUMENT_BYTES):
             raise malformed(f"The arguments are larger than {MAX_ARGUMENT_BYTES // MIB} MiB.")

@@ -29,10 +29,8 @@ class Erasure:
     async def ErasePerson(
         self, request: api.ErasePersonRequest, caller: Caller
     ) -> api.ErasePersonResponse:
-        name, disabled = (
-            _checked(request.end_user),
-            self._live.current.policy.access.disabled_callers,
-        )
+        name = _checked(request.end_user)
+        disabled = self._live.current.policy.access.disabled_callers
         erasure = self._eraser.erase(name, caller.actor, self._callers(), disabled)
         # A client that hangs up must not leave the person half erased, and refused meanwhile.
         return await asyncio.shield(self.running.start(erasure))

@@ -9,7 +9,10 @@ from toolcell.v1 import access_pb2
 from toolcell.v1 import quotas_pb2 as api
 from toolcell_runtime.calls.quotas.meter import Meter
 from toolcell_runtime.core.caller import Account, Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
+from toolcell_runtime.core.errors import (
+    denied,
+    malformed,
+)
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.quota_config import Quota
@@ -90,7 +93,7 @@ def _filter(request: api.GetUsageRequest, caller: Caller) -> UsageFilter:
         is_another = caller.person and person(end_user) not in ("", caller.person)
         if name not in ("", caller.name) or is_another:
             message = 'Seeing the use of others needs the right "audit" or "operate".'
-            raise RequestError(ErrorCode.PERMISSION_DENIED, "MISSING_RIGHT", message)
+            raise denied("MISSING_RIGHT", message)
         name, end_user = caller.name, caller.end_user or end_user
     last = _day("last_day", request.last_day, today())
     first = _day("first_day", request.first_day, last - 6)

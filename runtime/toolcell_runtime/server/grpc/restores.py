@@ -5,7 +5,9 @@ from typing import Any
 
 from toolcell.v1 import restores_pb2 as api
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError
+from toolcell_runtime.core.errors import (
+    failed_precondition,
+)
 from toolcell_runtime.credentials.tokens import TokenIssuer, TokenRecord, reapply
 from toolcell_runtime.store import Store
 
@@ -44,6 +46,6 @@ class Restores:
         tokens = await self._tokens.all()
         if (restore := self._store.restores.unconfirmed) is None:
             message = "The store has no restore that awaits confirmation."
-            raise RequestError(ErrorCode.FAILED_PRECONDITION, "NOT_RESTORED", message)
+            raise failed_precondition("NOT_RESTORED", message)
         noticed = restore["noticed_unix_nano"]
         return restore, {id_: t for id_, t in tokens.items() if t["create_unix_nano"] < noticed}

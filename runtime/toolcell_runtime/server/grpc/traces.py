@@ -8,7 +8,13 @@ from collections import Counter
 from toolcell.telemetry import wire
 from toolcell.v1 import access_pb2, traces_pb2
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed, not_found
+from toolcell_runtime.core.errors import (
+    ErrorCode,
+    RequestError,
+    denied,
+    malformed,
+    not_found,
+)
 from toolcell_runtime.core.limits import MIB
 from toolcell_runtime.core.paging import LATEST, Position, from_token, page_size, to_token
 from toolcell_runtime.store import Spans
@@ -114,11 +120,7 @@ def _readable_caller(caller: Caller, asked: str) -> str | None:
     if access_pb2.RIGHT_AUDIT in caller.rights:
         return asked or None
     if asked not in ("", caller.name):
-        raise RequestError(
-            ErrorCode.PERMISSION_DENIED,
-            "MISSING_RIGHT",
-            "Reading another caller's traces requires the audit right.",
-        )
+        raise denied("MISSING_RIGHT", "Reading another caller's traces requires the audit right.")
     return caller.name
 
 

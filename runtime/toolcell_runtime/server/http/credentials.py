@@ -6,7 +6,10 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from toolcell_runtime.core.addresses import is_loopback
-from toolcell_runtime.core.errors import ErrorCode, RequestError, malformed
+from toolcell_runtime.core.errors import (
+    denied,
+    malformed,
+)
 from toolcell_runtime.server.authentication import Credentials
 
 _READ_HEADERS = ("authorization", "idempotency-key", "toolcell-", "traceparent", "tracestate")
@@ -40,12 +43,12 @@ def refuse_web_pages(request: web.BaseRequest) -> None:
             "Without TLS, the Host header must be localhost or a loopback address. "
             "If a proxy sent this, have it set that header."
         )
-        raise RequestError(ErrorCode.PERMISSION_DENIED, "FOREIGN_HOST", message)
+        raise denied("FOREIGN_HOST", message)
     own = f"{request.scheme}://{host}".lower()
     site = request.headers.get("Sec-Fetch-Site")
     if request.headers.get("Origin", own).lower() != own or site in ("cross-site", "same-site"):
         message = "Web pages from other origins may not call the runtime. Call it from a server."
-        raise RequestError(ErrorCode.PERMISSION_DENIED, "FOREIGN_ORIGIN", message)
+        raise denied("FOREIGN_ORIGIN", message)
 
 
 def _names_loopback(host: str) -> bool:
