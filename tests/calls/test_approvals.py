@@ -12,6 +12,7 @@ from tests.harness import eventually, serving
 from tests.policy.shop import receiver, write_shop
 from toolcell.v1 import admin_pb2
 from toolcell.v1 import approvals_pb2 as api
+from toolcell.v1.admin_pb2_grpc import AdminStub
 from toolcell.v1.approvals_pb2_grpc import ApprovalsStub
 
 CONFIG = """
@@ -24,12 +25,14 @@ upstreams.bank = {{ url = "{bank}", methods = ["POST"] }}
 [roles]
 agent.tools = ["refund", "wire"]
 any.rights = ["approve"]
+admins.rights = ["approve", "operate"]
 refunds = {{ rights = ["approve"], tools = ["refund"] }}
 
 [callers]
 helpdesk.role = "agent"
 maria.role = "any"
 omar.role = "refunds"
+sam.role = "admins"
 
 [grants.wire]
 upstreams = ["bank"]
@@ -57,7 +60,7 @@ def rt(tmp_path_factory):
         text = CONFIG.format(bank=bank.url)
         with serving(folder, text, env={"HOOK": f"{hook.url}/s3cret-path"}) as rt:
             rt.text, rt.bank, rt.hook = text, bank, hook
-            rt.tokens = {name: token_for(rt, name) for name in ("helpdesk", "maria", "omar")}
+            rt.tokens = {name: token_for(rt, name) for name in ("helpdesk", "maria", "omar", "sam")}
             yield rt
 
 
@@ -194,6 +197,15 @@ def test_no_agent_approves_and_nobody_approves_their_own_call(rt):
     assert refusal(lambda: approve(approver(rt), call_id)) == "OWN_CALL"
     assert not approve(rt.operator().service(ApprovalsStub), call_id).error
     eventually(lambda: runs(rt, 301))
+
+
+def test_whoever_created_a_calls_token_cannot_approve_it(rt, agent):
+    request = admin_pb2.CreateTokenRequest(caller="helpdesk")
+    made = rt.client(token=rt.tokens["sam"]).service(AdminStub).CreateToken(request)
+    own, other = pending(rt.client(token=made.secret), amount=311), pending(agent, amount=312)
+    assert refusal(lambda: approve(approver(rt, "sam"), own)) == "OWN_CALL"
+    assert not approve(approver(rt, "sam"), other).error
+    assert not approve(approver(rt), own).error
 
 
 def test_an_approver_has_only_the_calls_of_the_roles_tools(rt, agent):

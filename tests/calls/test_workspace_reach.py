@@ -1,11 +1,14 @@
 """What a workspace's file tools cannot get at, since no rule on its tool sees them."""
 
 import json
+import time
 
 import pytest
 
+from tests.actions import admin
 from tests.calls.tools import write_tool
 from tests.harness import eventually, serving
+from toolcell.v1.admin_pb2 import DisableRequest
 
 CONFIG = """
 tool_folders = ["tools"]
@@ -27,6 +30,15 @@ HOLDER = """
     open(text, "w").write(key)
     return {"text": key[::-1]}
 """
+TICKER = """
+def tick():
+    while True:
+        time.sleep(0.02)
+        open("/tmp/work/tick", "a").write(".")
+
+import threading
+threading.Thread(target=tick, daemon=True).start()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +48,8 @@ def site(tmp_path_factory):
     (folder / "sales").mkdir()
     (folder / "sales/may.csv").write_text("40")
     write_tool(folder, "holder", HOLDER)
+    with (write_tool(folder, "ticker") / "handler.py").open("a") as handler:
+        handler.write(TICKER)
     with serving(folder, CONFIG) as runtime:
         yield runtime
 
@@ -79,3 +93,16 @@ def test_a_secret_that_was_replaced_is_still_masked(site):
         site.configure(f"{CONFIG}\n# The key was replaced.\n")
         eventually(lambda: write_key("second") == "the-second-secret-value")
         assert list(workspace.get_many(["first", "second"]).values()) == [b"[secret]"] * 2
+
+
+def test_opening_a_workspace_does_not_let_a_disabled_tools_code_run(site):
+    def keeps_ticking(workspace):
+        before = [entry.size for entry in workspace.list()]
+        time.sleep(0.2)
+        return [entry.size for entry in workspace.list()] != before
+
+    with site.client().workspace("ticker") as workspace:
+        eventually(lambda: keeps_ticking(workspace))
+    admin(site).Disable(DisableRequest(subject={"tool": "ticker"}))
+    with site.client().workspace("ticker") as workspace:
+        assert not keeps_ticking(workspace)

@@ -217,6 +217,15 @@ def test_the_local_identities_exist_on_the_private_socket_alone(rt, channel):
     assert (rt.home / "operator.token").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.parametrize("name", ["authorization", "toolcell-end-user"])
+def test_metadata_that_says_who_is_asking_cannot_have_two_values(rt, channel, name):
+    sent = [*bearer(rt.tokens["call"]), ("toolcell-end-user", "ana")]
+    list_tools = channel.unary_unary("/toolcell.v1.ToolRuntime/ListTools")
+    assert list_tools(b"", metadata=sent * 2)
+    with pytest.raises(grpc.RpcError, match="given twice"):
+        list_tools(b"", metadata=[(name, "another"), *sent])
+
+
 def test_a_bad_token_on_the_private_socket_is_not_the_local_agent(rt):
     assert refusal(rt.client(token="toolcell_wrong").list_tools) == "BAD_CREDENTIAL"
     assert tool_names(rt.client(token=rt.tokens["narrow"])) == {"calculate", "run_python"}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from toolcell_runtime.app import binding
 from toolcell_runtime.app.config_files import ConfigFiles
+from toolcell_runtime.app.gauges import add_gauges
 from toolcell_runtime.app.reloading import Reloader, snapshot_of
 from toolcell_runtime.app.status import Monitor
 from toolcell_runtime.app.store_checks import StoreChecks
@@ -91,5 +92,5 @@ async def open_parts(settings: Settings, files: ConfigFiles, stack: AsyncExitSta
     issuers.configure(config.oidc)
     live.subscribe(lambda _, new: issuers.configure(new.policy.config.oidc))
     monitor = Monitor(live, runner, reloader, pool, store, checks, files.ports, issuers)
-    monitor.add_gauges(telemetry)
+    add_gauges(monitor, telemetry)
     return Parts(files, store, telemetry, pool, live, webhook, pending, runner, monitor)

@@ -1,9 +1,7 @@
 """Keeps the runtime in step with its files. A bad change leaves the last good one in force."""
 
 import asyncio
-import hashlib
 import logging
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,16 +9,17 @@ from dataclasses import replace
 
 from toolcell import ConfigError
 from toolcell_runtime.app.config import READ_AT_START, Config
-from toolcell_runtime.app.config_files import ConfigFiles, Stamps, stamps
-from toolcell_runtime.app.rules_in_force import recall_rules, remember_rules
-from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot
+from toolcell_runtime.app.config_files import ConfigFiles, Stamps
+from toolcell_runtime.app.load_records import LoadRecords
+from toolcell_runtime.calls.snapshot import LiveSnapshot, Snapshot, Upcoming
 from toolcell_runtime.calls.webhook import WebhookSettings
 from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.catalog.grants import unmatched
-from toolcell_runtime.catalog.guards import GUARDED_TOOL, Guards
-from toolcell_runtime.catalog.loading import LoadedTools, load_tools
+from toolcell_runtime.catalog.guards import Guards
+from toolcell_runtime.catalog.loading import LoadedTools, load_every_contract, load_tools
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS
 from toolcell_runtime.core.errors import RequestError, SetupError
+from toolcell_runtime.core.tasks import TaskSet
 from toolcell_runtime.credentials.tokens import TokenIssuer
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.policy import Policy
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.5
 _SHARE_OF_A_CORE = 0.003
 _RETRY_SECONDS = 10.0
+_SLOW_LOAD_SECONDS = 2.0
 
 
 def snapshot_of(config: Config) -> Snapshot:
@@ -47,12 +47,7 @@ class Reloader:
     """
 
     def __init__(
-        self,
-        files: ConfigFiles,
-        live: LiveSnapshot,
-        store: Store,
-        *,
-        shared: bool,
+        self, files: ConfigFiles, live: LiveSnapshot, store: Store, *, shared: bool
     ) -> None:
         self.problem = ""
         """Why the files are not all in force. Empty if they are."""
@@ -60,10 +55,11 @@ class Reloader:
         self._live = live
         self._store = store
         self._shared = shared
-        self._started_with = files.config
+        self._records = LoadRecords(store)
+        self._started_with = self._latest = files.config
+        """`_latest` is toolcell.toml as it was last read, whether or not it is in force."""
         self._rules: RuleCheck | None = None
         self._seen: Stamps | None = None
-        self._recorded_digest = ""
         self._retry_at = float("inf")
         self._next_look_at = 0.0
         self._forced = asyncio.Event()
@@ -81,9 +77,9 @@ class Reloader:
 
     async def load_only_to_list(self) -> None:
         """Loads tools that have no image and so cannot run. The store keeps nothing of them."""
-        config, guards = self._files.config, await self._remembered_guards()
+        config, guards = self._files.config, await self._records.guards()
         loaded = await self._load_tools(config, Egress(config), guards, log.info, only_to_list=True)
-        in_force = await recall_rules(self._store.state, config.rules)
+        in_force = await self._records.rules(config.rules)
         rules = check_rules(config, loaded.contracts, loaded.problems, in_force)
         self._live.replace(replace(self._live.current, catalog=_catalog(config, loaded, rules)))
 
@@ -154,24 +150,32 @@ class Reloader:
             self.force()
 
     async def _apply(self, config: Config, progress: Callable[[str], None]) -> None:
+        self._latest = as_read = config
         # What needs a restart keeps its old value everywhere, the ledger's record included.
         at_start = {name: getattr(self._started_with, name) for name in READ_AT_START}
         kept = {name: old for name, old in at_start.items() if getattr(config, name) != old}
         config = config.model_copy(update=kept)
         new, egress = snapshot_of(config), Egress(config)
         use_certificates = self._files.ports.prepare(config.server)
-        guards = await self._remembered_guards()
-        loaded = await self._load_tools(config, egress, guards, progress)
-        in_force = self._rules or await recall_rules(self._store.state, config.rules)
+        guards = await self._records.guards()
+        meanwhile = TaskSet()
+        if self._rules:  # Else nothing is served yet.
+            meanwhile.start(self._restrict_early())
+        try:
+            loaded = await self._load_tools(config, egress, guards, progress)
+        finally:
+            await meanwhile.cancel()
+        in_force = self._rules or await self._records.rules(config.rules)
         rules = await asyncio.to_thread(
             check_rules, config, loaded.contracts, loaded.problems, in_force
         )
         catalog = _catalog(config, loaded, rules)
-        await self._record_versions(catalog)
-        await self._record_settings(config)
-        await self._remember_guards(guards, loaded.guards)
+        await self._records.save_versions(self._live.current.catalog, catalog)
+        others = [file for file in self._files.private() if file != self._files.path]
+        await self._records.save_settings(config, others)
+        await self._records.save_guards(guards, loaded.guards)
         if self._shared and rules != self._rules:
-            await remember_rules(self._store.state, rules)
+            await self._records.save_rules(rules)
         # A caller that neither configuration has may be new on another replica.
         if removed := self._files.config.callers.keys() - config.callers.keys():
             await TokenIssuer(self._store.state).suspend_removed(removed.__contains__)
@@ -179,7 +183,9 @@ class Reloader:
         _log_news(self._live.current.catalog, catalog)
         self._files.config, self._files.egress, self._rules = config, egress, rules
         use_certificates()
-        self._live.replace(Snapshot(config, new.policy, catalog, new.webhook))
+        # An edit that was made during this load goes on restricting until its own load ends.
+        upcoming = self._live.current.upcoming if self._latest != as_read else None
+        self._live.replace(replace(new, catalog=catalog, upcoming=upcoming))
         sections = " and ".join(f"[{name}]" for name in kept)
         self.problem = f"Restart the runtime to apply {sections}." if kept else ""
         if self.problem:
@@ -207,45 +213,27 @@ class Reloader:
             only_to_list=only_to_list,
         )
 
-    async def _remembered_guards(self) -> dict[str, Guards]:
-        stored = (await self._store.state.all()).get(GUARDED_TOOL, {})
-        return {name: Guards.model_validate(record) for name, record in stored.items()}
+    async def _restrict_early(self) -> None:
+        """Runs beside a load, which takes minutes if it builds an image. It follows later edits."""
+        await asyncio.sleep(_SLOW_LOAD_SECONDS)
+        checked = None
+        while True:
+            with suppress(ConfigError, SetupError):  # The reload that reads the file reports it.
+                self._latest = config = await self._files.read()
+                if config != checked:
+                    checked = config
+                    upcoming = await asyncio.to_thread(self._upcoming, config)
+                    self._live.replace(replace(self._live.current, upcoming=upcoming))
+            await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _remember_guards(self, before: dict[str, Guards], after: dict[str, Guards]) -> None:
-        changed = {
-            name: guards.model_dump(mode="json")
-            for name, guards in after.items()
-            if before.get(name) != guards
-        }
-        gone = dict.fromkeys(before.keys() - after.keys())
-        await self._store.state.update(GUARDED_TOOL, changed | gone, actor="")
-
-    async def _record_versions(self, catalog: Catalog) -> None:
-        served = self._live.current.catalog
-        fresh = [
-            tool
-            for name, tool in {**catalog.tools, **catalog.file_tools}.items()
-            if not (known := served.find(name)) or known.version != tool.version
-        ]
-        files = [file for tool in fresh for file in tool.contract.records]
-        await self._store.ledger.record_versions([tool.record() for tool in fresh], files)
-
-    async def _record_settings(self, config: Config) -> None:
-        """The record names secrets and says when their files changed. It never holds one."""
-        settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"store"})
-        if approvals := settings.get("approvals"):
-            # A webhook's URL is often its credential.
-            settings["approvals"] = {k: v for k, v in approvals.items() if "webhook" not in k}
-        if mirror := config.images.debian_mirror:
-            settings["images"]["debian_mirror"] = re.sub(r"//[^/]*@", "//", mirror)
-        files = stamps(file for file in self._files.private() if file != self._files.path)
-        details = {
-            "settings": settings,
-            "files_changed_unix_nano": {name: stamp and stamp[2] for name, stamp in files.items()},
-        }
-        if (digest := hashlib.sha256(repr(details).encode()).hexdigest()) != self._recorded_digest:
-            await self._store.ledger.record_event("configuration.loaded", "", details)
-            self._recorded_digest = digest
+    def _upcoming(self, config: Config) -> Upcoming:
+        """Raises SetupError for a bad rule."""
+        policy, loaded = snapshot_of(config).policy, load_every_contract(config, self._files.home)
+        contracts = {contract.name: contract for contract in loaded.contracts}
+        if errors := check_rules(config, contracts, loaded.problems, self._rules).errors:
+            raise SetupError(errors[0])
+        grants = config.grants.items()
+        return Upcoming(policy, frozenset(name for name, each in grants if each.requires_approval))
 
 
 def _catalog(config: Config, loaded: LoadedTools, rules: RuleCheck) -> Catalog:

@@ -24,6 +24,7 @@ from toolcell_runtime.core.errors import (
 from toolcell_runtime.core.inner_calls import add_earlier_calls, waiting_for
 from toolcell_runtime.core.people import person
 from toolcell_runtime.policy.access import REVOKED
+from toolcell_runtime.policy.config import LOCAL_OPERATOR
 from toolcell_runtime.store import Ledger, StoredCall
 from toolcell_runtime.telemetry import Telemetry, Timeline
 
@@ -44,15 +45,6 @@ def decision(approver: str = "", approved: bool = False, comment: str = "") -> r
     return record_pb2.Approval(
         approver=approver, approved=approved, comment=comment, time_unix_nano=time.time_ns()
     )
-
-
-def require_other_person(approver: Caller, intent: record_pb2.Intent) -> None:
-    """A service may know a person by any name in their OIDC token, so each of those counts."""
-    names = [approver.name, *approver.other_names]
-    parties = intent.caller, intent.acting_service, intent.end_user
-    if not set(map(person, names)).isdisjoint(map(person, parties)):
-        message = "This call was made by or for you, so someone else must approve it."
-        raise denied("OWN_CALL", message)
 
 
 class PendingCalls:
@@ -89,6 +81,21 @@ class PendingCalls:
         if has_expired(stored.intent):
             raise not_pending("has expired")
         return stored
+
+    async def require_other_person(self, approver: Caller, intent: record_pb2.Intent) -> None:
+        """A service may know a person by any name in their OIDC token, so each of those counts."""
+        names = [approver.name, *approver.other_names]
+        parties = intent.caller, intent.acting_service, intent.end_user
+        if not set(map(person, names)).isdisjoint(map(person, parties)):
+            message = "This call was made by or for you, so someone else must approve it."
+            raise denied("OWN_CALL", message)
+        # The local operator is exempt: it has the store itself, and is often the only approver.
+        if approver.name == LOCAL_OPERATOR or await self._live.is_revoked(intent.token_ids):
+            return
+        for token in self._live.current.policy.access.tokens_by_hash.values():
+            if token["token_id"] in intent.token_ids and token["creator"] == approver.name:
+                message = "You created this call's token, so someone else must approve the call."
+                raise denied("OWN_CALL", message)
 
     async def end(
         self,

@@ -20,7 +20,6 @@ from toolcell_runtime.core.errors import SetupError, unavailable
 from toolcell_runtime.core.limits import MAX_INLINE_FILE_BYTES, MIB
 from toolcell_runtime.policy import Policy
 from toolcell_runtime.policy.access import REVOKED
-from toolcell_runtime.policy.policy import WorkspaceTool
 from toolcell_runtime.policy.rates import RateLimiter
 from toolcell_runtime.store import Ledger
 
@@ -97,23 +96,16 @@ class Checker:
             request, arguments = await _validate(request, tool, control)
         with control.timeline.phase("policy"):
             writes_for = await self._writes_for(request, tool, snapshot.catalog)
-            decision, _ = await offload.on_thread_if(
-                arguments.has_many_values,
-                snapshot.policy.decide,
-                *(request.caller, tool.name, arguments, tool.approval_rule, writes_for),
-            )
+            decision, _ = await snapshot.decide(request.caller, tool, arguments, writes_for)
             request = _apply_decision(request, tool, decision, snapshot.policy, control)
         return CheckedCall(request, tool, snapshot)
 
-    async def _writes_for(
-        self, request: CallRequest, tool: Tool, catalog: Catalog
-    ) -> WorkspaceTool | None:
+    async def _writes_for(self, request: CallRequest, tool: Tool, catalog: Catalog) -> Tool | None:
         """The workspace's own tool, if this call needs approval whenever that tool does."""
         workspace_id, brings_files = request.intent.workspace_id, bool(request.files)
         if not (workspace_id and follows_workspace_approval(tool, brings_files=brings_files)):
             return None
-        opened_for = catalog.tools.get(await self._opened_for(workspace_id, request.caller))
-        return WorkspaceTool(opened_for.name, opened_for.approval_rule) if opened_for else None
+        return catalog.tools.get(await self._opened_for(workspace_id, request.caller))
 
     async def _carry_approval(
         self, request: CallRequest, approval: record_pb2.Approval, tool: Tool, snapshot: Snapshot

@@ -1,14 +1,31 @@
 """The tools, policy and settings that are in force, replaced all at once when any changes."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from toolcell.v1 import record_pb2
 from toolcell_runtime.calls.config import CallsConfig
 from toolcell_runtime.calls.webhook import WebhookSettings
-from toolcell_runtime.catalog import Catalog
+from toolcell_runtime.catalog import Catalog, Tool
+from toolcell_runtime.contracts import Values
+from toolcell_runtime.core import offload
+from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.policy import Policy
 from toolcell_runtime.policy.access import AccessState
+from toolcell_runtime.policy.policy import WorkspaceTool
+from toolcell_runtime.policy.rules.evaluation import PolicyResult
 from toolcell_runtime.store import State
+
+_STRICTNESS = [record_pb2.EFFECT_ALLOW, record_pb2.EFFECT_REQUIRE_APPROVAL, record_pb2.EFFECT_DENY]
+
+
+class Upcoming(NamedTuple):
+    """What a changed configuration restricts. It applies before that one's tools have loaded."""
+
+    policy: Policy
+    needing_approval: frozenset[str]
+    """The tools whose grants set `requires_approval`."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,31 @@ class Snapshot:
     policy: Policy
     catalog: Catalog
     webhook: WebhookSettings
+    upcoming: Upcoming | None = None
+
+    async def decide(
+        self, caller: Caller, tool: Tool, arguments: Values, writes_for: Tool | None = None
+    ) -> PolicyResult:
+        """The stricter of what the policy in force and any upcoming one say of a call.
+
+        `writes_for` is the tool of the workspace whose files the call changes.
+        """
+
+        async def under(policy: Policy, caller: Caller, needing: Container[str]) -> PolicyResult:
+            def rule(each: Tool) -> str:
+                return "(grant)" if each.name in needing else each.approval_rule
+
+            owner = WorkspaceTool(writes_for.name, rule(writes_for)) if writes_for else None
+            question = caller, tool.name, arguments, rule(tool), owner
+            return await offload.on_thread_if(arguments.has_many_values, policy.decide, *question)
+
+        result = await under(self.policy, caller, ())
+        if not self.upcoming:
+            return result
+        policy, needing_approval = self.upcoming
+        caller = replace(policy.caller_of(caller.as_intent()), in_script=caller.in_script)
+        other = await under(policy, caller, needing_approval)
+        return max(result, other, key=lambda each: _STRICTNESS.index(each.decision.effect))
 
 
 Subscriber = Callable[[Snapshot, Snapshot], None]

@@ -11,7 +11,6 @@ from toolcell_runtime.catalog.config import CatalogConfig, Grant, Pin
 from toolcell_runtime.contracts import Contract
 from toolcell_runtime.contracts.names import normalized_name
 from toolcell_runtime.core.caller import (
-    CALCULATOR_TOOL,
     SCRIPT_TOOL,
     ToolSet,
     reviewed_tools,
@@ -26,11 +25,9 @@ _EMPTY_GRANT = Grant()
 
 def wanted(contract: Contract, config: CatalogConfig, *, built_in: bool) -> bool:
     """False for a built-in tool that needs a grant and has none, which is not an error."""
-    name = contract.name
-    needs_none = (
-        runs_any_code(name) or name == CALCULATOR_TOOL or contract.options.category == "workspace"
-    )
-    return not built_in or name in config.grants or needs_none
+    if not built_in or runs_any_code(contract.name) or contract.options.category == "workspace":
+        return True
+    return contract.name in reviewed_tools(config.grants)
 
 
 def script_loophole(config: CatalogConfig, disabled: Collection[str]) -> str:

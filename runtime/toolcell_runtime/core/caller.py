@@ -15,8 +15,6 @@ WORKSPACE_FILE_TOOLS = frozenset(
 )
 """No role names these. They take the right to call the tool that their workspace was opened for."""
 SCRIPT_TOOL = "run_script"
-CALCULATOR_TOOL = "calculate"
-"""The one built-in tool that needs no grant and runs no code."""
 
 
 def runs_any_code(tool: str) -> bool:
@@ -27,8 +25,9 @@ def reviewed_tools(granted: Iterable[str]) -> frozenset[str]:
     """The tools that a calling role's patterns can match.
 
     A tool with a grant is served only if it is built in, accepted or marked `pin = false`.
+    `calculate` needs no grant, since it runs no code and reaches nothing.
     """
-    return frozenset({*granted, CALCULATOR_TOOL})
+    return frozenset({*granted, "calculate"})
 
 
 class ToolSet:

@@ -26,6 +26,8 @@ from toolcell_runtime.policy.jwts import Principal, is_jwt
 from toolcell_runtime.store import Store
 
 MAX_HOST_USER_CHARACTERS = 256
+IDENTITY_HEADERS = ("authorization", "toolcell-")
+"""How the names begin of the headers that say who is asking."""
 
 
 class Credentials(NamedTuple):

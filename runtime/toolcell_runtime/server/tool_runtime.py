@@ -42,6 +42,7 @@ _Response = TypeVar("_Response", api.GetCallResponse, api.WaitCallResponse, api.
 
 class ToolRuntime:
     descriptor = api.DESCRIPTOR.services_by_name["ToolRuntime"]
+    call_methods = ("Execute", "ExecuteStream", "NeedsApproval")
 
     def __init__(
         self,

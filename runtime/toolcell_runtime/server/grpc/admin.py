@@ -8,7 +8,6 @@ from toolcell_runtime.calls.request import Arguments
 from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.calls.webhook import Webhook, format_secret
 from toolcell_runtime.contracts import Invalid
-from toolcell_runtime.core import offload
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import (
     ErrorCode,
@@ -163,12 +162,12 @@ class Admin:
         self, request: api.ExplainCallRequest, caller: Caller
     ) -> api.ExplainCallResponse:
         name, service = request.caller or LOCAL_AGENT, request.acting_service
-        policy, catalog = self._live.current.policy, self._live.current.catalog
-        callers, identity = policy.callers, None
+        now = self._live.current
+        catalog, callers, identity = now.catalog, now.policy.callers, None
         if request.group:
             if request.caller:
                 raise malformed("Give a caller or a group, not both.")
-            name, identity = SIGNED_IN, _member_of(request.group, policy.config)
+            name, identity = SIGNED_IN, _member_of(request.group, now.policy.config)
         end_user = check_end_user(request.end_user)
         subject = callers.caller(name, service=service, end_user=end_user, identity=identity)
         if subject is None:
@@ -187,11 +186,7 @@ class Admin:
             arguments = await Arguments(request.arguments_json).validate(tool.contract)
         except Invalid as invalid:
             return api.ExplainCallResponse(violations=invalid.violations)
-        decision, fault = await offload.on_thread_if(
-            arguments.has_many_values,
-            policy.decide,
-            *(subject, tool.name, arguments, tool.approval_rule),
-        )
+        decision, fault = await now.decide(subject, tool, arguments)
         return api.ExplainCallResponse(
             decision=decision, rule_error="" if arguments.sensitive else fault
         )

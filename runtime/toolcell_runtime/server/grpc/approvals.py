@@ -4,13 +4,7 @@ import json
 
 from toolcell.v1 import approvals_pb2 as api
 from toolcell.v1 import call_pb2
-from toolcell_runtime.calls.approvals import (
-    PendingCalls,
-    decision,
-    has_expired,
-    not_pending,
-    require_other_person,
-)
+from toolcell_runtime.calls.approvals import PendingCalls, decision, has_expired, not_pending
 from toolcell_runtime.calls.registry import CallRegistry
 from toolcell_runtime.cluster.router import Router
 from toolcell_runtime.core.caller import Caller
@@ -66,7 +60,7 @@ class Approvals:
     ) -> api.ApproveCallResponse:
         approval = decision(caller.actor, True, check_remark("comment", request.comment))
         stored = await self._pending.get(request.call_id, caller)
-        require_other_person(caller, stored.intent)
+        await self._pending.require_other_person(caller, stored.intent)
         call = await self._router.resume(stored, approval)
         if request.wait and not call.outcome:
             # Its fallback may wait for approval in turn, and perhaps for this same person's.

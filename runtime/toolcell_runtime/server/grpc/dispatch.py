@@ -13,12 +13,10 @@ from google.protobuf.message import DecodeError, Message
 
 from toolcell import RpcError
 from toolcell.statuses import fail
-from toolcell.v1.access_pb2 import RIGHT_AUDIT
-from toolcell.v1.runtime_pb2 import ExecuteRequest, ExecuteStreamRequest, NeedsApprovalRequest
 from toolcell_runtime.calls.memory import MemoryBudget
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import malformed
-from toolcell_runtime.server.authentication import Credentials
+from toolcell_runtime.server.authentication import IDENTITY_HEADERS, Credentials
 from toolcell_runtime.server.authorization import Authorizer, name_of, rights_of
 from toolcell_runtime.server.faults import for_caller
 
@@ -33,94 +31,117 @@ class RpcDispatcher:
     memory: MemoryBudget
 
     def mount(self, server: grpc.aio.Server, service: Any) -> None:
-        """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs."""
+        """`service` has a `descriptor`, and a method (request, caller) for each of its RPCs.
+
+        It lists in `call_methods` those that hand their request to the runner.
+        """
+        calls = getattr(service, "call_methods", ())
         handlers = {
-            method.name: self.handler(method, getattr(service, method.name), rights_of(method))
-            for method in service.descriptor.methods
+            each.name: self.handler(
+                each, getattr(service, each.name), rights_of(each), is_call=each.name in calls
+            )
+            for each in service.descriptor.methods
         }
         name = service.descriptor.full_name
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
     def handler(
-        self, method: MethodDescriptor, handle: Callable[..., Any], rights: Collection[int]
+        self,
+        method: MethodDescriptor,
+        handle: Callable[..., Any],
+        rights: Collection[int],
+        *,
+        is_call: bool = False,
     ) -> "grpc.RpcMethodHandler[Any, Any]":
+        """The runner counts a call's memory, and ends the call if its credential is revoked.
+
+        Any other request is counted here until its RPC ends, and authorised before each reply.
+        """
         name = name_of(method)
         request_class = message_factory.GetMessageClass(method.input_type)
-        streams_in = method.client_streaming
-        is_read_in_turn = not (streams_in or method.server_streaming)
-        is_a_call = request_class in (ExecuteRequest, NeedsApprovalRequest)
 
-        async def parse_each(stream: Any, context: Context) -> AsyncIterator[Message]:
-            if request_class is ExecuteStreamRequest:  # Its first message holds the arguments.
-                yield await parse_part(await self.read_in_turn(name, context, rights), context)
-            async for data in stream:
-                yield await parse_part(data, context)
+        async def each_request(first: Message, rest: Any, rpc: Rpc) -> AsyncIterator[Message]:
+            yield first
+            del first  # It can be large, and the stream long.
+            async for data in rest:
+                await rpc.authorise()  # A stream can outlast its credential.
+                yield parse_message(request_class, data)
 
-        async def parse_part(data: bytes, context: Context) -> Message:
-            await self.authorise(name, context, rights)  # A stream can outlast its credential.
-            return parse_message(request_class, data)
+        async def begin(stream: Any, rpc: Rpc) -> tuple[Caller, Any]:
+            """Returns the caller, and the coroutine or generator that answers."""
+            caller, data = await rpc.read_request(count_memory=not is_call)
+            first = parse_message(request_class, data)
+            request = each_request(first, stream, rpc) if method.client_streaming else first
+            return caller, handle(request, caller)
 
-        def parse(data: Any, context: Context) -> Any:
-            return parse_each(data, context) if streams_in else parse_message(request_class, data)
-
-        async def reply_once(data: Any, context: Context) -> bytes:
+        async def reply_once(stream: Any, context: Context) -> bytes:
             try:
-                if is_read_in_turn:
-                    data = await self.read_in_turn(name, context, rights, is_a_call=is_a_call)
-                caller = await self.authorise(name, context, rights)
-                with self.authorizer.counting_refusals(caller, context.peer()):
-                    answering = handle(parse(data, context), caller)
-                    del data  # It can be large, and the call long.
+                caller, answering = await begin(stream, rpc := Rpc(self, name, rights, context))
+                with self.authorizer.counting_refusals(caller, rpc.credentials.peer):
                     reply: Message = await answering
                 return reply.SerializeToString()
             except Exception as error:
                 await abort(context, error)
 
-        async def reply_stream(data: Any, context: Context) -> None:
+        async def reply_stream(stream: Any, context: Context) -> None:
             try:
-                caller = await self.authorise(name, context, rights)
-                async with aclosing(handle(parse(data, context), caller)) as replies:
+                _, replies = await begin(stream, rpc := Rpc(self, name, rights, context))
+                async with aclosing(replies):
                     async for reply in replies:
-                        if RIGHT_AUDIT in rights:  # Following the ledger can outlast a credential.
-                            await self.authorise(name, context, rights)
+                        if not is_call:
+                            await rpc.authorise()
                         await context.write(reply.SerializeToString())
             except grpc.aio.BaseError:
                 pass  # The caller has gone.
             except Exception as error:
                 await abort(context, error)
 
-        streams = streams_in or is_read_in_turn, method.server_streaming
-        kinds = ["stream" if each else "unary" for each in streams]
-        make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
-        handler: grpc.RpcMethodHandler[Any, Any] = make(
-            reply_stream if method.server_streaming else reply_once
-        )
-        return handler
+        # gRPC holds a sender back until its request is read only if the handler takes a stream.
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(reply_stream)
+        return grpc.stream_unary_rpc_method_handler(reply_once)
 
-    async def read_in_turn(
-        self, method: str, context: Context, rights: Collection[int], *, is_a_call: bool = True
-    ) -> bytes:
-        """Reads nothing from a stranger. Authorise again afterwards, since this can take long.
 
-        gRPC holds a sender back until its request is read, but only for a handler that is mounted
-        as one that takes a stream. A call counts its own memory from then on. Any other request
-        is counted here, until its RPC ends.
-        """
-        caller = await self.authorise(method, context, rights)
-        end_turn = await self.memory.turn_to_receive(caller.name)
+class Rpc:
+    """One RPC that has arrived, whose sender needs one of `rights`."""
+
+    def __init__(
+        self, dispatcher: RpcDispatcher, method: str, rights: Collection[int], context: Context
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._method = method
+        self._rights = rights
+        self._context = context
+        headers, peer = _headers(context), context.peer()
+        private = peer.startswith("unix:")
+        self.credentials = Credentials(headers, peer, private, context.peer_identities)
+
+    async def authorise(self) -> Caller:
+        authorizer = self._dispatcher.authorizer
+        return await authorizer.authorise(self._method, self._rights, self.credentials)
+
+    async def read_request(self, *, count_memory: bool) -> tuple[Caller, bytes]:
+        """Reads the first message, in the sender's turn. Nothing is read from a stranger."""
+        memory, sender = self._dispatcher.memory, (await self.authorise()).name
+        end_turn = await memory.turn_to_receive(sender)
         try:
-            if not isinstance(data := await context.read(), bytes):
+            if not isinstance(data := await self._context.read(), bytes):
                 raise malformed("The request has no message.")
-            if not is_a_call:
-                await self.memory.turn_to_reply(caller.name, len(data))
+            if count_memory:
+                await memory.turn_to_reply(sender, len(data))
         finally:
             end_turn()
-        return data
+        return await self.authorise(), data  # A slow request can outlast its credential.
 
-    async def authorise(self, method: str, context: Context, rights: Collection[int]) -> Caller:
-        headers, peer = dict(context.invocation_metadata()), context.peer()
-        credentials = Credentials(headers, peer, peer.startswith("unix:"), context.peer_identities)
-        return await self.authorizer.authorise(method, rights, credentials)
+
+def _headers(context: Context) -> dict[str, Any]:
+    """A proxy that adds its own token or end user must not be overruled by the client's."""
+    headers: dict[str, Any] = {}
+    for name, value in context.invocation_metadata():
+        if headers.get(name, value) != value and name.startswith(IDENTITY_HEADERS):
+            raise malformed(f"The metadata {name[:100]} is given twice.")
+        headers[name] = value
+    return headers
 
 
 def parse_message(message_class: type[Message], data: bytes) -> Message:

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from toolcell.v1 import access_pb2
 from toolcell_runtime.core.errors import RequestError, not_found
-from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher, abort
+from toolcell_runtime.server.grpc.dispatch import Context, Rpc, RpcDispatcher, abort
 
 SERVICE_NAME = "grpc.health.v1.Health"
 _PUBLIC = ("", "liveness", "toolcell.v1.ToolRuntime")
@@ -61,9 +61,8 @@ class Health:
         if not self._dispatcher:
             return _Reply.SERVICE_UNKNOWN
         try:
-            caller = await self._dispatcher.authorise(
-                SERVICE_NAME, context, (access_pb2.RIGHT_CALL,)
-            )
+            rpc = Rpc(self._dispatcher, SERVICE_NAME, (access_pb2.RIGHT_CALL,), context)
+            caller = await rpc.authorise()
         except RequestError as error:
             await abort(context, error)
         return _STATUSES[self._is_well(name) if caller.may_call(name) else None]

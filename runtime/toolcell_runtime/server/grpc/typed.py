@@ -15,7 +15,7 @@ from toolcell_runtime.calls.snapshot import LiveSnapshot
 from toolcell_runtime.contracts import Invalid
 from toolcell_runtime.core import offload
 from toolcell_runtime.core.errors import ErrorCode, RequestError
-from toolcell_runtime.server.grpc.dispatch import Context, RpcDispatcher, abort, parse_message
+from toolcell_runtime.server.grpc.dispatch import Context, Rpc, RpcDispatcher, abort, parse_message
 from toolcell_runtime.telemetry import Telemetry
 
 _CODES = {
@@ -65,14 +65,12 @@ class TypedMethods(grpc.GenericRpcHandler):
         return grpc.stream_unary_rpc_method_handler(answer)
 
     async def _call(self, method: str, context: Context) -> bytes:
-        data = await self._dispatcher.read_in_turn(method[1:256], context, (access_pb2.RIGHT_CALL,))
-        caller = await self._dispatcher.authorise(method[1:256], context, (access_pb2.RIGHT_CALL,))
-        metadata = dict(context.invocation_metadata())
+        rpc = Rpc(self._dispatcher, method[1:256], (access_pb2.RIGHT_CALL,), context)
+        caller, data = await rpc.read_request(count_memory=False)
+        metadata = rpc.credentials.headers
         if method not in self._live.current.catalog.by_method:
             await self._live.reload_if_changed()
-            caller = await self._dispatcher.authorise(
-                method[1:256], context, (access_pb2.RIGHT_CALL,)
-            )
+            caller = await rpc.authorise()
         tool = self._live.current.catalog.by_method.get(method)
         if tool and not caller.may_call(tool.name):
             tool = None

@@ -10,9 +10,9 @@ from toolcell_runtime.core.errors import (
     denied,
     malformed,
 )
-from toolcell_runtime.server.authentication import Credentials
+from toolcell_runtime.server.authentication import IDENTITY_HEADERS, Credentials
 
-_READ_HEADERS = ("authorization", "idempotency-key", "toolcell-", "traceparent", "tracestate")
+_READ_HEADERS = (*IDENTITY_HEADERS, "idempotency-key", "traceparent", "tracestate")
 
 
 def credentials_of(request: web.BaseRequest) -> Credentials:
