@@ -93,7 +93,7 @@ async def build(home: Path, calls: int, url: str = "", add: Adder = _add_call) -
         for start in range(stored, calls, BATCH):
             numbers = range(start, min(start + BATCH, calls))
             await asyncio.gather(*(add(store, number, chance) for number in numbers))
-            await filing.index_ended(database, BATCH)
+            await filing.file_ended_calls(database, BATCH)
             print(f"\r{numbers.stop:,} of {calls:,} calls", end="", file=sys.stderr)
         if url:
             await database.read(lambda db: db.run("ANALYZE"))

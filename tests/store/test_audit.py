@@ -53,7 +53,7 @@ async def test_every_pair_of_filters_pages_through_exactly_its_calls(store):
             await store.ledger.finish(ended(intent, outcome))
         calls.append((intent.time_unix_nano, n, intent.call_id, fields | {"outcome": outcome}))
         if n == 40:
-            await filing.index_ended(store.database)
+            await filing.file_ended_calls(store.database)
     filters = [(name, values[1]) for name, values in choices.items()]
     filters += [("outcome", OUTCOMES[0]), ("since_unix_nano", 4), ("until_unix_nano", 9)]
     for pair in itertools.combinations_with_replacement([*filters, ("outcome", OUTCOMES[1])], 2):

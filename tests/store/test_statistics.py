@@ -114,7 +114,7 @@ async def test_totals_count_each_call_once_across_replicas(site):
             await took(store, 0, outcome=call_pb2.OUTCOME_PENDING_APPROVAL, tool=ODD)
             unknown = {"outcome": call_pb2.OUTCOME_UNKNOWN_TOOL, "tool_version": ""}
             await took(store, 0, tool=store.instance_id, **unknown)
-            await together(filing.index_ended(each.database) for each in (first, second))
+            await together(filing.file_ended_calls(each.database) for each in (first, second))
         for ago in (90 * MINUTE, DAY, 7 * DAY, 30 * DAY, 3000 * DAY):
             found = await figures(first, ago)
             assert [(each.tool, each.period.calls) for each in found.tools] == [(ODD, 144), ("", 2)]
@@ -180,7 +180,7 @@ async def test_a_rollback_and_a_change_of_settings_are_listed(store):
 
 async def test_old_totals_are_deleted_and_wider_ones_remain(site, store, monkeypatch):
     await took(store, 1, 2 * DAY)
-    await filing.index_ended(store.database)
+    await filing.file_ended_calls(store.database)
     monkeypatch.setitem(table.KEPT, MINUTE, DAY)
     await table.delete_old(store.database)
     assert [w for (w,) in site.sql("SELECT width FROM tool_totals ORDER BY 1")] == [*table.KEPT][1:]
@@ -191,7 +191,7 @@ async def test_a_damaged_total_does_not_stop_calls_from_being_filed(site, store)
     for _ in range(2):
         site.sql("UPDATE tool_totals SET data = ?", b"?")
         await took(store, 1)
-        await filing.index_ended(store.database)
+        await filing.file_ended_calls(store.database)
     assert site.sql("SELECT filed FROM calls") == [(1,), (1,)]
 
 
@@ -211,7 +211,7 @@ async def test_duration_host_and_outcomes_combine_with_every_filter(store, monke
         await took(store, **fields)
         calls.append(fields)
         if n == 70:
-            await filing.index_ended(store.database)
+            await filing.file_ended_calls(store.database)
     calls.sort(key=lambda call: (-call["ago"], call["call_id"]), reverse=True)
     filters = [
         ("min_seconds", 0.3, lambda call: call["seconds"] >= 0.3),
@@ -263,7 +263,7 @@ async def test_verify_finds_an_edit_that_would_change_a_search_by_duration(sqlit
 async def test_the_migration_covers_the_calls_that_were_filed_before_it(site):
     async with site.open() as store:
         await together(took(store, n / 100, n * MINUTE) for n in range(1, 1001))
-        await filing.index_ended(store.database, 500)
+        await filing.file_ended_calls(store.database, 500)
         before = await figures(store)
     for name in ("call_durations", "tool_totals"):
         site.sql(f"DROP TABLE {name}")

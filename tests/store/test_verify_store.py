@@ -12,8 +12,8 @@ from tests.store.calls import exported, first_problem, pending, run
 from toolcell.v1 import audit_pb2, call_pb2, record_pb2
 from toolcell_runtime.store import keys
 from toolcell_runtime.store.database.chain import entry_id, link
+from toolcell_runtime.store.verification.report import Uncovered
 from toolcell_runtime.store.verification.sources import verify_export
-from toolcell_runtime.store.verification.verifier import Uncovered
 
 # The first chain: two key events, then an intent and an outcome for each of six calls.
 LENGTH = 14

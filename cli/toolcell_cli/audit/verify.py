@@ -20,7 +20,7 @@ from toolcell_cli.output import json_option, plain, print_json, progress, utc_ti
 
 if TYPE_CHECKING:
     from toolcell.v1.audit_pb2 import RecordFilter
-    from toolcell_runtime.store.verification.verifier import VerificationReport
+    from toolcell_runtime.store.verification.report import VerificationReport
 
 _SHOWN = 20
 

@@ -41,7 +41,7 @@ class Expiry:
 
 
 def token_expiries(access: AccessState) -> list[Expiry]:
-    """Of the tokens that work now, will expire, and have not been rotated."""
+    """The expiries of the tokens that work now, will expire, and have not been rotated."""
     return [
         Expiry(
             label=token["caller"],

@@ -19,7 +19,7 @@ class IssuerError(Exception):
 
 
 class IssuerClient:
-    """Makes requests to one issuer. It follows no redirect, which could take a credential away."""
+    """Makes requests to one issuer. It follows no redirect, which could leak a credential."""
 
     def __init__(self, issuer: str, ca: Path | None = None, token_file: Path | None = None) -> None:
         self.issuer = issuer
@@ -31,7 +31,7 @@ class IssuerClient:
         url = f"{self.issuer.rstrip('/')}/.well-known/openid-configuration"
         document = await self.request(url)
         if (named := document.get("issuer")) != self.issuer:
-            raise IssuerError(f"{url} says that the issuer is {named!a:.200}. Write it just so.")
+            raise IssuerError(f"{url} says that the issuer is {named!a:.200}. Use exactly that.")
         for name in endpoints:
             try:
                 check_secure_url(str(document.get(name)))

@@ -127,9 +127,9 @@ class TokenIssuer:
 
 
 async def reapply(state: State, later: Mapping[str, Records]) -> None:
-    """Revokes, shortens, suspends and disables again what had been by `later`.
+    """Repeats the revocations, rotations, suspensions and disablings in `later` after a restore.
 
-    It gives nothing back.
+    It only takes access away.
     """
     issuer, restored = TokenIssuer(state), await state.all()
     for token_id, token in (await issuer.all()).items():

@@ -75,7 +75,7 @@ class Role(Section):
     caller that acts for itself."""
 
     @model_validator(mode="after")
-    def _has_no_limit_that_would_not_hold(self) -> Self:
+    def _limits_take_effect(self) -> Self:
         unlimited = sorted(self.rights & {"audit", "operate"})
         if unlimited and self.tools is not None and "*" not in self.tools:
             raise ValueError(

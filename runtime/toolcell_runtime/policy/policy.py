@@ -86,8 +86,7 @@ class Policy:
         if approval_rule:
             return _approval(approval_rule, f"Every call of {tool} needs a person's approval.")
         if writes_for and (
-            writes_for.approval_rule
-            or self.rules.always_requires_approval(caller, writes_for.name, arguments)
+            writes_for.approval_rule or self.rules.always_requires_approval(caller, writes_for.name)
         ):
             reason = (
                 f"Calls of {writes_for.name} need a person's approval, so changes to the files in "

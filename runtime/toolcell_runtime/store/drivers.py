@@ -8,11 +8,12 @@ import shutil
 import sqlite3
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from toolcell_runtime.core.errors import SetupError
 
@@ -22,6 +23,7 @@ LOCK_SECONDS = 5
 _READ_ONLY_TRANSACTION = "25006"
 
 Row = tuple[Any, ...]
+_T = TypeVar("_T")
 
 
 def escaped(text: str) -> str:
@@ -43,13 +45,23 @@ def placeholders(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
+def batches(values: Iterable[_T], size: int) -> Iterator[list[_T]]:
+    """In lists of at most `size`, since a statement takes a limited number of parameters."""
+    rest = iter(values)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
 class Connection:
     """Runs SQL with `?` for parameters. Both libraries keep statements prepared, by their text."""
 
     def __init__(self, raw: Any, placeholder: str) -> None:
         self.raw = raw
-        self.for_share = "" if isinstance(raw, sqlite3.Connection) else "FOR SHARE"
+        is_sqlite = isinstance(raw, sqlite3.Connection)
+        self.for_share = "" if is_sqlite else "FOR SHARE"
         """Ends a SELECT whose rows must not change until the commit. SQLite has one writer."""
+        self.data_contains = "instr(data, ?) > 0" if is_sqlite else "position(? IN data) > 0"
+        """Whether the column `data` holds the bytes of a parameter."""
         self._cursor = raw.cursor()
         self._with_placeholders = lru_cache(256)(lambda sql: sql.replace("?", placeholder))
 
@@ -89,8 +101,6 @@ class Driver(ABC):
     now: str
     """Unix seconds by the database's clock, so that replicas' clocks need not agree."""
     skip_locked: str
-    data_contains: str
-    """Whether the column `data` holds the bytes of a parameter."""
     has_table: str
 
     @abstractmethod
@@ -128,7 +138,6 @@ class Sqlite(Driver):
     snapshot = "BEGIN"
     now = "((julianday('now') - 2440587.5) * 86400)"
     skip_locked = ""
-    data_contains = "instr(data, ?) > 0"
     has_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
     def __init__(self, path: Path) -> None:
@@ -192,7 +201,6 @@ class Postgres(Driver):
     )
     now = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
     skip_locked = "FOR UPDATE SKIP LOCKED"
-    data_contains = "position(? IN data) > 0"
     has_table = "SELECT 1 WHERE to_regclass(?) IS NOT NULL"
 
     def __init__(self, url: str) -> None:

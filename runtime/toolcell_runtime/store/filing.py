@@ -15,7 +15,7 @@ from toolcell_runtime.store.statistics import table as tool_totals
 _BATCH = 64
 
 
-async def index_ended(database: Database, batch: int = _BATCH) -> None:
+async def file_ended_calls(database: Database, batch: int = _BATCH) -> None:
     ended = (
         f"SELECT entry FROM calls WHERE filed = 0 AND outcome NOT IN ({RUNNING}, {PENDING})"
         f" LIMIT {batch}"

@@ -8,7 +8,9 @@ from typing import Any
 
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.core.errors import SetupError
+from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.store import saved_files, schema
+from toolcell_runtime.store.audit import events
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
 from toolcell_runtime.store.keys import BodyKeys
@@ -16,14 +18,9 @@ from toolcell_runtime.store.ledger import records
 
 Settings = Mapping[str, Any]
 
-_EVENTS = (
-    "SELECT event_time, id, data FROM entries WHERE event_time > ?"
-    " AND (event_time, id) < (?, ?) ORDER BY event_time DESC, id DESC LIMIT 50"
-)
-
 
 def store_id(driver: Driver) -> str | None:
-    """None if there is no store yet. None is created."""
+    """None if there is no store yet. This does not create one."""
     with existing(driver) as db:
         return db.value("SELECT id FROM store") if db else None
 
@@ -56,12 +53,8 @@ def images_of_open_work(config: StoreConfig, home: Path) -> set[str]:
 
 
 def _loaded(db: Connection, since: int) -> Iterator[Settings]:
-    before = 2**63 - 1, 0
-    while rows := db.all(_EVENTS, since, *before):
-        for *_, data in rows:
-            if (event := Entry.FromString(data).event).kind == "configuration.loaded":
-                yield json.loads(event.details_json)["settings"]
-        before = rows[-1][0], rows[-1][1]
+    for _, entry in events.newest_first(db, (LATEST, 0), since, events.CONFIGURATION_LOADED):
+        yield json.loads(entry.event.details_json)["settings"]
 
 
 @contextmanager

@@ -7,13 +7,13 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 
-from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, InvalidTag, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -23,6 +23,9 @@ from toolcell_runtime.core.errors import ErrorCode, RequestError, SetupError
 BODY_KEYS = "body.keys"
 SIGNING_KEY = "signing.pem"
 PUBLIC_KEYS = "public.pem"
+
+PublicKeys = Mapping[str, Ed25519PublicKey]
+"""By id."""
 
 _FORMAT = b"\x01"
 _ID_BYTES = 8
@@ -98,6 +101,17 @@ def key_id(key: Ed25519PublicKey) -> str:
 def public_pem(key: Ed25519PublicKey) -> str:
     form = serialization.PublicFormat.SubjectPublicKeyInfo
     return key.public_bytes(serialization.Encoding.PEM, form).decode()
+
+
+def signature_flaw(keys: PublicKeys, key: str, signature: str, message: bytes) -> str:
+    """What is wrong with the signature, or "" if nothing is."""
+    if key not in keys:
+        return f"is signed by the key {key}, which is not among the public keys given"
+    try:
+        keys[key].verify(bytes.fromhex(signature), message)
+    except InvalidSignature:
+        return "has a wrong signature"
+    return ""
 
 
 def read_signing_key(folder: Path) -> Ed25519PrivateKey:

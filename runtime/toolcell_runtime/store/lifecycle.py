@@ -103,8 +103,9 @@ class Store:
         await self.ledger.recover()
 
     async def tidy(self) -> None:
+        """Does the work that calls leave for later, so that none of them waits for it."""
         with suppress(RequestError):
-            await filing.index_ended(self.database)
+            await filing.file_ended_calls(self.database)
             await body_sizes.count_new(self.database)
         if self._tidied != self.database.chain.head:
             self._tidied = self.database.chain.head
@@ -182,7 +183,7 @@ class Store:
                 await self.ledger.recover(closing=True)
                 with suppress(RequestError):
                     await self.checkpoints.close_chain()
-                await filing.index_ended(self.database)
+                await filing.file_ended_calls(self.database)
                 await body_sizes.count_new(self.database)
                 await self._leases.release()
 
@@ -244,8 +245,8 @@ def _check_checkpoint_file(file: Path | None, driver: Driver, keys_folder: Path)
 
 
 async def _every(seconds: float, job: _Job) -> None:
-    await asyncio.sleep(seconds)
     while True:
+        await asyncio.sleep(seconds)
         try:
             await job()
         except RequestError:
@@ -254,4 +255,3 @@ async def _every(seconds: float, job: _Job) -> None:
             _log.error("%s", error)
         except Exception:
             _log.exception("The store's background maintenance failed.")
-        await asyncio.sleep(seconds)

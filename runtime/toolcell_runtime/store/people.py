@@ -24,7 +24,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from toolcell_runtime.core.errors import RequestError, unavailable
 from toolcell_runtime.core.people import SIGNED_IN, is_signed_in, person
-from toolcell_runtime.store.drivers import Connection, Row, indexed, placeholders
+from toolcell_runtime.store.drivers import Connection, Row, batches, indexed, placeholders
 from toolcell_runtime.store.keys import damaged
 
 ERASING, ERASED = "person.erasing", "person.erased"
@@ -111,16 +111,15 @@ def pseudonym_for_search(db: Connection, name: str) -> str:
 
 def pseudonym_sql(name: str) -> tuple[str, object]:
     """An expression for an end user's pseudonym, which is NULL if unknown, and its parameter."""
-    return (
-        ("(SELECT pseudonym FROM people WHERE lookup = ?)", lookup_of(name)) if name else ("?", "")
-    )
+    if not name:
+        return "?", ""
+    return "(SELECT pseudonym FROM people WHERE lookup = ?)", lookup_of(name)
 
 
 def load(db: Connection, pseudonyms: Iterable[str]) -> dict[str, Person]:
     """By pseudonym. Those who have been erased are left out."""
-    wanted, found = [indexed(each) for each in set(pseudonyms) if each], {}
-    for start in range(0, len(wanted), _AT_ONCE):
-        some = wanted[start : start + _AT_ONCE]
+    found = {}
+    for some in batches({indexed(each) for each in pseudonyms if each}, _AT_ONCE):
         where = f"key IS NOT NULL AND pseudonym IN ({placeholders(some)})"
         for row in db.all(f"SELECT {_COLUMNS} FROM people WHERE {where}", *some):
             found[row[0]] = _person(row)

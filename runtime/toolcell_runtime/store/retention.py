@@ -39,15 +39,8 @@ async def apply(database: Database, config: StoreConfig) -> None:
 
 def erased_before(db: Connection) -> int:
     """The time before which the chains say that a body may be missing."""
-    latest, cursor = 0, (0, 0)
-    while rows := db.all(
-        "SELECT event_time, id, data FROM entries WHERE event_time IS NOT NULL"
-        " AND (event_time, id) > (?, ?) ORDER BY event_time, id LIMIT 500",
-        *cursor,
-    ):
-        cursor = rows[-1][:2]
-        latest = max(latest, *(_erasure_time(data) for *_, data in rows))
-    return latest
+    sql = f"SELECT data FROM entries WHERE event_time IS NOT NULL AND {db.data_contains}"
+    return max((_erasure_time(data) for (data,) in db.all(sql, ERASED.encode())), default=0)
 
 
 def _erasure_time(data: bytes) -> int:

@@ -11,7 +11,7 @@ from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.core.paging import LATEST
 from toolcell_runtime.store import people
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed, unescaped
+from toolcell_runtime.store.drivers import Connection, batches, indexed, unescaped
 
 MAX_TRACE_ROWS = 5000
 
@@ -65,8 +65,8 @@ class Spans:
 
     async def add(self, rows: Sequence[SpanRow]) -> None:
         """Plain inserts: a reporter can neither overwrite nor block another's span."""
-        for start in range(0, len(rows) if self._keep else 0, _ROWS_PER_WRITE):
-            batch = [(r.end_user, self._columns(r)) for r in rows[start : start + _ROWS_PER_WRITE]]
+        for some in batches(rows if self._keep else (), _ROWS_PER_WRITE):
+            batch = [(row.end_user, self._columns(row)) for row in some]
             await self._database.write(partial(self._insert, batch))
 
     async def trace(self, trace_id: str, caller: str | None = None) -> list[SpanRow]:

@@ -14,7 +14,7 @@ from toolcell_runtime.core.caller import Account
 from toolcell_runtime.core.people import person
 from toolcell_runtime.store import body_sizes, conversations, people
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, Row, indexed
+from toolcell_runtime.store.drivers import Connection, Row, batches, indexed
 from toolcell_runtime.store.saved_files import WITHOUT_SANDBOX
 
 DAY_SECONDS = 86_400
@@ -31,7 +31,7 @@ _ADD = (
     " wall_micros = usage.wall_micros + excluded.wall_micros"
     " WHERE usage.batch < excluded.batch"
 )
-# The role that a caller had last. For one who signs in, nothing else says which.
+# A caller's latest role. For a caller who signs in, only this table records it.
 _LAST_ROLE = "SELECT role FROM usage WHERE usage.caller = {} ORDER BY day DESC LIMIT 1"
 _BY_OWNER = (
     f"SELECT caller, end_user, coalesce(({_LAST_ROLE.format('owned.caller')}), ''), amount"
@@ -86,19 +86,18 @@ class UsageLog:
         A batch that fails is sent again. Its number keeps it from counting twice.
         """
         await self._send_unsent()  # First, so that an outage does not pile up batches.
-        added, self._added = list(self._added.items()), {}
-        for start in range(0, len(added), _ROWS_AT_ONCE):
-            self._unsent.append((self._batches, added[start : start + _ROWS_AT_ONCE]))
+        added, self._added = self._added, {}
+        for some in batches(added.items(), _ROWS_AT_ONCE):
+            self._unsent.append((self._batches, some))
             self._batches += _ROWS_AT_ONCE
         await self._send_unsent()
 
     async def publish_held(self, calls: Counter[Account], workspaces: Counter[Account]) -> None:
         """Replaces what the other replicas know of this one's open calls and workspaces."""
-        chain, held = (
-            self._database.chain,
-            {a: (calls[a], workspaces[a]) for a in calls + workspaces},
-        )
-        rows = [(*await self._owner(a), a.role, *counts) for a, counts in held.items()]
+        chain = self._database.chain
+        rows = [
+            (*await self._owner(a), a.role, calls[a], workspaces[a]) for a in calls + workspaces
+        ]
 
         def work(db: Connection) -> None:
             db.run("DELETE FROM usage_held WHERE instance = ?", chain.number)
@@ -198,9 +197,8 @@ def stored_bytes(db: Connection) -> Counter[Account]:
     """Files, calls' bodies and conversations."""
     rows = db.all(_BY_OWNER.format("sum(size)", "chunks WHERE uses > 0")) + db.all(_CONVERSATIONS)
     bodies = body_sizes.totals(db)
-    callers, roles = list({name for name, _ in bodies}), dict[str, str]()
-    for start in range(0, len(callers), _ROWS_AT_ONCE):
-        some = callers[start : start + _ROWS_AT_ONCE]
+    roles: dict[str, str] = {}
+    for some in batches({name for name, _ in bodies}, _ROWS_AT_ONCE):
         values = ", ".join(["(?)"] * len(some))
         sql = f"SELECT column1, ({_LAST_ROLE.format('column1')}) FROM (VALUES {values}) AS callers"
         roles.update(db.all(sql, *some))

@@ -199,7 +199,7 @@ def _watch_store(telemetry: Telemetry, store: Store) -> None:
     telemetry.gauge("toolcell.store.headroom", "Free space on the ledger's disk.", "By", headroom)
     telemetry.gauge(
         "toolcell.store.writable",
-        "1 unless the latest write to the store failed.",
+        "1 unless the latest write failed, or a restore is unconfirmed.",
         "",
         lambda: [(int(not store.problem), {})],
     )

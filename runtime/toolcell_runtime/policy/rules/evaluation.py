@@ -61,11 +61,11 @@ class Rulebook:
             each.rule.effect == "require_approval" and tool in each.tools for each in self._rules
         )
 
-    def always_requires_approval(self, caller: Caller, tool: str, arguments: Values) -> bool:
-        """Whether the first rule that matches without reading `arguments` requires approval."""
+    def always_requires_approval(self, caller: Caller, tool: str) -> bool:
+        """Whether the first rule that matches without reading `args` requires approval."""
         if not (rules := self._rules_for(tool)):
             return False
-        activation = self._cel.Activation(_all_but_args(RuleInput(caller, tool, arguments)))
+        activation = self._cel.Activation(_all_but_args(caller, tool))
         for each in rules:
             tests = [each.test, each.exact_test] if each.exact_test else [each.test]
             matches = [_evaluate(test, activation) is True for test in tests]
@@ -79,7 +79,7 @@ class Rulebook:
         """This blocks if the arguments have many values. See `offload.on_thread_if`."""
         if not (rules := self._rules_for(tool)):
             return None
-        variables = _all_but_args(RuleInput(caller, tool, arguments))
+        variables = _all_but_args(caller, tool)
         if not any("args" in each.rule.when for each in rules):
             return self._match(tool, variables, None)
         if arguments.has_many_values:
@@ -121,8 +121,9 @@ class Rulebook:
         return _Compiled(rule, ToolSet(rule.tools), test, exact_test)
 
 
-def _all_but_args(call: RuleInput) -> dict[str, Any]:
-    return {each.name: each.value(call) for each in VARIABLES if each.name != "args"}
+def _all_but_args(caller: Caller, tool: str) -> dict[str, Any]:
+    call = RuleInput(caller, tool)
+    return {each.name: each.value(call) for each in VARIABLES}
 
 
 def _evaluate(test: "cel.Expression", activation: "cel.Activation") -> object:

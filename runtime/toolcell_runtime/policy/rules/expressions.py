@@ -26,6 +26,7 @@ def new_environment(*functions: "cel.FunctionDecl", **variables: "cel.Type") -> 
 
     types = {str: cel.Type.STRING, int: cel.Type.INT, float: cel.Type.DOUBLE, bool: cel.Type.BOOL}
     types |= {list: cel.Type.LIST, dict: cel.Type.Map(cel.Type.STRING, cel.Type.DYN)}
+    variables["args"] = types[dict]
     variables |= {each.name: types[each.python_type] for each in VARIABLES}
     extensions = [ext_strings.ExtStrings()]
     return cel.NewEnv(variables=variables, extensions=extensions, functions=functions)
@@ -36,7 +37,7 @@ def compile_rule(environment: "cel.Env", rule: Rule) -> "cel.Expression":
         test = environment.compile(rule.when)
     except RuntimeError as error:
         raise SetupError(
-            f"The rule {rule.name} has a `when` that is not valid CEL. It can use "
+            f"The rule {rule.name} has a `when` that is not valid CEL. It can use args, "
             f"{', '.join(each.name for each in VARIABLES)}.\n{error}"
         ) from None
     if test.return_type().name() not in ("BOOL", "DYN"):

@@ -1,4 +1,4 @@
-"""The variables that a rule's `when` can read. To add one, add a row to VARIABLES.
+"""The variables that a rule's `when` can read, besides `args`. To add one, add a row to VARIABLES.
 
 Compiling, evaluating and checking a rule all follow that table.
 """
@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from toolcell.v1.record_pb2 import Identity
-from toolcell_runtime.contracts import Values
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.policy.config import LOCAL_AGENT, PolicyConfig
 
@@ -17,7 +16,6 @@ _NO_IDENTITY = Identity()
 class RuleInput(NamedTuple):
     caller: Caller
     tool: str
-    arguments: Values
 
 
 class Variable(NamedTuple):
@@ -53,7 +51,6 @@ def _identity(call: RuleInput) -> Identity:
 
 # `caller` is declared field by field, so that a misspelt field fails when the configuration loads.
 VARIABLES = (
-    Variable("args", dict, lambda call: call.arguments.for_rules),
     Variable("caller.name", str, lambda call: call.caller.name, _callers),
     Variable("caller.role", str, lambda call: call.caller.role, _roles),
     Variable("caller.service", str, lambda call: call.caller.service, _services),

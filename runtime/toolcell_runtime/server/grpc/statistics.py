@@ -17,5 +17,5 @@ class Statistics:
     ) -> pb.GetToolStatisticsResponse:
         if not self._database.writer.problem:
             # So that a call that has just ended is counted.
-            await filing.index_ended(self._database)
+            await filing.file_ended_calls(self._database)
         return await tool_statistics(self._database, request)

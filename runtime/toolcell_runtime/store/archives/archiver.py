@@ -63,7 +63,7 @@ class Archiver:
             self._restores.refuse_if_holding()
             before = min(before, time.time_ns())
             previous = await deletion.finish(self._database)
-            await filing.index_ended(self._database)
+            await filing.file_ended_calls(self._database)
             await self._checkpoints.publish()
             trusted = await asyncio.to_thread(keys.trusted_keys, self._keys_folder)
             plan = await make_plan(self._database, previous, trusted, before)
@@ -90,7 +90,7 @@ class Archiver:
             return
         await deletion.finish(self._database)
         folder, days = self._config.archive_folder, self._config.archive_days
-        # Entries may grow a day older than that, so that there is a file a day and not an hour.
+        # It waits until an entry is a day overdue, so that it writes a file a day, not an hour.
         if (
             folder
             and days

@@ -5,11 +5,10 @@ entry that has been changed, so each chain's hashes are followed up to its signe
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
-from itertools import islice
 
 from toolcell.v1.audit_pb2 import RecordFilter
 from toolcell.v1.record_pb2 import Entry
@@ -21,10 +20,10 @@ from toolcell_runtime.store.audit.events import CONFIGURATION_LOADED
 from toolcell_runtime.store.database import chain as chains
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, Head, entry_id, link
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed, placeholders
+from toolcell_runtime.store.drivers import Connection, batches, indexed, placeholders
+from toolcell_runtime.store.keys import PublicKeys, signature_flaw
 from toolcell_runtime.store.ledger import records, search
 from toolcell_runtime.store.verification.replay import Replay
-from toolcell_runtime.store.verification.verifier import PublicKeys, signature_flaw
 
 # `verify` needs every event of these kinds, however old.
 _KEPT_FOR_GOOD = (
@@ -99,7 +98,7 @@ async def make_plan(
     ids = sorted(filter(is_taken, kept))
     remains = [archived.described(c.id, c.length, c.head) for c in cut_chains if c.length]
     names = {chain.number: chain.id for chain in cut_chains}
-    for some in _batches(ids):
+    for some in batches(ids, scan.PAGE):
         sql = f"SELECT id, hash, data FROM entries WHERE id IN ({placeholders(some)})"
         for id_, hash_, data in await database.query(sql, *some):
             number, sequence = divmod(id_, 2**SEQUENCE_BITS)
@@ -107,12 +106,6 @@ async def make_plan(
                 archived.described(names[number], sequence, hash_, sha256(data).digest())
             )
     return Plan(before, previous, cut_chains, ids, archived.digest_of(remains))
-
-
-def _batches(ids: Sequence[int]) -> Iterator[list[int]]:
-    rest = iter(ids)
-    while some := list(islice(rest, scan.PAGE)):
-        yield some
 
 
 @dataclass

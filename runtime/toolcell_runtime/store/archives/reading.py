@@ -19,8 +19,8 @@ from toolcell_runtime.store.archives import sealing
 from toolcell_runtime.store.audit import lines, log, scan
 from toolcell_runtime.store.config import StoreConfig
 from toolcell_runtime.store.drivers import Connection
+from toolcell_runtime.store.keys import PublicKeys, signature_flaw
 from toolcell_runtime.store.ledger import hosts, records, search
-from toolcell_runtime.store.verification.verifier import PublicKeys, signature_flaw
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
@@ -121,17 +121,15 @@ class ArchiveReader:
             raise not_found("call", call_id)
         record, self._found = self._record(found), found
         version = self._versions.get(record.approval.tool_version or record.intent.tool_version)
-        for digest in version.files if version else ():
-            if version and (file := self._sources.get(digest)) and file.source:
-                version.sources[file.name] = file.source
+        if version:
+            files = filter(None, map(self._sources.get, version.files))
+            version.sources.update({file.name: file.source for file in files if file.source})
         return log.full_record(record, self._stored(found), version, unmask=False)
 
     def files(self, *, sent: bool) -> Iterator[tuple[File, bytes]]:
-        """Those that the call which `record` last gave was sent or returned, in pieces."""
-        stored, part = (
-            self._stored(self._found),
-            self._found.intent if sent else self._found.outcome,
-        )
+        """The input or output files, in pieces, of the call that `record` returned last."""
+        stored = self._stored(self._found)
+        part = self._found.intent if sent else self._found.outcome
         log.require_no_sensitive_values(stored)
         body = self._body(part)
         if not (stored.body and body and (salted := self._keys.open(body, part.entry.commitment))):

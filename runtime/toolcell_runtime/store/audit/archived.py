@@ -1,7 +1,7 @@
 """What the store says has been archived.
 
 An archive takes the start of each chain, up to an entry called the chain's cut. Some entries up to
-a cut are kept in the store as well, because something live rests on them. The latest archive's
+a cut are kept in the store as well, because the store still needs them. The latest archive's
 signed summary commits to the cuts and to the kept entries.
 """
 

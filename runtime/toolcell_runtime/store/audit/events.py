@@ -7,7 +7,7 @@ from typing import Any
 
 from toolcell.v1.record_pb2 import Entry
 from toolcell.v1.statistics_pb2 import ConfigurationChange
-from toolcell_runtime.store.drivers import Connection, Driver
+from toolcell_runtime.store.drivers import Connection
 
 CONFIGURATION_LOADED = "configuration.loaded"
 MAX_CHANGES = 100
@@ -22,13 +22,13 @@ _MAX_LOADS = 2000
 
 
 def newest_first(
-    db: Connection, driver: Driver, before: Cursor, since: int = 0, kind: str = ""
+    db: Connection, before: Cursor, since: int = 0, kind: str = ""
 ) -> Iterator[tuple[Cursor, Entry]]:
     """The events whose kind begins with `kind`, as they are stored."""
     text = [kind.encode()] if kind else []
     sql = (
         "SELECT event_time, id, data FROM entries WHERE event_time >= ?"
-        f" AND (event_time, id) < (?, ?){f' AND {driver.data_contains}' * len(text)}"
+        f" AND (event_time, id) < (?, ?){f' AND {db.data_contains}' * len(text)}"
         f" ORDER BY event_time DESC, id DESC LIMIT {_PAGE}"
     )
     while rows := db.all(sql, since, *before, *text):
@@ -38,13 +38,11 @@ def newest_first(
                 yield before, entry
 
 
-def configuration_changes(
-    db: Connection, driver: Driver, since: int, until: int
-) -> list[ConfigurationChange]:
+def configuration_changes(db: Connection, since: int, until: int) -> list[ConfigurationChange]:
     """Oldest first."""
     loads = (
         (entry, json.loads(entry.event.details_json))
-        for _, entry in newest_first(db, driver, (until, 0), kind=CONFIGURATION_LOADED)
+        for _, entry in newest_first(db, (until, 0), kind=CONFIGURATION_LOADED)
     )
     changes: list[ConfigurationChange] = []
     for (entry, new), (earlier, old) in islice(pairwise(loads), _MAX_LOADS):

@@ -46,17 +46,14 @@ class AuditLog:
         self, before: Cursor, count: int, since: int = 0, kind: str = ""
     ) -> list[tuple[Cursor, Entry]]:
         def read(db: Connection) -> list[tuple[Cursor, Entry]]:
-            found = list(
-                islice(newest_first(db, self._database.driver, before, since, kind), count)
-            )
+            found = list(islice(newest_first(db, before, since, kind), count))
             sealed.reveal(db, [entry for _, entry in found])
             return found
 
         return await self._database.read(read)
 
     async def configuration_changes(self, since: int, until: int) -> list[ConfigurationChange]:
-        driver = self._database.driver
-        return await self._database.read(lambda db: configuration_changes(db, driver, since, until))
+        return await self._database.read(lambda db: configuration_changes(db, since, until))
 
     async def record(self, call_id: str, unmasker: str | None = None) -> GetRecordResponse:
         """`unmasker` names a caller who is shown masked arguments, once that is recorded."""

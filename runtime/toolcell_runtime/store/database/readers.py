@@ -18,6 +18,8 @@ _log = logging.getLogger(__name__)
 
 
 class Readers:
+    """The Database's reading side. A read that fails or takes too long raises RequestError."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._threads = ThreadPoolExecutor(_THREADS, "store-reader")

@@ -34,7 +34,7 @@ def zero(driver: Sqlite) -> None:
     ):
         size, first = writer.value("PRAGMA page_size"), 1  # The first page has only the schema.
         while first < writer.value("PRAGMA page_count"):
-            _hold_still(writer, other)
+            _stop_writes(writer, other)
             if (
                 writer.value("PRAGMA auto_vacuum")
                 or writer.value("PRAGMA page_count") >= _MAX_PAGES
@@ -53,7 +53,7 @@ def zero(driver: Sqlite) -> None:
         os.fsync(file.fileno())
 
 
-def _hold_still(writer: Connection, other: Connection) -> None:
+def _stop_writes(writer: Connection, other: Connection) -> None:
     """Takes the write lock with nothing left to checkpoint, so that nobody writes to the file."""
     deadline = time.monotonic() + _WAIT_SECONDS
     while time.monotonic() < deadline:

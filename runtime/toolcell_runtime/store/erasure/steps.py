@@ -14,7 +14,7 @@ from toolcell_runtime.store import body_sizes, conversations, filing, people, re
 from toolcell_runtime.store.audit import scan
 from toolcell_runtime.store.blobs.blob_store import BlobStore
 from toolcell_runtime.store.database.database import Database
-from toolcell_runtime.store.drivers import Connection, indexed, placeholders
+from toolcell_runtime.store.drivers import Connection, batches, indexed, placeholders
 from toolcell_runtime.store.erasure import survey
 from toolcell_runtime.store.erasure.survey import OF_END_USER, OF_PERSON, PAGE, CallRow
 from toolcell_runtime.store.ledger import spent
@@ -39,7 +39,7 @@ async def delete_everything(database: Database, blobs: BlobStore, pseudonym: str
 
 async def _erase_calls(database: Database, pseudonym: str) -> int:
     while await database.read(partial(survey.has_unfiled_calls, pseudonym=pseudonym)):
-        await filing.index_ended(database)
+        await filing.file_ended_calls(database)
         await asyncio.sleep(0.01)  # Another replica may be filing them.
     request_ids, last, with_other_outcomes = 0, None, set[str]()
     while calls := await database.read(partial(survey.calls_after, pseudonym=pseudonym, last=last)):
@@ -49,7 +49,7 @@ async def _erase_calls(database: Database, pseudonym: str) -> int:
         current = [entry for call in calls for entry in (call.entry, call.outcome_entry)]
         await _delete_bodies(database, [*waits, *current])
         request_ids += await database.write(partial(_clear_calls, calls))
-        for some in await database.read(partial(_spans_in_traces, calls)):
+        for some in batches(await database.read(partial(_spans_in_traces, calls)), PAGE):
             await database.execute(f"DELETE FROM spans WHERE id IN ({placeholders(some)})", *some)
         with_other_outcomes.update(
             c.call_id for c in calls if c.tool == SCRIPT_TOOL or c.outcome == OUTCOME_UNKNOWN
@@ -85,12 +85,11 @@ def _clear_calls(calls: list[CallRow], db: Connection) -> int:
     return list(spent.archives_of(db, (call.request_hash for call in calls)).values()).count(None)
 
 
-def _spans_in_traces(calls: list[CallRow], db: Connection) -> list[list[int]]:
-    """In pages. Those that are known to be someone else's are left out."""
+def _spans_in_traces(calls: list[CallRow], db: Connection) -> list[int]:
+    """Those that are known to be someone else's are left out."""
     sql = f"SELECT id FROM spans WHERE trace_id = ? AND caller = ? AND {survey.UNATTRIBUTED}"
     traces = {(call.trace_id, call.caller) for call in calls if call.trace_id}
-    ids = [span_id for trace in traces for (span_id,) in db.all(sql, *trace)]
-    return [ids[start : start + PAGE] for start in range(0, len(ids), PAGE)]
+    return [span_id for trace in traces for (span_id,) in db.all(sql, *trace)]
 
 
 async def _erase_other_outcomes(database: Database, call_ids: set[str]) -> None:

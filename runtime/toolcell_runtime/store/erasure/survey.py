@@ -1,14 +1,13 @@
 """Finds and counts what the store holds about one person. It changes nothing."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import NamedTuple
 
 from toolcell.v1.erasure_pb2 import PersonalData
 from toolcell_runtime.core.people import is_signed_in
 from toolcell_runtime.store import conversations, people
 from toolcell_runtime.store.audit import scan
-from toolcell_runtime.store.drivers import Connection, placeholders, unescaped
+from toolcell_runtime.store.drivers import Connection, batches, placeholders, unescaped
 from toolcell_runtime.store.ledger.records import PENDING, RUNNING
 from toolcell_runtime.store.saved_files import SNAPSHOT, WORKSPACE
 
@@ -110,20 +109,18 @@ def count(db: Connection, pseudonym: str) -> PersonalData:
 
 def unsealed(db: Connection, entries: Iterable[int]) -> list[int]:
     """Those of a person's intents that are from before pseudonyms, and so hold their name."""
-    rest, found = iter(entries), list[int]()
-    while some := list(islice(rest, PAGE)):
+    found: list[int] = []
+    for some in batches(entries, PAGE):
         rows = db.all(f"SELECT id, data FROM entries WHERE id IN ({placeholders(some)})", *some)
         found += (id_ for id_, data in rows if not ((entry := scan.parse(data)) and entry.sealed))
     return found
 
 
 def calls_naming_them(db: Connection, pseudonym: str) -> int:
-    """They are older than all the others, so it stops at the first page that has none."""
+    """Counts their calls from before pseudonyms. Those are the oldest, so it can stop early."""
     unfiled = db.all(f"SELECT entry FROM calls WHERE {_UNFILED}", pseudonym)
-    total, page = (
-        len(unsealed(db, (entry for (entry,) in unfiled))),
-        calls_after(db, pseudonym, None),
-    )
+    total = len(unsealed(db, (entry for (entry,) in unfiled)))
+    page = calls_after(db, pseudonym, None)
     while more := unsealed(db, (call.entry for call in page)):
         total, page = total + len(more), calls_after(db, pseudonym, page[-1])
     return total

@@ -117,7 +117,7 @@ class Ledger:
     async def settle_unless_erased(
         self, pseudonym: str, intent: Intent, call: Call, http: HttpRequests
     ) -> None:
-        """For what nobody asked for, which must not enrol a person again after their erasure."""
+        """Records a call that the runtime made itself, unless its end user has been erased."""
         insert = self._insertion(intent, RequestBody(), call, False, http)
         await self._database.write(lambda db: people.is_current(db, pseudonym) and insert(db))
 

@@ -10,7 +10,7 @@ from toolcell.v1.audit_pb2 import Record, RecordFilter
 from toolcell.v1.call_pb2 import OUTCOME_UNKNOWN, InnerCall
 from toolcell.v1.record_pb2 import Entry, Intent
 from toolcell_runtime.core.paging import LATEST, MAX_PAGE
-from toolcell_runtime.store.drivers import Connection, indexed, placeholders
+from toolcell_runtime.store.drivers import Connection, batches, indexed, placeholders
 from toolcell_runtime.store.ledger.query import Query
 from toolcell_runtime.store.ledger.records import ENTRY_COLUMNS, ENTRY_JOINS, entries_in
 
@@ -25,12 +25,10 @@ def page(
     # The unfiled calls first: one that is filed between the two reads is then found twice.
     unfiled = query.without_indexes("filed = 0", limit=count)
     places = {*(row[:2] for row in unfiled), *query.filed(count)}
-    if not (entries := [entry for _, entry in sorted(places, reverse=True)[:count]]):
-        return []
+    entries = [entry for _, entry in sorted(places, reverse=True)[:count]]
     rows = [
         row
-        for start in range(0, len(entries), MAX_PAGE)
-        for some in [entries[start : start + MAX_PAGE]]
+        for some in batches(entries, MAX_PAGE)
         for row in db.all(
             f"SELECT c.time, c.entry, {ENTRY_COLUMNS} FROM calls c {ENTRY_JOINS}"
             f" WHERE c.entry IN ({placeholders(some)}) ORDER BY c.time DESC, c.entry DESC",
@@ -62,8 +60,8 @@ def record(db: Connection, call_id: str) -> Record | None:
 
 
 def matching(db: Connection, wanted: RecordFilter, call_ids: Sequence[str]) -> set[str]:
-    if not call_ids or not wanted.ListFields():
-        return set(call_ids)
+    if not call_ids:
+        return set()
     among = f"call_id IN ({placeholders(call_ids)})"
     found = {row[2] for row in Query(db, wanted).without_indexes(among, *map(indexed, call_ids))}
     return {call_id for call_id in call_ids if indexed(call_id) in found}

@@ -155,8 +155,9 @@ class Restores:
             except RequestError:
                 pass  # The cause is in the log already, and the next round tries again.
             except Exception as error:
-                if problem != (problem := repr(error)):
+                if problem != repr(error):
                     _log.exception("Cannot check whether the store has been restored.")
+                problem = repr(error)
 
     async def _check(self, reapply: Reapply, reporter: str = "") -> None:
         async with self._lock:

@@ -45,17 +45,14 @@ async def tool_statistics(
     if request.since_unix_nano >= now:
         raise malformed("The period has not begun yet.")
     tool = indexed(request.tool) if request.tool else None
-    return await database.read(lambda db: _Report(db, database, tool, since, until).build())
+    return await database.read(lambda db: _Report(db, tool, since, until).build())
 
 
 class _Report:
     """One answer, while it is being read."""
 
-    def __init__(
-        self, db: Connection, database: Database, tool: str | None, since: int, until: int
-    ) -> None:
+    def __init__(self, db: Connection, tool: str | None, since: int, until: int) -> None:
         self._db = db
-        self._driver = database.driver
         self._tool = tool
         finest = table.finest_width(since)
         self._step = step = next(
@@ -84,7 +81,7 @@ class _Report:
             overall=self._figures(dict(sorted(overall.items()))),
             omitted_tools=max(0, len(called) - MAX_TOOLS),
             configuration_changes=events.configuration_changes(
-                self._db, self._driver, self._earliest(slow.values()), self._until
+                self._db, self._earliest(slow.values()), self._until
             ),
         )
         for name in sorted(called, key=rank)[:MAX_TOOLS]:

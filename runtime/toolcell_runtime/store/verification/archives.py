@@ -9,7 +9,7 @@ from pathlib import Path
 from toolcell.v1.record_pb2 import Entry
 from toolcell_runtime.store.audit import archived
 from toolcell_runtime.store.drivers import Connection
-from toolcell_runtime.store.verification.verifier import VerificationReport
+from toolcell_runtime.store.verification.report import VerificationReport
 
 
 class ArchiveChecker:

@@ -16,7 +16,7 @@ from toolcell_runtime.store.blobs.reading import KeyRetired, read_files
 from toolcell_runtime.store.drivers import Connection, Driver
 from toolcell_runtime.store.keys import BodyKeys
 from toolcell_runtime.store.ledger import records
-from toolcell_runtime.store.verification.verifier import VerificationReport
+from toolcell_runtime.store.verification.report import VerificationReport
 
 
 class StoredFileChecker:

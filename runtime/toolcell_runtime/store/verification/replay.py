@@ -56,7 +56,7 @@ class Replay:
             self._keys.add((key, action))
 
     def deciding(self, staying: "Replay") -> Iterator[tuple[str, int]]:
-        """The chain and sequence of each change without which the events would give another table.
+        """The chain and sequence of each change that must be kept to rebuild the table `state`.
 
         `staying` has been given the events that stay in the store in any case.
         """

@@ -18,19 +18,13 @@ from toolcell_runtime.store.blobs.placement import open_backend
 from toolcell_runtime.store.config import BucketConfig
 from toolcell_runtime.store.database.chain import SEQUENCE_BITS, Head, commitment
 from toolcell_runtime.store.drivers import Connection, Driver, Sqlite
-from toolcell_runtime.store.keys import BodyKeys
+from toolcell_runtime.store.keys import BodyKeys, PublicKeys, signature_flaw
 from toolcell_runtime.store.ledger import records
 from toolcell_runtime.store.restore import bookmarks
 from toolcell_runtime.store.verification.files import ExportedFileChecker, StoredFileChecker
+from toolcell_runtime.store.verification.report import Boundary, VerificationReport
 from toolcell_runtime.store.verification.tables import TableChecker
-from toolcell_runtime.store.verification.verifier import (
-    Boundary,
-    Link,
-    PublicKeys,
-    VerificationReport,
-    Verifier,
-    signature_flaw,
-)
+from toolcell_runtime.store.verification.verifier import Link, Verifier
 
 
 @contextmanager
@@ -58,9 +52,10 @@ def verify_export(
     *,
     joined_to_report: bool = False,
 ) -> VerificationReport:
-    """Or an archive. `as_of`, in Unix seconds, leaves out outside checkpoints from then on.
+    """Verifies an export or an archive, against the files of checkpoints in `outside`.
 
-    `joined_to_report` says that the result goes into a report that has checked their signatures.
+    `as_of`, in Unix seconds, leaves out the checkpoints from then on. `joined_to_report` skips
+    their signatures, for a result that goes into a report which has checked those already.
     """
     digest = sha256()
     found = lines.read(path, digest.update)

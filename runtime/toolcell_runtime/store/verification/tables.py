@@ -24,7 +24,8 @@ from toolcell_runtime.store.verification.archives import ArchiveChecker
 from toolcell_runtime.store.verification.files import StoredFileChecker
 from toolcell_runtime.store.verification.people import PeopleChecker
 from toolcell_runtime.store.verification.replay import Replay
-from toolcell_runtime.store.verification.verifier import Link, VerificationReport
+from toolcell_runtime.store.verification.report import VerificationReport
+from toolcell_runtime.store.verification.verifier import Link
 
 # With these outcomes nothing ran, so the call may have given up its request id.
 _NEVER_RAN = (
@@ -46,7 +47,7 @@ class _CallRow(NamedTuple):
     outcome_entry: int | None
     outcome: int
     instance: int
-    indexed: int
+    filed: int
     request_hash: bytes | None
     columns: tuple[object, ...]
     """As `call_columns` gives them."""
@@ -205,7 +206,7 @@ class TableChecker:
 
     def _duration_flaw(self, entry: Entry, call: _CallRow, row: Row | None) -> str:
         key = call.entry, call.columns[4], call.columns[1]
-        expected = durations.columns(key, entry.outcome) if call.indexed else None
+        expected = durations.columns(key, entry.outcome) if call.filed else None
         self._accounted_for["call_durations"] += row is not None
         return "" if row == expected else "the table call_durations does not agree with it"
 
@@ -225,7 +226,7 @@ class TableChecker:
                 and self._columns_agree(entry.intent, call)
                 and (call.outcome_entry is None) == (call.outcome == records.RUNNING)
                 and (runs_here or call.approval_entry is not None or call.is_script)
-                and call.indexed in ((0,) if is_open else (0, 1))
+                and call.filed in ((0,) if is_open else (0, 1))
                 and self._holds_request_id(entry.intent, call)
             )
         if entry.HasField("approval"):
