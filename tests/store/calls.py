@@ -28,6 +28,9 @@ class Site:
                 "url": self.url,
                 "keys": self.home / "keys",
                 "checkpoint_file": self.outside,
+                # Longer than any test, so that neither timer decides a result.
+                "checkpoint_seconds": 3600,
+                "lease_seconds": 3600,
                 **settings,
             }
         )

@@ -1,3 +1,4 @@
+import asyncio
 import secrets
 import shutil
 
@@ -5,8 +6,25 @@ import pytest
 
 from tests.postgres import postgres
 from tests.store.calls import Site
+from toolcell_runtime.store import lifecycle
 from toolcell_runtime.store.drivers import Sqlite, driver_for
 from toolcell_runtime.store.migrations import upgrade
+
+
+@pytest.fixture(autouse=True)
+def no_background_upkeep(request):
+    """A store does its upkeep when a test calls for it, so that no timer decides a result."""
+    with pytest.MonkeyPatch.context() as patch:
+        for job in "TIDY", "KEYS", "SPANS", "BLOBS":
+            patch.setattr(lifecycle, f"_{job}_SECONDS", 86_400)
+        if "background_retention" not in request.fixturenames:
+            patch.setattr(lifecycle.Store, "_keep_applying_retention", lambda _: asyncio.sleep(0))
+        yield
+
+
+@pytest.fixture
+def background_retention():
+    """With this, a store begins a round of retention when it opens, as it does outside tests."""
 
 
 @pytest.fixture(scope="package")

@@ -306,6 +306,7 @@ async def test_a_backup_of_an_archived_store_is_restored_with_its_request_ids(
     assert len(report.restores) == 1 and alone(site, lost).problems == []
 
 
+@pytest.mark.usefixtures("background_retention")
 async def test_a_folder_that_cannot_be_written_keeps_everything_and_says_so(sqlite_site, tmp_path):
     async with sqlite_site.open() as first:
         intent = await run(first)

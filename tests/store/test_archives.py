@@ -259,9 +259,7 @@ async def test_a_busy_store_stops_growing_but_for_its_request_ids(site, tmp_path
             await store.state.put("tokens", str(round_), {}, actor="")
             await store.state.delete("tokens", str(round_), actor="")
             await store.checkpoints.publish()
-            async with store.archiver._lock:  # The round that began when the store opened.
-                pass
-            await store.tidy()  # Otherwise it runs on a timer, in whichever round that reaches.
+            await store.tidy()
             await store.apply_retention()
             await store.blobs.delete_unused()
             sizes.append(

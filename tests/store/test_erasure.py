@@ -195,6 +195,7 @@ async def test_a_replica_with_a_stale_cache_stores_nothing_under_the_old_key(sit
 
 
 @pytest.mark.parametrize("step", ["_delete_bodies", "_erase_other_outcomes", "_delete_files"])
+@pytest.mark.usefixtures("background_retention")
 async def test_an_interrupted_erasure_refuses_the_person_and_is_finished_at_the_next_start(
     step, sqlite_site, monkeypatch
 ):

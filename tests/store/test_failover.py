@@ -95,7 +95,7 @@ async def test_the_store_follows_the_primary_and_says_what_a_failover_would_cost
     pair, tmp_path, monkeypatch
 ):
     site = Site(tmp_path, pair.url_of(pair.second, pair.first))  # The standby is tried first.
-    async with site.open(lease_seconds=600) as store, site.open(lease_seconds=600) as idle:
+    async with site.open() as store, site.open() as idle:
         assert "synchronous_standby_names is empty" in risk(pair.first.url())
         pair.replicate_synchronously()
         assert risk(site.url) == ""

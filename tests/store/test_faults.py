@@ -83,7 +83,7 @@ async def test_a_locked_store_leaves_the_loop_running_and_refuses_in_time(site, 
 
 
 async def test_only_an_expired_instances_running_calls_become_unknown(site):
-    async with site.open(lease_seconds=600) as dead, site.open(lease_seconds=600) as alive:
+    async with site.open() as dead, site.open() as alive:
         lost, waiting, safe = await begun(dead), await pending(dead), await begun(alive)
         await alive.advertise("host:1\ncertificate")
         expire(site, dead)
@@ -100,7 +100,7 @@ async def test_only_an_expired_instances_running_calls_become_unknown(site):
 
 
 async def test_an_instance_that_lost_its_lease_rejoins_and_cannot_undo_unknown(site):
-    async with site.open(lease_seconds=600) as sleeper:
+    async with site.open() as sleeper:
         told = []
         sleeper.ledger.on_lost(told.append)
         intent = await begun(sleeper, request_id="r")
@@ -119,7 +119,7 @@ async def test_an_instance_that_lost_its_lease_rejoins_and_cannot_undo_unknown(s
 
 
 async def test_instances_that_slept_together_do_not_revoke_each_other(site, monkeypatch):
-    async with site.open(lease_seconds=600) as one, site.open(lease_seconds=600) as two:
+    async with site.open() as one, site.open() as two:
         intent = await begun(two)
         site.sql("UPDATE instances SET expires = 0")
         woken = time.time() + 3600
@@ -130,7 +130,7 @@ async def test_instances_that_slept_together_do_not_revoke_each_other(site, monk
 
 
 async def test_a_running_instance_recovers_one_that_dies_later(site):
-    async with site.open(lease_seconds=1) as survivor, site.open(lease_seconds=600) as dead:
+    async with site.open(lease_seconds=1) as survivor, site.open() as dead:
         intent = await begun(dead)
         expire(site, dead)
         assert await until(lambda: outcome_of(survivor, intent)) == call_pb2.OUTCOME_UNKNOWN

@@ -23,6 +23,7 @@ async def test_erasing_needs_far_less_disk_than_it_frees(sqlite_site):
 
 
 @pytest.mark.parametrize("error", [unavailable("FULL", "No space."), OSError("No space.")])
+@pytest.mark.usefixtures("background_retention")
 async def test_a_failure_is_reported_and_tried_again(sqlite_site, monkeypatch, caplog, error):
     async def fail(*_):
         raise error

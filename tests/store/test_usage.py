@@ -121,7 +121,7 @@ async def test_cpu_time_outlasts_a_restart_and_returns_at_midnight_utc(site, mon
 
 
 async def test_a_dead_replica_holds_nothing_once_its_lease_has_run_out(site):
-    async with site.open(lease_seconds=3600) as one, site.open(lease_seconds=3600) as other:
+    async with site.open() as one, site.open() as other:
         here, there = quotas_on(one, workspaces=1), quotas_on(other, workspaces=1)
         await there.hold_workspace(ADA, is_new=True)
         await there.meter.exchange()
