@@ -235,7 +235,8 @@ def _print(report: "VerificationReport") -> None:
         click.echo(f"Not checked: {what}.")
     if report.uncovered:
         click.echo(
-            "No outside checkpoint (--checkpoints) covers these, so a rewrite would not show:"
+            "No outside checkpoint (--checkpoints) covers these, so they could have been added or "
+            "rewritten. --require-covered makes that a failure:"
         )
     for gap in report.uncovered[:_SHOWN]:
         click.echo(f"  chain {plain(gap.chain)}, entries {gap.first} to {gap.last}")
