@@ -1,5 +1,7 @@
 """The entry point. A command's module is imported only when it is used, to start fast."""
 
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -53,6 +55,7 @@ def toolcell(config: Path | None) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python spends a tenth of a second collecting, just to exit.
     try:
         toolcell(prog_name="toolcell")
     except Exception as error:

@@ -1,5 +1,6 @@
 """`toolcell serve`: runs the runtime."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -26,11 +27,15 @@ def command(
     It listens on a socket in the state folder that only you can open, and reloads toolcell.toml
     and the tools when they change. SIGTERM lets running calls finish; Ctrl-C cancels them.
     """
+    gc.disable()  # What these imports make is kept, so collections would only slow the start.
     import uvloop
 
     from toolcell_runtime.app.binding import operators_configuration
     from toolcell_runtime.app.parts import Settings
     from toolcell_runtime.app.serving import serve
+
+    gc.freeze()
+    gc.enable()
 
     text_logs = log_format == "text" if log_format else sys.stderr.isatty() or bool(private)
     settings = Settings(
