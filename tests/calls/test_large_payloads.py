@@ -166,7 +166,7 @@ async def test_forwarded_requests_and_questions_count_against_the_budget(runtime
     async def stream_of(message, *_):
         yield message
 
-    peer = SimpleNamespace(execute=lambda *_: asyncio.sleep(0, "sent"), execute_stream=stream_of)
+    peer = SimpleNamespace(forward=lambda *_: asyncio.sleep(0, "sent"), execute_stream=stream_of)
     service, caller = service_of(runtime, peer)
     runtime.runner.memory._held._max_bytes = 2 * MIB
 
