@@ -41,7 +41,7 @@ docker:
 	@touch $@
 
 test: prerequisites install
-	$(PYTEST) --numprocesses 3 --dist loadfile
+	$(PYTEST) --numprocesses 3 --dist loadscope
 
 # Needs no Docker, no root and no system package. tests/needs.py chooses the tests.
 test-quick: .venv/installed

@@ -3,8 +3,10 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+from xdist.scheduler import LoadScopeScheduling
 
-from tests.harness import serving
+from tests.harness import Site, serving
+from tests.new_stores import give_empty_store
 
 pytest_plugins = ["tests.needs"]
 
@@ -15,6 +17,23 @@ settings.load_profile("seeded")
 
 # A background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+Site.prepare = staticmethod(give_empty_store)
+
+
+class ByFolder(LoadScopeScheduling):
+    """Gives each folder to one worker, so that the runtime which its tests share starts once."""
+
+    def _split_scope(self, nodeid):
+        return "/".join(nodeid.partition("::")[0].split("/")[:2])
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFolder(config, log) if config.getoption("dist") == "loadscope" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all the tests and all that they import.
 
 
 @pytest.fixture(scope="session")

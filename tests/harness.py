@@ -35,6 +35,9 @@ def free_port():
 class Site:
     """A state folder and a toolcell.toml, with or without a runtime serving them."""
 
+    prepare = staticmethod(lambda site: None)
+    """Called before each start. The tests set it, to start faster than a benchmark may."""
+
     def __init__(self, folder, config="", env=None, home=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -63,6 +66,7 @@ class Site:
         return subprocess.run(command, env=self.env | (env or {}), **options | kwargs)
 
     def start(self):
+        self.prepare(self)
         with (self.folder / "serve.log").open("ab") as log:
             self.process = subprocess.Popen(
                 [self.command, "serve"],

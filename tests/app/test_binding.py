@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import Site
+from tests.new_stores import write_empty_store
 from tests.postgres import postgres
 from tests.store.calls import pending
 from toolcell import configuration
@@ -55,6 +56,8 @@ def start(tmp_path, home, monkeypatch):
     """Does what a runtime does as it starts, in a trusted folder with this toolcell.toml."""
 
     async def start(folder, text=None, lasting=True):
+        if not home.exists():
+            write_empty_store(home)
         (folder := tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(folder)
         if text is not None:

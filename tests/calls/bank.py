@@ -9,7 +9,7 @@ from tests.calls.tools import write_tool
 
 CONFIG = """
 tool_folders = ["tools"]
-sandbox.warm = 2
+sandbox.warm = 0
 store.lease_seconds = 3
 upstreams.bank = {{ url = "{url}", methods = ["POST"] }}
 

@@ -12,6 +12,8 @@ from toolcell.v1 import record_pb2, runtime_pb2, runtime_pb2_grpc
 from toolcell_runtime.calls import floods
 
 CONFIG = """
+sandbox.warm = 0
+
 [grants.run_shell]
 requires_approval = true
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from tests.calls.tools import write_tool
+from tests.new_stores import write_empty_store
 from tests.sandbox.memory_engine import PROGRAM, MemoryEngine, ToolFailure, memory_pool
 from toolcell import Outcome
 from toolcell.v1.runtime_pb2 import ExecuteRequest
@@ -52,6 +53,7 @@ class Runtime:
 
     async def open(self, stack, tools, home):
         self.tools, self.engine = tools, MemoryEngine(lambda call: {"text": call.arguments["text"]})
+        write_empty_store(home)
         self.store = await stack.enter_async_context(open_store(Config().store, home))
         pool = await stack.enter_async_context(memory_pool(self.engine, warm=1))
         self.telemetry = Telemetry(Config().telemetry, self.store)

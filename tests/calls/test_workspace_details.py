@@ -7,7 +7,8 @@ from tests.harness import serving
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("site")) as site, site.client() as client:
+    folder = tmp_path_factory.mktemp("site")
+    with serving(folder, "sandbox.warm = 0") as site, site.client() as client:
         yield client.workspace("run_shell")
 
 

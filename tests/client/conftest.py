@@ -6,6 +6,8 @@ from tests.harness import serving
 from tests.installs import uv
 
 CONFIG = """
+sandbox.warm = 0
+
 [[rules]]
 name = "lucky"
 tools = ["calculate"]

@@ -11,6 +11,8 @@ from toolcell.integrations._sandbox import Sandbox
 from toolcell.v1 import approvals_pb2, approvals_pb2_grpc
 
 CONFIG = """
+sandbox.warm = 0
+
 [[rules]]
 name = "deploys"
 tools = ["run_shell"]

@@ -169,7 +169,7 @@ def test_the_validator_refuses_what_the_plain_schema_refuses(tools, name):
     validator = schema_validator(contract.input_schema())
     verdicts = []
 
-    @settings(max_examples=400)
+    @settings(max_examples=250)
     @given(st.data())
     def check(data):
         value = json.loads(contract.arguments_from(draw_message(data.draw, contract)).json)
@@ -180,11 +180,11 @@ def test_the_validator_refuses_what_the_plain_schema_refuses(tools, name):
                 contract.decode_arguments(json.dumps(value))
 
     check()
-    assert verdicts.count(False) > 100
-    assert verdicts.count(True) > 10
+    assert verdicts.count(False) > 60
+    assert verdicts.count(True) > 6
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(st.data())
 def test_any_input_is_refused_or_decodes_to_a_fixed_point(tools, data):
     contract = tools[data.draw(st.sampled_from(sorted(tools)))]

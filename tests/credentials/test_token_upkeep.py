@@ -5,11 +5,17 @@ import copy
 
 import pytest
 
+from tests.new_stores import write_empty_store
 from toolcell_runtime.core.errors import RequestError
 from toolcell_runtime.credentials import tokens as issuing
 from toolcell_runtime.credentials.tokens import TokenIssuer, reapply
 from toolcell_runtime.policy.access import ROTATION, TOKEN
 from toolcell_runtime.store import StoreConfig, open_store
+
+
+@pytest.fixture(autouse=True)
+def _store(tmp_path):
+    write_empty_store(tmp_path)
 
 
 def test_only_a_long_expired_token_makes_room_for_a_new_one(tmp_path, monkeypatch):

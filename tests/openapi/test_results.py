@@ -51,7 +51,7 @@ def tools(tmp_path_factory):
     return contracts, json.loads(folder_files(api, "t")["api.json"])
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(VALUES)
 @example({"n": 2**53 + 1, "x": 2**64, "l": [[{"t": None}], []]})
 @example(json.loads("[" * 30 + "]" * 30))

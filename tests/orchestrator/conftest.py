@@ -54,6 +54,7 @@ def shop(tmp_path_factory):
         tool_folders = ["{Path(__file__).with_name("shop_tools")}"]
 
         [sandbox]
+        engine = "fork"  # These tests make many calls, and no engine is their subject.
         warm = 4
 
         [[rules]]

@@ -9,6 +9,7 @@ from tests.policy.shop import receiver, write_shop
 CONFIG = """
 tool_folders = ["shop"]
 upstreams.bank = {{ url = "{bank}", methods = ["POST"] }}
+sandbox.warm = 0
 queue.max_running = 4
 scripts.max_calls = 12
 

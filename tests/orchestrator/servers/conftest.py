@@ -7,6 +7,7 @@ from tests.orchestrator.scripted import ScriptedModel
 
 CONFIG = """
 [sandbox]
+engine = "fork"
 warm = 2
 
 [roles.everything]
