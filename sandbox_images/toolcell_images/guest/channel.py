@@ -28,6 +28,8 @@ class Channel:
 
     def __init__(self) -> None:
         self.while_blocked: Callable[[], None] = lambda: None
+        self.pause: Callable[[int], None] = lambda fd: None
+        """Called in the middle of a large transfer, when stdin is empty or stdout is full."""
         self._decoder = frames.Decoder()
         self._keeps_buffers = False
         self._queued: list[bytes] = []
@@ -47,7 +49,10 @@ class Channel:
         if len(data) == READ_BYTES and not self._keeps_buffers:
             # Once it has freed a block this large, glibc keeps smaller ones for the next frame.
             self._keeps_buffers = bool(bytes(2 * 1024 * 1024))
-        return self._decoder.feed(data)
+        received = self._decoder.feed(data)
+        if len(data) < READ_BYTES < self._decoder.missing_bytes():
+            self.pause(0)
+        return received
 
     def send(self, kind: int, *parts: bytes) -> None:
         size = sum(map(len, parts))
@@ -66,6 +71,7 @@ class Channel:
             try:
                 data = data[os.write(1, data) :]
             except BlockingIOError:
+                self.pause(1)
                 select.select([], [1], [], 1)
                 self.while_blocked()
 

@@ -116,6 +116,10 @@ class Decoder:
         self._held = bytearray()
         self._needed = 0
 
+    def missing_bytes(self) -> int:
+        """How many more bytes the next frame needs, at least."""
+        return self._needed - len(self._held)
+
     def feed(self, received: bytes) -> list[tuple[int, bytes]]:
         if self._held:
             self._held += received

@@ -104,7 +104,7 @@ class Exchange:
         batch: list[bytes] = []
         size, last = 0, ""
         for path, data in files.chunks(frames.CHUNK_BYTES):
-            batch.append(frames.encode(frames.FILE, path.encode() + b"\0" + data))
+            batch.append(frames.encode(frames.FILE, path.encode() + b"\0", data))
             if path != last and path in files.executable:
                 batch.append(frames.encode(frames.EXECUTABLE, path.encode()))
             size, last = size + len(data), path

@@ -19,6 +19,7 @@ from ..channel import read_some
 from ..meter import count_tasks
 from ..worker_process import exit_code_of, signal_process
 from .file_tools import FileTools, Upload, fail
+from .pipes import Pipes
 from .processes import MemoryGuard
 from .stream import Stream
 from .tool_call import ToolCall
@@ -62,6 +63,7 @@ class Workspace:
         self.reports: list[Iterator[None]] = []
         """The ends of calls, which take turns to send what has changed in the work folder."""
         self._channel = channel
+        self._pipes = Pipes()
         self._tunnels = tunnels
         self._files = FileTools(folder, settings["confined"])
         self._guard = MemoryGuard(settings["memory_bytes"])
@@ -91,7 +93,7 @@ class Workspace:
         process.resume()
         self._tunnels.begin()
         self._inbox += unread
-        channel.while_blocked = self._enforce_limits
+        channel.while_blocked, channel.pause = self._enforce_limits, self._pipes.pause
         channel.watch(0, lambda: self._inbox.extend(channel.receive()))
         channel.watch(wakeups, lambda: self._reap(wakeups))
         while True:
@@ -251,6 +253,7 @@ class Workspace:
 
     def _sample(self) -> None:
         self._workers = [w for w in self._workers if w.outputs or w.process.exit_code is None]
+        self._pipes.shrink()
         usage = self.usage()
         if usage.cpu > self._cpu_limit and not self._out_of_cpu:
             self._out_of_cpu = True
