@@ -56,8 +56,9 @@ class Reloader:
         self._store = store
         self._shared = shared
         self._records = LoadRecords(store)
-        self._started_with = self._latest = files.config
-        """`_latest` is toolcell.toml as it was last read, whether or not it is in force."""
+        self._started_with = files.config
+        self._latest = files.config
+        """toolcell.toml as it was last read, whether or not it is in force."""
         self._rules: RuleCheck | None = None
         self._seen: Stamps | None = None
         self._retry_at = float("inf")

@@ -65,7 +65,7 @@ class Admission:
         self._queues: dict[_QueueKey, deque[Ticket]] = {}
         self._waiting: dict[Ticket, asyncio.Future[RequestError | None]] = {}
         self._waiting_calls = self._waiting_bytes = 0
-        """Of those that can be shed."""
+        """These two leave out scripts' calls, which are never shed."""
         self.set_host_memory(host_memory_bytes)
 
     @property

@@ -34,7 +34,7 @@ class CallControl:
         self, request: CallRequest, timeline: Timeline, sink: OutputSink | None = None
     ) -> None:
         self.request = request
-        """With what the checks have found so far. This is recorded if the call ends early."""
+        """The checks replace it with what they find. It is recorded if the call ends early."""
         self.timeline = timeline
         self.sink = sink
         self.cancelled: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -44,7 +44,7 @@ class CallControl:
         self.ticket: Ticket | None = None
         """Its place in the queue, and then among the running calls."""
         self.script_ticket: Ticket | None = None
-        """That of the running script that made this call, if one did."""
+        """The ticket of the running script that made this call, if one did."""
         self.http: record_pb2.HttpRequests | None = None
         """The HTTP requests that the tool made. They go to the ledger, and not to the caller."""
         self.replying: asyncio.Task[Any] | None = None

@@ -1,8 +1,8 @@
 """Keeps a flood of RPCs that run nothing from filling the ledger.
 
-A call that the runtime turns away, as when its caller's rate is passed, is not rate-limited itself.
-So only the first few of a caller's are recorded as calls. The rest are counted, and the counts are
-recorded as one event at the end of each interval, until an interval passes with none.
+No limit slows the calls that the runtime turns away, such as those over their caller's rate. So
+only a caller's first few are recorded as calls. The rest are counted, and the counts are recorded
+as one event at the end of each interval, until an interval passes with none.
 Questions about whether a call needs approval are counted in the same way, from the first.
 """
 

@@ -83,8 +83,7 @@ class CallRegistry:
         A service owns the calls of all its end users, unless it names one or is required to.
         """
         active = self.active.get(call_id)
-        call = active.control.request if active else await self._stored(call_id)
-        intent = call.intent
+        intent = (active.control.request if active else await self._stored(call_id)).intent
         all_users = not caller.end_user and not caller.lacks_end_user
         same_user = caller.person == person(intent.end_user)
         return intent.caller == caller.name and (all_users or same_user)

@@ -113,7 +113,7 @@ class CallRequest:
     arguments: Arguments
     files: Files | None = None
     fingerprint: bytes = b""
-    """Of the request as it first came. Empty if it has no request id and is not a script's call."""
+    """A hash of the request as it came. Empty unless it has a request id or a script made it."""
     sensitive: tuple[str, ...] = EVERYTHING
     """JSON pointers to the arguments that must be redacted."""
     inherited_sensitive: tuple[str, ...] = ()

@@ -258,7 +258,7 @@ class CallRunner:
         return first.intent.call_id
 
     def _start(self, control: CallControl) -> asyncio.Task[CallResult]:
-        """The task gets only `control`, so that arguments which a check replaces are freed."""
+        """Starts a call's task. It gets only `control`, so that replaced arguments are freed."""
         request = control.request
         if not control.script_ticket:  # A script that is running may finish.
             self._refuse_if_draining()
@@ -270,7 +270,7 @@ class CallRunner:
         return task
 
     def _review_script(self, request: CallRequest, ended: asyncio.Task[CallResult]) -> None:
-        """After an approved call its script may go on. A script's end may leave calls waiting."""
+        """Lets a script go on after its approved call, or looks at the calls it left waiting."""
         if request.approval and request.intent.parent_call_id:
             self.pauses.review_soon(request.intent.parent_call_id)
         elif not (ended.cancelled() or ended.exception()) and waiting_for(ended.result().call):

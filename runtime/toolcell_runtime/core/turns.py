@@ -34,7 +34,7 @@ class Turns:
         self._capacity = capacity
         self._seconds = seconds
         self._expiries: dict[_Turn, float] = {}
-        """Of the turns that are held, soonest first."""
+        """When each turn that is held stops counting, soonest first."""
         self._used: Counter[str] = Counter()
         self._queues: dict[str, _Queue] = {}
         self._timer: asyncio.TimerHandle | None = None

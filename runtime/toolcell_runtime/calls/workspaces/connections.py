@@ -30,7 +30,7 @@ _Record = Callable[[list[call_pb2.Connection], HttpRequests], Awaitable[None]]
 
 
 @dataclass(eq=False)
-class _Account:
+class _BrokerUse:
     """One broker: its open tunnels, and which of its connections are in the ledger."""
 
     broker: Broker
@@ -53,8 +53,8 @@ class WorkspaceConnections:
     def __init__(self, background: Broker, record: _Record) -> None:
         self._hidden: deque[set[str]] = deque(maxlen=_MAX_HIDDEN)
         self._record = record
-        self._background = _Account(background)
-        self._calls: list[_Account] = []
+        self._background = _BrokerUse(background)
+        self._calls: list[_BrokerUse] = []
         self._outside_calls = {self._background}
         self._recording: asyncio.Task[None] | None = None
 
@@ -69,7 +69,7 @@ class WorkspaceConnections:
 
     def replace_background(self, broker: Broker) -> None:
         """For when a secret or a certificate has been replaced."""
-        earlier, self._background = self._background.broker.http, _Account(broker)
+        earlier, self._background = self._background.broker.http, _BrokerUse(broker)
         broker.http.put_back(earlier.take_ended())
         broker.http.adopt(earlier.unfinished)
         self._outside_calls.add(self._background)
@@ -79,60 +79,60 @@ class WorkspaceConnections:
             if script := next((each.script for each in self._calls if each.script), None):
                 await script(port, tunnel)
             return
-        account, task = (self._calls or [self._background])[-1], asyncio.current_task()
+        use, task = (self._calls or [self._background])[-1], asyncio.current_task()
         assert task
-        account.tunnels.add(task)
+        use.tunnels.add(task)
         self._start_recording()
         try:
-            await account.broker.serve(port, tunnel, self._request_log)
+            await use.broker.serve(port, tunnel, self._request_log)
         finally:
-            account.tunnels.discard(task)
+            use.tunnels.discard(task)
 
     @asynccontextmanager
     async def during_call(
         self, broker: Broker, redact: Callable[[str], str], script: _Serve | None = None
     ) -> AsyncIterator[None]:
-        self._calls.append(account := _Account(broker, redact, script))
+        self._calls.append(use := _BrokerUse(broker, redact, script))
         try:
             yield
             await asyncio.sleep(0)  # A tunnel that has just opened takes its first step.
         finally:
-            self._calls.remove(account)
+            self._calls.remove(use)
             self._background.broker.http.adopt(broker.http.unfinished)
-            if account.tunnels:
-                await self._settle(account)
+            if use.tunnels:
+                await self._settle(use)
 
     async def flush(self) -> None:
         """Record all that has ended. If the ledger fails, a later flush does."""
-        due = {account: account.ended() - account.recorded for account in self._outside_calls}
+        due = {use: use.ended() - use.recorded for use in self._outside_calls}
         hidden, http = self.hidden, self._background.broker.http.take_ended()
         redact_requests(redacted := deepcopy(http), hidden)
         connections = [_redacted(each, n, hidden) for each in due for n in sorted(due[each])]
-        for account, numbers in due.items():
-            account.recorded |= numbers
+        for use, numbers in due.items():
+            use.recorded |= numbers
         try:
             if connections or http.requests or http.omitted:
                 await self._record(connections, redacted)
         except RequestError as error:
             log.error("A workspace's connections are not recorded yet: %s", error)
-            for account, numbers in due.items():
-                account.recorded -= numbers
+            for use, numbers in due.items():
+                use.recorded -= numbers
             self._background.broker.http.put_back(http)
         self._outside_calls = {self._background, *filter(_has_work, self._outside_calls)}
 
     def _request_log(self) -> RequestLog:
         return (self._calls or [self._background])[-1].broker.http
 
-    async def _settle(self, account: _Account) -> None:
+    async def _settle(self, use: _BrokerUse) -> None:
         try:
-            await asyncio.wait(account.tunnels, timeout=_SETTLE_SECONDS)
+            await asyncio.wait(use.tunnels, timeout=_SETTLE_SECONDS)
         finally:
-            account.recorded = account.ended()
-            self._outside_calls.add(account)
+            use.recorded = use.ended()
+            self._outside_calls.add(use)
             self._start_recording()
-        if len(account.recorded) == len(account.broker.connections):
+        if len(use.recorded) == len(use.broker.connections):
             # What is left are idle HTTP connections, whose next request belongs to another call.
-            for task in account.tunnels:
+            for task in use.tunnels:
                 task.cancel()
 
     def _start_recording(self) -> None:
@@ -147,13 +147,13 @@ class WorkspaceConnections:
                 return
 
 
-def _has_work(account: _Account) -> bool:
-    return bool(account.tunnels or account.ended() - account.recorded)
+def _has_work(use: _BrokerUse) -> bool:
+    return bool(use.tunnels or use.ended() - use.recorded)
 
 
-def _redacted(account: _Account, number: int, hidden: set[str]) -> call_pb2.Connection:
+def _redacted(use: _BrokerUse, number: int, hidden: set[str]) -> call_pb2.Connection:
     connection = call_pb2.Connection()
-    connection.CopyFrom(account.broker.connections[number])
-    connection.host = replace(account.redact(connection.host), hidden)
-    connection.reason = replace(account.redact(connection.reason), hidden)
+    connection.CopyFrom(use.broker.connections[number])
+    connection.host = replace(use.redact(connection.host), hidden)
+    connection.reason = replace(use.redact(connection.reason), hidden)
     return connection

@@ -48,7 +48,7 @@ class Workspace:
         self.owner = caller.name, caller.person
         self.opened_by = caller
         self.pseudonym = ""
-        """Its end user's, once it starts."""
+        """The pseudonym of its end user. It is set when the workspace starts."""
         self.opened = self.last_used = time.time_ns()
         self.tool = tool
         """The tool that it was opened for, whose image, limits and grant it has."""
@@ -74,7 +74,8 @@ class Workspace:
         self.deleted = False
         """Whether it has ended for good, saved files and all."""
         self.lease_losses: int | None = None
-        """The replica's count when it became the holder of saved files. None if there are none."""
+        """How often this replica had lost its lease when it became the holder of the workspace's
+        saved files. None if no files are saved."""
 
     @property
     def superseded(self) -> bool:

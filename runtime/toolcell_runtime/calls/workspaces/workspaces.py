@@ -92,7 +92,7 @@ class Workspaces:
         return workspace
 
     async def close(self, workspace_id: str, caller: Caller) -> None:
-        workspace, is_operator = self.running.get(workspace_id), _operates(caller)
+        workspace, is_operator = self.running.get(workspace_id), _is_operator(caller)
         if workspace and workspace.belongs_to(caller):
             self.running.end(workspace, "it was closed")
         elif workspace and is_operator:
@@ -146,7 +146,7 @@ class Workspaces:
         return list(map(describe_snapshot, await self._saved.page(SNAPSHOT, owner, after, count)))
 
     async def delete_snapshot(self, snapshot_id: str, caller: Caller) -> None:
-        await self._saved.delete(SNAPSHOT, snapshot_id, None if _operates(caller) else caller)
+        await self._saved.delete(SNAPSHOT, snapshot_id, None if _is_operator(caller) else caller)
 
     def end_stale(self, old: Snapshot, new: Snapshot) -> None:
         end_stale_workspaces(self.running, self.running, old, new)
@@ -268,7 +268,7 @@ class Workspaces:
             workspace.tell_next_call(f"The workspace's processes were stopped at the quota {key}.")
 
 
-def _operates(caller: Caller) -> bool:
+def _is_operator(caller: Caller) -> bool:
     return access_pb2.RIGHT_OPERATE in caller.rights
 
 

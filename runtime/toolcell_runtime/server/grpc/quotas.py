@@ -82,7 +82,7 @@ def _sees_everyone(caller: Caller) -> bool:
 
 
 def _visible_to(caller: Caller, table: QuotaTable) -> dict[Subject, Quota]:
-    """Its end user's only if they signed in, or it could look up anyone by naming them."""
+    """An end user's quotas show only if they signed in. A service could name anyone."""
     account = caller.account
     return table.of(account if caller.is_signed_in_person else account._replace(person=""))
 
