@@ -15,12 +15,7 @@ if TYPE_CHECKING:
     from toolcell_cli.add.stage import Stage
 
 add_options: Callable[[Any], Any] = options.option_group(
-    click.option(
-        "--in",
-        "parent",
-        type=options.FOLDER,
-        help="Where to make the tools' folder. Default: tools/ in this folder.",
-    ),
+    options.parent_option,
     click.option("--yes", is_flag=True, help="Do not ask before granting or replacing anything."),
 )
 

@@ -84,9 +84,10 @@ def find_requirements(file: Path, named: Path | None) -> tuple[str, Path | None]
     """
     source, lines = named, list[str]()
     beside = [each for each in file.parent.iterdir() if each.name.lower() == "requirements.txt"]
+    beside += filter(Path.is_file, [file.parent / "pyproject.toml"])
     if not named and (inline := _INLINE_METADATA.search(_source_text(file))):
         source, lines = file, _dependencies(re.sub(r"(?m)^# ?", "", inline[1]), file)
-    elif source := named or next(iter(beside), None) or _existing(file.parent / "pyproject.toml"):
+    elif source := named or next(iter(beside), None):
         text = _text(source)
         lines = _dependencies(text, source) if source.suffix == ".toml" else text.splitlines()
     listed = requirements.parse("\n".join(lines), source or file)
@@ -101,10 +102,6 @@ def find_requirements(file: Path, named: Path | None) -> tuple[str, Path | None]
         *_OWN_REQUIREMENTS,
     ]
     return "".join(f"{line}\n" for line in [*listed, *own]), source
-
-
-def _existing(path: Path) -> Path | None:
-    return path if path.is_file() else None
 
 
 def _text(path: Path) -> str:

@@ -14,12 +14,7 @@ from toolcell_cli import options, output
 
 @click.command()
 @click.argument("name")
-@click.option(
-    "--in",
-    "parent",
-    type=options.FOLDER,
-    help="Where to make the tool's folder. Default: tools/ in this folder.",
-)
+@options.parent_option
 def command(name: str, parent: Path | None) -> None:
     """Create a working example tool called NAME, and add it to toolcell.toml."""
     from toolcell_cli import config_editing

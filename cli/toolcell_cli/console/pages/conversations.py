@@ -10,7 +10,7 @@ from toolcell.v1.traces_pb2 import GetTraceRequest
 from toolcell.v1.traces_pb2_grpc import TracesStub
 from toolcell_cli.audit import activity
 from toolcell_cli.console.pages.call import record
-from toolcell_cli.console.search import find_calls
+from toolcell_cli.console.pages.calls import find_calls
 from toolcell_cli.console.visit import RPC_SECONDS, Visit, route
 
 CALLS_IN_LIST = 400

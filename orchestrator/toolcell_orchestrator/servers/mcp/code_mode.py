@@ -22,6 +22,7 @@ class McpCodeMode:
             raise ConfigError(code_mode.NOT_SERVED)
         in_workspace = code_tool.workspace_tools if code_tool else ()
         self._mode = CodeMode(self._tools, in_workspace, MAX_TOOLS)
+        self.direct_call = self._mode.direct_call
 
     def listing(self) -> list[types.Tool]:
         mode = self._mode
@@ -53,6 +54,3 @@ class McpCodeMode:
         """Raises ValueError for bad arguments."""
         text = self._mode.search(search.query_of(arguments), MAX_RESULT_CHARS)
         return types.CallToolResult(content=[types.TextContent(text=text)])
-
-    def direct_call(self, arguments: str) -> tuple[str, str]:
-        return self._mode.direct_call(arguments)

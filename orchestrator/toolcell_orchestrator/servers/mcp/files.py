@@ -49,7 +49,7 @@ class FileHandlers:
         connection, uri = self._connections.of(request), params.uri
         try:
             async with self._connect(request) as client:
-                if resources.is_in_workspace(uri) and connection.has_work_folder:
+                if uri.startswith(resources.WORKSPACE) and connection.has_work_folder:
                     read = partial(resources.read_from_workspace, uri=uri)
                     return await connection.use_files(client, read)
                 return await resources.read_from_call(client, uri)

@@ -17,7 +17,7 @@ from toolcell import AsyncClient, Call
 MAX_LINKS = 50
 MAX_READ_BYTES = 64 * 1024 * 1024
 _CALLS = "toolcell://calls/"
-_WORKSPACE = "toolcell://workspace/"
+WORKSPACE = "toolcell://workspace/"
 
 
 def of_call(call: Call) -> list[types.Resource]:
@@ -27,7 +27,7 @@ def of_call(call: Call) -> list[types.Resource]:
 
 async def of_workspace(client: AsyncClient, workspace_id: str) -> list[types.Resource]:
     entries = await client.workspace(id=workspace_id).list()
-    return [_resource(_WORKSPACE, each.path, each.size) for each in entries if each.kind == "file"]
+    return [_resource(WORKSPACE, each.path, each.size) for each in entries if each.kind == "file"]
 
 
 def links_to(resources: list[types.Resource]) -> list[types.ResourceLink]:
@@ -35,10 +35,6 @@ def links_to(resources: list[types.Resource]) -> list[types.ResourceLink]:
         types.ResourceLink(uri=each.uri, name=each.name, mime_type=each.mime_type, size=each.size)
         for each in resources[:MAX_LINKS]
     ]
-
-
-def is_in_workspace(uri: str) -> bool:
-    return uri.startswith(_WORKSPACE)
 
 
 async def read_from_call(client: AsyncClient, uri: str) -> types.ReadResourceResult:
@@ -55,7 +51,7 @@ async def read_from_workspace(
     client: AsyncClient, workspace_id: str, uri: str
 ) -> types.ReadResourceResult:
     workspace = client.workspace(id=workspace_id)
-    folder, name = posixpath.split(path := unquote(uri.removeprefix(_WORKSPACE)))
+    folder, name = posixpath.split(path := unquote(uri.removeprefix(WORKSPACE)))
     entries = await workspace.list(folder or ".", recursive=False)
     if not (entry := next((e for e in entries if (e.path, e.kind) == (name, "file")), None)):
         raise not_found(uri)
