@@ -3,7 +3,7 @@
 A test needs whatever the helpers in HELPERS need, if it, a fixture or a parameter of it refers to
 them, directly or through other functions and classes of tests/ and bench/. So a new test is marked
 without its author doing anything. Two cases are marked by hand: a test that gets such a fixture
-from `request.getfixturevalue`, and one that is `slow`.
+from `request.getfixturevalue`, and one that is `slow`. Every property test is `slow`.
 
 `--quick` selects the tests that have none of these marks, and fails any that reaches for Docker.
 """
@@ -18,6 +18,7 @@ from contextlib import suppress
 from types import CodeType, ModuleType
 
 import pytest
+from hypothesis import is_hypothesis_test
 
 MARKS = {
     "docker": "uses the machine's Docker engine",
@@ -96,6 +97,8 @@ def pytest_collection_modifyitems(config, items):
         for function in _definitions([item.function, *fixtures, *parameters]):
             for need in needs_of(function):
                 item.add_marker(need)
+        if is_hypothesis_test(item.function):
+            item.add_marker("slow")
     if config.getoption("quick"):
         _deselect(config, items, MARKS)
 

@@ -15,8 +15,6 @@ from toolcell_runtime.app import config as configs
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.store import keys, open_store
 
-pytestmark = pytest.mark.slow  # Each test creates a store, which takes a second.
-
 DENY = '[[rules]]\nname = "no-shell"\ntools = ["run_shell"]\neffect = "deny"\n'
 REVIEW = '[[rules]]\nname = "review"\ntools = ["calculate"]\neffect = "require_approval"\n'
 

@@ -174,7 +174,6 @@ def test_a_descriptor_set_loads_as_its_source_does(tmp_path, cache, forecast):
     assert (contract.digest, contract.input_schema()) == (forecast.digest, forecast.input_schema())
 
 
-@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.data())
 def test_a_damaged_descriptor_set_is_a_problem_and_never_a_crash(tmp_path_factory, tools, data):
@@ -197,6 +196,7 @@ def test_proto2_required_and_defaults_are_honoured(tmp_path, cache):
     assert contract.decode_arguments('{"city": ""}').plain == {"city": "", "days": 3}
 
 
+@pytest.mark.slow
 def test_five_hundred_folders_take_one_compiler_run_and_then_none(tmp_path, monkeypatch):
     for number in range(500):
         write(tmp_path / "tools" / str(number), proto(f"Tool{number}"))

@@ -63,6 +63,7 @@ def test_a_secret_of_many_lines_is_masked():
     assert streamed(Masks([key]), data, range(0, len(data), 7)) == b'key:\n[secret]\n"[secret]"'
 
 
+@pytest.mark.slow
 def test_the_longest_secrets_are_masked_together():
     secrets = ["".join(random.Random(n).choices('"&<>?~', k=MAX_SECRET_BYTES)) for n in (1, 2)]
     secrets.append(secrets[0][:50])
