@@ -109,7 +109,7 @@ def wait_for_reload(path: Path) -> None:
     if not (runtime_is_local() and is_serving() and configuration.was_last_served(path, home())):
         return
     try:
-        with operator_stub(status_pb2_grpc.StatusStub) as stub:
+        with operator_stub(status_pb2_grpc.StatusStub) as stub, progress("Reloading the runtime"):
             # Asking reloads changed files. The first request may join a reload that began earlier.
             stub.GetStatus(status_pb2.GetStatusRequest())
             problem = stub.GetStatus(status_pb2.GetStatusRequest()).config_problem

@@ -8,7 +8,7 @@ import click
 
 from toolcell_cli.add.installing import files_in
 from toolcell_cli.config_editing import Table, as_toml
-from toolcell_cli.output import CommandError, plain
+from toolcell_cli.output import CommandError, plain, progress
 from toolcell_cli.review import print_quoted, visible
 from toolcell_cli.tool_versions import print_dropped_guards
 from toolcell_runtime.catalog import pins
@@ -26,7 +26,8 @@ def print_changes(
     old: Path, new: Path, before: Sequence[Contract], after: Sequence[Contract]
 ) -> bool:
     """Prints how the folder would change, and returns whether it would."""
-    differences = list(pins.differences(_texts(old), _texts(new)))
+    with progress("Comparing"):
+        differences = list(pins.differences(_texts(old), _texts(new)))
     for name, difference in differences:
         click.secho(f"In {visible(str(old / name))}:", bold=True)
         print_quoted(difference)

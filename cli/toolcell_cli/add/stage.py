@@ -17,7 +17,7 @@ from toolcell_runtime import images
 from toolcell_runtime.app import config as runtime_config
 from toolcell_runtime.app.config import Config
 from toolcell_runtime.app.discovery import run_once
-from toolcell_runtime.catalog.archive import has_pinned_files
+from toolcell_runtime.catalog.archive import Archive
 from toolcell_runtime.catalog.grants import granted, pin_of
 from toolcell_runtime.contracts import Contract, load
 from toolcell_runtime.contracts.importing import ImportedTool, to_proto
@@ -136,9 +136,10 @@ class Stage:
         `grant` is each tool's table under [grants], and `settings` the other tables to add.
         """
         secrets, skipped = secrets or {}, dict(skipped or {})
-        present = load([self.target], home() / "cache").contracts if self._earlier else []
+        with output.progress("Reading the present tools"):
+            present = load([self.target], home() / "cache").contracts if self._earlier else []
+            others = self._other_contracts()
         before = [contract for contract in present if contract.options.verbatim]
-        others = self._other_contracts()
         for tool in tools:
             if tool.name in others:
                 skipped[tool.name] = (
@@ -266,17 +267,12 @@ class Stage:
     def _inherited_grants(self, contracts: list[Contract]) -> dict[str, Table]:
         """The grants that are there already, and were not given to this version of their tools."""
         inherited: dict[str, Table] = {}
-        accepted_code = set[str]()
+        archive = Archive(home())
         for contract in contracts:
             if not (grant := self.config.grants.get(contract.name)):
                 continue
-            if pin := grant.pin:
-                # All the tools have the same code, which is slow to hash.
-                is_known = pin.code in accepted_code and pin.contract == contract.digest
-                if is_known or has_pinned_files(contract, pin):
-                    accepted_code.add(pin.code)
-                    continue
-            elif pin is False and self._earlier:
+            pin = grant.pin
+            if archive.has_pinned_files(contract, pin) if pin else pin is False and self._earlier:
                 continue
             inherited[contract.name] = merged(self.setting("grants", contract.name), {"pin": None})
         return inherited

@@ -32,7 +32,7 @@ def command(
     from toolcell_runtime import images
     from toolcell_runtime.app import config as runtime_config
     from toolcell_runtime.catalog import loading as catalog
-    from toolcell_runtime.catalog.archive import has_pinned_files
+    from toolcell_runtime.catalog.archive import Archive
     from toolcell_runtime.catalog.selection import accepted_images
     from toolcell_runtime.core.errors import SetupError
 
@@ -52,7 +52,8 @@ def command(
     for contract in contracts:
         if (grant := config.grants.get(contract.name)) and grant.build_network:
             # A routine build must not hand the network to a Dockerfile that nobody has read.
-            reviewed = grant.pin is False or (grant.pin and has_pinned_files(contract, grant.pin))
+            pin = grant.pin
+            reviewed = pin is False or (pin and Archive(home()).has_pinned_files(contract, pin))
             (networked if reviewed or tools else withheld).add(contract.name)
     with output.progress("Building") as update:
         programs = images.build(

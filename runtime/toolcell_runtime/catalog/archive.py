@@ -33,26 +33,30 @@ class KeptVersion(BaseModel, frozen=True):
 _HISTORY = TypeAdapter(list[KeptVersion])
 
 
-def has_pinned_files(contract: Contract, pin: Pin) -> bool:
-    """Whether the contract and the code are the pin's. The image is not looked at."""
-    try:
-        return contract.digest == pin.contract and (
-            code_digest(contract.folder, contract.options) == pin.code
-        )
-    except SetupError:
-        return False
-
-
 class Archive:
-    """The accepted versions on this host. Make one for each load: it caches the copies it reads."""
+    """The accepted versions on this host. Make one for each load: it caches what it reads."""
 
     def __init__(self, home: Path) -> None:
         self._home = home
         self._copies = home / "accepted" / "copies"
         self._histories = home / "accepted" / "tools"
         self._loaded: dict[str, contracts.Loaded] = {}
-        # A folder may hold hundreds of tools, and is copied once for all those with the same code.
+        # A folder may hold thousands of tools. It is hashed and copied once for all that are alike.
+        self._code_digests: dict[tuple[Path, str, bool, bool], str] = {}
         self._written: dict[tuple[Path, str], str] = {}
+
+    def has_pinned_files(self, contract: Contract, pin: Pin) -> bool:
+        """Whether the contract and the code are the pin's. The image is not looked at."""
+        if contract.digest != pin.contract:
+            return False
+        options = contract.options
+        key = contract.folder, options.image, bool(options.command), bool(options.server)
+        if key not in self._code_digests:
+            try:
+                self._code_digests[key] = code_digest(contract.folder, options)
+            except SetupError:
+                return False
+        return self._code_digests[key] == pin.code
 
     def history(self, tool: str) -> list[KeptVersion]:
         try:
@@ -80,7 +84,7 @@ class Archive:
             self._loaded[kept.copy_name] = contracts.load([copy], self._home / "cache")
         loaded = self._loaded[kept.copy_name]
         for contract in loaded.contracts:
-            if contract.name == tool and has_pinned_files(contract, kept.pin):
+            if contract.name == tool and self.has_pinned_files(contract, kept.pin):
                 return contract
         why = " ".join(loaded.problems.values()) or "Its files are not those that were accepted."
         raise SetupError(f"The copy of {tool} in {copy} cannot be used. {why}")
@@ -93,6 +97,7 @@ class Archive:
                 return kept.model_copy(update={"origin": contract.folder})
             except SetupError:
                 del self._loaded[kept.copy_name]
+                self._code_digests.clear()
                 self._written.clear()
                 shutil.rmtree(self._copies / kept.copy_name, ignore_errors=True)
         if (source := (contract.folder, pin.code)) not in self._written:

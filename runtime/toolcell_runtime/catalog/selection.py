@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolcell_runtime import images
-from toolcell_runtime.catalog.archive import Archive, KeptVersion, has_pinned_files
+from toolcell_runtime.catalog.archive import Archive, KeptVersion
 from toolcell_runtime.catalog.config import Grant, Pin
 from toolcell_runtime.catalog.grants import changed_parts, pin_of
 from toolcell_runtime.catalog.tools import is_built_in
@@ -61,7 +61,8 @@ async def select(
         accepted = await resolve(copies, config, home, progress, pinned_images)
         for copy in copies:
             in_folder = by_name.get(copy.name), programs.get(copy.name)
-            await asyncio.to_thread(_serve_copy, copy, accepted[copy.name], *in_folder, selection)
+            program = accepted[copy.name]
+            await asyncio.to_thread(_serve_copy, archive, copy, program, *in_folder, selection)
         _reserve_methods(copies, selection)
     return selection
 
@@ -87,6 +88,7 @@ def _load_copies(
 
 
 def _serve_copy(
+    archive: Archive,
     copy: Contract,
     program: Program | SetupError,
     folder_contract: Contract | None,
@@ -99,7 +101,7 @@ def _serve_copy(
         return
     selection.problems.pop(name, None)
     selection.versions[name] = copy, program
-    if notice := _difference(folder_contract, folder_program, pin_of(copy, program), name):
+    if notice := _difference(archive, folder_contract, folder_program, pin_of(copy, program), name):
         selection.notices[name] = notice
 
 
@@ -119,7 +121,7 @@ def keep_accepted(
         contract, kept = by_name.get(name), archive.find(name, pin)
         try:
             moved = contract and (not kept or kept.origin != contract.folder)
-            if contract and moved and has_pinned_files(contract, pin):
+            if contract and moved and archive.has_pinned_files(contract, pin):
                 kept = archive.keep(contract, pin)
             if kept and (contract or any(map(kept.origin.is_relative_to, tool_folders))):
                 archive.note_in_force(name, kept)
@@ -150,7 +152,11 @@ def accepted_images(
 
 
 def _difference(
-    contract: Contract | None, program: Program | SetupError | None, served: Pin, name: str
+    archive: Archive,
+    contract: Contract | None,
+    program: Program | SetupError | None,
+    served: Pin,
+    name: str,
 ) -> str:
     """What to tell the operator of a folder whose tool is served from the copy, if anything."""
     if contract is None:
@@ -162,7 +168,7 @@ def _difference(
         changed = ", ".join(changed_parts(served, pin_of(contract, program)))
         notice = f"The accepted version is served. A newer one differs in its {changed}."
         return f"{notice} {_review_hint(name)}" if changed else ""
-    if has_pinned_files(contract, served):
+    if archive.has_pinned_files(contract, served):
         return ""
     return f"The accepted version is served. The one in its folder cannot run: {program}"
 

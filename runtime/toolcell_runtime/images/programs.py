@@ -172,7 +172,7 @@ def _programs(
     image_for: _ImageFor,
 ) -> Programs:
     state = home.resolve()
-    bundle_of = functools.cache(read_bundle)
+    bundle_of, code_digest_of = functools.cache(read_bundle), functools.cache(digest_of)
 
     def program(contract: ToolSource) -> Program:
         folder, options = contract.folder, contract.options
@@ -188,7 +188,7 @@ def _programs(
             image=built.image,
             entrypoint=built.entrypoint,
             bundle=bundle,
-            code_digest=digest_of(bundle, recipe),
+            code_digest=code_digest_of(bundle, recipe),
             handler=f"annotated:{options.handler}" if options.signature else options.handler,
             command=tuple(options.command),
             environment=built.environment,

@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,14 +46,17 @@ class Symbol(NamedTuple):
     @property
     def comment(self) -> str:
         text = self.location and (self.location.leading_comments or self.location.trailing_comments)
-        if not text or not isinstance(text, str):
-            return ""
-        if text.startswith(" ") and text.count("\n") == 1 and "buf:lint:" not in text:
-            return text.strip()
-        # `/** ... */` and `///` leave their extra marks behind.
-        text = re.sub(r"\A\*(?=\s)|^/(?=\s)", "", _DIRECTIVE.sub("", text), flags=re.MULTILINE)
-        lines = (line.rstrip() for line in textwrap.dedent(text).strip().split("\n"))
-        return _WRAPPED.sub(" ", "\n".join(lines))
+        return _unwrapped(text) if text and isinstance(text, str) else ""
+
+
+@lru_cache(1024)  # A comment is read twice for each tool that uses its message.
+def _unwrapped(text: str) -> str:
+    if text.startswith(" ") and text.count("\n") == 1 and "buf:lint:" not in text:
+        return text.strip()
+    # `/** ... */` and `///` leave their extra marks behind.
+    text = re.sub(r"\A\*(?=\s)|^/(?=\s)", "", _DIRECTIVE.sub("", text), flags=re.MULTILINE)
+    lines = (line.rstrip() for line in textwrap.dedent(text).strip().split("\n"))
+    return _WRAPPED.sub(" ", "\n".join(lines))
 
 
 def index(files: Iterable[FileDescriptorProto], origins: Mapping[str, Path]) -> dict[str, Symbol]:
