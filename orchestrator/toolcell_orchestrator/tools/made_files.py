@@ -1,10 +1,12 @@
 """Gathers the files that a run's calls make, for its result."""
 
+import errno
 import posixpath
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PurePosixPath
 
-from toolcell import AsyncClient, Call, RpcError, WorkspaceError
+from toolcell import AsyncClient, Call, Outcome, RpcError, WorkspaceError
 from toolcell.requests import Executable
 from toolcell.saving import numbered
 from toolcell.workspace_files import Entry
@@ -41,7 +43,7 @@ class MadeFiles:
         """Notes what a workspace holds before the run's first call in it."""
         if workspace_id not in self._before:
             self._before[workspace_id] = None
-            self._before[workspace_id] = await self._list(workspace_id)
+            self._before[workspace_id] = await self._list(workspace_id, set())
 
     def add(self, call: Call, workspace_id: str) -> None:
         source = workspace_id or call.call_id
@@ -56,7 +58,7 @@ class MadeFiles:
 
     async def fetch_the_rest(self, workspace_id: str) -> None:
         notes = self._notes.pop(workspace_id, "")
-        if not notes or (now := await self._list(workspace_id)) is None:
+        if not notes or (now := await self._list(workspace_id, self.omitted)) is None:
             return
         before = self._before.get(workspace_id)
         before = now if before is None else before
@@ -82,13 +84,29 @@ class MadeFiles:
                 self._keep(path, Executable(data) if now[path].mode & 0o100 else data, workspace_id)
         self.omitted -= self.files.keys()
 
-    async def _list(self, workspace_id: str) -> dict[str, Entry] | None:
-        try:
-            entries = await self._client.workspace(id=workspace_id).list()
-        except (OSError, RpcError, WorkspaceError):
-            return None  # The calls' own answers still bring their files.
-        files = {entry.path: entry for entry in entries if entry.kind == "file"}
-        self._find_environments([*files])
+    async def _list(self, workspace_id: str, unlisted: set[str]) -> dict[str, Entry] | None:
+        """Lists a large workspace in parts. Adds to `unlisted` each folder that is too large."""
+        workspace, files, pending = self._client.workspace(id=workspace_id), {}, [(".", True)]
+        while pending:
+            folder, recursive = pending.pop()
+            try:
+                entries = await workspace.list(folder, recursive=recursive)
+            except (OSError, RpcError, WorkspaceError) as error:
+                if recursive and _is_too_long(error):
+                    pending.append((folder, False))
+                elif folder == "." and not _is_too_long(error):
+                    return None  # The calls' own answers still bring their files.
+                else:
+                    unlisted.add(f"{folder}/")
+                continue
+            if folder != ".":
+                entries = [replace(each, path=f"{folder}/{each.path}") for each in entries]
+            found = {each.path: each for each in entries if each.kind == "file"}
+            self._find_environments([*found])
+            files |= found
+            if not recursive:
+                folders = (each.path for each in entries if each.kind == "folder")
+                pending += ((path, True) for path in folders if self._is_result(f"{path}/file"))
         return files
 
     def _find_environments(self, paths: list[str]) -> None:
@@ -125,3 +143,10 @@ class MadeFiles:
         self._size -= len(self.files.pop(path, b""))
         self._sources.pop(path, None)
         self.omitted.discard(path)
+
+
+def _is_too_long(error: Exception) -> bool:
+    """Whether a listing has too many entries, or too many bytes."""
+    if isinstance(error, WorkspaceError):
+        return error.call.outcome is Outcome.OUTPUT_LIMIT
+    return isinstance(error, OSError) and error.errno == errno.E2BIG

@@ -1,5 +1,6 @@
 """Files into and out of an agent, from Python and from the command line."""
 
+import errno
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from tests.orchestrator.scripted import call
 from tests.orchestrator.steps import PROSE, is_summary, told
 from toolcell import ConfigError
 from toolcell.requests import Executable
+from toolcell.workspaces import AsyncWorkspace
 from toolcell_orchestrator import Agent, Conversation, ConversationError
 from toolcell_orchestrator.tools import made_files
 from toolcell_orchestrator.tools.workspaces import choose_tool
@@ -64,6 +66,19 @@ async def test_a_file_too_large_for_a_call_is_still_in_the_result(agent, server,
     result = await agent().run("Make them.", files={"given": b"x"})
     assert "big" in told(server)[0]["notes"][0]
     assert (result.files, result.omitted_files) == ({"big": bytes(17_000_000)}, ["huge"])
+
+
+async def test_a_workspace_that_is_listed_in_parts_gives_its_files(agent, server, monkeypatch):
+    async def list_at_most_four(*args, real=AsyncWorkspace.list, **options):
+        if len(entries := await real(*args, **options)) > 4:
+            raise OSError(errno.E2BIG, "It holds too many entries")
+        return entries
+
+    monkeypatch.setattr(AsyncWorkspace, "list", list_at_most_four)
+    command = "mkdir -p a/b flat .git; touch {flat,.git}/{1..5}; truncate -s 17000000 a/b/big"
+    server.play([shell(command), "Done."])
+    result = await agent().run("Make them.", files={"given": b"x"})
+    assert (len(result.files["a/b/big"]), result.omitted_files) == (17_000_000, ["flat/"])
 
 
 async def test_a_large_file_from_a_call_that_ran_before_the_run_resumed_is_fetched(client):
