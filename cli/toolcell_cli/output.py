@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import zip_longest
 from typing import Any
 
 import click
@@ -14,6 +15,7 @@ import click
 _UNSAFE = re.compile(
     r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_MAX_WRAPPED_ROWS = 1000
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the output as JSON.")
 
@@ -66,17 +68,26 @@ def print_saved(saved_paths: Mapping[str, str | None]) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
+    cells = [[one_line(str(cell)).expandtabs() for cell in row] for row in rows]
+    # Piped output is not wrapped, so that scripts get whole ids. Wrapping many rows takes seconds.
+    if not sys.stdout.isatty() or len(cells) > _MAX_WRAPPED_ROWS:
+        lines = [headers, *cells]
+        widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
+        for line in lines:
+            padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=False))
+            click.echo("  ".join(padded))
+        return
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(one_line(str(cell))) for cell in row))
-    # Piped output is not wrapped, so that scripts get whole ids.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console().print(table)
 
 
 def print_rows(headers: Sequence[str], rows: Sequence[dict[str, Any]], as_json: bool) -> None:
