@@ -20,7 +20,10 @@ async def site(runtime, tools, tmp_path, monkeypatch):  # noqa: F811
         return {contract.name: PROGRAM for contract in contracts}
 
     def write(text):
-        path.write_text(f'tool_folders = ["{tools[0].folder.parent}"]\n{text}')
+        """In one step, since the reloader does not wait here for a file to be finished."""
+        draft = path.with_suffix(".new")
+        draft.write_text(f'tool_folders = ["{tools[0].folder.parent}"]\n{text}')
+        draft.replace(path)
 
     async def edit(text):
         """Returns once the snapshot has changed."""
