@@ -13,10 +13,10 @@ from pathlib import Path
 from tests.store.archiving import archive
 from tests.store.calls import ODD, Site, asking, ended, exported, run
 from tests.store.test_blobs import files_of
+from tests.store.test_conversations import conversations_of
 from tests.store.test_saved_files import save
 from toolcell.v1 import call_pb2, conversations_pb2, record_pb2
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.store import SpanRow, schema
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -61,7 +61,7 @@ async def _write(site: Site, export: Path) -> None:
         await first.state.put("tokens", ODD, {"role": "agent"}, actor="root")
         await first.spans.add([SPAN])
         turns = conversations_pb2.AppendConversationRequest(conversation_id=ODD, entries=TURNS)
-        await Conversations(first.conversations).AppendConversation(turns, Caller("ada"))
+        await conversations_of(first).AppendConversation(turns, Caller("ada"))
     async with site.open() as second:
         await second.ledger.decide(PAID.call_id, APPROVAL, None)
         await second.ledger.finish(PAID_CALL, sensitive=["/receipt"])

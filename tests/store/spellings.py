@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 
 from tests.store.calls import Site, pending, run
+from tests.store.test_conversations import conversations_of
 from toolcell.v1.conversations_pb2 import AppendConversationRequest
 from toolcell_runtime.core.caller import Caller
-from toolcell_runtime.server.grpc.conversations import Conversations
 
 FOLDER = Path(__file__).with_name("upgrades") / "0001"
 
@@ -47,9 +47,7 @@ async def _write(site: Site) -> None:
         await pending(store, call_id="w1", end_user="Wen", request_id="only")
         for end_user, name in CONVERSATIONS:
             request = AppendConversationRequest(conversation_id=name, entries=[end_user.encode()])
-            await Conversations(store.conversations).AppendConversation(
-                request, Caller("ada", end_user)
-            )
+            await conversations_of(store).AppendConversation(request, Caller("ada", end_user))
 
 
 if __name__ == "__main__":

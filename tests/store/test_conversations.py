@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.store.calls import ODD
+from tests.store.test_usage import quotas_on
 from toolcell.v1 import conversations_pb2 as pb
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import ErrorCode, RequestError, unavailable
@@ -12,16 +13,20 @@ from toolcell_runtime.store import conversations
 ADA = Caller("ada")
 
 
+def conversations_of(store):
+    return Conversations(store.conversations, quotas_on(store))
+
+
 async def append(store, expected, *entries, name=ODD, caller=ADA):
     request = pb.AppendConversationRequest(
         conversation_id=name, expected_length=expected, entries=entries
     )
-    return (await Conversations(store.conversations).AppendConversation(request, caller)).length
+    return (await conversations_of(store).AppendConversation(request, caller)).length
 
 
 async def read(store, caller=ADA, **fields):
     request = pb.ReadConversationRequest(conversation_id=ODD, **fields)
-    return await Conversations(store.conversations).ReadConversation(request, caller)
+    return await conversations_of(store).ReadConversation(request, caller)
 
 
 async def code(attempt):
@@ -71,13 +76,11 @@ async def test_others_cannot_read_list_or_delete_a_conversation(store):
     delete = pb.DeleteConversationRequest(conversation_id=ODD)
     for other in (Caller("bob"), Caller("ada", end_user="eve")):
         assert await code(read(store, other)) == ErrorCode.NOT_FOUND
-        deleting = Conversations(store.conversations).DeleteConversation(delete, other)
+        deleting = conversations_of(store).DeleteConversation(delete, other)
         assert await code(deleting) == ErrorCode.NOT_FOUND
-        page = await Conversations(store.conversations).ListConversations(
-            pb.ListConversationsRequest(), other
-        )
+        page = await conversations_of(store).ListConversations(pb.ListConversationsRequest(), other)
         assert not page.conversations
-    await Conversations(store.conversations).DeleteConversation(delete, ADA)
+    await conversations_of(store).DeleteConversation(delete, ADA)
     assert await code(read(store)) == ErrorCode.NOT_FOUND
     assert await append(store, 0, b"anew") == 1
 
@@ -86,7 +89,7 @@ async def test_conversations_list_by_their_last_change(store):
     for name in (ODD, "b", "c"):
         await append(store, 0, b"x", name=name)
     await append(store, 1, b"y")
-    listing = Conversations(store.conversations).ListConversations
+    listing = conversations_of(store).ListConversations
     first = await listing(pb.ListConversationsRequest(page_size=2), ADA)
     last = await listing(pb.ListConversationsRequest(page_token=first.next_page_token), ADA)
     found = [(c.conversation_id, c.length) for c in (*first.conversations, *last.conversations)]
@@ -116,7 +119,7 @@ async def test_a_large_one_is_deleted_in_small_writes_even_if_cut_short(site, st
     with monkeypatch.context() as failing:
         failing.setattr(store.database, "write", unless_dropping)
         request = pb.DeleteConversationRequest(conversation_id=ODD)
-        await code(Conversations(store.conversations).DeleteConversation(request, ADA))
+        await code(conversations_of(store).DeleteConversation(request, ADA))
         assert site.sql("SELECT count(*) FROM conversation_entries") == [(2,)]
         assert await code(read(store)) == ErrorCode.NOT_FOUND
         assert await code(append(store, 0, b"new")) == ErrorCode.UNAVAILABLE

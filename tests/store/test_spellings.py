@@ -11,12 +11,11 @@ from alembic import command
 from tests.store import spellings
 from tests.store.calls import Site, run
 from tests.store.test_audit import listed
-from tests.store.test_conversations import append
+from tests.store.test_conversations import append, conversations_of
 from toolcell.v1 import audit_pb2
 from toolcell.v1 import conversations_pb2 as pb
 from toolcell_runtime.core.caller import Caller
 from toolcell_runtime.core.errors import RequestError
-from toolcell_runtime.server.grpc.conversations import Conversations
 from toolcell_runtime.store.ledger.ledger import RequestExists
 
 
@@ -57,17 +56,13 @@ async def found(store, end_user, request_id):
 
 async def entries(store, end_user, name):
     request = pb.ReadConversationRequest(conversation_id=name)
-    reply = await Conversations(store.conversations).ReadConversation(
-        request, Caller("ada", end_user)
-    )
+    reply = await conversations_of(store).ReadConversation(request, Caller("ada", end_user))
     return [entry.decode() for entry in reply.entries]
 
 
 async def conversations(store, end_user):
     request = pb.ListConversationsRequest()
-    reply = await Conversations(store.conversations).ListConversations(
-        request, Caller("ada", end_user)
-    )
+    reply = await conversations_of(store).ListConversations(request, Caller("ada", end_user))
     return sorted(each.conversation_id for each in reply.conversations)
 
 
@@ -117,7 +112,7 @@ async def test_old_conversations_are_found_and_none_is_lost(old):
         await append(store, 1, b"more", name="only", caller=Caller("ada", "ana"))
         assert await entries(store, "Ana", "only") == ["Ana", "more"]
         request = pb.DeleteConversationRequest(conversation_id="only")
-        await Conversations(store.conversations).DeleteConversation(request, Caller("ada", "ana"))
+        await conversations_of(store).DeleteConversation(request, Caller("ada", "ana"))
         with pytest.raises(RequestError, match="conversation"):
             await entries(store, "Ana", "only")
 

@@ -1,7 +1,6 @@
 """Runs an author's code once in a sandbox, so that `toolcell add` can learn what it offers."""
 
 import json
-import secrets
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from toolcell_runtime.contracts import Contract
 from toolcell_runtime.core.errors import SetupError
 from toolcell_runtime.egress import Egress
 from toolcell_runtime.images import Program
-from toolcell_runtime.sandbox import BrokenTool, open_pool
+from toolcell_runtime.sandbox import BrokenTool, open_separate_pool
 from toolcell_runtime.sandbox.protocol.sandbox import unprivileged_job
 
 _OUTPUT_CHARACTERS_IN_ERROR = 2000
@@ -27,19 +26,11 @@ async def run_once(
     if not (grant.secrets or grant.upstreams):  # Other tools' secrets may be unreadable from here.
         config = config.model_copy(update={"secrets": {}, "upstreams": {}})
     tool = bind_tool(contract, program, config, Egress(config))
-    # Labels of its own, so that no runtime sweeps this sandbox and it sweeps none of theirs.
-    name = f"discovery-{secrets.token_hex(6)}"
-
-    async def live_instances() -> list[str]:
-        return [name]
-
     output, broker, limits = bytearray(), tool.egress.open(), tool.spec.limits
     job = unprivileged_job(
         json.dumps(arguments).encode(), limits.time_seconds, limits.output_bytes, output
     )
-    async with open_pool(
-        config.sandbox, home, store_id=name, instance_id=name, live_instances=live_instances
-    ) as pool:
+    async with open_separate_pool(config.sandbox, home, "discovery") as pool:
         try:
             sandbox = await pool.take(tool.spec)
         except BrokenTool as broken:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from toolcell import Outcome
 from toolcell_runtime import contracts, images
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.core.limits import MIB, Limits
-from toolcell_runtime.sandbox import BrokenTool, Pool, SandboxConfig, Spec, open_pool
+from toolcell_runtime.sandbox import BrokenTool, Pool, SandboxConfig, Spec, open_separate_pool
 from toolcell_runtime.sandbox.protocol.sandbox import unprivileged_job
 
 _PROBE_SECONDS = 30
@@ -143,21 +142,14 @@ async def examine_host(
     program = (await images.resolve(loaded.contracts, image_config, home, progress))["run_python"]
     if isinstance(program, SetupError):
         raise program
-    # Labels of its own, so that no runtime sweeps these sandboxes and it sweeps none of theirs.
-    name = f"doctor-{secrets.token_hex(6)}"
-
-    async def live_instances() -> list[str]:
-        return [name]
-
-    async with open_pool(
-        config, home, store_id=name, instance_id=name, live_instances=live_instances
-    ) as pool:
+    async with open_separate_pool(config, home, "doctor") as pool:
         findings = []
         for probe in PROBES + OWN_JAIL_PROBES * config.capabilities.own_jail:
             progress(probe.name)
             limits = Limits.model_validate({"time_seconds": _PROBE_SECONDS} | probe.limits)
+            spec = Spec("run_python", "doctor", program, limits)
             try:
-                seen = await _run_probe(pool, Spec("run_python", name, program, limits), probe.code)
+                seen = await _run_probe(pool, spec, probe.code)
             except (BrokenTool, RequestError) as error:
                 seen = str(error)
             holds = seen == probe.expected

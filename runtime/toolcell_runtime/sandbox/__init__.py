@@ -2,7 +2,7 @@
 
 from toolcell_runtime.sandbox.config import SandboxConfig
 from toolcell_runtime.sandbox.folders import check_folder
-from toolcell_runtime.sandbox.lifecycle import open_pool
+from toolcell_runtime.sandbox.lifecycle import open_pool, open_separate_pool
 from toolcell_runtime.sandbox.pool.pool import Pool, PoolStatus
 from toolcell_runtime.sandbox.pool.tool_pool import ToolStatus
 from toolcell_runtime.sandbox.protocol.sandbox import Sandbox
@@ -34,4 +34,5 @@ __all__ = [
     "WorkspaceSandbox",
     "check_folder",
     "open_pool",
+    "open_separate_pool",
 ]

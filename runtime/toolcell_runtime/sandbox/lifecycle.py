@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
 from toolcell_runtime.sandbox.config import SandboxConfig
@@ -54,6 +55,18 @@ async def open_pool(
             await engine.close()
         except EngineError as error:
             _log.warning("Some sandboxes may remain until a runtime next starts: %s", error)
+
+
+def open_separate_pool(
+    config: SandboxConfig, home: Path, purpose: str
+) -> AbstractAsyncContextManager[Pool]:
+    """With labels of its own, so that no runtime sweeps its sandboxes and it sweeps no others."""
+    name = f"{purpose}-{secrets.token_hex(6)}"
+
+    async def live_instances() -> list[str]:
+        return [name]
+
+    return open_pool(config, home, store_id=name, instance_id=name, live_instances=live_instances)
 
 
 async def _sweep_orphans(

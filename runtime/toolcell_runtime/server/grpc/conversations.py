@@ -12,7 +12,7 @@ from toolcell_runtime.store.conversations import stored_size
 class Conversations:
     descriptor = pb.DESCRIPTOR.services_by_name["Conversations"]
 
-    def __init__(self, log: ConversationLog, quotas: Quotas | None = None) -> None:
+    def __init__(self, log: ConversationLog, quotas: Quotas) -> None:
         self._log = log
         self._quotas = quotas
 
@@ -23,16 +23,14 @@ class Conversations:
         entries = list(request.entries)
         size = stored_size(entries)
         try:
-            if self._quotas:
-                self._quotas.require_conversation_room(caller.account, size, is_new=not start)
+            self._quotas.require_conversation_room(caller.account, size, is_new=not start)
         except RequestError:
             # Its first reply was lost, and a refusal would say that it had not been stored.
             if await self._log.is_latest_append(caller, name, start, entries):
                 return pb.AppendConversationResponse(length=start + len(entries))
             raise
         length = await self._log.append(caller, name, start, entries)
-        if self._quotas:
-            self._quotas.meter.count_stored(caller, size)
+        self._quotas.meter.count_stored(caller, size)
         return pb.AppendConversationResponse(length=length)
 
     async def ReadConversation(

@@ -117,9 +117,8 @@ class FileTools:
             prefix = f"{parent}/" if parent else ""
             executable = {last for last in checksums if prefix + last in upload.executable}
             if _is_missing(target := self._real_folder(os.path.join(layout.WORK, folder, parent))):
-                self._resolve(
-                    folder, prefix + min(checksums)
-                )  # Its files are all allowed, or none.
+                # The files of a new folder are all allowed, or none is.
+                self._resolve(folder, prefix + min(checksums))
                 _move_folder(waiting, target, executable)
                 while checksums:
                     last, checksum = checksums.popitem()

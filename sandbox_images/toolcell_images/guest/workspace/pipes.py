@@ -11,7 +11,6 @@ import time
 
 from ..channel import READ_BYTES
 
-_SET_PIPE_SIZE = 1031  # F_SETPIPE_SZ, which Python names only from 3.10.
 _LARGE_BYTES = 1024 * 1024
 _SLEEP_SECONDS = 0.0005
 
@@ -35,7 +34,7 @@ class Pipes:
 
 def _resize(fd: int, size: int) -> bool:
     try:
-        fcntl.fcntl(fd, _SET_PIPE_SIZE, size)
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
     except OSError:
         return False
     return True
