@@ -73,8 +73,7 @@ test-model: $(if $(TOOLCELL_TEST_MODEL_URL),,rigs) install
 
 test-cluster: rigs prerequisites install
 	@tests/prerequisites.sh docker-compose iproute2 socat
-	RIGS=$(abspath $(RIGS)) $(PYTEST) -m 'not conformance and not model and not interop and not integration' \
-		tests/sandbox tests/store tests/deploy
+	RIGS=$(abspath $(RIGS)) $(PYTEST) -m cluster
 
 conformance: corpora install
 	CORPORA=$(abspath $(CORPORA)) $(PYTEST) -m conformance
