@@ -86,7 +86,8 @@ class MadeFiles:
 
     async def _list(self, workspace_id: str, unlisted: set[str]) -> dict[str, Entry] | None:
         """Lists a large workspace in parts. Adds to `unlisted` each folder that is too large."""
-        workspace, files, pending = self._client.workspace(id=workspace_id), {}, [(".", True)]
+        workspace, pending = self._client.workspace(id=workspace_id), [(".", True)]
+        files: dict[str, Entry] = {}
         while pending:
             folder, recursive = pending.pop()
             try:
