@@ -169,7 +169,7 @@ def _check_grant(contract: Contract, pin: Pin, config: Config) -> None:
     """Raises SetupError, with the lines to add, if this version could not be served once pinned."""
     grant = config.grants.get(contract.name, Grant()).model_copy(update={"pin": pin})
     pinned = config.model_copy(update={"grants": {contract.name: grant}})
-    granted(contract, pinned, config.limits, built_in=False)
+    granted(contract, pinned, built_in=False)
 
 
 def _check_rules_fit(before: Contract | None, after: Contract, config: Config) -> None:

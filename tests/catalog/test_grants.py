@@ -20,8 +20,8 @@ def contract(name="t", **needs):
 
 
 def serve(grants, *, built_in=False, defaults=None, **needs):
-    config = CatalogConfig(grants=grants)
-    return granted(contract(**needs), config, defaults or Limits(), built_in=built_in)
+    config = CatalogConfig(grants=grants, limits=defaults or Limits())
+    return granted(contract(**needs), config, built_in=built_in)
 
 
 def test_a_tool_with_no_grant_gets_nothing():

@@ -284,12 +284,7 @@ class Stage:
             name: each.model_copy(update={"pin": False}) for name, each in config.grants.items()
         }
         for contract in contracts:
-            granted(
-                contract,
-                config.model_copy(update={"grants": unpinned}),
-                config.limits,
-                built_in=False,
-            )
+            granted(contract, config.model_copy(update={"grants": unpinned}), built_in=False)
         rules = check_rules(config, others | {each.name: each for each in contracts}, {})
         for contract in contracts:
             if problem := rules.withheld.get(contract.name):

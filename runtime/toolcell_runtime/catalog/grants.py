@@ -61,11 +61,9 @@ def pin_of(contract: Contract, program: Program) -> Pin:
     )
 
 
-def granted(
-    contract: Contract, config: CatalogConfig, defaults: Limits, *, built_in: bool
-) -> tuple[Grant, Limits]:
+def granted(contract: Contract, config: CatalogConfig, *, built_in: bool) -> tuple[Grant, Limits]:
     """The grant and limits that the tool runs with. Raises SetupError if it cannot be served."""
-    name = contract.name
+    name, defaults = contract.name, config.limits
     written = config.grants.get(name)
     grant = written or _EMPTY_GRANT
     if name == SCRIPT_TOOL and "time_seconds" not in defaults.model_fields_set:

@@ -190,7 +190,7 @@ def _check_private(tool: Tool, folder: Path, private: list[Path]) -> None:
 
 def bind_tool(contract: Contract, program: Program, config: CatalogConfig, egress: Egress) -> Tool:
     built_in = is_built_in(contract)
-    grant, limits = granted(contract, config, config.limits, built_in=built_in)
+    grant, limits = granted(contract, config, built_in=built_in)
     if problems := lost_defaults(contract):
         raise SetupError("\n".join(problems))
     section = f"servers.{grant.server}" if grant.server else f"grants.{contract.name}"
