@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.contracts.authoring import FIELD_LINE, FIELDS, proto, write
 from toolcell_runtime.contracts import load
-from toolcell_runtime.contracts.loading import BUILT_IN
+from toolcell_runtime.contracts.loading import BUILT_IN, Loader
 
 
 def names(loaded):
@@ -237,3 +237,17 @@ def test_an_earlier_tools_rules_decide_only_for_fields_just_like_its_own(tmp_pat
     assert loaded.problems.keys() == {*"dgh"}
     assert [each.name for each in loaded.contracts if each.request.fields["n"].required] == [*"ab"]
     assert loaded.contracts[-1].decode_arguments("{}").plain == {"n": 1}
+
+
+def test_a_loader_builds_again_only_when_a_contract_file_changes(tmp_path, cache):
+    loader, folder = Loader(cache), write(tmp_path / "a", proto())
+    [first] = loader.load([tmp_path]).contracts
+    write(folder, "def run(city): ...", "handler.py")
+    again = loader.load([tmp_path, tmp_path / "missing"])
+    assert again.contracts == [first] and list(again.problems) == [str(tmp_path / "missing")]
+    assert loader.load([tmp_path]).problems == {}
+
+    write(folder, proto(comment="Predicts rain."))
+    assert [each.description for each in loader.load([tmp_path]).contracts] == ["Predicts rain."]
+    moved = folder.rename(tmp_path / "b")
+    assert [each.folder for each in loader.load([tmp_path]).contracts] == [moved]

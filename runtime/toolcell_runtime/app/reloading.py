@@ -16,7 +16,8 @@ from toolcell_runtime.calls.webhook import WebhookSettings
 from toolcell_runtime.catalog import Catalog
 from toolcell_runtime.catalog.grants import unmatched
 from toolcell_runtime.catalog.guards import Guards
-from toolcell_runtime.catalog.loading import LoadedTools, load_every_contract, load_tools
+from toolcell_runtime.catalog.loading import LoadedTools, every_folder, load_tools
+from toolcell_runtime.contracts.loading import Loader
 from toolcell_runtime.core.caller import WORKSPACE_FILE_TOOLS
 from toolcell_runtime.core.errors import RequestError, SetupError
 from toolcell_runtime.core.tasks import TaskSet
@@ -56,6 +57,7 @@ class Reloader:
         self._store = store
         self._shared = shared
         self._records = LoadRecords(store)
+        self._loader = Loader(files.home / "cache")
         self._started_with = files.config
         self._latest = files.config
         """toolcell.toml as it was last read, whether or not it is in force."""
@@ -203,6 +205,7 @@ class Reloader:
         private = [*self._files.private(), *egress.watched_files(), *self._store.private_paths]
         disabled = self._live.current.policy.access.disabled_tools
         return await load_tools(
+            self._loader,
             config,
             egress,
             self._files.home,
@@ -219,17 +222,18 @@ class Reloader:
         await asyncio.sleep(_SLOW_LOAD_SECONDS)
         checked = None
         while True:
-            with suppress(ConfigError, SetupError):  # The reload that reads the file reports it.
-                self._latest = config = await self._files.read()
-                if config != checked:
-                    checked = config
+            # The reload that reads the file reports what is wrong with it.
+            with suppress(ConfigError, OSError, SetupError):
+                if (seen := await asyncio.to_thread(self._files.look_at_settings)) != checked:
+                    self._latest = config = await self._files.read()
+                    checked = seen
                     upcoming = await asyncio.to_thread(self._upcoming, config)
                     self._live.replace(replace(self._live.current, upcoming=upcoming))
             await asyncio.sleep(_PAUSE_SECONDS)
 
     def _upcoming(self, config: Config) -> Upcoming:
         """Raises SetupError for a bad rule."""
-        policy, loaded = snapshot_of(config).policy, load_every_contract(config, self._files.home)
+        policy, loaded = snapshot_of(config).policy, self._loader.load(every_folder(config))
         contracts = {contract.name: contract for contract in loaded.contracts}
         if errors := check_rules(config, contracts, loaded.problems, self._rules).errors:
             raise SetupError(errors[0])

@@ -44,16 +44,20 @@ class Archive:
         # A folder may hold thousands of tools. It is hashed and copied once for all that are alike.
         self._code_digests: dict[tuple[Path, str, bool, bool], str] = {}
         self._written: dict[tuple[Path, str], str] = {}
+        self._read: dict[Path, folders.Folder] = {}
 
     def has_pinned_files(self, contract: Contract, pin: Pin) -> bool:
         """Whether the contract and the code are the pin's. The image is not looked at."""
+        return self._matches(contract, contract.folder, pin)
+
+    def _matches(self, contract: Contract, folder: Path, pin: Pin) -> bool:
         if contract.digest != pin.contract:
             return False
         options = contract.options
-        key = contract.folder, options.image, bool(options.command), bool(options.server)
+        key = folder, options.image, bool(options.command), bool(options.server)
         if key not in self._code_digests:
             try:
-                self._code_digests[key] = code_digest(contract.folder, options)
+                self._code_digests[key] = code_digest(folder, options)
             except SetupError:
                 return False
         return self._code_digests[key] == pin.code
@@ -99,12 +103,27 @@ class Archive:
                 del self._loaded[kept.copy_name]
                 self._code_digests.clear()
                 self._written.clear()
+                self._read.clear()
                 shutil.rmtree(self._copies / kept.copy_name, ignore_errors=True)
         if (source := (contract.folder, pin.code)) not in self._written:
             self._written[source] = self._copy_folder(contract)
         kept = KeptVersion(pin=pin, copy_name=self._written[source], origin=contract.folder)
-        self.load(contract.name, kept)  # The folder may have been edited during the copying.
+        # The folder may have been edited during the copying.
+        if not self._is_exact_copy(contract, kept):
+            self.load(contract.name, kept)
         return kept
+
+    def _is_exact_copy(self, contract: Contract, kept: KeptVersion) -> bool:
+        """The same .proto text gives the same contract, so such a copy need not be loaded."""
+        path = self._copies / kept.copy_name / "tool"
+        try:
+            if path not in self._read:
+                self._read[path] = folders.read_folder(path, within=path.parent)
+        except (OSError, SetupError):
+            return False
+        sources = self._read[path].sources
+        same_text = bool(sources) and sources == contract.definitions.sources
+        return same_text and self._matches(contract, path, kept.pin)
 
     def note_in_force(self, tool: str, kept: KeptVersion) -> None:
         path = self._histories / f"{tool}.json"

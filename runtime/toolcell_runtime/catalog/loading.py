@@ -24,7 +24,7 @@ from toolcell_runtime.catalog.tools import Tool, is_built_in
 from toolcell_runtime.contracts import Contract, Loaded
 from toolcell_runtime.contracts.interface import interface_of
 from toolcell_runtime.contracts.lint.handlers import lost_defaults
-from toolcell_runtime.contracts.loading import BUILT_IN
+from toolcell_runtime.contracts.loading import BUILT_IN, Loader
 from toolcell_runtime.contracts.protos.folders import tool_folders
 from toolcell_runtime.core.caller import SCRIPT_TOOL, runs_any_code
 from toolcell_runtime.core.errors import SetupError
@@ -37,10 +37,13 @@ from toolcell_runtime.sandbox import Spec, check_folder
 _NOT_IN_SANDBOX = ("requires_approval", "retries", "fallback", "max_concurrency")
 
 
-def load_every_contract(config: CatalogConfig, home: Path) -> Loaded:
+def every_folder(config: CatalogConfig) -> list[Path]:
     """Includes the built-in tools that have no grant. A rule may name those too."""
-    folders = [BUILT_IN, *config.images.optional_tools(), *config.tool_folders]
-    return contracts.load(folders, home / "cache")
+    return [BUILT_IN, *config.images.optional_tools(), *config.tool_folders]
+
+
+def load_every_contract(config: CatalogConfig, home: Path) -> Loaded:
+    return contracts.load(every_folder(config), home / "cache")
 
 
 def load_contracts(config: CatalogConfig, home: Path) -> Loaded:
@@ -69,6 +72,7 @@ class LoadedTools:
 
 
 async def load_tools(
+    loader: Loader,
     config: CatalogConfig,
     egress: Egress,
     home: Path,
@@ -84,7 +88,7 @@ async def load_tools(
 
     `private` lists the files that no sandbox may be shown.
     """
-    every = await asyncio.to_thread(load_every_contract, config, home)
+    every = await asyncio.to_thread(lambda: loader.load(every_folder(config)))
     loaded = _only_wanted(every, config)
     selection = await select(
         loaded.contracts,

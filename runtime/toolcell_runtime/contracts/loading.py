@@ -1,6 +1,7 @@
 """Loads tool folders. An error affects only its tool or folder. Earlier folders win clashes."""
 
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -62,8 +63,35 @@ def is_ours(folder: Path) -> bool:
 
 def load(folders: Sequence[Path], cache: Path) -> Loaded:
     """Each path is a tool folder or a folder of tool folders."""
+    return Loader(cache).load(folders)
+
+
+class Loader:
+    """Loads again and again, and builds the contracts only when a contract file has changed."""
+
+    def __init__(self, cache: Path) -> None:
+        self._cache = cache
+        self._lock = threading.Lock()
+        self._files: object = None
+        self._built = Loaded()
+
+    def load(self, folders: Sequence[Path]) -> Loaded:
+        loaded = Loaded()
+        found = _read_folders(folders, loaded)
+        files = [(f.path, f.sources, dict(f.origins), f.descriptor_sets) for f in found]
+        with self._lock:
+            # A problem may have another cause than the files, such as protoc's time limit.
+            if files != self._files or self._built.problems:
+                self._files, self._built = files, _build(found, self._cache)
+            loaded.contracts += self._built.contracts
+            loaded.problems |= self._built.problems
+        for name in {each.name for each in loaded.contracts} & loaded.problems.keys():
+            loaded.problems[f"another {name}"] = loaded.problems.pop(name)
+        return loaded
+
+
+def _build(found: Sequence[Folder], cache: Path) -> Loaded:
     loaded = Loaded()
-    found = _read_folders(folders, loaded)
     compiled = compile_folders(found, cache)
     registry = _Registry()
     served: dict[str, Contract] = {}
@@ -85,8 +113,6 @@ def load(folders: Sequence[Path], cache: Path) -> Loaded:
                 with loaded.catching(name):
                     method = registry.pool.FindMethodByName(full_name)
                     served[name] = Contract(method, options, definitions)
-    for name in served.keys() & loaded.problems.keys():
-        loaded.problems[f"another {name}"] = loaded.problems.pop(name)
     loaded.contracts = list(served.values())
     return loaded
 
