@@ -28,9 +28,12 @@ warm = 4
 tools = ["run_script", "calculate"]
 [roles.sums]
 tools = ["calculate"]
+[roles.more]
+tools = ["run_script", "calculate", "get_customer"]
 [callers]
 ana.role = "scripts"
 ben.role = "sums"
+cal.role = "more"
 
 [[rules]]
 name = "lucky"
@@ -201,6 +204,9 @@ async def test_each_mcp_caller_has_only_its_own_functions(fork):
     ana, ben = token_for(fork, "ana"), token_for(fork, "ben")
     flags = "--code-mode", "--workspace", "--listen", "127.0.0.1:0"
     with started(fork, "mcp", *flags) as served:
+        async with mcp_over_http(served.address, token_for(fork, "cal")) as host:
+            found = await host.call_tool("search_tools", {"query": "customer expression"})
+            assert {"calculate", "get_customer"} <= {*re.findall(r"\w+", found.content[0].text)}
         async with mcp_over_http(served.address, ana) as host:
             listed = [each.name for each in (await host.list_tools()).tools]
             assert listed == ["run_script", "call_tool", "put_file"]

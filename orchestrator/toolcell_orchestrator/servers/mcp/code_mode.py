@@ -17,22 +17,22 @@ class McpCodeMode:
     """Code mode over one caller's tools. `code_tool` is that of its workspace, if it has one."""
 
     def __init__(self, tools: Sequence[Tool], code_tool: Tool | None) -> None:
-        self._tools = {tool.name: tool for tool in tools}
-        if RUN_SCRIPT not in self._tools:
+        self.tools = {tool.name: tool for tool in tools}
+        if RUN_SCRIPT not in self.tools:
             raise ConfigError(code_mode.NOT_SERVED)
         in_workspace = code_tool.workspace_tools if code_tool else ()
-        self._mode = CodeMode(self._tools, in_workspace, MAX_TOOLS)
+        self._mode = CodeMode(self.tools, in_workspace, MAX_TOOLS)
         self.direct_call = self._mode.direct_call
 
     def listing(self) -> list[types.Tool]:
         mode = self._mode
-        listed = {n: to_mcp_tool(t) for n, t in self._tools.items() if n in mode.ordinary_tools}
+        listed = {n: to_mcp_tool(t) for n, t in self.tools.items() if n in mode.ordinary_tools}
         script = listed[RUN_SCRIPT]
         script.description = mode.script_description(search.NAME)
         # Hosts decide from these hints whether to ask their user, and a script can call any tool.
         script.annotations = types.ToolAnnotations(
             read_only_hint=False,
-            open_world_hint=any(tool.open_world for tool in self._tools.values()),
+            open_world_hint=any(tool.open_world for tool in self.tools.values()),
         )
         if mode.needs_search:
             listed[search.NAME] = types.Tool(

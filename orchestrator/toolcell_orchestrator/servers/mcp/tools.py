@@ -1,7 +1,8 @@
 """Handles MCP's tools/list and tools/call, for both transports."""
 
+import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import grpc
 import mcp_types as types
@@ -9,6 +10,7 @@ import pydantic_core
 from mcp.shared.exceptions import MCPError
 
 from toolcell import AsyncClient, ConfigError, Dialect, Outcome, RpcError, Tool, WorkspaceError
+from toolcell.paging import async_pages
 from toolcell.v1.runtime_pb2 import ListToolsRequest
 from toolcell.v1.runtime_pb2_grpc import ToolRuntimeStub
 from toolcell_orchestrator.context.compaction import format_files
@@ -30,6 +32,7 @@ REQUEST_ID = "toolcell/request_id"
 # Many hosts read only the first page, so it is as long as the runtime allows.
 PAGE_SIZE = 1000
 FRESH_SECONDS = 30
+_KEPT_CODE_MODES = 4
 
 
 class ToolHandlers:
@@ -50,6 +53,7 @@ class ToolHandlers:
         self._approval_seconds = approval_seconds
         # A cache of all callers' tools. It is used only to format results, so it grants nothing.
         self._tools: dict[str, tuple[float, Tool]] = {}
+        self._code_modes: dict[Hashable, McpCodeMode] = {}
 
     async def list(
         self, request: Request, params: types.PaginatedRequestParams | None
@@ -95,9 +99,22 @@ class ToolHandlers:
         return tools, page.next_page_token
 
     async def _code_mode_of(self, request: Request, client: AsyncClient) -> McpCodeMode:
-        """Made for each request, so that a caller finds only the tools that it has now."""
-        tools = [self._cache(tool) for tool in await client.list_tools(Dialect.MCP)]
-        return McpCodeMode(tools, await self._connections.of(request).code_tool(client))
+        """Lists the caller's tools each time, and reuses only what was made from an equal list."""
+        asked = ListToolsRequest(dialect=Dialect.MCP.to_proto(), page_size=PAGE_SIZE)
+        pages = async_pages(client.service(ToolRuntimeStub).ListTools, asked)
+        listed = [page async for page in pages]
+        code_tool = await self._connections.of(request).code_tool(client)
+        digests = [hashlib.sha256(page.SerializeToString()).digest() for page in listed]
+        key = tuple(digests), tuple(code_tool.workspace_tools if code_tool else ())
+        mode = self._code_modes.pop(key, None) or McpCodeMode(
+            [Tool.from_proto(tool) for page in listed for tool in page.tools], code_tool
+        )
+        self._code_modes[key] = mode
+        if len(self._code_modes) > _KEPT_CODE_MODES:
+            del self._code_modes[next(iter(self._code_modes))]
+        for tool in mode.tools.values():
+            self._cache(tool)
+        return mode
 
     async def call(
         self, request: Request, params: types.CallToolRequestParams
