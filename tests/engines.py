@@ -32,8 +32,15 @@ class PrivateEngine:
         return docker.APIClient(self.host, version="1.41")
 
     def containers(self, label=None):
+        """Leaves out those that Docker has removed but, after a restart, can go on listing."""
+
+        def exists(container):
+            with contextlib.suppress(docker.errors.NotFound):
+                return container["Names"] or client.inspect_container(container["Id"])
+
         with self.client() as client:
-            return client.containers(all=True, filters={"label": label} if label else None)
+            listed = client.containers(all=True, filters={"label": label} if label else None)
+            return list(filter(exists, listed))
 
     def start(self):
         if not self._containerd:
