@@ -22,7 +22,7 @@ from toolcell import Client
 from toolcell.v1.agent_pb2 import RunRequest
 from toolcell.v1.agent_pb2_grpc import AgentStub
 
-BUILT_IN = 3
+BUILT_IN = 4
 TOOL = "echo_0"
 
 _CONTRACT = """

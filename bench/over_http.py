@@ -19,7 +19,8 @@ def config():
     """Settings that serve HTTP on a free port, to a caller "web" that has every tool."""
     return (
         f'server.http = "127.0.0.1:{free_port()}"\n'
-        'roles.web.tools = ["*", "run_python", "run_shell"]\ncallers.web.role = "web"\n'
+        'roles.web.tools = ["*", "run_python", "run_shell", "run_script"]\n'
+        'callers.web.role = "web"\n'
     )
 
 
