@@ -176,7 +176,7 @@ def test_every_kind_of_workspace_on_either_replica_counts_toward_one_quota(compa
 
 
 def test_a_scripts_calls_use_up_its_persons_cpu_time_on_every_replica(company):
-    spin = "import time\nwhile time.process_time() < 1.2: pass"
+    spin = "from time import process_time as t\nend = t() + 1.2\nwhile t() < end: pass"
     call = company.person("kim").call("run_script", {"code": f"tools.run_python({spin!r})"})
     assert call.outcome == "OK", call.error
 

@@ -133,9 +133,11 @@ async def test_an_outage_of_the_token_server_matters_only_once_the_token_expires
     clock.now += 3560
     assert (await api.send()).status == 200
     clock.now += 60
+    assert (await api.send()).status == 502
+    asked = len(api.seen("/token"))  # The renewal in the background may have failed by itself.
     assert [(await api.send()).status for _ in range(5)] == [502] * 5
     assert "It answered 503" in api.broker.refusals()
-    assert len(api.seen("/token")) == 2
+    assert len(api.seen("/token")) == asked
     server.routes["/token"] = api.issue
     clock.now += oauth.RETRY_SECONDS
     assert (await api.send()).status == 200

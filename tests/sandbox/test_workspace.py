@@ -60,11 +60,11 @@ async def test_each_call_has_its_own_cpu_time(rig, workspace):
 
 
 async def test_cpu_time_is_reported_during_calls_and_between_them(rig):
-    burn = "import time\nwhile time.process_time() < {}: pass"
+    burn = "from time import process_time as t\nend = t() + 0.5\nwhile t() < end: pass"
     async with rig.sandbox() as workspace:
         reports = []
         workspace.on_cpu_used = reports.append
-        call = await run(workspace, burn.format(0.5))
+        call = await run(workspace, burn)
         assert 0 < sum(reports) <= (call.usage.cpu_seconds + 0.1) * 1e6
         await run(workspace, "import os\nif not os.fork():\n  while True: pass")
         reports.clear()
