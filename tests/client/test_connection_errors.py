@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 import toolcell
+from tests.harness import eventually
 
 
 class Server(grpc.GenericRpcHandler):
@@ -71,5 +72,6 @@ async def test_only_a_new_connection_is_checked(client, server):
 async def test_after_the_server_has_gone_nothing_was_sent(client, server):
     await finish(client.warm("name"))
     server.server.stop(0).wait()
-    await asyncio.sleep(0.2)
+    core, ready = client._channel.raw._channel, grpc.ChannelConnectivity.READY.value[0]
+    await asyncio.to_thread(eventually, lambda: core.check_connectivity_state(False) != ready)
     assert await error_of(client.warm) == ("UNAVAILABLE", "UNREACHABLE")

@@ -33,14 +33,17 @@ def person(rt, issuer):
 
 @contextmanager
 def reconfigured(rt, old, new):
+    def load(text):
+        rt.configure(text)
+        rt.status()  # This may join a look at the files that began before the change.
+        assert not rt.status().config_problem
+
     before = rt.config.read_text()
     try:
-        rt.configure(before.replace(old, new))
-        assert not rt.status().config_problem
+        load(before.replace(old, new))
         yield
     finally:
-        rt.configure(before)
-        rt.status()
+        load(before)
 
 
 def test_a_token_calls_over_grpc_and_http_as_one_caller(rt, issuer):

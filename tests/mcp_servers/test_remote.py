@@ -129,7 +129,7 @@ def test_a_call_carries_the_credential_that_the_sandbox_never_sees(site, remote,
     assert text.endswith("[secret]") and TOKEN not in site.config.read_text()
     assert json.loads(ran.stdout)["progress"] == 1
     assert not any(connection.reason for connection in ran.connections)
-    assert (remote.requests[-1][0] == "DELETE") == older
+    eventually(lambda: (remote.requests[-1][0] == "DELETE") == older)
 
 
 def test_a_workspace_keeps_one_session_and_answers_the_servers_requests(remote, client):

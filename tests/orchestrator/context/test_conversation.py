@@ -54,7 +54,7 @@ async def test_200_turns_stay_inside_8000_tokens_and_keep_a_fact_from_the_first(
 
 
 def test_a_run_killed_mid_call_resumes_without_running_the_call_twice(server, shop):
-    server.play([[python("import time; time.sleep(3); print('once')")], "Resumed."])
+    server.play([[python("import time; time.sleep(6); print('once')")], "Resumed."])
     name = uuid.uuid4().hex
     options = ["ask", "--model", "anthropic:m", "--base-url", server.url, "--conversation", name]
     audit = shop.operator().service(audit_pb2_grpc.AuditStub)

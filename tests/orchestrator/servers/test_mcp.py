@@ -44,7 +44,10 @@ def until(predicate):
 @pytest.mark.parametrize("mode", REVISIONS)
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_the_official_client_lists_calls_and_cancels(site, url, tokens, transport, mode):
-    over_http = transport == "http"
+    async def on_progress(done, total, message):
+        reports.append(message)
+
+    over_http, reports = transport == "http", []
     way = mcp_over_http(url, tokens["ana"], mode) if over_http else mcp_over_stdio(site, mode)
     async with way as client:
         assert client.protocol_version == REVISIONS[mode]
@@ -76,8 +79,11 @@ async def test_the_official_client_lists_calls_and_cancels(site, url, tokens, tr
             ("run_python", {"code": "import time; time.sleep(300)"}, False),
             ("calculate", REVIEWED, True),
         ]:
-            calling = asyncio.create_task(client.call_tool(name, arguments))
+            calling = client.call_tool(name, arguments, progress_callback=on_progress)
+            calling = asyncio.create_task(calling)
             [intent] = await until(lambda pending=pending: open_calls(site, pending=pending))
+            if pending:  # The ledger has the call before the server knows that it waits.
+                await until(lambda call_id=intent.call_id: call_id in str(reports))
             calling.cancel()
             ended = await asyncio.to_thread(owner.wait_call, intent.call_id, timeout=25)
             assert ended.outcome == "CANCELLED"
