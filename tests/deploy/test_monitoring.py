@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -81,7 +82,9 @@ def prometheus(folder, target):
 
     def ask(path, **query):
         with suppress(httpx2.ConnectError):
-            reply = httpx2.get(f"http://{address}/api/v1/{path}", params=query, trust_env=False)
+            reply = httpx2.get(
+                f"http://{address}/api/v1/{path}", params=query, trust_env=False, timeout=60
+            )
             if reply.status_code != 503:  # It is starting.
                 return reply.raise_for_status().json()["data"]
         return None
@@ -136,6 +139,10 @@ def test_every_query_of_the_dashboard_returns_data(ask):
     def filled(text):
         return re.sub(r"\$\w+", lambda name: values[name[0]], text)
 
+    def data(query):
+        result = ask("query", query=filled(query))["result"]
+        return any(math.isfinite(float(each["value"][1])) for each in result) and result
+
     for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         [values[f"${variable['name']}"]] = ask(
@@ -145,8 +152,9 @@ def test_every_query_of_the_dashboard_returns_data(ask):
     targets = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
     assert len(targets) > 30
     for target in targets:
-        result = ask("query", query=filled(target["expr"]))["result"]
-        assert any(math.isfinite(float(each["value"][1])) for each in result), target["expr"]
+        print(target["expr"])  # Names the query if the wait fails.
+        # A scrape that takes over a second fails, and hides every series until the next one.
+        result = eventually(partial(data, target["expr"]))
         in_legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
         assert all(in_legend <= each["metric"].keys() for each in result), target["expr"]
 
@@ -161,7 +169,11 @@ def test_the_rules_use_only_what_a_runtime_serves_and_notice_its_troubles(ask):
     def raised():
         return {alert["labels"]["alertname"] for alert in ask("alerts")["alerts"]}
 
+    def health():
+        return {rule["health"] for group in ask("rules")["groups"] for rule in group["rules"]}
+
     causes = ("CertificateExpiring", "ConnectionRefused", "IssuerUnreachable", "QuotaRefusals")
     eventually(lambda: raised() >= {f"Toolcell{cause}" for cause in causes})
     assert not raised() & {"ToolcellEngineDown", "ToolcellLedgerUnwritable", "ToolcellStoreFull"}
-    assert {rule["health"] for group in ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
+    eventually(lambda: "unknown" not in health())  # Each group is first evaluated at its own time.
+    assert health() == {"ok"}

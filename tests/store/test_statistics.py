@@ -264,7 +264,7 @@ async def test_the_migration_covers_the_calls_that_were_filed_before_it(site):
     async with site.open() as store:
         await together(took(store, n / 100, n * MINUTE) for n in range(1, 1001))
         await filing.file_ended_calls(store.database, 500)
-        before = await figures(store)
+        before = await figures(store, until_unix_nano=NOW)
     for name in ("call_durations", "tool_totals"):
         site.sql(f"DROP TABLE {name}")
     dialect = "sqlite://" if site.url.startswith("sqlite") else "postgresql+psycopg://"
@@ -274,7 +274,7 @@ async def test_the_migration_covers_the_calls_that_were_filed_before_it(site):
         connection.exec_driver_sql("BEGIN")
         v0008_durations.upgrade()
     async with site.open() as store:
-        assert (await figures(store)).tools == before.tools
+        assert (await figures(store, until_unix_nano=NOW)).tools == before.tools
         assert before.overall.period.calls == 1000
         assert len(await listed(store, min_seconds=9.9)) == 11
     assert site.verify().problems == []

@@ -47,7 +47,10 @@ def set_clock(monkeypatch, text):
     monkeypatch.setattr(enforcing, "time", clock)
 
 
-async def test_replicas_count_all_cpu_time_once_whatever_the_order_of_their_rounds(site):
+async def test_replicas_count_all_cpu_time_once_whatever_the_order_of_their_rounds(
+    site, monkeypatch
+):
+    set_clock(monkeypatch, "2040-01-31T12:00:00")
     chance, spent = random.Random(20), Counter()
     async with site.open() as one, site.open() as other:
         meters = [quotas_on(store, cpu_seconds_per_day=1).meter for store in (one, other)]
@@ -76,6 +79,7 @@ async def test_replicas_count_all_cpu_time_once_whatever_the_order_of_their_roun
 
 @pytest.mark.parametrize("was_stored", [False, True])
 async def test_a_write_that_is_reported_as_failed_counts_once(store, monkeypatch, was_stored):
+    set_clock(monkeypatch, "2040-01-31T12:00:00")
     meter, write = quotas_on(store, cpu_seconds_per_day=1).meter, store.database.write
 
     async def failing(work):

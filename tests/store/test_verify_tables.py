@@ -173,7 +173,9 @@ async def test_a_store_verifies_while_it_is_written(site):
     done = asyncio.Event()
     async with site.open() as first, site.open() as second:
         workers = asyncio.gather(work(first), work(second))
-        reports = [await asyncio.to_thread(verified, site) for _ in range(10)]
+        reports = [await asyncio.to_thread(verified, site) for _ in range(9)]
+        await run(first)  # However slow the workers are, the last report has more entries.
+        reports.append(await asyncio.to_thread(verified, site))
         done.set()
         await workers
     assert [report.problems for report in reports] == [[]] * 10

@@ -118,6 +118,7 @@ def test_chromium_opens_a_trace_and_follows_it_to_the_record(rt, page):
     page.get_by_role("link", name="call calculate").first.click()
     expect(page.locator(".byline")).to_contain_text(call.trace_id)
     expect(page.locator(".phases")).to_contain_text("take sandbox")
+    page.wait_for_load_state()
     root = page.locator(".waterfall details").first
     drawn, track = (root.locator(part).last.bounding_box() for part in ("rect", "svg"))
     assert drawn["width"] == pytest.approx(track["width"], abs=1)

@@ -47,8 +47,6 @@ when = "args.code.contains('review')"
 effect = "require_approval"
 """
 MINUTE = 60 * 10**9
-NOW = time.time_ns() // MINUTE * MINUTE
-SLOW_SINCE = NOW - 300 * MINUTE
 HOSTILE = f"\"'>{MARKUP}&x=1#\x1b[31m\u202e"
 SHOWN = f"\"'>{MARKUP}&x=1#<U+001B>[31m<U+202E>"
 
@@ -65,18 +63,18 @@ def record(store, at, seconds=0.05, outcome=call_pb2.OUTCOME_OK, host="", text="
     return store.ledger.settle(intent, body, done)
 
 
-async def fill(home):
+async def fill(home, now, slow_since):
     async with open_store(StoreConfig(), home) as store:
         versions = [record_pb2.ToolVersion(version=v, code_digest=v) for v in ("v1", "v2")]
         await store.ledger.record_versions(versions)
         writes = []
-        for at in range(NOW - 1200 * MINUTE, NOW, 5 * MINUTE):
-            slow = {"seconds": 2, "tool_version": "v2"} if at >= SLOW_SINCE else {}
+        for at in range(now - 1200 * MINUTE, now, 5 * MINUTE):
+            slow = {"seconds": 2, "tool_version": "v2"} if at >= slow_since else {}
             writes.append(record(store, at, tool="search", **slow))
             writes.append(record(store, at, tool="steady"))
             writes.append(record(store, at, tool="steady"))
         broken = {"outcome": call_pb2.OUTCOME_TIMEOUT, "tool": "mail", "host": "smtp.example"}
-        writes += [record(store, NOW - 600 * MINUTE, **broken) for _ in range(12)]
+        writes += [record(store, now - 600 * MINUTE, **broken) for _ in range(12)]
         for hours, end_user, tool in [
             (-30, "maria", "before"),
             (-20, "maria", "refund"),
@@ -87,7 +85,7 @@ async def fill(home):
             who = {"caller": "support", "end_user": end_user, "conversation_id": tool}
             writes.append(record(store, at, tool=tool, **who))
         names = dict.fromkeys(("tool", "caller", "end_user", "conversation_id"), HOSTILE)
-        writes.append(record(store, NOW - MINUTE, host=HOSTILE, text=HOSTILE, **names))
+        writes.append(record(store, now - MINUTE, host=HOSTILE, text=HOSTILE, **names))
         writes.append(store.ledger.record_event(HOSTILE, HOSTILE, {HOSTILE: HOSTILE}))
         await asyncio.gather(*writes)
 
@@ -98,7 +96,9 @@ def rt(tmp_path_factory):
     if left < timedelta(minutes=2):  # Or "yesterday" would change while these tests run.
         time.sleep(left.total_seconds())
     site = Site(tmp_path_factory.mktemp("incidents"), CONFIG, {"TZ": "UTC"})
-    asyncio.run(fill(site.home))
+    now = time.time_ns() // MINUTE * MINUTE
+    site.slow_since = now - 300 * MINUTE
+    asyncio.run(fill(site.home, now, site.slow_since))
     site.start()
     yield site
     site.stop()
@@ -114,9 +114,10 @@ def column(page, number):
     return page.locator(f"tbody td:nth-child({number})")
 
 
-def test_which_tool_got_slow_and_since_when(page):
+def test_which_tool_got_slow_and_since_when(rt, page):
     go(page, "Overview")
-    since = f"{datetime.fromtimestamp(SLOW_SINCE / 1e9, UTC):%H:%M}"
+    since = f"{datetime.fromtimestamp(rt.slow_since / 1e9, UTC):%H:%M}"
+    expect(page.locator(".finding")).to_have_count(2)
     slow, failing = page.locator(".finding").all()
     expect(slow).to_contain_text(re.compile(f"search has been 4[01]× slower since .*{since}"))
     expect(slow).to_contain_text("Version v2 began to serve: its code changed.")
@@ -125,6 +126,8 @@ def test_which_tool_got_slow_and_since_when(page):
     page.locator(".figures tbody tr").first.get_by_role("link", name="search").click()
 
     chart = page.get_by_role("img", name="Latency. The median is")
+    expect(chart).to_be_visible()
+    page.wait_for_load_state()
     box, mark = chart.bounding_box(), chart.locator(".change circle").bounding_box()
     assert (mark["x"] - box["x"]) / box["width"] == pytest.approx(19 / 24, abs=0.04)
     slot = chart.locator(".slot").nth(-3)
@@ -290,7 +293,7 @@ def test_an_operator_sees_the_charts_and_nothing_of_people(rt):
 
 def test_the_command_line_answers_both_questions(rt):
     overview = output(rt, "stats")
-    since = f"{datetime.fromtimestamp(SLOW_SINCE / 1e9, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    since = f"{datetime.fromtimestamp(rt.slow_since / 1e9, UTC):%Y-%m-%dT%H:%M:%SZ}"
     assert re.search(f"search has been 4[01]× slower since {since}", overview)
     assert "mail failed 12 of 12 calls" in overview
     suggested = re.search("toolcell (audit list .*)", overview)[1].split()

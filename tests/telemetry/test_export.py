@@ -187,9 +187,13 @@ def test_metrics_also_go_out_by_otlp(collector, agent_run):
         "gen_ai.client.inference.usage.output_tokens",
     }
     eventually(lambda: wanted <= collector.latest_metrics().keys())
-    points = collector.latest_metrics()["toolcell.calls"].sum.data_points
     labels = {"toolcell.tool.name": "calculate", "toolcell.outcome": "OK"}
-    assert sum(point.as_int for point in points if values(point.attributes) == labels) >= 2
+
+    def counted():
+        points = collector.latest_metrics()["toolcell.calls"].sum.data_points
+        return sum(point.as_int for point in points if values(point.attributes) == labels)
+
+    eventually(lambda: counted() >= 2)
 
 
 def test_a_call_is_counted_once_however_often_it_is_repeated(rt):
