@@ -99,13 +99,17 @@ def test_a_good_configuration_reloads_and_a_bad_one_changes_nothing(rt, agent):
 
 def test_a_configuration_that_is_still_being_written_lifts_no_rule(rt, agent):
     head, mark, rules = CONFIG.replace('"run_shell"]', '"run_shell", "calculate"]').partition("[[")
-    with rt.config.open("w", buffering=1) as file:
+    with rt.config.open("w", buffering=1) as file, ThreadPoolExecutor() as threads:
         file.write(head)
         for _ in range(150):
             file.write("\n")
             time.sleep(0.02)
-        assert agent.call("refund", {"amount": 2000, "note": "x"}).outcome == "DENIED"
+        call = threads.submit(agent.call, "refund", {"amount": 2000, "note": "x"})
+        while not call.done():
+            file.write("\n")
+            time.sleep(0.02)
         file.write(mark + rules)
+    assert call.result().outcome == "DENIED"
     eventually(lambda: "calculate" in tool_names(agent))
     rt.configure(CONFIG)
     eventually(lambda: "calculate" not in tool_names(agent))

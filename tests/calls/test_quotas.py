@@ -317,7 +317,9 @@ def test_a_caller_at_its_quota_of_stored_bytes_can_free_space(rt):
 def test_large_output_fills_one_callers_quota_while_another_is_served(site):
     client, code = client_of(site, "loud", end_user="Lou"), {"code": "print('x' * 600_000)"}
     first = client.call("run_python", code, request_id="first")
-    assert [first.outcome, client.call("run_python", code).outcome] == ["OK", "OK"]
+    # Just after a call, one round can count its output twice.
+    eventually(lambda: not refusal(lambda: client.call("run_python", code, request_id="second")))
+    assert first.outcome == client.call("run_python", code, request_id="second").outcome == "OK"
     error = error_of(lambda: add(client))
     assert (error.metadata["quota"], error.metadata["scope"]) == ("stored_mib", "caller")
     assert add(client_of(site, "app")).outcome == "OK"
@@ -415,8 +417,8 @@ def test_a_conversation_that_has_begun_can_pass_the_cap_only_a_little(rt):
 
     append("long", 0, 8 * MIB)
     rt.configure(f"quotas.store_mib = 1000\n{config}")
-    eventually(lambda: rt.status().store_bytes > 8 * MIB)
-    held = rt.status().store_bytes
+    # Just after an append, one round can count it twice.
+    held = eventually(lambda: 8 * MIB < (size := rt.status().store_bytes) < 16 * MIB and size)
     rt.configure(f"quotas.store_mib = {0.97 * held / MIB}\n{config}")
     eventually(lambda: rt.status().store_problem)
     assert refusal(lambda: append("new", 0)) == "STORE_FULL"

@@ -107,9 +107,11 @@ def test_busy_workspaces_do_not_give_way(rt, me):
         assert not wait([opening], timeout=0.5).done
         rt.configure(f"{CONFIG}[queue]\nmax_wait_seconds = 0.1\n")
         assert refusal(opening.result) == "TOO_MANY_WORKSPACES"
+    rt.configure(CONFIG)
+    rt.status()  # This may join a look at the files that began before the change.
+    assert not rt.status().config_problem
     me.cancel_call(busy.call_id)
     assert refusal(me.workspace) is None
-    rt.configure(CONFIG)
 
 
 def test_a_sandbox_that_dies_costs_only_what_was_not_saved(me):

@@ -17,7 +17,7 @@ CONFIG = """
 sandbox.warm = 2
 roles.slow = { tools = ["calculate"], calls_per_second = 0.001, burst = 1 }
 callers.svc.role = "slow"
-grants.run_python.limits = { time_seconds = 1, output_bytes = 100 }
+grants.run_python.limits = { time_seconds = 4, output_bytes = 100 }
 
 [[rules]]
 name = "no-shell"
@@ -62,10 +62,10 @@ def test_only_a_call_that_can_run_stores_its_files(limited, tool, arguments, out
     ("code", "above", "within", "facts"),
     [
         (
-            "import time; time.sleep(9)",
+            "import time; time.sleep(60)",
             {"timeout": 120},
             {"timeout": 0.2},
-            ("asked for 120 s", "allowed 1 s", "limits.time_seconds under [grants.run_python]"),
+            ("asked for 120 s", "allowed 4 s", "limits.time_seconds under [grants.run_python]"),
         ),
         (
             "print('x' * 500)",

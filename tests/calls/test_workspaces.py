@@ -68,7 +68,7 @@ def test_closing_it_cancels_the_call_in_it(client, workspace):
 
 
 def test_without_saving_its_number_idle_time_and_lifetime_are_bounded(tmp_path):
-    config = "[sandbox]\nwarm = 2\n[workspaces]\nidle_seconds = 3\nlifetime_seconds = 6\n"
+    config = "[sandbox]\nwarm = 2\n[workspaces]\nidle_seconds = 6\nlifetime_seconds = 10\n"
     with serving(tmp_path, config + "max_per_caller = 2\nsaved_days = 0\n") as site:
         client = site.client()
         idle, busy = client.open_workspace(), client.open_workspace()
@@ -77,6 +77,6 @@ def test_without_saving_its_number_idle_time_and_lifetime_are_bounded(tmp_path):
         assert raised.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
         while (call := run(client, busy, "1")).outcome == "OK":
             time.sleep(0.2)
-        assert "lifetime of 6 s" in call.error
-        assert "idle for 3 s" in run(client, idle, "1").error
+        assert "lifetime of 10 s" in call.error
+        assert "idle for 6 s" in run(client, idle, "1").error
         assert client.open_workspace()

@@ -82,7 +82,7 @@ def test_cancelling_a_paused_script_ends_its_approved_call(replicas, approved_at
 def test_an_approved_call_has_at_most_its_scripts_time_limit(replicas):
     one = replicas[0]
     client = one.client(token=token_for(one, "helpdesk"))
-    code = "tools.run_python('import time; time.sleep(8)')"
+    code = "tools.run_python('import time; time.sleep(25)')"
     [inner] = client.call("run_script", {"code": code}, timeout=4).waiting_for
     approve(one, inner, wait=True)
     assert client.get_call(inner).outcome == "TIMEOUT"

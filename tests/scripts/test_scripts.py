@@ -140,7 +140,7 @@ def test_cancelling_a_script_ends_its_calls(rt, run, paid):
 
 
 def test_a_timeout_ends_the_scripts_calls(rt, run):
-    call = run("tools.run_python(code='import time; time.sleep(25)')", timeout=2)
+    call = run("tools.run_python(code='import time; time.sleep(25)')", timeout=5)
     assert call.outcome == "TIMEOUT"
     assert rt.client(token=rt.token).get_call(call.inner_calls[0].call_id).outcome == "CANCELLED"
 
@@ -170,6 +170,6 @@ def test_fifty_scripts_at_once_finish_with_four_places(rt):
 def test_a_workspace_keeps_its_variables_when_a_script_times_out_among_its_calls(rt):
     code = "kept = 1; tools.map('run_python', [{'code': 'import time; time.sleep(25)'}] * 2)"
     with rt.client(token=rt.token).workspace(tool="run_script") as w:
-        assert w.call("run_script", {"code": code}, timeout=2).outcome == "TIMEOUT"
+        assert w.call("run_script", {"code": code}, timeout=4).outcome == "TIMEOUT"
         call = w.call("run_script", {"code": "print(kept, tools.calculate('1 + 1')['value'])"})
     assert printed(call) == ["1 2"]

@@ -296,8 +296,10 @@ def test_the_openapi_document_describes_the_callers_own_tools(rt, http):
 
 
 def test_stopping_lets_a_stream_finish_and_refuses_new_calls(tmp_path):
-    with serving_http(tmp_path) as rt, http_client(rt.url, rt.token) as http:
-        command = {"command": "echo a; sleep 3; echo b"}
+    (tmp_path / "gate").mkdir()
+    config = CONFIG + 'grants.run_shell.folders.gate = "gate"\n'
+    with serving_http(tmp_path, config) as rt, http_client(rt.url, rt.token) as http:
+        command = {"command": "echo a; until [ -e /data/gate/open ]; do sleep .05; done; echo b"}
         with http.stream("POST", SHELL, json=command, headers=EVENTS) as sent:
             stream = events(sent)
             next(stream), next(stream)
@@ -305,5 +307,6 @@ def test_stopping_lets_a_stream_finish_and_refuses_new_calls(tmp_path):
             eventually(lambda: http.get("/healthz").status_code == 503)
             assert problem(response := http.post(CALCULATE, json=SUM))[0] == 503
             assert response.headers["Connection"] == "close"
+            (tmp_path / "gate/open").touch()
             assert [data.get("outcome") for _, data in stream] == [None, "OK"]
         assert rt.process.wait(60) == 0

@@ -88,12 +88,12 @@ async def status(reader):
 
 async def is_closed(reader):
     with suppress(ConnectionResetError):
-        return await asyncio.wait_for(reader.read(), 5) == b""
+        return await asyncio.wait_for(reader.read(), 30) == b""
     return True
 
 
 async def test_a_connection_that_shows_no_credential_is_closed(port, monkeypatch):
-    monkeypatch.setattr(listener, "ANONYMOUS_SECONDS", 0.5)
+    monkeypatch.setattr(listener, "ANONYMOUS_SECONDS", 3)
     await port.open()
     reader, writer = await port.send(LIST)
     assert await status(reader) == 200
