@@ -9,7 +9,7 @@ from textwrap import dedent
 import pytest
 
 from tests.sandbox.conftest import CONTAINER_RUNTIMES
-from tests.sandbox.rig import built_in, run
+from tests.sandbox.rig import built_in, run, until
 from toolcell_runtime.images.docker_host import connect
 from toolcell_runtime.sandbox import BrokenTool
 
@@ -76,12 +76,13 @@ async def test_nothing_runs_in_a_container_once_its_call_is_answered(rig, client
         def processes():
             command = ["/bin/sh", "-c", "/bin/cat /proc/[0-9]*/stat"]
             listing = client.exec_start(client.exec_create(sandbox.id, command)).decode()
-            return [line.split()[1] for line in listing.splitlines() if " (" in line]
+            names = [line.split()[1] for line in listing.splitlines() if " (" in line]
+            return [name for name in names if name not in ("(sh)", "(cat)")]
 
         assert processes().count("(python3)") == 2
         assert (await run(sandbox, code, secrets={"key": "hush-hush"})).stdout == b"started\n"
-        assert sorted(set(processes()) - {"(sh)", "(cat)"}) == ["(python3)"]
-        assert processes().count("(python3)") == 1
+        # A killed process is listed until it gets a core to exit on. A live one outlasts this wait.
+        await until(lambda: processes() == ["(python3)"], 20)
         settings = client.inspect_container(sandbox.id)
     assert "hush-hush" not in json.dumps(settings)
     assert settings["HostConfig"]["LogConfig"]["Type"] == "none"

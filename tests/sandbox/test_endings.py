@@ -20,11 +20,11 @@ async def test_sleep_30_ends_at_a_limit_of_2_seconds(rig, prelude):
 
 
 async def test_cpu_time_counts_every_process_of_the_call(rig):
-    limits = {"cpu_seconds": 0.5}
-    assert (await rig.python("import time; time.sleep(0.7)", limits=limits)).outcome == "OK"
+    limits = {"cpu_seconds": 1}
+    assert (await rig.python("import time; time.sleep(1.1)", limits=limits)).outcome == "OK"
     call = await rig.python("import os\nif os.fork(): os.wait()\nwhile True: pass", limits=limits)
     assert (call.outcome, call.limit) == ("TIMEOUT", "cpu_seconds")
-    assert 0.5 <= call.usage.cpu_seconds < 5
+    assert 1 <= call.usage.cpu_seconds < 5
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,8 @@ async def test_cpu_time_counts_every_process_of_the_call(rig):
 @pytest.mark.parametrize("keep", [False, True], ids=["fresh", "workspace"])
 async def test_memory_past_the_limit_is_out_of_memory(rig, hog, keep):
     # Under gVisor, memory is sampled ten times a second.
-    holding = "import time; x = b'x' * 2**25; time.sleep(0.25)"
+    seconds = 1 if rig.kind == "gvisor" else 0.25
+    holding = f"import time; x = b'x' * 2**25; time.sleep({seconds})"
     twin = await rig.python(holding, limits={"memory_mib": 128})
     assert twin.outcome == "OK"
     assert twin.usage.peak_memory_bytes > 2**25
@@ -78,7 +79,7 @@ async def test_what_a_tool_says_names_no_limit(rig):
 
 
 async def test_a_full_disk_is_seen_although_the_tool_cleans_up_and_says_nothing(rig):
-    code = "head -c {} /dev/zero > f 2> /dev/null; sleep 0.5; rm f; exit 1"
+    code = "head -c {} /dev/zero > f 2> /dev/null; sleep 1; rm f; exit 1"
     for size, limit in (("5M", "scratch_mib"), ("3M", "")):
         assert (await rig.shell(code.format(size), limits={"scratch_mib": 4})).limit == limit
 

@@ -33,7 +33,7 @@ def shell(rig, workspace):
 async def test_a_timeout_interrupts_the_code_and_kills_only_what_it_started(workspace):
     await run(workspace, "import subprocess as s; x = 1; old = s.Popen(['sleep', '60'])")
     code = "new = s.Popen(['sleep', '60']); open('partial', 'w').close()\nwhile True: pass"
-    late = await run(workspace, code, time_seconds=1)
+    late = await run(workspace, code, time_seconds=3)
     assert (late.outcome, late.changes.state_reset, late.files) == (
         "TIMEOUT",
         False,
@@ -53,10 +53,10 @@ async def test_code_that_ignores_the_interrupt_loses_its_variables_and_no_file(w
 
 
 async def test_each_call_has_its_own_cpu_time(rig, workspace):
-    spec = rig.spec(limits={"cpu_seconds": 0.3})
+    spec = rig.spec(limits={"cpu_seconds": 1})
     call = await run(workspace, "x = 5\nwhile True: pass", spec=spec)
     assert (call.outcome, call.limit) == ("TIMEOUT", "cpu_seconds")
-    assert (await run(workspace, "import time; time.sleep(0.4); x", spec=spec)).outcome == "OK"
+    assert (await run(workspace, "import time; time.sleep(1.1); x", spec=spec)).outcome == "OK"
 
 
 async def test_cpu_time_is_reported_during_calls_and_between_them(rig):
@@ -94,8 +94,9 @@ async def test_running_out_of_memory_keeps_the_files(workspace, code):
 
 
 async def test_an_interpreter_that_was_killed_between_calls_is_reported(workspace, shell):
-    pid = (await run(workspace, "import os; print(os.getpid())")).stdout.decode()
-    assert not (await shell(f"kill -9 {pid.strip()}; sleep 0.1")).changes.state_reset
+    pid = (await run(workspace, "import os; print(os.getpid())")).stdout.decode().strip()
+    kill = await shell(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.02; done")
+    assert (kill.outcome, kill.changes.state_reset) == ("OK", False)
     call = await run(workspace, "1")
     assert (call.outcome, call.changes.state_reset) == ("OK", True)
 
@@ -139,7 +140,10 @@ async def test_a_background_process_outlives_calls_and_prints_in_none(shell):
     late = await shell("sleep 61 & setsid sleep 61 & sleep 61", time_seconds=0.5)
     assert (late.outcome, late.stdout) == ("TIMEOUT", b"")
     others = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -c 'sleep 6[1]'"
-    call = await shell(f"{others}; head -1 /tmp/output/background.log; kill $(cat /tmp/pid)")
+    log = "/tmp/output/background.log"
+    # A killed process is listed until it gets a core to exit on. A live one outlasts this wait.
+    wait = f"until [ $({others}) = 0 -a -s {log} ]; do sleep 0.05; done"
+    call = await shell(f"{wait}; {others}; head -1 {log}; kill $(cat /tmp/pid)", time_seconds=30)
     assert (call.outcome, call.stdout) == ("OK", b"0\ntick\n")
 
 

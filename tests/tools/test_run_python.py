@@ -116,6 +116,7 @@ def test_a_file_left_outside_the_work_folder_is_named_once(client, cell):
 
 
 def test_awaiting_code_that_times_out_does_not_go_on_in_a_later_call(cell):
-    endless = "import asyncio\nn = 0\nwhile True:\n    n += await asyncio.sleep(0.01, 1)"
+    cell("import asyncio\nn = 0\nawait asyncio.sleep(0)")
+    endless = "while True:\n    n += await asyncio.sleep(0.01, 1)"
     assert cell(endless, timeout=0.3).outcome == "TIMEOUT"
     assert cell("seen = n\nawait asyncio.sleep(0.05)\nn - seen").stdout == b"0\n"
